@@ -1,0 +1,1 @@
+//! The Backend trait of errand, its portable implementations and its conformance suite.

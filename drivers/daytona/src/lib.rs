@@ -1,0 +1,1 @@
+//! The experimental errand driver for Daytona.

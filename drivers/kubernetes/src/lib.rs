@@ -1,0 +1,1 @@
+//! The errand driver for Kubernetes.

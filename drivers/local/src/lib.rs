@@ -1,0 +1,1 @@
+//! The errand driver that runs commands on this machine.
