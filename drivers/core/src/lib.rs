@@ -1,1 +1,29 @@
-//! The Backend trait of errand, its portable implementations and its conformance suite.
+//! What a backend is, for those who write one.
+//!
+//! A [`Driver`] builds a [`Provider`] from [`Settings`]; a provider opens sandboxes; an open
+//! sandbox is a [`Backend`], which runs processes and moves files. Most drivers implement only
+//! [`Transport`], a plain exec, and hand it to [`connect`], which supplies the rest.
+
+mod backend;
+#[cfg(feature = "conformance")]
+pub mod conformance;
+mod connect;
+mod error;
+mod exec;
+mod files;
+pub mod mailbox;
+mod names;
+mod provider;
+mod settings;
+mod transport;
+
+pub use backend::{Backend, Capabilities, Facts, Reader, Writer};
+pub use connect::connect;
+pub use error::{Error, ErrorKind, Result};
+pub use exec::{
+    Control, ExecRequest, Exit, Leftovers, Outcome, Process, PtySize, RunDir, Signal, Stderr, Stdin,
+};
+pub use names::{quote, random_hex};
+pub use provider::{Driver, OpenRequest, Progress, ProgressSink, Provider, Removal, SandboxInfo};
+pub use settings::{Key, KeyKind, Settings, keys};
+pub use transport::{Channel, Resize, Transport};

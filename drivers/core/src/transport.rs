@@ -1,0 +1,61 @@
+//! The plain exec that a driver supplies.
+
+use async_trait::async_trait;
+
+use crate::{Error, ErrorKind, Facts, PtySize, Reader, Result, Writer};
+
+/// A way to start a program in a sandbox and reach its standard streams.
+///
+/// That is all a driver needs: exit codes, signals and files travel inside the streams.
+#[async_trait]
+pub trait Transport: Send + Sync {
+    /// Starts `argv`, which is short, printable ASCII, and holds no secret.
+    ///
+    /// The streams are binary-clean and have back-pressure. The output ends, or fails, when the
+    /// program exits or the sandbox goes away. The program must see EOF when stdin is shut down
+    /// or dropped, and should see it when errand dies. Noise before its first byte is tolerated.
+    async fn spawn(&self, argv: &[String]) -> Result<Channel>;
+
+    /// Whether [`spawn_on_pty`](Self::spawn_on_pty) works.
+    fn has_pty(&self) -> bool {
+        false
+    }
+
+    /// Starts `argv` on a terminal. Only targets with no resident guest need this.
+    async fn spawn_on_pty(&self, _argv: &[String], _size: PtySize) -> Result<Channel> {
+        Err(Error::new(ErrorKind::Unsupported, "this backend has no terminal of its own"))
+    }
+
+    /// Adds what only the driver knows: `id`, `notices`, `read_only_hint`, or another `cwd`.
+    fn describe(&self, facts: &mut Facts);
+
+    /// Lets go of the sandbox, and removes it unless it is persistent.
+    async fn close(&self) -> Result<()>;
+}
+
+/// The streams of a program that a [`Transport`] started.
+#[non_exhaustive]
+pub struct Channel {
+    /// Its input.
+    pub stdin: Writer,
+    /// Its output.
+    pub stdout: Reader,
+    /// Its errors. The reader drains or drops this, so it never holds `stdout` up.
+    pub stderr: Reader,
+    /// The lever of its terminal, if it has one.
+    pub resize: Option<Box<dyn Resize>>,
+}
+
+impl Channel {
+    /// A channel with no terminal.
+    pub fn new(stdin: Writer, stdout: Reader, stderr: Reader) -> Self {
+        Self { stdin, stdout, stderr, resize: None }
+    }
+}
+
+/// Changes the size of a [`Channel`]'s terminal.
+#[async_trait]
+pub trait Resize: Send + Sync {
+    /// Sets the size.
+    async fn resize(&self, size: PtySize) -> Result<()>;
+}
