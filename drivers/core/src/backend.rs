@@ -6,7 +6,10 @@ use std::pin::Pin;
 use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::{ExecRequest, Process, Result};
+use crate::{
+    Download, ExecRequest, LinesRequest, Links, Page, Process, ReadRequest, Result, Stat,
+    WriteRequest, Written, posix,
+};
 
 /// Bytes that come from a target, with back-pressure.
 pub type Reader = Pin<Box<dyn AsyncRead + Send>>;
@@ -75,6 +78,44 @@ pub trait Backend: Send + Sync {
     /// A missing program is `NotFound`; a working directory that is missing or is no directory
     /// is `NotDirectory`. Neither starts anything.
     async fn exec(&self, request: ExecRequest) -> Result<Process>;
+
+    /// Describes what is at `path`.
+    async fn stat(&self, path: &str, links: Links) -> Result<Stat> {
+        posix::files::stat(self, path, links).await
+    }
+
+    /// Opens a regular file. A FIFO or a device is `NotRegular`, at once.
+    async fn read(&self, request: ReadRequest) -> Result<Download> {
+        posix::files::read(self, request).await
+    }
+
+    /// Gives some lines of a regular file, and its totals, in bounded memory.
+    async fn read_lines(&self, request: LinesRequest) -> Result<Page> {
+        posix::files::read_lines(self, request).await
+    }
+
+    /// Replaces the content of a regular file with `data`, whole or not at all.
+    ///
+    /// The file keeps its mode, its owner and the links to it. It is replaced by a rename where
+    /// that keeps them, and else overwritten while a recovery copy exists.
+    async fn write(&self, request: WriteRequest, data: Reader) -> Result<Written> {
+        posix::files::write(self, request, data).await
+    }
+
+    /// The names in a directory, sorted. More than [`MAX_NAMES`](crate::MAX_NAMES) is `TooLarge`.
+    async fn list(&self, path: &str) -> Result<Vec<String>> {
+        posix::files::list(self, path).await
+    }
+
+    /// Removes a file, a symbolic link or an empty directory.
+    async fn remove(&self, path: &str) -> Result<()> {
+        posix::files::remove(self, path).await
+    }
+
+    /// Moves a regular file or a symbolic link to a name that is free, and makes its parents.
+    async fn rename(&self, from: &str, to: &str) -> Result<Written> {
+        posix::files::rename(self, from, to).await
+    }
 
     /// Ends what still runs and removes the scratch directory. What is persistent stays.
     async fn close(&self) -> Result<()>;

@@ -13,6 +13,7 @@ mod exec;
 mod files;
 pub mod mailbox;
 mod names;
+mod posix;
 mod provider;
 mod settings;
 mod transport;
@@ -22,6 +23,10 @@ pub use connect::connect;
 pub use error::{Error, ErrorKind, Result};
 pub use exec::{
     Control, ExecRequest, Exit, Leftovers, Outcome, Process, PtySize, RunDir, Signal, Stderr, Stdin,
+};
+pub use files::{
+    Condition, Download, FileKind, LinesRequest, Links, MAX_NAMES, Page, Pager, ReadRequest, Stat,
+    WriteRequest, Written, validate_file_path, validate_path,
 };
 pub use names::{quote, random_hex};
 pub use provider::{Driver, OpenRequest, Progress, ProgressSink, Provider, Removal, SandboxInfo};

@@ -1,0 +1,3 @@
+//! What a backend does by default, in POSIX sh over its own exec.
+
+pub(crate) mod files;

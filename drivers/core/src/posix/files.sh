@@ -1,0 +1,262 @@
+# shellcheck shell=sh
+# File operations for a target that has only a POSIX shell: `sh -c THIS sh OPERATION ARGUMENT...`.
+#
+# Every path is absolute, so none looks like an option. A failure is a last line on stderr that
+# ends in the C library's words for it. Those come from utilities, not from redirections, which
+# each shell words in its own way.
+
+fail() {
+    printf ': %s\n' "$1" >&2
+    exit 1
+}
+
+# Prints the mode in hexadecimal, the size, the time, the count of links and the owner.
+describe() {
+    case $ERRAND_OS in
+    Darwin | *BSD) stat -f '%Xp %z %m %l %u:%g' "$@" ;;
+    *) stat -c '%f %s %Y %h %u:%g' "$@" ;;
+    esac
+}
+
+# Sets `about` to the description of the regular file $1.
+need_regular() {
+    about=$(describe -L "$1") || exit
+    [ -d "$1" ] && fail 'Is a directory'
+    [ -f "$1" ] || fail 'not regular'
+}
+
+need_readable() {
+    need_regular "$1"
+    [ -r "$1" ] || fail 'Permission denied'
+}
+
+is_taken() {
+    [ -e "$1" ] || [ -L "$1" ]
+}
+
+# PATH OFFSET [LENGTH]
+op_read() {
+    need_readable "$1"
+    exec <"$1"
+    echo "$about"
+    # Nothing is copied: this only moves the offset that the next program inherits.
+    [ "$2" = 0 ] || dd bs=1 skip="$2" count=0 2>/dev/null || exit 0
+    [ "${3-}" = 0 ] && exit 0
+    [ "${3-}" ] && exec head -c "$3"
+    exec cat
+}
+
+# PATH FIRST COUNT BYTES
+op_range() {
+    tail -n "+$2" "$1" | head -c "$4" | head -n "$3"
+}
+
+# PATH FIRST COUNT BYTES HEAD. Prints the totals and the head on one line, then the range.
+op_lines() {
+    need_readable "$1"
+    totals=$(wc -l -c <"$1") || exit
+    start=$(head -c "$5" "$1" | od -An -v -tx1 | tr -d ' \n')
+    echo "$totals $(tail -c 1 "$1" | wc -l) $start"
+    case $start in
+    fffe* | feff*) ;;
+    *) op_range "$@" ;;
+    esac
+}
+
+# PATH
+op_list() {
+    describe -L "$1" >/dev/null || exit
+    [ -d "$1" ] || fail 'Not a directory'
+    { [ -r "$1" ] && cd "$1"; } || fail 'Permission denied'
+    for name in * .[!.]* ..?*; do
+        if is_taken "./$name"; then printf '%s\0' "$name"; fi
+    done
+}
+
+# PATH
+op_remove() {
+    describe "$1" >/dev/null || exit
+    if [ -d "$1" ] && [ ! -L "$1" ]; then rmdir "$1"; else rm -f "$1"; fi
+}
+
+# Makes the directory $1 and its parents, and counts them in `made`.
+make_dirs() {
+    [ -d "$1/" ] && return
+    is_taken "$1" && fail 'Not a directory'
+    make_dirs "${1%/*}"
+    if complaint=$(mkdir "$1" 2>&1); then
+        made=$((made + 1)) deepest=$1
+    else
+        [ -d "$1" ] || fail "$complaint"
+    fi
+}
+
+# Takes back what an operation that did not finish has left.
+clean_up() {
+    [ "$stage$recovery" ] && rm -f ${stage:+"$stage"} ${recovery:+"$recovery"}
+    [ "$lock" ] && rmdir "$lock"
+    while [ "$made" -gt 0 ] && rmdir "$deepest"; do
+        made=$((made - 1)) deepest=${deepest%/*}
+    done
+} 2>/dev/null
+
+begin() {
+    made=0 stage='' recovery='' lock=''
+    trap clean_up EXIT
+    trap 'exit 1' HUP INT TERM PIPE
+}
+
+finish() {
+    count=$made made=0
+    echo "$count"
+}
+
+# FROM TO
+op_rename() {
+    describe "$1" >/dev/null || exit
+    [ -d "$1" ] && [ ! -L "$1" ] && fail 'Is a directory'
+    [ -f "$1" ] || [ -L "$1" ] || fail 'not regular'
+    is_taken "$2" && fail 'File exists'
+    begin
+    make_dirs "${2%/*}"
+    if ! mv -f "$1" "$2"; then
+        # Between filesystems, mv leaves its copy when it cannot finish.
+        is_taken "$1" && stage=$2
+        exit 1
+    fi
+    finish
+}
+
+# Sets `file` to where the links at $1 lead, whether or not anything is there.
+follow() {
+    file=$1 hops=0
+    while [ -L "$file" ]; do
+        hops=$((hops + 1))
+        [ "$hops" -gt 40 ] && fail 'Too many levels of symbolic links'
+        # The dot keeps a newline at the end of the name.
+        link=$(readlink -n "$file" && echo .) || exit
+        case $link in
+        /*) file=${link%.} ;;
+        *) file=${file%/*}/${link%.} ;;
+        esac
+    done
+}
+
+sha256() {
+    if command -v sha256sum >/dev/null; then
+        sha256sum
+    elif command -v shasum >/dev/null; then
+        shasum -a 256
+    else
+        fail 'no sha256sum'
+    fi
+}
+
+# Keeps this connection's other writes out from the check to the commit. A holder that was killed
+# cannot let go, so the wait has an end.
+take_lock() {
+    tries=0
+    until mkdir "$scratch/write.lock" 2>/dev/null; do
+        tries=$((tries + 1))
+        [ -d "$scratch/write.lock" ] || [ "$tries" -lt 5 ] || return 0
+        [ "$tries" -lt 500 ] || break
+        sleep 0.02 2>/dev/null || { sleep 1 && tries=$((tries + 50)); }
+    done
+    lock=$scratch/write.lock
+}
+
+check_condition() {
+    case $condition in
+    always) ;;
+    absent) if is_taken "$path"; then fail 'File exists'; fi ;;
+    *)
+        [ -f "$file" ] || fail changed
+        [ -r "$file" ] || fail 'Permission denied'
+        sum=$(sha256 <"$file") || exit
+        [ "${sum%% *}" = "$condition" ] || fail changed
+        ;;
+    esac
+}
+
+# Gives the staged file the identity of the old one, and puts it in its place.
+replace() {
+    [ "$links" = 1 ] && [ "$stage" = "$beside" ] || return
+    # Only GNU's cp can carry extended attributes and access lists over.
+    cp --attributes-only --preserve=mode,xattr "$file" "$stage"
+    now=$(describe "$stage") || return
+    [ "${now##* }" = "$owner" ] || chown "$owner" "$stage" || return
+    chmod "$mode" "$stage" && mv -f "$stage" "$file"
+} 2>/dev/null
+
+overwrite() {
+    recovery=${stage%.tmp}.old
+    (umask 077 && cat "$file" >"$recovery") || exit
+    if ! cat "$stage" >"$file"; then
+        rm -f "$stage"
+        cat "$recovery" >"$file" && exit 1
+        printf '%s' "$recovery"
+        recovery=''
+        fail 'half written'
+    fi
+    chmod "$mode" "$file" 2>/dev/null
+}
+
+# Makes the empty file $1.
+create() {
+    tee "$1" </dev/null
+}
+
+# PATH LENGTH MODE CONDITION SCRATCH NAME, with the content on stdin.
+op_write() {
+    path=$1 length=$2 mode=$3 condition=$4 scratch=$5 about=''
+    [ "$condition" = absent ] && check_condition
+    follow "$path"
+    beside=${file%/*}/$6
+    begin
+    if [ -e "$file" ]; then
+        need_regular "$file"
+        [ -w "$file" ] || tee -a "$file" </dev/null || exit
+        umask 077
+        stage=$beside
+        if ! create "$stage" 2>/dev/null; then
+            stage=$scratch/$6
+            create "$stage" || exit
+        fi
+    else
+        case $condition in always | absent) ;; *) fail changed ;; esac
+        make_dirs "${path%/*}"
+        [ "$mode" ] && umask 077
+        stage=$beside
+        create "$stage" || exit
+    fi
+    cat >"$stage" || exit
+    [ "$(wc -c <"$stage")" -eq "$length" ] || fail 'cut short'
+
+    take_lock
+    check_condition
+    trap '' HUP INT TERM PIPE
+    if [ "$about" ]; then
+        # shellcheck disable=SC2086 # The description is to be split.
+        set -- $about
+        links=$4 owner=$5
+        [ "$mode" ] || mode=$(printf %o $((0x$1 & 4095)))
+        replace || overwrite
+    else
+        [ -z "$mode" ] || chmod "$mode" "$stage" || exit
+        mv -f "$stage" "$file" || exit
+    fi
+    finish
+}
+
+operation=$1
+shift
+case $operation in
+stat) describe "$@" ;;
+read) op_read "$@" ;;
+lines) op_lines "$@" ;;
+range) op_range "$@" ;;
+list) op_list "$@" ;;
+remove) op_remove "$@" ;;
+rename) op_rename "$@" ;;
+write) op_write "$@" ;;
+esac
