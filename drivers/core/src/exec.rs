@@ -121,6 +121,17 @@ impl RunDir {
     pub fn new(scratch_dir: &str) -> Self {
         Self { path: format!("{scratch_dir}/run-{}", crate::random_hex(8)), ..Self::default() }
     }
+
+    /// Refuses a directory that is not directly in `scratch_dir`, and a file that is not in it.
+    pub fn validate(&self, scratch_dir: &str) -> Result<()> {
+        let plain = |name: &str| !matches!(name, "" | "." | "..") && !name.contains(['/', '\0']);
+        let name = self.path.strip_prefix(scratch_dir).and_then(|rest| rest.strip_prefix('/'));
+        if name.is_some_and(plain) && self.files.iter().all(|(name, _)| plain(name)) {
+            return Ok(());
+        }
+        let why = format!("a run directory must be directly in {scratch_dir}, its files in it");
+        Err(Error::new(ErrorKind::Invalid, why))
+    }
 }
 
 /// A signal, by name, since numbers differ between systems.

@@ -1,8 +1,16 @@
 //! The errand driver that runs commands on this machine.
 
-use errand_core::{Driver, Error, ErrorKind};
+mod backend;
+mod facts;
+mod keeper;
+mod mailbox;
+mod process;
+mod provider;
+mod pty;
+mod scratch;
+mod streams;
+
+use errand_core::Driver;
 
 /// The driver for `terminal.backend: local`.
-pub const DRIVER: Driver = Driver::new("local", &[], |_| {
-    Err(Error::new(ErrorKind::Unsupported, "the local driver is not built"))
-});
+pub const DRIVER: Driver = Driver::new("local", &[], provider::build);

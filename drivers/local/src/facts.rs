@@ -1,0 +1,45 @@
+//! The facts of this machine, found without starting a process.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use errand_core::Facts;
+use rustix::fs::Access;
+
+/// Variables by name. Unlike [`Facts::env`], it also holds those that are not UTF-8.
+pub(crate) type Environment = BTreeMap<OsString, OsString>;
+
+/// Where programs are looked for when there is no `PATH`.
+pub(crate) const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+pub(crate) fn gather(env: &Environment, scratch_dir: &str) -> Facts {
+    let text = |path: PathBuf| path.into_os_string().into_string().ok();
+    let system = rustix::system::uname();
+    let mut facts = Facts::default();
+    facts.id = system.nodename().to_string_lossy().into_owned();
+    facts.os = system.sysname().to_string_lossy().into_owned();
+    facts.env = env
+        .iter()
+        .filter_map(|(name, value)| Some((name.to_str()?.to_owned(), value.to_str()?.to_owned())))
+        .collect();
+    let home = facts.env.get("HOME").filter(|home| !home.is_empty()).cloned();
+    facts.home = home.or_else(|| text(std::env::home_dir()?)).unwrap_or_else(|| "/".to_owned());
+    facts.cwd = std::env::current_dir().ok().and_then(text).unwrap_or_else(|| {
+        let why = "the launch directory is gone or its name is not UTF-8";
+        facts.notices.push(format!("{why}, so commands start in {}", facts.home));
+        facts.home.clone()
+    });
+    let path = facts.env.get("PATH").map_or(DEFAULT_PATH, String::as_str);
+    facts.bash = find("bash", path).or_else(|| find("bash", DEFAULT_PATH));
+    facts.python = find("python3", path);
+    facts.scratch_dir = scratch_dir.to_owned();
+    facts
+}
+
+fn find(program: &str, path: &str) -> Option<String> {
+    path.split(':')
+        .filter(|dir| dir.starts_with('/'))
+        .map(|dir| format!("{}/{program}", dir.trim_end_matches('/')))
+        .find(|file| Path::new(file).is_file() && rustix::fs::access(file, Access::EXEC_OK).is_ok())
+}

@@ -1,0 +1,134 @@
+//! The backend's private directory, and the run directories in it.
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::{self, PipeWriter};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use errand_core::{Error, ErrorKind, Result, RunDir, random_hex};
+use tokio::process::{Child, Command};
+
+/// A directory that a janitor process removes when this value is dropped, or errand dies.
+pub(crate) struct Scratch {
+    path: String,
+    janitor: Mutex<Option<(Child, Arc<PipeWriter>)>>,
+}
+
+impl Scratch {
+    pub(crate) fn create(temp_dir: Option<&str>) -> Result<Self> {
+        let name = format!("errand-{}", random_hex(12));
+        let make = |base: &str| {
+            let path = format!("{}/{name}", base.trim_end_matches('/'));
+            make_private(&path).map(|()| path)
+        };
+        let preferred = temp_dir.filter(|dir| dir.starts_with('/')).and_then(|dir| make(dir).ok());
+        let path = preferred.map_or_else(|| make("/tmp"), Ok).map_err(|why| {
+            let remedy = "set TMPDIR to a directory that you can write";
+            Error::new(ErrorKind::Unavailable, format!("cannot write in /tmp ({why}): {remedy}"))
+        })?;
+        match start_janitor(&path) {
+            Ok(janitor) => Ok(Self { path, janitor: Mutex::new(Some(janitor)) }),
+            Err(why) => {
+                let _ = fs::remove_dir(&path);
+                Err(Error::new(ErrorKind::Unavailable, format!("cannot start /bin/sh: {why}")))
+            }
+        }
+    }
+
+    pub(crate) fn path(&self) -> &str {
+        &self.path
+    }
+
+    /// The janitor waits for as long as any process holds this. After the close there is none.
+    pub(crate) fn hold(&self) -> Option<Arc<PipeWriter>> {
+        let janitor = self.janitor.lock().unwrap_or_else(PoisonError::into_inner);
+        janitor.as_ref().map(|(_, hold)| hold.clone())
+    }
+
+    pub(crate) fn make_run_dir(&self, request: &RunDir) -> Result<MadeDir> {
+        request.validate(&self.path)?;
+        make_private(&request.path)
+            .or_else(|why| match why.kind() {
+                // A command, or the system's cleaner of temp files, took the scratch directory.
+                io::ErrorKind::NotFound => {
+                    let _ = make_private(&self.path);
+                    make_private(&request.path)
+                }
+                _ => Err(why),
+            })
+            .map_err(|why| Error::io(&request.path, &why))?;
+        let made = MadeDir(PathBuf::from(&request.path));
+        for (name, content) in &request.files {
+            let path = made.0.join(name);
+            fs::write(&path, content).map_err(|why| Error::io(path.display(), &why))?;
+        }
+        Ok(made)
+    }
+
+    pub(crate) async fn remove(&self) -> Result<()> {
+        let janitor = self.janitor.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let Some((mut janitor, _hold)) = janitor else { return Ok(()) };
+        let path = PathBuf::from(&self.path);
+        let removed = tokio::task::spawn_blocking(move || remove_tree(&path)).await;
+        let _ = janitor.kill().await;
+        removed.unwrap_or_else(|why| Err(why.into())).map_err(|why| Error::io(&self.path, &why))
+    }
+}
+
+/// A run directory. Dropping it removes it.
+pub(crate) struct MadeDir(PathBuf);
+
+impl Drop for MadeDir {
+    fn drop(&mut self) {
+        if let Err(why) = remove_tree(&self.0) {
+            tracing::warn!("cannot remove {}: {why}", self.0.display());
+        }
+    }
+}
+
+/// A command for a helper that outlives errand: out of reach of the terminal's signals, and
+/// holding no directory, no secret and none of errand's standard streams.
+pub(crate) fn detached(program: &str) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().env("PATH", helper_path()).current_dir("/").process_group(0);
+    command.stdout(Stdio::null()).stderr(Stdio::null());
+    command
+}
+
+fn helper_path() -> String {
+    format!("{}:{}", crate::facts::DEFAULT_PATH, std::env::var("PATH").unwrap_or_default())
+}
+
+fn start_janitor(path: &str) -> io::Result<(Child, Arc<PipeWriter>)> {
+    let (lifeline, hold) = io::pipe()?;
+    let arguments = ["-c", include_str!("janitor.sh"), "janitor", path];
+    Ok((detached("/bin/sh").args(arguments).stdin(lifeline).spawn()?, Arc::new(hold)))
+}
+
+fn make_private(path: &str) -> io::Result<()> {
+    DirBuilder::new().mode(0o700).create(path)
+}
+
+fn remove_tree(path: &Path) -> io::Result<()> {
+    let remove = || match fs::remove_dir_all(path) {
+        Err(why) if why.kind() == io::ErrorKind::NotFound => Ok(()),
+        other => other,
+    };
+    remove().or_else(|_| {
+        unlock(path);
+        remove()
+    })
+}
+
+/// Gives back the permissions that a process took from its directories.
+fn unlock(root: &Path) {
+    let mut pending = vec![root.to_owned()];
+    while let Some(dir) = pending.pop() {
+        if fs::symlink_metadata(&dir).is_ok_and(|found| found.is_dir()) {
+            let _ = fs::set_permissions(&dir, Permissions::from_mode(0o700));
+            pending.extend(fs::read_dir(&dir).into_iter().flatten().flatten().map(|e| e.path()));
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The pumps between a process's pipes or terminal and the streams of its handle.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use bytes::Bytes;
+use errand_core::{Reader, Writer};
+use rustix::buffer::spare_capacity;
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncReadExt, Interest};
+use tokio::sync::mpsc;
+use tokio_util::io::StreamReader;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::{pty, scratch};
+
+const CHUNK: usize = 64 << 10;
+
+/// How long after the exit a descendant's output is still taken.
+const GRACE: Duration = Duration::from_millis(50);
+
+/// The most that is read after the exit: all that the largest pipe can hold.
+const MAX_TAIL: usize = 1 << 20;
+
+/// Errand's end of a pipe or a terminal.
+pub(crate) struct End {
+    fd: AsyncFd<OwnedFd>,
+    /// Set once the descriptor blocks, for the sake of `cat`; nothing may write to it then.
+    given_away: Mutex<bool>,
+}
+
+impl End {
+    #[allow(deprecated, reason = "`AsyncFd::new` is sound for an `OwnedFd`")]
+    pub(crate) fn new(fd: impl Into<OwnedFd>) -> io::Result<Arc<Self>> {
+        let fd = fd.into();
+        rustix::io::ioctl_fionbio(&fd, true)?;
+        Ok(Arc::new(Self { fd: AsyncFd::new(fd)?, given_away: Mutex::new(false) }))
+    }
+
+    pub(crate) fn fd(&self) -> &OwnedFd {
+        self.fd.get_ref()
+    }
+
+    fn read_now(&self, into: &mut Vec<u8>) -> io::Result<usize> {
+        into.reserve(CHUNK);
+        Ok(rustix::io::retry_on_intr(|| rustix::io::read(self.fd(), spare_capacity(into)))?)
+    }
+
+    /// Appends what comes next, or returns false at the end, which a terminal gives as an error.
+    async fn read(&self, into: &mut Vec<u8>) -> bool {
+        let count = self.fd.async_io(Interest::READABLE, |_| self.read_now(into)).await;
+        count.is_ok_and(|count| count > 0)
+    }
+
+    async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let mut ready = self.fd.writable().await?;
+            let given_away = self.given_away.lock().unwrap_or_else(PoisonError::into_inner);
+            // A terminal that has hung up stays ready, though it takes nothing.
+            if *given_away || ready.ready().is_write_closed() {
+                return Err(io::ErrorKind::BrokenPipe.into());
+            }
+            if let Ok(count) = ready.try_io(|fd| Ok(rustix::io::write(fd, bytes)?)) {
+                bytes = &bytes[count?..];
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads what is left after the exit, and says whether a descendant still holds the far end.
+    async fn read_tail(&self, tail: &mut Vec<u8>) -> bool {
+        let to_the_end = async {
+            while tail.len() < MAX_TAIL {
+                if !self.read(tail).await {
+                    return false;
+                }
+            }
+            true
+        };
+        if let Ok(held) = tokio::time::timeout(GRACE, to_the_end).await {
+            return held;
+        }
+        // On a busy machine the grace can pass before the runtime has seen what is waiting.
+        while tail.len() < MAX_TAIL {
+            match self.read_now(tail) {
+                Ok(0) => return false,
+                Ok(_) => {}
+                Err(why) => return why.kind() == io::ErrorKind::WouldBlock,
+            }
+        }
+        true
+    }
+
+    /// Leaves a reader that outlives errand, so that what still writes is spared a SIGPIPE.
+    fn give_away(&self) -> io::Result<()> {
+        *self.given_away.lock().unwrap_or_else(PoisonError::into_inner) = true;
+        rustix::io::ioctl_fionbio(self.fd(), false)?;
+        let mut cat = scratch::detached("cat").stdin(self.fd().try_clone()?).spawn()?;
+        tokio::spawn(async move { cat.wait().await });
+        Ok(())
+    }
+}
+
+/// The output that comes from `end`. Its pump finishes soon after `exited`, read or not.
+pub(crate) fn output(end: Arc<End>, exited: CancellationToken, tasks: &TaskTracker) -> Reader {
+    let (sender, mut receiver) = mpsc::channel::<Bytes>(3);
+    let place_for_tail = sender.clone().try_reserve_owned();
+    tasks.spawn(async move {
+        let mut buffer = Vec::new();
+        let until_the_end = async {
+            loop {
+                // With the reader gone there is no place, and the output is discarded.
+                let place = sender.reserve().await;
+                if !end.read(&mut buffer).await {
+                    return;
+                }
+                if let Ok(place) = place {
+                    place.send(Bytes::copy_from_slice(&buffer));
+                }
+                buffer.clear();
+            }
+        };
+        if exited.run_until_cancelled(until_the_end).await.is_some() {
+            drop((sender, place_for_tail));
+            // Closing a terminal would hang up on a process that has only closed its streams.
+            return exited.cancelled().await;
+        }
+        if end.read_tail(&mut buffer).await
+            && let Err(why) = end.give_away()
+        {
+            tracing::warn!("cannot start cat, so a leftover process may get SIGPIPE: {why}");
+        }
+        if let Ok(place) = place_for_tail {
+            place.send(Bytes::copy_from_slice(&buffer));
+        }
+    });
+    let chunks = futures::stream::poll_fn(move |context| {
+        receiver.poll_recv(context).map(|chunk| chunk.map(io::Result::Ok))
+    });
+    Box::pin(StreamReader::new(chunks))
+}
+
+/// The input that goes to `end`. Writes fail once the process has exited or closed it.
+pub(crate) fn input(end: Arc<End>, exited: CancellationToken) -> Writer {
+    let (writer, mut source) = tokio::io::duplex(CHUNK);
+    tokio::spawn(exited.run_until_cancelled_owned(async move {
+        let mut buffer = Vec::with_capacity(CHUNK);
+        while source.read_buf(&mut buffer).await? > 0 {
+            end.write_all(&buffer).await?;
+            buffer.clear();
+        }
+        if rustix::termios::isatty(end.fd()) {
+            end.write_all(&[pty::eof_key(end.fd())]).await?;
+        }
+        io::Result::Ok(())
+    }));
+    Box::pin(writer)
+}
