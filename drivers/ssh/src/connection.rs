@@ -1,0 +1,256 @@
+//! Reaches a host, checks its key and logs in, through any jump hosts.
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::process::Stdio;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use errand_core::{Error, ErrorKind, Reader, Result, Writer};
+use futures::FutureExt;
+use russh::client::{self, Handle};
+use russh::keys::ssh_key::public::KeyData;
+use russh::keys::{Algorithm, HashAlg, PublicKeyOrCertificate};
+use russh::{Disconnect, Preferred, cipher};
+use tokio::io::{AsyncReadExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::process::{Child, Command};
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+
+use crate::auth::{self, Keyring};
+use crate::known_hosts::Trust;
+use crate::route::{Hop, Route};
+use crate::wire::{Valve, Wire};
+use crate::{blocking, channel};
+
+/// How far a server may send ahead: enough for 200 MB/s at a round trip of 40 ms.
+const WINDOW: u32 = 8 << 20;
+/// Long enough to touch a security key or confirm in an agent.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(60);
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_PROXY_ERRORS: u64 = 2000;
+
+/// A connection that is logged in. Dropping it hangs up.
+pub(crate) struct Connection {
+    pub handle: Handle<Checker>,
+    pub valve: Arc<Valve>,
+    _carrier: Carrier,
+}
+
+impl Connection {
+    /// Hangs up in the way that leaves no complaint in the server's log.
+    pub async fn close(mut self) {
+        let goodbye = async {
+            if self.handle.disconnect(Disconnect::ByApplication, "", "").await.is_ok() {
+                let _ = (&mut self.handle).await;
+            }
+        };
+        let _ = timeout(GOODBYE_TIMEOUT, goodbye).await;
+    }
+}
+
+/// What keeps a connection's bytes moving.
+#[derive(Default)]
+struct Carrier {
+    valve: Arc<Valve>,
+    proxy: Option<(Child, JoinHandle<Vec<u8>>)>,
+    jump: Option<Box<Connection>>,
+}
+
+impl Drop for Carrier {
+    fn drop(&mut self) {
+        self.valve.cut();
+    }
+}
+
+/// Hears russh's one question: whether the host is who it should be.
+pub(crate) struct Checker {
+    trust: Trust,
+    verdict: Arc<OnceLock<Result<Option<KeyData>>>>,
+}
+
+impl client::Handler for Checker {
+    type Error = russh::Error;
+
+    async fn check_server_key(
+        &mut self,
+        shown: &PublicKeyOrCertificate,
+    ) -> Result<bool, Self::Error> {
+        let verdict = self.trust.check(shown);
+        let accepted = verdict.is_ok();
+        let _ = self.verdict.set(verdict);
+        Ok(accepted)
+    }
+}
+
+/// Makes connections along one route.
+pub(crate) struct Dialer {
+    pub route: Route,
+    patience: Duration,
+    keyring: Keyring,
+    /// A name may stand for several login nodes, and every connection must reach the same one.
+    peer: OnceLock<SocketAddr>,
+}
+
+impl Dialer {
+    pub fn new(route: Route, patience: Duration) -> Self {
+        Self { route, patience, keyring: Keyring::default(), peer: OnceLock::new() }
+    }
+
+    /// Logs in to the target, and adds to `notices` what the owner should know.
+    pub async fn dial(&self, notices: &mut Vec<String>) -> Result<Connection> {
+        let mut jump = None;
+        for hop in &self.route.jumps {
+            jump = Some(Box::new(self.log_in(hop, jump, notices).boxed().await?));
+        }
+        self.log_in(&self.route.target, jump, notices).boxed().await
+    }
+
+    async fn log_in(
+        &self,
+        hop: &Hop,
+        jump: Option<Box<Connection>>,
+        notices: &mut Vec<String>,
+    ) -> Result<Connection> {
+        let hosts = hop.known_hosts.clone();
+        let trust = blocking(move || hosts.load()).await??;
+        let interval = hop.alive_interval.unwrap_or(self.patience / 3).max(Duration::from_secs(1));
+        let config = Arc::new(client::Config {
+            window_size: WINDOW,
+            keepalive_interval: Some(interval),
+            // The wire counts the answers, since it knows when they are only waiting to be read.
+            keepalive_max: 0,
+            preferred: preferred(hop, &trust),
+            ..client::Config::default()
+        });
+        let verdict = Arc::new(OnceLock::new());
+        let checker = Checker { trust, verdict: verdict.clone() };
+        let mut carrier = Carrier::default();
+        carrier.jump = jump;
+        let greet = async {
+            let streams = self.reach(hop, &mut carrier).await?;
+            let wire = Wire::new(streams, carrier.valve.clone(), interval, hop.alive_count);
+            let greeted = client::connect_stream(config, wire, checker).await;
+            greeted.map_err(|why| format!("the SSH handshake failed ({why})"))
+        };
+        let late = |_| Err(format!("no answer in {} s", hop.connect_timeout.as_secs()));
+        let greeted = timeout(hop.connect_timeout, greet).await.unwrap_or_else(late);
+        let new_key = verdict.get().cloned().transpose()?.flatten();
+        let mut handle = match greeted {
+            Ok(handle) => handle,
+            Err(why) => return Err(unreachable(hop, why, &mut carrier).await),
+        };
+        if let Some(key) = new_key {
+            notices.push(record(hop, key).await?);
+        }
+        timeout(LOGIN_TIMEOUT, auth::log_in(&mut handle, hop, &self.keyring)).await.map_err(|_| {
+            let why = format!("the login to {hop} did not end in 60 s: see whether your SSH agent is waiting for you");
+            Error::new(ErrorKind::Unavailable, why)
+        })??;
+        carrier.valve.watch();
+        Ok(Connection { handle, valve: carrier.valve.clone(), _carrier: carrier })
+    }
+
+    async fn reach(&self, hop: &Hop, carrier: &mut Carrier) -> Result<(Reader, Writer), String> {
+        if let Some(jump) = &carrier.jump {
+            let opening =
+                jump.handle.channel_open_direct_tcpip(&hop.host, hop.port.into(), "127.0.0.1", 0);
+            let opened =
+                opening.await.map_err(|why| format!("the jump host could not forward ({why})"))?;
+            // More than the inner connection can have in flight, so that its writes never wait
+            // for a window that is stuck behind its own unread input.
+            let (tunnel, pump) =
+                channel::pump(opened, jump.valve.clone(), 2 * WINDOW as usize, false);
+            tokio::spawn(pump);
+            return Ok((tunnel.stdout, tunnel.stdin));
+        }
+        if let Some(command) = &hop.proxy_command {
+            return start_proxy(command, carrier);
+        }
+        let stream = match self.peer.get() {
+            Some(peer) => TcpStream::connect(peer).await,
+            None => TcpStream::connect((&*hop.host, hop.port)).await,
+        };
+        let stream = stream.map_err(|why| why.to_string())?;
+        stream.set_nodelay(true).map_err(|why| why.to_string())?;
+        if let Ok(peer) = stream.peer_addr() {
+            let _ = self.peer.set(peer);
+        }
+        let (reader, writer) = stream.into_split();
+        Ok((Box::pin(BufReader::new(reader)), Box::pin(writer)))
+    }
+}
+
+fn preferred(hop: &Hop, trust: &Trust) -> Preferred {
+    let usual = Preferred::default();
+    let allowed =
+        |algorithm: &&Algorithm| hop.allows_sha1 || **algorithm != Algorithm::Rsa { hash: None };
+    let mut keys: Vec<_> = usual.key.iter().filter(allowed).cloned().collect();
+    keys.sort_by_key(|algorithm| trust.rank(algorithm));
+    let certificates = if trust.has_authority() { keys.clone() } else { Vec::new() };
+    // Processors have instructions for AES-GCM, which makes it the quickest at both ends.
+    let mut ciphers = usual.cipher.to_vec();
+    ciphers.sort_by_key(|name| *name != cipher::AES_256_GCM);
+    Preferred {
+        key: keys.into(),
+        host_key_certificates: certificates.into(),
+        cipher: ciphers.into(),
+        ..usual
+    }
+}
+
+fn start_proxy(command: &str, carrier: &mut Carrier) -> Result<(Reader, Writer), String> {
+    let mut shell = Command::new("/bin/sh");
+    shell.arg("-c").arg(format!("exec {command}"));
+    shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    // In a group of its own it cannot read our terminal, and Ctrl-C does not cut the connection.
+    let mut child = shell.process_group(0).kill_on_drop(true).spawn().map_err(|e| e.to_string())?;
+    let (Some(stdin), Some(stdout), Some(mut stderr)) =
+        (child.stdin.take(), child.stdout.take(), child.stderr.take())
+    else {
+        return Err("it has no pipes".into());
+    };
+    let errors = tokio::spawn(async move {
+        let mut text = Vec::new();
+        let _ = (&mut stderr).take(MAX_PROXY_ERRORS).read_to_end(&mut text).await;
+        let _ = tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await;
+        text
+    });
+    carrier.proxy = Some((child, errors));
+    Ok((Box::pin(BufReader::new(stdout)), Box::pin(stdin)))
+}
+
+async fn unreachable(hop: &Hop, why: impl Display, carrier: &mut Carrier) -> Error {
+    let remedy = match carrier.proxy.take() {
+        Some((child, errors)) => {
+            drop(child);
+            let said = timeout(GOODBYE_TIMEOUT, errors)
+                .await
+                .ok()
+                .and_then(Result::ok)
+                .unwrap_or_default();
+            let said = String::from_utf8_lossy(&said);
+            format!("Check the host's ProxyCommand, which said {:?}", said.trim())
+        }
+        None => "Check terminal.ssh_host and terminal.ssh_port, and that an SSH server runs there"
+            .into(),
+    };
+    Error::new(ErrorKind::Unavailable, format!("cannot reach {hop}: {why}. {remedy}"))
+}
+
+/// Records a new host's key, and says so.
+async fn record(hop: &Hop, key: KeyData) -> Result<String> {
+    let hosts = hop.known_hosts.clone();
+    let met =
+        format!("{} is a new host, with the key {}", hosts.host, key.fingerprint(HashAlg::Sha256));
+    blocking(move || match (&hosts.record_in, hosts.record(&key)) {
+        (None, _) => met,
+        (Some(file), Ok(())) => format!("{met}, now recorded in {}", file.display()),
+        (Some(file), Err(why)) => format!(
+            "{met}. It could not be recorded in {} ({why}), so a change of key will go unseen",
+            file.display()
+        ),
+    })
+    .await
+}
