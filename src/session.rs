@@ -1,0 +1,118 @@
+//! One agent's view: a backend, shell state, jobs, enabled tools and events.
+
+mod builder;
+mod dispatch;
+mod events;
+mod link;
+mod policy;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use errand_core::{Backend, Provider, Result, Settings};
+use futures::stream::BoxStream;
+use serde_json::Value;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::TaskTracker;
+
+pub use self::builder::SessionBuilder;
+pub use self::dispatch::PendingCall;
+pub(crate) use self::events::Events;
+pub use self::events::{Event, Output};
+use self::link::Link;
+use self::policy::Policy;
+pub use self::policy::{CallRequest, Decision, Origin};
+use crate::shell::Shell;
+use crate::toolsets::Toolsets;
+use crate::{Config, Tool, ToolSpec};
+
+/// One agent's tools on one backend. Clones share it, and calls may run in parallel.
+///
+/// The backend opens at the first call that needs it. Dropping the last clone stops all work;
+/// [`close`](Self::close) also waits for that, and releases the sandbox.
+#[derive(Clone)]
+pub struct Session {
+    pub(crate) shared: Arc<Shared>,
+    _stop_on_drop: Arc<DropGuard>,
+}
+
+/// What the calls of a session share.
+pub(crate) struct Shared {
+    pub settings: Settings,
+    pub warnings: Vec<String>,
+    pub link: Link,
+    pub shell: Shell,
+    pub tools: Vec<Tool>,
+    pub toolsets: Toolsets,
+    pub policies: Vec<Policy>,
+    pub events: Events,
+    pub closing: CancellationToken,
+    pub tasks: TaskTracker,
+}
+
+impl Session {
+    /// A session with the built-in tools.
+    pub fn new(config: Config) -> Result<Self> {
+        Self::builder(config).build()
+    }
+
+    /// Starts a session to which you add tools, a policy or a driver.
+    pub fn builder(config: Config) -> SessionBuilder {
+        SessionBuilder::new(config)
+    }
+
+    /// The tools that are offered now.
+    pub fn tools(&self) -> Vec<ToolSpec> {
+        self.shared.offered().map(|tool| tool.spec.clone()).collect()
+    }
+
+    /// Calls a tool, once awaited. `arguments` is a JSON object, or a string that holds one.
+    /// Every failure is a result, fit to hand to the model.
+    pub fn call(&self, tool: &str, arguments: impl Into<Value>) -> PendingCall {
+        PendingCall::new(self.shared.clone(), tool, arguments.into(), Origin::Direct)
+    }
+
+    /// What happens from now on, apart from any call's result. A reader that falls far behind
+    /// misses the oldest events.
+    pub fn events(&self) -> BoxStream<'static, Event> {
+        self.shared.events.subscribe(self.shared.closing.clone())
+    }
+
+    /// What is doubtful in the configuration, for its owner to read.
+    pub fn warnings(&self) -> &[String] {
+        &self.shared.warnings
+    }
+
+    /// The backend, opened if need be. What runs on it this way passes no policy.
+    pub async fn backend(&self) -> Result<Arc<dyn Backend>> {
+        self.shared.link.backend().await
+    }
+
+    /// The provider of the configured backend, which lists and destroys sandboxes.
+    pub fn provider(&self) -> Arc<dyn Provider> {
+        self.shared.link.provider.clone()
+    }
+
+    /// Interrupts calls, ends jobs, and lets go of the sandbox. What is persistent stays.
+    pub async fn close(&self) -> Result<()> {
+        self.shared.closing.cancel();
+        self.shared.tasks.close();
+        self.shared.tasks.wait().await;
+        self.shared.link.close().await
+    }
+}
+
+impl Shared {
+    /// Why `tool` is not offered, if it is not.
+    pub(crate) fn why_withheld(&self, tool: &Tool) -> Option<String> {
+        self.toolsets.why_off(tool).or_else(|| tool.unavailable.clone())
+    }
+
+    pub(crate) fn offered(&self) -> impl Iterator<Item = &Tool> {
+        self.tools.iter().filter(|tool| self.why_withheld(tool).is_none())
+    }
+}
+
+/// Locks state that stays sound even if another holder panicked.
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

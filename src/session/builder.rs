@@ -1,0 +1,110 @@
+//! Assembles a session from a config and what an embedding program adds.
+
+use std::sync::Arc;
+
+use errand_core::{Driver, Error, ErrorKind, Key, OpenRequest, Result, keys};
+use futures::FutureExt;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::{CallRequest, Decision, Events, Link, Policy, Session, Shared};
+use crate::shell::Shell;
+use crate::toolsets::{self, Toolsets};
+use crate::{Config, Event, Tool, drivers, tools};
+
+/// A [`Session`] in the making.
+#[must_use]
+pub struct SessionBuilder {
+    config: Config,
+    tools: Vec<Tool>,
+    policies: Vec<Policy>,
+    drivers: Vec<Driver>,
+}
+
+impl SessionBuilder {
+    pub(super) fn new(config: Config) -> Self {
+        Self {
+            config,
+            tools: Vec::new(),
+            policies: Vec::new(),
+            drivers: drivers::BUILT_IN.to_vec(),
+        }
+    }
+
+    /// Adds a tool of your own, for the model and for its scripts.
+    pub fn tool(mut self, tool: Tool) -> Self {
+        self.tools.push(tool);
+        self
+    }
+
+    /// Adds a hook that every call must pass, from the model or from a script. It may take its
+    /// time, to ask a person.
+    pub fn policy<F>(mut self, policy: impl Fn(CallRequest) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Decision> + Send + 'static,
+    {
+        self.policies.push(Box::new(move |request| policy(request).boxed()));
+        self
+    }
+
+    /// Adds a value for `terminal.backend`.
+    pub fn driver(mut self, driver: Driver) -> Self {
+        self.drivers.push(driver);
+        self
+    }
+
+    /// Checks the configuration and the tools. It does not reach for the backend.
+    pub fn build(self) -> Result<Session> {
+        let (settings, warnings) = self.config.check(&all_keys(&self.drivers))?;
+        let provider = (drivers::select(&self.drivers, &settings)?.build)(&settings)?;
+        let mut tools = tools::built_in(&settings)?;
+        for tool in self.tools {
+            check_name(&tool.spec.name, &tools)?;
+            tools.push(tool);
+        }
+        let events = Events::new();
+        let mut request = OpenRequest::new(&settings)?;
+        let reporter = events.clone();
+        request.progress = Arc::new(move |progress| reporter.send(Event::Progress(progress)));
+        let closing = CancellationToken::new();
+        let shared = Shared {
+            link: Link::new(provider, request, events.clone()),
+            shell: Shell::new(&settings)?,
+            toolsets: Toolsets::new(&settings)?,
+            policies: self.policies,
+            closing: closing.clone(),
+            tasks: TaskTracker::new(),
+            settings,
+            warnings,
+            tools,
+            events,
+        };
+        Ok(Session { shared: Arc::new(shared), _stop_on_drop: Arc::new(closing.drop_guard()) })
+    }
+}
+
+/// Every setting that errand knows, given its drivers.
+pub(crate) fn all_keys(drivers: &[Driver]) -> Vec<&'static Key> {
+    let own: [&[&Key]; 3] = [&[&drivers::BACKEND], keys::ALL, toolsets::KEYS];
+    let of_drivers = drivers.iter().map(|driver| driver.keys);
+    own.into_iter()
+        .chain(tools::KEYS.iter().copied())
+        .chain(of_drivers)
+        .flatten()
+        .copied()
+        .collect()
+}
+
+fn check_name(name: &str, tools: &[Tool]) -> Result<()> {
+    let plain = name.starts_with(|c: char| c.is_ascii_alphabetic())
+        && name.len() <= 64
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    let why = if !plain {
+        "use up to 64 letters, digits and underscores, and start with a letter"
+    } else if tools.iter().any(|tool| tool.spec.name == name) {
+        "that name is taken, so choose another"
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(ErrorKind::Invalid, format!("cannot add the tool {name:?}: {why}")))
+}

@@ -1,0 +1,38 @@
+//! The hook that every call passes.
+
+use futures::future::BoxFuture;
+use serde_json::{Map, Value};
+
+pub(crate) type Policy = Box<dyn Fn(CallRequest) -> BoxFuture<'static, Decision> + Send + Sync>;
+
+/// Who made a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Origin {
+    /// The model, or the program that holds the session.
+    Direct,
+    /// A script that `execute_code` runs.
+    Script,
+}
+
+/// A call that is about to run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CallRequest {
+    /// The tool's name.
+    pub tool: String,
+    /// The arguments, with the types that the tool will see.
+    pub arguments: Map<String, Value>,
+    /// Who made the call.
+    pub origin: Origin,
+}
+
+/// A policy's answer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Decision {
+    /// The call may run.
+    Allow,
+    /// The call does not run, and this reason is its `error`.
+    Deny(String),
+}

@@ -1,0 +1,147 @@
+//! What a tool is. One definition gives its schema, its Python stub and its handler.
+
+mod arguments;
+mod call;
+mod result;
+pub(crate) mod schema;
+
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+pub use self::call::Call;
+pub use self::result::{ToolError, ToolResult};
+use self::schema::Parameter;
+
+pub(crate) type Object = Map<String, Value>;
+type Handler = dyn Fn(Object, Call) -> BoxFuture<'static, Result<Object, ToolError>> + Send + Sync;
+
+/// What a model is told of a tool.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ToolSpec {
+    /// The name to call it by.
+    pub name: String,
+    /// What it does, and when to use it.
+    pub description: String,
+    /// A flat JSON schema of its arguments.
+    pub input_schema: Map<String, Value>,
+    /// Whether it changes nothing.
+    pub read_only: bool,
+    /// Whether it only runs other tools, so that an agent loop may refund an iteration that
+    /// called nothing else.
+    pub programmatic: bool,
+}
+
+/// A tool that models and scripts can call. Its handler runs in the host.
+#[derive(Clone)]
+pub struct Tool {
+    pub(crate) spec: ToolSpec,
+    /// In the order of the argument struct's fields, which is the order of the stub's.
+    pub(crate) parameters: Vec<Parameter>,
+    pub(crate) handler: Arc<Handler>,
+    pub(crate) toolset: String,
+    pub(crate) in_scripts: bool,
+    pub(crate) stops_itself: bool,
+    pub(crate) failure_keys: fn(&ToolError) -> Value,
+    pub(crate) unavailable: Option<String>,
+}
+
+impl Tool {
+    /// Defines a tool, in the toolset `custom`.
+    ///
+    /// `A` is a struct: its fields are the arguments, and their doc comments are what a model
+    /// reads. A result that is not a JSON object is returned as `{"result": …}`. If the call is
+    /// cancelled, the handler's future is dropped.
+    pub fn new<A, R, F>(
+        name: impl Into<String>,
+        description: impl Into<String>,
+        handler: impl Fn(A, Call) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        A: DeserializeOwned + JsonSchema,
+        R: Serialize,
+        F: Future<Output = Result<R, ToolError>> + Send + 'static,
+    {
+        let (input_schema, parameters) = schema::of::<A>();
+        let handler = move |arguments: Object, call: Call| {
+            let parsed = serde_json::from_value(Value::Object(arguments));
+            let running = parsed.map(|arguments| handler(arguments, call));
+            async move {
+                let running =
+                    running.map_err(|why| ToolError::invalid(format!("Bad arguments: {why}.")))?;
+                match serde_json::to_value(running.await?) {
+                    Ok(Value::Object(object)) => Ok(object),
+                    Ok(other) => Ok(Object::from_iter([("result".into(), other)])),
+                    Err(why) => {
+                        Err(ToolError::new("failed", format!("The result is not JSON: {why}.")))
+                    }
+                }
+            }
+            .boxed()
+        };
+        let (name, description) = (name.into(), description.into());
+        Self {
+            spec: ToolSpec {
+                name,
+                description,
+                input_schema,
+                read_only: false,
+                programmatic: false,
+            },
+            parameters,
+            handler: Arc::new(handler),
+            toolset: "custom".into(),
+            in_scripts: true,
+            stops_itself: false,
+            failure_keys: |_| Value::Null,
+            unavailable: None,
+        }
+    }
+
+    /// Marks that it changes nothing.
+    #[must_use]
+    pub fn read_only(mut self) -> Self {
+        self.spec.read_only = true;
+        self
+    }
+
+    /// Puts it in a toolset, by which it is switched on and off.
+    #[must_use]
+    pub fn toolset(mut self, name: impl Into<String>) -> Self {
+        self.toolset = name.into();
+        self
+    }
+
+    /// Keeps it from scripts: only a direct call reaches it.
+    #[must_use]
+    pub fn direct_only(mut self) -> Self {
+        self.in_scripts = false;
+        self
+    }
+
+    /// Lets the handler run on after a cancellation, to stop at a safe point of its own choice.
+    /// It should watch [`Call::cancellation`].
+    #[must_use]
+    pub fn stops_itself(mut self) -> Self {
+        self.stops_itself = true;
+        self
+    }
+
+    /// Gives the keys that every failure has besides `error`, such as `{"success": false}`.
+    pub(crate) fn failure_keys(mut self, keys: fn(&ToolError) -> Value) -> Self {
+        self.failure_keys = keys;
+        self
+    }
+
+    /// Says why it cannot work, and how to mend that. It is then not offered.
+    pub(crate) fn unavailable(mut self, reason: impl Into<String>) -> Self {
+        self.unavailable = Some(reason.into());
+        self
+    }
+}

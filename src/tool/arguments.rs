@@ -1,0 +1,133 @@
+//! Brings the arguments that a model sent to the types that the schema names.
+
+use serde_json::Value;
+
+use super::{Call, Object, Tool, ToolError};
+use crate::Origin;
+
+impl Tool {
+    /// Coerces and checks `given`. Null means absent; unknown arguments are named in a notice.
+    pub(crate) fn accept(&self, given: Value, call: &Call) -> Result<Object, ToolError> {
+        let tool = &self.spec.name;
+        let given = match given {
+            Value::String(text) if text.trim().is_empty() => Value::Null,
+            Value::String(text) => serde_json::from_str(&text).map_err(|why| {
+                ToolError::invalid(format!(
+                    "The arguments are not valid JSON ({why}). Send a JSON object."
+                ))
+            })?,
+            other => other,
+        };
+        let mut given = match given {
+            Value::Object(object) => object,
+            Value::Null => Object::new(),
+            _ => return Err(ToolError::invalid("The arguments must be a JSON object.")),
+        };
+        let mut accepted = Object::new();
+        for parameter in &self.parameters {
+            let name = &parameter.name;
+            let Some(value) = given.shift_remove(name).filter(|value| !value.is_null()) else {
+                if parameter.required {
+                    return Err(ToolError::invalid(format!("{tool} needs the argument `{name}`.")));
+                }
+                continue;
+            };
+            let value = coerce(value, &parameter.schema)
+                .map_err(|wanted| ToolError::invalid(format!("`{name}` must be {wanted}.")))?;
+            let idle = value == false || value.as_array().is_some_and(Vec::is_empty);
+            if parameter.direct_only && call.origin() == Origin::Script && !idle {
+                let message =
+                    format!("A script cannot use `{name}`. Call {tool} directly for that.");
+                return Err(ToolError::new("refused", message));
+            }
+            accepted.insert(name.clone(), value);
+        }
+        if !given.is_empty() {
+            let names: Vec<String> =
+                given.keys().take(10).map(|name| name.chars().take(64).collect()).collect();
+            call.notice(format!(
+                "Ignored arguments that {tool} does not have: {}.",
+                names.join(", ")
+            ));
+        }
+        Ok(accepted)
+    }
+}
+
+/// On failure, says what was wanted.
+fn coerce(value: Value, schema: &Value) -> Result<Value, String> {
+    let parsed = |value: Value| match &value {
+        Value::String(text) => serde_json::from_str(text.trim()).unwrap_or(value),
+        _ => value,
+    };
+    match schema.get("type").and_then(Value::as_str) {
+        Some("string") => match value {
+            Value::String(_) => Ok(value),
+            Value::Number(_) | Value::Bool(_) => Ok(value.to_string().into()),
+            _ => Err("a string".into()),
+        },
+        Some("integer") => {
+            let value = parsed(value);
+            let number =
+                value.as_f64().filter(|number| number.fract() == 0.0).ok_or("a whole number")?;
+            match schema.get("minimum").and_then(Value::as_f64) {
+                Some(least) if number < least => Err(format!("{least} or more")),
+                _ if value.is_f64() => Ok((number as i64).into()),
+                _ => Ok(value),
+            }
+        }
+        Some("number") => {
+            Some(parsed(value)).filter(Value::is_number).ok_or_else(|| "a number".into())
+        }
+        Some("boolean") => {
+            let word =
+                value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_lowercase());
+            match word.as_str() {
+                "true" | "1" | "yes" => Ok(true.into()),
+                "false" | "0" | "no" => Ok(false.into()),
+                _ => Err("true or false".into()),
+            }
+        }
+        Some("array") => {
+            let items = match parsed(value.clone()) {
+                Value::Array(items) => items,
+                _ => vec![value],
+            };
+            let each = schema.get("items").unwrap_or(&Value::Null);
+            let items: Result<Value, _> =
+                items.into_iter().map(|item| coerce(item, each)).collect();
+            items.map_err(|wanted| format!("a list in which each item is {wanted}"))
+        }
+        Some("object") => {
+            Some(parsed(value)).filter(Value::is_object).ok_or_else(|| "an object".into())
+        }
+        _ => Ok(value),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn strings_become_numbers_booleans_and_lists() {
+        let list = json!({"type": "array", "items": {"type": "string"}});
+        assert_eq!(coerce(json!(" 12 "), &json!({"type": "integer"})), Ok(json!(12)));
+        assert_eq!(coerce(json!(3.0), &json!({"type": "integer"})), Ok(json!(3)));
+        assert_eq!(coerce(json!("True"), &json!({"type": "boolean"})), Ok(json!(true)));
+        assert_eq!(coerce(json!(r#"["a", 1]"#), &list), Ok(json!(["a", "1"])));
+        assert_eq!(coerce(json!("[ERROR]"), &list), Ok(json!(["[ERROR]"])));
+    }
+
+    #[test]
+    fn a_value_of_another_kind_says_what_was_wanted() {
+        assert_eq!(coerce(json!("1.5"), &json!({"type": "integer"})), Err("a whole number".into()));
+        assert_eq!(
+            coerce(json!(-1), &json!({"type": "integer", "minimum": 0})),
+            Err("0 or more".into())
+        );
+        assert_eq!(coerce(json!({}), &json!({"type": "string"})), Err("a string".into()));
+    }
+}

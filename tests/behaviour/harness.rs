@@ -1,0 +1,159 @@
+//! Sessions and the real binary, each started in an empty directory of a target.
+
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::process::Stdio;
+
+use errand::backend::{ExecRequest, Exit, Stderr, Stdin, random_hex};
+use errand::{Config, Session, SessionBuilder, ToolResult};
+use errand_fixtures::{Target, scratch_dir};
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+/// The targets that have every capability.
+pub const FULL: &[Target] = &[Target::Local, Target::Docker, Target::Ssh];
+
+/// The targets with bash and Python but no resident layer.
+pub const BARE: &[Target] = &[Target::DockerBare, Target::SshBare];
+
+/// Settings by dotted name; a name that starts with `$` is a variable.
+pub type Extra<'a> = &'a [(&'a str, Value)];
+
+/// A session whose working directory is new and empty.
+pub struct Place {
+    pub session: Session,
+    /// That directory, on the target.
+    pub dir: String,
+    /// What configured the session.
+    pub entries: errand_fixtures::Config,
+}
+
+impl Deref for Place {
+    type Target = Session;
+
+    fn deref(&self) -> &Session {
+        &self.session
+    }
+}
+
+impl Place {
+    pub async fn new(target: Target) -> Self {
+        Self::with(target, &[]).await
+    }
+
+    pub async fn with(target: Target, extra: Extra<'_>) -> Self {
+        Self::built(target.config().await, extra, |builder| builder).await
+    }
+
+    pub async fn built(
+        mut entries: errand_fixtures::Config,
+        extra: Extra<'_>,
+        adjust: impl FnOnce(SessionBuilder) -> SessionBuilder,
+    ) -> Self {
+        let dir = if entries.contains(&("terminal.backend".into(), json!("local"))) {
+            scratch_dir("place").join(random_hex(8)).to_string_lossy().into_owned()
+        } else {
+            format!("/tmp/place-{}", random_hex(12))
+        };
+        entries.push(("terminal.cwd".into(), json!(dir)));
+        // The rc files of whoever runs the tests are no part of them.
+        entries.push(("terminal.auto_source_bashrc".into(), json!(false)));
+        entries.extend(extra.iter().map(|(name, value)| (name.to_string(), value.clone())));
+        let session = adjust(Session::builder(config_of(&entries))).build().expect("a session");
+        let place = Self { session, dir, entries };
+        place.raw("true", b"").await;
+        place
+    }
+
+    /// Calls a tool that must not fail.
+    pub async fn ok(&self, tool: &str, arguments: Value) -> ToolResult {
+        let result = self.call(tool, arguments).await;
+        assert!(!result.is_error(), "{tool} failed: {result}");
+        result
+    }
+
+    /// The output of a `terminal` command that must exit with 0.
+    pub async fn sh(&self, command: &str) -> String {
+        let result = self.ok("terminal", json!({"command": command})).await;
+        assert_eq!(result["exit_code"], 0, "{command}: {result}");
+        text(&result["output"]).to_owned()
+    }
+
+    /// The output of a script that must succeed.
+    pub async fn py(&self, code: &str) -> String {
+        let result = self.ok("execute_code", json!({"code": code})).await;
+        assert_eq!(result["status"], "success", "{result}");
+        text(&result["output"]).to_owned()
+    }
+
+    /// Runs `script` in the directory with plain `sh`, past the tools, to set up or to inspect.
+    /// It must exit with 0. Returns its output.
+    pub async fn raw(&self, script: &str, input: &[u8]) -> Vec<u8> {
+        let script = format!("mkdir -p \"$1\" && cd \"$1\" || exit\n{script}");
+        let mut request = ExecRequest::new(["sh", "-c", &script, "sh", &self.dir]);
+        request.stdin = if input.is_empty() { Stdin::Null } else { Stdin::Piped };
+        request.stderr = Stderr::Merged;
+        let backend = self.backend().await.expect("the backend opens");
+        let mut process = backend.exec(request).await.expect("sh starts");
+        let stdin = process.stdin.take();
+        let feed = async {
+            if let Some(mut stdin) = stdin {
+                stdin.write_all(input).await.expect("sh reads its input");
+                stdin.shutdown().await.expect("its input closes");
+            }
+        };
+        let mut output = Vec::new();
+        tokio::join!(feed, process.stdout.read_to_end(&mut output)).1.expect("its output");
+        let exit = process.control.wait().await.exit;
+        assert_eq!(exit, Exit::Code(0), "{script}: {}", String::from_utf8_lossy(&output));
+        output
+    }
+
+    /// Whether the shell condition holds in the directory.
+    pub async fn holds(&self, condition: &str) -> bool {
+        self.raw(&format!("if {{ {condition}\n}} >/dev/null 2>&1; then echo y; fi"), b"").await
+            == b"y\n"
+    }
+
+    /// The real binary, configured as this session is, and so with the same directory.
+    pub fn errand(&self) -> tokio::process::Command {
+        errand(&self.entries)
+    }
+}
+
+pub fn config_of(entries: &errand_fixtures::Config) -> Config {
+    entries.iter().fold(Config::default(), |config, (name, value)| match name.strip_prefix('$') {
+        Some(variable) => config.set_variable(variable, text(value)),
+        None => config.set(name, value.clone()),
+    })
+}
+
+/// Writes `entries` as a config file in a directory of its own, and returns the file's path.
+pub fn config_file(entries: &errand_fixtures::Config) -> PathBuf {
+    let mut tree = json!({});
+    for (name, value) in entries.iter().filter(|(name, _)| !name.starts_with('$')) {
+        *name.split('.').fold(&mut tree, |node, part| &mut node[part]) = value.clone();
+    }
+    let dir = scratch_dir("config").join(random_hex(8));
+    std::fs::create_dir_all(&dir).expect("a directory for the config");
+    std::fs::write(dir.join("config.yaml"), format!("{tree:#}")).expect("a config file");
+    dir.join("config.yaml")
+}
+
+/// The real binary with a config file of `entries`, no stdin, and piped output.
+pub fn errand(entries: &errand_fixtures::Config) -> tokio::process::Command {
+    let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_errand"));
+    command.env("ERRAND_CONFIG", config_file(entries));
+    for (name, value) in entries {
+        if let Some(variable) = name.strip_prefix('$') {
+            command.env(variable, text(value));
+        }
+    }
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+    command
+}
+
+#[track_caller]
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_else(|| panic!("{value} is not a string"))
+}
