@@ -1,5 +1,27 @@
 //! The suite that defines a backend.
 
+/// The cases of a module, from its `async fn name(site: &Site)` checks.
+macro_rules! cases {
+    ($group:literal: $($check:ident),+ $(,)?) => {
+        pub(super) const CASES: &[super::Case] = &[$(super::Case {
+            name: concat!($group, "::", stringify!($check)),
+            run: |backend| {
+                Box::pin(async move {
+                    let site = super::site::Site::new(backend).await;
+                    $check(&site).await;
+                    site.remove().await;
+                })
+            },
+        }),+];
+    };
+}
+
+mod ending;
+mod exec;
+mod mailbox;
+mod site;
+mod streams;
+
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
@@ -18,5 +40,5 @@ pub struct Case {
 
 /// Every case. Where a backend lacks a capability, its case checks for `Unsupported`.
 pub fn cases() -> Vec<Case> {
-    Vec::new()
+    [exec::CASES, streams::CASES, ending::CASES, mailbox::CASES].concat()
 }
