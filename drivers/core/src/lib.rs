@@ -5,6 +5,7 @@
 //! [`Transport`], a plain exec, and hand it to [`connect`], which supplies the rest.
 
 mod backend;
+mod command;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod connect;
@@ -14,11 +15,14 @@ mod files;
 pub mod mailbox;
 mod names;
 mod posix;
+mod probe;
 mod provider;
+mod resident;
 mod settings;
 mod transport;
 
 pub use backend::{Backend, Capabilities, Facts, Reader, Writer};
+pub use command::Command;
 pub use connect::connect;
 pub use error::{Error, ErrorKind, Result};
 pub use exec::{

@@ -1,0 +1,120 @@
+"""The serving side of a mailbox's files. The process that shares the directory is not trusted."""
+
+import os
+import stat
+
+MAX_REQUEST = 16 << 20
+MAX_IN_FLIGHT = 64
+MAX_NAME = 64
+
+
+class Relay:
+    """Makes `rpc/` in a run directory, and turns its files into letters. No method blocks.
+
+    While `is_listening()`, call `listen()` when `bell` is readable. After that, and after each
+    `answer()`, call `take()` until it gives nothing.
+    """
+
+    def __init__(self, run_dir: str) -> None:
+        os.mkdir(run_dir + "/rpc", 0o700)
+        # Every name is looked up from this handle, so swapping the directory redirects nothing.
+        self.dir = os.open(run_dir + "/rpc", os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            os.mkfifo(run_dir + "/rpc/bell", 0o600)
+            self.bell = self._open("bell", os.O_RDWR, stat.S_IFIFO)
+        except OSError:
+            os.close(self.dir)
+            raise
+        self._partial = b""
+        self._rung: "list[str]" = []
+        self._in_flight: "dict[int, str]" = {}
+        self._ticket = 0
+
+    def is_listening(self) -> bool:
+        """Whether there is room for more rings. Until there is, they wait in the FIFO."""
+        return not self._rung
+
+    def listen(self) -> None:
+        try:
+            *lines, partial = (self._partial + os.read(self.bell, 4096)).split(b"\n")
+        except BlockingIOError:
+            return
+        self._partial = partial[: MAX_NAME + 1]
+        for line in lines:
+            if 0 < len(line) <= MAX_NAME and not line.strip(b"0123456789-"):
+                self._rung.append(line.decode())
+
+    def take(self) -> "tuple[int, bytes] | None":
+        """The next request and its ticket, unless too many await their answers."""
+        while self._rung and len(self._in_flight) < MAX_IN_FLIGHT:
+            name = self._rung.pop(0)
+            try:
+                request = self._collect(name + ".req")
+            except FileNotFoundError:
+                continue
+            except OSError:
+                self._publish(name, b"")
+                continue
+            self._ticket = (self._ticket + 1) % (1 << 32)
+            self._in_flight[self._ticket] = name
+            return self._ticket, request
+        return None
+
+    def answer(self, ticket: int, reply: bytes) -> None:
+        name = self._in_flight.pop(ticket, None)
+        if name is not None:
+            self._publish(name, reply)
+
+    def close(self) -> None:
+        os.close(self.bell)
+        os.close(self.dir)
+
+    def _open(self, name: str, flags: int, kind: int) -> int:
+        # Opening a device can itself have an effect, hence the look beforehand.
+        if stat.S_IFMT(os.lstat(name, dir_fd=self.dir).st_mode) == kind:
+            fd = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=self.dir)
+            if stat.S_IFMT(os.fstat(fd).st_mode) == kind:
+                return fd
+            os.close(fd)
+        raise OSError(f"{name} is the wrong kind of file")
+
+    def _remove(self, name: str) -> None:
+        try:
+            os.unlink(name, dir_fd=self.dir)
+        except OSError:
+            return
+
+    def _collect(self, name: str) -> bytes:
+        try:
+            with open(self._open(name, os.O_RDONLY, stat.S_IFREG), "rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                if size > MAX_REQUEST:
+                    raise OSError(f"{name} is too large")
+                return file.read(size)
+        finally:
+            self._remove(name)
+
+    def _publish(self, name: str, reply: bytes) -> None:
+        # On a full disk the empty reply may still fit, and the caller is woken in any case.
+        if not self._place(name, reply):
+            self._place(name, b"")
+        try:
+            wake = self._open(name + ".wake", os.O_WRONLY, stat.S_IFIFO)
+            try:
+                os.write(wake, b"!")
+            finally:
+                os.close(wake)
+        except OSError:
+            return
+
+    def _place(self, name: str, reply: bytes) -> bool:
+        draft = name + ".tmp"
+        try:
+            fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self.dir)
+            with open(fd, "wb") as file:
+                file.write(reply)
+            os.rename(draft, name + ".res", src_dir_fd=self.dir, dst_dir_fd=self.dir)
+        except OSError:
+            self._remove(draft)
+            return False
+        return True

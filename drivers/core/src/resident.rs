@@ -1,0 +1,88 @@
+//! The resident layer: a small Python guest on the target, and one stream to it that carries
+//! every process and file operation.
+//!
+//! [`frame`] is the format, [`link`] the connection and [`stream`] one conversation on it.
+//! [`process`] and [`call`] are the two kinds of conversation. The guest's code is in `guest/`.
+
+mod call;
+mod frame;
+mod link;
+mod mail;
+mod outbox;
+mod process;
+pub(crate) mod sources;
+mod stream;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use async_trait::async_trait;
+
+use self::link::Link;
+use crate::probe::Report;
+use crate::{
+    Backend, Capabilities, Channel, ExecRequest, Facts, OpenRequest, Process, Result, Transport,
+};
+
+/// A target that the guest serves.
+pub(crate) struct Resident {
+    transport: Arc<dyn Transport>,
+    facts: Facts,
+    link: Link,
+    closed: AtomicBool,
+}
+
+impl Resident {
+    /// Takes over the channel on which the guest has just greeted.
+    pub fn new(
+        transport: Arc<dyn Transport>,
+        report: Report,
+        request: &OpenRequest,
+        channel: Channel,
+    ) -> Self {
+        let link = Link::start(channel, &report.environment, request);
+        Self { transport, facts: report.facts, link, closed: AtomicBool::new(false) }
+    }
+}
+
+#[async_trait]
+impl Backend for Resident {
+    fn facts(&self) -> &Facts {
+        &self.facts
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { host: false, pty: true, resident: true }
+    }
+
+    fn is_lost(&self) -> bool {
+        self.link.is_lost()
+    }
+
+    async fn exec(&self, request: ExecRequest) -> Result<Process> {
+        process::start(&self.link, &self.facts, request).await
+    }
+
+    async fn close(&self) -> Result<()> {
+        self.link.close().await;
+        if self.closed.swap(true, Ordering::Relaxed) {
+            return Ok(());
+        }
+        self.transport.close().await
+    }
+}
+
+impl Drop for Resident {
+    fn drop(&mut self) {
+        self.link.say_goodbye();
+        if let (false, Ok(runtime)) =
+            (*self.closed.get_mut(), tokio::runtime::Handle::try_current())
+        {
+            let (link, transport) = (self.link.clone(), self.transport.clone());
+            runtime.spawn(async move {
+                link.close().await;
+                transport.close().await
+            });
+        }
+    }
+}

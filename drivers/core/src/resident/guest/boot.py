@@ -1,0 +1,3 @@
+from sys import stdin
+
+exec(stdin.buffer.read(int(stdin.buffer.readline())))

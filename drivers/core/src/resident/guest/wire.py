@@ -1,0 +1,194 @@
+"""Frames to and from the host. `frame.rs` defines them."""
+
+import _thread
+import errno
+import os
+
+import codec
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
+    from events import Loop
+
+DATA, END, CREDIT, UNWANTED, PING, STARTED, EXITED, REPLY, FAIL = range(1, 10)
+HELLO, OPEN, CANCEL, SIGNAL, RESIZE, BYE = range(10, 16)
+MAIN, ERRORS, SIDE, MAIL = range(4)
+
+HEADER = 10
+MAX_DATA = 64 << 10
+MAX_PAYLOAD = 1 << 20
+PROCESS_WINDOW = 256 << 10
+BULK_WINDOW = 2 << 20
+MAX_SIDE = 8 << 20
+# Workers wait while this much is unsent, so that a small reply never queues behind a window.
+MAX_BACKLOG = 128 << 10
+
+
+class Failure(Exception):
+    """An error for the host. `kind` is an errno's name or an `error_kind` word, like `changed`."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+def as_failure(error: Exception) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, OSError) and error.errno:
+        message = error.strerror or os.strerror(error.errno)
+        if isinstance(error.filename, (str, bytes)):
+            message = f"{os.fsdecode(error.filename)}: {message}"
+        return Failure(errno.errorcode.get(error.errno, "failed"), message)
+    kind = "invalid_argument" if isinstance(error, ValueError) else "failed"
+    return Failure(kind, f"{type(error).__name__} on the target: {error}")
+
+
+class Bell:
+    """Wakes one thread. A ring that comes before the wait is kept."""
+
+    def __init__(self) -> None:
+        self.lock = _thread.allocate_lock()
+        self.lock.acquire()
+
+    def wait(self) -> None:
+        self.lock.acquire()
+
+    def ring(self) -> None:
+        if self.lock.locked():
+            self.lock.release()
+
+
+class Wire:
+    """The stream to the host. Any thread may send; only the loop receives."""
+
+    def __init__(self, loop: "Loop", receive: "Callable[[int, int, int, bytes], None]") -> None:
+        self.loop = loop
+        self.receive = receive
+        self.streams: "dict[int, Stream]" = {}
+        self.lock = _thread.allocate_lock()
+        self.unsent = bytearray()
+        self.unparsed = bytearray()
+        self.blocked: "list[Bell]" = []
+        self.deaf = False
+        # Off the standard descriptors, no stray print or child process can reach the stream.
+        self.input, self.output = os.dup(0), os.dup(1)
+        null = os.open(os.devnull, os.O_RDWR)
+        os.dup2(null, 0)
+        os.dup2(null, 1)
+        os.close(null)
+        self.alarm, self.alarm_button = os.pipe()
+        for fd in (self.input, self.output, self.alarm, self.alarm_button):
+            os.set_blocking(fd, False)
+        loop.watch(self.input, self.read)
+        loop.watch(self.alarm, self.hush)
+
+    def read(self) -> None:
+        try:
+            data = os.read(self.input, 256 << 10)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self.deaf = True
+        buffer = self.unparsed
+        buffer += data
+        while len(buffer) >= HEADER:
+            end = HEADER + int.from_bytes(buffer[:4], "big")
+            if len(buffer) < end:
+                break
+            number, kind, lane = int.from_bytes(buffer[4:8], "big"), buffer[8], buffer[9]
+            payload = bytes(memoryview(buffer)[HEADER:end])
+            del buffer[:end]
+            self.receive(number, kind, lane, payload)
+
+    def send(self, number: int, kind: int, lane: int, payload: "bytes | memoryview") -> None:
+        """Queues a frame. Nothing follows a stream's last frame."""
+        header = (len(payload) << 48 | number << 16 | kind << 8 | lane).to_bytes(HEADER, "big")
+        with self.lock:
+            if number and number not in self.streams:
+                return
+            if kind in (REPLY, FAIL):
+                del self.streams[number]
+            self.unsent += header
+            self.unsent += payload
+
+    def write(self) -> bool:
+        """Writes what the stream takes at once, and says whether that was all."""
+        with self.lock:
+            try:
+                if self.unsent:
+                    del self.unsent[: os.write(self.output, self.unsent)]
+            except BlockingIOError:
+                pass
+            except OSError:
+                self.deaf = True
+            if self.deaf:
+                self.unsent.clear()
+            while self.blocked and len(self.unsent) < MAX_BACKLOG:
+                self.blocked.pop().ring()
+            return not self.unsent
+
+    def flush(self) -> None:
+        """For the loop, which calls it once a turn, so that frames share a write."""
+        if self.write():
+            self.loop.forget(self.output)
+        else:
+            self.loop.watch(self.output, self.flush, writing=True)
+
+    def push(self) -> None:
+        """For workers: writes now, and leaves the rest to the loop."""
+        if not self.write():
+            try:
+                os.write(self.alarm_button, b"!")
+            except BlockingIOError:
+                return
+
+    def hush(self) -> None:
+        try:
+            os.read(self.alarm, 4096)
+        except BlockingIOError:
+            return
+
+    def await_room(self) -> None:
+        with self.lock:
+            if len(self.unsent) < MAX_BACKLOG:
+                return
+            bell = Bell()
+            self.blocked.append(bell)
+        bell.wait()
+
+
+class Stream:
+    """One process or operation, from the host's OPEN to its last frame."""
+
+    def __init__(self, link: Wire, number: int) -> None:
+        self.link = link
+        self.number = number
+        link.streams[number] = self
+
+    def receive(self, kind: int, lane: int, payload: bytes) -> None:
+        raise NotImplementedError
+
+    def send(self, kind: int, lane: int = MAIN, payload: "bytes | memoryview" = b"") -> None:
+        self.link.send(self.number, kind, lane, payload)
+
+    def grant(self, lane: int, count: int) -> None:
+        self.send(CREDIT, lane, count.to_bytes(4, "big"))
+
+    def finish(self, reply: object) -> None:
+        payload = codec.encode(reply)
+        if len(payload) > MAX_PAYLOAD:
+            self.fail(Failure("too_large", "the reply is over a megabyte: ask for less"))
+        else:
+            self.send(REPLY, MAIN, payload)
+
+    def fail(self, error: Exception) -> None:
+        failure = as_failure(error)
+        message = str(failure)
+        if len(message) > 8192:
+            message = message[:4096] + "..." + message[-4096:]
+        self.send(FAIL, MAIN, codec.encode([failure.kind, message]))

@@ -1,0 +1,220 @@
+//! The connection to the guest. Nothing that comes from it is trusted.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::{BufMut, BytesMut};
+use serde::Serialize;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::frame::{self, Frame, Kind, Lane, MAX_DATA, Violation};
+use super::outbox::{Outbox, lock};
+use super::stream::Stream;
+use crate::{Channel, Error, ErrorKind, OpenRequest, Reader, Result, Writer};
+
+/// The most bytes in a request's arguments and attachments.
+const MAX_REQUEST: usize = 256 << 20;
+
+/// How long a guest gets to end its processes and exit.
+const FAREWELL: Duration = Duration::from_secs(7);
+
+const CLOSED: &str = "it was closed";
+
+/// A handle on the connection.
+#[derive(Clone)]
+pub(crate) struct Link(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    outbox: Arc<Outbox>,
+    state: Mutex<State>,
+    /// Fires once the connection has gone and every stream knows it.
+    gone: CancellationToken,
+}
+
+#[derive(Default)]
+struct State {
+    streams: HashMap<u32, Arc<Stream>>,
+    last_id: u32,
+    /// Why no more streams can be opened.
+    lost: Option<String>,
+    heard: bool,
+    unanswered_pings: u64,
+}
+
+impl Link {
+    pub(super) fn start(channel: Channel, environment: &[u8], request: &OpenRequest) -> Self {
+        let link = Self(Arc::default());
+        link.0.outbox.send(0, Kind::Hello, Lane::Main, environment);
+        let (patience, lease) = (request.patience, request.lease);
+        let (reader, writer) = (link.clone(), link.clone());
+        tokio::spawn(async move {
+            let shared = &reader.0;
+            tokio::select! {
+                why = shared.read(channel.stdout) => shared.lose(&why),
+                why = shared.watch(patience, lease) => shared.lose(&why),
+                () = shared.gone.cancelled() => {}
+            }
+        });
+        tokio::spawn(async move { writer.0.write(channel.stdin).await });
+        link
+    }
+
+    pub fn is_lost(&self) -> bool {
+        lock(&self.0.state).lost.is_some()
+    }
+
+    /// Asks the guest to start something.
+    pub(super) fn open(
+        &self,
+        operation: &str,
+        args: &impl Serialize,
+        attachments: &[&[u8]],
+        window: usize,
+    ) -> Result<Arc<Stream>> {
+        let args = serde_json::to_vec(args)
+            .map_err(|why| Error::new(ErrorKind::Invalid, format!("{operation}: {why}")))?;
+        let mut payload = Vec::new();
+        for part in [operation.as_bytes(), &args].iter().chain(attachments) {
+            if payload.len() + part.len() > MAX_REQUEST {
+                return Err(Error::new(
+                    ErrorKind::TooLarge,
+                    "the request is over 256 MiB: split it",
+                ));
+            }
+            payload.put_u32(part.len() as u32);
+            payload.put_slice(part);
+        }
+
+        let mut state = lock(&self.0.state);
+        if let Some(why) = &state.lost {
+            return Err(lost(why));
+        }
+        let mut id = state.last_id.wrapping_add(1);
+        while id == 0 || state.streams.contains_key(&id) {
+            id = id.wrapping_add(1);
+        }
+        state.last_id = id;
+        let stream = Arc::new(Stream::new(id, window, self.0.outbox.clone()));
+        state.streams.insert(id, stream.clone());
+        self.0.outbox.send(id, Kind::Open, Lane::Main, &payload);
+        Ok(stream)
+    }
+
+    /// Tells the guest to end what runs and to exit.
+    pub(super) fn say_goodbye(&self) {
+        let mut state = lock(&self.0.state);
+        if state.lost.is_none() {
+            state.lost = Some(CLOSED.into());
+            self.0.outbox.send(0, Kind::Bye, Lane::Main, &[]);
+        }
+    }
+
+    /// Says goodbye, and waits for the guest to go.
+    pub(super) async fn close(&self) {
+        self.say_goodbye();
+        let _ = timeout(FAREWELL, self.0.gone.cancelled()).await;
+        self.0.lose(CLOSED);
+    }
+
+    /// Gives up on a guest that has broken the protocol.
+    pub(super) fn refuse(&self, violation: Violation) {
+        self.0.lose(&sent(violation));
+    }
+}
+
+impl Shared {
+    /// Routes frames until there are no more, and says why.
+    async fn read(&self, mut output: Reader) -> String {
+        let mut buffer = BytesMut::new();
+        loop {
+            buffer.reserve(MAX_DATA);
+            match output.read_buf(&mut buffer).await {
+                Ok(0) => return "its connection ended".into(),
+                Ok(_) => {}
+                Err(error) => return format!("its connection failed: {error}"),
+            }
+            if let Err(violation) = self.route_all(&mut buffer) {
+                return sent(violation);
+            }
+            tokio::task::consume_budget().await;
+        }
+    }
+
+    fn route_all(&self, buffer: &mut BytesMut) -> Result<(), Violation> {
+        let mut state = lock(&self.state);
+        while let Some(frame) = frame::decode(buffer)? {
+            state.route(frame)?;
+        }
+        Ok(())
+    }
+
+    async fn write(&self, mut input: Writer) {
+        let pump = async {
+            while let Some(batch) = self.outbox.next_batch().await {
+                input.write_all(&batch).await?;
+                input.flush().await?;
+            }
+            std::io::Result::Ok(())
+        };
+        if let Some(Err(error)) = self.gone.run_until_cancelled(pump).await {
+            // What the guest sent before it went is still on its way.
+            let _ = timeout(Duration::from_secs(1), self.gone.cancelled()).await;
+            self.lose(&format!("its connection failed: {error}"));
+        }
+        let _ = timeout(Duration::from_secs(1), input.shutdown()).await;
+    }
+
+    /// Pings, and returns once the guest has been silent for too long. It counts ticks and not
+    /// time, so that a host that was asleep or stopped does not blame the guest.
+    async fn watch(&self, patience: Duration, lease: Duration) -> String {
+        let tick = (patience.min(lease) / 4).max(Duration::from_millis(1));
+        let mut silence = Duration::ZERO;
+        while silence < patience {
+            lock(&self.state).unanswered_pings += 1;
+            self.outbox.send(0, Kind::Ping, Lane::Main, &[]);
+            sleep(tick).await;
+            let heard = std::mem::take(&mut lock(&self.state).heard);
+            silence = if heard { Duration::ZERO } else { silence + tick };
+        }
+        format!("it was silent for {} s (terminal.silence_seconds)", patience.as_secs_f64())
+    }
+
+    fn lose(&self, why: &str) {
+        let mut state = lock(&self.state);
+        let error = lost(state.lost.get_or_insert_with(|| why.into())).after_start();
+        for (_, stream) in state.streams.drain() {
+            stream.finish(Err(error.clone()));
+        }
+        self.outbox.close();
+        self.gone.cancel();
+    }
+}
+
+impl State {
+    fn route(&mut self, frame: Frame) -> Result<(), Violation> {
+        self.heard = true;
+        if (frame.stream, frame.kind) == (0, Kind::Ping) {
+            let left = self.unanswered_pings.checked_sub(1);
+            self.unanswered_pings = left.ok_or("an answer to no ping")?;
+            return Ok(());
+        }
+        let stream = self.streams.get(&frame.stream).ok_or("a frame for an unknown stream")?;
+        stream.accept(&frame)?;
+        if matches!(frame.kind, Kind::Reply | Kind::Fail) {
+            self.streams.remove(&frame.stream);
+        }
+        Ok(())
+    }
+}
+
+fn sent(violation: Violation) -> String {
+    format!("the target sent {violation}")
+}
+
+fn lost(why: &str) -> Error {
+    Error::new(ErrorKind::Lost, format!("the backend is lost: {why}"))
+}

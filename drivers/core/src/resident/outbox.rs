@@ -1,0 +1,90 @@
+//! Frames that wait to be written. Streams take turns, so that bulk does not starve a small call.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use bytes::Bytes;
+use tokio::sync::Notify;
+
+use super::frame::{self, Kind, Lane, MAX_DATA};
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    queues: Mutex<Queues>,
+    filled: Notify,
+}
+
+#[derive(Default)]
+struct Queues {
+    frames: HashMap<u32, VecDeque<Bytes>>,
+    turns: VecDeque<u32>,
+    closed: bool,
+}
+
+/// Locks `mutex`. Nothing in this layer leaves its data half changed, so poison means nothing.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Outbox {
+    pub fn send(&self, stream: u32, kind: Kind, lane: Lane, payload: &[u8]) {
+        let frame = frame::encode(stream, kind, lane, payload);
+        let Queues { frames, turns, closed: false } = &mut *lock(&self.queues) else { return };
+        let queue = frames.entry(stream).or_insert_with(|| {
+            turns.push_back(stream);
+            VecDeque::new()
+        });
+        queue.push_back(frame);
+        self.filled.notify_one();
+    }
+
+    /// Drops what waits, and takes no more.
+    pub fn close(&self) {
+        *lock(&self.queues) = Queues { closed: true, ..Queues::default() };
+        self.filled.notify_one();
+    }
+
+    /// Waits for frames, and gives as many as make one write; nothing, once closed.
+    pub async fn next_batch(&self) -> Option<Vec<u8>> {
+        loop {
+            match self.take() {
+                Some(batch) if batch.is_empty() => self.filled.notified().await,
+                batch => return batch,
+            }
+        }
+    }
+
+    fn take(&self) -> Option<Vec<u8>> {
+        let Queues { frames, turns, closed: false } = &mut *lock(&self.queues) else { return None };
+        let mut batch = Vec::new();
+        while batch.len() < MAX_DATA
+            && let Some(stream) = turns.pop_front()
+            && let Some(queue) = frames.get_mut(&stream)
+        {
+            batch.extend_from_slice(&queue.pop_front().unwrap_or_default());
+            if queue.is_empty() {
+                frames.remove(&stream);
+            } else {
+                turns.push_back(stream);
+            }
+        }
+        Some(batch)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_small_call_overtakes_queued_bulk() {
+        let outbox = Outbox::default();
+        for _ in 0..32 {
+            outbox.send(1, Kind::Data, Lane::Main, &[0; MAX_DATA]);
+        }
+        outbox.send(2, Kind::Open, Lane::Main, b"small");
+        outbox.take();
+        let small = frame::encode(2, Kind::Open, Lane::Main, b"small");
+        assert!(outbox.take().unwrap().starts_with(&small));
+    }
+}

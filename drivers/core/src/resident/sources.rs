@@ -1,0 +1,31 @@
+//! The guest's code, and the form in which it travels.
+
+/// What `python3 -c` runs. It shows in the target's process list, so it is short.
+pub(crate) const BOOT: &str = include_str!("guest/boot.py");
+
+const LOADER: &str = include_str!("guest/loader.py");
+
+/// The modules that the guest can import, by name.
+const MODULES: &[(&str, &str)] = &[
+    ("calls", include_str!("guest/calls.py")),
+    ("codec", include_str!("guest/codec.py")),
+    ("events", include_str!("guest/events.py")),
+    ("keeper", include_str!("guest/keeper.py")),
+    ("lanes", include_str!("guest/lanes.py")),
+    ("nursery", include_str!("guest/nursery.py")),
+    ("offspring", include_str!("guest/offspring.py")),
+    ("process", include_str!("guest/process.py")),
+    ("relay", include_str!("../mailbox/relay.py")),
+    ("scratch", include_str!("guest/scratch.py")),
+    ("server", include_str!("guest/server.py")),
+    ("wire", include_str!("guest/wire.py")),
+];
+
+/// What [`BOOT`] reads: the loader, and then the modules that the loader reads.
+pub(crate) fn bundle() -> String {
+    let mut bundle = format!("{}\n{LOADER}", LOADER.len());
+    for (name, source) in MODULES {
+        bundle += &format!("{name} {}\n{source}", source.len());
+    }
+    bundle + "\n"
+}
