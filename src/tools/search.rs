@@ -1,11 +1,209 @@
 //! `search_files`.
 
-use errand_core::{Key, Result, Settings};
+use std::time::Duration;
 
-use crate::Tool;
+use errand_core::{
+    FoundFile, Key, KeyKind, Result, SearchMode, SearchRequest, SearchResult, Settings,
+};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::json;
 
-pub(super) const KEYS: &[&Key] = &[];
+use crate::{Call, Tool, ToolError};
 
-pub(super) fn tools(_settings: &Settings) -> Result<Vec<Tool>> {
-    Ok(Vec::new())
+const TIMEOUT: Key = Key::new(
+    "file_search_timeout",
+    KeyKind::Number,
+    "60",
+    "The seconds after which `search_files` gives what it has found so far.",
+);
+
+pub(super) const KEYS: &[&Key] = &[&TIMEOUT];
+
+const DESCRIPTION: &str = "\
+Searches inside files with a regular expression, or finds files by name. Use it in place of grep, \
+rg and find. Results are in path order: `matches` (each with path, line and content), `files` or \
+`counts`, and always `total_count` and `truncated`. It skips binary files, symlinks, what \
+.gitignore names, and hidden names unless a glob spells their leading dot (`.github/**`).";
+
+pub(super) fn tools(settings: &Settings) -> Result<Vec<Tool>> {
+    let timeout = settings.seconds(&TIMEOUT)?;
+    let tool = Tool::new("search_files", DESCRIPTION, move |arguments, call| {
+        search(arguments, call, timeout)
+    });
+    Ok(vec![tool.toolset("file").read_only().failure_keys(|_| json!({"total_count": 0}))])
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Arguments {
+    /// A ripgrep regular expression for one line; start it with (?i) to ignore case. With target
+    /// "files", a glob such as *.py or src/**/test_*.py.
+    pattern: String,
+    /// "content" searches inside files; "files" finds files by name.
+    #[serde(default)]
+    target: Target,
+    /// The directory or file to search.
+    #[serde(default = "here")]
+    path: String,
+    /// Only files that match this glob, such as *.{c,h}; with a leading !, only those that do not.
+    /// A glob with a slash is for the path below `path`.
+    file_glob: Option<String>,
+    /// The most results to give.
+    #[serde(default = "default_limit")]
+    limit: u64,
+    /// How many results to pass over.
+    #[serde(default)]
+    offset: u64,
+    /// "content" gives the lines, "files_only" their files, and "count" a number for each file.
+    #[serde(default)]
+    output_mode: OutputMode,
+    /// How many lines to add on each side of a match. They are marked `is_context`.
+    #[serde(default)]
+    context: usize,
+}
+
+fn here() -> String {
+    ".".into()
+}
+
+fn default_limit() -> u64 {
+    50
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum Target {
+    #[default]
+    #[serde(alias = "grep")]
+    Content,
+    #[serde(alias = "find")]
+    Files,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum OutputMode {
+    #[default]
+    Content,
+    FilesOnly,
+    Count,
+}
+
+#[derive(Serialize)]
+struct Answer {
+    total_count: u64,
+    #[serde(flatten)]
+    rows: Rows,
+    truncated: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    next_offset: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    limit_reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Rows {
+    Matches(Vec<Row>),
+    Files(Vec<String>),
+    #[serde(serialize_with = "as_map")]
+    Counts(Vec<(String, u64)>),
+}
+
+fn as_map<S: Serializer>(counts: &[(String, u64)], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(counts.iter().map(|(path, count)| (path, count)))
+}
+
+#[derive(Serialize)]
+struct Row {
+    path: String,
+    line: u64,
+    content: String,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    is_context: bool,
+}
+
+async fn search(arguments: Arguments, call: Call, timeout: Duration) -> Result<Answer, ToolError> {
+    let mode = match (arguments.target, arguments.output_mode) {
+        (Target::Files, _) => SearchMode::Names,
+        (_, OutputMode::Content) => SearchMode::Lines { context: arguments.context },
+        _ => SearchMode::Files,
+    };
+    if mode == SearchMode::Names && arguments.output_mode == OutputMode::Count {
+        call.notice("`output_mode` was ignored: target \"files\" gives `files` and `total_count`.");
+    }
+    if arguments.context > 0 && !matches!(mode, SearchMode::Lines { .. }) {
+        call.notice("`context` was ignored: this search gives no lines.");
+    }
+    let path = call.resolve(arguments.given_path()).await?;
+    let backend = call.backend().await?;
+    let mut request = SearchRequest::new(path, &arguments.pattern, mode);
+    request.glob.clone_from(&arguments.file_glob);
+    (request.offset, request.limit) = (arguments.offset, arguments.limit);
+    request.timeout = timeout;
+    let found = backend.search(request).await?;
+
+    if found.unreadable > 0 {
+        let count = found.unreadable;
+        call.notice(format!("Files or directories that could not be read were skipped: {count}."));
+    }
+    if found.timed_out {
+        call.notice(format!(
+            "The search stopped after {} s, so the results and the total are partial. Narrow `path` or `file_glob`.",
+            timeout.as_secs_f64()
+        ));
+    }
+    Ok(arguments.answer(found))
+}
+
+impl Arguments {
+    fn given_path(&self) -> &str {
+        if self.path.is_empty() { "." } else { &self.path }
+    }
+
+    /// A path that starts as the caller's did, so that the other tools find it.
+    fn path_of(&self, file: &FoundFile) -> String {
+        let root = self.given_path();
+        let joint = if file.path.is_empty() || root.ends_with('/') { "" } else { "/" };
+        format!("{root}{joint}{}", file.path)
+    }
+
+    fn rows_of(&self, file: &FoundFile) -> impl Iterator<Item = Row> {
+        let path = self.path_of(file);
+        file.lines.iter().map(move |line| Row {
+            path: path.clone(),
+            line: line.number,
+            content: format!("{}{}", line.text, if line.is_cut { "... [truncated]" } else { "" }),
+            is_context: line.is_context,
+        })
+    }
+
+    fn answer(&self, found: SearchResult) -> Answer {
+        let files = found.files.iter();
+        let (mut shown, mut pageable) = (files.len(), found.total_files);
+        let (total_count, rows) = match (self.target, self.output_mode) {
+            (Target::Files, _) | (_, OutputMode::FilesOnly) => {
+                (found.total_files, Rows::Files(files.map(|file| self.path_of(file)).collect()))
+            }
+            (_, OutputMode::Count) => {
+                let counts = files.map(|file| (self.path_of(file), file.count));
+                (found.total_lines, Rows::Counts(counts.collect()))
+            }
+            (_, OutputMode::Content) => {
+                let rows: Vec<_> = files.flat_map(|file| self.rows_of(file)).collect();
+                shown = rows.iter().filter(|row| !row.is_context).count();
+                pageable = found.total_lines;
+                (found.total_lines, Rows::Matches(rows))
+            }
+        };
+        let next_offset =
+            Some(self.offset.saturating_add(shown as u64)).filter(|next| *next < pageable);
+        Answer {
+            total_count,
+            rows,
+            truncated: next_offset.is_some() || found.timed_out,
+            next_offset,
+            limit_reason: found.timed_out.then_some("search_timeout"),
+        }
+    }
 }

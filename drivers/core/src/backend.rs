@@ -7,8 +7,8 @@ use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::{
-    Download, ExecRequest, LinesRequest, Links, Page, Process, ReadRequest, Result, Stat,
-    WriteRequest, Written, posix,
+    Copied, Download, ExecRequest, LinesRequest, Links, Page, Process, ReadRequest, Result,
+    SearchRequest, SearchResult, Stat, TreeRequest, WriteRequest, Written, posix, search, trees,
 };
 
 /// Bytes that come from a target, with back-pressure.
@@ -115,6 +115,22 @@ pub trait Backend: Send + Sync {
     /// Moves a regular file or a symbolic link to a name that is free, and makes its parents.
     async fn rename(&self, from: &str, to: &str) -> Result<Written> {
         posix::files::rename(self, from, to).await
+    }
+
+    /// Finds lines or files. The answer is the same on every backend.
+    async fn search(&self, request: SearchRequest) -> Result<SearchResult> {
+        search::shell::search(self, request).await
+    }
+
+    /// Copies a tree from the host. A broken transfer changes nothing.
+    async fn upload_tree(&self, request: TreeRequest) -> Result<Copied> {
+        trees::upload(self, request).await
+    }
+
+    /// Copies a tree to the host. A broken transfer changes nothing, and whatever the target
+    /// sends, nothing is written outside the destination.
+    async fn download_tree(&self, request: TreeRequest) -> Result<Copied> {
+        trees::download(self, request).await
     }
 
     /// Ends what still runs and removes the scratch directory. What is persistent stays.

@@ -19,8 +19,10 @@ macro_rules! cases {
 mod ending;
 mod exec;
 mod mailbox;
+mod search;
 mod site;
 mod streams;
+mod trees;
 
 use std::sync::Arc;
 
@@ -40,5 +42,6 @@ pub struct Case {
 
 /// Every case. Where a backend lacks a capability, its case checks for `Unsupported`.
 pub fn cases() -> Vec<Case> {
-    [exec::CASES, streams::CASES, ending::CASES, mailbox::CASES].concat()
+    [exec::CASES, streams::CASES, ending::CASES, mailbox::CASES, search::CASES, trees::CASES]
+        .concat()
 }

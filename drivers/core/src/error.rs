@@ -87,6 +87,10 @@ impl Error {
 
     /// A failed system call; `subject` is the path or the action.
     pub fn io(subject: impl Display, error: &io::Error) -> Self {
+        // A backend's stream fails with one of these inside.
+        if let Some(own) = error.get_ref().and_then(|inner| inner.downcast_ref::<Self>()) {
+            return own.clone();
+        }
         let kind = match Errno::from_io_error(error) {
             Some(Errno::NOENT) => ErrorKind::NotFound,
             Some(Errno::ACCESS | Errno::PERM) => ErrorKind::Permission,

@@ -18,8 +18,10 @@ mod posix;
 mod probe;
 mod provider;
 mod resident;
+mod search;
 mod settings;
 mod transport;
+mod trees;
 
 pub use backend::{Backend, Capabilities, Facts, Reader, Writer};
 pub use command::Command;
@@ -34,5 +36,9 @@ pub use files::{
 };
 pub use names::{quote, random_hex};
 pub use provider::{Driver, OpenRequest, Progress, ProgressSink, Provider, Removal, SandboxInfo};
+pub use search::{
+    FoundFile, FoundLine, SearchFilter, SearchMode, SearchRequest, SearchResult, search_host,
+};
 pub use settings::{Key, KeyKind, Settings, keys};
 pub use transport::{Channel, Resize, Transport};
+pub use trees::{Copied, TreeRequest};

@@ -10,6 +10,7 @@ mod link;
 mod mail;
 mod outbox;
 mod process;
+mod search;
 pub(crate) mod sources;
 mod stream;
 
@@ -21,7 +22,8 @@ use async_trait::async_trait;
 use self::link::Link;
 use crate::probe::Report;
 use crate::{
-    Backend, Capabilities, Channel, ExecRequest, Facts, OpenRequest, Process, Result, Transport,
+    Backend, Capabilities, Channel, ExecRequest, Facts, OpenRequest, Process, Result,
+    SearchRequest, SearchResult, Transport,
 };
 
 /// A target that the guest serves.
@@ -61,6 +63,10 @@ impl Backend for Resident {
 
     async fn exec(&self, request: ExecRequest) -> Result<Process> {
         process::start(&self.link, &self.facts, request).await
+    }
+
+    async fn search(&self, request: SearchRequest) -> Result<SearchResult> {
+        crate::search::remote::search(&self.link, &request).await
     }
 
     async fn close(&self) -> Result<()> {

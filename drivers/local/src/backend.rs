@@ -1,7 +1,9 @@
 //! This machine, as a backend.
 
 use async_trait::async_trait;
-use errand_core::{Backend, Capabilities, ExecRequest, Facts, Process, Result};
+use errand_core::{
+    Backend, Capabilities, ExecRequest, Facts, Process, Result, SearchRequest, SearchResult,
+};
 
 use crate::facts::{self, Environment};
 use crate::process::Launcher;
@@ -40,6 +42,10 @@ impl Backend for Local {
 
     async fn exec(&self, request: ExecRequest) -> Result<Process> {
         self.launcher.start(request)
+    }
+
+    async fn search(&self, request: SearchRequest) -> Result<SearchResult> {
+        errand_core::search_host(request).await
     }
 
     async fn close(&self) -> Result<()> {

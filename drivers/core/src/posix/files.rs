@@ -137,7 +137,7 @@ fn garbled(path: &str) -> Error {
     Error::new(ErrorKind::Other, format!("{path}: the target's answer makes no sense"))
 }
 
-fn failure(path: &str, errors: &[u8], output: &[u8]) -> Error {
+pub(super) fn failure(path: &str, errors: &[u8], output: &[u8]) -> Error {
     let errors = String::from_utf8_lossy(errors);
     let errors = errors.trim_end();
     match errors.rsplit(": ").next().unwrap_or_default() {
@@ -145,6 +145,10 @@ fn failure(path: &str, errors: &[u8], output: &[u8]) -> Error {
         "changed" => Error::changed(path),
         "cut short" => Error::cut_short(path),
         "half written" => Error::half_written(path, &String::from_utf8_lossy(output)),
+        "no tar" => Error::new(
+            ErrorKind::Unsupported,
+            format!("{path}: the target has neither tar nor Python 3: install one"),
+        ),
         "no sha256sum" => Error::new(
             ErrorKind::Unsupported,
             format!("{path}: the target has neither sha256sum nor Python 3: install one"),

@@ -17,6 +17,7 @@ const MODULES: &[(&str, &str)] = &[
     ("process", include_str!("guest/process.py")),
     ("relay", include_str!("../mailbox/relay.py")),
     ("scratch", include_str!("guest/scratch.py")),
+    ("search", include_str!("guest/search.py")),
     ("server", include_str!("guest/server.py")),
     ("wire", include_str!("guest/wire.py")),
 ];

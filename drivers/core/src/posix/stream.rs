@@ -1,0 +1,68 @@
+//! A run of the target's shell as a filter: bytes in, bytes out, and its failure as an error.
+
+use std::io;
+
+use futures::{FutureExt, StreamExt, stream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio_util::io::{ReaderStream, StreamReader};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::files::failure;
+use crate::{Backend, Error, ErrorKind, ExecRequest, Exit, Reader, Result, Stdin};
+
+const CHUNK: usize = 256 << 10;
+/// How much of the shell's complaints is kept.
+const MAX_COMPLAINT: u64 = 2000;
+
+/// Runs `sh ARGUMENTS` on `input`. The output ends well only if the shell does, and dropping it
+/// ends the shell. `subject` is the path that errors name.
+pub(crate) async fn filter<B: Backend + ?Sized>(
+    backend: &B,
+    subject: &str,
+    arguments: &[&str],
+    input: Option<Reader>,
+) -> Result<Reader> {
+    let mut request = ExecRequest::new(["/bin/sh"].iter().chain(arguments).copied());
+    request.cwd = Some("/".into());
+    request.env = vec![("LC_ALL".into(), "C".into())];
+    request.stdin = if input.is_some() { Stdin::Piped } else { Stdin::Null };
+    let process = backend.exec(request).await?;
+    let (stdin, mut stderr, control) = (process.stdin, process.stderr, process.control);
+
+    let feeding = AbortOnDropHandle::new(tokio::spawn(async move {
+        if let Some((input, mut stdin)) = input.zip(stdin) {
+            // The shell says by its exit whether it got all that it needs.
+            let mut input = BufReader::with_capacity(CHUNK, input);
+            let _ = tokio::io::copy_buf(&mut input, &mut stdin).await;
+            let _ = stdin.shutdown().await;
+        }
+    }));
+    let complaints = AbortOnDropHandle::new(tokio::spawn(async move {
+        let mut text = Vec::new();
+        let _ = (&mut stderr).take(MAX_COMPLAINT).read_to_end(&mut text).await;
+        text
+    }));
+    let subject = subject.to_owned();
+    let verdict = async move {
+        let exit = control.wait().await.exit;
+        drop(feeding);
+        let error = match exit {
+            Exit::Code(0) => return None,
+            Exit::Code(_) => {
+                let text = complaints.await.unwrap_or_default();
+                // The first complaint is the cause, and the others follow from it.
+                failure(&subject, text.split(|byte| *byte == b'\n').next().unwrap_or(&text), b"")
+            }
+            Exit::Signal(signal) => {
+                let why = format!("{subject}: the target's shell was killed by signal {signal}");
+                Error::new(ErrorKind::Other, why)
+            }
+            Exit::Lost => Error::new(ErrorKind::Lost, format!("{subject}: the backend was lost")),
+        };
+        Some(Err(io::Error::other(error.after_start())))
+    };
+    // A broken stream is best explained by the exit that comes with it.
+    let output = ReaderStream::with_capacity(process.stdout, CHUNK)
+        .take_while(|chunk| std::future::ready(chunk.is_ok()));
+    Ok(Box::pin(StreamReader::new(output.chain(verdict.map(stream::iter).flatten_stream()))))
+}

@@ -1,0 +1,48 @@
+//! The guest as the target of a search. Its side is `guest/search.py`.
+
+use async_trait::async_trait;
+use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+
+use super::link::Link;
+use crate::search::remote::{IGNORE_FILES, MAX_IGNORE_FILE, Scan, Target, Walk};
+use crate::{Reader, Result, SearchRequest};
+
+#[async_trait]
+impl Target for Link {
+    async fn walk(&self, walk: Walk<'_>) -> Result<Reader> {
+        let args = json!({
+            "is_first": walk.is_first,
+            "budget": walk.budget,
+            "ignore_files": IGNORE_FILES,
+            "max_ignore_file": MAX_IGNORE_FILE,
+        });
+        ask(self, "search.walk", args, terminated(walk.dirs)).await
+    }
+
+    async fn scan(&self, scan: Scan<'_>) -> Result<Reader> {
+        let literals = scan.literals.map_or(&[][..], |found| &found.strings);
+        let args = json!({
+            "literals": literals.len(),
+            "fold": scan.literals.is_some_and(|found| found.fold),
+            "context": scan.context,
+            "max_line": SearchRequest::MAX_LINE,
+            "mark": scan.mark,
+        });
+        ask(self, "search.scan", args, terminated(literals.iter().chain(scan.files))).await
+    }
+}
+
+/// Paths and literals go as bytes, since they need not be UTF-8.
+fn terminated(words: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
+    words.into_iter().flat_map(|word| [word.as_ref(), b"\0"].concat()).collect()
+}
+
+async fn ask(link: &Link, operation: &str, args: Value, words: Vec<u8>) -> Result<Reader> {
+    let mut call = link.request(operation, &args)?;
+    // If the operation has failed, reading its answer says why.
+    if call.upload.write_all(&words).await.is_ok() {
+        let _ = call.upload.shutdown().await;
+    }
+    Ok(Box::pin(call.download))
+}
