@@ -41,8 +41,7 @@ pub async fn connect(
              put a working Python 3.6 or later first on the target's PATH"
         ));
     }
-    transport.close().await?;
-    Err(Error::new(ErrorKind::Unsupported, "this target needs Python 3.6 or later"))
+    Ok(crate::bare::backend(transport, report.facts, request, channel))
 }
 
 async fn probe(transport: &dyn Transport, request: &OpenRequest) -> Result<(Report, Channel)> {

@@ -5,6 +5,7 @@
 //! [`Transport`], a plain exec, and hand it to [`connect`], which supplies the rest.
 
 mod backend;
+mod bare;
 mod command;
 #[cfg(feature = "conformance")]
 pub mod conformance;

@@ -1,0 +1,174 @@
+# shellcheck shell=sh disable=SC2154,SC2034,SC2094
+# Supervises one command, on a channel whose stdin brings this script and then the host's orders.
+#
+# The command writes to FIFOs that `cat` copies to the channel, so that what it leaves behind
+# holds the FIFOs and not the channel. Records, in order: `start` and `exit` within the output,
+# then `closed`, the bytes of the side channel, and `done`. `refused` stands for all of them.
+
+refuse() {
+    clean_up
+    mark refused "$@"
+    exit 1
+}
+
+clean_up() {
+    set -- ${made_dir:+"$dir"} ${made_run_dir:+"$run_dir"}
+    [ $# -eq 0 ] || rm -rf "$@" || { chmod -R u+rwx "$@"; rm -rf "$@"; }
+}
+
+prepare() {
+    made_dir='' made_run_dir='' pid='' known='' out='' err=''
+    [ -d "$cwd" ] || refuse directory
+    cd -P -- "$cwd" || refuse entry
+    locate || refuse "$why"
+    [ -d "$scratch" ] || mkdir -m 700 "$scratch"
+    if [ -n "$run_dir" ]; then
+        [ ! -e "$run_dir" ] || refuse taken
+        mkdir -m 700 "$run_dir" || refuse space
+        made_run_dir=1
+    fi
+    mkdir -m 700 "$dir" || refuse space
+    made_dir=1
+    mkfifo "$dir/out" "$dir/err" "$dir/link" || refuse space
+    place_files || refuse space
+    # The host starts the mailbox's relay in the run directory, and then says to go on.
+    if [ -n "$mailbox" ]; then
+        mark prepared
+        read -r order || refuse abandoned
+    fi
+}
+
+# Decides between an exit and an order to end the tree: only the first to claim succeeds.
+claim() {
+    set -C
+    true >"$dir/claim" || [ ! -e "$dir/claim" ]
+    set -- $?
+    set +C
+    return "$1"
+}
+
+recall_pid() {
+    [ -n "$pid" ] || read -r pid group <"$dir/pid"
+}
+
+stop() {
+    claim && recall_pid && end_tree
+}
+
+cut_output() {
+    for copier in $out $err; do
+        kill -KILL "$copier"
+    done
+    out='' err=''
+}
+
+# Obeys the host. The end of its orders means that it is gone.
+listen() {
+    trap '' HUP
+    # This keeps the link's reader from seeing EOF before its real writer has come.
+    [ -z "$piped$terminal" ] || exec 4>"$dir/link"
+    while read -r order first second; do
+        case $order in
+        pid) pid=$first group=$second ;;
+        signal) [ -e "$dir/claim" ] || kill "-$first" "-$group" || kill "-$first" "$pid" ;;
+        release) exec 4>&- ;;
+        end) stop ;;
+        cut) cut_output ;;
+        esac
+    done
+    stop
+    cut_output
+}
+
+# Reads what leftovers write to the descriptor $1, so that they are spared a SIGPIPE.
+drain() {
+    (
+        trap '' HUP
+        cd / && exec cat <&"$1" >/dev/null 2>&1 3<&- 6<&- 7<&-
+    ) &
+}
+
+run_on_pipes() {
+    open_side
+    [ -n "$separate" ] || exec 5>&4
+    said=$(run 2>&1)
+    exec 8<&- 9>&- </dev/null
+}
+
+run_on_terminal() {
+    exec 6<"$dir/link"
+    mark ready
+    said=$(cat <&6)
+}
+
+# Ends what must end, and sets `ended` if the host's order came before the exit.
+settle() {
+    ended=no
+    if ! claim; then
+        ended=yes
+        recall_pid && outlast_tree
+    elif [ -n "$end_leftovers" ] || [ -z "$said" ]; then
+        recall_pid || pid=none
+        end_tree
+    fi
+}
+
+finish_output() {
+    mark exit >&4 5>&- &
+    [ -z "$separate" ] || mark exit >&5 4>&- &
+    exec 4>&- 5>&-
+    wait "$out" || drain 6
+    [ -z "$separate" ] || wait "$err" || drain 7
+}
+
+# Descriptor 3 brings the orders, and then reads what the command wrote to the side channel.
+supervise() {
+    if [ -z "$terminal" ]; then
+        cat <"$dir/out" 3<&- 2>/dev/null &
+        out=$!
+        if [ -n "$separate" ]; then
+            cat <"$dir/err" >&2 3<&- 2>/dev/null &
+            err=$!
+        fi
+    fi
+    {
+        listen <&3 >/dev/null &
+        listener=$!
+        exec 3<&-
+        [ -z "$side" ] || exec 3<"$dir/written"
+        if [ -n "$terminal" ]; then
+            run_on_terminal
+            settle
+        else
+            exec 4>"$dir/out" 6<"$dir/out"
+            [ -z "$separate" ] || exec 5>"$dir/err" 7<"$dir/err"
+            run_on_pipes
+            settle
+            finish_output
+        fi
+        kill -KILL "$listener"
+        wait "$listener"
+        clean_up
+    } 2>/dev/null
+    [ -z "$separate" ] || mark closed >&2
+    mark closed
+    [ -z "$side" ] || head -c "$max_side" <&3
+    case $said in
+    '') mark 'done' signal 137 "$ended" ;;
+    ?*' '*) mark 'done' signal "${said##* }" "$ended" ;;
+    *) mark 'done' code "${said##* }" "$ended" ;;
+    esac
+}
+
+main() {
+    prepare
+    exec 3<&0 </dev/null
+    if [ -n "$piped" ]; then
+        # A FIFO will not do as stdin: opening /dev/stdin would block once the writer has gone.
+        # shellcheck disable=SC2002
+        cat "$dir/link" 3<&- 2>/dev/null | supervise
+    else
+        supervise
+    fi
+    exit
+}
