@@ -39,6 +39,7 @@ pub struct Session {
 pub(crate) struct Shared {
     pub settings: Settings,
     pub warnings: Vec<String>,
+    pub config_path: Option<std::path::PathBuf>,
     pub link: Link,
     pub shell: Shell,
     pub tools: Vec<Tool>,

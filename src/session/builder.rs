@@ -71,6 +71,7 @@ impl SessionBuilder {
             link: Link::new(provider, request, events.clone()),
             shell: Shell::new(&settings)?,
             toolsets: Toolsets::new(&settings)?,
+            config_path: self.config.path().map(Into::into),
             policies: self.policies,
             closing: closing.clone(),
             tasks: TaskTracker::new(),

@@ -150,9 +150,12 @@ async fn agreement(target: Target) {
 async fn notices() {
     let place = Place::new(Target::Local).await;
     place.raw("seq 200000 >numbers", b"").await;
-    let arguments = json!({"pattern": "*", "target": "files", "output_mode": "count", "context": 1});
+    let arguments =
+        json!({"pattern": "*", "target": "files", "output_mode": "count", "context": 1});
     let found = search(&place, arguments).await;
-    assert!(["`output_mode`", "`context`"].iter().all(|name| text(&found["notice"]).contains(name)));
+    assert!(
+        ["`output_mode`", "`context`"].iter().all(|name| text(&found["notice"]).contains(name))
+    );
 
     let hurried = Place::with(Target::Local, &[("file_search_timeout", json!(1e-9))]).await;
     let found = search(&hurried, json!({"pattern": "1", "path": place.dir})).await;

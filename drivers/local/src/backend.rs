@@ -2,10 +2,12 @@
 
 use async_trait::async_trait;
 use errand_core::{
-    Backend, Capabilities, ExecRequest, Facts, Process, Result, SearchRequest, SearchResult,
+    Backend, Capabilities, Download, ExecRequest, Facts, LinesRequest, Links, Page, Process,
+    ReadRequest, Reader, Result, SearchRequest, SearchResult, Stat, WriteRequest, Written,
 };
 
 use crate::facts::{self, Environment};
+use crate::files;
 use crate::process::Launcher;
 use crate::scratch::Scratch;
 
@@ -42,6 +44,34 @@ impl Backend for Local {
 
     async fn exec(&self, request: ExecRequest) -> Result<Process> {
         self.launcher.start(request)
+    }
+
+    async fn stat(&self, path: &str, links: Links) -> Result<Stat> {
+        files::stat(path, links).await
+    }
+
+    async fn read(&self, request: ReadRequest) -> Result<Download> {
+        files::read(request).await
+    }
+
+    async fn read_lines(&self, request: LinesRequest) -> Result<Page> {
+        files::read_lines(request).await
+    }
+
+    async fn write(&self, request: WriteRequest, data: Reader) -> Result<Written> {
+        files::write(request, data, &self.facts.scratch_dir).await
+    }
+
+    async fn list(&self, path: &str) -> Result<Vec<String>> {
+        files::list(path).await
+    }
+
+    async fn remove(&self, path: &str) -> Result<()> {
+        files::remove(path).await
+    }
+
+    async fn rename(&self, from: &str, to: &str) -> Result<Written> {
+        files::rename(from, to).await
     }
 
     async fn search(&self, request: SearchRequest) -> Result<SearchResult> {

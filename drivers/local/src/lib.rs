@@ -2,6 +2,7 @@
 
 mod backend;
 mod facts;
+mod files;
 mod keeper;
 mod mailbox;
 mod process;

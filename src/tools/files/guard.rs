@@ -1,0 +1,185 @@
+//! Keeps the file tools away from the host's credentials and from errand's own configuration.
+//!
+//! This prevents accidents. It is no sandbox: a command or a script can open the same files.
+
+use std::ffi::OsStr;
+use std::path::{Component, Path, PathBuf};
+
+use errand_core::{Backend, Key, KeyKind, Result, Settings};
+
+use crate::{Call, ToolError};
+
+pub(super) const UNREADABLE: Key = Key::new(
+    "security.unreadable_paths",
+    KeyKind::List,
+    r#"[".env", ".env.local", ".env.development", ".env.production", ".env.test", ".env.staging", ".envrc", "$HERMES_HOME/auth.*", "$HERMES_HOME/auth", "$HERMES_HOME/*oauth*", "$HERMES_HOME/*token*", "/proc/*/environ", "/proc/*/cmdline", "/proc/*/maps", "/proc/*/mem", "/proc/*/task/*/environ", "/proc/*/task/*/cmdline", "/proc/*/task/*/maps", "/proc/*/task/*/mem"]"#,
+    "What the file tools refuse to read on the local backend. A bare name stands for a file of that name anywhere, and a path for itself and all under it. `*` matches within a name; a path may start with `~` or `$HERMES_HOME`.",
+);
+pub(super) const UNWRITABLE: Key = Key::new(
+    "security.unwritable_paths",
+    KeyKind::List,
+    r#"["~/.ssh", "~/.aws", "~/.gnupg", "~/.kube", "~/.docker", "~/.azure", "~/.config/gh", "~/.config/gcloud", "~/.netrc", "~/.pgpass", "~/.npmrc", "~/.pypirc", "~/.git-credentials", "~/.config/errand/config.yaml", "$HERMES_HOME/config.yaml", "$HERMES_HOME/.env", "/etc", "/boot", "/usr/lib/systemd"]"#,
+    "What the file tools refuse to change on the local backend, written as in `security.unreadable_paths`. The config file in use and the `.env` beside it are always refused.",
+);
+pub(super) const SAFE_ROOT: Key = Key::new(
+    "security.write_safe_root",
+    KeyKind::Path,
+    "",
+    "If set, the file tools change nothing outside this directory on the local backend. By default `$HERMES_WRITE_SAFE_ROOT`.",
+);
+
+/// More links than this in one path are a loop.
+const MAX_LINKS: usize = 40;
+
+/// The owner's lists. They bind only a backend whose files are the host's.
+pub(crate) struct Guard {
+    unreadable: Vec<PathBuf>,
+    unwritable: Vec<PathBuf>,
+    safe_root: Option<PathBuf>,
+}
+
+impl Guard {
+    pub(crate) fn new(settings: &Settings) -> Result<Self> {
+        let home = settings.variable("HOME").map(PathBuf::from).or_else(std::env::home_dir);
+        let hermes_home = settings.variable("HERMES_HOME").unwrap_or_else(|| "~/.hermes".into());
+        let expand = |entry: &str| {
+            let entry = match entry.strip_prefix("$HERMES_HOME") {
+                Some(rest) => PathBuf::from(format!("{hermes_home}{rest}")),
+                None => PathBuf::from(entry),
+            };
+            match entry.strip_prefix("~") {
+                Ok(rest) => home.as_ref().map(|home| home.join(rest)),
+                Err(_) => Some(entry),
+            }
+        };
+        let list = |key| -> Result<Vec<PathBuf>> {
+            let entries: Vec<String> = settings.get(key)?;
+            let is_relative =
+                |entry: &&String| !entry.starts_with(['/', '~', '$']) && entry.contains('/');
+            if let Some(entry) = entries.iter().find(is_relative) {
+                let why = format!("write {entry:?} as a bare name, or as a path from / or ~");
+                return Err(settings.invalid(key, why));
+            }
+            Ok(entries.iter().filter_map(|entry| expand(entry)).collect())
+        };
+        let from_variable = || expand(&settings.variable("HERMES_WRITE_SAFE_ROOT")?);
+        let safe_root = settings.get::<Option<PathBuf>>(&SAFE_ROOT)?.or_else(from_variable);
+        Ok(Self { unreadable: list(&UNREADABLE)?, unwritable: list(&UNWRITABLE)?, safe_root })
+    }
+
+    /// What may not be read on `backend`, for testing many paths against.
+    pub(crate) fn unreadable(&self, backend: &dyn Backend) -> Places {
+        Places::new(if backend.capabilities().host { &self.unreadable } else { &[] })
+    }
+
+    /// Refuses a read of the absolute `path`, also through a link.
+    pub(crate) fn check_read(&self, backend: &dyn Backend, path: &str) -> Result<(), ToolError> {
+        let places = self.unreadable(backend);
+        if !places.0.is_empty() && spellings(path).iter().any(|path| places.covers(path)) {
+            return Err(refusal(path, "may hold credentials, so it is not read", &UNREADABLE));
+        }
+        Ok(())
+    }
+
+    /// Refuses a change to the absolute `path`, also through a link.
+    pub(super) fn check_write(
+        &self,
+        call: &Call,
+        backend: &dyn Backend,
+        path: &str,
+    ) -> Result<(), ToolError> {
+        if !backend.capabilities().host {
+            return Ok(());
+        }
+        let spellings = spellings(path);
+        if let Some(config) = &call.session.config_path {
+            let own = [real(config), real(&config.with_file_name(".env"))];
+            if spellings.iter().any(|path| own.contains(path)) {
+                let why =
+                    format!("{path} is errand's own configuration. Ask the user to change it.");
+                return Err(ToolError::new("protected_path", why));
+            }
+        }
+        let places = Places::new(&self.unwritable);
+        if spellings.iter().any(|path| places.covers(path)) {
+            return Err(refusal(path, "is protected, so it is not changed", &UNWRITABLE));
+        }
+        match self.safe_root.as_deref().map(real) {
+            Some(root) if !spellings.iter().all(|path| path.starts_with(&root)) => {
+                let why = format!("is outside {}, so it is not changed", root.display());
+                Err(refusal(path, &why, &SAFE_ROOT))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn refusal(path: &str, why: &str, key: &Key) -> ToolError {
+    let message = format!("{path} {why}. Ask the user, who can lift this with {}.", key.name);
+    ToolError::new("protected_path", message)
+}
+
+/// The entries of a list, with their links resolved as they are now.
+pub(crate) struct Places(Vec<PathBuf>);
+
+impl Places {
+    fn new(entries: &[PathBuf]) -> Self {
+        let is_bare = |entry: &Path| entry.components().count() == 1 && entry.is_relative();
+        let resolve = |entry: &PathBuf| if is_bare(entry) { entry.clone() } else { real(entry) };
+        Self(entries.iter().map(resolve).collect())
+    }
+
+    /// Whether an entry covers the absolute `path`, in which links are already resolved.
+    pub(crate) fn covers(&self, path: &Path) -> bool {
+        self.0.iter().any(|entry| {
+            if entry.is_relative() {
+                return path.file_name().is_some_and(|name| matches(entry.as_os_str(), name));
+            }
+            let mut parts = path.iter();
+            entry.iter().all(|pattern| parts.next().is_some_and(|name| matches(pattern, name)))
+        })
+    }
+}
+
+/// Case is ignored, since some filesystems ignore it.
+fn matches(pattern: &OsStr, name: &OsStr) -> bool {
+    fn glob(pattern: &[u8], name: &[u8]) -> bool {
+        let Some(star) = memchr::memchr(b'*', pattern) else {
+            return pattern.eq_ignore_ascii_case(name);
+        };
+        name.get(..star).is_some_and(|start| start.eq_ignore_ascii_case(&pattern[..star]))
+            && (star..=name.len()).any(|at| glob(&pattern[star + 1..], &name[at..]))
+    }
+    glob(pattern.as_encoded_bytes(), name.as_encoded_bytes())
+}
+
+/// Where the name `path` is, and where it leads.
+fn spellings(path: &str) -> [PathBuf; 2] {
+    let path = Path::new(path);
+    let name = path.parent().zip(path.file_name()).map(|(parent, name)| real(parent).join(name));
+    let target = real(path);
+    [name.unwrap_or_else(|| target.clone()), target]
+}
+
+/// `path` with every link resolved. Unlike `canonicalize`, it takes paths that do not exist yet.
+fn real(path: &Path) -> PathBuf {
+    fn walk(resolved: &mut PathBuf, path: &Path, links: &mut usize) {
+        for part in path.components() {
+            match part {
+                Component::CurDir => {}
+                Component::ParentDir => drop(resolved.pop()),
+                part => {
+                    resolved.push(part);
+                    if let Some(target) = resolved.read_link().ok().filter(|_| *links < MAX_LINKS) {
+                        *links += 1;
+                        resolved.pop();
+                        walk(resolved, &target, links);
+                    }
+                }
+            }
+        }
+    }
+    let mut resolved = PathBuf::new();
+    walk(&mut resolved, std::path::absolute(path).as_deref().unwrap_or(path), &mut 0);
+    resolved
+}

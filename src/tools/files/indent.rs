@@ -1,0 +1,85 @@
+//! Carries the indentation of an edit over to that of the file.
+
+use std::collections::BTreeMap;
+
+use super::fold::is_wide_blank;
+
+/// The width of a level where nothing shows it.
+const USUAL_LEVEL: usize = 4;
+
+/// A line's indentation, and the rest of it.
+pub(super) fn split(line: &str) -> (&str, &str) {
+    line.split_at(line.len() - line.trim_start_matches(is_wide_blank).len())
+}
+
+/// Translates indentation, from the lines that an edit and the file have in common.
+pub(super) struct Indenter<'a> {
+    /// The file's indentation for each of the edit's.
+    known: BTreeMap<&'a str, &'a str>,
+    /// How many characters make a level, in the edit and in the file.
+    level: (usize, usize),
+    /// What the file indents with.
+    fill: char,
+}
+
+impl<'a> Indenter<'a> {
+    /// `pairs` holds the edit's and the file's indentation of each common line; `new` holds the
+    /// indentation of each line that the edit writes.
+    pub(super) fn new(pairs: &[(&'a str, &'a str)], new: impl Iterator<Item = &'a str>) -> Self {
+        let known: BTreeMap<_, _> = pairs.iter().rev().copied().collect();
+        let edits: Vec<&str> = known.keys().copied().chain(new).collect();
+        let fill_of = |indents: &[&str]| indents.iter().find_map(|indent| indent.chars().next());
+        let edit_fill = fill_of(&edits).unwrap_or(' ');
+        let fill = fill_of(&known.values().copied().collect::<Vec<_>>()).unwrap_or(edit_fill);
+        let steps = known.iter().zip(known.iter().skip(1));
+        let measured = steps
+            .map(|(a, b)| {
+                (b.0.len().saturating_sub(a.0.len()), b.1.len().saturating_sub(a.1.len()))
+            })
+            .find(|&(edit, file)| edit > 0 && file > 0);
+        let level = measured.unwrap_or_else(|| match (edit_fill, fill) {
+            (' ', '\t') => {
+                let widths = edits.iter().map(|indent| indent.len());
+                let first = widths.clone().min().unwrap_or(0);
+                let step = widths.map(|width| width - first).filter(|&step| step > 0).min();
+                (step.unwrap_or(USUAL_LEVEL), 1)
+            }
+            ('\t', ' ') => (1, USUAL_LEVEL),
+            _ => (1, 1),
+        });
+        Self { known, level, fill }
+    }
+
+    /// Notes a pair again, so that the nearest one decides where the edit is not consistent.
+    pub(super) fn pass(&mut self, edit: &'a str, file: &'a str) {
+        self.known.insert(edit, file);
+    }
+
+    /// The file's spelling of the edit's `indent`.
+    pub(super) fn translate(&self, indent: &str) -> String {
+        let (edit_level, file_level) = self.level;
+        let outer =
+            (0..=indent.len()).rev().find_map(|end| self.known.get_key_value(indent.get(..end)?));
+        if let Some((edit, file)) = outer {
+            let deeper = indent.len() - edit.len();
+            // What is less than a level, or a tab's worth, is alignment.
+            let (levels, alignment) = match self.fill {
+                '\t' => (deeper / edit_level * file_level, deeper % edit_level),
+                _ => (deeper * file_level / edit_level, 0),
+            };
+            return match self.level {
+                (1, 1) => format!("{file}{}", &indent[edit.len()..]),
+                _ => format!(
+                    "{file}{}{}",
+                    self.fill.to_string().repeat(levels),
+                    " ".repeat(alignment)
+                ),
+            };
+        }
+        let Some((edit, file)) = self.known.iter().min_by_key(|(edit, _)| edit.len()) else {
+            return indent.to_owned();
+        };
+        let shallower = edit.len().saturating_sub(indent.len()) * file_level / edit_level;
+        file.chars().take(file.chars().count().saturating_sub(shallower)).collect()
+    }
+}

@@ -1,0 +1,30 @@
+//! Recognises `read_file`'s numbered lines where a file's own text was meant.
+
+/// Whether at least three lines in five are numbered, one after another.
+pub(super) fn is_numbered(text: &str) -> bool {
+    let (mut lines, mut in_runs, mut previous, mut is_in_run) = (0, 0, None, false);
+    for line in text.lines().filter(|line| !line.trim().is_empty()) {
+        let digits = line.trim_start().split_once('|').map(|(digits, _)| digits);
+        let number = digits.filter(|digits| !digits.starts_with(['0', '+']));
+        let number = number.and_then(|digits| digits.parse::<u32>().ok()).map(u64::from);
+        let follows = number.is_some() && number == previous.map(|previous: u64| previous + 1);
+        if follows {
+            in_runs += if is_in_run { 1 } else { 2 };
+        }
+        (lines, previous, is_in_run) = (lines + 1, number, follows);
+    }
+    in_runs > 0 && in_runs * 5 >= lines * 3_u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_majority_of_consecutive_numbers_counts() {
+        assert!(is_numbered("41|a\n42|\n43|c\nnew\nnew"));
+        for text in ["", "1|a", "1|a\n3|b\n7|c", "1|a\n2|b\nx\ny", "01|a\n02|b", "1 | a\n2 | b"] {
+            assert!(!is_numbered(text), "{text:?}");
+        }
+    }
+}

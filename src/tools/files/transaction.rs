@@ -1,0 +1,175 @@
+//! Carries out a patch's steps, all of them or none.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use bytes::Bytes;
+use errand_core::{Backend, Condition, Error, ErrorKind, Result, Written, random_hex};
+use futures::future::join_all;
+
+use super::explain;
+use super::write::put;
+use crate::{Call, ToolError};
+
+/// How many files are read or written at once.
+pub(super) const PARALLEL: usize = 8;
+
+pub(super) enum Step {
+    /// `before` is what the file must still hold; `None` if it must not exist.
+    Write {
+        path: String,
+        before: Option<Bytes>,
+        after: Bytes,
+    },
+    Rename {
+        from: String,
+        to: String,
+    },
+    Delete {
+        path: String,
+    },
+}
+
+impl Step {
+    pub(super) fn paths(&self) -> impl Iterator<Item = &str> {
+        let (first, second) = match self {
+            Self::Write { path, .. } | Self::Delete { path } => (path, None),
+            Self::Rename { from, to } => (from, Some(to.as_str())),
+        };
+        [first.as_str()].into_iter().chain(second)
+    }
+
+    async fn run(&self, backend: &dyn Backend) -> Result<Written> {
+        match self {
+            Self::Write { path, before, after } => {
+                let condition = before.as_deref().map_or(Condition::Absent, Condition::unchanged);
+                put(backend, path, after.clone(), condition).await
+            }
+            Self::Rename { from, to } => backend.rename(from, to).await,
+            Self::Delete { path } => backend.remove(path).await.map(|()| Written::default()),
+        }
+    }
+
+    /// The step that takes this one back. A deletion has none.
+    fn inverse(&self) -> Option<Self> {
+        Some(match self {
+            Self::Write { path, before: None, .. } => Self::Delete { path: path.clone() },
+            Self::Write { path, before: Some(before), after } => Self::Write {
+                path: path.clone(),
+                before: Some(after.clone()),
+                after: before.clone(),
+            },
+            Self::Rename { from, to } => Self::Rename { from: to.clone(), to: from.clone() },
+            Self::Delete { .. } => return None,
+        })
+    }
+}
+
+pub(super) async fn commit(
+    call: &Call,
+    backend: &dyn Backend,
+    steps: &[Step],
+) -> Result<(), ToolError> {
+    // One step is whole or not at all by itself, so it may also be abandoned.
+    if let [step] = steps {
+        return match call.cancellation().run_until_cancelled(step.run(backend)).await {
+            Some(Ok(_)) => Ok(()),
+            Some(Err(error)) if !error.may_have_started() => Err(explain(backend, error)),
+            Some(Err(error)) => Err(in_doubt(error.into(), step.paths().collect())),
+            None => Err(in_doubt(ToolError::interrupted(), step.paths().collect())),
+        };
+    }
+    // A file to delete is first moved aside, so that it can come back as the very same file.
+    let set_aside = |step: &Step| {
+        let Step::Delete { path } = step else { return None };
+        let dir = path.rsplit_once('/')?.0;
+        Some(Step::Rename {
+            from: path.clone(),
+            to: format!("{dir}/.errand-{}.old", random_hex(12)),
+        })
+    };
+    let asides: Vec<Option<Step>> = steps.iter().map(set_aside).collect();
+    let steps: Vec<&Step> =
+        asides.iter().zip(steps).map(|(aside, step)| aside.as_ref().unwrap_or(step)).collect();
+    let (mut done, mut rest) = (Vec::new(), &steps[..]);
+    while !rest.is_empty() {
+        let wave;
+        (wave, rest) = rest.split_at(independent(rest));
+        let (mut failure, mut unknown) = (None::<Error>, BTreeSet::new());
+        for (step, result) in
+            wave.iter().zip(join_all(wave.iter().map(|step| step.run(backend))).await)
+        {
+            match result {
+                Ok(written) => done.push((*step, written)),
+                Err(error) if error.may_have_started() => {
+                    unknown.extend(step.paths());
+                    failure = Some(error);
+                }
+                Err(error) => failure = failure.or(Some(error)),
+            }
+        }
+        if let Some(error) = failure {
+            unknown.extend(roll_back(backend, &done).await);
+            return Err(failed(backend, error, unknown));
+        }
+    }
+    for aside in asides.iter().flatten().filter_map(|step| step.paths().last()) {
+        if let Err(error) = backend.remove(aside).await {
+            call.notice(format!("A deleted file's content is left behind ({error})."));
+        }
+    }
+    Ok(())
+}
+
+/// How many of the first `steps` share no path, and so can run together.
+fn independent(steps: &[&Step]) -> usize {
+    let mut seen = BTreeSet::new();
+    steps
+        .iter()
+        .take(PARALLEL)
+        .take_while(|step| step.paths().all(|path| seen.insert(path)))
+        .count()
+        .max(1)
+}
+
+/// Takes `done` back, and gives the paths for which that failed.
+async fn roll_back<'a>(backend: &dyn Backend, done: &[(&'a Step, Written)]) -> BTreeSet<&'a str> {
+    let (mut stuck, mut dirs) = (BTreeSet::new(), BTreeSet::new());
+    for (step, written) in done.iter().rev() {
+        // Undoing an earlier step on a path that is stuck could destroy the only copy of a file.
+        let is_undone =
+            match step.inverse().filter(|_| step.paths().all(|path| !stuck.contains(path))) {
+                Some(inverse) => inverse.run(backend).await.is_ok(),
+                None => false,
+            };
+        if !is_undone {
+            stuck.extend(step.paths());
+        }
+        let parents = step.paths().last().into_iter().flat_map(|path| Path::new(path).ancestors());
+        dirs.extend(parents.skip(1).take(written.new_dirs).filter_map(Path::to_str));
+    }
+    for dir in dirs.into_iter().rev() {
+        // One that is not empty has come to hold another's file, and stays.
+        let _ = backend.remove(dir).await;
+    }
+    stuck
+}
+
+fn failed(backend: &dyn Backend, error: Error, unknown: BTreeSet<&str>) -> ToolError {
+    // `Changed` invites another attempt, which must not start from files in doubt.
+    let is_unsafe = error.kind() == ErrorKind::Changed && !unknown.is_empty();
+    let cause = explain(backend, error);
+    let kind = if is_unsafe { ErrorKind::Other.as_str() } else { cause.kind() }.to_owned();
+    let cause = format!("{}.", cause.to_string().trim_end_matches('.'));
+    if unknown.is_empty() {
+        return ToolError::new(kind, format!("{cause} The patch was rolled back."));
+    }
+    in_doubt(ToolError::new(kind, cause), unknown)
+}
+
+fn in_doubt(cause: ToolError, paths: BTreeSet<&str>) -> ToolError {
+    let paths = Vec::from_iter(paths);
+    let why =
+        format!("{cause} These may or may not have changed, so read them: {}.", paths.join(", "));
+    ToolError::new(cause.kind().to_owned(), why).with("files_in_doubt", paths)
+}
