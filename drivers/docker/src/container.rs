@@ -1,0 +1,241 @@
+//! Finds or starts the container of a [`Spec`].
+//!
+//! There is no lock. The engine gives a name to one container only, so of several processes that
+//! start at once one creates it, and the others find it on their next look.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bollard::container::AttachContainerResults;
+use bollard::errors::Error as ApiError;
+use bollard::models::{ContainerInspectResponse, ContainerStateStatusEnum as Status, SystemInfo};
+use bollard::query_parameters::{AttachContainerOptions, CreateContainerOptions, LogsOptions};
+use errand_core::{Error, ErrorKind, Result};
+use futures::StreamExt;
+use tokio::sync::Mutex;
+
+use crate::engine::{CONFLICT, Engine, Force, NOT_FOUND, refusal, status};
+use crate::options::Options;
+use crate::spec::Spec;
+use crate::{inventory, labels, limits, volumes};
+
+/// How long another process may take to create or remove the container.
+const SETTLING: Duration = Duration::from_secs(120);
+const PAUSE: Duration = Duration::from_millis(25);
+
+/// How long the engine may take to notice that a container's program has exited.
+const EXIT_DELAY: Duration = Duration::from_secs(3);
+
+/// The most characters of a failed container's output that go into an error.
+const MAX_LAST_WORDS: usize = 500;
+
+/// A container that was running when last seen.
+pub struct Container {
+    pub engine: Engine,
+    pub spec: Spec,
+    pub id: String,
+    /// Whom its programs run as; empty for root.
+    pub user: String,
+    pub notices: Vec<String>,
+    /// Whether this attempt found it stopped, and started it.
+    pub started: bool,
+    made: Made,
+    /// The streams of a session's own container, which ends when they close.
+    tether: Mutex<Option<AttachContainerResults>>,
+}
+
+/// What one attempt made, and so must remove if it fails.
+#[derive(Default)]
+struct Made {
+    container: bool,
+    volumes: Vec<String>,
+}
+
+impl Container {
+    pub async fn start(engine: Engine, spec: Spec, options: Arc<Options>) -> Result<Self> {
+        let mut container = Self {
+            engine,
+            spec,
+            id: String::new(),
+            user: String::new(),
+            notices: Vec::new(),
+            started: false,
+            made: Made::default(),
+            tether: Mutex::new(None),
+        };
+        // A task of its own, so that a caller who gives up leaves no container half made.
+        let task = tokio::spawn(async move {
+            match container.settle(&options).await {
+                Ok(()) => Ok(container),
+                Err(error) => {
+                    container.discard().await;
+                    Err(error)
+                }
+            }
+        });
+        task.await
+            .map_err(|why| Error::new(ErrorKind::Other, format!("the start failed: {why}")))?
+    }
+
+    async fn settle(&mut self, options: &Options) -> Result<()> {
+        let began = Instant::now();
+        while began.elapsed() < SETTLING {
+            let found = match self.engine.api.inspect_container(&self.spec.name, None).await {
+                // Podman has passing states that the API does not name.
+                Err(ApiError::JsonDataError { .. }) if began.elapsed() < EXIT_DELAY => {
+                    tokio::time::sleep(PAUSE).await;
+                    continue;
+                }
+                answer => self.engine.found("inspect the container", answer)?,
+            };
+            if let Some(found) = found {
+                if self.adopt(found, options).await? {
+                    return Ok(());
+                }
+            } else if self.create(options).await? {
+                continue;
+            }
+            tokio::time::sleep(PAUSE).await;
+        }
+        let name = &self.spec.name;
+        let why = format!("the container {name} is stuck: remove it with `docker rm -f {name}`");
+        Err(Error::new(ErrorKind::Unavailable, why))
+    }
+
+    /// Takes up a container that exists. False means that it is going, so look again.
+    async fn adopt(&mut self, found: ContainerInspectResponse, options: &Options) -> Result<bool> {
+        let (name, config) = (&self.spec.name, found.config.unwrap_or_default());
+        let marks = config.labels.unwrap_or_default();
+        labels::check(&format!("the container {name}"), &marks)?;
+        self.id = found.id.unwrap_or_default();
+        self.user = config.user.unwrap_or_default();
+        let unapplied: Vec<_> =
+            labels::text(&marks, labels::UNAPPLIED).split_terminator(',').collect();
+        let quota = found.host_config.and_then(|host| host.storage_opt).unwrap_or_default();
+        self.notices = options.limits.notices(&unapplied, quota.contains_key("size"))?;
+
+        match found.state.and_then(|state| state.status) {
+            Some(Status::RUNNING) => Ok(true),
+            Some(Status::REMOVING | Status::RESTARTING) => Ok(false),
+            Some(Status::DEAD) => {
+                self.engine.remove(&self.id, Force::EvenIfRunning).await.map(|()| false)
+            }
+            Some(Status::PAUSED) => {
+                let why = format!("the container {name} is paused: run `docker unpause {name}`");
+                Err(Error::new(ErrorKind::Unavailable, why))
+            }
+            _ => self.run().await,
+        }
+    }
+
+    async fn run(&mut self) -> Result<bool> {
+        let api = &self.engine.api;
+        if !self.spec.shared {
+            let (stream, stdin, stdout, stderr) = (true, true, true, true);
+            let all =
+                AttachContainerOptions { stream, stdin, stdout, stderr, ..Default::default() };
+            let streams = api.attach_container(&self.id, Some(all)).await;
+            *self.tether.get_mut() = Some(streams.map_err(|error| self.refused(&error))?);
+        }
+        self.started = true;
+        match api.start_container(&self.id, None).await {
+            Ok(()) => Ok(true),
+            Err(error) if self.spec.shared && matches!(status(&error), Some(CONFLICT)) => Ok(false),
+            // A missing network is "not found" too.
+            Err(error) if self.spec.shared && status(&error) == Some(NOT_FOUND) => {
+                let still_there = api.inspect_container(&self.id, None).await.is_ok();
+                if still_there { Err(self.refused(&error)) } else { Ok(false) }
+            }
+            Err(error) => Err(self.refused(&error)),
+        }
+    }
+
+    /// Creates the container. False means that another process is doing so.
+    async fn create(&mut self, options: &Options) -> Result<bool> {
+        let (engine, spec) = (&self.engine, &self.spec);
+        for name in &spec.volumes {
+            if volumes::ensure(engine, &spec.sandbox, name).await? {
+                self.made.volumes.push(name.clone());
+            }
+        }
+        // An engine that cannot describe itself is asked for everything, and may refuse.
+        let info = engine.api.info().await.unwrap_or_default();
+        let mut body = spec.body.clone();
+        let unapplied = limits::fit(body.host_config.get_or_insert_default(), &info);
+        body.labels.get_or_insert_default().insert(labels::UNAPPLIED.into(), unapplied.join(","));
+        if options.host_user && is_rootless(&info) {
+            // Such an engine maps its own user to the container's root.
+            body.user = Some("0:0".into());
+        }
+        let named = CreateContainerOptions { name: Some(spec.name.clone()), ..Default::default() };
+        loop {
+            match engine.api.create_container(Some(named.clone()), body.clone()).await {
+                Ok(_) => break,
+                // Podman reports a name in use as a failure of its own.
+                Err(error) if status(&error) == Some(CONFLICT) || self.exists().await => {
+                    return Ok(false);
+                }
+                // Only trying tells whether the engine's storage has quotas.
+                Err(_) if body.host_config.get_or_insert_default().storage_opt.take().is_some() => {
+                }
+                Err(error) => return Err(self.refused(&error)),
+            }
+        }
+        self.made.container = true;
+        if options.reaper {
+            inventory::reap(engine, spec).await;
+        }
+        Ok(true)
+    }
+
+    async fn exists(&self) -> bool {
+        self.engine.api.inspect_container(&self.spec.name, None).await.is_ok()
+    }
+
+    fn refused(&self, error: &ApiError) -> Error {
+        let Some(message) = refusal(error) else { return self.engine.failure("start", error) };
+        let why = format!(
+            "the engine cannot start the container: {message}; check the terminal.docker_* and \
+             terminal.container_* settings"
+        );
+        Error::new(ErrorKind::Unavailable, why)
+    }
+
+    /// If the container has stopped or is about to, the end of what it printed.
+    pub async fn last_words(&self) -> Option<String> {
+        let api = &self.engine.api;
+        let mut tether = self.tether.lock().await;
+        let mut output = match &mut *tether {
+            Some(streams) => streams.output.as_mut().boxed(),
+            None => {
+                let (follow, stdout, stderr, tail) = (true, true, true, "5".into());
+                let options = LogsOptions { follow, stdout, stderr, tail, ..Default::default() };
+                api.logs(&self.id, Some(options)).boxed()
+            }
+        };
+        let mut words = String::new();
+        let read = async {
+            while let Some(Ok(chunk)) = output.next().await {
+                words = format!("{words}{chunk}").chars().take(MAX_LAST_WORDS).collect();
+            }
+        };
+        tokio::time::timeout(EXIT_DELAY, read).await.ok()?;
+        Some(words.trim().to_owned())
+    }
+
+    /// Removes what a failed attempt made, unless another session has come to use it.
+    pub async fn discard(&self) {
+        if self.made.container
+            && !(self.spec.shared && inventory::is_busy(&self.engine, &self.id).await)
+        {
+            let _ = self.engine.remove(&self.spec.name, Force::EvenIfRunning).await;
+        }
+        for name in &self.made.volumes {
+            let _ = volumes::remove(&self.engine, name).await;
+        }
+    }
+}
+
+fn is_rootless(engine: &SystemInfo) -> bool {
+    engine.security_options.iter().flatten().any(|option| option == "name=rootless")
+}

@@ -1,0 +1,127 @@
+//! The client of one engine, and its failures as errors of ours.
+
+use std::io;
+
+use bollard::errors::Error as ApiError;
+use bollard::query_parameters::RemoveContainerOptions;
+use bollard::{API_DEFAULT_VERSION, Docker};
+use errand_core::{Error, ErrorKind, Result};
+
+use crate::discovery::Endpoint;
+
+/// How long the engine may take to start an answer.
+const TIMEOUT_SECONDS: u64 = 120;
+
+pub const NOT_FOUND: u16 = 404;
+pub const CONFLICT: u16 = 409;
+
+#[derive(Clone)]
+pub struct Engine {
+    pub api: Docker,
+    pub endpoint: Endpoint,
+}
+
+/// Whether a removal may take a container that runs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Force {
+    EvenIfRunning,
+    OnlyIfStopped,
+}
+
+impl Engine {
+    /// Makes no call: bollard's paths carry no API version, so there is none to negotiate.
+    pub fn new(endpoint: Endpoint) -> Result<Self> {
+        let (address, version) = (endpoint.address.as_str(), API_DEFAULT_VERSION);
+        let api = match (address.split_once("://"), &endpoint.certificates) {
+            (Some(("unix", _)), _) => Docker::connect_with_unix(address, TIMEOUT_SECONDS, version),
+            (Some(("tcp" | "https", _)) | None, Some(dir)) => {
+                // This fails only if the embedding program has chosen a provider, which serves.
+                #[allow(deprecated, reason = "ring is the one provider in the build")]
+                let _ = rustls::crypto::ring::default_provider().install_default();
+                let [key, cert, ca] = ["key.pem", "cert.pem", "ca.pem"].map(|name| dir.join(name));
+                Docker::connect_with_ssl(address, &key, &cert, &ca, TIMEOUT_SECONDS, version)
+            }
+            (Some(("tcp" | "http", _)) | None, None) => {
+                Docker::connect_with_http(address, TIMEOUT_SECONDS, version)
+            }
+            _ => {
+                let why = format!(
+                    "cannot use the engine at {endpoint}: give a unix:// or tcp:// address in \
+                     DOCKER_HOST (`ssh -L` can forward a remote engine's socket)"
+                );
+                return Err(Error::new(ErrorKind::Config, why));
+            }
+        };
+        let api = api.map_err(|error| unreachable(&endpoint, &error))?;
+        Ok(Self { api, endpoint })
+    }
+
+    /// The error for a failed call. `doing` completes "cannot …".
+    pub fn failure(&self, doing: &str, error: &ApiError) -> Error {
+        match refusal(error) {
+            Some(message) => {
+                Error::new(ErrorKind::Unavailable, format!("cannot {doing}: {message}"))
+            }
+            None => unreachable(&self.endpoint, error),
+        }
+    }
+
+    /// The answer of a call, or `None` if there is no such thing.
+    pub fn found<T>(&self, doing: &str, answer: Result<T, ApiError>) -> Result<Option<T>> {
+        match answer {
+            Ok(value) => Ok(Some(value)),
+            Err(error) if status(&error) == Some(NOT_FOUND) => Ok(None),
+            Err(error) => Err(self.failure(doing, &error)),
+        }
+    }
+
+    /// Removes a container and its unnamed volumes, and returns once it is gone.
+    pub async fn remove(&self, id: &str, force: Force) -> Result<()> {
+        let force = force == Force::EvenIfRunning;
+        let options = RemoveContainerOptions { force, v: true, ..Default::default() };
+        let mut pauses = 0..600;
+        loop {
+            match self.api.remove_container(id, Some(options.clone())).await {
+                // To a forced removal, a conflict means that another removal is under way.
+                Err(error)
+                    if force && status(&error) == Some(CONFLICT) && pauses.next().is_some() =>
+                {
+                    tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+                }
+                answer => return self.found("remove the container", answer).map(drop),
+            }
+        }
+    }
+}
+
+pub fn status(error: &ApiError) -> Option<u16> {
+    match error {
+        ApiError::DockerResponseServerError { status_code, .. } => Some(*status_code),
+        _ => None,
+    }
+}
+
+/// What the engine said, if it answered at all.
+pub fn refusal(error: &ApiError) -> Option<&str> {
+    match error {
+        ApiError::DockerResponseServerError { message, .. }
+        | ApiError::DockerStreamError { error: message }
+        | ApiError::JsonDataError { message, .. } => Some(message.trim()),
+        _ => None,
+    }
+}
+
+fn unreachable(endpoint: &Endpoint, error: &ApiError) -> Error {
+    let mut cause: &dyn std::error::Error = error;
+    while let Some(source) = cause.source() {
+        cause = source;
+    }
+    let remedy = match cause.downcast_ref::<io::Error>().map(io::Error::kind) {
+        Some(io::ErrorKind::PermissionDenied) => {
+            "join the `docker` group, or use a rootless engine"
+        }
+        _ => "start it, or point DOCKER_HOST at one that runs",
+    };
+    let why = format!("cannot reach the Docker engine at {endpoint}: {cause}; {remedy}");
+    Error::new(ErrorKind::Unavailable, why)
+}

@@ -1,0 +1,160 @@
+//! Lists and removes what errand has labelled.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, SystemTime};
+
+use bollard::errors::Error as ApiError;
+use bollard::models::{ContainerSummary, ContainerSummaryStateEnum as State};
+use bollard::query_parameters::ListContainersOptions;
+use errand_core::{Error, ErrorKind, Removal, Result, SandboxInfo};
+
+use crate::engine::{CONFLICT, Engine, Force, NOT_FOUND, status};
+use crate::labels::{self, Labels};
+use crate::spec::Spec;
+use crate::volumes;
+
+/// What runs in a shared container that nobody uses: init, the keeper and its `sleep`.
+const IDLE_PROCESSES: usize = 3;
+
+/// A container that is this old and was never started has lost the errand that made it.
+const ABANDONED: Duration = Duration::from_secs(600);
+
+struct Entry {
+    id: String,
+    name: String,
+    state: State,
+    age: Duration,
+    labels: Labels,
+}
+
+impl Entry {
+    fn new(summary: ContainerSummary) -> Self {
+        let name =
+            summary.names.iter().flatten().next().map_or("", |name| name.trim_start_matches('/'));
+        let created = Duration::from_secs(summary.created.unwrap_or(0).unsigned_abs());
+        Self {
+            name: name.to_owned(),
+            id: summary.id.unwrap_or_default(),
+            state: summary.state.unwrap_or(State::EMPTY),
+            age: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(created),
+            labels: summary.labels.unwrap_or_default(),
+        }
+    }
+
+    fn is_stopped(&self) -> bool {
+        match self.state {
+            State::CREATED => self.age > ABANDONED,
+            state => matches!(state, State::EXITED | State::DEAD),
+        }
+    }
+
+    async fn is_in_use(&self, engine: &Engine) -> bool {
+        if self.state == State::RUNNING && labels::flag(&self.labels, labels::SHARED) {
+            return is_busy(engine, &self.id).await;
+        }
+        !self.is_stopped()
+    }
+}
+
+async fn containers(engine: &Engine, sandbox: Option<&str>) -> Result<Vec<Entry>> {
+    let filters = Some(labels::filter(sandbox));
+    let options = ListContainersOptions { all: true, filters, ..Default::default() };
+    let mut pauses = 0..30;
+    loop {
+        match engine.api.list_containers(Some(options.clone())).await {
+            Ok(found) => return Ok(found.into_iter().map(Entry::new).collect()),
+            // One of Podman's passing states, which the API does not name, fails the whole list.
+            Err(ApiError::JsonDataError { .. }) if pauses.next().is_some() => {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+            Err(error) => return Err(engine.failure("list containers", &error)),
+        }
+    }
+}
+
+/// Whether a shared container runs a session, or something that one left. In doubt, it does.
+pub async fn is_busy(engine: &Engine, id: &str) -> bool {
+    match engine.api.top_processes(id, None).await {
+        Ok(top) => top.processes.unwrap_or_default().len() > IDLE_PROCESSES,
+        Err(error) if matches!(status(&error), Some(NOT_FOUND | CONFLICT)) => false,
+        Err(_) => {
+            let state =
+                engine.api.inspect_container(id, None).await.ok().and_then(|found| found.state);
+            state.and_then(|state| state.running).unwrap_or(true)
+        }
+    }
+}
+
+pub async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {
+    let (containers, volumes) =
+        tokio::try_join!(containers(engine, None), volumes::list(engine, None))?;
+    let with_data: BTreeSet<_> =
+        volumes.iter().map(|volume| labels::text(&volume.labels, labels::SANDBOX)).collect();
+    let describe = async |entry: &Entry| {
+        let mut info = SandboxInfo::default();
+        info.id = entry.name.clone();
+        info.name = labels::text(&entry.labels, labels::SANDBOX).into();
+        info.state = if entry.is_stopped() { "stopped".into() } else { entry.state.to_string() };
+        info.image = labels::text(&entry.labels, labels::IMAGE).into();
+        info.in_use = entry.is_in_use(engine).await;
+        info.has_data =
+            labels::flag(&entry.labels, labels::PERSISTENT) && with_data.contains(&*info.name);
+        info
+    };
+    let mut all = Vec::new();
+    for entry in &containers {
+        all.push(describe(entry).await);
+    }
+    for &name in &with_data {
+        if !all.iter().any(|info| info.has_data && info.name == name) {
+            let mut info = SandboxInfo::default();
+            (info.id, info.name) = (format!("errand-{name}"), name.into());
+            (info.state, info.has_data) = ("data only".into(), true);
+            all.push(info);
+        }
+    }
+    all.sort_by(|a, b| (&a.name, &a.id).cmp(&(&b.name, &b.id)));
+    Ok(all)
+}
+
+/// The volumes go only with every container that has them, so none of the others may be in use.
+pub async fn destroy(engine: &Engine, sandbox: &SandboxInfo, removal: Removal) -> Result<()> {
+    let with_data = removal == Removal::WithData && sandbox.has_data;
+    let mut doomed = containers(engine, Some(&sandbox.name)).await?;
+    doomed.retain(|entry| {
+        entry.name == sandbox.id || (with_data && labels::flag(&entry.labels, labels::PERSISTENT))
+    });
+    for other in doomed.iter().filter(|entry| entry.name != sandbox.id) {
+        if other.is_in_use(engine).await {
+            let why = format!(
+                "{} is using the same data: end its sessions, or remove it first",
+                other.name
+            );
+            return Err(Error::new(ErrorKind::Invalid, why));
+        }
+    }
+    for entry in &doomed {
+        engine.remove(&entry.id, Force::EvenIfRunning).await?;
+    }
+    if with_data {
+        for volume in volumes::list(engine, Some(&sandbox.name)).await? {
+            volumes::remove(engine, &volume.name).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Removes the sandbox's other containers that have stopped and hold no files of their own.
+pub async fn reap(engine: &Engine, current: &Spec) {
+    for entry in containers(engine, Some(&current.sandbox)).await.unwrap_or_default() {
+        let holds_files =
+            [labels::SHARED, labels::WRITABLE_ROOT].map(|name| labels::flag(&entry.labels, name));
+        if entry.name != current.name
+            && entry.is_stopped()
+            && holds_files != [true, true]
+            && let Err(error) = engine.remove(&entry.id, Force::OnlyIfStopped).await
+        {
+            tracing::debug!(container = entry.name, %error, "a stopped container stays");
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! What errand records on its containers and volumes. It touches nothing that lacks these.
+
+use std::collections::HashMap;
+
+use errand_core::{Error, ErrorKind, Result};
+
+pub type Labels = HashMap<String, String>;
+
+/// The version of these labels, of the names, and of what the volumes hold.
+const FORMAT: &str = "errand.format";
+const CURRENT_FORMAT: &str = "1";
+
+/// The value of `terminal.sandbox`.
+pub const SANDBOX: &str = "errand.sandbox";
+/// On a container: the image, as the settings name it.
+pub const IMAGE: &str = "errand.image";
+/// On a container: `true` if the sandbox's volumes are its to mount.
+pub const PERSISTENT: &str = "errand.persistent";
+/// On a container: `true` if it outlives the session that made it.
+pub const SHARED: &str = "errand.shared";
+/// On a container: `true` if removing it loses what was written to its root.
+pub const WRITABLE_ROOT: &str = "errand.writable-root";
+/// On a container: the settings whose limits the engine could not apply, with commas between.
+pub const UNAPPLIED: &str = "errand.unapplied";
+
+/// The labels that everything of a sandbox has.
+pub fn of_sandbox(sandbox: &str) -> Labels {
+    [(FORMAT, CURRENT_FORMAT), (SANDBOX, sandbox)].map(|(k, v)| (k.into(), v.into())).into()
+}
+
+/// The filter of a list call: for one sandbox, or for all.
+pub fn filter(sandbox: Option<&str>) -> HashMap<String, Vec<String>> {
+    let sandbox = sandbox.map_or(SANDBOX.to_owned(), |name| format!("{SANDBOX}={name}"));
+    [("label".to_owned(), vec![FORMAT.to_owned(), sandbox])].into()
+}
+
+pub fn text<'a>(labels: &'a Labels, name: &str) -> &'a str {
+    labels.get(name).map_or("", String::as_str)
+}
+
+pub fn flag(labels: &Labels, name: &str) -> bool {
+    text(labels, name) == "true"
+}
+
+/// Refuses a container or a volume that has one of our names, but is not ours to use.
+pub fn check(what: &str, labels: &Labels) -> Result<()> {
+    let why = match text(labels, FORMAT) {
+        CURRENT_FORMAT => return Ok(()),
+        "" => "was not made by errand: remove it".to_owned(),
+        other => {
+            format!("has format {other}, and this errand reads {CURRENT_FORMAT}: upgrade errand")
+        }
+    };
+    Err(Error::new(ErrorKind::Unavailable, format!("{what} {why}, or change terminal.sandbox")))
+}

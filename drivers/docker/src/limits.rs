@@ -1,0 +1,118 @@
+//! Resource limits, and what happens when the engine cannot apply one.
+
+use bollard::models::{HostConfig, SystemInfo};
+use errand_core::keys::{CPU, DISK, MEMORY};
+use errand_core::{Error, Key, Result, Settings};
+
+use crate::keys::PIDS;
+
+const MEGABYTE: i64 = 1 << 20;
+
+pub struct Limits {
+    cores: f64,
+    memory_mb: i64,
+    disk_mb: i64,
+    pids: i64,
+    disk_was_set: bool,
+    /// For each limit that the owner set, the error to give if it cannot be applied.
+    demanded: Vec<(&'static str, Error)>,
+}
+
+impl Limits {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let at_least = |key: &Key, least: f64| match settings.get::<f64>(key)? {
+            value if value == 0.0 || (least..1e9).contains(&value) => Ok(value),
+            _ => {
+                Err(settings.invalid(key, format!("give 0 for no limit, or {least} to 999999999")))
+            }
+        };
+        let why = "the engine cannot apply this limit, since it lacks the cgroup controller: \
+            enable that, or set this to 0";
+        let set = [&CPU, &MEMORY, &PIDS].into_iter().filter(|key| settings.is_set(key));
+        Ok(Self {
+            cores: at_least(&CPU, 0.01)?,
+            memory_mb: at_least(&MEMORY, 16.0)? as i64,
+            disk_mb: at_least(&DISK, 1.0)? as i64,
+            pids: at_least(&PIDS, 16.0)? as i64,
+            disk_was_set: settings.is_set(&DISK),
+            demanded: set.map(|key| (key.name, settings.invalid(key, why))).collect(),
+        })
+    }
+
+    /// Asks for every limit.
+    pub fn apply(&self, host: &mut HostConfig) {
+        let limit = |value: i64| (value > 0).then_some(value);
+        host.nano_cpus = limit((self.cores * 1e9) as i64);
+        host.memory = limit(self.memory_mb * MEGABYTE);
+        host.memory_swap = host.memory;
+        host.pids_limit = limit(self.pids);
+        // A quota covers the container's own layer, which a read-only root never fills.
+        if self.disk_mb > 0 && host.readonly_rootfs != Some(true) {
+            host.storage_opt = Some([("size".into(), format!("{}M", self.disk_mb))].into());
+        }
+    }
+
+    /// What to tell the owner of the limits that were not applied. One that they set is an error.
+    pub fn notices(&self, unapplied: &[&str], has_quota: bool) -> Result<Vec<String>> {
+        if let Some((_, error)) = self.demanded.iter().find(|(name, _)| unapplied.contains(name)) {
+            return Err(error.clone());
+        }
+        let notice =
+            |name| format!("{name} is not applied: the engine lacks the cgroup controller");
+        let mut notices: Vec<String> = unapplied.iter().map(notice).collect();
+        if self.disk_was_set && self.disk_mb > 0 && !has_quota {
+            notices.push(format!(
+                "{} is not applied: Docker limits only a writable root, on storage with quotas",
+                DISK.name
+            ));
+        }
+        Ok(notices)
+    }
+}
+
+/// Takes out the limits that the engine says it cannot apply, and names their settings.
+pub fn fit(host: &mut HostConfig, engine: &SystemInfo) -> Vec<&'static str> {
+    // The engine refuses a limit above what it has, though that limit holds by itself.
+    if let (Some(asked), Some(cores @ 1..)) = (&mut host.nano_cpus, engine.ncpu) {
+        *asked = cores.saturating_mul(1_000_000_000).min(*asked);
+    }
+    if engine.swap_limit == Some(false) || engine.memory_limit == Some(false) {
+        host.memory_swap = None;
+    }
+    let limits = [
+        (CPU.name, &mut host.nano_cpus, engine.cpu_cfs_quota),
+        (MEMORY.name, &mut host.memory, engine.memory_limit),
+        (PIDS.name, &mut host.pids_limit, engine.pids_limit),
+    ];
+    let refused = limits.into_iter().filter(|(_, _, supported)| *supported == Some(false));
+    refused.filter_map(|(name, limit, _)| limit.take().map(|_| name)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn on_an_engine_without_a_memory_controller(settings: &Settings) -> Result<Vec<String>> {
+        let limits = Limits::new(settings)?;
+        let mut host = HostConfig::default();
+        limits.apply(&mut host);
+        let unapplied =
+            fit(&mut host, &SystemInfo { memory_limit: Some(false), ..Default::default() });
+        assert_eq!((host.memory, host.memory_swap, host.pids_limit), (None, None, Some(256)));
+        limits.notices(&unapplied, false)
+    }
+
+    #[test]
+    fn a_default_limit_that_cannot_be_applied_is_a_notice_and_a_chosen_one_an_error() {
+        let mut settings = Settings::default();
+        let notices = on_an_engine_without_a_memory_controller(&settings).unwrap();
+        assert!(matches!(&notices[..], [only] if only.contains("container_memory")));
+
+        settings.set(MEMORY.name, 512, "config.yaml:3");
+        let error = on_an_engine_without_a_memory_controller(&settings).unwrap_err().to_string();
+        assert!(error.starts_with("config.yaml:3: terminal.container_memory"), "{error}");
+
+        settings.set(MEMORY.name, 0, "config.yaml:3");
+        assert!(on_an_engine_without_a_memory_controller(&settings).unwrap().is_empty());
+    }
+}

@@ -1,0 +1,99 @@
+//! The settings, checked once and resolved into a value that cannot be invalid.
+
+mod flags;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bollard::models::HostConfig;
+use errand_core::{Result, Settings, keys as shared};
+
+use crate::image::Reference;
+use crate::keys;
+use crate::limits::Limits;
+
+pub const WORKSPACE: &str = "/workspace";
+
+pub struct Options {
+    pub image: Reference,
+    pub limits: Limits,
+    pub lifetime: Duration,
+    pub read_only_root: bool,
+    pub reuse: bool,
+    pub reaper: bool,
+    /// The host's directory to mount at [`WORKSPACE`].
+    pub workspace: Option<String>,
+    /// Whether `run.user` stands for the user who runs errand.
+    pub host_user: bool,
+    pub run: RunFlags,
+}
+
+/// What flags of `docker run` can say, whether a flag or a setting said it.
+#[derive(Default)]
+pub struct RunFlags {
+    pub user: Option<String>,
+    pub env: BTreeMap<String, String>,
+    /// Variables copied from the host. They go with each exec, so the engine stores none, and
+    /// sessions that share a container each have their own.
+    pub forwarded: BTreeMap<String, String>,
+    /// The mounts by target: `SOURCE:TARGET[:OPTIONS]`, or nothing for a volume with no name.
+    pub mounts: BTreeMap<String, Option<String>>,
+    /// The flags that pass straight to the engine.
+    pub host: HostConfig,
+}
+
+impl Options {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let image: String = settings.get(&keys::IMAGE)?;
+        let run = run_flags(settings)?;
+        let mut options = Self {
+            image: Reference::parse(&image).map_err(|why| settings.invalid(&keys::IMAGE, why))?,
+            limits: Limits::new(settings)?,
+            lifetime: settings.seconds(&shared::LIFETIME)?,
+            read_only_root: settings.get(&keys::READ_ONLY_ROOT)?,
+            reuse: settings.get(&keys::REUSE)?,
+            reaper: settings.get(&keys::REAPER)?,
+            workspace: None,
+            host_user: settings.get(&keys::HOST_USER)?,
+            run,
+        };
+        let clash = |key, why: &str| Err(settings.invalid(key, format!("{why}: drop one of them")));
+        if options.host_user {
+            let (user, group) = (rustix::process::getuid(), rustix::process::getgid());
+            if options.run.user.replace(format!("{}:{}", user.as_raw(), group.as_raw())).is_some() {
+                return clash(&keys::HOST_USER, "docker_extra_args also has --user");
+            }
+        }
+        if !settings.get::<bool>(&keys::NETWORK)? {
+            let host = &mut options.run.host;
+            if host.network_mode.replace("none".into()).is_some_and(|mode| mode != "none") {
+                return clash(&keys::NETWORK, "it is off, and docker_extra_args has --network");
+            }
+            if host.port_bindings.is_some() {
+                return clash(&keys::NETWORK, "it is off, and docker_extra_args publishes a port");
+            }
+        }
+        // A mount that names /workspace is the more specific wish.
+        if settings.get(&keys::MOUNT_CWD)? && !options.run.mounts.contains_key(WORKSPACE) {
+            let dir = flags::host_path(".", settings);
+            options.workspace = Some(dir.map_err(|why| settings.invalid(&keys::MOUNT_CWD, why))?);
+        }
+        Ok(options)
+    }
+}
+
+fn run_flags(settings: &Settings) -> Result<RunFlags> {
+    let mut run = RunFlags::default();
+    for volume in settings.get::<Vec<String>>(&keys::VOLUMES)? {
+        run.mount(&volume, settings).map_err(|why| settings.invalid(&keys::VOLUMES, why))?;
+    }
+    for (name, value) in settings.get::<BTreeMap<String, String>>(&keys::ENV)? {
+        run.set(&name, &value).map_err(|why| settings.invalid(&keys::ENV, why))?;
+    }
+    for name in settings.get::<Vec<String>>(&keys::FORWARD_ENV)? {
+        run.forward(&name, settings).map_err(|why| settings.invalid(&keys::FORWARD_ENV, why))?;
+    }
+    let words: Vec<String> = settings.get(&keys::EXTRA_ARGS)?;
+    run.parse(&words, settings).map_err(|why| settings.invalid(&keys::EXTRA_ARGS, why))?;
+    Ok(run)
+}

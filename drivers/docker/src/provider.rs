@@ -1,0 +1,105 @@
+//! Opens, lists and destroys the sandboxes on one engine.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use errand_core::{
+    Backend, Error, ErrorKind, OpenRequest, Provider, Removal, Result, SandboxInfo, Settings,
+};
+use tokio::io::AsyncReadExt;
+
+use crate::container::Container;
+use crate::engine::Engine;
+use crate::options::Options;
+use crate::spec::Spec;
+use crate::transport::Exec;
+use crate::{discovery, image, inventory};
+
+/// A shared container may stop itself just as a session arrives, which then starts it again.
+const ATTEMPTS: usize = 3;
+
+struct DockerProvider {
+    settings: Settings,
+    options: Arc<Options>,
+}
+
+pub fn build(settings: &Settings) -> Result<Arc<dyn Provider>> {
+    let options = Arc::new(Options::new(settings)?);
+    Ok(Arc::new(DockerProvider { settings: settings.clone(), options }))
+}
+
+impl DockerProvider {
+    fn engine(&self) -> Result<Engine> {
+        Engine::new(discovery::find(&self.settings)?)
+    }
+
+    async fn enter(
+        &self,
+        container: &Arc<Container>,
+        request: &OpenRequest,
+    ) -> Result<Arc<dyn Backend>> {
+        let exec = Exec::new(container.clone(), self.options.clone());
+        let is_root = matches!(container.user.split(':').next(), Some("" | "0" | "root"));
+        if !is_root && !container.spec.own_dirs.is_empty() {
+            // The engine gives new volumes and tmpfs mounts to root.
+            let command = ["chown", "--", &container.user].map(String::from);
+            let argv = [&command[..], &container.spec.own_dirs].concat();
+            let mut channel = exec.start(&argv, Some("0:0"), false).await?;
+            drop((channel.stdin, channel.stdout));
+            let mut complaint = String::new();
+            let _ = (&mut channel.stderr).take(500).read_to_string(&mut complaint).await;
+            if !complaint.is_empty() {
+                let (user, complaint) = (&container.user, complaint.trim());
+                let why = format!("cannot give {user} a home: {complaint}; name another user");
+                return Err(Error::new(ErrorKind::Unavailable, why));
+            }
+        }
+        errand_core::connect(Arc::new(exec), request).await
+    }
+}
+
+#[async_trait]
+impl Provider for DockerProvider {
+    async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
+        let (engine, options) = (self.engine()?, &self.options);
+        let image =
+            image::obtain(&engine, &options.image, &self.settings, &request.progress).await?;
+        let spec = Spec::new(options, request, image);
+        let mut attempts = 1..ATTEMPTS;
+        loop {
+            let container =
+                Arc::new(Container::start(engine.clone(), spec.clone(), options.clone()).await?);
+            tracing::debug!(endpoint = %engine.endpoint, container = spec.name, "entering");
+            let error = match self.enter(&container, request).await {
+                Ok(backend) => return Ok(backend),
+                Err(error) => error,
+            };
+            let last_words = container.last_words().await;
+            if last_words.is_some() && !container.started && attempts.next().is_some() {
+                continue;
+            }
+            container.discard().await;
+            let Some(words) = last_words.filter(|words| !words.is_empty()) else {
+                return Err(error);
+            };
+            let why = format!(
+                "the image {} cannot start: {words}; set terminal.docker_image to one that has \
+                 /bin/sh and is built for the engine's processor",
+                options.image.as_str()
+            );
+            return Err(Error::new(ErrorKind::Unavailable, why));
+        }
+    }
+
+    async fn endpoint(&self) -> Result<String> {
+        Ok(discovery::find(&self.settings)?.to_string())
+    }
+
+    async fn list(&self) -> Result<Vec<SandboxInfo>> {
+        inventory::list(&self.engine()?).await
+    }
+
+    async fn destroy(&self, sandbox: &SandboxInfo, removal: Removal) -> Result<()> {
+        inventory::destroy(&self.engine()?, sandbox, removal).await
+    }
+}

@@ -1,0 +1,197 @@
+//! The container that a set of options asks for, and its name.
+
+use std::collections::BTreeMap;
+
+use bollard::models::{
+    ContainerCreateBody, HealthConfig, HostConfig, ImageInspect, Mount, MountType,
+};
+use errand_core::{OpenRequest, random_hex};
+use sha2::{Digest, Sha256};
+
+use crate::labels::{self, Labels};
+use crate::options::{Options, WORKSPACE};
+use crate::volumes;
+
+const DEFAULT_HOME: &str = "/root";
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// The longest time between two looks of the keeper, in seconds.
+const KEEPER_PERIOD: u64 = 11;
+
+/// The main program of a session's own container: it ends when errand lets go of its stdin.
+const TETHERED: &str = "while read -r _; do :; done";
+
+#[derive(Clone)]
+pub struct Spec {
+    pub name: String,
+    pub sandbox: String,
+    pub body: ContainerCreateBody,
+    /// Whether the container outlives its session, for others to find by name.
+    pub shared: bool,
+    /// The named volumes of errand's that it mounts.
+    pub volumes: Vec<String>,
+    /// The mount points of errand's that the container's user should own.
+    pub own_dirs: Vec<String>,
+}
+
+impl Spec {
+    pub fn new(options: &Options, request: &OpenRequest, image: ImageInspect) -> Self {
+        let shared = request.persistent && options.reuse;
+        let (env, home) = environment(options, image.config.and_then(|config| config.env));
+        let host = host_config(options, shared);
+        let mut ports: Vec<_> =
+            host.port_bindings.iter().flatten().map(|(p, _)| p.clone()).collect();
+        ports.sort();
+        let unnamed = options.run.mounts.iter().filter(|(_, bind)| bind.is_none());
+        let body = ContainerCreateBody {
+            image: image.id,
+            entrypoint: Some(main_program(options, shared)),
+            env: Some(env),
+            user: options.run.user.clone(),
+            working_dir: Some(home.clone()),
+            labels: Some(container_labels(options, request, shared)),
+            exposed_ports: Some(ports),
+            volumes: Some(unnamed.map(|(target, _)| target.clone()).collect()),
+            // An image's health check would count as work, and keep the container up for ever.
+            healthcheck: Some(HealthConfig {
+                test: Some(vec!["NONE".into()]),
+                ..Default::default()
+            }),
+            stop_signal: Some("SIGTERM".into()),
+            open_stdin: Some(!shared),
+            stdin_once: Some(!shared),
+            ..Default::default()
+        };
+        let mut spec = Self {
+            name: String::new(),
+            sandbox: request.sandbox.clone(),
+            body,
+            shared,
+            volumes: Vec::new(),
+            own_dirs: Vec::new(),
+        };
+        spec.body.host_config = Some(spec.with_mounts(host, options, request.persistent, &home));
+        let suffix = if shared { fingerprint(&spec.body) } else { random_hex(12) };
+        spec.name = format!("errand-{}-{suffix}", spec.sandbox);
+        spec
+    }
+
+    /// Adds the writable places, except where the owner mounts something else.
+    fn with_mounts(
+        &mut self,
+        mut host: HostConfig,
+        options: &Options,
+        persistent: bool,
+        home: &str,
+    ) -> HostConfig {
+        let mount = |typ, source: &str, target: &str| Mount {
+            typ: Some(typ),
+            source: Some(source.into()),
+            target: Some(target.into()),
+            ..Default::default()
+        };
+        let mut mounts = Vec::new();
+        let mut taken: Vec<&str> = options.run.mounts.keys().map(String::as_str).collect();
+        if let Some(dir) = &options.workspace {
+            mounts.push(mount(MountType::BIND, dir, WORKSPACE));
+            taken.push(WORKSPACE);
+        }
+        let mut tmpfs = vec![
+            ("/tmp", "exec,mode=1777,size=512m"),
+            ("/var/tmp", "noexec,mode=1777,size=256m"),
+            ("/run", "noexec,size=64m"),
+        ];
+        for (target, role, flags) in
+            [(WORKSPACE, "workspace", "exec,size=10g"), (home, "home", "exec,size=1g")]
+        {
+            if taken.contains(&target) || tmpfs.iter().any(|(other, _)| *other == target) {
+                continue;
+            }
+            self.own_dirs.push(target.into());
+            if persistent {
+                let name = volumes::name(&self.sandbox, role);
+                mounts.push(mount(MountType::VOLUME, &name, target));
+                self.volumes.push(name);
+                taken.push(target);
+            } else {
+                tmpfs.push((target, flags));
+            }
+        }
+        if !persistent {
+            tmpfs.push(("/home", "exec,size=1g"));
+        }
+        let free = tmpfs.into_iter().filter(|(target, _)| !taken.contains(target));
+        host.tmpfs =
+            Some(free.map(|(at, flags)| (at.into(), format!("rw,nosuid,nodev,{flags}"))).collect());
+        host.binds = Some(options.run.mounts.values().flatten().cloned().collect());
+        host.mounts = Some(mounts);
+        host
+    }
+}
+
+fn host_config(options: &Options, shared: bool) -> HostConfig {
+    let mut host = options.run.host.clone();
+    // Package managers need to own files, and to drop to a user of their own.
+    let kept = ["CHOWN", "DAC_OVERRIDE", "FOWNER"].into_iter();
+    let kept = kept.chain(["SETUID", "SETGID"].into_iter().filter(|_| !options.host_user));
+    host.cap_add.get_or_insert_default().extend(kept.map(String::from));
+    host.cap_drop = Some(vec!["ALL".into()]);
+    host.security_opt = Some(vec!["no-new-privileges".into()]);
+    host.readonly_rootfs = Some(options.read_only_root);
+    host.init = Some(true);
+    host.auto_remove = Some(!shared);
+    options.limits.apply(&mut host);
+    host
+}
+
+/// The variables to add to the image's, and the home directory.
+fn environment(options: &Options, of_image: Option<Vec<String>>) -> (Vec<String>, String) {
+    let of_image: BTreeMap<_, _> =
+        of_image.iter().flatten().filter_map(|v| v.split_once('=')).collect();
+    let mut env = options.run.env.clone();
+    let named = env.get("HOME").map(String::as_str).or(of_image.get("HOME").copied());
+    let usable = named.map(|home| home.trim_end_matches('/')).filter(|home| home.starts_with('/'));
+    let home = usable.unwrap_or(DEFAULT_HOME).to_owned();
+    env.insert("HOME".into(), home.clone());
+    // With a read-only root, pip installs programs there.
+    let path = of_image.get("PATH").unwrap_or(&DEFAULT_PATH);
+    env.entry("PATH".into()).or_insert_with(|| format!("{path}:{home}/.local/bin"));
+    (env.iter().map(|(name, value)| format!("{name}={value}")).collect(), home)
+}
+
+fn main_program(options: &Options, shared: bool) -> Vec<String> {
+    if !shared {
+        return ["/bin/sh", "-c", TETHERED].map(String::from).into();
+    }
+    // The script shows in `ps`, so it goes without its comments.
+    let lines = include_str!("keeper.sh").lines().map(str::trim);
+    let script = lines.filter(|line| !line.starts_with('#')).collect::<Vec<_>>().join("\n");
+    let lifetime = options.lifetime.as_secs_f64().ceil() as u64;
+    let period = (lifetime / 4).clamp(1, KEEPER_PERIOD);
+    ["/bin/sh", "-c", &script, "errand-keeper", &lifetime.to_string(), &period.to_string()]
+        .map(String::from)
+        .into()
+}
+
+fn container_labels(options: &Options, request: &OpenRequest, shared: bool) -> Labels {
+    let mut all = labels::of_sandbox(&request.sandbox);
+    all.insert(labels::IMAGE.into(), options.image.as_str().into());
+    let flags = [
+        (labels::PERSISTENT, request.persistent),
+        (labels::SHARED, shared),
+        (labels::WRITABLE_ROOT, !options.read_only_root),
+    ];
+    all.extend(flags.map(|(name, value)| (name.to_owned(), value.to_string())));
+    all
+}
+
+/// Stands for everything that the engine is asked for, the image's id included.
+fn fingerprint(body: &ContainerCreateBody) -> String {
+    let mut value = serde_json::json!(body);
+    value.sort_all_objects();
+    sha256_hex(value.to_string().as_bytes())[..12].to_owned()
+}
+
+pub fn sha256_hex(bytes: &[u8]) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}

@@ -1,0 +1,203 @@
+//! Runs programs in a container through the engine's exec.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use async_trait::async_trait;
+use bollard::container::LogOutput;
+use bollard::errors::Error as ApiError;
+use bollard::exec::{ResizeExecOptions, StartExecOptions, StartExecResults};
+use bollard::models::ExecConfig;
+use bytes::Bytes;
+use errand_core::{
+    Channel, Error, ErrorKind, Facts, PtySize, Reader, Resize, Result, Transport, Writer,
+};
+use futures::{Stream, StreamExt};
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+use tokio::sync::mpsc;
+use tokio_util::io::StreamReader;
+
+use crate::container::Container;
+use crate::engine::{Engine, Force};
+use crate::options::{Options, WORKSPACE};
+
+/// Detaching cannot be turned off, and its usual keys, Ctrl-P Ctrl-Q, mean something to programs.
+const DETACH_KEYS: &str = "ctrl-^,ctrl-],ctrl-^,ctrl-_,ctrl-],ctrl-_,ctrl-^,ctrl-^,ctrl-],ctrl-_";
+
+/// Sets the terminal's size before the program can ask for it: `ROWS COLUMNS PROGRAM...`.
+const SIZED: &str = r#"stty rows "$1" cols "$2" 2>/dev/null; shift 2; exec "$@""#;
+
+/// The chunks of output, of up to 32 KiB each, that wait for a reader.
+const QUEUE: usize = 8;
+
+const READ_ONLY_HINT: &str = "the container's root is read-only: write under $HOME, /workspace or \
+    /tmp, or set terminal.docker_read_only_root: false";
+
+pub struct Exec {
+    container: Arc<Container>,
+    options: Arc<Options>,
+}
+
+impl Exec {
+    pub fn new(container: Arc<Container>, options: Arc<Options>) -> Self {
+        Self { container, options }
+    }
+
+    pub async fn start(&self, argv: &[String], user: Option<&str>, tty: bool) -> Result<Channel> {
+        let Container { engine, id, spec, .. } = &*self.container;
+        let lost = |error: ApiError| {
+            let doing = format!("run a program in the container {}", spec.name);
+            Error::new(ErrorKind::Lost, engine.failure(&doing, &error).to_string())
+        };
+        let forwarded = self.options.run.forwarded.iter();
+        let config = ExecConfig {
+            attach_stdin: Some(true),
+            attach_stdout: Some(true),
+            attach_stderr: Some(true),
+            tty: Some(tty),
+            detach_keys: Some(DETACH_KEYS.into()),
+            env: Some(forwarded.map(|(name, value)| format!("{name}={value}")).collect()),
+            user: user.map(String::from),
+            cmd: Some(argv.to_vec()),
+            ..Default::default()
+        };
+        let exec = engine.api.create_exec(id, config).await.map_err(lost)?.id;
+        // With `tty` off here, Docker frames even a terminal's output. Raw output would leave
+        // bollard to guess the framing, and it guesses wrong for the bytes 0 to 2.
+        let how = StartExecOptions { detach: false, tty: false, output_capacity: Some(64 << 10) };
+        let started = engine.api.start_exec(&exec, Some(how)).await;
+        let StartExecResults::Attached { output, input } =
+            started.map_err(|error| lost(error).after_start())?
+        else {
+            return Err(
+                Error::new(ErrorKind::Lost, "the engine detached the program").after_start()
+            );
+        };
+        let (stdout, stderr) = demultiplex(output);
+        let mut channel =
+            Channel::new(Box::pin(Input { socket: Some(input), tty }), stdout, stderr);
+        if tty {
+            channel.resize = Some(Box::new(Terminal { engine: engine.clone(), exec }));
+        }
+        Ok(channel)
+    }
+}
+
+#[async_trait]
+impl Transport for Exec {
+    async fn spawn(&self, argv: &[String]) -> Result<Channel> {
+        self.start(argv, None, false).await
+    }
+
+    fn has_pty(&self) -> bool {
+        true
+    }
+
+    async fn spawn_on_pty(&self, argv: &[String], size: PtySize) -> Result<Channel> {
+        let (rows, cols) = (size.rows.to_string(), size.cols.to_string());
+        let sized = ["/bin/sh", "-c", SIZED, "sh", &rows, &cols].map(String::from);
+        self.start(&[&sized[..], argv].concat(), None, true).await
+    }
+
+    fn describe(&self, facts: &mut Facts) {
+        facts.id.clone_from(&self.container.spec.name);
+        facts.notices.extend_from_slice(&self.container.notices);
+        if self.options.read_only_root {
+            facts.read_only_hint = Some(READ_ONLY_HINT.into());
+        }
+        if self.options.workspace.is_some() {
+            facts.cwd = WORKSPACE.into();
+        }
+    }
+
+    async fn close(&self) -> Result<()> {
+        let Container { engine, id, spec, .. } = &*self.container;
+        if spec.shared { Ok(()) } else { engine.remove(id, Force::EvenIfRunning).await }
+    }
+}
+
+/// Splits the engine's one stream in two. What is sent to a dropped reader is discarded.
+fn demultiplex(
+    mut output: impl Stream<Item = Result<LogOutput, ApiError>> + Send + Unpin + 'static,
+) -> (Reader, Reader) {
+    let ((to_stdout, stdout), (to_stderr, stderr)) = (pipe(), pipe());
+    tokio::spawn(async move {
+        while let Some(chunk) = output.next().await {
+            let _ = match chunk {
+                Ok(LogOutput::StdErr { message }) => to_stderr.send(Ok(message)).await,
+                Ok(other) => to_stdout.send(Ok(other.into_bytes())).await,
+                Err(error) => return drop(to_stdout.send(Err(io::Error::other(error))).await),
+            };
+        }
+    });
+    (stdout, stderr)
+}
+
+fn pipe() -> (mpsc::Sender<io::Result<Bytes>>, Reader) {
+    let (sender, mut receiver) = mpsc::channel(QUEUE);
+    let chunks = futures::stream::poll_fn(move |context| receiver.poll_recv(context));
+    (sender, Box::pin(StreamReader::new(chunks)))
+}
+
+/// The writing half of an exec's socket. The reading half keeps the socket open, so EOF has to be
+/// sent; but not on a terminal, whose output the engine would cut off at that.
+struct Input {
+    socket: Option<Writer>,
+    tty: bool,
+}
+
+impl AsyncWrite for Input {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        match &mut self.socket {
+            Some(socket) => socket.as_mut().poll_write(cx, bytes),
+            None => Poll::Ready(Err(io::ErrorKind::BrokenPipe.into())),
+        }
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.socket.as_mut().map_or(Poll::Ready(Ok(())), |socket| socket.as_mut().poll_flush(cx))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let tty = self.tty;
+        let Some(socket) = self.socket.as_mut().filter(|_| !tty) else {
+            return self.poll_flush(cx);
+        };
+        let result = std::task::ready!(socket.as_mut().poll_shutdown(cx));
+        self.socket = None;
+        Poll::Ready(result)
+    }
+}
+
+impl Drop for Input {
+    fn drop(&mut self) {
+        let Some(mut socket) = self.socket.take().filter(|_| !self.tty) else { return };
+        // A plain socket shuts down at once, with or without a runtime. TLS may have to wait.
+        let mut context = Context::from_waker(std::task::Waker::noop());
+        if socket.as_mut().poll_shutdown(&mut context).is_pending()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.spawn(async move { socket.shutdown().await });
+        }
+    }
+}
+
+struct Terminal {
+    engine: Engine,
+    exec: String,
+}
+
+#[async_trait]
+impl Resize for Terminal {
+    async fn resize(&self, size: PtySize) -> Result<()> {
+        let size = ResizeExecOptions { height: size.rows, width: size.cols };
+        let answer = self.engine.api.resize_exec(&self.exec, size).await;
+        answer.map_err(|error| self.engine.failure("resize the terminal", &error))
+    }
+}
