@@ -1,5 +1,7 @@
 //! `search_files`.
 
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use errand_core::{
@@ -9,6 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::json;
 
+use super::files::guard::Guard;
 use crate::{Call, Tool, ToolError};
 
 const TIMEOUT: Key = Key::new(
@@ -28,8 +31,9 @@ rg and find. Results are in path order: `matches` (each with path, line and cont
 
 pub(super) fn tools(settings: &Settings) -> Result<Vec<Tool>> {
     let timeout = settings.seconds(&TIMEOUT)?;
+    let guard = Arc::new(Guard::new(settings)?);
     let tool = Tool::new("search_files", DESCRIPTION, move |arguments, call| {
-        search(arguments, call, timeout)
+        search(arguments, call, guard.clone(), timeout)
     });
     Ok(vec![tool.toolset("file").read_only().failure_keys(|_| json!({"total_count": 0}))])
 }
@@ -123,7 +127,12 @@ struct Row {
     is_context: bool,
 }
 
-async fn search(arguments: Arguments, call: Call, timeout: Duration) -> Result<Answer, ToolError> {
+async fn search(
+    arguments: Arguments,
+    call: Call,
+    guard: Arc<Guard>,
+    timeout: Duration,
+) -> Result<Answer, ToolError> {
     let mode = match (arguments.target, arguments.output_mode) {
         (Target::Files, _) => SearchMode::Names,
         (_, OutputMode::Content) => SearchMode::Lines { context: arguments.context },
@@ -137,9 +146,12 @@ async fn search(arguments: Arguments, call: Call, timeout: Duration) -> Result<A
     }
     let path = call.resolve(arguments.given_path()).await?;
     let backend = call.backend().await?;
+    guard.check_read(&*backend, &path)?;
+    let unreadable = guard.unreadable(&*backend);
     let mut request = SearchRequest::new(path, &arguments.pattern, mode);
     request.glob.clone_from(&arguments.file_glob);
     (request.offset, request.limit) = (arguments.offset, arguments.limit);
+    request.skip = Some(Arc::new(move |path| unreadable.covers(Path::new(path))));
     request.timeout = timeout;
     let found = backend.search(request).await?;
 

@@ -15,6 +15,7 @@ pub fn add(suite: &mut Suite) {
     suite.on(&all, "search::odd_names_are_found_and_a_fifo_is_skipped", odd_names);
     suite.on(&all, "search::every_backend_agrees_with_a_plain_scan", agreement);
     suite.test("search::what_is_not_honoured_is_named", notices);
+    suite.test("search::what_read_file_refuses_is_skipped", guarded);
     suite.test("search::a_page_is_bounded_whatever_the_limit", bounded);
 }
 
@@ -170,4 +171,25 @@ async fn bounded() {
     assert!((5000..10_000).contains(&rows.len()), "{}", rows.len());
     assert_eq!(json!([found["total_count"], found["next_offset"]]), json!([10_000, rows.len()]));
     assert_eq!(rows[0]["content"], format!("{}... [truncated]", "w".repeat(500)));
+}
+
+async fn guarded() {
+    let place = Place::new(Target::Local).await;
+    let files =
+        "mkdir h; ln -s h door; ln -s .env link; echo hit | tee .env .envy h/auth.json h/notes";
+    place.raw(files, b"").await;
+    let extra =
+        [("$HERMES_HOME", json!(format!("{}/h", place.dir))), ("terminal.cwd", json!(place.dir))];
+    let guarded = Place::with(Target::Local, &extra).await;
+    for (path, glob, only) in
+        [(".", "*", "./h/notes"), ("door", "*", "door/notes"), (".", ".env*", "./.envy")]
+    {
+        let arguments =
+            json!({"pattern": "hit", "path": path, "file_glob": glob, "output_mode": "files_only"});
+        assert_eq!(search(&guarded, arguments).await["files"], json!([only]));
+    }
+    for path in [".env", "link", "door/auth.json"] {
+        let result = guarded.call("search_files", json!({"pattern": "hit", "path": path})).await;
+        assert_eq!(result["error_kind"], "protected_path", "{result}");
+    }
 }
