@@ -140,7 +140,7 @@ pub(crate) async fn download<B: Backend + ?Sized>(
     let target = request.target.clone();
     validate_path(&target)?;
     let stage = Stage::new(&request.host)?;
-    let arguments = ["-c", SCRIPT, "sh", PYTHON_TAR, "pack", &target, stage.name()];
+    let arguments = ["-c", SCRIPT, "sh", PYTHON_TAR, "pack", &target];
     let mut archive = filter(backend, &target, &arguments, None).await?;
 
     let (mut near, far) = tokio::io::duplex(2 * CHUNK);

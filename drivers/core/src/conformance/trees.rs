@@ -17,6 +17,7 @@ cases!("trees":
     a_copy_merges_and_follows_no_link,
     a_clash_changes_nothing,
     a_missing_source_makes_nothing,
+    an_unreadable_file_is_named,
     a_broken_upload_leaves_nothing,
     an_abandoned_download_leaves_nothing,
 );
@@ -169,6 +170,19 @@ async fn a_missing_source_makes_nothing(site: &Site) {
         assert_eq!(error.kind(), kind, "{error}");
     }
     assert_eq!((site.sh("ls -A").await.as_str(), listing(root).len()), ("file\n", 1));
+}
+
+async fn an_unreadable_file_is_named(site: &Site) {
+    site.sh("echo a >open; echo b >shut; chmod 0 shut").await;
+    let back = host(&[]);
+    let outcome = down(site, "", back.path()).await;
+    if site.holds("cat shut").await {
+        assert_eq!(outcome.expect("root's download").files, 2);
+        return;
+    }
+    let error = outcome.expect_err("a refusal");
+    assert!(error.kind() == ErrorKind::Permission && error.to_string().contains("shut"), "{error}");
+    assert_eq!(listing(back.path()), [""; 0]);
 }
 
 async fn a_broken_upload_leaves_nothing(site: &Site) {

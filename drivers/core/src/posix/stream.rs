@@ -48,11 +48,7 @@ pub(crate) async fn filter<B: Backend + ?Sized>(
         drop(feeding);
         let error = match exit {
             Exit::Code(0) => return None,
-            Exit::Code(_) => {
-                let text = complaints.await.unwrap_or_default();
-                // The first complaint is the cause, and the others follow from it.
-                failure(&subject, text.split(|byte| *byte == b'\n').next().unwrap_or(&text), b"")
-            }
+            Exit::Code(_) => cause(&subject, &complaints.await.unwrap_or_default()),
             Exit::Signal(signal) => {
                 let why = format!("{subject}: the target's shell was killed by signal {signal}");
                 Error::new(ErrorKind::Other, why)
@@ -65,4 +61,18 @@ pub(crate) async fn filter<B: Backend + ?Sized>(
     let output = ReaderStream::with_capacity(process.stdout, CHUNK)
         .take_while(|chunk| std::future::ready(chunk.is_ok()));
     Ok(Box::pin(StreamReader::new(output.chain(verdict.map(stream::iter).flatten_stream()))))
+}
+
+/// The first complaint that has a kind: those before it are warnings, and the rest follow from it.
+fn cause(subject: &str, complaints: &[u8]) -> Error {
+    let read = |line: &str| match failure(subject, line.as_bytes(), b"") {
+        // tar's own words name the file in the tree.
+        error if line.starts_with("tar: ") => {
+            Error::new(error.kind(), format!("{subject}: {line}"))
+        }
+        error => error,
+    };
+    let complaints = String::from_utf8_lossy(complaints);
+    let known = complaints.lines().map(read).find(|error| error.kind() != ErrorKind::Other);
+    known.unwrap_or_else(|| read(complaints.lines().next().unwrap_or("the target's shell failed")))
 }

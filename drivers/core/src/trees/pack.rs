@@ -13,6 +13,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// The most bytes of a link's text that fit in a header.
 const SHORT_LINK: usize = 100;
+/// The bits that let its owner fill a directory.
+const OPEN: u32 = 0o700;
 
 /// Visits `root` and all under it, each directory before what it holds. It leaves out `stage`,
 /// which is in the tree when the target is the host and the destination lies in the source.
@@ -58,11 +60,19 @@ pub(super) fn pack(root: &Path, stage: &str, archive: impl Write, meter: &mut Me
         io::ErrorKind::BrokenPipe => Error::new(ErrorKind::Lost, "the target stopped reading"),
         _ => Error::io(path.display(), &why),
     };
+    // BusyBox gives a directory its mode at once, and could then put nothing in a sealed one.
+    let mut sealed = Vec::new();
     walk(root, stage, |path, about| {
         let name = Path::new("tree").join(path.strip_prefix(root).unwrap_or(path));
+        if about.is_dir() && about.mode() & OPEN != OPEN {
+            sealed.push((name.clone(), header_like(about, EntryType::Directory, 0)));
+        }
         append(&mut builder, path, &name, about, meter).map_err(|why| failed(path, why))
     })?;
     let mut finish = || {
+        for (name, header) in sealed.iter_mut().rev() {
+            builder.append_data(header, name, io::empty())?;
+        }
         builder.append_data(&mut header(EntryType::Regular, 0), "whole", io::empty())?;
         builder.finish()?;
         builder.get_mut().flush()
@@ -81,6 +91,13 @@ fn header(kind: EntryType, size: u64) -> Header {
     header
 }
 
+fn header_like(about: &Metadata, kind: EntryType, size: u64) -> Header {
+    let mut header = header(kind, size);
+    header.set_mode(about.mode() & MODE);
+    header.set_mtime(u64::try_from(about.mtime()).unwrap_or(0));
+    header
+}
+
 fn append(
     builder: &mut Builder<impl Write>,
     path: &Path,
@@ -88,18 +105,14 @@ fn append(
     about: &Metadata,
     meter: &mut Meter,
 ) -> io::Result<()> {
-    let like_source = |kind, size| {
-        let mut header = header(kind, size);
-        header.set_mode(about.mode() & MODE);
-        header.set_mtime(u64::try_from(about.mtime()).unwrap_or(0));
-        header
-    };
     if about.is_dir() {
-        builder.append_data(&mut like_source(EntryType::Directory, 0), name, io::empty())
+        let mut header = header_like(about, EntryType::Directory, 0);
+        header.set_mode(about.mode() & MODE | OPEN);
+        builder.append_data(&mut header, name, io::empty())
     } else if about.is_file() {
         meter.copied.files += 1;
         let content = Content { file: File::open(path)?.take(about.len()), meter };
-        builder.append_data(&mut like_source(EntryType::Regular, about.len()), name, content)
+        builder.append_data(&mut header_like(about, EntryType::Regular, about.len()), name, content)
     } else if about.is_symlink() {
         meter.copied.files += 1;
         // The builder's own method for links would tidy the link's text.
@@ -109,7 +122,7 @@ fn append(
             let mut long = header(EntryType::GNULongLink, link.len() as u64 + 1);
             builder.append_data(&mut long, "@LongLink", link.chain(&[0][..]))?;
         }
-        let mut header = like_source(EntryType::Symlink, 0);
+        let mut header = header_like(about, EntryType::Symlink, 0);
         header.set_link_name_literal(&link[..link.len().min(SHORT_LINK)])?;
         builder.append_data(&mut header, name, io::empty())
     } else {

@@ -22,7 +22,6 @@ pub(super) fn clash(path: impl Display) -> Error {
 
 /// A private directory in the destination or its nearest parent, and so on the same filesystem.
 pub(super) struct Stage {
-    name: String,
     path: PathBuf,
     destination: PathBuf,
 }
@@ -35,14 +34,9 @@ impl Stage {
         let near = destination.ancestors().find(|path| path.symlink_metadata().is_ok());
         let near = near.filter(|near| near.is_dir());
         let near = near.ok_or_else(|| failed(rustix::io::Errno::NOTDIR.into()))?;
-        let name = stage_name();
-        let path = near.join(&name);
+        let path = near.join(stage_name());
         DirBuilder::new().mode(0o700).create(&path).map_err(failed)?;
-        Ok(Self { name, path, destination })
-    }
-
-    pub fn name(&self) -> &str {
-        &self.name
+        Ok(Self { path, destination })
     }
 
     /// Where to unpack.

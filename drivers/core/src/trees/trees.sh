@@ -1,9 +1,9 @@
 # shellcheck shell=sh
-# The target's part of a tree's copy: `sh -c THIS sh TAR.PY pack|unpack DIRECTORY STAGE`.
+# The target's part of a tree's copy: `sh -c THIS sh TAR.PY pack|unpack DIRECTORY [STAGE]`.
 #
-# A failure is a first line on stderr that ends in the C library's words for it.
+# A failure is a line on stderr that ends in the C library's words for it.
 
-python_tar=$1 operation=$2 root=$3 stage_name=$4
+python_tar=$1 operation=$2 root=$3 stage_name=${4-}
 unset TAR_OPTIONS CDPATH
 # Keeps macOS from adding a file of attributes for each file.
 export COPYFILE_DISABLE=1
@@ -26,18 +26,17 @@ archiver() {
     if command -v tar >/dev/null; then
         tar "$@"
     elif command -v python3 >/dev/null; then
-        python3 -I -c "$python_tar" "$operation" "$stage_name"
+        python3 -I -c "$python_tar" "$operation"
     else
         fail 'no tar'
     fi
 }
 
-# The host's stage is in the tree when the target is the host and the destination lies in it.
 pack() {
     ls -dL "$root" >/dev/null || exit
     [ -d "$root" ] || fail 'Not a directory'
     cd -P "$root" 2>/dev/null || fail 'Permission denied'
-    archiver -cf - --exclude "$stage_name" .
+    archiver -cf - .
 }
 
 # Prints the first place under $2 that is a directory on only one side, and fails.
@@ -99,7 +98,8 @@ unpack() {
     stage=$near/$stage_name
     trap clean_up EXIT
     trap 'exit 1' HUP INT TERM PIPE
-    mkdir -m 700 "$stage" && cd -P "$stage" && archiver -xpof - || exit
+    # BusyBox applies the umask whatever it is told.
+    mkdir -m 700 "$stage" && cd -P "$stage" && (umask 0 && archiver -xpof -) || exit
     # An archive that is cut between two entries looks whole to tar.
     [ -f whole ] || fail 'cut short'
     if [ "$near" = "$root" ]; then

@@ -88,6 +88,14 @@ impl Unpacker<'_> {
         let given = Path::new(OsStr::from_bytes(given));
         let parts = || given.components().filter(|part| *part != Component::CurDir);
         let name: PathBuf = parts().collect();
+        // The stage shows in the archive if the two sides share a filesystem.
+        if name
+            .file_name()
+            .is_some_and(|name| self.tree.parent().is_some_and(|s| s.ends_with(name)))
+        {
+            let why = "a directory cannot be copied into itself: choose another destination";
+            return Err(Error::new(ErrorKind::Invalid, why));
+        }
         if parts().all(|part| matches!(part, Component::Normal(_)))
             && name.parent().is_none_or(|parent| self.dirs.contains_key(parent))
         {
