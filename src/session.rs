@@ -5,6 +5,7 @@ mod dispatch;
 mod events;
 mod link;
 mod policy;
+mod transfer;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
