@@ -8,6 +8,12 @@ pub fn quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }
 
+/// Like [`quote`], for a name that need not be UTF-8.
+pub(crate) fn quote_bytes(text: &[u8]) -> Vec<u8> {
+    let pieces: Vec<_> = text.split(|byte| *byte == b'\'').collect();
+    [b"'", pieces.join(&br"'\''"[..]).as_slice(), b"'"].concat()
+}
+
 /// `digits` unguessable hexadecimal digits.
 pub fn random_hex(digits: usize) -> String {
     let mut text = String::with_capacity(digits + 16);

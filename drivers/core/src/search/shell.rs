@@ -6,6 +6,7 @@ use async_trait::async_trait;
 
 use super::remote::{self, Scan, Target, Walk};
 use super::{SearchRequest, SearchResult};
+use crate::names::quote_bytes;
 use crate::{Backend, Reader, Result, posix};
 
 const SCRIPT: &str = include_str!("search.sh");
@@ -60,8 +61,8 @@ impl Script {
     fn call(&mut self, function: &str, words: &[impl AsRef<[u8]>]) {
         self.0.extend(function.as_bytes());
         for word in words {
-            let pieces: Vec<_> = word.as_ref().split(|byte| *byte == b'\'').collect();
-            self.0.extend([b" '", pieces.join(&br"'\''"[..]).as_slice(), b"'"].concat());
+            self.0.push(b' ');
+            self.0.extend(quote_bytes(word.as_ref()));
         }
         self.0.push(b'\n');
     }

@@ -1,4 +1,7 @@
 //! Writes a tree of the host as an archive for `trees.sh`: `tree/…`, and last the file `whole`.
+//!
+//! `whole` is a script that seals the directories that are not open to their owner. BusyBox gives
+//! a directory its mode at once and never again, and could then put nothing in it.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Write};
@@ -9,6 +12,7 @@ use std::path::Path;
 use tar::{Builder, EntryType, Header};
 
 use super::{MODE, Meter};
+use crate::names::quote_bytes;
 use crate::{Error, ErrorKind, Result};
 
 /// The most bytes of a link's text that fit in a header.
@@ -60,20 +64,21 @@ pub(super) fn pack(root: &Path, stage: &str, archive: impl Write, meter: &mut Me
         io::ErrorKind::BrokenPipe => Error::new(ErrorKind::Lost, "the target stopped reading"),
         _ => Error::io(path.display(), &why),
     };
-    // BusyBox gives a directory its mode at once, and could then put nothing in a sealed one.
     let mut sealed = Vec::new();
     walk(root, stage, |path, about| {
         let name = Path::new("tree").join(path.strip_prefix(root).unwrap_or(path));
         if about.is_dir() && about.mode() & OPEN != OPEN {
-            sealed.push((name.clone(), header_like(about, EntryType::Directory, 0)));
+            let chmod = format!("chmod {:o} ", about.mode() & MODE);
+            let name = quote_bytes(name.as_os_str().as_bytes());
+            sealed.push([chmod.as_bytes(), &name, b" || exit\n"].concat());
         }
         append(&mut builder, path, &name, about, meter).map_err(|why| failed(path, why))
     })?;
     let mut finish = || {
-        for (name, header) in sealed.iter_mut().rev() {
-            builder.append_data(header, name, io::empty())?;
-        }
-        builder.append_data(&mut header(EntryType::Regular, 0), "whole", io::empty())?;
+        sealed.reverse();
+        let script = sealed.concat();
+        let mut header = header(EntryType::Regular, script.len() as u64);
+        builder.append_data(&mut header, "whole", script.as_slice())?;
         builder.finish()?;
         builder.get_mut().flush()
     };

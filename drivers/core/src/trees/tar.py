@@ -1,6 +1,5 @@
 """Packs the working directory to stdout, or unpacks the host's archive from stdin into it."""
 
-import os
 import sys
 import tarfile
 
@@ -16,9 +15,6 @@ def main() -> None:
             vars(archive).update(extraction_filter=lambda entry, _: entry, chown=lambda *_, **__: 0)
             archive.errorlevel = 2
             archive.extractall()
-            # A directory can come twice, and its last mode counts.
-            for entry in filter(tarfile.TarInfo.isdir, archive.getmembers()):
-                os.chmod(entry.name, entry.mode)
 
 
 if __name__ == "__main__":

@@ -102,6 +102,7 @@ unpack() {
     mkdir -m 700 "$stage" && cd -P "$stage" && (umask 0 && archiver -xpof -) || exit
     # An archive that is cut between two entries looks whole to tar.
     [ -f whole ] || fail 'cut short'
+    /bin/sh whole || exit
     if [ "$near" = "$root" ]; then
         check "$stage/tree" "$root" && merge "$stage/tree" "$root"
     else
