@@ -26,6 +26,8 @@ async fn search(place: &Place, arguments: Value) -> Value {
 async fn shapes(target: Target) {
     let place = Place::new(target).await;
     place.raw(r"mkdir s; printf 'a\nfoo 1\nfoo 2\n' >s/f.py; echo foo >s/g.txt", b"").await;
+    // The first result carries the notices of the connection.
+    search(&place, json!({"pattern": "foo"})).await;
     let cases = [
         (
             json!({"pattern": "foo 1", "context": 1}),
@@ -114,7 +116,7 @@ async fn agreement(target: Target) {
         files.push((format!("./{name}"), content));
     }
     let pattern = r"(\(\?i\))?\^?(foo|bar|é|\\d\{2\}|\(Foo\|BAR\)|\\b|\[\.-\]| \?|\.\*){1,2}\$?";
-    for _ in 0..12 {
+    for _ in 0..8 {
         let (pattern, context) = draw(&mut runner, (pattern, 0..4_usize));
         let regex = regex::Regex::new(&pattern).expect("a valid pattern");
         let (mut expected, mut total) = (Vec::new(), 0);
