@@ -1,45 +1,201 @@
-//! The owner's configuration.
+//! Configuration: a YAML file with Hermes Agent's keys, under variables, under the caller's word.
 
-use errand_core::{Key, Result, Settings};
-use serde_json::Value;
+mod check;
+mod edit;
+mod hermes;
+mod load;
+#[cfg(test)]
+mod reference;
+mod text;
+mod variables;
+mod yaml;
 
-/// The settings of a session. The default runs commands on this machine.
+use std::collections::HashMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use errand_core::{Error, ErrorKind, Key, Result, Settings};
+use serde_json::{Map, Value};
+
+pub(crate) use self::check::nearest;
+pub(crate) use self::edit::ListEdit;
+
+const BACKEND: &str = "terminal.backend";
+const OLD_BACKEND: &str = "terminal.env_type";
+/// The origin of what [`Config::set`] gives.
+const SET: &str = "--set";
+/// How many parts a setting's name can have.
+const NAME_DEPTH: usize = 3;
+
+/// The settings of a session.
+///
+/// The default has no file and ignores `TERMINAL_*` variables: it means the local backend.
+///
+/// ```
+/// let config =
+///     errand::Config::default().set("terminal.backend", "docker").set("terminal.timeout", 60);
+/// ```
 #[derive(Clone, Default)]
 pub struct Config {
-    settings: Settings,
+    path: Option<PathBuf>,
+    tree: Map<String, Value>,
+    /// Where the value that a name has now came from.
+    origins: HashMap<String, String>,
+    /// Holds no values, only the variables of the `.env` file.
+    variables: Settings,
+    written: Vec<Written>,
+    flaws: Vec<Flaw>,
+    warnings: Vec<String>,
+}
+
+/// A name that the owner typed, and so may have mistyped.
+#[derive(Clone)]
+struct Written {
+    name: String,
+    origin: String,
+}
+
+/// A fault in the file that matters only if errand uses the value.
+#[derive(Clone)]
+struct Flaw {
+    name: String,
+    origin: String,
+    why: String,
+}
+
+impl Flaw {
+    fn error(&self) -> Error {
+        Error::new(ErrorKind::Config, format!("{}: {}: {}", self.origin, self.name, self.why))
+    }
 }
 
 impl Config {
-    /// Reads the first config file that exists in the usual places.
-    pub fn discover() -> Result<Self> {
-        Ok(Self::default())
+    /// Reads the file at `path`, the `.env` beside it and the `TERMINAL_*` variables.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let absolute = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+        let mut config = Self { path: Some(absolute), ..Self::default() };
+        let read = config.read_dotenv(&path.with_file_name(".env"));
+        read.and_then(|()| config.read_file(path))
+            .map_err(|why| Error::new(ErrorKind::Config, why.to_string()))?;
+        config.read_environment();
+        Ok(config)
     }
 
-    /// Sets one key by its dotted name. This beats the file and the environment.
+    /// Loads the first of `$ERRAND_CONFIG`, `$XDG_CONFIG_HOME/errand/config.yaml` and
+    /// `$HERMES_HOME/config.yaml`. With no file, only the `TERMINAL_*` variables count.
+    pub fn discover() -> Result<Self> {
+        if let Some(path) = load::find()? {
+            return Self::load(path);
+        }
+        let mut config = Self::default();
+        config.read_environment();
+        Ok(config)
+    }
+
+    /// Gives a setting a value that beats the file and the variables. Text is read as the
+    /// setting's type, with lists and maps as JSON.
     #[must_use]
     pub fn set(mut self, name: &str, value: impl Into<Value>) -> Self {
-        self.settings.set(name, value, "--set");
+        self.put(name, value.into(), SET);
+        self.written.push(Written { name: name.to_owned(), origin: SET.into() });
         self
     }
 
-    /// Sets a variable, as a line of the `.env` file would.
+    /// Gives errand a variable, such as a provider's API key, as the `.env` file would. Commands
+    /// and scripts do not see it.
     #[must_use]
     pub fn set_variable(mut self, name: &str, value: &str) -> Self {
-        self.settings.set_variable(name, value);
+        self.variables.set_variable(name, value);
         self
     }
 
-    /// The file that was read, if any.
-    pub fn path(&self) -> Option<&std::path::Path> {
-        None
+    /// The file that was read.
+    pub fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
     }
 
-    /// Checks every value against `keys`, which are all that errand knows. Returns the settings
-    /// and the warnings.
-    pub(crate) fn check(&self, keys: &[&Key]) -> Result<(Settings, Vec<String>)> {
+    /// The values of `keys`, as drivers and tools read them.
+    pub(crate) fn settings(&self, keys: &[&Key]) -> Settings {
+        let mut settings = self.variables.clone();
         for key in keys {
-            self.settings.get::<Value>(key)?;
+            if let Some(value) = self.value(key.name) {
+                settings.set(key.name, value.clone(), self.origin(key.name));
+            }
         }
-        Ok((self.settings.clone(), Vec::new()))
+        if let Some(backend) = self.backend() {
+            settings.set(BACKEND, backend, self.origin(BACKEND));
+        }
+        settings
     }
+
+    fn backend(&self) -> Option<String> {
+        Some(self.value(BACKEND)?.as_str()?.trim().to_ascii_lowercase())
+    }
+
+    /// Whether `name` has its value from [`set`](Self::set).
+    pub(crate) fn is_overridden(&self, name: &str) -> bool {
+        self.origins.get(name).is_some_and(|origin| origin == SET)
+    }
+
+    /// What is wrong in the file at or below `name`, such as a variable that is not set.
+    pub(crate) fn flaw(&self, name: &str) -> Option<Error> {
+        self.flaws.iter().find(|flaw| is_within(&flaw.name, name)).map(Flaw::error)
+    }
+
+    /// Where `name` got its value, or else the nearest map that holds it.
+    pub(crate) fn origin(&self, name: &str) -> &str {
+        match (self.origins.get(name), name.rsplit_once('.')) {
+            (Some(origin), _) => origin,
+            (None, Some((parent, _))) => self.origin(parent),
+            (None, None) => SET,
+        }
+    }
+
+    pub(crate) fn value(&self, name: &str) -> Option<&Value> {
+        let mut parts = name.split('.');
+        let section = self.tree.get(parts.next()?)?;
+        parts.try_fold(section, |value, part| value.get(part)).filter(|value| !value.is_null())
+    }
+
+    /// Replaces a value, and forgets where the old one came from.
+    fn put(&mut self, name: &str, value: Value, origin: &str) {
+        let name = if name == OLD_BACKEND { BACKEND } else { name };
+        self.flaws.retain(|flaw| !is_within(&flaw.name, name));
+        self.origins.retain(|known, _| !is_within(known, name));
+        self.origins.insert(name.to_owned(), origin.to_owned());
+        self.store(name, value);
+    }
+
+    fn store(&mut self, name: &str, value: Value) {
+        let name = if name == OLD_BACKEND { BACKEND } else { name };
+        let mut parts = name.splitn(2 * NAME_DEPTH, '.');
+        let section = parts.next().unwrap_or(name);
+        let misfit = self.value(section).is_some_and(|old| !old.is_object() && old != "");
+        if misfit && name != section {
+            // What was written in a section's place is about to go, and must still be refused.
+            let (origin, why) = (self.origin(section).into(), "expected a section".into());
+            self.flaws.push(Flaw { name: section.into(), origin, why });
+        }
+        let mut slot = self.tree.entry(section).or_insert(Value::Null);
+        for part in parts {
+            if !slot.is_object() {
+                *slot = Map::new().into();
+            }
+            slot = &mut slot[part];
+        }
+        *slot = value;
+    }
+}
+
+/// Shows no values, since they may be secrets.
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config").field("path", &self.path).finish_non_exhaustive()
+    }
+}
+
+/// Whether `name` is `outer` or a part of it.
+fn is_within(name: &str, outer: &str) -> bool {
+    name.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }

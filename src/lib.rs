@@ -28,3 +28,4 @@ pub use session::{
 };
 pub use tokio_util::sync::CancellationToken;
 pub use tool::{Call, Tool, ToolError, ToolResult, ToolSpec};
+pub use toolsets::Toolset;

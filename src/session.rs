@@ -16,11 +16,13 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
 pub use self::builder::SessionBuilder;
+#[cfg(test)]
+pub(crate) use self::builder::all_keys;
 pub use self::dispatch::PendingCall;
 pub(crate) use self::events::Events;
 pub use self::events::{Event, Output};
 use self::link::Link;
-use self::policy::Policy;
+pub(crate) use self::policy::Policy;
 pub use self::policy::{CallRequest, Decision, Origin};
 use crate::shell::Shell;
 use crate::toolsets::Toolsets;

@@ -19,6 +19,7 @@ pub struct SessionBuilder {
     tools: Vec<Tool>,
     policies: Vec<Policy>,
     drivers: Vec<Driver>,
+    platform: String,
 }
 
 impl SessionBuilder {
@@ -28,6 +29,7 @@ impl SessionBuilder {
             tools: Vec::new(),
             policies: Vec::new(),
             drivers: drivers::BUILT_IN.to_vec(),
+            platform: toolsets::DEFAULT_PLATFORM.into(),
         }
     }
 
@@ -53,15 +55,25 @@ impl SessionBuilder {
         self
     }
 
+    /// Names the entry of `platform_toolsets` that applies, in place of `cli`.
+    pub fn platform(mut self, name: impl Into<String>) -> Self {
+        self.platform = name.into();
+        self
+    }
+
     /// Checks the configuration and the tools. It does not reach for the backend.
     pub fn build(self) -> Result<Session> {
-        let (settings, warnings) = self.config.check(&all_keys(&self.drivers))?;
+        let (settings, mut warnings) = self.config.check(&all_keys(&self.drivers))?;
         let provider = (drivers::select(&self.drivers, &settings)?.build)(&settings)?;
         let mut tools = tools::built_in(&settings)?;
         for tool in self.tools {
             check_name(&tool.spec.name, &tools)?;
             tools.push(tool);
         }
+        let toolsets = Toolsets::new(&self.config, &self.platform)?;
+        warnings.extend(toolsets.warnings(&tools));
+        let policies =
+            toolsets::deny::policy(&settings)?.into_iter().chain(self.policies).collect();
         let events = Events::new();
         let mut request = OpenRequest::new(&settings)?;
         let reporter = events.clone();
@@ -70,9 +82,9 @@ impl SessionBuilder {
         let shared = Shared {
             link: Link::new(provider, request, events.clone()),
             shell: Shell::new(&settings)?,
-            toolsets: Toolsets::new(&settings)?,
             config_path: self.config.path().map(Into::into),
-            policies: self.policies,
+            toolsets,
+            policies,
             closing: closing.clone(),
             tasks: TaskTracker::new(),
             settings,

@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Installs the MCP servers whose tools the tests call from scripts.
+set -euo pipefail
+# shellcheck source=scripts/needs.sh
+. "$(dirname "$0")/../needs.sh"
+
+have git || need_apt git
+need_venv mcp-servers mcp-server-git mcp-server-time

@@ -1,0 +1,181 @@
+//! Holds what an owner wrote against the settings that exist.
+
+use std::collections::BTreeSet;
+
+use errand_core::{Error, ErrorKind, Key, Result, Settings};
+use serde_json::Value;
+
+use super::{BACKEND, Config, OLD_BACKEND, Written, hermes, is_within};
+
+/// The backends whose settings start with their name.
+const BACKENDS: &[&str] = &["docker", "ssh", "singularity", "kubernetes", "daytona", "modal"];
+/// A section in which most keys are another program's.
+pub(super) const SHARED_SECTION: &str = "agent";
+/// A section whose entries are judged when they are used, since most never are.
+const LAZY_SECTION: &str = "mcp_servers";
+
+impl Config {
+    /// Checks every value against `keys`, which are all the settings that exist, and returns the
+    /// settings and the warnings.
+    ///
+    /// It is an error if a value cannot be used, or if a misspelling would mean the local backend.
+    pub(crate) fn check(&self, keys: &[&Key]) -> Result<(Settings, Vec<String>)> {
+        let settings = self.settings(keys);
+        let mut warnings = self.warnings.clone();
+        let sections: BTreeSet<&str> = keys.iter().map(|key| section_of(key.name)).collect();
+        for written in &self.written {
+            self.check_backend_is_meant(written, keys)?;
+            let remark = self.remark(&written.name, keys, &sections);
+            warnings
+                .extend(remark.map(|why| format!("{}: {}: {why}", written.origin, written.name)));
+        }
+        for flaw in &self.flaws {
+            let used = |key: &&Key| {
+                is_within(key.name, &flaw.name)
+                    || (is_within(&flaw.name, key.name) && key.name != LAZY_SECTION)
+            };
+            if (keys.iter().any(used) || flaw.name == OLD_BACKEND) && !self.is_idle(&flaw.name) {
+                return Err(flaw.error());
+            }
+        }
+        for key in keys {
+            self.check_section(key.name)?;
+            if self.flaw(key.name).is_none() {
+                settings.get::<Value>(key)?;
+            }
+        }
+        warnings.extend(hermes::unenforced_blocklist(self));
+        Ok((settings, warnings))
+    }
+
+    /// Whether `name` belongs to a backend other than the chosen one.
+    fn is_idle(&self, name: &str) -> bool {
+        let owner = name.strip_prefix("terminal.").and_then(|leaf| leaf.split_once('_'));
+        owner.is_some_and(|(owner, _)| {
+            BACKENDS.contains(&owner) && self.backend().is_none_or(|chosen| chosen != owner)
+        })
+    }
+
+    fn check_section(&self, name: &str) -> Result<()> {
+        let Some((section, leaf)) = name.split_once('.') else { return Ok(()) };
+        match self.value(section) {
+            Some(value) if !value.is_object() && value != "" && section != SHARED_SECTION => {
+                let leaf = if section == "terminal" { "backend" } else { leaf };
+                let why = format!("expected a section: indent lines such as `{leaf}: …` below it");
+                Err(refusal(self.origin(section), section, &why))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check_backend_is_meant(&self, written: &Written, keys: &[&Key]) -> Result<()> {
+        let name = written.name.as_str();
+        let near_backend = |leaf| is_near(leaf, "backend") || is_near(leaf, "env_type");
+        let names_a_backend = || {
+            let value = self.value(name).and_then(Value::as_str).unwrap_or_default();
+            self.value(BACKEND).is_none() && BACKENDS.contains(&value.to_ascii_lowercase().as_str())
+        };
+        let remedy = match name.split_once('.') {
+            _ if name == BACKEND && self.backend().is_some_and(|value| value.is_empty()) => {
+                return Err(refusal(self.origin(name), name, "it is empty; name a backend"));
+            }
+            _ if ["terminal", BACKEND, OLD_BACKEND].contains(&name) => return Ok(()),
+            _ if keys.iter().any(|key| is_within(name, key.name)) => return Ok(()),
+            _ if is_near(section_of(name), "terminal") && section_of(name) != "terminal" => {
+                "did you mean `terminal`?"
+            }
+            None if near_backend(name) => "write it as `backend`, indented under `terminal:`.",
+            Some(("terminal", leaf)) if near_backend(leaf) || names_a_backend() => {
+                "did you mean `terminal.backend`?"
+            }
+            Some((_, BACKEND)) if self.value(BACKEND).is_none() => {
+                "`terminal:` must start at the left margin."
+            }
+            _ => return Ok(()),
+        };
+        let why = format!("unknown key; {remedy} Ignoring it could run commands on this machine");
+        Err(refusal(&written.origin, name, &why))
+    }
+
+    /// What to tell the owner about a name, if it is not a setting and not another program's.
+    fn remark(&self, name: &str, keys: &[&Key], sections: &BTreeSet<&str>) -> Option<String> {
+        let known = |key: &str| is_within(name, key) || is_within(key, name);
+        if keys.iter().any(|key| known(key.name)) || hermes::names().any(known) {
+            return None;
+        }
+        let names = || keys.iter().map(|key| key.name);
+        let (section, leaf) = name.split_once('.').unwrap_or(("", name));
+        let misplaced = || names().find(|key| key.split_once('.').is_some_and(|(_, l)| l == leaf));
+        let sibling = || {
+            let leaves = names().filter_map(|key| key.strip_prefix(section)?.strip_prefix('.'));
+            nearest(leaf, leaves)
+        };
+        let meant = if !sections.contains(section) {
+            // Another program's section is left alone, unless it is one of ours misspelt.
+            let section = sections.iter().copied().find(|ours| is_near(section_of(name), ours));
+            let meant = section.or_else(|| misplaced().filter(|_| !name.contains('.')));
+            match meant.filter(|_| !self.has_written_parent(name)) {
+                Some(meant) => meant.to_owned(),
+                None if self.is_overridden(name) => {
+                    return Some(unknown(nearest(name, names())));
+                }
+                None => return None,
+            }
+        } else if self.has_written_parent(name) && leaf.contains('.') {
+            return None;
+        } else if section == SHARED_SECTION {
+            format!("{section}.{}", sibling().filter(|sibling| is_near(leaf, sibling))?)
+        } else if let Some(meant) =
+            misplaced().filter(|_| !sibling().is_some_and(|s| is_near(leaf, s)))
+        {
+            meant.to_owned()
+        } else {
+            return Some(unknown(sibling().map(|leaf| format!("{section}.{leaf}")).as_deref()));
+        };
+        Some(unknown(Some(&meant)))
+    }
+
+    /// Whether the file has the map that holds `name`, which then gets any remark.
+    fn has_written_parent(&self, name: &str) -> bool {
+        !self.is_overridden(name)
+            && name.rsplit_once('.').is_some_and(|(parent, _)| self.origins.contains_key(parent))
+    }
+}
+
+fn unknown(meant: Option<&str>) -> String {
+    match meant {
+        Some(meant) => format!("unknown key, ignored; did you mean `{meant}`?"),
+        None => "unknown key, ignored".into(),
+    }
+}
+
+fn refusal(origin: &str, name: &str, why: &str) -> Error {
+    Error::new(ErrorKind::Config, format!("{origin}: {name}: {why}"))
+}
+
+fn section_of(name: &str) -> &str {
+    name.split('.').next().unwrap_or(name)
+}
+
+/// Without the case, blanks and punctuation that a slip of the hand changes.
+fn letters(name: &str) -> String {
+    name.chars().filter(|c| c.is_alphanumeric()).take(80).flat_map(char::to_lowercase).collect()
+}
+
+fn is_near(written: &str, name: &str) -> bool {
+    let (written, name) = (letters(written), letters(name));
+    let slips = if name.len() < 7 { 0 } else { 2 };
+    written.len().abs_diff(name.len()) <= slips && strsim::osa_distance(&written, &name) <= slips
+}
+
+/// The one of `names` that is most like `written`, if any is like it at all.
+pub(crate) fn nearest<'a>(written: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let written = letters(written);
+    let likeness = |name: &str| {
+        let name = letters(name);
+        let part = written.len() > 2 && (name.contains(&written) || written.contains(&name));
+        strsim::normalized_damerau_levenshtein(&written, &name) + if part { 0.4 } else { 0.0 }
+    };
+    let scored = names.map(|name| (likeness(name), name)).filter(|(score, _)| *score >= 0.5);
+    scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
+}

@@ -1,0 +1,71 @@
+//! The keys of a Hermes Agent config that errand accepts without acting on them.
+
+use errand_core::{Key, KeyKind};
+use serde_json::Value;
+
+use super::{Config, OLD_BACKEND};
+
+const BLOCKLIST: &str = "security.website_blocklist";
+const NO_PROMPTS: &str = "errand does not prompt; the MCP client or the policy hook asks instead";
+
+/// Features that errand leaves out, each with what happens instead.
+pub(super) const LEFT_OUT: &[(&str, &str)] = &[
+    ("approvals.mode", NO_PROMPTS),
+    ("approvals.timeout", NO_PROMPTS),
+    ("approvals.cron_mode", NO_PROMPTS),
+    ("command_allowlist", NO_PROMPTS),
+    ("terminal.sudo_password", "no password is given to sudo"),
+    ("terminal.credential_files", "no file enters a sandbox unasked; copy it with `errand cp`"),
+    (BLOCKLIST, "the web tools do not enforce it"),
+    ("web.extract_backend", "errand fetches and reads pages itself"),
+    ("security.redact_secrets", "output is not masked"),
+    ("security.tirith_enabled", "commands are not scanned; see `approvals.deny`"),
+];
+
+/// Keys in our sections that concern only Hermes's own workings.
+pub(super) const IGNORED: &[&str] = &[
+    "terminal.persistent_shell",
+    "approvals.mcp_reload_confirm",
+    "approvals.destructive_slash_confirm",
+    "security.tirith_path",
+    "security.tirith_timeout",
+    "security.tirith_fail_open",
+    "security.acked_advisories",
+    "security.allow_lazy_installs",
+    "web.use_gateway",
+];
+
+pub(super) fn names<'a>() -> impl Iterator<Item = &'a str> {
+    LEFT_OUT.iter().map(|(name, _)| *name).chain(IGNORED.iter().copied()).chain([OLD_BACKEND])
+}
+
+impl Config {
+    /// The keys that ask for a feature that errand leaves out, each with what happens instead.
+    pub fn left_out(&self) -> Vec<String> {
+        let describe = |(name, instead): &(&'static str, &str)| {
+            let origin = self.origin(name);
+            self.asks_for(name).then(|| format!("{origin}: {name} has no effect: {instead}"))
+        };
+        LEFT_OUT.iter().filter_map(describe).collect()
+    }
+
+    fn asks_for(&self, name: &'static str) -> bool {
+        let is_off = |name| {
+            let key = Key::new(name, KeyKind::Flag, "false", "");
+            matches!(self.settings(&[&key]).get(&key), Ok(false))
+        };
+        match self.value(name) {
+            Some(Value::Array(items)) => !items.is_empty(),
+            Some(_) if name == BLOCKLIST => !is_off("security.website_blocklist.enabled"),
+            Some(_) => !is_off(name),
+            None => false,
+        }
+    }
+}
+
+/// Unlike the other keys, this one would leave its owner trusting a guard that is not there.
+pub(super) fn unenforced_blocklist(config: &Config) -> Option<String> {
+    let origin = config.origin(BLOCKLIST);
+    let why = "errand does not enforce it, so the web tools can reach those sites";
+    config.asks_for(BLOCKLIST).then(|| format!("{origin}: {BLOCKLIST}: {why}"))
+}

@@ -1,0 +1,173 @@
+//! Which URLs a model may have the host fetch.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, LazyLock};
+
+use errand_core::{Result, Settings};
+use regex::Regex;
+use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use url::{Host, Url};
+
+use super::{ALLOW_PRIVATE, PRIVATE_HOSTS};
+
+/// A refusal, which travels through the HTTP client as an error's source.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{0} is a private or reserved address. The owner can allow it with web.private_hosts or \
+     security.allow_private_urls."
+)]
+pub(super) struct Private(String);
+
+/// As a resolver, it judges the very addresses that the client then connects to.
+#[derive(Clone)]
+pub(super) struct Guard {
+    allow_all: bool,
+    allowed: Arc<[String]>,
+}
+
+impl Guard {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let allowed: Vec<String> = settings.get(&PRIVATE_HOSTS)?;
+        Ok(Self { allow_all: settings.get(&ALLOW_PRIVATE)?, allowed: allowed.into() })
+    }
+
+    /// Judges a URL that holds an address, which no resolver sees.
+    pub fn check_literal(&self, url: &Url) -> Result<(), Private> {
+        let address = match url.host() {
+            Some(Host::Ipv4(address)) => IpAddr::from(address),
+            Some(Host::Ipv6(address)) => address.into(),
+            _ => return Ok(()),
+        };
+        self.check(&address.to_string(), [address])
+    }
+
+    /// Judges a name that a proxy will look up. One that is unknown here is the proxy's to judge.
+    pub async fn check_name(&self, url: &Url) -> Result<(), Private> {
+        let Some(name) = url.domain().filter(|name| !self.allows(name)) else { return Ok(()) };
+        let found = tokio::net::lookup_host((name, 0)).await.into_iter().flatten();
+        self.check(name, found.map(|address| address.ip()))
+    }
+
+    fn allows(&self, host: &str) -> bool {
+        let is_host =
+            |allowed: &String| allowed.trim_matches(['[', ']']).eq_ignore_ascii_case(host);
+        self.allow_all || self.allowed.iter().any(is_host)
+    }
+
+    fn check(
+        &self,
+        host: &str,
+        addresses: impl IntoIterator<Item = IpAddr>,
+    ) -> Result<(), Private> {
+        match addresses.into_iter().find(|address| !is_public(*address) && !self.allows(host)) {
+            Some(address) if address.to_string() == host => Err(Private(host.into())),
+            Some(address) => Err(Private(format!("{host} ({address})"))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Resolve for Guard {
+    fn resolve(&self, name: Name) -> Resolving {
+        let guard = self.clone();
+        Box::pin(async move {
+            let found: Vec<_> = tokio::net::lookup_host((name.as_str(), 0)).await?.collect();
+            guard.check(name.as_str(), found.iter().map(SocketAddr::ip))?;
+            Ok(Box::new(found.into_iter()) as Addrs)
+        })
+    }
+}
+
+/// Whether an address is an ordinary one of the internet.
+fn is_public(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => is_public_v4(address),
+        IpAddr::V6(address) => is_public_v6(address),
+    }
+}
+
+fn is_public_v4(address: Ipv4Addr) -> bool {
+    let reserved = matches!(
+        address.octets(),
+        [0 | 224.., ..] | [100, 64..=127, ..] | [192, 0, 0, _] | [198, 18 | 19, ..]
+    );
+    !(reserved
+        || address.is_private()
+        || address.is_loopback()
+        || address.is_link_local()
+        || address.is_documentation())
+}
+
+fn is_public_v6(address: Ipv6Addr) -> bool {
+    let v4 = |high: u16, low: u16| Ipv4Addr::from(u32::from(high) << 16 | u32::from(low));
+    match address.segments() {
+        // Mapped, NAT64 and 6to4 addresses lead to the IPv4 address within.
+        [0, 0, 0, 0, 0, 0xffff, high, low]
+        | [0x64, 0xff9b, 0, 0, 0, 0, high, low]
+        | [0x2002, high, low, ..] => is_public_v4(v4(high, low)),
+        [0x2001, 0..0x200 | 0xdb8, ..] | [0x3fff, 0..0x1000, ..] => false,
+        [first, ..] => (0x2000..0x4000).contains(&first),
+    }
+}
+
+/// The part of a URL that looks like a credential, named without its value.
+pub(super) fn credential(url: &Url) -> Option<String> {
+    const NAMES: &str = "apikey accesstoken authtoken idtoken refreshtoken token secret clientsecret \
+        password passwd authorization jwt xamzsignature xamzsecuritytoken xgoogsignature";
+    static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
+        let shapes = r"sk-(?:proj-|ant-[a-z0-9]+-)[\w-]{20}|sk-(?:or-v1-)?[A-Za-z0-9]{20}|gh[pousr]_\w{20}|github_pat_\w{20}|xox[abpr]-[0-9]{6}|AKIA[A-Z0-9]{16}";
+        Regex::new(&format!(r"(?-u)\b(?:{shapes})")).expect("the pattern is valid")
+    });
+    if url.password().is_some() {
+        return Some("a password".into());
+    }
+    for (name, value) in url.query_pairs().filter(|(_, value)| !value.is_empty()) {
+        let word = name.to_ascii_lowercase().replace(['_', '-'], "");
+        if NAMES.split_whitespace().any(|secret| secret == word) || TOKEN.is_match(&value) {
+            return Some(format!("a credential in the parameter `{name:.40}`"));
+        }
+    }
+    TOKEN.is_match(url.as_str()).then(|| "an API token".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn passes(host: &str) -> bool {
+        let guard = Guard::new(&Settings::default()).unwrap();
+        guard.check_literal(&format!("http://{host}/").parse().unwrap()).is_ok()
+    }
+
+    #[test]
+    fn only_ordinary_addresses_are_public() {
+        let private = "127.0.0.1 127.1 2130706433 0x7f.0.0.1 0.0.0.0 10.1.2.3 172.16.0.1 172.31.255.255 \
+            192.168.0.1 169.254.1.1 100.64.0.1 198.18.0.1 192.0.0.8 192.0.2.1 224.0.0.1 255.255.255.255 \
+            [::] [::1] [fe80::1] [fd00::1] [ff02::1] [::ffff:10.0.0.1] [::10.0.0.1] [64:ff9b::a00:1] \
+            [2002:7f00:1::] [2001::1] [2001:db8::1]";
+        let public = "1.2.3.4 172.32.0.1 100.128.0.1 223.1.1.1 [2600::1] [2001:200::1] \
+            [::ffff:1.2.3.4] [64:ff9b::102:304]";
+        private.split_whitespace().for_each(|host| assert!(!passes(host), "{host}"));
+        public.split_whitespace().for_each(|host| assert!(passes(host), "{host}"));
+    }
+
+    #[test]
+    fn a_name_with_any_private_address_is_refused() {
+        let addresses = [[1, 2, 3, 4], [10, 0, 0, 1]].map(IpAddr::from);
+        let refusal = Guard::new(&Settings::default()).unwrap().check("a.test", addresses);
+        assert!(refusal.unwrap_err().to_string().starts_with("a.test (10.0.0.1) is a private"));
+    }
+
+    #[test]
+    fn credentials_are_told_from_words() {
+        let found = |rest: &str| credential(&format!("https://{rest}").parse().unwrap()).is_some();
+        let token = format!("a.test/x?q=%20ghp_{}", "a".repeat(36));
+        for url in ["a.test/?API_Key=1", "a.test/?a=b&access-token=1", "me:pw@a.test/", &token] {
+            assert!(found(url), "{url}");
+        }
+        for url in ["a.test/token?key=title&token=", "a.test/sk-hynix-announces-a-new-memory-chip"]
+        {
+            assert!(!found(url), "{url}");
+        }
+    }
+}

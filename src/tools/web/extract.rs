@@ -1,0 +1,206 @@
+//! `web_extract`.
+
+use std::collections::VecDeque;
+use std::io::Cursor;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use errand_core::{Settings, WriteRequest, random_hex};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+use url::Url;
+
+use super::address::{Guard, credential};
+use super::http::Http;
+use super::{CHAR_LIMIT, MAX_BYTES, TIMEOUT, document, fetch};
+use crate::session::locked;
+use crate::{Call, Tool, ToolError};
+
+const MAX_URLS: usize = 5;
+const MAX_URL_BYTES: usize = 8192;
+const MIN_CHARS: usize = 2_000;
+const MAX_CHARS: usize = 500_000;
+const MAX_TITLE_CHARS: usize = 500;
+/// How many pages a session holds in memory, over all of its calls.
+const MAX_IN_FLIGHT: usize = 16;
+/// How many full copies of cut pages a session keeps.
+const MAX_COPIES: usize = 32;
+
+const DESCRIPTION: &str = "Fetch up to 5 URLs in parallel and return their text: HTML as Markdown, \
+    and plain text, JSON and PDFs as text. JavaScript is not run. Returns `results` in the order \
+    given, each with `url`, `title`, `content` and `error`. A long page keeps its start and its end.";
+
+#[derive(Deserialize, JsonSchema)]
+struct Arguments {
+    /// Up to 5 http or https URLs.
+    #[schemars(extend("items" = {"anyOf": [{"type": "string"}, {"type": "object"}]}))]
+    urls: Vec<Value>,
+    /// The most characters to return of each page, from 2000 to 500000.
+    char_limit: Option<usize>,
+}
+
+#[derive(Serialize)]
+struct Results {
+    results: Vec<Page>,
+}
+
+#[derive(Default, Serialize)]
+struct Page {
+    url: String,
+    title: String,
+    content: String,
+    error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error_kind: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    final_url: Option<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    empty: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    notice: Option<String>,
+    #[serde(flatten)]
+    cut: Option<Cut>,
+}
+
+#[derive(Serialize)]
+struct Cut {
+    truncated: bool,
+    total_chars: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    full_content_path: Option<String>,
+}
+
+struct Extractor {
+    http: Http,
+    char_limit: usize,
+    max_bytes: usize,
+    timeout: Duration,
+    turns: Semaphore,
+    copies: Mutex<VecDeque<String>>,
+}
+
+pub(super) fn tool(settings: &Settings) -> errand_core::Result<Tool> {
+    let extractor = Arc::new(Extractor {
+        http: Http::new(settings, Some(Guard::new(settings)?)),
+        char_limit: settings.get(&CHAR_LIMIT)?,
+        max_bytes: settings.get(&MAX_BYTES)?,
+        timeout: settings.seconds(&TIMEOUT)?,
+        turns: Semaphore::new(MAX_IN_FLIGHT),
+        copies: Mutex::default(),
+    });
+    let handler = move |arguments: Arguments, call: Call| {
+        let extractor = extractor.clone();
+        async move { extractor.run(arguments, &call).await }
+    };
+    let tool = Tool::new("web_extract", DESCRIPTION, handler);
+    Ok(tool.toolset("web").read_only().failure_keys(|_| json!({"success": false})))
+}
+
+impl Extractor {
+    async fn run(&self, arguments: Arguments, call: &Call) -> Result<Results, ToolError> {
+        let count = arguments.urls.len();
+        if count == 0 {
+            return Err(ToolError::invalid("`urls` is empty. Give 1 to 5 URLs."));
+        }
+        if count > MAX_URLS {
+            call.notice(format!("Only the first {MAX_URLS} of {count} URLs were fetched."));
+        }
+        let asked = arguments.char_limit.unwrap_or(self.char_limit);
+        let limit = asked.clamp(MIN_CHARS, MAX_CHARS);
+        if limit != asked {
+            call.notice(format!("`char_limit` is {limit}, the nearest that is allowed."));
+        }
+        let items: Vec<_> = arguments.urls.iter().take(MAX_URLS).map(parse).collect();
+        for (number, (_, url)) in (1..).zip(&items) {
+            if let Some(what) = url.as_ref().ok().and_then(credential) {
+                let why =
+                    format!("URL {number} holds {what}, so nothing was fetched. Leave it out.");
+                return Err(ToolError::new("refused", why));
+            }
+        }
+        let pages = items.into_iter().map(|(given, url)| async move {
+            let page = async { self.page(url?, limit, call).await }.await.unwrap_or_else(|why| {
+                let (error, error_kind) = (Some(why.to_string()), Some(why.kind().to_owned()));
+                Page { error, error_kind, ..Page::default() }
+            });
+            Page { url: given, ..page }
+        });
+        Ok(Results { results: futures::future::join_all(pages).await })
+    }
+
+    async fn page(&self, url: Url, limit: usize, call: &Call) -> Result<Page, ToolError> {
+        let _turn = self.turns.acquire().await;
+        let fetching = fetch::fetch(&self.http, url.clone(), self.max_bytes);
+        let fetched = tokio::time::timeout(self.timeout, fetching).await.map_err(|_| {
+            let why = format!("The page did not arrive in {:?}. Try again later.", self.timeout);
+            ToolError::new("timeout", why)
+        })??;
+        let final_url = (fetched.url != url).then(|| fetched.url.to_string());
+        let document = document::read(fetched, self.timeout).await?;
+        let title = document.title.chars().take(MAX_TITLE_CHARS).collect();
+        let page = Page { title, final_url, notice: document.gap, ..Page::default() };
+        if document.text.trim().is_empty() {
+            let notice = "It has no text. It may need JavaScript, or hold only pictures.";
+            return Ok(Page { empty: true, notice: Some(notice.into()), ..page });
+        }
+        let total_chars = document.text.chars().count();
+        if total_chars <= limit {
+            return Ok(Page { content: document.text, ..page });
+        }
+        let copy = self.keep(&document.text, call).await;
+        let content = excerpt(&document.text, total_chars, limit, copy.as_deref());
+        let cut = Cut { truncated: true, total_chars, full_content_path: copy };
+        Ok(Page { content, cut: Some(cut), ..page })
+    }
+
+    /// Saves `text` on the backend, if the session has a tool to read it with.
+    async fn keep(&self, text: &str, call: &Call) -> Option<String> {
+        call.session.offered().find(|tool| tool.spec.name == "read_file")?;
+        let saving = async {
+            let backend = call.backend().await?;
+            let path = format!("{}/page-{}.md", backend.facts().scratch_dir, random_hex(8));
+            let request = WriteRequest::new(&path, text.len() as u64);
+            backend.write(request, Box::pin(Cursor::new(text.to_owned()))).await?;
+            Ok::<_, ToolError>((backend, path))
+        };
+        let unsaved = |why: &_| call.notice(format!("The full text could not be saved: {why}"));
+        let (backend, path) = saving.await.inspect_err(unsaved).ok()?;
+        let oldest = {
+            let mut copies = locked(&self.copies);
+            copies.push_back(path.clone());
+            (copies.len() > MAX_COPIES).then(|| copies.pop_front()).flatten()
+        };
+        if let Some(oldest) = oldest {
+            // It may have gone with a lost backend.
+            let _ = backend.remove(&oldest).await;
+        }
+        Some(path)
+    }
+}
+
+/// An item of `urls` as it was given, and as a URL.
+fn parse(item: &Value) -> (String, Result<Url, ToolError>) {
+    let Some(text) = [item, &item["url"], &item["href"]].into_iter().find_map(Value::as_str) else {
+        return (String::new(), Err(ToolError::invalid("Give a URL, or an object with `url`.")));
+    };
+    if text.len() > MAX_URL_BYTES {
+        let why = format!("The URL is over the limit of {MAX_URL_BYTES} bytes.");
+        return (format!("{text:.200}"), Err(ToolError::invalid(why)));
+    }
+    let invalid =
+        |why| format!("It is not a URL ({why}). Give a whole one, starting with https://.");
+    (text.to_owned(), Url::parse(text).map_err(|why| ToolError::invalid(invalid(why))))
+}
+
+/// `limit` characters in all: three quarters from the start, a quarter from the end, and the marks.
+fn excerpt(text: &str, total: usize, limit: usize, copy: Option<&str>) -> String {
+    const GAP: &str = "\n\n[…]\n\n";
+    let rest = copy.map_or("Raise char_limit for more".into(), |path| format!("Full text: {path}"));
+    let footer = format!("\n\n[TRUNCATED: the middle of {total} characters is left out. {rest}]");
+    let room = limit.saturating_sub(GAP.chars().count() + footer.chars().count());
+    let head: String = text.chars().take(room - room / 4).collect();
+    let tail = text.char_indices().rev().take(room / 4).last().map_or("", |(at, _)| &text[at..]);
+    format!("{head}{GAP}{tail}{footer}")
+}
