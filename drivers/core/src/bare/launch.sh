@@ -70,13 +70,19 @@ become() {
     execute "$@" "$program"
 }
 
-# Runs the command in the foreground, where SIGINT is not ignored. Prints what the shell says of
-# its death, which alone tells a signal from a code above 128, then a space and its status.
+# Runs the command in the foreground, where SIGINT is not ignored, and sets `status` and `manner`.
+# Only the shell's complaint tells a signal from a code above 128, and bash makes none inside a
+# command substitution. The outer subshell takes what the command sends to its parent.
 run() {
-    trap : HUP INT QUIT TERM
-    (exec 2>/dev/null && become)
-    echo " $?"
-}
+    (
+        trap : HUP INT QUIT TERM
+        (exec 2>/dev/null && become)
+        status=$?
+        exit "$status"
+    )
+    status=$? manner=code
+    if [ -s "$dir/said" ] || [ -s /dev/fd/2 ]; then manner=signal; fi
+} >/dev/null 2>"$dir/said"
 
 # The life of the shell on a terminal's channel. The supervisor reads the result from the link.
 on_terminal() {
@@ -85,8 +91,8 @@ on_terminal() {
     rm -f "$dir/launch"
     open_side
     cd -P -- "$cwd" || exit
-    said=$(run 2>&1)
-    echo "$said" >&7
+    run
+    echo "$manner $status" >&7
     exec 7>&-
     mark closed
 }

@@ -14,7 +14,7 @@ const FEED: &str = include_str!("feed.sh");
 /// Where programs are looked for when there is no `PATH`.
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
-/// Linux refuses an argument or a variable of this size. In sh that would look like an exit code.
+/// Linux refuses an argument or a variable of this size, which in sh would look like an exit code.
 const MAX_STRING: usize = 128 << 10;
 
 /// The bytes of a file that one `printf` writes, few enough for one that is not a builtin.
@@ -78,7 +78,7 @@ fn check(request: &ExecRequest, facts: &Facts) -> Result<()> {
     }
     let variables = request.env.iter().map(|(name, value)| name.len() + 1 + value.len());
     let mut lengths = request.argv.iter().map(String::len).chain(variables);
-    if facts.os == "Linux" && lengths.any(|length| length >= MAX_STRING) {
+    if lengths.any(|length| length >= MAX_STRING) {
         let why = "an argument or a variable has 128 KiB or more: pass it in a file";
         return Err(Error::new(ErrorKind::TooLarge, why));
     }

@@ -47,12 +47,15 @@ claim() {
     return "$1"
 }
 
+# Where the command has removed the directory, the tree is still known by its tag.
 recall_pid() {
     [ -n "$pid" ] || read -r pid group <"$dir/pid"
 }
 
 stop() {
-    claim && recall_pid && end_tree
+    claim || return
+    recall_pid
+    end_tree
 }
 
 cut_output() {
@@ -91,24 +94,25 @@ drain() {
 run_on_pipes() {
     open_side
     [ -n "$separate" ] || exec 5>&4
-    said=$(run 2>&1)
+    run
     exec 8<&- 9>&- </dev/null
 }
 
 run_on_terminal() {
     exec 6<"$dir/link"
     mark ready
-    said=$(cat <&6)
+    read -r manner status <&6 || manner=signal status=137
 }
 
 # Ends what must end, and sets `ended` if the host's order came before the exit.
 settle() {
     ended=no
+    recall_pid
     if ! claim; then
         ended=yes
-        recall_pid && outlast_tree
-    elif [ -n "$end_leftovers" ] || [ -z "$said" ]; then
-        recall_pid || pid=none
+        outlast_tree
+    elif [ -n "$end_leftovers" ] || { [ "$manner" = signal ] && kill -0 "$pid"; }; then
+        # A command that still runs has killed the subshell that waited for it.
         end_tree
     fi
 }
@@ -153,11 +157,7 @@ supervise() {
     [ -z "$separate" ] || mark closed >&2
     mark closed
     [ -z "$side" ] || head -c "$max_side" <&3
-    case $said in
-    '') mark 'done' signal 137 "$ended" ;;
-    ?*' '*) mark 'done' signal "${said##* }" "$ended" ;;
-    *) mark 'done' code "${said##* }" "$ended" ;;
-    esac
+    mark 'done' "$manner" "$status" "$ended"
 }
 
 main() {

@@ -16,6 +16,8 @@ cases!("exec":
     a_program_that_cannot_run_is_an_error,
     a_bad_directory_starts_nothing,
     a_nul_is_refused,
+    an_oversized_argument_is_refused,
+    no_command_line_shows_a_variable,
     a_process_has_its_own_session_and_no_stray_descriptor,
     a_run_dir_lives_as_long_as_its_process,
     a_run_dir_stays_in_the_scratch_dir,
@@ -121,6 +123,19 @@ async fn a_bad_directory_starts_nothing(site: &Site) {
 async fn a_nul_is_refused(site: &Site) {
     assert_eq!(refusal(site, site.command(&["echo", "a\0b"])).await, ErrorKind::Invalid);
     assert_eq!(refusal(site, site.command(&[])).await, ErrorKind::Invalid);
+}
+
+async fn an_oversized_argument_is_refused(site: &Site) {
+    let request = site.command(&["true", &"x".repeat(3 << 20)]);
+    assert_eq!(refusal(site, request).await, ErrorKind::TooLarge);
+}
+
+async fn no_command_line_shows_a_variable(site: &Site) {
+    let secret = crate::random_hex(20);
+    let mut request = site.script("cat /proc/[0-9]*/cmdline 2>/dev/null; ps -A -o args 2>&1; :");
+    request.env = vec![("SECRET".into(), secret.clone())];
+    let lines = site.check(request).await;
+    assert!(lines.contains("ps -A -o args") && !lines.contains(&secret));
 }
 
 async fn a_process_has_its_own_session_and_no_stray_descriptor(site: &Site) {

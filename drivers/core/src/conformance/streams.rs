@@ -13,6 +13,7 @@ cases!("streams":
     merged_errors_keep_their_order,
     no_input_means_eof_at_once,
     output_comes_as_it_is_written,
+    the_streams_can_be_opened_by_name,
     megabytes_go_both_ways_at_once,
     unread_output_holds_back_only_its_own_process,
     the_exit_is_known_before_the_output_is_read,
@@ -56,6 +57,14 @@ async fn output_comes_as_it_is_written(site: &Site) {
     send(&mut process, "hi\n").await;
     assert_eq!(read_through(&mut process.stdout, "hi").await, "got=hi");
     assert_eq!(finish(process).await.text(), ".\n");
+}
+
+async fn the_streams_can_be_opened_by_name(site: &Site) {
+    let script = "cat >/dev/stdout; cat /dev/stdin; echo err >/dev/stderr";
+    let mut process = site.start(ExecRequest { stdin: Stdin::Piped, ..site.script(script) }).await;
+    send(&mut process, "in").await;
+    let ran = finish(process).await;
+    assert_eq!((ran.text().as_str(), &ran.stderr[..]), ("in", &b"err\n"[..]));
 }
 
 async fn megabytes_go_both_ways_at_once(site: &Site) {

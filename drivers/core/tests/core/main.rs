@@ -1,5 +1,7 @@
 //! `connect` and the layers behind it, over a transport that stays on this machine.
 
+mod bare;
+
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -10,6 +12,7 @@ use tokio::sync::OnceCell;
 fn main() -> ExitCode {
     let mut suite = Suite::new();
     conform(&mut suite, "resident", None, transport(), request());
+    bare::add(&mut suite);
     suite.run()
 }
 
