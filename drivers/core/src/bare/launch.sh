@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2154,SC2034
+# shellcheck shell=sh disable=SC2154,SC2034,SC2094
 # Starts the command. The host sets the variables that this file only reads (see script.rs),
 # and defines `execute`, which sets the environment and execs its arguments and then the command's.
 

@@ -55,7 +55,8 @@ recall_pid() {
 stop() {
     claim || return
     recall_pid
-    end_tree
+    # The work must outlive this listener, which the supervisor ends when the command has died.
+    end_tree 3<&- 4>&- &
 }
 
 cut_output() {
@@ -65,11 +66,11 @@ cut_output() {
     out='' err=''
 }
 
-# Obeys the host. The end of its orders means that it is gone.
+# Obeys the host. The end of its orders means that it is gone. Until `release`, descriptor 4 keeps
+# the link's reader from seeing EOF before its real writer has come.
 listen() {
     trap '' HUP
-    # This keeps the link's reader from seeing EOF before its real writer has come.
-    [ -z "$piped$terminal" ] || exec 4>"$dir/link"
+    [ -z "$terminal" ] || exec 4>"$dir/link"
     while read -r order first second; do
         case $order in
         pid) pid=$first group=$second ;;
@@ -106,7 +107,8 @@ run_on_terminal() {
 
 # Ends what must end, and sets `ended` if the host's order came before the exit.
 settle() {
-    ended=no
+    # Without the directory both claims succeed, and the host's word decides.
+    if [ -d "$dir" ]; then ended=no; else ended=yes; fi
     recall_pid
     if ! claim; then
         ended=yes
@@ -136,9 +138,11 @@ supervise() {
         fi
     fi
     {
+        # This waits for the reader, which must be there before the host hears of a start.
+        [ -z "$piped" ] || exec 4>"$dir/link"
         listen <&3 >/dev/null &
         listener=$!
-        exec 3<&-
+        exec 3<&- 4>&-
         [ -z "$side" ] || exec 3<"$dir/written"
         if [ -n "$terminal" ]; then
             run_on_terminal
