@@ -48,9 +48,10 @@ const MAX_BUDGET: usize = 32_000;
 const MAX_ASKED: usize = 256 << 10;
 /// With more files than this in hand, the walk goes no wider than it must to get them scanned.
 const CROWD: usize = 50_000;
-/// The most bytes of paths and ignore files that one walk may bring.
-const MAX_LISTED: usize = 128 << 20;
-const MAX_PATH: usize = 8192;
+/// The most bytes that the answer to one walk may take, and that the paths in hand may take.
+const MAX_HELD: usize = 128 << 20;
+/// What a path in hand takes besides its bytes.
+const PATH_COST: usize = 64;
 
 /// A request to list directories.
 pub(crate) struct Walk<'a> {
@@ -89,6 +90,7 @@ pub(crate) async fn search(target: &dyn Target, request: &SearchRequest) -> Resu
         pattern,
         page: Page::new(request),
         root: 0,
+        held: 0,
         dirs: BTreeMap::new(),
         files: BTreeSet::new(),
     };
@@ -108,6 +110,8 @@ struct Search<'a> {
     page: Page<'a>,
     /// The length of the root's path.
     root: usize,
+    /// What `dirs` and `files` take.
+    held: usize,
     /// The directories yet to list, with the rules that they inherit.
     dirs: BTreeMap<Vec<u8>, Arc<Rules>>,
     /// The files yet to scan.
@@ -176,13 +180,7 @@ impl Search<'_> {
             let record = records.next(1 + MAX_IGNORE_FILE).await?;
             let (&letter, text) = record.split_first().ok_or_else(garbled)?;
             bytes += text.len() + size_of::<Listing>();
-            if bytes > MAX_LISTED {
-                let why = "a directory there is too large to search: name a path inside it";
-                return Err(Error::new(
-                    ErrorKind::TooLarge,
-                    format!("{}: {why}", self.request.path),
-                ));
-            }
+            self.check_size(bytes)?;
             match (letter, all.last_mut()) {
                 (b'Z', Some(_)) | (b'F', None) => return Ok(all),
                 (b'N', None) => return Err(self.request.refusal(ErrorKind::NotFound)),
@@ -205,18 +203,28 @@ impl Search<'_> {
         }
     }
 
+    fn check_size(&self, bytes: usize) -> Result<()> {
+        if bytes > MAX_HELD {
+            let why = "a directory there is too large to search: name a path inside it";
+            return Err(Error::new(ErrorKind::TooLarge, format!("{}: {why}", self.request.path)));
+        }
+        Ok(())
+    }
+
     fn enter(&mut self, listing: Listing) -> Result<()> {
         // The target could not know that the directory is ignored.
         let Some(rules) = self.dirs.remove(&listing.dir) else { return Ok(()) };
+        self.held = self.held.saturating_sub(listing.dir.len() - 1 + PATH_COST);
         self.page.result.unreadable += u64::from(listing.is_unreadable);
         let rules = rules.enter(&listing.dir, &listing.ignores);
         for (name, is_dir) in listing.entries {
             let mut path = [listing.dir.as_slice(), &name].concat();
-            if path.len() > MAX_PATH {
-                return Err(garbled());
-            } else if !self.selection.admits(&rules, &path, self.root, is_dir) {
+            if !self.selection.admits(&rules, &path, self.root, is_dir) {
                 continue;
-            } else if is_dir {
+            }
+            self.held += path.len() + PATH_COST;
+            self.check_size(self.held)?;
+            if is_dir {
                 path.push(b'/');
                 self.dirs.insert(path, rules.clone());
             } else {
@@ -231,6 +239,7 @@ impl Search<'_> {
         let later = self.dirs.keys().next().map(|dir| self.files.split_off(dir));
         let ready = std::mem::replace(&mut self.files, later.unwrap_or_default());
         let ready = Vec::from_iter(ready);
+        self.held = self.held.saturating_sub(ready.iter().map(|path| path.len() + PATH_COST).sum());
         let mut rest = ready.as_slice();
         while !rest.is_empty() {
             let fit = rest.iter().map(Vec::as_slice).take_while(within(MAX_ASKED)).count();
@@ -326,3 +335,6 @@ async fn numbered(body: &mut Sections, pattern: &Pattern, matches: &mut Matches)
     blocks.finish(&mut take);
     Ok(())
 }
+
+#[cfg(test)]
+mod tests;

@@ -53,9 +53,10 @@ impl Pattern {
         let (mut rest, mut count) = (block, 0);
         while let Ok(Some(found)) = self.matcher.find_candidate_line(rest) {
             let (LineMatchKind::Confirmed(at) | LineMatchKind::Candidate(at)) = found;
-            let start = memrchr(b'\n', &rest[..at]).map_or(0, |end| end + 1);
             let Some(end) = memchr(b'\n', &rest[at..]).map(|end| at + end) else { break };
-            count += u64::from(self.matches(&rest[start..end]));
+            let start = || memrchr(b'\n', &rest[..at]).map_or(0, |end| end + 1);
+            let is_sure = matches!(found, LineMatchKind::Confirmed(_));
+            count += u64::from(is_sure || self.matches(&rest[start()..end]));
             rest = &rest[end + 1..];
         }
         count
