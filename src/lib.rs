@@ -11,8 +11,10 @@
 //! # }
 //! ```
 
+mod code;
 mod config;
 mod drivers;
+mod output;
 mod session;
 mod shell;
 mod tool;

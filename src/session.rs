@@ -9,7 +9,7 @@ mod transfer;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use errand_core::{Backend, Provider, Result, Settings};
+use errand_core::{Backend, ExecRequest, Process, Provider, Result, Settings};
 use futures::stream::BoxStream;
 use serde_json::Value;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -26,7 +26,7 @@ pub(crate) use self::policy::Policy;
 pub use self::policy::{CallRequest, Decision, Origin};
 use crate::shell::Shell;
 use crate::toolsets::Toolsets;
-use crate::{Config, Tool, ToolSpec};
+use crate::{Call, Config, Tool, ToolError, ToolSpec};
 
 /// One agent's tools on one backend. Clones share it, and calls may run in parallel.
 ///
@@ -66,7 +66,11 @@ impl Session {
 
     /// The tools that are offered now.
     pub fn tools(&self) -> Vec<ToolSpec> {
-        self.shared.offered().map(|tool| tool.spec.clone()).collect()
+        let spec = |tool: &Tool| match &tool.describe {
+            Some(describe) => ToolSpec { description: describe(&self.shared), ..tool.spec.clone() },
+            None => tool.spec.clone(),
+        };
+        self.shared.offered().map(spec).collect()
     }
 
     /// Calls a tool, once awaited. `arguments` is a JSON object, or a string that holds one.
@@ -79,6 +83,24 @@ impl Session {
     /// misses the oldest events.
     pub fn events(&self) -> BoxStream<'static, Event> {
         self.shared.events.subscribe(self.shared.closing.clone())
+    }
+
+    /// Lets commands and scripts see these variables of errand's environment from now on, as
+    /// `terminal.env_passthrough` does: those that a skill requires, say.
+    pub fn admit_variables(&self, names: impl IntoIterator<Item = impl Into<String>>) {
+        self.shared.shell.admit(names.into_iter().map(Into::into).collect());
+    }
+
+    /// Whether a variable of this name is taken for a secret, and kept from commands and scripts.
+    pub fn withholds_variable(&self, name: &str) -> bool {
+        self.shared.shell.withholds(name)
+    }
+
+    /// Starts a program with no shell and no policy, in the directory and the environment that
+    /// a `terminal` command would get. The request's own `cwd` and `env` come first.
+    pub async fn exec(&self, request: ExecRequest) -> Result<Process, ToolError> {
+        let call = Call::new(self.shared.clone(), Origin::Direct);
+        self.shared.shell.exec(&call, request).await
     }
 
     /// What is doubtful in the configuration, for its owner to read.
@@ -109,6 +131,10 @@ impl Shared {
     /// Why `tool` is not offered, if it is not.
     pub(crate) fn why_withheld(&self, tool: &Tool) -> Option<String> {
         self.toolsets.why_off(tool).or_else(|| tool.unavailable.clone())
+    }
+
+    pub(crate) fn offered_to_scripts(&self) -> impl Iterator<Item = &Tool> {
+        self.offered().filter(|tool| tool.in_scripts)
     }
 
     pub(crate) fn offered(&self) -> impl Iterator<Item = &Tool> {

@@ -17,8 +17,10 @@ use serde_json::{Map, Value};
 pub use self::call::Call;
 pub use self::result::{ToolError, ToolResult};
 use self::schema::Parameter;
+use crate::session::Shared;
 
 pub(crate) type Object = Map<String, Value>;
+type Describe = dyn Fn(&Shared) -> String + Send + Sync;
 type Handler = dyn Fn(Object, Call) -> BoxFuture<'static, Result<Object, ToolError>> + Send + Sync;
 
 /// What a model is told of a tool.
@@ -50,6 +52,10 @@ pub struct Tool {
     pub(crate) stops_itself: bool,
     pub(crate) failure_keys: fn(&ToolError) -> Value,
     pub(crate) unavailable: Option<String>,
+    /// For a description that depends on the session's other tools.
+    pub(crate) describe: Option<Arc<Describe>>,
+    /// The stub's docstring, if the description speaks of what scripts cannot do.
+    pub(crate) script_description: Option<String>,
 }
 
 impl Tool {
@@ -101,6 +107,8 @@ impl Tool {
             stops_itself: false,
             failure_keys: |_| Value::Null,
             unavailable: None,
+            describe: None,
+            script_description: None,
         }
     }
 

@@ -1,2 +1,86 @@
-//! x
-fn main() {}
+//! The `errand` command. It uses the library's public API alone.
+
+mod args;
+mod call;
+mod exec;
+mod failure;
+mod mcp;
+mod progress;
+mod run;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+use errand::{CancellationToken, Session};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use self::args::{Args, Command};
+use self::failure::{Failure, Outcome, print, warn};
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    if args.verbose > 0 {
+        let level = if args.verbose == 1 { Level::INFO } else { Level::DEBUG };
+        let lines = tracing_subscriber::fmt::layer()
+            .with_writer(std::io::stderr)
+            .with_target(false)
+            .without_time();
+        let lines = lines.with_ansi(std::io::stderr().is_terminal());
+        tracing_subscriber::registry()
+            .with(lines)
+            .with(Targets::new().with_target("errand", level))
+            .init();
+    }
+    // One thread answers soonest and weighs least; the work is all on the backend.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = runtime.map_err(Failure::from).and_then(|runtime| {
+        let outcome = runtime.block_on(start(args));
+        // A read of stdin cannot be cancelled, and must not be waited for.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(Failure::report)
+}
+
+async fn start(args: Args) -> Outcome {
+    if let Command::Completions { shell } = args.command {
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut Args::command(), "errand", &mut script);
+        print(String::from_utf8_lossy(&script).trim_end())?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let session = Session::new(args.config()?)?;
+    session.warnings().iter().for_each(warn);
+    progress::show(&session);
+    let outcome = match args.command {
+        Command::Run(options) => run::run(&session, options).await,
+        Command::Exec(options) => exec::run(&session, options).await,
+        Command::Call(options) => call::run(&session, options).await,
+        Command::Mcp => mcp::serve(&session).await,
+        Command::Completions { .. } => Ok(ExitCode::SUCCESS),
+    };
+    if let Err(error) = session.close().await {
+        warn(format!("the backend did not close cleanly: {error}"));
+    }
+    outcome
+}
+
+/// Fires at the first INT, TERM or HUP. The second ends errand at once, which ends its work too.
+fn interruption() -> Result<CancellationToken, Failure> {
+    let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
+    let token = CancellationToken::new();
+    for kind in kinds {
+        let (mut signals, token) = (signal(kind)?, token.clone());
+        tokio::spawn(async move {
+            while signals.recv().await.is_some() && !token.is_cancelled() {
+                token.cancel();
+            }
+            std::process::exit(130);
+        });
+    }
+    Ok(token)
+}

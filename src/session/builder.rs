@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::{CallRequest, Decision, Events, Link, Policy, Session, Shared};
-use crate::shell::Shell;
+use crate::shell::{self, Shell};
 use crate::toolsets::{self, Toolsets};
 use crate::{Config, Event, Tool, drivers, tools};
 
@@ -81,7 +81,7 @@ impl SessionBuilder {
         let closing = CancellationToken::new();
         let shared = Shared {
             link: Link::new(provider, request, events.clone()),
-            shell: Shell::new(&settings)?,
+            shell: Shell::new(&settings, self.config.path())?,
             config_path: self.config.path().map(Into::into),
             toolsets,
             policies,
@@ -98,7 +98,7 @@ impl SessionBuilder {
 
 /// Every setting that errand knows, given its drivers.
 pub(crate) fn all_keys(drivers: &[Driver]) -> Vec<&'static Key> {
-    let own: [&[&Key]; 3] = [&[&drivers::BACKEND], keys::ALL, toolsets::KEYS];
+    let own: [&[&Key]; 4] = [&[&drivers::BACKEND], keys::ALL, shell::KEYS, toolsets::KEYS];
     let of_drivers = drivers.iter().map(|driver| driver.keys);
     own.into_iter()
         .chain(tools::KEYS.iter().copied())

@@ -25,8 +25,7 @@ pub struct PendingCall {
 
 impl PendingCall {
     pub(crate) fn new(session: Arc<Shared>, tool: &str, arguments: Value, origin: Origin) -> Self {
-        let cancel = session.closing.child_token();
-        let call = Call { session, origin, cancel, live: None, notices: Arc::default() };
+        let call = Call::new(session, origin);
         Self { call, tool: tool.to_owned(), arguments, interrupt: CancellationToken::new() }
     }
 

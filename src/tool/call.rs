@@ -21,6 +21,19 @@ pub struct Call {
 }
 
 impl Call {
+    pub(crate) fn new(session: Arc<Shared>, origin: Origin) -> Self {
+        let cancel = session.closing.child_token();
+        Self { session, origin, cancel, live: None, notices: Arc::default() }
+    }
+
+    /// Passes live output on, if the caller asked for it.
+    pub(crate) async fn stream(&self, output: impl FnOnce() -> Output) {
+        if let Some(live) = &self.live {
+            // A receiver that is gone wants no more.
+            let _ = self.cancel.run_until_cancelled(live.send(output())).await;
+        }
+    }
+
     /// Who made the call.
     pub fn origin(&self) -> Origin {
         self.origin

@@ -6,7 +6,7 @@ use std::process::Stdio;
 
 use errand::backend::{ExecRequest, Exit, Stderr, Stdin, random_hex};
 use errand::{Config, Session, SessionBuilder, ToolResult};
-use errand_fixtures::{Target, scratch_dir};
+use errand_fixtures::{Target, eventually, scratch_dir};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -157,3 +157,49 @@ pub fn errand(entries: &errand_fixtures::Config) -> tokio::process::Command {
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_else(|| panic!("{value} is not a string"))
 }
+
+/// A `sleep` that outlasts any test, and that can be told from all others on a target.
+pub struct Sleeper(String);
+
+impl Sleeper {
+    pub fn new() -> Self {
+        let digits = u64::from_str_radix(&random_hex(7), 16).expect("hexadecimal digits");
+        Self(format!("600.{digits:09}"))
+    }
+
+    /// Whether one runs, as `observer` sees it.
+    pub async fn runs(&self, observer: &Place) -> bool {
+        let pattern = self.0.replace('.', "[.]");
+        let listing = r"cat /proc/[0-9]*/cmdline | tr '\0' '\n'";
+        observer.holds(&format!("{listing} | grep -qx '{pattern}'")).await
+    }
+
+    pub async fn started(&self, observer: &Place) {
+        eventually("the sleep starts", || self.runs(observer)).await;
+    }
+
+    pub async fn gone(&self, observer: &Place) {
+        eventually("the sleep ends", || async { !self.runs(observer).await }).await;
+    }
+}
+
+impl std::fmt::Display for Sleeper {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "sleep {}", self.0)
+    }
+}
+
+/// Asserts that a result's text holds a piece.
+#[track_caller]
+pub fn assert_has(value: &Value, piece: &str) {
+    assert!(value.as_str().is_some_and(|text| text.contains(piece)), "{piece:?} is not in {value}");
+}
+
+/// Adds each test function, under its own name, for each target.
+macro_rules! on {
+    ($suite:expr, $targets:expr, $($test:ident),+ $(,)?) => {{
+        let module = module_path!().trim_start_matches("behaviour::");
+        $($suite.on($targets, &format!("{module}::{}", stringify!($test)), $test);)+
+    }};
+}
+pub(crate) use on;

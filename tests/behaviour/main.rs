@@ -1,8 +1,15 @@
 //! What errand does, seen through its public API and its real binary, on every backend.
 
 mod config;
+mod embedding;
 mod harness;
+mod interpreter;
+mod jobs;
+mod losing;
+mod scripts;
 mod search;
+mod served;
+mod shell;
 mod toolsets;
 mod web;
 
@@ -16,5 +23,11 @@ fn main() -> ExitCode {
     config::add(&mut suite);
     toolsets::add(&mut suite);
     web::add(&mut suite);
+    scripts::add(&mut suite);
+    shell::add(&mut suite);
+    jobs::add(&mut suite);
+    losing::add(&mut suite);
+    interpreter::add(&mut suite);
+    embedding::add(&mut suite);
     suite.run()
 }

@@ -1,0 +1,75 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{ArgAction, Parser, Subcommand};
+use errand::Config;
+
+use crate::{call, exec, run};
+
+/// The execution runtime for AI agents: a terminal, scripts that call tools, and file and web
+/// tools, on the backend that you configure.
+#[derive(Parser)]
+#[command(name = "errand", version)]
+pub struct Args {
+    /// The config file [default: $ERRAND_CONFIG, ~/.config/errand/config.yaml, ~/.hermes/config.yaml]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Where commands run: local, docker, ssh, singularity, kubernetes, daytona or modal
+    #[arg(long, global = true, value_name = "NAME")]
+    pub backend: Option<String>,
+    /// Set one config key, such as terminal.timeout=60
+    #[arg(long, global = true, value_name = "KEY=VALUE", value_parser = assignment)]
+    pub set: Vec<(String, String)>,
+    /// Offer only these toolsets
+    #[arg(long, global = true, value_name = "A,B", value_delimiter = ',')]
+    pub toolsets: Option<Vec<String>>,
+    /// Log each call and its time to stderr; twice for more
+    #[arg(short, long, global = true, action = ArgAction::Count)]
+    pub verbose: u8,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a Python script that calls tools; print its output and exit with its code
+    Run(run::Options),
+    /// Run one program, passing its streams and exit code through
+    Exec(exec::Options),
+    /// Call any tool; print its JSON result, and exit with 1 if it failed
+    Call(call::Options),
+    /// Serve the tools over MCP on stdin and stdout
+    Mcp,
+    /// Print a completion script
+    Completions {
+        /// The shell to complete in
+        shell: clap_complete::Shell,
+    },
+}
+
+impl Args {
+    /// The file, with the flags on top.
+    pub fn config(&self) -> Result<Config, errand::Error> {
+        let mut config = match &self.config {
+            Some(path) => Config::load(path)?,
+            None => Config::discover()?,
+        };
+        for (name, value) in &self.set {
+            config = config.set(name, value.as_str());
+        }
+        if let Some(backend) = &self.backend {
+            config = config.set("terminal.backend", backend.as_str());
+        }
+        if let Some(toolsets) = &self.toolsets {
+            config = config.set("toolsets", toolsets.clone());
+        }
+        Ok(config)
+    }
+}
+
+fn assignment(text: &str) -> Result<(String, String), String> {
+    let (name, value) =
+        text.split_once('=').ok_or("write it as KEY=VALUE, such as terminal.timeout=60")?;
+    Ok((name.trim().to_owned(), value.to_owned()))
+}

@@ -1,0 +1,45 @@
+//! `errand call`.
+
+use std::io::Read;
+use std::process::ExitCode;
+
+use errand::Session;
+
+use crate::failure::{Failure, Outcome, print};
+
+/// The most bytes that are read as a script or as a call's arguments.
+const MAX_INPUT: u64 = 64 << 20;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The tool's name; `errand tools` lists them
+    tool: String,
+    /// Its arguments as a JSON object, or - to read them from stdin
+    #[arg(value_name = "JSON", default_value = "{}")]
+    arguments: String,
+}
+
+pub async fn run(session: &Session, options: Options) -> Outcome {
+    let arguments = if options.arguments == "-" { read_text("-")? } else { options.arguments };
+    let result = session.call(&options.tool, arguments).cancel_on(&crate::interruption()?).await;
+    print(&result)?;
+    Ok(if result.is_error() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+/// The text of a file of the host, or of stdin for `-`.
+pub fn read_text(path: &str) -> Result<String, Failure> {
+    let name = if path == "-" { "stdin" } else { path };
+    let failed = |why: &dyn std::fmt::Display| {
+        Failure::new(format!("cannot read {name}: {why}")).with_code(2)
+    };
+    let source: Box<dyn Read> = match path {
+        "-" => Box::new(std::io::stdin()),
+        _ => Box::new(std::fs::File::open(path).map_err(|why| failed(&why))?),
+    };
+    let mut bytes = Vec::new();
+    source.take(MAX_INPUT + 1).read_to_end(&mut bytes).map_err(|why| failed(&why))?;
+    if bytes.len() as u64 > MAX_INPUT {
+        return Err(failed(&"it is over 64 MiB"));
+    }
+    String::from_utf8(bytes).map_err(|_| failed(&"it is not UTF-8; save it as UTF-8"))
+}

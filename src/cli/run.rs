@@ -1,0 +1,72 @@
+//! `errand run`.
+
+use std::process::ExitCode;
+
+use errand::{CancellationToken, Output, Session, ToolResult};
+use serde_json::json;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::mpsc;
+
+use crate::failure::{Failure, Outcome, exit_code, print, warn};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The script's file on this machine, or - for stdin
+    script: String,
+    /// Print the result that a model would get, in place of the live output
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(session: &Session, options: Options) -> Outcome {
+    let code = crate::call::read_text(&options.script)?;
+    let interrupt = crate::interruption()?;
+    let call = session.call("execute_code", json!({"code": code})).cancel_on(&interrupt);
+    if options.json {
+        let result = call.await;
+        print(&result)?;
+        return Ok(code_of(&result));
+    }
+    let (sender, receiver) = mpsc::channel(4);
+    let (result, shown) =
+        tokio::join!(call.stream_to(sender).into_future(), show(receiver, &interrupt));
+    shown?;
+    result["notice"].as_str().into_iter().for_each(warn);
+    if let (Some(calls), Some(saved)) =
+        (result["tool_calls_made"].as_u64(), result["tool_bytes_saved"].as_u64())
+    {
+        tracing::info!("{calls} tool calls; {saved} bytes of their results were never printed");
+    }
+    // A script that failed has said why itself.
+    if let Some(error) =
+        result["error"].as_str().filter(|_| result["error_kind"] != "script_failed")
+    {
+        Failure::new(error).report();
+    }
+    Ok(code_of(&result))
+}
+
+async fn show(
+    mut receiver: mpsc::Receiver<Output>,
+    interrupt: &CancellationToken,
+) -> std::io::Result<()> {
+    let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
+    while let Some(output) = receiver.recv().await {
+        let written = match output {
+            Output::Stderr(bytes) => stderr.write_all(&bytes).await.and(stderr.flush().await),
+            Output::Stdout(bytes) => stdout.write_all(&bytes).await.and(stdout.flush().await),
+            _ => Ok(()),
+        };
+        written.inspect_err(|_| interrupt.cancel())?;
+    }
+    Ok(())
+}
+
+fn code_of(result: &ToolResult) -> ExitCode {
+    match (result["status"].as_str(), result["exit_code"].as_i64()) {
+        (Some("timeout"), _) => 124.into(),
+        (Some("interrupted"), _) => 130.into(),
+        (_, Some(code)) if result["error_kind"] != "backend_lost" => exit_code(code),
+        _ => ExitCode::FAILURE,
+    }
+}

@@ -1,0 +1,88 @@
+"""The agent's tools. Each returns a dict; a failure is a dict with an "error" key, not an
+exception. Calls from threads and forked processes run in parallel."""
+
+# Importing json and socket would double Python's start, and typing costs as much again.
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable, TypeVar
+
+    T = TypeVar("T")
+
+__all__ = ["json_parse", "retry", "shell_quote"]
+
+# The host sets the token, and adds a stub for each tool, after this text.
+_token = ""
+_mailbox: "Any" = None
+
+
+def json_parse(text: "str | bytes") -> "Any":
+    """Parses JSON, allowing the control characters that command output often holds."""
+    import json
+
+    return json.loads(text, strict=False)
+
+
+def shell_quote(s: str) -> str:
+    """Quotes a string as one word for a POSIX shell."""
+    import shlex
+
+    return shlex.quote(s)
+
+
+def retry(fn: "Callable[[], T]", max_attempts: int = 3, delay: float = 2) -> "T":
+    """Calls fn until it raises no exception, doubling the delay. The last one is raised."""
+    import time
+
+    for attempt in range(max_attempts - 1):
+        try:
+            return fn()
+        except Exception:
+            time.sleep(delay * 2**attempt)
+    return fn()
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, (set, frozenset)):
+        return list(value)
+    raise TypeError(f"a tool's argument must be JSON, and {type(value).__name__} is not")
+
+
+class _Decoding:
+    strict = True
+    object_hook = object_pairs_hook = None
+    parse_int, parse_float, parse_constant = int, float, float
+
+
+def _send(message: "dict[str, Any]") -> "dict[str, Any]":
+    global _mailbox
+    if _mailbox is None:
+        _mailbox = __import__("_errand_mailbox").Mailbox(os.path.dirname(__file__))
+    message.update(id=os.urandom(8).hex(), token=_token)
+    try:
+        fast = __import__("_json")
+        text = fast.encode_basestring_ascii
+        encode = fast.make_encoder({}, _plain, text, None, ":", ",", False, False, False)
+        scan = fast.make_scanner(_Decoding)
+    except (ImportError, AttributeError, TypeError):
+        import json
+
+        scan = json.JSONDecoder().raw_decode
+        request = json.dumps(message, default=_plain, allow_nan=False)
+    else:
+        request = "".join(encode(message, 0))
+    if len(request) > 16 << 20:
+        return {"error": "The call is over 16 MiB. Send less at once.", "error_kind": "too_large"}
+    reply = _mailbox.call(request.encode())
+    answer = scan(reply.decode(), 0)[0] if reply else {}
+    if answer.get("id") not in (message["id"], "") or "result" not in answer:
+        return {"error": "errand gave no answer to the call.", "error_kind": "failed"}
+    result: "dict[str, Any]" = answer["result"]
+    return result
+
+
+def _call(tool: str, arguments: "dict[str, Any]") -> "dict[str, Any]":
+    return _send({"tool": tool, "args": arguments})

@@ -1,0 +1,158 @@
+//! `execute_code`.
+
+mod description;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use errand_core::{Error, ErrorKind, Result, Settings};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
+
+use crate::code::{Ending, Mode, Options, Run, Runner, Script, stubs};
+use crate::{Call, Origin, PendingCall, Tool, ToolError};
+
+/// The most bytes of a script.
+const MAX_CODE: usize = 4 << 20;
+
+#[derive(Deserialize, JsonSchema)]
+struct Arguments {
+    /// The Python script. Print what you want to see.
+    code: String,
+    /// Forget the variables and imports of earlier scripts first.
+    #[serde(default)]
+    reset: bool,
+}
+
+#[derive(Serialize)]
+struct Reply {
+    status: &'static str,
+    output: String,
+    stderr: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error_kind: Option<&'static str>,
+    exit_code: i32,
+    tool_calls_made: usize,
+    tool_bytes_saved: usize,
+    duration_seconds: f64,
+    stdout_truncated: bool,
+    stdout_bytes_captured: u64,
+    stdout_bytes_total: u64,
+    stdout_bytes_omitted: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    warning: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    confinement: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    state: Option<&'static str>,
+}
+
+pub(super) fn tool(settings: &Settings) -> Result<Tool> {
+    let runner = Arc::new(Runner::new(Options::new(settings)?));
+    let handling = runner.clone();
+    let mut tool = Tool::new("execute_code", "", move |arguments, call| {
+        run(handling.clone(), arguments, call)
+    })
+    .toolset("code_execution")
+    .direct_only()
+    .stops_itself()
+    .failure_keys(|error| {
+        let status = if error.kind() == "interrupted" { "interrupted" } else { "error" };
+        json!({"status": status, "tool_calls_made": 0, "duration_seconds": 0.0})
+    });
+    tool.spec.programmatic = true;
+    if let Some(Value::Object(properties)) = tool.spec.input_schema.get_mut("properties") {
+        properties.retain(|name, _| name != "reset" || runner.options.persistent);
+    }
+    tool.describe = Some(Arc::new(move |session| description::describe(&runner.options, session)));
+    Ok(tool)
+}
+
+async fn run(runner: Arc<Runner>, arguments: Arguments, call: Call) -> Result<Reply, ToolError> {
+    let started = Instant::now();
+    let code = arguments.code.trim_start_matches('\u{feff}');
+    if code.trim().is_empty() && !(arguments.reset && runner.options.persistent) {
+        return Err(ToolError::invalid("`code` is blank. Give a Python script."));
+    }
+    if code.len() > MAX_CODE {
+        let message = format!(
+            "`code` is over {MAX_CODE} bytes. Put the data in a file, and read it from a shorter script."
+        );
+        return Err(ToolError::new(ErrorKind::TooLarge.as_str(), message));
+    }
+    let session = call.session.clone();
+    let dispatch = move |tool: &str, arguments: Value, stop: &CancellationToken| {
+        PendingCall::new(session.clone(), tool, arguments, Origin::Script)
+            .cancel_on(stop)
+            .into_future()
+    };
+    let stubs = stubs::stubs(call.session.offered_to_scripts());
+    let script = Script { code, stubs, dispatch: &dispatch, reset: arguments.reset };
+    let run = runner.run(&call, &script).await?;
+    Ok(reply(&run, &runner.options, started))
+}
+
+fn reply(run: &Run, options: &Options, started: Instant) -> Reply {
+    let (mut output, omitted) = run.stdout.text();
+    let (stderr, _) = run.stderr.text();
+    let tool_bytes_saved = run.result_bytes().saturating_sub(output.len() + stderr.len());
+    let mut end_with = |line: &str| {
+        let gap = if output.is_empty() || output.ends_with('\n') { "" } else { "\n" };
+        output += &format!("{gap}[{line}]");
+    };
+    let (status, exit_code, failure) = match run.ending {
+        Ending::Code(0) => ("success", 0, None),
+        Ending::Code(code) if stderr.trim().is_empty() => {
+            ("error", code, Some(("script_failed", format!("The script exited with code {code}."))))
+        }
+        Ending::Code(code) => {
+            output += &format!("\n--- stderr ---\n{stderr}");
+            ("error", code, Some(("script_failed", stderr.clone())))
+        }
+        Ending::TimedOut => {
+            let seconds = options.timeout.as_secs_f64();
+            let error = format!(
+                "The script timed out after {seconds}s and was stopped. Split the work, or run it as a background job."
+            );
+            end_with(&error);
+            ("timeout", -15, Some(("timeout", error)))
+        }
+        Ending::Interrupted => {
+            end_with("The script was interrupted.");
+            ("interrupted", -1, None)
+        }
+        Ending::Lost => {
+            let lost = Error::new(ErrorKind::Lost, "The backend was lost while the script ran")
+                .after_start();
+            ("error", -1, Some((ErrorKind::Lost.as_str(), ToolError::from(lost).to_string())))
+        }
+    };
+    let (error_kind, error) = failure.unzip();
+    Reply {
+        status,
+        output,
+        stderr,
+        error,
+        error_kind,
+        exit_code,
+        tool_calls_made: run.calls(),
+        tool_bytes_saved,
+        duration_seconds: started.elapsed().as_millis() as f64 / 1000.0,
+        stdout_truncated: omitted > 0,
+        stdout_bytes_captured: run.stdout.total() - omitted,
+        stdout_bytes_total: run.stdout.total(),
+        stdout_bytes_omitted: omitted,
+        warning: (omitted > 0)
+            .then_some("The middle of the output was cut. Print less, or write it to a file."),
+        confinement: (options.mode != Mode::Project).then_some(if run.confined {
+            "file_contents"
+        } else {
+            "none"
+        }),
+        state: run.state_kept.map(|kept| if kept { "kept" } else { "lost" }),
+    }
+}

@@ -1,0 +1,270 @@
+//! `terminal`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use errand_core::{ErrorKind, Key, KeyKind, Result, Settings};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::process;
+use crate::shell::Command;
+use crate::shell::foreground::{Ending, Foreground};
+use crate::shell::jobs::{Alerts, Jobs};
+use crate::{Call, Tool, ToolError};
+
+const TIMEOUT: Key = Key::new(
+    "terminal.timeout",
+    KeyKind::Number,
+    "180",
+    "The seconds that a command gets unless the call says otherwise, and the longest `wait` for a job.",
+);
+const MAX_TIMEOUT: Key = Key::new(
+    "terminal.max_foreground_timeout",
+    KeyKind::Number,
+    "600",
+    "The longest `timeout` that a call may give a command in the foreground.",
+);
+const MAX_OUTPUT: Key = Key::new(
+    "tool_output.max_bytes",
+    KeyKind::Integer,
+    "50000",
+    "The most characters of a command's output in a result. The head and the tail are kept.",
+);
+
+pub(super) const KEYS: &[&Key] = &[&TIMEOUT, &MAX_TIMEOUT, &MAX_OUTPUT];
+
+const MAX_PATTERNS: usize = 64;
+
+const DESCRIPTION: &str = "Run a shell command. The working directory, variables, functions, aliases and umask \
+carry over to the next call, so `cd` and an activated venv last. stderr is merged into `output`, and stdin is empty. \
+Long output is cut, and `full_output_path` then names a file with more of it. For a server or anything long or \
+interactive, set `background` and follow it with `process`. To read, search or edit files, prefer the file tools.";
+
+#[derive(Deserialize, JsonSchema)]
+struct Arguments {
+    /// The command, run by bash, or by sh where there is no bash.
+    command: String,
+    /// Seconds after which the command and all that it started are killed.
+    #[schemars(range(min = 1))]
+    timeout: Option<u64>,
+    /// A directory for this call alone.
+    workdir: Option<String>,
+    /// Start a job and return its `session_id` at once.
+    #[serde(default)]
+    #[schemars(extend("x-direct" = true))]
+    background: bool,
+    /// Run on a terminal, for a REPL or a program that needs one.
+    #[serde(default)]
+    #[schemars(extend("x-direct" = true))]
+    pty: bool,
+    /// With `background`: report the job's end in a later result's `notifications`.
+    #[serde(default)]
+    #[schemars(extend("x-direct" = true))]
+    notify_on_complete: bool,
+    /// With `background`: report lines that hold one of these texts, at most once in 15 s.
+    #[schemars(extend("x-direct" = true))]
+    watch_patterns: Option<Vec<String>>,
+}
+
+#[derive(Default, Serialize)]
+struct Reply {
+    output: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    session_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pid: Option<u32>,
+    exit_code: i32,
+    error: (),
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    timed_out: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    full_output_path: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    exit_code_meaning: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hint: Option<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    notify_on_complete: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    watch_patterns: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    watch_patterns_ignored: Option<&'static str>,
+}
+
+struct Terminal {
+    timeout: Duration,
+    max_timeout: Duration,
+    foreground: Foreground,
+    jobs: Arc<Jobs>,
+}
+
+pub(super) fn tools(settings: &Settings) -> Result<Vec<Tool>> {
+    let max_output: usize = settings.get(&MAX_OUTPUT)?;
+    if !(200..=64 << 20).contains(&max_output) {
+        return Err(settings.invalid(&MAX_OUTPUT, "give a number from 200 to 67108864"));
+    }
+    let terminal = Arc::new(Terminal {
+        timeout: settings.seconds(&TIMEOUT)?,
+        max_timeout: settings.seconds(&MAX_TIMEOUT)?,
+        foreground: Foreground::new(max_output),
+        jobs: Arc::default(),
+    });
+    let process = process::tool(terminal.jobs.clone(), terminal.timeout, max_output);
+    let description = format!(
+        "{DESCRIPTION} `timeout` is {} s by default, and {} s at most.",
+        terminal.timeout.as_secs_f64(),
+        terminal.max_timeout.as_secs_f64()
+    );
+    let mut tool = Tool::new("terminal", description, move |arguments, call| {
+        terminal.clone().run(arguments, call)
+    });
+    tool.script_description =
+        Some("Run a shell command in the session. Returns `output` and `exit_code`.".into());
+    let failure = |error: &ToolError| json!({"output": "", "exit_code": -1, "status": if error.kind() == "denied" { "blocked" } else { "error" }});
+    Ok(vec![tool.toolset("terminal").stops_itself().failure_keys(failure), process])
+}
+
+impl Terminal {
+    async fn run(self: Arc<Self>, arguments: Arguments, call: Call) -> Result<Reply, ToolError> {
+        let Arguments {
+            command,
+            timeout,
+            workdir,
+            background,
+            pty,
+            notify_on_complete,
+            watch_patterns,
+        } = arguments;
+        if command.contains('\0') {
+            return Err(ToolError::invalid(
+                r"The command holds a NUL, which no shell can take. Write it as printf '\0'.",
+            ));
+        }
+        let timeout = timeout.map(Duration::from_secs);
+        if !background && timeout.is_some_and(|timeout| timeout > self.max_timeout) {
+            let most = self.max_timeout.as_secs_f64();
+            return Err(ToolError::invalid(format!(
+                "`timeout` may be {most} s at most. For longer work, set `background`."
+            )));
+        }
+        let mut patterns = watch_patterns.unwrap_or_default();
+        patterns.retain(|pattern| !pattern.is_empty());
+        if patterns.len() > MAX_PATTERNS {
+            return Err(ToolError::new(
+                ErrorKind::TooLarge.as_str(),
+                format!("Give {MAX_PATTERNS} `watch_patterns` at most."),
+            ));
+        }
+        let workdir = match workdir.filter(|workdir| !workdir.is_empty()) {
+            Some(workdir) => Some(call.resolve(&workdir).await?),
+            None => None,
+        };
+        let command = Command { text: &command, workdir, pty };
+        if background {
+            if timeout.is_some() {
+                call.notice(
+                    "`timeout` does not apply to a job: it runs until it ends or is killed.",
+                );
+            }
+            return self
+                .in_background(
+                    &call,
+                    &command,
+                    Alerts { on_complete: notify_on_complete, patterns },
+                )
+                .await;
+        }
+        if notify_on_complete || !patterns.is_empty() {
+            call.notice("`notify_on_complete` and `watch_patterns` apply only with `background`.");
+        }
+        self.in_foreground(&call, &command, timeout.unwrap_or(self.timeout)).await
+    }
+
+    async fn in_foreground(
+        &self,
+        call: &Call,
+        command: &Command<'_>,
+        timeout: Duration,
+    ) -> Result<Reply, ToolError> {
+        let finished = self.foreground.run(call, command, timeout).await?;
+        let (exit_code, last_line) = match finished.ending {
+            Ending::Code(code) => (code, String::new()),
+            Ending::TimedOut => {
+                (124, format!("\n[Command timed out after {}s]", timeout.as_secs_f64()))
+            }
+            Ending::Interrupted => (130, "\n[Command interrupted]".into()),
+        };
+        let mut hint = None;
+        if exit_code > 0 && finished.output.contains("Read-only file system") {
+            hint = call
+                .backend()
+                .await
+                .ok()
+                .and_then(|backend| backend.facts().read_only_hint.clone());
+        }
+        Ok(Reply {
+            output: (finished.output + &last_line).trim_start().to_owned(),
+            exit_code,
+            timed_out: finished.ending == Ending::TimedOut,
+            full_output_path: finished.full_output_path,
+            exit_code_meaning: meaning(command.text, exit_code),
+            hint,
+            ..Reply::default()
+        })
+    }
+
+    async fn in_background(
+        &self,
+        call: &Call,
+        command: &Command<'_>,
+        mut alerts: Alerts,
+    ) -> Result<Reply, ToolError> {
+        let overruled = alerts.on_complete && !std::mem::take(&mut alerts.patterns).is_empty();
+        let job = self.jobs.start(call, command, alerts.clone()).await?;
+        Ok(Reply {
+            output: "Background process started".into(),
+            session_id: Some(job.id.clone()),
+            pid: Some(job.pid),
+            notify_on_complete: alerts.on_complete,
+            watch_patterns: alerts.patterns,
+            watch_patterns_ignored: overruled
+                .then_some("`notify_on_complete` is set; ask for one or the other."),
+            ..Reply::default()
+        })
+    }
+}
+
+/// What a well-known code of the command's last program means. It is a remark beside the result,
+/// and has no bearing on how the command runs.
+fn meaning(command: &str, exit_code: i32) -> Option<&'static str> {
+    let last = command
+        .rsplit([';', '|', '&', '\n'])
+        .find(|part| part.trim().parse::<u8>().is_err() && !part.trim().is_empty())?;
+    let program = last.split_whitespace().find(|word| !word.contains('='))?.rsplit('/').next()?;
+    Some(match (program, exit_code) {
+        ("grep" | "egrep" | "fgrep" | "rg", 1) => "No line matched; this is not a failure.",
+        ("diff", 1) => "The files differ; this is not a failure.",
+        ("find", 1) => "Some paths could not be read; the rest of the output holds.",
+        ("test" | "[", 1) => "The condition is false; this is not a failure.",
+        ("git", 1) => "git also exits with 1 when it finds differences or no match.",
+        ("curl", 6) => "The host name did not resolve.",
+        ("curl", 7) => "The connection failed.",
+        ("curl", 22) => "The server answered with an HTTP error.",
+        ("curl", 28) => "The transfer timed out.",
+        _ => return None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::meaning;
+
+    #[test]
+    fn only_the_last_program_gives_a_code_its_meaning() {
+        assert!(meaning("cat a | LC_ALL=C /bin/grep b 2>&1\n", 1).unwrap().starts_with("No line"));
+        assert_eq!(meaning("grep b a; false", 1), None);
+        assert_eq!(meaning("grep b a", 2), None);
+    }
+}

@@ -1,0 +1,200 @@
+//! The interpreter that remembers, and the strict mode that confines.
+
+use errand::CancellationToken;
+use errand_fixtures::{Suite, Target};
+use serde_json::json;
+
+use crate::harness::{FULL, Place, Sleeper, assert_has, on, text};
+
+pub fn add(suite: &mut Suite) {
+    on!(
+        suite,
+        &[FULL, &[Target::DockerBare]].concat(),
+        variables_survive_until_a_reset,
+        limits_apply_to_each_script,
+        an_interrupt_keeps_the_state_and_ends_the_work,
+        a_lost_state_is_reported,
+        a_strict_script_reaches_the_project_through_tools_alone,
+    );
+    on!(
+        suite,
+        &[Target::Local],
+        the_default_is_a_fresh_process,
+        confinement_can_be_turned_off,
+        the_interpreter_follows_the_session
+    );
+}
+
+async fn persistent(target: Target) -> Place {
+    Place::with(target, &[("code_execution.persistent", json!(true))]).await
+}
+
+async fn the_default_is_a_fresh_process(target: Target) {
+    let place = Place::new(target).await;
+    place.py("x = 1").await;
+    assert_eq!(place.py("print('x' in globals())").await, "False\n");
+}
+
+async fn variables_survive_until_a_reset(target: Target) {
+    let place = persistent(target).await;
+    assert_eq!(
+        place
+            .py("import math\nfrom hermes_tools import terminal\nx = 2\nprint(end='no newline')")
+            .await,
+        "no newline"
+    );
+    let failed = place.call("execute_code", json!({"code": "x += 2\nx.nope"})).await;
+    assert_eq!((&failed["exit_code"], &failed["state"]), (&json!(1), &json!("kept")));
+    assert_has(&failed["error"], "line 2, in <module>\n    x.nope");
+    assert_eq!(text(&failed["error"]).matches("File ").count(), 1, "{failed}");
+    assert_eq!(
+        place.call("execute_code", json!({"code": "raise SystemExit(7)"})).await["exit_code"],
+        7
+    );
+    assert_eq!(place.py("print(math.sqrt(x), terminal('echo hi')['output'])").await, "2.0 hi\n");
+    let reset =
+        place.ok("execute_code", json!({"code": "print('x' in globals())", "reset": true})).await;
+    assert_eq!((&reset["output"], reset.get("notice")), (&json!("False\n"), None));
+}
+
+async fn limits_apply_to_each_script(target: Target) {
+    let limits = [
+        ("code_execution.persistent", json!(true)),
+        ("code_execution.max_tool_calls", json!(2)),
+        ("code_execution.max_stdout_bytes", json!(100)),
+        ("code_execution.timeout", json!(4)),
+    ];
+    let place = Place::with(target, &limits).await;
+    let code = "from hermes_tools import terminal\nprint('x' * 500, [terminal('true')['error'] is None for _ in range(3)])";
+    for _ in 0..2 {
+        let result = place.ok("execute_code", json!({"code": code})).await;
+        assert_eq!(
+            (&result["tool_calls_made"], &result["stdout_bytes_total"]),
+            (&json!(2), &json!(521))
+        );
+        assert!(
+            text(&result["output"]).ends_with("[True, True, False]\n")
+                && result["stdout_truncated"] == true
+        );
+    }
+    let result = place
+        .call("execute_code", json!({"code": "kept = 1\nwhile True: __import__('time').sleep(.1)"}))
+        .await;
+    assert_eq!(
+        (&result["status"], &result["state"]),
+        (&json!("timeout"), &json!("kept")),
+        "{result}"
+    );
+    assert_eq!(place.py("print(kept)").await, "1\n");
+}
+
+async fn an_interrupt_keeps_the_state_and_ends_the_work(target: Target) {
+    let place = persistent(target).await;
+    let (child, command, token) = (Sleeper::new(), Sleeper::new(), CancellationToken::new());
+    let code = format!(
+        "import os\nfrom hermes_tools import terminal\nx = 1\nos.system('setsid env -i {child} &')\nterminal('{command}')\nx = 2"
+    );
+    let call = place.call("execute_code", json!({"code": code})).cancel_on(&token).into_future();
+    let (result, ()) = tokio::join!(call, async {
+        command.started(&place).await;
+        token.cancel();
+    });
+    assert_eq!(
+        (&result["status"], &result["state"]),
+        (&json!("interrupted"), &json!("kept")),
+        "{result}"
+    );
+    assert!(!child.runs(&place).await && !command.runs(&place).await);
+    assert_eq!(place.py("print(x, terminal('echo again')['output'])").await, "1 again\n");
+}
+
+async fn a_lost_state_is_reported(target: Target) {
+    let place = persistent(target).await;
+    let (sleep, token) = (Sleeper::new(), CancellationToken::new());
+    let code = format!(
+        "import os, signal, time\nx = 1\nsignal.signal(2, signal.SIG_IGN)\nos.system('{sleep}')\ntime.sleep(600)"
+    );
+    let call = place.call("execute_code", json!({"code": code})).cancel_on(&token).into_future();
+    let (result, ()) = tokio::join!(call, async {
+        sleep.started(&place).await;
+        token.cancel();
+    });
+    assert_eq!(
+        (&result["status"], &result["state"]),
+        (&json!("interrupted"), &json!("lost")),
+        "{result}"
+    );
+    assert_has(&result["notice"], "variables are gone");
+    assert!(!sleep.runs(&place).await);
+    let result = place
+        .call("execute_code", json!({"code": "import os\nprint('x' in globals())\nos._exit(3)"}))
+        .await;
+    assert_eq!(
+        (&result["output"], &result["exit_code"], &result["state"]),
+        (&json!("False\n"), &json!(3), &json!("lost"))
+    );
+}
+
+async fn the_interpreter_follows_the_session(target: Target) {
+    let place = persistent(target).await;
+    place.sh("export A=1").await;
+    place.py("import os\nos.environ['OWN'] = 'own'").await;
+    place.sh("mkdir sub; cd sub; echo y=5 >m.py; export B=2; unset A").await;
+    assert_eq!(
+        place.py("import m\nprint(m.y, *map(os.environ.get, ['A', 'B', 'OWN']))").await,
+        "5 None 2 own\n"
+    );
+    place.sh("python3 -m venv --without-pip v && . v/bin/activate").await;
+    let result = place
+        .ok("execute_code", json!({"code": "import sys\nprint(sys.prefix[-6:], 'm' in globals())"}))
+        .await;
+    assert_eq!(result["output"], "/sub/v False\n");
+    assert_has(&result["notice"], "new Python environment");
+}
+
+const PROBE: &str = r#"
+import multiprocessing, os, subprocess, tempfile
+from hermes_tools import read_file, terminal
+def can(action):
+    try:
+        action()
+    except (PermissionError, subprocess.CalledProcessError):
+        return "no"
+    return "yes"
+project, home = terminal("pwd; echo ~")["output"].split("\n")
+print(read_file("plan")["content"])
+print("read", can(lambda: open(project + "/plan")), "write", can(lambda: open(project + "/new", "w")))
+print("child", can(lambda: subprocess.check_output(["cat", project + "/plan"])), "home", can(lambda: os.listdir(home)))
+print("parent", can(lambda: open(f"/proc/{os.getppid()}/cmdline").read()))
+print("own", can(lambda: open("mine", "w")), can(tempfile.mkdtemp), can(multiprocessing.Lock))
+print("python", can(lambda: subprocess.check_output(["python3", "-c", "import json, ssl"])))
+"#;
+
+async fn a_strict_script_reaches_the_project_through_tools_alone(target: Target) {
+    for persistent in [false, true] {
+        let settings = [
+            ("code_execution.mode", json!("strict")),
+            ("code_execution.persistent", json!(persistent)),
+        ];
+        let place = Place::with(target, &settings).await;
+        place.sh("echo text >plan; echo 'raise SystemExit(9)' >sitecustomize.py; export PYTHONPATH=$PWD").await;
+        let result = place.ok("execute_code", json!({"code": PROBE})).await;
+        assert_eq!(result["confinement"], "file_contents");
+        assert_eq!(
+            result["output"],
+            "1|text\nread no write no\nchild no home no\nparent no\nown yes yes yes\npython yes\n"
+        );
+    }
+}
+
+async fn confinement_can_be_turned_off(target: Target) {
+    let place = Place::with(
+        target,
+        &[("code_execution.mode", json!("strict")), ("code_execution.confine", json!(false))],
+    )
+    .await;
+    place.sh("echo text >plan").await;
+    let result = place.ok("execute_code", json!({"code": PROBE})).await;
+    assert_eq!(result["confinement"], "none");
+    assert_has(&result["output"], "read yes write yes\nchild yes home yes\nparent yes\n");
+}

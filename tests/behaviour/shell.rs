@@ -1,0 +1,344 @@
+//! `terminal` in the foreground.
+
+use errand::{CancellationToken, Output};
+use errand_fixtures::{Suite, Target};
+use serde_json::json;
+
+use crate::harness::{BARE, FULL, Place, Sleeper, assert_has, on, text};
+use crate::served::Served;
+
+pub fn add(suite: &mut Suite) {
+    let with_bash = [FULL, BARE].concat();
+    let all = [&with_bash[..], &[Target::Busybox]].concat();
+    on!(
+        suite,
+        &all,
+        odd_values_aliases_and_the_umask_are_kept,
+        a_lost_directory_stops_the_next_command,
+        a_workdir_is_for_one_call,
+        set_options_last_one_command,
+        an_exit_keeps_the_changes_before_it,
+        the_command_runs_as_written,
+        parallel_commands_merge_only_their_changes,
+        a_command_that_leaves_no_dump_keeps_the_old_state,
+        a_leftover_does_not_hold_the_call_and_lives_on,
+        a_timeout_ends_the_whole_tree,
+        an_interrupt_ends_the_command,
+        bytes_become_text_across_reads,
+        a_pty_is_a_terminal,
+        init_files_are_read_once,
+    );
+    on!(suite, &with_bash, a_venv_goes_on_and_off, functions_and_arrays_are_kept);
+    on!(
+        suite,
+        FULL,
+        the_profiles_home_is_everywhere,
+        huge_output_is_cut_and_stays_reachable,
+        output_streams_as_it_comes
+    );
+    on!(
+        suite,
+        &[Target::Local],
+        bad_calls_are_refused_at_once,
+        login_files_are_read_as_a_login_shell_would
+    );
+}
+
+async fn a_venv_goes_on_and_off(target: Target) {
+    let place = Place::new(target).await;
+    let before = place.sh("python3 -m venv --without-pip v; echo $PATH").await;
+    place.sh(". v/bin/activate").await;
+    assert_eq!(place.sh("command -v python").await, format!("{}/v/bin/python", place.dir));
+    place.sh("deactivate").await;
+    assert_eq!(place.sh("echo $PATH${VIRTUAL_ENV-}; ! type deactivate 2>/dev/null").await, before);
+}
+
+async fn odd_values_aliases_and_the_umask_are_kept(target: Target) {
+    let place = Place::new(target).await;
+    let set = r#"export A="$(printf 'it'\''s\n"$x"\\ \377日')"; b='two  words'; alias hi='echo "hi there"'; umask 027"#;
+    place.sh(&format!("{set}; printf %s \"$A\" >first; unset PAGER")).await;
+    let shown = place.sh("sh -c 'printf %s \"$A\"' | cmp - first; echo \"$b\" ${PAGER-none}; sh -c 'echo ${b-plain}'; hi; umask").await;
+    assert_eq!(shown, "two  words none\nplain\nhi there\n0027");
+    place.sh("unalias hi; unset A").await;
+    assert_eq!(place.sh("echo ${A-gone}; hi 2>/dev/null || echo gone").await, "gone\ngone");
+}
+
+async fn functions_and_arrays_are_kept(target: Target) {
+    let place = Place::new(target).await;
+    let function =
+        "shopt -s extglob\nf() { case $1 in @(a|b)) cat <<E\n}\nE\n;; esac; }; export -f f";
+    place.sh(&format!("{function}; g() {{ :; }}; a=(1 $'2\\n3'); declare -A m=(['k y']=v)")).await;
+    assert_eq!(
+        place.sh("f a; echo \"${a[1]}\" ${m['k y']}; unset -f g; bash -O extglob -c 'f b'").await,
+        "}\n2\n3 v\n}"
+    );
+    assert_eq!(place.sh("declare -F; compgen -v __errand || :").await, "declare -fx f");
+}
+
+async fn a_lost_directory_stops_the_next_command(target: Target) {
+    let place = Place::new(target).await;
+    place.sh("mkdir gone; cd gone").await;
+    place.sh("rmdir ../gone").await;
+    let result = place.call("terminal", json!({"command": "touch x"})).await;
+    assert_has(&result["error"], &format!("{}/gone is gone", place.dir));
+    assert_has(&result["error"], &format!("now in {};", place.dir));
+    assert_eq!(place.sh("pwd; ls").await, place.dir);
+}
+
+async fn a_workdir_is_for_one_call(target: Target) {
+    let place = Place::new(target).await;
+    place.sh("mkdir 'sub dír'").await;
+    let result =
+        place.ok("terminal", json!({"command": "pwd; cd /; A=1", "workdir": "sub dír"})).await;
+    assert_eq!(result["output"], format!("{}/sub dír", place.dir));
+    assert_eq!(place.sh("echo $A; pwd").await, format!("1\n{}", place.dir));
+    let result = place
+        .call("terminal", json!({"command": format!("touch {}/x", place.dir), "workdir": "none"}))
+        .await;
+    assert_eq!((&result["exit_code"], &result["error_kind"]), (&json!(126), &json!("not_found")));
+    assert!(!place.holds("[ -e x ]").await);
+}
+
+async fn set_options_last_one_command(target: Target) {
+    let place = Place::new(target).await;
+    let result =
+        place.ok("terminal", json!({"command": "set -euo pipefail; ls none; echo far"})).await;
+    assert!(result["exit_code"] != 0 && !text(&result["output"]).contains("far"), "{result}");
+    assert_eq!(place.sh("false; echo \"ok$UNSET\"").await, "ok");
+}
+
+async fn an_exit_keeps_the_changes_before_it(target: Target) {
+    let place = Place::new(target).await;
+    let result =
+        place.ok("terminal", json!({"command": "mkdir sub; cd sub; export A=1; exit 3"})).await;
+    assert_eq!(*result, json!({"output": "", "exit_code": 3, "error": null}));
+    assert_eq!(place.sh("echo $A; pwd").await, format!("1\n{}/sub", place.dir));
+    let result = place.ok("terminal", json!({"command": "exit 124"})).await;
+    assert_eq!(*result, json!({"output": "", "exit_code": 124, "error": null}));
+}
+
+async fn the_command_runs_as_written(target: Target) {
+    let place = Place::new(target).await;
+    assert_eq!(place.sh("cat <<'END'\n$a & 'b'\nEND").await, "$a & 'b'");
+    assert_eq!(place.sh("echo a; echo b >&2; echo c # comment").await, "a\nb\nc");
+    assert_eq!(place.sh("cat; echo end").await, "end");
+    assert_eq!(place.sh("exec 9>f 8>g; echo own >&9; cat f; A=kept").await, "own");
+    assert_eq!(place.sh("echo $A; cat f g").await, "kept\nown");
+    assert!(place.sh("set -x; echo a").await.ends_with("+ echo a\na"));
+    assert_eq!(place.sh(&format!("echo {} | wc -c", "x".repeat(300_000))).await, "300001");
+    let result = place.ok("terminal", json!({"command": "echo \"open"})).await;
+    assert_eq!(result["exit_code"], 2);
+    assert_has(
+        &result["output"],
+        if target == Target::Busybox { "unterminated" } else { "line 1: unexpected EOF" },
+    );
+}
+
+async fn parallel_commands_merge_only_their_changes(target: Target) {
+    let place = Place::new(target).await;
+    place.sh("mkdir sub; export A=0 B=0 C=0").await;
+    let meet =
+        |me: &str, other: &str| format!("touch {me}; until [ -e {other} ]; do sleep .05; done");
+    let (first, second) = (meet("1", "2") + "; A=1; cd sub", meet("2", "1") + "; B=2; unset C");
+    tokio::join!(place.sh(&first), place.sh(&second));
+    assert_eq!(place.sh("echo $A $B ${C-none} ${PWD##*/}").await, "1 2 none sub");
+}
+
+async fn a_command_that_leaves_no_dump_keeps_the_old_state(target: Target) {
+    let place = Place::new(target).await;
+    place.sh("A=old").await;
+    for (command, code) in [("A=new; exec true", 0), ("A=new; kill -9 $$", -9)] {
+        let result = place.ok("terminal", json!({"command": command})).await;
+        assert_eq!((&result["exit_code"], &result["output"]), (&json!(code), &json!("")));
+        assert_has(&result["notice"], "as before this command");
+        assert_eq!(place.sh("echo $A").await, "old");
+    }
+}
+
+async fn the_profiles_home_is_everywhere(target: Target) {
+    let place = Place::with(target, &[("terminal.home_mode", json!("profile"))]).await;
+    let mut errand = Served::start(place.errand()).await;
+    let result = errand
+        .call("terminal", json!({"command": "cd && [ ~ != \"$HERMES_REAL_HOME\" ] && pwd"}))
+        .await;
+    let home = text(&result["output"]);
+    assert!(home.ends_with("/home") && result["exit_code"] == 0, "{result}");
+    let job = errand
+        .call("terminal", json!({"command": "printf %s \"$HOME\"", "background": true}))
+        .await;
+    assert_eq!(
+        errand.call("process", json!({"action": "wait", "session_id": job["session_id"]})).await["output"],
+        home
+    );
+    let code = "import os; print(os.environ['HOME'], end='')";
+    assert_eq!(errand.call("execute_code", json!({"code": code})).await["output"], home);
+    let own = std::fs::read(format!("/proc/{}/environ", errand.child.id().expect("it runs")))
+        .expect("its environment");
+    assert!(!String::from_utf8_lossy(&own).contains(&format!("HOME={home}")));
+}
+
+async fn a_leftover_does_not_hold_the_call_and_lives_on(target: Target) {
+    let place = Place::new(target).await;
+    let ticking =
+        "(until [ -e stop ]; do echo tick; sleep .1; done; echo last && touch survived) & echo up";
+    assert!(place.sh(ticking).await.lines().any(|line| line == "up"));
+    place.sh("touch stop; until [ -e survived ]; do sleep .05; done").await;
+}
+
+async fn a_timeout_ends_the_whole_tree(target: Target) {
+    let place = Place::new(target).await;
+    let sleep = Sleeper::new();
+    let command = format!(
+        "echo so far; (trap '' TERM; {sleep}; touch late) & setsid sh -c '{sleep}; touch late' & wait"
+    );
+    let result = place.ok("terminal", json!({"command": command, "timeout": 2})).await;
+    assert_eq!((&result["exit_code"], &result["timed_out"]), (&json!(124), &json!(true)));
+    assert!(
+        text(&result["output"]).starts_with("so far\n")
+            && text(&result["output"]).ends_with("after 2s]"),
+        "{result}"
+    );
+    assert!(!sleep.runs(&place).await && !place.holds("[ -e late ]").await);
+}
+
+async fn an_interrupt_ends_the_command(target: Target) {
+    let place = Place::new(target).await;
+    let (sleep, token) = (Sleeper::new(), CancellationToken::new());
+    let call = place
+        .call("terminal", json!({"command": format!("echo so far; {sleep}")}))
+        .cancel_on(&token);
+    let (result, ()) = tokio::join!(call.into_future(), async {
+        sleep.started(&place).await;
+        token.cancel();
+    });
+    assert_eq!(result["exit_code"], 130);
+    assert_has(&result["output"], "so far\n");
+    assert!(!sleep.runs(&place).await);
+
+    // Dropping the call does as much.
+    let call = place.call("terminal", json!({"command": sleep.to_string()})).into_future();
+    tokio::select! {
+        result = call => panic!("{result}"),
+        () = sleep.started(&place) => sleep.gone(&place).await,
+    }
+}
+
+async fn bytes_become_text_across_reads(target: Target) {
+    let place = Place::new(target).await;
+    assert_eq!(
+        place.sh(r"printf 'a\377b \346\227'; sleep .3; printf '\245'").await,
+        "a\u{fffd}b 日"
+    );
+    assert_eq!(place.sh(r"printf '\033[31mred\033[0m'").await, "red");
+}
+
+async fn huge_output_is_cut_and_stays_reachable(target: Target) {
+    let place = Place::new(target).await;
+    let mut errand = Served::start(place.errand()).await;
+    errand.call("terminal", json!({"command": "true"})).await;
+    let before = errand.peak_mb();
+    let result = errand
+        .call(
+            "terminal",
+            json!({"command": r"printf A; head -c 200000000 /dev/zero | tr '\0' x; printf Z"}),
+        )
+        .await;
+    let output = text(&result["output"]);
+    assert!(output.starts_with("Axx") && output.ends_with("xxZ") && output.len() <= 50_000);
+    assert_has(&result["output"], "of 200000002 characters");
+    assert!(errand.peak_mb() < before + 32, "{before} MB, then {}", errand.peak_mb());
+    let page =
+        errand.call("read_file", json!({"path": result["full_output_path"], "limit": 1})).await;
+    assert!(text(&page["content"]).starts_with("1|Axx"), "{page}");
+    assert!((8 << 20..9 << 20).contains(&page["file_size"].as_u64().expect("a size")));
+
+    let result = place.ok("terminal", json!({"command": "seq 30000"})).await;
+    let path = text(&result["full_output_path"]);
+    assert!(place.holds(&format!("seq 30000 | cmp - {path}")).await);
+    place.close().await.expect("it closes");
+    assert!(!Place::new(target).await.holds(&format!("[ -e {path} ]")).await);
+}
+
+async fn a_pty_is_a_terminal(target: Target) {
+    let place = Place::new(target).await;
+    let command = r"test -t 0 && test -t 1 && stty size && cat && printf '10%%\r100%%\n' && A=kept";
+    let result = place.ok("terminal", json!({"command": command, "pty": true})).await;
+    assert_eq!(*result, json!({"output": "30 120\n100%", "exit_code": 0, "error": null}));
+    assert_eq!(place.sh("echo $A; ! test -t 1").await, "kept");
+}
+
+async fn output_streams_as_it_comes(target: Target) {
+    let place = Place::new(target).await;
+    let shell = json!({"command": "printf early; until [ -e go ]; do sleep .05; done; rm go"});
+    let script = json!({"code": "import os, time\nprint(end='early')\nwhile not os.path.exists('go'): time.sleep(.05)"});
+    for (tool, arguments) in [("terminal", shell), ("execute_code", script)] {
+        let (sender, mut receiver) = tokio::sync::mpsc::channel(8);
+        let (result, ()) =
+            tokio::join!(place.call(tool, arguments).stream_to(sender).into_future(), async {
+                assert_eq!(receiver.recv().await, Some(Output::Stdout("early".into())));
+                place.raw("touch go", b"").await;
+            });
+        assert_eq!(result["output"], "early");
+    }
+}
+
+async fn init_files_are_read_once(target: Target) {
+    let maker = Place::new(target).await;
+    let path = maker.sh("echo $PATH").await;
+    maker
+        .raw(
+            "cat >init",
+            format!("echo noise; echo >>{}/count; PATH=/opt/mine; MINE=1; cd /\n", maker.dir)
+                .as_bytes(),
+        )
+        .await;
+    let files = json!([format!("{}/init", maker.dir), "~/missing"]);
+    let place = Place::with(target, &[("terminal.shell_init_files", files)]).await;
+    let (first, second) = tokio::join!(place.sh("echo $MINE; pwd"), place.sh("echo $PATH"));
+    assert_eq!(first, format!("1\n{}", place.dir));
+    assert!(
+        second.starts_with("/opt/mine:")
+            && path.split(':').all(|dir| second.split(':').any(|kept| kept == dir))
+    );
+    assert_eq!(maker.raw("cat count", b"").await, b"\n");
+}
+
+async fn login_files_are_read_as_a_login_shell_would(target: Target) {
+    let home = Place::new(target).await;
+    let bashrc = "case $- in *i*) ;; *) return ;; esac\nexport RC_API_KEY=1 RC=$RC+\nalias rm='rm -i' ll='echo listed'\nnvm() { echo nvm; }\n";
+    home.raw("cat >.bashrc; echo '. ~/.bashrc; export FROM=profile' >.profile", bashrc.as_bytes())
+        .await;
+    let extra = [("$HOME", json!(home.dir)), ("terminal.auto_source_bashrc", json!(true))];
+    let place = Place::with(target, &extra).await;
+    let command = "echo $FROM $RC ${RC_API_KEY-withheld} $GIT_PAGER; ll; nvm; touch x; rm x; ls";
+    assert_eq!(place.sh(command).await, "profile + withheld cat\nlisted\nnvm");
+    place.admit_variables(["RC_API_KEY"]);
+    assert_eq!(
+        place.py("import os; print(os.environ['RC_API_KEY'], 'RC' in os.environ)").await,
+        "1 False\n"
+    );
+
+    home.raw("echo 'exec sh' >.profile", b"").await;
+    let result =
+        Place::with(target, &extra).await.ok("terminal", json!({"command": "echo works"})).await;
+    assert_eq!(result["output"], "works");
+    assert_has(&result["notice"], "auto_source_bashrc");
+}
+
+async fn bad_calls_are_refused_at_once(target: Target) {
+    let place = Place::new(target).await;
+    for (arguments, cause) in [
+        (json!({"command": "touch x\u{0}"}), "NUL"),
+        (json!({"command": "touch x", "timeout": 601}), "600 s at most"),
+        (json!({"command": "touch x", "timeout": "soon"}), "`timeout` must be a whole number"),
+        (json!({"cmd": "touch x"}), "needs the argument `command`"),
+    ] {
+        let result = place.call("terminal", arguments).await;
+        assert_has(&result["error"], cause);
+        assert_eq!((&result["exit_code"], &result["status"]), (&json!(-1), &json!("error")));
+    }
+    let result =
+        place.ok("terminal", json!({"command": "ls", "timeout": "5", "colour": true})).await;
+    assert_eq!(result["output"], "");
+    assert_has(&result["notice"], "colour");
+}
