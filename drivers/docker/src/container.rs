@@ -14,7 +14,7 @@ use errand_core::{Error, ErrorKind, Result};
 use futures::StreamExt;
 use tokio::sync::Mutex;
 
-use crate::engine::{CONFLICT, Engine, Force, NOT_FOUND, refusal, status};
+use crate::engine::{CONFLICT, Engine, Force, refusal, status};
 use crate::options::Options;
 use crate::spec::Spec;
 use crate::{inventory, labels, limits, volumes};
@@ -108,7 +108,7 @@ impl Container {
         let marks = config.labels.unwrap_or_default();
         labels::check(&format!("the container {name}"), &marks)?;
         self.id = found.id.unwrap_or_default();
-        self.user = config.user.unwrap_or_default();
+        self.user = labels::text(&marks, labels::USER).into();
         let unapplied: Vec<_> =
             labels::text(&marks, labels::UNAPPLIED).split_terminator(',').collect();
         let quota = found.host_config.and_then(|host| host.storage_opt).unwrap_or_default();
@@ -138,15 +138,14 @@ impl Container {
             *self.tether.get_mut() = Some(streams.map_err(|error| self.refused(&error))?);
         }
         self.started = true;
-        match api.start_container(&self.id, None).await {
-            Ok(()) => Ok(true),
-            Err(error) if self.spec.shared && matches!(status(&error), Some(CONFLICT)) => Ok(false),
-            // A missing network is "not found" too.
-            Err(error) if self.spec.shared && status(&error) == Some(NOT_FOUND) => {
-                let still_there = api.inspect_container(&self.id, None).await.is_ok();
-                if still_there { Err(self.refused(&error)) } else { Ok(false) }
-            }
-            Err(error) => Err(self.refused(&error)),
+        let Err(error) = api.start_container(&self.id, None).await else { return Ok(true) };
+        if !self.spec.shared {
+            return Err(self.refused(&error));
+        }
+        // Another process may have started or removed it meanwhile.
+        match api.inspect_container(&self.id, None).await.map(|now| now.state?.status) {
+            Ok(Some(Status::CREATED | Status::EXITED)) => Err(self.refused(&error)),
+            _ => Ok(false),
         }
     }
 
@@ -162,19 +161,17 @@ impl Container {
         let info = engine.api.info().await.unwrap_or_default();
         let mut body = spec.body.clone();
         let unapplied = limits::fit(body.host_config.get_or_insert_default(), &info);
-        body.labels.get_or_insert_default().insert(labels::UNAPPLIED.into(), unapplied.join(","));
+        let marks = body.labels.get_or_insert_default();
+        marks.insert(labels::UNAPPLIED.into(), unapplied.join(","));
         if options.host_user && is_rootless(&info) {
             // Such an engine maps its own user to the container's root.
-            body.user = Some("0:0".into());
+            marks.insert(labels::USER.into(), String::new());
         }
         let named = CreateContainerOptions { name: Some(spec.name.clone()), ..Default::default() };
         loop {
             match engine.api.create_container(Some(named.clone()), body.clone()).await {
                 Ok(_) => break,
-                // Podman reports a name in use as a failure of its own.
-                Err(error) if status(&error) == Some(CONFLICT) || self.exists().await => {
-                    return Ok(false);
-                }
+                Err(error) if is_name_taken(&error) => return Ok(false),
                 // Only trying tells whether the engine's storage has quotas.
                 Err(_) if body.host_config.get_or_insert_default().storage_opt.take().is_some() => {
                 }
@@ -186,10 +183,6 @@ impl Container {
             inventory::reap(engine, spec).await;
         }
         Ok(true)
-    }
-
-    async fn exists(&self) -> bool {
-        self.engine.api.inspect_container(&self.spec.name, None).await.is_ok()
     }
 
     fn refused(&self, error: &ApiError) -> Error {
@@ -238,4 +231,10 @@ impl Container {
 
 fn is_rootless(engine: &SystemInfo) -> bool {
     engine.security_options.iter().flatten().any(|option| option == "name=rootless")
+}
+
+/// Podman gives this no status of its own.
+fn is_name_taken(error: &ApiError) -> bool {
+    status(error) == Some(CONFLICT)
+        || refusal(error).is_some_and(|message| message.contains("name is already in use"))
 }

@@ -9,10 +9,11 @@ while [ "$idle" -lt "$1" ]; do
     command eval "sleep $2 &" 2>/dev/null
     wait
     idle=$((idle + $2))
+    # Work may go on for most of the next period, so after any that period does not count.
     # A gap in the process ids shows what came and went between two looks.
-    [ "${!:-0}" -eq $((last + 1)) ] || idle=0
+    [ "${!:-0}" -eq $((last + 1)) ] || idle=-$2
     last=${!:-0}
     for process in /proc/[0-9]*; do
-        case ${process#/proc/} in 1 | "$$") ;; *) idle=0 ;; esac
+        case ${process#/proc/} in 1 | "$$") ;; *) idle=-$2 ;; esac
     done
 done

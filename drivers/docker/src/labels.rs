@@ -14,6 +14,8 @@ const CURRENT_FORMAT: &str = "1";
 pub const SANDBOX: &str = "errand.sandbox";
 /// On a container: the image, as the settings name it.
 pub const IMAGE: &str = "errand.image";
+/// On a container: whom commands run as; empty for root.
+pub const USER: &str = "errand.user";
 /// On a container: `true` if the sandbox's volumes are its to mount.
 pub const PERSISTENT: &str = "errand.persistent";
 /// On a container: `true` if it outlives the session that made it.

@@ -44,13 +44,15 @@ impl DockerProvider {
             // The engine gives new volumes and tmpfs mounts to root.
             let command = ["chown", "--", &container.user].map(String::from);
             let argv = [&command[..], &container.spec.own_dirs].concat();
-            let mut channel = exec.start(&argv, Some("0:0"), false).await?;
+            let mut channel = exec.start(&argv, "0", false).await?;
             drop((channel.stdin, channel.stdout));
             let mut complaint = String::new();
             let _ = (&mut channel.stderr).take(500).read_to_string(&mut complaint).await;
             if !complaint.is_empty() {
                 let (user, complaint) = (&container.user, complaint.trim());
-                let why = format!("cannot give {user} a home: {complaint}; name another user");
+                let why = format!(
+                    "cannot give {user} a home: {complaint}; name another user in terminal.docker_extra_args"
+                );
                 return Err(Error::new(ErrorKind::Unavailable, why));
             }
         }

@@ -37,7 +37,11 @@ pub struct Spec {
 impl Spec {
     pub fn new(options: &Options, request: &OpenRequest, image: ImageInspect) -> Self {
         let shared = request.persistent && options.reuse;
-        let (env, home) = environment(options, image.config.and_then(|config| config.env));
+        let config = image.config.unwrap_or_default();
+        let (env, home) = environment(options, config.env);
+        let mut marks = container_labels(options, request, shared);
+        let user = options.run.user.clone().or(config.user);
+        marks.insert(labels::USER.into(), user.unwrap_or_default());
         let host = host_config(options, shared);
         let mut ports: Vec<_> =
             host.port_bindings.iter().flatten().map(|(p, _)| p.clone()).collect();
@@ -47,9 +51,11 @@ impl Spec {
             image: image.id,
             entrypoint: Some(main_program(options, shared)),
             env: Some(env),
-            user: options.run.user.clone(),
+            // Each exec names the real user. Under any other, none could get the capability that
+            // handing over the home directory takes.
+            user: Some("0".into()),
             working_dir: Some(home.clone()),
-            labels: Some(container_labels(options, request, shared)),
+            labels: Some(marks),
             exposed_ports: Some(ports),
             volumes: Some(unnamed.map(|(target, _)| target.clone()).collect()),
             // An image's health check would count as work, and keep the container up for ever.

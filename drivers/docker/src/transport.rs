@@ -45,7 +45,7 @@ impl Exec {
         Self { container, options }
     }
 
-    pub async fn start(&self, argv: &[String], user: Option<&str>, tty: bool) -> Result<Channel> {
+    pub async fn start(&self, argv: &[String], user: &str, tty: bool) -> Result<Channel> {
         let Container { engine, id, spec, .. } = &*self.container;
         let lost = |error: ApiError| {
             let doing = format!("run a program in the container {}", spec.name);
@@ -59,7 +59,7 @@ impl Exec {
             tty: Some(tty),
             detach_keys: Some(DETACH_KEYS.into()),
             env: Some(forwarded.map(|(name, value)| format!("{name}={value}")).collect()),
-            user: user.map(String::from),
+            user: Some(user.into()),
             cmd: Some(argv.to_vec()),
             ..Default::default()
         };
@@ -88,7 +88,7 @@ impl Exec {
 #[async_trait]
 impl Transport for Exec {
     async fn spawn(&self, argv: &[String]) -> Result<Channel> {
-        self.start(argv, None, false).await
+        self.start(argv, &self.container.user, false).await
     }
 
     fn has_pty(&self) -> bool {
@@ -98,7 +98,7 @@ impl Transport for Exec {
     async fn spawn_on_pty(&self, argv: &[String], size: PtySize) -> Result<Channel> {
         let (rows, cols) = (size.rows.to_string(), size.cols.to_string());
         let sized = ["/bin/sh", "-c", SIZED, "sh", &rows, &cols].map(String::from);
-        self.start(&[&sized[..], argv].concat(), None, true).await
+        self.start(&[&sized[..], argv].concat(), &self.container.user, true).await
     }
 
     fn describe(&self, facts: &mut Facts) {

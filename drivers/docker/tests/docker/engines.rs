@@ -1,0 +1,170 @@
+//! Finding the engine, and engines other than the usual one.
+
+use std::fs;
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use errand_core::Removal;
+use errand_fixtures::{BUSYBOX_IMAGE, Suite, at_exit, cache_dir, eventually, scratch_dir};
+use tokio::net::UnixStream;
+use tokio::process::Command;
+
+use crate::inventory::listed;
+use crate::sandbox::{Sandbox, assert_says, docker, fails, host, no_engine, sh};
+use crate::server;
+
+pub fn add(suite: &mut Suite) {
+    add!(suite, no_engine(), "engines":
+        the_engine_is_the_one_that_the_docker_cli_would_use,
+        a_warm_open_makes_four_calls,
+    );
+    add!(suite, None, "engines": an_unreachable_engine_is_one_clear_error);
+    add!(suite, server::missing(&["socat", "openssl"]), "engines": an_engine_is_reached_over_tls);
+    add!(suite, server::missing(&["podman", "runc"]), "engines": podman_serves_too);
+}
+
+async fn engine_socket() -> String {
+    let address = docker(&["context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]).await;
+    address.strip_prefix("unix://").expect("a local engine").to_owned()
+}
+
+async fn the_engine_is_the_one_that_the_docker_cli_would_use() {
+    let dir = scratch_dir("contexts").to_string_lossy().into_owned();
+    let cli = |variables: [(&str, &str); 2], arguments: &[&str]| {
+        let mut command = Command::new("docker");
+        command.env("DOCKER_CONFIG", &dir).envs(variables).args(arguments);
+        async move { host(&mut command).await }
+    };
+    let unset = [("DOCKER_HOST", ""), ("DOCKER_CONTEXT", "")];
+    for name in ["current", "named"] {
+        cli(unset, &["context", "create", name, "--docker", &format!("host=unix://{dir}/{name}")])
+            .await;
+    }
+    cli(unset, &["context", "use", "current"]).await;
+
+    let direct = format!("unix://{dir}/direct");
+    let sandbox = Sandbox::new("contexts").with("$DOCKER_CONFIG", &*dir);
+    for (address, context, origin) in [
+        ("", "", "context current"),
+        ("", "named", "context named"),
+        (&direct, "named", "DOCKER_HOST"),
+    ] {
+        let variables = [("DOCKER_HOST", address), ("DOCKER_CONTEXT", context)];
+        let theirs =
+            cli(variables, &["context", "inspect", "-f", "{{.Endpoints.docker.Host}}"]).await;
+        let provider =
+            sandbox.with("$DOCKER_HOST", address).with("$DOCKER_CONTEXT", context).provider();
+        assert_says(&provider.endpoint().await.expect("an endpoint"), &[&theirs, origin]);
+    }
+    let error = sandbox.with("$DOCKER_HOST", "").with("$DOCKER_CONTEXT", "typo").refusal().await;
+    assert_says(&error, &["\"typo\"", "docker context ls"]);
+}
+
+async fn an_unreachable_engine_is_one_clear_error() {
+    let dir = scratch_dir("unreachable");
+    drop(UnixListener::bind(dir.join("stale")).expect("a socket"));
+    for (address, remedy) in [
+        (format!("unix://{}/none", dir.display()), "start it"),
+        (format!("unix://{}/stale", dir.display()), "start it"),
+        (format!("tcp://127.0.0.1:{}", server::free_port()), "start it"),
+        ("ssh://127.0.0.1".to_owned(), "unix:// or tcp://"),
+    ] {
+        let error = Sandbox::new("unreachable").with("$DOCKER_HOST", &*address).refusal().await;
+        assert_says(&error, &[&address, "DOCKER_HOST", remedy]);
+    }
+}
+
+/// Each call is a connection: the image, the container, and two to start the guest.
+async fn a_warm_open_makes_four_calls() {
+    let (engine, path) = (engine_socket().await, scratch_dir("counted").join("sock"));
+    let listener = tokio::net::UnixListener::bind(&path).expect("a socket");
+    let calls = Arc::new(AtomicUsize::new(0));
+    let counted = calls.clone();
+    tokio::spawn(async move {
+        while let Ok((mut client, _)) = listener.accept().await {
+            counted.fetch_add(1, Ordering::SeqCst);
+            let mut engine = UnixStream::connect(&engine).await.expect("the engine");
+            tokio::spawn(
+                async move { tokio::io::copy_bidirectional(&mut client, &mut engine).await },
+            );
+        }
+    });
+    let sandbox = Sandbox::new("warm");
+    sandbox.open().await.close().await.expect("it closes");
+    let backend = sandbox.with("$DOCKER_HOST", format!("unix://{}", path.display())).open().await;
+    assert_eq!(sh(&backend, "echo warm").await, "warm");
+    backend.close().await.expect("it closes");
+    assert_eq!(calls.load(Ordering::SeqCst), 4);
+}
+
+async fn an_engine_is_reached_over_tls() {
+    let (dir, port) = (scratch_dir("tls"), server::free_port());
+    host(Command::new("sh").args(["-c", include_str!("certificates.sh")]).current_dir(&dir)).await;
+    let listen = format!(
+        "OPENSSL-LISTEN:{port},bind=127.0.0.1,fork,cert=cert.pem,key=key.pem,cafile=ca.pem,verify=1"
+    );
+    let engine = format!("UNIX-CONNECT:{}", engine_socket().await);
+    let mut socat = Command::new("socat");
+    socat.args([listen, engine]).env("OPENSSL_CONF", "openssl.cnf").current_dir(&dir);
+    let _front = server::spawn(&mut socat);
+    server::wait_for(port).await;
+
+    let sandbox = Sandbox::new("tls").with("$DOCKER_HOST", format!("tcp://127.0.0.1:{port}"));
+    let sandbox =
+        sandbox.with("$DOCKER_TLS_VERIFY", "1").with("$DOCKER_CERT_PATH", dir.to_string_lossy());
+    let backend = sandbox.open().await;
+    assert_eq!(sh(&backend, "echo secure").await, "secure");
+    backend.close().await.expect("it closes");
+}
+
+/// A Podman with storage of its own, and no network, so that it changes nothing on the host.
+async fn podman_serves_too() {
+    let dir = scratch_dir("podman");
+    let socket = format!("unix://{}/sock", dir.display());
+    // Podman's own default limits are more than a container may raise its own to.
+    let config = "[containers]\ndefault_ulimits = ['nofile=1024:1024', 'nproc=4096:4096']\n";
+    fs::write(dir.join("containers.conf"), config).expect("a scratch file");
+    let podman = move |arguments: &[&str]| {
+        let mut command = Command::new("podman");
+        for flag in ["root", "runroot", "tmpdir"] {
+            command.arg(format!("--{flag}={}/{flag}", dir.display()));
+        }
+        command.args(["--storage-driver=vfs", "--runtime=runc", "--cgroup-manager=cgroupfs"]);
+        command
+            .env("CONTAINERS_CONF", dir.join("containers.conf"))
+            .arg("--events-backend=file")
+            .args(arguments);
+        command
+    };
+    host(&mut podman(&[
+        "import",
+        &cache_dir().join("busybox.tar").to_string_lossy(),
+        BUSYBOX_IMAGE,
+    ]))
+    .await;
+    let mut sweep = podman(&["rm", "--all", "--force", "--time=0"]);
+    at_exit(async move { drop(sweep.output().await) });
+    let _service = server::spawn(&mut podman(&["system", "service", "--time=300", &socket]));
+    let sandbox = Sandbox::new("podman").with("$DOCKER_HOST", socket);
+    let sandbox = sandbox.with("docker_image", BUSYBOX_IMAGE).with("docker_network", false);
+    eventually("Podman answers", || async { sandbox.provider().list().await.is_ok() }).await;
+
+    let (backend, other) = tokio::join!(sandbox.open(), sandbox.open());
+    sh(&backend, "echo shared >~/a").await;
+    assert_eq!(sh(&other, "cat ~/a").await, "shared");
+    assert_says(&fails(&backend, "touch /bin/x").await, &["Read-only"]);
+    let status = sh(&backend, "cat /proc/self/status").await;
+    assert_says(&status, &["CapEff:\t00000000000000cb", "NoNewPrivs:\t1"]);
+    let [info] = listed(&sandbox).await.try_into().expect("one container");
+    assert!(info.in_use && info.has_data);
+    drop((backend, other));
+    eventually("it is idle", || async { !listed(&sandbox).await[0].in_use }).await;
+    sandbox.provider().destroy(&info, Removal::WithData).await.expect("it goes");
+    assert!(listed(&sandbox).await.is_empty());
+
+    let (mut errand, _) = sandbox.with("container_persistent", false).open_elsewhere().await;
+    assert_eq!(listed(&sandbox).await.len(), 1);
+    errand.kill().await.expect("SIGKILL");
+    eventually("the container goes", || async { listed(&sandbox).await.is_empty() }).await;
+}
