@@ -2,6 +2,7 @@
 
 mod config;
 mod embedding;
+mod files;
 mod harness;
 mod interpreter;
 mod jobs;
@@ -29,5 +30,6 @@ fn main() -> ExitCode {
     losing::add(&mut suite);
     interpreter::add(&mut suite);
     embedding::add(&mut suite);
+    files::add(&mut suite);
     suite.run()
 }

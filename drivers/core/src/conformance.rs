@@ -18,11 +18,13 @@ macro_rules! cases {
 
 mod ending;
 mod exec;
+mod files;
 mod mailbox;
 mod search;
 mod site;
 mod streams;
 mod trees;
+mod writes;
 
 use std::sync::Arc;
 
@@ -42,6 +44,15 @@ pub struct Case {
 
 /// Every case. Where a backend lacks a capability, its case checks for `Unsupported`.
 pub fn cases() -> Vec<Case> {
-    [exec::CASES, streams::CASES, ending::CASES, mailbox::CASES, search::CASES, trees::CASES]
-        .concat()
+    [
+        exec::CASES,
+        streams::CASES,
+        ending::CASES,
+        mailbox::CASES,
+        files::CASES,
+        writes::CASES,
+        search::CASES,
+        trees::CASES,
+    ]
+    .concat()
 }

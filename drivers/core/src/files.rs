@@ -1,5 +1,6 @@
 //! The requests and answers of file operations.
 
+pub(crate) mod exchange;
 pub(crate) mod pager;
 
 use bytes::Bytes;

@@ -5,6 +5,7 @@
 //! [`process`] and [`call`] are the two kinds of conversation. The guest's code is in `guest/`.
 
 mod call;
+mod files;
 mod frame;
 mod link;
 mod mail;
@@ -22,8 +23,9 @@ use async_trait::async_trait;
 use self::link::Link;
 use crate::probe::Report;
 use crate::{
-    Backend, Capabilities, Channel, ExecRequest, Facts, OpenRequest, Process, Result,
-    SearchRequest, SearchResult, Transport,
+    Backend, Capabilities, Channel, Download, ExecRequest, Facts, LinesRequest, Links, OpenRequest,
+    Page, Process, ReadRequest, Reader, Result, SearchRequest, SearchResult, Stat, Transport,
+    WriteRequest, Written,
 };
 
 /// A target that the guest serves.
@@ -63,6 +65,34 @@ impl Backend for Resident {
 
     async fn exec(&self, request: ExecRequest) -> Result<Process> {
         process::start(&self.link, &self.facts, request).await
+    }
+
+    async fn stat(&self, path: &str, links: Links) -> Result<Stat> {
+        files::stat(&self.link, path, links).await
+    }
+
+    async fn read(&self, request: ReadRequest) -> Result<Download> {
+        files::read(&self.link, request).await
+    }
+
+    async fn read_lines(&self, request: LinesRequest) -> Result<Page> {
+        files::read_lines(&self.link, request).await
+    }
+
+    async fn write(&self, request: WriteRequest, data: Reader) -> Result<Written> {
+        files::write(&self.link, request, data, &self.facts.scratch_dir).await
+    }
+
+    async fn list(&self, path: &str) -> Result<Vec<String>> {
+        files::list(&self.link, path).await
+    }
+
+    async fn remove(&self, path: &str) -> Result<()> {
+        files::remove(&self.link, path).await
+    }
+
+    async fn rename(&self, from: &str, to: &str) -> Result<Written> {
+        files::rename(&self.link, from, to).await
     }
 
     async fn search(&self, request: SearchRequest) -> Result<SearchResult> {

@@ -84,7 +84,7 @@ pub(super) fn find<'a>(text: &str, old: &'a str, new: &'a str, scope: Scope) -> 
         })
         .or_else(|| {
             let sides = without_blank_lines(old, new, by_lines);
-            (sides.0 != old).then(|| loosely(Strategy::TrimmedBoundary, sides, both, by_lines))?
+            (sides.0 != old).then(|| loosely(Strategy::TrimmedBoundary, sides, both, true))?
         })
         .or_else(|| typography("--"))
         .or_else(|| typography("-"))

@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use rustix::io::Errno;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio_util::io::StreamReader;
 
+use crate::files::exchange::{MAX_LISTING, condition_word, garbled, parse_names, parse_stat, send};
 use crate::files::pager::Lines;
 use crate::{
     Backend, Condition, Control, Download, Error, ErrorKind, ExecRequest, Exit, LinesRequest,
-    Links, MAX_NAMES, Page, Pager, ReadRequest, Reader, Result, Stat, Stdin, WriteRequest, Writer,
-    Written, random_hex, validate_file_path, validate_path,
+    Links, Page, Pager, ReadRequest, Reader, Result, Stat, Stdin, WriteRequest, Writer, Written,
+    random_hex, validate_file_path, validate_path,
 };
 
 const SCRIPT: &str = include_str!("files.sh");
@@ -133,10 +134,6 @@ impl Run {
     }
 }
 
-fn garbled(path: &str) -> Error {
-    Error::new(ErrorKind::Other, format!("{path}: the target's answer makes no sense"))
-}
-
 pub(super) fn failure(path: &str, errors: &[u8], output: &[u8]) -> Error {
     let errors = String::from_utf8_lossy(errors);
     let errors = errors.trim_end();
@@ -158,15 +155,6 @@ pub(super) fn failure(path: &str, errors: &[u8], output: &[u8]) -> Error {
             None => Error::new(ErrorKind::Other, format!("{path}: {errors}")),
         },
     }
-}
-
-fn parse_stat(path: &str, line: &str) -> Result<Stat> {
-    let mut fields = line.split_whitespace();
-    let mut parse = || {
-        let mode = u32::from_str_radix(fields.next()?, 16).ok()?;
-        Some(Stat::new(mode, fields.next()?.parse().ok()?, fields.next()?.parse().ok()?))
-    };
-    parse().ok_or_else(|| garbled(path))
 }
 
 pub(crate) async fn stat<B: Backend + ?Sized>(
@@ -270,33 +258,16 @@ pub(crate) async fn write<B: Backend + ?Sized>(
 ) -> Result<Written> {
     request.validate()?;
     let path = &request.path;
-    let condition = match request.condition {
-        Condition::Always => "always".to_owned(),
-        Condition::Absent => "absent".to_owned(),
-        Condition::Unchanged(sum) => sum.iter().map(|byte| format!("{byte:02x}")).collect(),
-        Condition::Plain => {
-            check_plain(backend, path).await?;
-            "always".to_owned()
-        }
-    };
+    if request.condition == Condition::Plain {
+        check_plain(backend, path).await?;
+    }
+    let condition = condition_word(request.condition);
     let mode = request.mode.map(|mode| format!("{:o}", mode & 0o7777)).unwrap_or_default();
     let (length, name) = (request.length.to_string(), format!(".errand-{}.tmp", random_hex(12)));
     let args = ["write", path, &length, &mode, &condition, &backend.facts().scratch_dir, &name];
     let mut run = Run::start(backend, path, &args).await?;
-    let stdin = run.stdin.take();
-    // A failure on either side of the copy shows as the script's: it counts what it got.
-    let send = async {
-        if let Some(mut stdin) = stdin {
-            let mut data = BufReader::with_capacity(256 << 10, data.take(request.length));
-            let _ = tokio::io::copy_buf(&mut data, &mut stdin).await;
-            let _ = stdin.shutdown().await;
-        }
-        std::future::pending().await
-    };
-    tokio::select! {
-        written = run.written() => written,
-        never = send => never,
-    }
+    let stdin = run.stdin.take().ok_or_else(|| garbled(path))?;
+    send(data, request.length, stdin, run.written()).await
 }
 
 /// No utility that every target has can tell UTF-8, so the host looks.
@@ -314,15 +285,7 @@ async fn check_plain<B: Backend + ?Sized>(backend: &B, path: &str) -> Result<()>
 pub(crate) async fn list<B: Backend + ?Sized>(backend: &B, path: &str) -> Result<Vec<String>> {
     validate_path(path)?;
     let mut run = Run::start(backend, path, &["list", path]).await?;
-    let output = run.finish(MAX_NAMES as u64 * 256 + 1).await?;
-    let names = output.split(|&byte| byte == 0).filter(|name| !name.is_empty());
-    let mut names: Vec<String> =
-        names.take(MAX_NAMES + 1).map(|name| String::from_utf8_lossy(name).into()).collect();
-    if names.len() > MAX_NAMES {
-        return Err(Error::too_many_names(path));
-    }
-    names.sort();
-    Ok(names)
+    parse_names(path, &run.finish(MAX_LISTING as u64).await?)
 }
 
 pub(crate) async fn remove<B: Backend + ?Sized>(backend: &B, path: &str) -> Result<()> {

@@ -167,7 +167,7 @@ take_lock() {
 
 check_condition() {
     case $condition in
-    always) ;;
+    always | plain) ;;
     absent) if is_taken "$path"; then fail 'File exists'; fi ;;
     *)
         [ -f "$file" ] || fail changed
@@ -206,7 +206,8 @@ create() {
     tee "$1" </dev/null
 }
 
-# PATH LENGTH MODE CONDITION SCRATCH NAME, with the content on stdin.
+# PATH LENGTH MODE CONDITION SCRATCH NAME, with the content on stdin. The host has already checked
+# the condition `plain`.
 op_write() {
     path=$1 length=$2 mode=$3 condition=$4 scratch=$5 about=''
     [ "$condition" = absent ] && check_condition
@@ -223,7 +224,7 @@ op_write() {
             create "$stage" || exit
         fi
     else
-        case $condition in always | absent) ;; *) fail changed ;; esac
+        case $condition in always | plain | absent) ;; *) fail changed ;; esac
         make_dirs "${path%/*}"
         [ "$mode" ] && umask 077
         stage=$beside

@@ -3,8 +3,6 @@
 //! The operation `files.stat` is the function marked `@operation("stat")` in `guest/files.py`.
 //! A module is listed in [`sources`](super::sources), and compiled at its first use.
 
-#![allow(dead_code)]
-
 use std::sync::Arc;
 
 use serde::Serialize;

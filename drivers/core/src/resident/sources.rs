@@ -10,6 +10,7 @@ const MODULES: &[(&str, &str)] = &[
     ("calls", include_str!("guest/calls.py")),
     ("codec", include_str!("guest/codec.py")),
     ("events", include_str!("guest/events.py")),
+    ("files", include_str!("guest/files.py")),
     ("keeper", include_str!("guest/keeper.py")),
     ("lanes", include_str!("guest/lanes.py")),
     ("nursery", include_str!("guest/nursery.py")),
@@ -19,6 +20,7 @@ const MODULES: &[(&str, &str)] = &[
     ("scratch", include_str!("guest/scratch.py")),
     ("search", include_str!("guest/search.py")),
     ("server", include_str!("guest/server.py")),
+    ("staged", include_str!("guest/staged.py")),
     ("wire", include_str!("guest/wire.py")),
 ];
 

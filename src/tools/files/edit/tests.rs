@@ -27,7 +27,7 @@ fn each_step_matches_and_writes_in_the_manner_of_the_file() {
         (WhitespaceNormalized, "a  b  c\n", " b c", " d c", "a  d  c\n"),
         (IndentationFlexible, "x = f(a,\n      b) + 1\n", "f(a,\nb)", "f(a,\nc)", "x = f(a,\n      c) + 1\n"),
         (EscapeNormalized, "a\n\tb\n", r"a\n\tb", r"a\n\tc", "a\n\tc\n"),
-        (TrimmedBoundary, "x a y\n", "\na\n\n", "\nb\n\n", "x b y\n"),
+        (TrimmedBoundary, "x\na\ny", "\n\na\n\n", "\n\nb\n\n", "x\nb\ny"),
         (UnicodeNormalized, "“It’s” — a\u{a0}b… one\n", "\"It's\" -- a b... one", "\"It's\" -- a b... two", "“It’s” — a\u{a0}b… two\n"),
         (UnicodeNormalized, "a — b\n", "a - b", "a - c", "a — c\n"),
         (UnicodeNormalized, "say \"a\"\n", "say “a”", "say “b”", "say \"b\"\n"),
@@ -50,6 +50,7 @@ fn different_words_never_match() {
         ("x = 15\n", "x  = 1"),
         ("a b\n", "ab"),
         ("i--\n", "i-\n"),
+        ("x = a + b\n", "x = a\n"),
         ("a\n", " \n \n"),
     ] {
         assert!(matches!(replace(text, old, "z", Scope::One), Err(Refusal::NoMatch(_))), "{old:?}");

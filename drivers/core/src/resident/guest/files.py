@@ -1,0 +1,196 @@
+"""File operations. `resident/files.rs` is the host's side, and `Backend` says what each must do."""
+
+import errno
+import os
+import stat
+
+from calls import Call, operation
+from wire import Failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable, Iterator
+
+    from calls import Operation
+
+CHUNK = 1 << 18
+UTF16 = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}
+
+
+def on_path(name: str) -> "Callable[[Operation], Operation]":
+    """Registers an operation whose failures name what the host asked about, not our own files."""
+
+    def register(function: "Operation") -> "Operation":
+        def run(call: Call) -> object:
+            subject = call.args.get("subject") or call.args["path"]
+            try:
+                return function(call)
+            except OSError as error:
+                code = error.errno or errno.EIO
+                kind = errno.errorcode.get(code, "failed")
+                raise Failure(kind, f"{subject}: {os.strerror(code)}") from None
+            except Failure as failure:
+                raise Failure(failure.kind, f"{subject}: {failure}") from None
+
+        return operation(name)(run)
+
+    return register
+
+
+def refusal(code: int) -> OSError:
+    return OSError(code, os.strerror(code))
+
+
+def need_regular(about: os.stat_result) -> None:
+    if stat.S_ISDIR(about.st_mode):
+        raise refusal(errno.EISDIR)
+    if not stat.S_ISREG(about.st_mode):
+        raise Failure("not_regular_file", "not a regular file")
+
+
+class Opened:
+    """A regular file, open for reading while the block lasts."""
+
+    def __init__(self, path: str) -> None:
+        # Merely opening a device can act on it. The second look is for a swap in between.
+        need_regular(os.stat(path))
+        self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            self.about = os.fstat(self.fd)
+            need_regular(self.about)
+        except BaseException:
+            os.close(self.fd)
+            raise
+
+    def __enter__(self) -> "Opened":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.fd)
+
+    def pieces(self, most: int = 1 << 63) -> "Iterator[bytes]":
+        # A buffer much larger than a small file costs more than reading the file.
+        size = min(CHUNK, max(self.about.st_size + 1, 1 << 14))
+        while most:
+            piece = os.read(self.fd, min(size, most))
+            if not piece:
+                return
+            most -= len(piece)
+            yield piece
+
+
+def describe(about: os.stat_result) -> "tuple[int, int, int]":
+    return about.st_mode, about.st_size, about.st_mtime_ns // 10**9
+
+
+@on_path("stat")
+def look(call: Call) -> object:
+    return describe(os.stat(call.args["path"], follow_symlinks=call.args["follow"]))
+
+
+@on_path("read")
+def read(call: Call) -> object:
+    """Writes the description as a line, and then the bytes."""
+    with Opened(call.args["path"]) as file:
+        header, length = b"%x %d %d\n" % describe(file.about), call.args["length"]
+        try:
+            if call.args["offset"]:
+                os.lseek(file.fd, call.args["offset"], os.SEEK_SET)
+        except (OSError, OverflowError):
+            # That is past the largest file that the filesystem can have.
+            length = 0
+        for piece in file.pieces(length):
+            call.write(header + piece)
+            header = b""
+        call.write(header)
+    return None
+
+
+class Lines:
+    """Counts lines, and keeps those that the host asks for. It mirrors `files/pager.rs`."""
+
+    def __init__(self, skip: int, count: int, line_bytes: int, page_bytes: int) -> None:
+        self.skip, self.count, self.line_bytes, self.room = skip, count, line_bytes, page_bytes
+        self.kept: "list[bytes]" = []
+        self.seen = 0
+        self.line = b""
+        self.is_open = False
+
+    def feed(self, piece: bytes) -> None:
+        if not piece:
+            return
+        ends = piece.count(b"\n")
+        if self.seen + ends >= self.skip and self.room > 0 and len(self.kept) < self.count:
+            unwanted = max(self.skip - self.seen, 0)
+            wanted = min(self.count - len(self.kept), ends)
+            *ended, rest = piece.split(b"\n", unwanted + wanted)[unwanted:]
+            for part in ended:
+                self.end_line(part + b"\n")
+            self.line = (self.line + rest[: self.line_bytes])[: self.line_bytes]
+        self.seen += ends
+        self.is_open = not piece.endswith(b"\n")
+
+    def end_line(self, part: bytes) -> None:
+        line, self.line = (self.line + part)[: self.line_bytes], b""
+        if line and self.room > 0 and len(self.kept) < self.count:
+            self.kept.append(line)
+            self.room -= len(line)
+
+    def finish(self) -> None:
+        if self.is_open:
+            self.end_line(b"")
+            self.seen += 1
+
+
+@on_path("lines")
+def read_lines(call: Call) -> object:
+    """Writes the head and then each line, all after their lengths, and returns the totals."""
+    lines = Lines(*call.args["range"])
+    with Opened(call.args["path"]) as file:
+        head = b"".join(file.pieces(call.args["head"]))
+        size = len(head)
+        decoder = None
+        if head[:2] in UTF16:
+            import codecs
+
+            decoder = codecs.getincrementaldecoder(UTF16[head[:2]])("replace")
+        lines.feed(decoder.decode(head).encode() if decoder else head)
+        for piece in file.pieces():
+            call.check()
+            size += len(piece)
+            lines.feed(decoder.decode(piece).encode() if decoder else piece)
+        if decoder:
+            lines.feed(decoder.decode(b"", True).encode())
+    lines.finish()
+    call.write(b"".join([len(part).to_bytes(4, "big") + part for part in [head, *lines.kept]]))
+    return lines.seen, size
+
+
+@on_path("write")
+def write(call: Call) -> object:
+    import staged
+
+    return staged.write(call)
+
+
+@on_path("list")
+def list_names(call: Call) -> object:
+    """Writes up to `most` names, each ended by a NUL."""
+    with os.scandir(os.fsencode(call.args["path"])) as entries:
+        names = [entry.name + b"\0" for _, entry in zip(range(call.args["most"]), entries)]
+    call.write(b"".join(names))
+    return None
+
+
+@on_path("remove")
+def remove(call: Call) -> object:
+    path = call.args["path"]
+    (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
+    return None
+
+
+@on_path("rename")
+def rename(call: Call) -> object:
+    import staged
+
+    return staged.move(call.args["path"], call.args["to"])

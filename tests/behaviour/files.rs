@@ -1,0 +1,72 @@
+//! `read_file`, `write_file` and `patch`.
+
+mod faults;
+mod guard;
+mod patch;
+mod read;
+mod write;
+
+use errand::ToolResult;
+use errand::backend::quote;
+use errand_fixtures::{Suite, Target};
+use serde_json::Value;
+
+use crate::harness::{Place, text};
+
+/// Each implementation of the file methods, on each kind of transport.
+const EVERYWHERE: &[Target] = &[
+    Target::Local,
+    Target::Docker,
+    Target::DockerBare,
+    Target::Busybox,
+    Target::Ssh,
+    Target::SshBare,
+];
+
+/// Adds each `async fn name(place: &Place)` as a test on `targets`.
+macro_rules! in_places {
+    ($suite:ident, $targets:expr; $($test:ident),+ $(,)?) => {
+        $($suite.on($targets, concat!("files::", stringify!($test)), |target| async move {
+            $test(&crate::harness::Place::new(target).await).await;
+        });)+
+    };
+}
+use in_places;
+
+pub fn add(suite: &mut Suite) {
+    read::add(suite);
+    write::add(suite);
+    patch::add(suite);
+    guard::add(suite);
+    faults::add(suite);
+}
+
+async fn put(place: &Place, name: &str, content: impl AsRef<[u8]>) {
+    place.raw(&format!("cat >{}", quote(name)), content.as_ref()).await;
+}
+
+async fn get(place: &Place, name: &str) -> Vec<u8> {
+    place.raw(&format!("cat <{}", quote(name)), b"").await
+}
+
+async fn run(place: &Place, script: &str) -> String {
+    String::from_utf8_lossy(&place.raw(script, b"").await).into_owned()
+}
+
+/// Calls a tool that must fail with `kind`, and with `words` in its message.
+async fn refused(
+    place: &Place,
+    tool: &str,
+    arguments: Value,
+    kind: &str,
+    words: &str,
+) -> ToolResult {
+    let result = place.call(tool, arguments).await;
+    assert_eq!(result["error_kind"], kind, "{result}");
+    assert!(text(&result["error"]).contains(words), "{words:?} is not in {result}");
+    result
+}
+
+fn utf16(text: &str) -> Vec<u8> {
+    format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect()
+}

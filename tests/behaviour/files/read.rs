@@ -1,0 +1,95 @@
+//! `read_file`.
+
+use errand_fixtures::{Suite, Target};
+use proptest::prelude::*;
+use proptest::strategy::ValueTree;
+use proptest::test_runner::TestRunner;
+use serde_json::json;
+
+use super::{EVERYWHERE, in_places, put, refused, run, utf16};
+use crate::harness::{Place, text};
+
+pub fn add(suite: &mut Suite) {
+    in_places!(suite, EVERYWHERE;
+        a_last_line_without_an_end_is_counted_and_read,
+        what_is_not_a_text_file_is_refused,
+        encodings_are_read_as_text,
+        paging_returns_every_line_once,
+    );
+    in_places!(suite, &[Target::Local]; limits_cut_and_say_so);
+}
+
+async fn a_last_line_without_an_end_is_counted_and_read(place: &Place) {
+    put(place, "f", "n\ne\ns\nw").await;
+    let first = place.ok("read_file", json!({"path": "f", "limit": 3})).await;
+    let expected = json!({
+        "content": "1|n\n2|e\n3|s", "total_lines": 4, "file_size": 7, "truncated": true,
+        "is_binary": false, "is_image": false, "next_offset": 4,
+        "hint": "Lines 1-3 of 4. Use offset=4 to go on.",
+    });
+    assert_eq!(*first, expected);
+    let last = place.ok("read_file", json!({"path": "f", "offset": 4})).await;
+    assert_eq!((&last["content"], &last["truncated"]), (&json!("4|w"), &json!(false)));
+    let past = place.ok("read_file", json!({"path": "f", "offset": i64::MAX})).await;
+    assert!(past["content"] == "" && text(&past["hint"]).contains("4 lines"), "{past}");
+}
+
+async fn what_is_not_a_text_file_is_refused(place: &Place) {
+    run(place, "mkfifo fifo; mkdir dir; : >config.yaml; : >other.yaml; : >Confgi.yml").await;
+    put(place, "a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR").await;
+    let read = |path, kind, words| refused(place, "read_file", json!({"path": path}), kind, words);
+    read("fifo", "not_regular_file", "not a regular file").await;
+    read("dir", "is_directory", "search_files").await;
+    let image = read("a.png", "binary_file", "not text").await;
+    assert!(image["is_binary"] == true && image["is_image"] == true && image["file_size"] == 16);
+    let missing = read("config.yml", "not_found", "config.yml").await;
+    let near = ["config.yaml", "Confgi.yml"].map(|name| format!("{}/{name}", place.dir));
+    assert_eq!((&missing["similar_files"], &missing["content"]), (&json!(near), &json!("")));
+}
+
+async fn encodings_are_read_as_text(place: &Place) {
+    for (bytes, shown, raw) in [
+        (b"caf\xe9\nb\n".to_vec(), "1|café\n2|b", "café\nb\n"),
+        (b"\xef\xbb\xbfa\r\nb".to_vec(), "1|a\r\n2|b", "\u{feff}a\r\nb"),
+        (utf16("\u{10a}\n😀\n"), "1|\u{10a}\n2|😀", "\u{feff}\u{10a}\n😀\n"),
+        (Vec::new(), "", ""),
+    ] {
+        put(place, "f", bytes).await;
+        assert_eq!(place.ok("read_file", json!({"path": "f"})).await["content"], shown);
+        assert_eq!(place.ok("read_file", json!({"path": "f", "raw": true})).await["content"], raw);
+    }
+}
+
+async fn paging_returns_every_line_once(place: &Place) {
+    let mut runner = TestRunner::deterministic();
+    for _ in 0..3 {
+        let case = ("([aé日 \r]{0,9}\n){5,20}b?", 3..8).new_tree(&mut runner).expect("a case");
+        let (content, limit): (String, i32) = case.current();
+        put(place, "f", &content).await;
+        let (mut joined, mut offset) = (String::new(), json!(1));
+        while !offset.is_null() {
+            let arguments = json!({"path": "f", "offset": offset, "limit": limit, "raw": true});
+            let page = place.ok("read_file", arguments).await;
+            assert_eq!(page["total_lines"], content.split_inclusive('\n').count());
+            joined += text(&page["content"]);
+            offset = page["next_offset"].clone();
+        }
+        assert_eq!(joined, content);
+    }
+}
+
+async fn limits_cut_and_say_so(place: &Place) {
+    let long = "日".repeat(3000);
+    put(place, "f", format!("{long}\n").repeat(60)).await;
+    let page = place.ok("read_file", json!({"path": "f", "limit": 9999})).await;
+    let content = text(&page["content"]);
+    assert!(content.starts_with(&format!("1|{}... [truncated]\n2|", "日".repeat(2000))));
+    assert_eq!((&page["truncated_by"], &page["next_offset"]), (&json!("bytes"), &json!(50)));
+    assert_eq!(content.lines().count(), 49);
+    let notice = text(&page["notice"]);
+    assert!(notice.contains("2000 was used") && notice.contains("characters: 49"), "{notice}");
+    let raw = place.ok("read_file", json!({"path": "f", "limit": 1, "raw": true})).await;
+    assert_eq!(raw["content"], format!("{long}\n"));
+    put(place, "f", "x".repeat(100_001)).await;
+    assert_eq!(place.ok("read_file", json!({"path": "f", "raw": true})).await["truncated"], true);
+}
