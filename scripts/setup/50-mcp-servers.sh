@@ -5,4 +5,4 @@ set -euo pipefail
 . "$(dirname "$0")/../needs.sh"
 
 have git || need_apt git
-need_venv mcp-servers mcp-server-git mcp-server-time
+need_venv mcp-servers mcp==2.4.1 mcp-server-git==2026.10.19 mcp-server-time==2026.10.19

@@ -1,0 +1,168 @@
+//! The tools of MCP servers, for scripts. A server runs on the host, from its first use, and its
+//! tools are never shown to the model: a script asks for them.
+
+mod connection;
+mod definition;
+mod listing;
+
+use std::sync::Arc;
+
+use errand_core::{Key, KeyKind, Result, Settings};
+use serde_json::{Map, Value, json};
+use tokio::sync::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use self::connection::Connection;
+use self::definition::Definition;
+use crate::code::stubs;
+use crate::session::Shared;
+use crate::tool::Object;
+use crate::{Call, Config, Tool, ToolError, ToolResult};
+
+const SERVERS: Key = Key::new(
+    "mcp_servers",
+    KeyKind::Tree,
+    "",
+    "MCP servers by name, each with a `command` or a `url`. None starts unless `code_execution.mcp_tools` admits it.",
+);
+const ADMITTED: Key = Key::new(
+    "code_execution.mcp_tools",
+    KeyKind::List,
+    "",
+    "Patterns such as `github.list_*` for the tools of `mcp_servers` that scripts may call.",
+);
+
+pub(crate) const KEYS: &[&Key] = &[&SERVERS, &ADMITTED];
+
+/// The servers that scripts may use.
+pub(crate) struct Servers {
+    servers: Vec<Arc<Server>>,
+    /// The Python name of the search function.
+    finder: String,
+}
+
+struct Server {
+    definition: Definition,
+    python_name: String,
+    connection: Mutex<Option<Arc<Connection>>>,
+}
+
+impl Servers {
+    /// A server that cannot work is left out, with a warning.
+    pub(crate) fn new(
+        config: &Config,
+        settings: &Settings,
+        tools: &[Tool],
+        warnings: &mut Vec<String>,
+    ) -> Result<Self> {
+        let mut taken = tools.iter().map(|tool| stubs::global_name(&tool.spec.name)).collect();
+        let finder = listing::unique(stubs::global_name("find_tools"), &mut taken);
+        let servers = definition::admitted(config, settings, warnings)?.into_iter().map(|definition| {
+            let python_name = stubs::global_name(definition.name.trim_start_matches('_'));
+            let python_name = listing::unique(python_name, &mut taken);
+            Arc::new(Server { definition, python_name, connection: Mutex::default() })
+        });
+        Ok(Self { servers: servers.collect(), finder })
+    }
+
+    fn offered<'a>(&'a self, session: &'a Shared) -> impl Iterator<Item = &'a Arc<Server>> {
+        self.servers.iter().filter(|server| server.check_on(session).is_ok())
+    }
+
+    /// Python source that adds the servers to `hermes_tools`; empty if there is none.
+    pub(crate) fn stubs(&self, session: &Shared) -> String {
+        let names = self.offered(session).map(|server| (server.python_name.clone(), json!(server.definition.name)));
+        let names: Map<_, _> = names.collect();
+        if names.is_empty() {
+            return String::new();
+        }
+        // In a scope of its own, where no tool's name can hide a builtin.
+        let source = stubs::literal(&include_str!("mcp_servers/servers.py").into());
+        let arguments = format!("globals(), {}, \"{}\"", stubs::literal(&names.into()), self.finder);
+        format!("\n_servers = {{}}\nexec({source}, _servers)\n_servers[\"install\"]({arguments})\n")
+    }
+
+    /// What `execute_code`'s description says of the servers; empty if there is none.
+    pub(crate) fn describe(&self, session: &Shared) -> String {
+        let names: Vec<_> = self.offered(session).map(|server| server.python_name.as_str()).collect();
+        let (Some(first), finder) = (names.first(), &self.finder) else { return String::new() };
+        format!(
+            "\n\nMCP servers, to import from hermes_tools: {}. `{finder}(\"word\")` returns the \
+             signatures of their tools that match; `help({first})` lists one server's, and \
+             `help({first}.TOOL)` explains one. Call as `{first}.TOOL(name=value)`. A result has \
+             `text` and `data` (its JSON, or None), or else `error`.",
+            names.join(", ")
+        )
+    }
+
+    /// The tools of one server, as `servers.py` wants them.
+    pub(crate) async fn list(session: Arc<Shared>, name: String, stop: CancellationToken) -> ToolResult {
+        let listing = async {
+            let found = session.servers.servers.iter().find(|server| server.definition.name == name);
+            let server = found.ok_or_else(|| not_admitted(&name))?;
+            server.check_on(&session)?;
+            let tools = server.connect(&session).await?.tools(&server.definition).await?;
+            Ok(Object::from_iter([("tools".into(), listing::describe(&server.python_name, &tools))]))
+        };
+        let listed = stop.run_until_cancelled(listing).await;
+        let listed = listed.unwrap_or_else(|| Err(ToolError::interrupted()));
+        ToolResult::new(listed.unwrap_or_else(|why| why.into_object(Value::Null)))
+    }
+
+    /// The tool that `server.tool` stands for. It starts nothing, so the policy can speak first.
+    pub(crate) fn tool(&self, session: &Shared, name: &str) -> Result<Tool, ToolError> {
+        let split = |server: &Arc<Server>| {
+            let tool = name.strip_prefix(&server.definition.name)?.strip_prefix('.')?;
+            Some((server.clone(), tool.to_owned()))
+        };
+        let found = self.servers.iter().filter_map(split).min_by_key(|(_, tool)| tool.len());
+        let found = found.filter(|(server, tool)| server.definition.admits(tool));
+        let (server, remote) = found.ok_or_else(|| not_admitted(name))?;
+        server.check_on(session)?;
+        let mut tool = Tool::new(name, "", move |arguments: Object, call: Call| {
+            let (server, remote) = (server.clone(), remote.clone());
+            async move { server.connect(&call.session).await?.call(&server.definition, remote, arguments).await }
+        });
+        tool.any_arguments = true;
+        Ok(tool)
+    }
+
+    pub(crate) async fn close(&self) {
+        let closing = self.servers.iter().map(|server| async {
+            if let Some(connection) = server.connection.lock().await.take() {
+                connection.close().await;
+            }
+        });
+        futures::future::join_all(closing).await;
+    }
+}
+
+fn not_admitted(name: &str) -> ToolError {
+    let why = format!("`{name:.100}` is not an MCP tool that {} admits.", ADMITTED.name);
+    ToolError::new("unknown_tool", why)
+}
+
+impl Server {
+    fn check_on(&self, session: &Shared) -> Result<(), ToolError> {
+        let name = &self.definition.name;
+        session.toolsets.why_server_off(name).map_or(Ok(()), |why| {
+            Err(ToolError::new("tool_disabled", format!("`{name}` is not available: {why}.")))
+        })
+    }
+
+    /// The connection, made once however many calls ask, and again after a loss.
+    async fn connect(&self, session: &Shared) -> Result<Arc<Connection>, ToolError> {
+        let mut slot = self.connection.lock().await;
+        if let Some(connection) = slot.as_ref().filter(|connection| !connection.is_lost()) {
+            return Ok(connection.clone());
+        }
+        if let Some(lost) = slot.take() {
+            lost.close().await;
+            session.events.notice(format!(
+                "The MCP server {} had stopped and is started again; what it held in memory is gone.",
+                self.definition.name
+            ));
+        }
+        Ok(slot.insert(Arc::new(Connection::open(&self.definition).await?)).clone())
+    }
+}
