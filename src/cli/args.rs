@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{ArgAction, Parser, Subcommand};
 use errand::Config;
 
-use crate::{call, exec, run};
+use crate::{call, cp, exec, run, sandbox};
 
 /// The execution runtime for AI agents: a terminal, scripts that call tools, and file and web
 /// tools, on the backend that you configure.
@@ -39,8 +39,15 @@ pub enum Command {
     Exec(exec::Options),
     /// Call any tool; print its JSON result, and exit with 1 if it failed
     Call(call::Options),
+    /// Copy a file or a tree to or from the backend; a leading ':' marks the backend's side
+    Cp(cp::Options),
     /// Serve the tools over MCP on stdin and stdout
     Mcp,
+    /// Try the configured backend for real, and say what to mend
+    Doctor,
+    /// List and remove the sandboxes that errand made
+    #[command(subcommand)]
+    Sandbox(sandbox::Action),
     /// Print a completion script
     Completions {
         /// The shell to complete in

@@ -2,11 +2,14 @@
 
 mod args;
 mod call;
+mod cp;
+mod doctor;
 mod exec;
 mod failure;
 mod mcp;
 mod progress;
 mod run;
+mod sandbox;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -53,6 +56,9 @@ async fn start(args: Args) -> Outcome {
         print(String::from_utf8_lossy(&script).trim_end())?;
         return Ok(ExitCode::SUCCESS);
     }
+    if let Command::Doctor = args.command {
+        return doctor::run(args.config()).await;
+    }
     let session = Session::new(args.config()?)?;
     session.warnings().iter().for_each(warn);
     progress::show(&session);
@@ -61,7 +67,9 @@ async fn start(args: Args) -> Outcome {
         Command::Exec(options) => exec::run(&session, options).await,
         Command::Call(options) => call::run(&session, options).await,
         Command::Mcp => mcp::serve(&session).await,
-        Command::Completions { .. } => Ok(ExitCode::SUCCESS),
+        Command::Cp(options) => cp::run(&session, options).await,
+        Command::Sandbox(action) => sandbox::run(&session, action).await,
+        Command::Completions { .. } | Command::Doctor => Ok(ExitCode::SUCCESS),
     };
     if let Err(error) = session.close().await {
         warn(format!("the backend did not close cleanly: {error}"));

@@ -1,6 +1,8 @@
 //! What errand does, seen through its public API and its real binary, on every backend.
 
 mod config;
+mod cp;
+mod owner;
 mod embedding;
 mod files;
 mod harness;
@@ -21,6 +23,8 @@ use errand_fixtures::Suite;
 fn main() -> ExitCode {
     let mut suite = Suite::new();
     search::add(&mut suite);
+    cp::add(&mut suite);
+    owner::add(&mut suite);
     config::add(&mut suite);
     toolsets::add(&mut suite);
     web::add(&mut suite);

@@ -1,0 +1,202 @@
+//! `errand cp`, through the real binary.
+
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::Output;
+
+use errand::Event;
+use errand::backend::random_hex;
+use errand_fixtures::{Suite, Target, eventually, scratch_dir};
+use futures::StreamExt;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::harness::{FULL, Place};
+
+/// The size of the large file in MiB. Set it to 1024 for the full trial.
+const SIZE: &str = "ERRAND_TEST_CP_MIB";
+const MAX_MEMORY_KIB: u64 = 64 << 10;
+
+pub fn add(suite: &mut Suite) {
+    let all = [FULL, &[Target::SshBare, Target::Busybox]].concat();
+    suite.on(&all, "cp::files_and_trees_go_both_ways", both_ways);
+    suite.on(FULL, "cp::a_large_file_stays_intact_in_little_memory", large_file);
+    suite.on(FULL, "cp::a_broken_transfer_leaves_no_half_file", broken);
+    suite.test("cp::mistakes_are_named", mistakes);
+    suite.test("cp::the_library_reports_progress", progress);
+}
+
+fn host_dir() -> PathBuf {
+    let dir = scratch_dir("cp").join(random_hex(8));
+    fs::create_dir_all(&dir).expect("a directory");
+    dir
+}
+
+/// A place on a real disk: a container's /tmp is small, and other tests need it.
+async fn roomy_place(target: Target) -> Place {
+    let mut place = Place::new(target).await;
+    if target != Target::Local {
+        let backend = place.backend().await.expect("a backend");
+        place.dir = format!("{}/cp-{}", backend.facts().home, random_hex(8));
+        place.entries.push(("terminal.cwd".into(), place.dir.as_str().into()));
+    }
+    place
+}
+
+fn cp(place: &Place, here: &Path, from: &str, to: &str) -> tokio::process::Command {
+    let mut command = place.errand();
+    command.current_dir(here).args(["cp", "--", from, to]);
+    command
+}
+
+fn assert_quiet_success(output: &Output) {
+    assert!(output.status.success() && output.stdout.is_empty(), "{output:?}");
+}
+
+fn names(dir: &Path) -> Vec<String> {
+    let entries = fs::read_dir(dir).expect("a directory").flatten();
+    let mut names = Vec::from_iter(entries.map(|entry| entry.file_name().to_string_lossy().into()));
+    names.sort();
+    names
+}
+
+async fn both_ways(target: Target) {
+    let (place, here) = (Place::new(target).await, host_dir());
+    let copy = async |from, to| {
+        assert_quiet_success(&cp(&place, &here, from, to).output().await.expect("errand runs"));
+    };
+    fs::create_dir(here.join("tree")).expect("a directory");
+    fs::write(here.join("tree/-run me"), b"\0\xff\n").expect("a file");
+    fs::set_permissions(here.join("tree/-run me"), PermissionsExt::from_mode(0o751)).expect("a mode");
+    symlink("-run me", here.join("tree/link")).expect("a link");
+
+    copy("tree", ":").await;
+    copy("tree/link", ":new/").await;
+    copy("tree/.", ":new").await;
+    copy("tree/-run me", ":named").await;
+    let seen = place.raw("find . -type f -perm 751 | sort; find . -type l | sort", b"").await;
+    let expected = "./named\n./new/-run me\n./tree/-run me\n./new/link\n./tree/link\n";
+    assert_eq!(String::from_utf8_lossy(&seen), expected);
+
+    copy(":tree", "back").await;
+    copy(":named", "back").await;
+    assert_eq!(names(&here.join("back")), ["-run me", "link", "named"]);
+    assert_eq!(fs::read_link(here.join("back/link")).expect("a link"), Path::new("-run me"));
+    for name in ["back/link", "back/named"] {
+        assert_eq!(fs::read(here.join(name)).expect("a file"), b"\0\xff\n");
+        let about = fs::metadata(here.join(name)).expect("a file");
+        assert_eq!(about.permissions().mode() & 0o777, 0o751);
+    }
+    place.close().await.expect("the session closes");
+}
+
+/// Runs `command` to a good end, and gives its peak memory in KiB where `/proc` tells it.
+async fn peak_memory(mut command: tokio::process::Command) -> u64 {
+    let mut child = command.spawn().expect("errand runs");
+    let (status, mut peak) = (format!("/proc/{}/status", child.id().expect("a pid")), 0);
+    while child.try_wait().expect("a status").is_none() {
+        let status = fs::read_to_string(&status).unwrap_or_default();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+        peak = line.and_then(|line| line.split_whitespace().next()?.parse().ok()).unwrap_or(peak);
+        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+    }
+    assert_quiet_success(&child.wait_with_output().await.expect("its output"));
+    assert!(peak > 0 || !cfg!(target_os = "linux"));
+    peak
+}
+
+/// The default is more than errand may hold, so that a copy that is not streamed fails.
+async fn large_file(target: Target) {
+    let size: u32 = std::env::var(SIZE).map_or(80, |size| size.parse().expect("a number"));
+    let (place, here) = (roomy_place(target).await, host_dir());
+    let mut block = Vec::from_iter((0..1 << 18_u32).flat_map(|n: u32| n.to_le_bytes()));
+    let mut file = fs::File::create(here.join("sent")).expect("a file");
+    for number in 0..size {
+        block[..4].copy_from_slice(&number.to_le_bytes());
+        file.write_all(&block).expect("room for the file");
+    }
+    let up = peak_memory(cp(&place, &here, "sent", ":large")).await;
+    let down = peak_memory(cp(&place, &here, ":large", "back")).await;
+    place.raw("rm large", b"").await;
+    let mut compare = tokio::process::Command::new("cmp");
+    let same = compare.current_dir(&here).args(["sent", "back"]).status().await.expect("cmp runs");
+    fs::remove_dir_all(here).expect("the files go");
+    assert!(same.success());
+    assert!(up.max(down) < MAX_MEMORY_KIB, "{up} KiB up, {down} KiB down");
+    place.close().await.expect("the session closes");
+}
+
+/// Each source is sparse, and far too large to arrive before the signal.
+async fn broken(target: Target) {
+    let (place, here) = (roomy_place(target).await, host_dir());
+    fs::create_dir_all(here.join("in")).expect("a directory");
+    fs::create_dir_all(here.join("out")).expect("a directory");
+    fs::File::create(here.join("out/big")).and_then(|file| file.set_len(1 << 36)).expect("a file");
+    fs::write(here.join("in/big"), "old").expect("a file");
+    let script = "mkdir in out; printf old >in/big; dd if=/dev/null of=out/big bs=1M seek=65536";
+    place.raw(script, b"").await;
+    let cut = async |mut child: tokio::process::Child, signal| {
+        let pid = child.id().and_then(|id| Pid::from_raw(id as i32)).expect("a pid");
+        kill_process(pid, signal).expect("errand still runs");
+        child.wait().await.expect("errand ends").code()
+    };
+
+    for from in [":out/big", ":out/."] {
+        let child = cp(&place, &here, from, "in").spawn().expect("errand runs");
+        eventually("a stage on the host", async || names(&here.join("in")).len() == 2).await;
+        assert_eq!(cut(child, Signal::INT).await, Some(130));
+        assert_eq!(names(&here.join("in")), ["big"], "{from}");
+        assert_eq!(fs::read(here.join("in/big")).expect("the old file"), b"old");
+    }
+    for (from, signal) in [("out/big", Signal::INT), ("out/.", Signal::INT), ("out/.", Signal::KILL)] {
+        let child = cp(&place, &here, from, ":in").spawn().expect("errand runs");
+        let is_clean = async || place.holds(r#"[ "$(ls -A in)" = big ]"#).await;
+        eventually("a stage on the target", async || !is_clean().await).await;
+        assert_ne!(cut(child, signal).await, Some(0));
+        eventually("the stage to go", is_clean).await;
+        assert_eq!(place.raw("cat in/big", b"").await, b"old", "{from}");
+    }
+    place.close().await.expect("the session closes");
+}
+
+async fn mistakes() {
+    let (place, here) = (Place::new(Target::Local).await, host_dir());
+    place.raw("mkfifo fifo; mkdir -p dir/inner; : >file", b"").await;
+    let (inner, fifo) = (format!("{}/dir/inner", place.dir), format!("{}/fifo", place.dir));
+    let cases = [
+        ("a", "b", 2, "start one of the two paths with ':'"),
+        (":a", ":b", 2, "start one of the two paths with ':'"),
+        (":file", "", 2, "a path is empty"),
+        ("none", ":", 1, "none: No such file or directory"),
+        (":none", "new/x", 1, "/none: No such file or directory"),
+        (":fifo", ".", 1, "/fifo: not a regular file"),
+        (&fifo, ":x", 1, "/fifo: not a regular file"),
+        (":file", &fifo, 1, "/fifo: not a regular file"),
+        (".", ":file", 1, "/file: Not a directory"),
+        (":dir", &inner, 1, "a directory cannot be copied into itself"),
+    ];
+    for (from, to, code, words) in cases {
+        let output = cp(&place, &here, from, to).output().await.expect("errand runs");
+        assert_eq!(output.status.code(), Some(code), "{from} {to}: {output:?}");
+        assert!(String::from_utf8_lossy(&output.stderr).contains(words), "{from} {to}: {output:?}");
+    }
+    assert_eq!((names(&here), names(Path::new(&inner))), (vec![], vec![]));
+
+    let output = cp(&place, &here, ":", "all").output().await.expect("errand runs");
+    assert_quiet_success(&output);
+    assert!(String::from_utf8_lossy(&output.stderr).contains("FIFOs and devices were left out: 1"));
+}
+
+async fn progress() {
+    let (place, here) = (Place::new(Target::Local).await, host_dir());
+    fs::write(here.join("five"), "12345").expect("a file");
+    let events = place.events();
+    let up = place.upload(&here, "tree").await.expect("an upload");
+    let down = place.download("tree/five", here.join("back")).await.expect("a download");
+    assert_eq!([(up.files, up.bytes), (down.files, down.bytes)], [(1, 5); 2]);
+    let ends = events.filter(|event| {
+        std::future::ready(matches!(event, Event::Progress(step) if (step.done, step.total) == (5, Some(5))))
+    });
+    assert_eq!(ends.take(2).count().await, 2);
+}
