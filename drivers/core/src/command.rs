@@ -2,13 +2,9 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::pin::Pin;
 use std::process::Stdio;
-use std::task::{Context, Poll};
 
 use async_trait::async_trait;
-use tokio::io::AsyncWrite;
-use tokio::process::ChildStdin;
 
 use crate::{Channel, Error, ErrorKind, Facts, Result, Transport};
 
@@ -64,12 +60,13 @@ impl Transport for Command {
             Error::new(ErrorKind::Unavailable, cause.to_string())
         };
         let mut child = command.spawn().map_err(failed)?;
-        let (Some(stdout), Some(stderr)) = (child.stdout.take(), child.stderr.take()) else {
+        let (Some(stdin), Some(stdout), Some(stderr)) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take())
+        else {
             return Err(failed(io::ErrorKind::BrokenPipe.into()));
         };
-        let stdin = Closing(child.stdin.take());
         tokio::spawn(async move { child.wait().await });
-        Ok(Channel::new(Box::pin(stdin), Box::pin(stdout), Box::pin(stderr)))
+        Ok(Channel::over_pipes(stdin, stdout, stderr))
     }
 
     fn describe(&self, facts: &mut Facts) {
@@ -79,30 +76,5 @@ impl Transport for Command {
 
     async fn close(&self) -> Result<()> {
         Ok(())
-    }
-}
-
-/// A pipe that closes when it is shut down, which [`ChildStdin`] does not.
-struct Closing(Option<ChildStdin>);
-
-impl AsyncWrite for Closing {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        data: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        match &mut self.0 {
-            Some(pipe) => Pin::new(pipe).poll_write(context, data),
-            None => Poll::Ready(Err(io::ErrorKind::BrokenPipe.into())),
-        }
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.0 = None;
-        Poll::Ready(Ok(()))
     }
 }

@@ -21,6 +21,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use async_trait::async_trait;
 
 use self::link::Link;
+#[cfg(feature = "conformance")]
+pub use self::link::accepts_frames;
 use crate::probe::Report;
 use crate::{
     Backend, Capabilities, Channel, Download, ExecRequest, Facts, LinesRequest, Links, OpenRequest,

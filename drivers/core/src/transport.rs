@@ -1,6 +1,11 @@
 //! The plain exec that a driver supplies.
 
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
 use async_trait::async_trait;
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::{Error, ErrorKind, Facts, PtySize, Reader, Result, Writer};
 
@@ -51,6 +56,16 @@ impl Channel {
     pub fn new(stdin: Writer, stdout: Reader, stderr: Reader) -> Self {
         Self { stdin, stdout, stderr, resize: None }
     }
+
+    /// A channel over unbuffered pipes, which send EOF only when dropped. Shutting its input down
+    /// drops `stdin`.
+    pub fn over_pipes(
+        stdin: impl AsyncWrite + Send + 'static,
+        stdout: impl AsyncRead + Send + 'static,
+        stderr: impl AsyncRead + Send + 'static,
+    ) -> Self {
+        Self::new(Box::pin(Closing(Some(Box::pin(stdin)))), Box::pin(stdout), Box::pin(stderr))
+    }
 }
 
 /// Changes the size of a [`Channel`]'s terminal.
@@ -58,4 +73,29 @@ impl Channel {
 pub trait Resize: Send + Sync {
     /// Sets the size.
     async fn resize(&self, size: PtySize) -> Result<()>;
+}
+
+/// A pipe that closes when it is shut down.
+struct Closing(Option<Writer>);
+
+impl AsyncWrite for Closing {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        match &mut self.0 {
+            Some(pipe) => pipe.as_mut().poll_write(context, data),
+            None => Poll::Ready(Err(io::ErrorKind::BrokenPipe.into())),
+        }
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.0 = None;
+        Poll::Ready(Ok(()))
+    }
 }

@@ -211,6 +211,17 @@ impl State {
     }
 }
 
+/// Takes `bytes` as if from a guest that has streams 1 to 3 open, and says whether they keep to
+/// the protocol. It is for fuzzers: no input may make it panic.
+#[cfg(feature = "conformance")]
+pub fn accepts_frames(bytes: &[u8]) -> bool {
+    let link = Link(Arc::default());
+    for _ in 0..3 {
+        let _ = link.open("exec", &(), &[], 256);
+    }
+    link.0.route_all(&mut BytesMut::from(bytes)).is_ok()
+}
+
 fn sent(violation: Violation) -> String {
     format!("the target sent {violation}")
 }

@@ -2,24 +2,74 @@
 
 mod bare;
 
+mod guest;
+mod hostile;
+mod probe;
+
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use errand_core::{Backend, Command, OpenRequest, Settings, conformance, connect};
-use errand_fixtures::{Suite, at_exit, scratch_dir};
+use errand_core::{
+    Backend, Command, ExecRequest, OpenRequest, Process, Settings, conformance, connect, random_hex,
+};
+use errand_fixtures::{Suite, at_exit, cache_dir, scratch_dir};
+use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::sync::OnceCell;
+
+const PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
+
+/// Adds tests under their functions' names.
+macro_rules! tests {
+    ($suite:ident: $($test:ident),+ $(,)?) => { $($suite.test(stringify!($test), $test);)+ };
+}
+use tests;
 
 fn main() -> ExitCode {
     let mut suite = Suite::new();
     conform(&mut suite, "resident", None, transport(), request());
     bare::add(&mut suite);
+    let old_python = cache_dir().join("python36/bin");
+    let missing = (!old_python.exists()).then(|| "Python 3.6: run scripts/test".to_owned());
+    conform(&mut suite, "python36", missing, with_programs_of(&old_python), request());
+    guest::add(&mut suite);
+    hostile::add(&mut suite);
+    probe::add(&mut suite);
     suite.run()
 }
 
 /// This machine, with the system's programs and a home of its own.
 fn transport() -> Command {
-    let path = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
-    Command::new(["env"]).clear_env().env("PATH", path).env("HOME", scratch_dir("home"))
+    Command::new(["env"]).clear_env().env("PATH", PATH).env("HOME", scratch_dir("home"))
+}
+
+/// The same, with `dir` first on the `PATH`.
+fn with_programs_of(dir: &Path) -> Command {
+    transport().env("PATH", format!("{}:{PATH}", dir.display()))
+}
+
+/// The same, with a `python3` that is this shell script.
+fn with_python(script: &str) -> Command {
+    let dir = scratch_dir(&random_hex(8));
+    // A file that this process wrote may still be open in another test's fork, and so busy.
+    let write = r##"printf '#!/bin/sh\n%s\n' "$0" >python3 && chmod +x python3"##;
+    let mut shell = std::process::Command::new("sh");
+    assert!(shell.args(["-c", write, script]).current_dir(&dir).status().expect("sh").success());
+    with_programs_of(&dir)
+}
+
+/// Starts a script, and gives the first line that it prints.
+async fn start(backend: &dyn Backend, script: &str) -> (Process, String) {
+    let mut process =
+        backend.exec(ExecRequest::new(["sh", "-c", script])).await.expect("it starts");
+    let line = BufReader::new(&mut process.stdout).lines().next_line().await;
+    (process, line.expect("its output").expect("a line"))
+}
+
+#[track_caller]
+fn assert_says(text: impl ToString, part: &str) {
+    let text = text.to_string();
+    assert!(text.contains(part), "{text:?} lacks {part:?}");
 }
 
 fn request() -> OpenRequest {

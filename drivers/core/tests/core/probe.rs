@@ -1,0 +1,99 @@
+//! What `connect` makes of a target.
+
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use errand_core::{Command, Error, ErrorKind, connect};
+use errand_fixtures::{Suite, eventually, scratch_dir};
+
+use crate::{PATH, assert_says, open, request, start, tests, transport, with_python};
+
+pub fn add(suite: &mut Suite) {
+    tests!(suite:
+        the_environment_is_the_targets_own,
+        noise_from_login_scripts_is_skipped,
+        the_scratch_dir_is_private_and_in_a_usable_tmpdir,
+        a_target_with_no_home_variable_has_a_home,
+        a_broken_python_gives_way_to_the_shell,
+        a_target_with_no_shell_is_a_clear_error,
+        a_target_that_never_answers_is_a_clear_error,
+        a_target_that_prints_without_end_is_refused,
+    );
+}
+
+async fn refusal(prefix: &[&str]) -> Error {
+    let mut request = request();
+    request.patience = Duration::from_secs(1);
+    let error = connect(Arc::new(Command::new(prefix)), &request).await.err().expect("a refusal");
+    assert_eq!((error.kind(), error.may_have_started()), (ErrorKind::Unavailable, false));
+    error
+}
+
+async fn the_environment_is_the_targets_own() {
+    let launcher = format!("echo hello; export FROM_LAUNCHER=1 PATH={PATH}; exec python3 \"$@\"");
+    let raw = std::ffi::OsString::from_vec(b"\xff".into());
+    let transport = with_python(&launcher).env("ODD", "a\nb=c 日").env("RAW", raw);
+    let backend = open(transport, &request()).await;
+    assert!(backend.capabilities().resident);
+    let env = &backend.facts().env;
+    assert_eq!(env.keys().collect::<Vec<_>>(), ["HOME", "ODD", "PATH", "RAW"]);
+    assert_eq!(env["ODD"], "a\nb=c 日");
+    let script = r#"echo "$FROM_LAUNCHER$LC_ALL$LC_CTYPE"$(printf %s "$RAW" | od -An -tx1)"#;
+    assert_eq!(start(&*backend, script).await.1.trim(), "ff");
+}
+
+async fn noise_from_login_scripts_is_skipped() {
+    let noisy = r#"printf 'Welcome\n\000guest\000\377'; head -c 200000 /dev/zero >&2; exec "$@""#;
+    let backend = open(Command::new(["sh", "-c", noisy, "sh"]).env("PATH", PATH), &request()).await;
+    assert_eq!(start(&*backend, "uname -s").await.1, backend.facts().os);
+}
+
+async fn the_scratch_dir_is_private_and_in_a_usable_tmpdir() {
+    let odd = scratch_dir("it's a $dír").display().to_string();
+    for (tmpdir, parent) in [(&*odd, &*odd), ("/dev/null", "/tmp"), ("relative", "/tmp")] {
+        for resident in [true, false] {
+            let mut request = request();
+            request.resident = resident;
+            let backend = open(transport().env("TMPDIR", tmpdir), &request).await;
+            let dir = Path::new(&backend.facts().scratch_dir).to_owned();
+            assert_eq!(dir.parent(), Some(parent.as_ref()));
+            assert_eq!(dir.metadata().expect("it exists").permissions().mode() & 0o777, 0o700);
+            drop(backend);
+            eventually("the directory is gone", async || !dir.exists()).await;
+        }
+    }
+}
+
+async fn a_target_with_no_home_variable_has_a_home() {
+    let backend = open(Command::new(["env"]).clear_env().env("PATH", PATH), &request()).await;
+    let (_, home) =
+        start(&*backend, r#"python3 -c 'import os; print(os.path.expanduser("~"))'"#).await;
+    assert_eq!(backend.facts().home, home);
+}
+
+async fn a_broken_python_gives_way_to_the_shell() {
+    let backend = open(with_python("head -c 100; echo SyntaxError >&2; exit 1"), &request()).await;
+    assert!(!backend.capabilities().resident);
+    assert_says(&backend.facts().notices[0], "Python 3.6 or later");
+    assert_eq!(start(&*backend, "echo served").await.1, "served");
+}
+
+async fn a_target_with_no_shell_is_a_clear_error() {
+    let error = refusal(&["env", "PATH=/none", "LC_ALL=C"]).await;
+    assert_says(&error, "needs a POSIX shell");
+    assert_says(&error, "No such file");
+    assert_says(refusal(&["/none/launcher"]).await, "cannot run /none/launcher");
+}
+
+async fn a_target_that_never_answers_is_a_clear_error() {
+    assert_says(refusal(&["sh", "-c", "cat >/dev/null; :"]).await, "did not answer within 10 s");
+}
+
+async fn a_target_that_prints_without_end_is_refused() {
+    let error = refusal(&["sh", "-c", "yes"]).await;
+    assert_says(&error, "over 4 MiB");
+    assert!(error.to_string().len() < 3000);
+}

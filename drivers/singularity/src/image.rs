@@ -1,0 +1,145 @@
+//! Images: files and directories as they are, and references built once into a cache.
+
+use std::fmt;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use errand_core::{Error, ErrorKind, Progress, ProgressSink, Result, Settings};
+use tokio::process::Command;
+
+use crate::keys;
+use crate::options::{Options, absolute, digest, expand_home};
+use crate::store::{self, at};
+
+/// The sources that Apptainer names without `://`.
+const LOCAL_SCHEMES: &[&str] = &["docker-archive:", "docker-daemon:", "oci:", "oci-archive:"];
+
+pub enum Image {
+    /// A SIF file or a directory.
+    Path(PathBuf),
+    /// Something that Apptainer can build a SIF from.
+    Reference(String),
+}
+
+impl Image {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let name: String = settings.get(&keys::IMAGE)?;
+        let local = LOCAL_SCHEMES.iter().any(|scheme| name.starts_with(scheme));
+        if local || (name.contains("://") && name.starts_with(|c: char| c.is_ascii_lowercase())) {
+            return Ok(Self::Reference(name));
+        }
+        Ok(Self::Path(absolute(expand_home(settings, &name).as_ref())?))
+    }
+
+    /// The path to run, after a build if that is needed.
+    pub async fn obtain(&self, options: &Options, progress: &ProgressSink) -> Result<PathBuf> {
+        match self {
+            Self::Path(path) if path.exists() => Ok(path.clone()),
+            Self::Path(path) => {
+                let why = format!(
+                    "there is no {}: name a SIF file or a directory, or write docker://NAME for \
+                     an image in a registry",
+                    path.display()
+                );
+                Err(options.settings.invalid(&keys::IMAGE, why))
+            }
+            Self::Reference(reference) => cached(reference, options, progress).await,
+        }
+    }
+}
+
+impl fmt::Display for Image {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Path(path) => path.display().fmt(formatter),
+            Self::Reference(reference) => reference.fmt(formatter),
+        }
+    }
+}
+
+async fn cached(reference: &str, options: &Options, progress: &ProgressSink) -> Result<PathBuf> {
+    let images = options.scratch_dir.join("images");
+    let last = reference.rsplit('/').next().unwrap_or_default();
+    let label: String =
+        last.chars().take(40).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
+    let sif = images.join(format!("{label}-{}.sif", digest(reference)));
+    if sif.exists() {
+        return Ok(sif);
+    }
+    store::make_dir(&images)?;
+    let task = format!("building {reference}");
+    progress(Progress::new(&task, 0, None));
+    let lock = store::lock(&sif.with_extension("lock")).await?;
+    if !sif.exists() {
+        // The lock is ours, so whatever is there was left by a build that was killed.
+        let site = sif.with_extension("build");
+        store::remove(&site).await?;
+        let report = |done| progress(Progress::new(&task, done, None));
+        let built = build(reference, options, &site, &lock, report).await;
+        let placed = built.and_then(|draft| fs::rename(draft, &sif).map_err(at(&sif)));
+        store::remove(&site).await?;
+        placed?;
+    }
+    let size = sif.metadata().map_err(at(&sif))?.len();
+    progress(Progress::new(&task, size, Some(size)));
+    Ok(sif)
+}
+
+/// Builds in `site`, which is on the cache's disk and not in a small `/tmp`.
+async fn build(
+    reference: &str,
+    options: &Options,
+    site: &Path,
+    lock: &File,
+    report: impl Fn(u64),
+) -> Result<PathBuf> {
+    store::make_dir(site)?;
+    let (draft, log_path) = (site.join("image.sif"), site.join("log"));
+    let mut log = store::create(&log_path)?;
+    let program = options.program()?;
+    // The whole environment goes along: it holds the owner's proxies and registry credentials.
+    let mut command = Command::new(&program);
+    options.equip(&mut command, &program);
+    for name in ["TMPDIR", "CACHEDIR"] {
+        let names = ["APPTAINER", "SINGULARITY"].map(|prefix| format!("{prefix}_{name}"));
+        if names.iter().all(|name| options.settings.variable(name).is_none()) {
+            command.envs(names.map(|name| (name, site)));
+        }
+    }
+    command.args(["--nocolor", "build"]).arg(&draft).arg(reference).kill_on_drop(true);
+    // A build that outlives errand keeps the lock, so that no other starts on top of it.
+    command.stdin(lock.try_clone().map_err(at(site))?).stdout(Stdio::null());
+    command.stderr(log.try_clone().map_err(at(&log_path))?);
+    let mut child = command.spawn().map_err(at(&program))?;
+    let mut most = 0;
+    let status = loop {
+        match tokio::time::timeout(Duration::from_millis(500), child.wait()).await {
+            Ok(status) => break status.map_err(at(&program))?,
+            Err(_) => {
+                most = bytes_in(site).max(most);
+                report(most);
+            }
+        }
+    };
+    if status.success() {
+        return Ok(draft);
+    }
+    let why = format!(
+        "could not build {reference}: check terminal.singularity_image, and log in with \
+         `apptainer registry login` if it is private. {}",
+        store::complaint(&mut log)
+    );
+    Err(Error::new(ErrorKind::Unavailable, why))
+}
+
+/// The size of the layers and the SIF so far. The unpacked tree is too large to walk often.
+fn bytes_in(dir: &Path) -> u64 {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    let entries = entries.filter(|entry| !entry.file_name().to_string_lossy().contains("rootfs"));
+    entries
+        .filter_map(|entry| Some((entry.metadata().ok()?, entry.path())))
+        .map(|(found, path)| if found.is_dir() { bytes_in(&path) } else { found.len() })
+        .sum()
+}

@@ -1,0 +1,213 @@
+//! Starts a container. What a host allows shows only in a real start, so this tries the ways in
+//! order of preference.
+
+use std::io;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use errand_core::{Error, ErrorKind, OpenRequest, Result, keys, random_hex};
+use tokio::process::Command;
+use tokio::time::{Instant, timeout};
+
+use crate::container::{Container, host_name};
+use crate::door::{Door, MOUNT};
+use crate::options::{Limit, Options};
+use crate::store::{self, FORMAT, Layout, Manifest, PAUSE, Store, at, make_dir};
+
+/// Long enough for a host without FUSE to unpack a large SIF.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+/// The most seconds between the doorman's looks at what runs.
+const LONGEST_TICK: u64 = 5;
+
+pub struct Launch<'a> {
+    pub options: &'a Options,
+    pub request: &'a OpenRequest,
+    pub store: &'a Store,
+    pub image: &'a Path,
+    /// What the sandbox's last container left, if it has data.
+    pub previous: Option<&'a Manifest>,
+}
+
+/// One way to start.
+struct Way<'a> {
+    layout: Layout,
+    limits: &'a [&'a Limit],
+    userns: bool,
+}
+
+impl Launch<'_> {
+    pub async fn start(&self) -> Result<Container> {
+        // Data stays in the layout in which it was written.
+        let layouts =
+            self.previous.map_or(vec![Layout::Overlay, Layout::Binds], |it| vec![it.layout]);
+        let mut complaints: Vec<String> = Vec::new();
+        for layout in layouts {
+            let mut refusal = String::new();
+            for limits in self.limit_sets() {
+                let mut said = Vec::new();
+                for userns in [false, true] {
+                    match self.attempt(&Way { layout, limits: &limits, userns }).await? {
+                        Ok(container) => return self.accept(container, &limits, &refusal).await,
+                        Err(complaint) => said.push(complaint),
+                    }
+                }
+                said.dedup();
+                refusal = said.join(" With --userns: ");
+            }
+            complaints.push(refusal);
+        }
+        let why = format!(
+            "could not start a container of {}: check that `apptainer exec IMAGE sh` works here, \
+             and the binds and extra arguments. {}",
+            self.options.image,
+            complaints.first().map_or("", String::as_str)
+        );
+        Err(Error::new(ErrorKind::Unavailable, why))
+    }
+
+    /// All the limits, then fewer and fewer. The last set is empty, to show whether the owner's
+    /// own limits are what the host refuses.
+    fn limit_sets(&self) -> Vec<Vec<&Limit>> {
+        let mut limits: Vec<_> = self.options.limits.iter().collect();
+        limits.sort_by_key(|limit| !limit.required);
+        (0..=limits.len()).rev().map(|count| limits[..count].to_vec()).collect()
+    }
+
+    async fn accept(&self, container: Container, on: &[&Limit], why: &str) -> Result<Container> {
+        let refused = self.left_out(on).find(|limit| limit.required);
+        let verdict = match refused {
+            None => self.store.record(&container.manifest),
+            Some(limit) => {
+                let why = format!("this host cannot apply the limit, so set it to 0. {why}");
+                Err(self.options.settings.invalid(limit.key, why))
+            }
+        };
+        if verdict.is_err() {
+            container.stop().await?;
+        }
+        verdict.map(|()| container)
+    }
+
+    fn left_out(&self, on: &[&Limit]) -> impl Iterator<Item = &Limit> {
+        let limits = self.options.limits.iter();
+        limits.filter(|limit| on.iter().all(|other| other.argument != limit.argument))
+    }
+
+    fn notices(&self, way: &Way) -> Vec<String> {
+        let mut notices = Vec::new();
+        let mut off: Vec<_> = self.left_out(way.limits).map(|limit| limit.key.name).collect();
+        off.extend(self.options.disk_limit.then_some(keys::DISK.name));
+        if !off.is_empty() {
+            notices.push(format!(
+                "this host cannot apply the default of {}, so the container runs with no such \
+                 limit; set each to 0 to silence this",
+                off.join(", ")
+            ));
+        }
+        if way.layout == Layout::Binds {
+            notices.push(
+                "no overlay could be mounted, so only /root, /workspace and /tmp are on disk; \
+                 other changes take memory, and end with the container"
+                    .into(),
+            );
+        }
+        let image = self.options.image.to_string();
+        if let Some(old) = self.previous.filter(|old| old.image != image) {
+            notices.push(format!("the sandbox keeps the files that it got under {}", old.image));
+        }
+        notices
+    }
+
+    /// Gives the container, or what Apptainer said against it.
+    async fn attempt(&self, way: &Way<'_>) -> Result<Result<Container, String>> {
+        let run = format!("run-{}", random_hex(8));
+        let run_dir = self.store.dir.join(&run);
+        let door = Door::of(&run_dir);
+        door.build()?;
+        let log_path = run_dir.join("log");
+        let mut log = store::create(&log_path)?;
+        let mut command = self.command(way, &run_dir)?;
+        command.stdin(if self.request.persistent { Stdio::null() } else { Stdio::piped() });
+        command.stdout(store::lock(&self.store.alive_path()).await?);
+        command.stderr(log.try_clone().map_err(at(&log_path))?);
+        tracing::debug!(layout = ?way.layout, way.userns, limits = way.limits.len(), "starting");
+        let mut warden = command.spawn().map_err(at("/bin/sh".as_ref()))?;
+        drop(command);
+
+        let manifest = Manifest {
+            format: FORMAT,
+            name: self.request.sandbox.clone(),
+            persistent: self.request.persistent,
+            layout: way.layout,
+            image: self.options.image.to_string(),
+            fingerprint: self.options.fingerprint(self.image),
+            host: host_name(),
+            warden: warden.id().unwrap_or_default(),
+            run,
+            notices: self.notices(way),
+        };
+        let container = Container::new(self.store.clone(), manifest, warden.stdin.take());
+        let deadline = Instant::now() + PATIENCE;
+        while !door.is_open() {
+            if timeout(PAUSE, warden.wait()).await.is_ok() {
+                return Ok(Err(store::complaint(&mut log)));
+            }
+            if Instant::now() > deadline {
+                container.stop().await?;
+                let why = format!(
+                    "the container did not start within {} s. {}",
+                    PATIENCE.as_secs(),
+                    store::complaint(&mut log)
+                );
+                return Err(Error::new(ErrorKind::Unavailable, why));
+            }
+        }
+        tokio::spawn(async move { warden.wait().await });
+        Ok(Ok(container))
+    }
+
+    fn command(&self, way: &Way, run_dir: &Path) -> Result<Command> {
+        let Self { options, request, store, .. } = self;
+        let program = options.program()?;
+        let mut command = store::warden(if request.persistent { run_dir } else { &store.dir });
+        // In a group of its own, it is spared the Ctrl-C that is meant for errand.
+        command.env_clear().current_dir("/").process_group(0);
+        options.equip(&mut command, &program);
+        command.arg(&program).args(["--nocolor", "exec", "--containall", "--no-home", "--pwd=/"]);
+        command.args(way.userns.then_some("--userns"));
+        command.args(way.limits.iter().map(|limit| &limit.argument));
+
+        let (data, run) = (store.dir.display(), run_dir.display());
+        command.args([format!("--workdir={run}"), format!("--bind={run}/door:{MOUNT}:ro")]);
+        match way.layout {
+            Layout::Overlay => {
+                // Made on the host, these belong to the user whoever owns the image's files.
+                for dir in ["upper/root", "upper/workspace", "work"] {
+                    make_dir(&store.dir.join("overlay").join(dir))?;
+                }
+                command.arg(format!("--overlay={data}/overlay"));
+                // An overlay shuts the user out of a directory that the image shuts them out of.
+                let home = self.image.join("root").read_dir();
+                if home.is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied) {
+                    command.arg(format!("--bind={data}/overlay/upper/root:/root"));
+                }
+            }
+            Layout::Binds => {
+                command.arg("--writable-tmpfs");
+                for (dir, target) in [("home", "/root"), ("workspace", "/workspace")] {
+                    make_dir(&store.dir.join(dir))?;
+                    command.arg(format!("--bind={data}/{dir}:{target}"));
+                }
+            }
+        }
+        let lifetime = options.lifetime.as_secs_f64().ceil() as u64;
+        let tick = (lifetime / 10).clamp(1, LONGEST_TICK);
+        let idle_ticks = if request.persistent { lifetime.div_ceil(tick) } else { 0 };
+        command.args(&options.arguments).arg(self.image);
+        command.args(["/bin/sh", &format!("{MOUNT}/doorman.sh")]);
+        command.args([tick.to_string(), idle_ticks.to_string()]);
+        Ok(command)
+    }
+}

@@ -1,0 +1,205 @@
+//! Opens, lists and destroys sandboxes.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use errand_core::{
+    Backend, Error, ErrorKind, OpenRequest, Provider, Removal, Result, SandboxInfo, connect,
+    random_hex,
+};
+use tokio::time::{Instant, sleep};
+
+use crate::container::Container;
+use crate::door::Door;
+use crate::launch::Launch;
+use crate::options::Options;
+use crate::store::{self, Store};
+
+/// How long a container with other settings gets to fall idle.
+const HANDOVER: Duration = Duration::from_secs(3);
+
+/// How long a container that has stopped gets to be cleared away.
+const CLEARING: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub struct Singularity(Arc<Options>);
+
+impl Singularity {
+    pub fn new(options: Options) -> Self {
+        Self(Arc::new(options))
+    }
+
+    async fn open_throwaway(
+        &self,
+        request: &OpenRequest,
+        image: &Path,
+    ) -> Result<Arc<dyn Backend>> {
+        // No sandbox's name holds a '+'.
+        let store =
+            Store::new(&self.0.scratch_dir, &format!("{}+{}", request.sandbox, random_hex(8)));
+        let launch = Launch { options: &self.0, request, store: &store, image, previous: None };
+        let started = launch.start().await;
+        if started.is_err() {
+            store::remove(&store.dir).await?;
+        }
+        connect(Arc::new(started?), request).await
+    }
+
+    async fn open_shared(&self, request: &OpenRequest, image: &Path) -> Result<Arc<dyn Backend>> {
+        let store = Store::new(&self.0.scratch_dir, &request.sandbox);
+        // Held until the session's own shell runs inside, which marks the container as in use.
+        let _turn = store.take_turn().await?;
+        let previous = store.manifest()?;
+        if let Some(manifest) = &previous {
+            let container = Arc::new(Container::new(store.clone(), manifest.clone(), None));
+            if let Some(error) = container.elsewhere() {
+                return Err(error);
+            }
+            if manifest.fingerprint != self.0.fingerprint(image) {
+                retire(&container).await?;
+            } else if container.door.is_open() {
+                match connect(container.clone(), request).await {
+                    // Its lifetime ran out just now.
+                    Err(_) if !container.door.is_open() => {}
+                    joined => return joined,
+                }
+            }
+        }
+        await_clearing(&store).await?;
+
+        let is_new = !store.dir.exists();
+        let previous = previous.as_ref();
+        let launch = Launch { options: &self.0, request, store: &store, image, previous };
+        let opened = async {
+            let container = Arc::new(launch.start().await?);
+            let backend = connect(container.clone(), request).await;
+            if backend.is_err() {
+                container.stop().await?;
+            }
+            backend
+        };
+        let opened = opened.await;
+        if opened.is_err() && is_new {
+            store::remove(&store.dir).await?;
+        }
+        opened
+    }
+}
+
+/// Stops a container whose settings are no longer wanted, unless it is in use.
+async fn retire(container: &Container) -> Result<()> {
+    let deadline = Instant::now() + HANDOVER;
+    while container.door.order("retire").await.is_ok() {
+        if Instant::now() > deadline && container.door.is_busy().await {
+            let id = &container.store.id;
+            let why = format!(
+                "the sandbox {id} is in use with another image or other settings, and two \
+                 containers cannot share an overlay: choose another terminal.sandbox, or stop it \
+                 with `errand sandbox rm {id}`"
+            );
+            return Err(Error::new(ErrorKind::Unavailable, why));
+        }
+        sleep(Duration::from_millis(50)).await;
+    }
+    Ok(())
+}
+
+async fn await_clearing(store: &Store) -> Result<()> {
+    let deadline = Instant::now() + CLEARING;
+    while store.is_alive() {
+        // An errand that died during a start leaves a container that no manifest names.
+        for run_dir in store.run_dirs() {
+            let _ = Door::of(&run_dir).order("stop").await;
+        }
+        if Instant::now() > deadline {
+            let why = format!(
+                "an earlier container still holds {}: try again later, or choose another \
+                 terminal.sandbox",
+                store.dir.display()
+            );
+            return Err(Error::new(ErrorKind::Unavailable, why));
+        }
+        sleep(store::PAUSE).await;
+    }
+    store.sweep().await
+}
+
+#[async_trait]
+impl Provider for Singularity {
+    async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
+        self.0.program()?;
+        let image = self.0.image.obtain(&self.0, &request.progress).await?;
+        // A task of its own: a start that is abandoned halfway would hold the overlay unrecorded.
+        let (this, request) = (self.clone(), request.clone());
+        let opening = tokio::spawn(async move {
+            if request.persistent {
+                this.open_shared(&request, &image).await
+            } else {
+                this.open_throwaway(&request, &image).await
+            }
+        });
+        opening
+            .await
+            .map_err(|why| Error::new(ErrorKind::Other, format!("the start failed: {why}")))?
+    }
+
+    async fn endpoint(&self) -> Result<String> {
+        let (program, data) = (self.0.program()?, self.0.scratch_dir.display());
+        Ok(format!("{}, with its data in {data}", program.display()))
+    }
+
+    async fn list(&self) -> Result<Vec<SandboxInfo>> {
+        let mut sandboxes = Vec::new();
+        for store in Store::all(&self.0.scratch_dir) {
+            let mut info = SandboxInfo::default();
+            info.id.clone_from(&store.id);
+            match store.manifest() {
+                Ok(None) => continue,
+                Ok(Some(manifest)) => {
+                    let container = Container::new(store, manifest.clone(), None);
+                    (info.state, info.in_use) = if container.elsewhere().is_some() {
+                        (format!("running on {}", manifest.host), true)
+                    } else if container.door.is_open() {
+                        ("running".into(), container.door.is_busy().await)
+                    } else {
+                        (if manifest.persistent { "data only" } else { "stopped" }.into(), false)
+                    };
+                    (info.name, info.image) = (manifest.name, manifest.image);
+                    info.has_data = manifest.persistent;
+                }
+                Err(_) => {
+                    (info.state, info.in_use) = ("unknown format".into(), store.is_alive());
+                    (info.name, info.has_data) = (store.id, true);
+                }
+            }
+            sandboxes.push(info);
+        }
+        Ok(sandboxes)
+    }
+
+    async fn destroy(&self, sandbox: &SandboxInfo, removal: Removal) -> Result<()> {
+        let mut stores = Store::all(&self.0.scratch_dir).into_iter();
+        let Some(store) = stores.find(|store| store.id == sandbox.id) else {
+            let why = format!("there is no sandbox {}", sandbox.id);
+            return Err(Error::new(ErrorKind::NotFound, why));
+        };
+        let throwaway = store.id.contains('+');
+        let _turn = if throwaway { None } else { Some(store.take_turn().await?) };
+        match store.manifest() {
+            Ok(Some(manifest)) => {
+                let container = Container::new(store.clone(), manifest, None);
+                container.elsewhere().map_or(Ok(()), Err)?;
+                container.stop().await?;
+            }
+            Err(error) if store.is_alive() => return Err(error),
+            _ => {}
+        }
+        if throwaway || removal == Removal::WithData {
+            store::remove(&store.dir).await
+        } else {
+            store.sweep().await
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! What a sandbox keeps on the host.
+//!
+//! ```text
+//! sandboxes/ID/manifest.json   what this is, and the version of this layout
+//!              alive.lock      locked for as long as a container runs, on any host
+//!              overlay/        or else home/ and workspace/
+//!              run-XXXX/       the running container's door and /tmp
+//! locks/ID                     locked while a process starts, joins or removes the sandbox
+//! ```
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use errand_core::{Error, ErrorKind, Result};
+use serde::{Deserialize, Serialize};
+use tokio::process::Command;
+
+/// The version of the layout, of the manifest and of the doorman's orders.
+pub const FORMAT: u32 = 1;
+
+/// How often to look again at a lock or a door.
+pub const PAUSE: Duration = Duration::from_millis(10);
+
+/// Where a container's writes go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Layout {
+    /// An overlay directory takes them all.
+    Overlay,
+    /// Directories take those to `/root` and `/workspace`, and memory takes the rest.
+    Binds,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Manifest {
+    pub format: u32,
+    pub name: String,
+    pub persistent: bool,
+    pub layout: Layout,
+    /// The rest describes the container that ran last.
+    pub image: String,
+    pub fingerprint: String,
+    pub host: String,
+    pub warden: u32,
+    pub run: String,
+    pub notices: Vec<String>,
+}
+
+/// One sandbox's directory. It may not exist.
+#[derive(Clone)]
+pub struct Store {
+    pub id: String,
+    pub dir: PathBuf,
+    turn: PathBuf,
+}
+
+impl Store {
+    pub fn new(scratch_dir: &Path, id: &str) -> Self {
+        let (dir, turn) = (scratch_dir.join("sandboxes"), scratch_dir.join("locks"));
+        Self { id: id.into(), dir: dir.join(id), turn: turn.join(id) }
+    }
+
+    /// The directories that have a manifest, by id.
+    pub fn all(scratch_dir: &Path) -> Vec<Self> {
+        let entries = fs::read_dir(scratch_dir.join("sandboxes")).into_iter().flatten().flatten();
+        let mut ids: Vec<_> = entries.filter_map(|it| it.file_name().into_string().ok()).collect();
+        ids.sort();
+        let stores = ids.iter().map(|id| Self::new(scratch_dir, id));
+        stores.filter(|store| store.manifest_path().exists()).collect()
+    }
+
+    /// Waits until no other process starts, joins or removes this sandbox.
+    pub async fn take_turn(&self) -> Result<File> {
+        self.turn.parent().map_or(Ok(()), make_dir)?;
+        lock(&self.turn).await
+    }
+
+    fn manifest_path(&self) -> PathBuf {
+        self.dir.join("manifest.json")
+    }
+
+    pub fn alive_path(&self) -> PathBuf {
+        self.dir.join("alive.lock")
+    }
+
+    /// Whether a container runs on this data, or is being cleared away.
+    pub fn is_alive(&self) -> bool {
+        File::open(self.alive_path()).is_ok_and(|file| is_locked(&file))
+    }
+
+    pub fn manifest(&self) -> Result<Option<Manifest>> {
+        let path = self.manifest_path();
+        let text = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            text => text.map_err(at(&path))?,
+        };
+        let value: serde_json::Value = serde_json::from_slice(&text).unwrap_or_default();
+        let why = match value["format"].as_u64() {
+            Some(format) if format > FORMAT.into() => {
+                format!("is in format {format}, from a newer errand: upgrade errand")
+            }
+            _ => match serde_json::from_value(value) {
+                Ok(manifest) => return Ok(Some(manifest)),
+                Err(_) => "is damaged: delete that file to keep the sandbox's data".into(),
+            },
+        };
+        let why = format!("{} {why}, or choose another terminal.sandbox", path.display());
+        Err(Error::new(ErrorKind::Unavailable, why))
+    }
+
+    pub fn record(&self, manifest: &Manifest) -> Result<()> {
+        let (path, draft) = (self.manifest_path(), self.dir.join("manifest.new"));
+        let write = || {
+            fs::write(&draft, serde_json::to_vec_pretty(manifest)?)?;
+            fs::rename(&draft, &path)
+        };
+        write().map_err(at(&path))
+    }
+
+    pub fn run_dirs(&self) -> Vec<PathBuf> {
+        let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten();
+        let runs = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("run-"));
+        runs.map(|entry| entry.path()).collect()
+    }
+
+    /// Removes the run directories of containers whose warden was killed.
+    pub async fn sweep(&self) -> Result<()> {
+        for run_dir in self.run_dirs() {
+            remove(&run_dir).await?;
+        }
+        Ok(())
+    }
+}
+
+pub fn at(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |error| Error::io(path.display(), &error)
+}
+
+pub fn make_dir(path: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(at(path))
+}
+
+/// Opens a private file to read and to append to, making it if need be.
+pub fn create(path: &Path) -> Result<File> {
+    File::options().read(true).append(true).create(true).mode(0o600).open(path).map_err(at(path))
+}
+
+/// Waits for a lock, which lasts until every copy of the file is closed.
+pub async fn lock(path: &Path) -> Result<File> {
+    let file = create(path)?;
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::WouldBlock) => tokio::time::sleep(PAUSE).await,
+            Err(TryLockError::Error(error)) => {
+                let why = format!(
+                    "cannot lock {}: {error}: put terminal.scratch_dir on a filesystem with locks",
+                    path.display()
+                );
+                return Err(Error::new(ErrorKind::Unavailable, why));
+            }
+        }
+    }
+}
+
+pub fn is_locked(file: &File) -> bool {
+    let locked = matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
+    let _ = file.unlock();
+    locked
+}
+
+/// A command that runs its further arguments, and then removes `leavings`.
+pub fn warden(leavings: &Path) -> Command {
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", include_str!("warden.sh"), "errand-warden"]).arg(leavings);
+    command
+}
+
+/// Removes a tree, whatever its modes.
+pub async fn remove(path: &Path) -> Result<()> {
+    if !path.exists() {
+        return Ok(());
+    }
+    let output = warden(path).arg("true").stdin(Stdio::null()).output().await.map_err(at(path))?;
+    if !path.exists() {
+        return Ok(());
+    }
+    let said = String::from_utf8_lossy(&output.stderr);
+    let why = format!("cannot remove {}: {}", path.display(), said.lines().next().unwrap_or(""));
+    Err(Error::new(ErrorKind::Permission, why))
+}
+
+/// The end of Apptainer's log, without its chatter and its list of options.
+pub fn complaint(log: &mut File) -> String {
+    const MOST_BYTES: u64 = 64 << 10;
+    const MOST_WORDS: usize = 150;
+    let mut tail = Vec::new();
+    let start = log.metadata().map_or(0, |found| found.len().saturating_sub(MOST_BYTES));
+    let _ = log.seek(SeekFrom::Start(start));
+    let _ = log.take(MOST_BYTES).read_to_end(&mut tail);
+    let tail = String::from_utf8_lossy(&tail).replace("\x1b[91m", "").replace("\x1b[0m", "");
+    let lines = tail.lines().take_while(|line| !line.starts_with("Options for "));
+    let lines = lines.filter(|line| !line.starts_with("INFO:"));
+    let words: Vec<_> = lines.flat_map(str::split_whitespace).collect();
+    words[words.len().saturating_sub(MOST_WORDS)..].join(" ").replace(char::is_control, "")
+}
