@@ -1,8 +1,86 @@
-//! The errand driver for Kubernetes.
+//! The errand driver for Kubernetes: one pod a sandbox.
+//!
+//! `manifest` turns the settings into a pod, `pods` starts and removes it, and `exec` carries a
+//! program's streams. `cluster` holds the one API client that a process's sessions share.
 
-use errand_core::{Driver, Error, ErrorKind};
+mod cluster;
+mod credentials;
+mod exec;
+mod inventory;
+mod keys;
+mod manifest;
+mod pods;
+mod startup;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use errand_core::{Backend, Driver, OpenRequest, Provider, Removal, Result, SandboxInfo, Settings};
+use tokio::sync::OnceCell;
+
+use crate::cluster::{Cluster, Namespace};
+use crate::credentials::Source;
+use crate::manifest::Blueprint;
 
 /// The driver for `terminal.backend: kubernetes`.
-pub const DRIVER: Driver = Driver::new("kubernetes", &[], |_| {
-    Err(Error::new(ErrorKind::Unsupported, "the kubernetes driver is not built"))
-});
+pub const DRIVER: Driver =
+    Driver::new("kubernetes", keys::ALL, |settings| Ok(Arc::new(Kubernetes::new(settings)?)));
+
+struct Kubernetes {
+    source: Source,
+    namespace: Option<String>,
+    blueprint: Blueprint,
+    cluster: OnceCell<Arc<Cluster>>,
+}
+
+impl Kubernetes {
+    fn new(settings: &Settings) -> Result<Self> {
+        let namespace: Option<String> = settings.get(&keys::NAMESPACE)?;
+        if namespace.as_deref().is_some_and(|name| !cluster::is_namespace(name)) {
+            let why = "use up to 63 lower-case letters, digits and '-'";
+            return Err(settings.invalid(&keys::NAMESPACE, why));
+        }
+        let (source, blueprint) = (Source::new(settings)?, Blueprint::new(settings)?);
+        Ok(Self { source, namespace, blueprint, cluster: OnceCell::new() })
+    }
+
+    async fn namespace(&self) -> Result<Namespace> {
+        let cluster = self.cluster.get_or_init(|| async { Cluster::shared(&self.source) }).await;
+        cluster.namespace(self.namespace.as_deref()).await
+    }
+}
+
+#[async_trait]
+impl Provider for Kubernetes {
+    async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
+        let namespace = self.namespace().await?;
+        if namespace.first_visit() {
+            inventory::sweep(&namespace).await;
+        }
+        let mut may_retry = request.persistent;
+        loop {
+            let pod = pods::start(&namespace, &self.blueprint, request).await?;
+            let reused = pod.was_reused();
+            match errand_core::connect(Arc::new(pod), request).await {
+                // A shared pod may end, for being idle, just as a session finds it.
+                Err(error) if reused && std::mem::take(&mut may_retry) => {
+                    tracing::debug!(%error, "a pod that was running did not answer");
+                    tokio::time::sleep(pods::STATUS_LAG).await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn endpoint(&self) -> Result<String> {
+        Ok(self.namespace().await?.to_string())
+    }
+
+    async fn list(&self) -> Result<Vec<SandboxInfo>> {
+        inventory::list(&self.namespace().await?).await
+    }
+
+    async fn destroy(&self, sandbox: &SandboxInfo, removal: Removal) -> Result<()> {
+        inventory::destroy(&self.namespace().await?, sandbox, removal).await
+    }
+}

@@ -48,7 +48,7 @@ async fn jump_hosts_are_passed_in_order() {
     let backend = client.backend().await;
     assert!(output(&backend, "echo $SSH_CONNECTION").await.ends_with(" 127.0.0.1 22\n"));
     assert_eq!(output(&backend, "yes | head -c 20000000").await.len(), 20_000_000);
-    assert_eq!(client.read("known_hosts").lines().count(), 1);
+    assert_eq!(client.read("known_hosts").lines().count(), 2, "one for each port");
 }
 
 async fn a_jump_host_that_cannot_forward_is_named() {

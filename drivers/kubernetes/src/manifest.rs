@@ -1,0 +1,261 @@
+//! The pod and the volume claim that the settings describe, and the labels that mark them as ours.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use errand_core::{OpenRequest, Result, Settings, keys as shared, random_hex};
+use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
+
+use crate::keys;
+
+pub(crate) const CONTAINER: &str = "sandbox";
+/// Selects what errand made. The format is the version of the labels, the names, and the layout
+/// of a volume.
+pub(crate) const OURS: &str = "app.kubernetes.io/managed-by=errand,errand.format=1";
+/// As a label, the [`slug`] of `terminal.sandbox`; as an annotation, the name itself.
+pub(crate) const SANDBOX: &str = "errand.sandbox";
+
+/// The directories that can be written, each with the name of its volume.
+const KEPT: [(&str, &str); 2] = [("home", "/root"), ("workspace", "/workspace")];
+const SCRATCH: [(&str, &str); 2] = [("tmp", "/tmp"), ("var-tmp", "/var/tmp")];
+/// What package managers need, to own files and to drop to their own accounts.
+const CAPABILITIES: [&str; 5] = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "SETGID", "SETUID"];
+/// With none, the disk limit would be the request too, and few nodes could take a second pod.
+const DISK_REQUEST_MB: u64 = 64;
+const MAX_IDLE_CHECK_SECONDS: u64 = 10;
+
+pub(crate) struct Blueprint {
+    pub schedule_timeout: Duration,
+    pub start_timeout: Duration,
+    pub lifetime: u64,
+    /// All of the pod's spec that is the same for every sandbox.
+    spec: Value,
+    template: Value,
+    claim_spec: Option<Value>,
+}
+
+impl Blueprint {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let template: Map<String, Value> = settings.get(&keys::POD_TEMPLATE)?;
+        let stray = |(name, value): &(&String, &Value)| {
+            !matches!(name.as_str(), "metadata" | "spec") || !value.is_object()
+        };
+        if let Some((name, _)) = template.iter().find(stray) {
+            let why = format!("give only the maps `metadata` and `spec`, and mend `{name}`");
+            return Err(settings.invalid(&keys::POD_TEMPLATE, why));
+        }
+        let size: u64 = settings.get(&keys::VOLUME_SIZE)?;
+        let claim_spec = json!({
+            "accessModes": ["ReadWriteOnce"],
+            "storageClassName": settings.get::<Option<String>>(&keys::STORAGE_CLASS)?,
+            "resources": {"requests": {"storage": format!("{size}Mi")}},
+        });
+        Ok(Self {
+            schedule_timeout: settings.seconds(&keys::SCHEDULE_TIMEOUT)?,
+            start_timeout: settings.seconds(&keys::START_TIMEOUT)?,
+            lifetime: settings.seconds(&shared::LIFETIME)?.as_secs().max(1),
+            spec: spec(settings)?,
+            template: template.into(),
+            claim_spec: (size > 0).then_some(claim_spec),
+        })
+    }
+
+    /// The name and the manifest of the sandbox's claim, if it has one.
+    pub fn claim(&self, request: &OpenRequest) -> Option<(String, Value)> {
+        let spec = self.claim_spec.as_ref().filter(|_| request.persistent)?;
+        let name = format!("errand-{}", slug(&request.sandbox));
+        let mut claim = json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "spec": spec});
+        mark(&mut claim, &request.sandbox, &name);
+        Some((name, claim))
+    }
+
+    /// The name and the manifest of the sandbox's pod. A shared pod is named for its manifest, so
+    /// that sessions which start at once agree on one, and changed settings give a new one.
+    pub fn pod(&self, request: &OpenRequest) -> (String, Value) {
+        let empty = |(name, path): (&str, &str)| {
+            (json!({"name": name, "emptyDir": {}}), json!({"name": name, "mountPath": path}))
+        };
+        let (mut volumes, mut mounts): (Vec<_>, Vec<_>) = SCRATCH.map(empty).into_iter().unzip();
+        if let Some((claim, _)) = self.claim(request) {
+            volumes.push(json!({"name": "data", "persistentVolumeClaim": {"claimName": claim}}));
+            mounts.extend(
+                KEPT.map(|(dir, path)| json!({"name": "data", "subPath": dir, "mountPath": path})),
+            );
+        } else {
+            for (volume, mount) in KEPT.map(empty) {
+                volumes.push(volume);
+                mounts.push(mount);
+            }
+        }
+        let command = json!([
+            "sh",
+            "-c",
+            // The kubelet reads `$(NAME)` and `$$` in a command.
+            include_str!("init.sh").replace('$', "$$"),
+            "errand-init",
+            self.lifetime.to_string(),
+            self.lifetime.min(MAX_IDLE_CHECK_SECONDS).to_string(),
+            if request.persistent { "shared" } else { "throwaway" },
+        ]);
+        let container = json!({"name": CONTAINER, "command": command, "volumeMounts": mounts});
+        let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "spec": self.spec});
+        merge(&mut pod, &json!({"spec": {"volumes": volumes, "containers": [container]}}));
+        merge(&mut pod, &self.template);
+        pod.sort_all_objects();
+        let end = if request.persistent { hash(&pod.to_string(), 10) } else { random_hex(10) };
+        let name = format!("errand-{}-{end}", slug(&request.sandbox));
+        mark(&mut pod, &request.sandbox, &name);
+        (name, pod)
+    }
+}
+
+fn spec(settings: &Settings) -> Result<Value> {
+    let secrets: Vec<String> = settings.get(&keys::PULL_SECRETS)?;
+    Ok(json!({
+        "restartPolicy": "Never",
+        "activeDeadlineSeconds": settings.seconds(&keys::DEADLINE)?.as_secs().max(1),
+        "terminationGracePeriodSeconds": 1,
+        "automountServiceAccountToken": false,
+        "enableServiceLinks": false,
+        "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
+        "runtimeClassName": settings.get::<Option<String>>(&keys::RUNTIME_CLASS)?,
+        "nodeSelector": settings.get::<BTreeMap<String, String>>(&keys::NODE_SELECTOR)?,
+        "imagePullSecrets": secrets.iter().map(|name| json!({"name": name})).collect::<Value>(),
+        "containers": [{
+            "name": CONTAINER,
+            "image": settings.get::<String>(&keys::IMAGE)?,
+            "env": [{"name": "HOME", "value": "/root"}],
+            "workingDir": "/root",
+            "resources": resources(settings)?,
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "securityContext": {
+                "allowPrivilegeEscalation": false,
+                "readOnlyRootFilesystem": settings.get::<bool>(&keys::READ_ONLY_ROOT)?,
+                "capabilities": {"drop": ["ALL"], "add": CAPABILITIES},
+            },
+        }],
+    }))
+}
+
+fn resources(settings: &Settings) -> Result<Value> {
+    let millicores = |key| settings.get::<f64>(key).map(|cores| (cores * 1000.0).ceil() as u64);
+    let mut resources = json!({});
+    for (name, unit, request, limit) in [
+        ("cpu", "m", millicores(&keys::CPU_REQUEST)?, millicores(&shared::CPU)?),
+        ("memory", "Mi", settings.get(&keys::MEMORY_REQUEST)?, settings.get(&shared::MEMORY)?),
+        ("ephemeral-storage", "Mi", DISK_REQUEST_MB, settings.get(&shared::DISK)?),
+    ] {
+        let request = if limit > 0 { request.min(limit) } else { request };
+        resources["requests"][name] = format!("{request}{unit}").into();
+        if limit > 0 {
+            resources["limits"][name] = format!("{limit}{unit}").into();
+        }
+    }
+    Ok(resources)
+}
+
+fn mark(object: &mut Value, sandbox: &str, name: &str) {
+    let mut labels: BTreeMap<_, _> =
+        OURS.split(',').filter_map(|label| label.split_once('=')).collect();
+    let slug = slug(sandbox);
+    labels.insert(SANDBOX, &slug);
+    merge(
+        object,
+        &json!({"metadata": {"name": name, "labels": labels, "annotations": {SANDBOX: sandbox}}}),
+    );
+}
+
+/// Selects what errand made for one sandbox.
+pub(crate) fn selector(sandbox: &str) -> String {
+    format!("{OURS},{SANDBOX}={}", slug(sandbox))
+}
+
+/// A sandbox's name in the few characters that the cluster allows, and still its alone.
+fn slug(sandbox: &str) -> String {
+    let plain = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
+    format!("{}-{}", sandbox.chars().map(plain).take(32).collect::<String>(), hash(sandbox, 8))
+}
+
+fn hash(text: &str, digits: usize) -> String {
+    Sha256::digest(text).iter().take(digits / 2).map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Maps merge, and a null removes. Lists of mounts merge by path, other lists of named things by
+/// name, and any other value is replaced.
+fn merge(base: &mut Value, patch: &Value) {
+    let identity = |item: &Value| item.get("mountPath").or_else(|| item.get("name")).cloned();
+    match (base, patch) {
+        (Value::Object(base), Value::Object(patch)) => {
+            for (name, value) in patch {
+                if value.is_null() {
+                    base.remove(name);
+                } else {
+                    merge(base.entry(name).or_insert(Value::Null), value);
+                }
+            }
+        }
+        (Value::Array(base), Value::Array(patch))
+            if !patch.is_empty() && patch.iter().all(|item| identity(item).is_some()) =>
+        {
+            for item in patch {
+                match base.iter_mut().find(|old| identity(old) == identity(item)) {
+                    Some(old) => merge(old, item),
+                    None => base.push(item.clone()),
+                }
+            }
+        }
+        (base, patch) => *base = patch.clone(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pod(entries: &[(&str, Value)]) -> (String, Value) {
+        let mut settings = Settings::default();
+        entries.iter().for_each(|(name, value)| settings.set(name, value.clone(), "test"));
+        Blueprint::new(&settings).unwrap().pod(&OpenRequest::new(&settings).unwrap())
+    }
+
+    #[test]
+    fn a_template_merges_by_name_and_cannot_take_the_labels() {
+        let template = json!({
+            "metadata": {"name": "mine", "labels": {"team": "a", "errand.format": "9"}},
+            "spec": {"activeDeadlineSeconds": null, "containers": [
+                {"name": "sandbox", "securityContext": {"capabilities": {"add": []}}},
+                {"name": "helper"},
+            ]},
+        });
+        let (name, pod) = pod(&[(keys::POD_TEMPLATE.name, template)]);
+        assert_eq!(pod["metadata"]["name"], name);
+        assert_eq!(pod["metadata"]["labels"]["team"], "a");
+        assert_eq!(pod["metadata"]["labels"]["errand.format"], "1");
+        assert_eq!(pod["spec"].get("activeDeadlineSeconds"), None);
+        let containers = &pod["spec"]["containers"];
+        assert_eq!(
+            containers[0]["securityContext"]["capabilities"],
+            json!({"drop": ["ALL"], "add": []})
+        );
+        assert_eq!(containers[1], json!({"name": "helper"}));
+    }
+
+    #[test]
+    fn names_fit_the_cluster_and_differ_where_sandboxes_do() {
+        let named = |sandbox: &str| pod(&[(shared::SANDBOX.name, sandbox.into())]).0;
+        assert_eq!(named("a.b"), named("a.b"));
+        assert_ne!(named("a.b"), named("A_b"));
+        assert!(crate::cluster::is_namespace(&named(&"X.".repeat(20))));
+    }
+
+    #[test]
+    fn a_request_never_exceeds_its_limit_and_zero_is_no_limit() {
+        let (_, pod) = pod(&[(shared::MEMORY.name, 64.into()), (shared::CPU.name, 0.into())]);
+        let expected = json!({
+            "requests": {"cpu": "50m", "memory": "64Mi", "ephemeral-storage": "64Mi"},
+            "limits": {"memory": "64Mi", "ephemeral-storage": "51200Mi"},
+        });
+        assert_eq!(pod["spec"]["containers"][0]["resources"], expected);
+    }
+}

@@ -1,0 +1,184 @@
+//! Finds or makes a sandbox's pod, and is the transport to it.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use errand_core::{Channel, Error, ErrorKind, Facts, OpenRequest, PtySize, Result, Transport};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use kube::ResourceExt;
+use kube::api::ListParams;
+use serde_json::Value;
+
+use crate::cluster::{Namespace, Object};
+use crate::manifest::{self, Blueprint, CONTAINER};
+use crate::{exec, keys, startup};
+
+/// How long the cluster may go on calling a pod running after its end.
+pub(crate) const STATUS_LAG: Duration = Duration::from_secs(3);
+/// Other sessions may be making and removing a pod of the same name.
+const MAX_ATTEMPTS: usize = 4;
+
+/// A session's hold on a pod. If the pod is the session's own, dropping this deletes it.
+pub(crate) struct Hold {
+    namespace: Namespace,
+    name: String,
+    owned: AtomicBool,
+    reused: bool,
+    read_only: bool,
+    notice: Option<String>,
+}
+
+/// Gives the sandbox's pod, running.
+pub(crate) async fn start(
+    namespace: &Namespace,
+    blueprint: &Blueprint,
+    request: &OpenRequest,
+) -> Result<Hold> {
+    let mut new_claim = None;
+    if let Some((name, claim)) = blueprint.claim(request) {
+        match namespace.get::<PersistentVolumeClaim>(&name).await? {
+            Some(found) => check_ours(&found)?,
+            None => new_claim = namespace.create::<PersistentVolumeClaim>(&claim).await?,
+        }
+    }
+    let started = start_pod(namespace, blueprint, request).await;
+    if let Some(claim) = new_claim.filter(|_| started.is_err()) {
+        // A session with other settings may have begun to use it.
+        let pods = namespace
+            .list::<Pod>(ListParams::default().labels(&manifest::selector(&request.sandbox)));
+        if pods.await.is_ok_and(|pods| pods.iter().all(startup::has_ended)) {
+            let _ = namespace.delete(&claim).await;
+        }
+    }
+    started
+}
+
+async fn start_pod(
+    namespace: &Namespace,
+    blueprint: &Blueprint,
+    request: &OpenRequest,
+) -> Result<Hold> {
+    let (name, manifest) = blueprint.pod(request);
+    let mut hold = Hold {
+        namespace: namespace.clone(),
+        name,
+        owned: AtomicBool::new(!request.persistent),
+        reused: false,
+        read_only: false,
+        notice: None,
+    };
+    let (pod, made) = find_or_make(namespace, &hold.name, &manifest, request.persistent).await?;
+    let pod = match startup::running(namespace, pod.clone(), blueprint).await {
+        Ok(pod) => pod,
+        Err(error) => {
+            // A pod that another session is waiting for is that session's to give up on.
+            if made || !request.persistent {
+                let _ = namespace.delete(&pod).await;
+            }
+            return Err(error);
+        }
+    };
+    let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
+    let mut contexts =
+        containers.filter(|it| it.name == CONTAINER).flat_map(|it| &it.security_context);
+    hold.read_only = contexts.any(|context| context.read_only_root_filesystem == Some(true));
+    hold.reused = !made;
+    hold.notice = (made && request.persistent && blueprint.claim(request).is_none()).then(|| {
+        format!(
+            "This is a new pod, and its files go when it has been unused for {} s. {} keeps them.",
+            blueprint.lifetime,
+            keys::VOLUME_SIZE.name
+        )
+    });
+    Ok(hold)
+}
+
+/// Also tells whether it made the pod.
+async fn find_or_make(
+    namespace: &Namespace,
+    name: &str,
+    manifest: &Value,
+    shared: bool,
+) -> Result<(Pod, bool)> {
+    for attempt in 0..MAX_ATTEMPTS {
+        // To look first matters where the quota is full: there a create fails, and not for the name.
+        if (shared || attempt > 0)
+            && let Some(pod) = namespace.get::<Pod>(name).await?
+        {
+            check_ours(&pod)?;
+            if !startup::has_ended(&pod) {
+                return Ok((pod, false));
+            }
+            startup::remove(namespace, pod).await?;
+        }
+        if let Some(pod) = namespace.create(manifest).await? {
+            return Ok((pod, true));
+        }
+    }
+    let why = format!("something keeps replacing the pod {name} in {namespace}: try again");
+    Err(Error::new(ErrorKind::Unavailable, why))
+}
+
+fn check_ours(object: &impl Object) -> Result<()> {
+    let mut labels = manifest::OURS.split(',').filter_map(|label| label.split_once('='));
+    if labels.all(|(name, value)| object.labels().get(name).is_some_and(|found| found == value)) {
+        return Ok(());
+    }
+    let name = object.name_any();
+    let why =
+        format!("{name} was not made by this version of errand: choose another terminal.sandbox");
+    Err(Error::new(ErrorKind::Unavailable, why))
+}
+
+impl Hold {
+    pub fn was_reused(&self) -> bool {
+        self.reused
+    }
+}
+
+#[async_trait]
+impl Transport for Hold {
+    async fn spawn(&self, argv: &[String]) -> Result<Channel> {
+        exec::spawn(&self.namespace, &self.name, argv, None).await
+    }
+
+    fn has_pty(&self) -> bool {
+        true
+    }
+
+    async fn spawn_on_pty(&self, argv: &[String], size: PtySize) -> Result<Channel> {
+        exec::spawn(&self.namespace, &self.name, argv, Some(size)).await
+    }
+
+    fn describe(&self, facts: &mut Facts) {
+        facts.id.clone_from(&self.name);
+        facts.notices.extend(self.notice.clone());
+        facts.read_only_hint = self.read_only.then(|| {
+            let key = keys::READ_ONLY_ROOT.name;
+            format!(
+                "Only /root, /workspace, /tmp and /var/tmp can be written, unless {key} is false."
+            )
+        });
+    }
+
+    async fn close(&self) -> Result<()> {
+        if self.owned.load(Ordering::Relaxed) {
+            self.namespace.delete_named::<Pod>(&self.name, None).await?;
+            self.owned.store(false, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Hold {
+    /// If this never gets to run, the pod ends itself.
+    fn drop(&mut self) {
+        if *self.owned.get_mut()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            let (namespace, name) = (self.namespace.clone(), self.name.clone());
+            runtime.spawn(async move { namespace.delete_named::<Pod>(&name, None).await });
+        }
+    }
+}
