@@ -68,7 +68,8 @@ async fn both_ways(target: Target) {
     };
     fs::create_dir(here.join("tree")).expect("a directory");
     fs::write(here.join("tree/-run me"), b"\0\xff\n").expect("a file");
-    fs::set_permissions(here.join("tree/-run me"), PermissionsExt::from_mode(0o751)).expect("a mode");
+    fs::set_permissions(here.join("tree/-run me"), PermissionsExt::from_mode(0o751))
+        .expect("a mode");
     symlink("-run me", here.join("tree/link")).expect("a link");
 
     copy("tree", ":").await;
@@ -149,7 +150,9 @@ async fn broken(target: Target) {
         assert_eq!(names(&here.join("in")), ["big"], "{from}");
         assert_eq!(fs::read(here.join("in/big")).expect("the old file"), b"old");
     }
-    for (from, signal) in [("out/big", Signal::INT), ("out/.", Signal::INT), ("out/.", Signal::KILL)] {
+    for (from, signal) in
+        [("out/big", Signal::INT), ("out/.", Signal::INT), ("out/.", Signal::KILL)]
+    {
         let child = cp(&place, &here, from, ":in").spawn().expect("errand runs");
         let is_clean = async || place.holds(r#"[ "$(ls -A in)" = big ]"#).await;
         eventually("a stage on the target", async || !is_clean().await).await;
@@ -196,7 +199,9 @@ async fn progress() {
     let down = place.download("tree/five", here.join("back")).await.expect("a download");
     assert_eq!([(up.files, up.bytes), (down.files, down.bytes)], [(1, 5); 2]);
     let ends = events.filter(|event| {
-        std::future::ready(matches!(event, Event::Progress(step) if (step.done, step.total) == (5, Some(5))))
+        std::future::ready(
+            matches!(event, Event::Progress(step) if (step.done, step.total) == (5, Some(5))),
+        )
     });
     assert_eq!(ends.take(2).count().await, 2);
 }

@@ -2,13 +2,13 @@
 
 mod config;
 mod cp;
-mod owner;
 mod embedding;
 mod files;
 mod harness;
 mod interpreter;
 mod jobs;
 mod losing;
+mod owner;
 mod scripts;
 mod search;
 mod served;

@@ -95,7 +95,10 @@ async fn failing() {
     let socket = format!("unix://{}/none.sock", scratch_dir("doctor").display());
     let extra = [("terminal.backend", json!("docker")), ("$DOCKER_HOST", json!(socket))];
     let report = run(&configured(Target::Local, &extra).await, &["doctor"], 1).await;
-    assert!(report.lines().any(|line| line.starts_with("FAIL") && line.contains("none.sock")), "{report}");
+    assert!(
+        report.lines().any(|line| line.starts_with("FAIL") && line.contains("none.sock")),
+        "{report}"
+    );
     assert!(!report.contains("ran in"), "{report}");
 }
 
@@ -118,7 +121,8 @@ impl Owned {
         let name = sandbox_name(tag);
         let entries = configured(target, &[("terminal.sandbox", json!(name))]).await;
         let session = Session::new(config_of(&entries)).expect("a session");
-        let written = session.call("write_file", json!({"path": "~/kept", "content": "kept"})).await;
+        let written =
+            session.call("write_file", json!({"path": "~/kept", "content": "kept"})).await;
         assert!(!written.is_error(), "{written}");
         Self { name, entries, session }
     }

@@ -1,0 +1,200 @@
+//! Makes byte streams of a process's routes: requests carry its input, and events its output.
+//!
+//! Output has a cursor, so a cut stream is resumed. Input has none, so a write that fails breaks
+//! the channel. Either way no byte is repeated, and none follows a gap.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use errand_core::{Channel, PtySize, Reader, Resize, Result};
+use tokio::io::{AsyncReadExt, DuplexStream};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::io::StreamReader;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::events::{Event, Parser};
+use crate::http::Failure;
+use crate::toolbox::Toolbox;
+
+/// The most input in one request.
+const CHUNK: usize = 256 << 10;
+
+type Sink = mpsc::Sender<io::Result<Bytes>>;
+
+/// A process in the sandbox.
+#[derive(Clone)]
+pub(crate) struct Remote {
+    pub toolbox: Arc<Toolbox>,
+    pub id: String,
+    pub is_pty: bool,
+    /// How long its output may be out of reach.
+    pub patience: Duration,
+    /// Cancelled when the transport closes.
+    pub closing: CancellationToken,
+}
+
+impl Remote {
+    /// Serves the process's streams from a task in `tasks`.
+    pub fn into_channel(self, tasks: &TaskTracker) -> Channel {
+        let (stdin, input) = tokio::io::duplex(CHUNK);
+        let (out, stdout) = pipe();
+        let (err, stderr) = pipe();
+        let mut channel = Channel::new(Box::pin(stdin), stdout, stderr);
+        if self.is_pty {
+            channel.resize = Some(Box::new(self.clone()));
+        }
+        tasks.spawn(self.serve(input, out, err));
+        channel
+    }
+
+    async fn serve(self, input: DuplexStream, out: Sink, err: Sink) {
+        let abandoned = async {
+            self.send_input(input).await?;
+            self.closing.run_until_cancelled(out.closed()).await;
+            if !self.is_pty {
+                self.closing.run_until_cancelled(err.closed()).await;
+            }
+            Ok(false)
+        };
+        let finished = tokio::select! {
+            result = self.follow(&out, &err) => result.map(|()| true),
+            result = abandoned => result,
+        };
+        drop(err);
+        let report = async {
+            if let Err(why) = &finished {
+                let error = io::Error::new(io::ErrorKind::ConnectionAborted, why.clone());
+                self.closing.run_until_cancelled(out.send(Err(error))).await;
+            }
+            drop(out);
+        };
+        let let_go = async {
+            match finished {
+                Ok(true) => self.toolbox.forget(&self.id).await,
+                _ if self.is_pty => self.toolbox.hang_up(&self.id).await,
+                Ok(false) => Ok(()),
+                Err(_) => self.toolbox.end_input(&self.id).await,
+            }
+        };
+        if let ((), Err(failure)) = tokio::join!(report, let_go) {
+            tracing::debug!("cannot let go of process {}: {failure}", self.id);
+        }
+    }
+
+    /// Passes on all the input, and then its end.
+    async fn send_input(&self, mut input: DuplexStream) -> Result<(), String> {
+        let mut chunk = Vec::with_capacity(CHUNK);
+        let result = loop {
+            chunk.clear();
+            tokio::select! {
+                biased;
+                _ = input.read_buf(&mut chunk) => {}
+                () = self.closing.cancelled() => {}
+            }
+            if chunk.is_empty() {
+                // A terminal's input has no end.
+                break if self.is_pty { Ok(()) } else { self.toolbox.end_input(&self.id).await };
+            }
+            if let Err(failure) = self.toolbox.write(&self.id, &chunk).await {
+                break Err(failure);
+            }
+        };
+        match result {
+            // The process has stopped reading, and its output is still good.
+            Err(no) if matches!(no.code(), "STDIN_CLOSED" | "PROCESS_TERMINAL") => Ok(()),
+            result => result.map_err(|failure| format!("input may not have arrived: {failure}")),
+        }
+    }
+
+    /// Passes on all the output, over as many connections as it takes.
+    async fn follow(&self, out: &Sink, err: &Sink) -> Result<(), String> {
+        let mut progress = Progress { cursor: None, well_at: Instant::now() };
+        loop {
+            let failure = match self.follow_once(&mut progress, out, err).await {
+                Ok(Followed::ToTheEnd) => return Ok(()),
+                Ok(Followed::UntilQuiet) => continue,
+                Ok(Followed::ToAGap) => {
+                    return Err("Daytona dropped output that errand had not yet read".to_owned());
+                }
+                Err(failure) => failure,
+            };
+            let unwell = progress.well_at.elapsed();
+            let backoff = unwell.clamp(Duration::from_millis(20), Duration::from_secs(2));
+            let pause = backoff.max(failure.hint().unwrap_or_default());
+            if !failure.is_passing() || unwell.saturating_add(pause) > self.patience {
+                return Err(format!("the output is out of reach: {failure}"));
+            }
+            tracing::debug!("{failure}; resuming the output of {} in {pause:?}", self.id);
+            sleep(pause).await;
+        }
+    }
+
+    async fn follow_once(
+        &self,
+        progress: &mut Progress,
+        out: &Sink,
+        err: &Sink,
+    ) -> Result<Followed, Failure> {
+        // A dead connection looks like a quiet process, so a quiet one is replaced in good time.
+        let quiet = self.patience / 2;
+        let cursor = progress.cursor.clone();
+        let Ok(response) = timeout(quiet, self.toolbox.follow(&self.id, cursor.as_deref())).await
+        else {
+            progress.well_at = Instant::now();
+            return Ok(Followed::UntilQuiet);
+        };
+        let (mut response, mut parser) = (response?, Parser::default());
+        while let Ok(chunk) = timeout(quiet, response.chunk()).await {
+            let chunk = chunk?.ok_or_else(|| Failure::Unanswered("the stream was cut".into()))?;
+            for event in parser.feed(&chunk).map_err(Failure::Malformed)? {
+                match event {
+                    Event::Output { is_stderr, data, cursor } => {
+                        // Output that nobody reads any more is discarded.
+                        let _ = if is_stderr { err } else { out }.send(Ok(data)).await;
+                        progress.cursor = Some(cursor);
+                    }
+                    Event::Evicted => return Ok(Followed::ToAGap),
+                    Event::Failed(why) => return Err(Failure::Unanswered(why)),
+                    Event::End => return Ok(Followed::ToTheEnd),
+                }
+            }
+            progress.well_at = Instant::now();
+        }
+        progress.well_at = Instant::now();
+        Ok(Followed::UntilQuiet)
+    }
+}
+
+#[async_trait]
+impl Resize for Remote {
+    async fn resize(&self, size: PtySize) -> Result<()> {
+        match self.toolbox.resize(&self.id, size).await {
+            Err(no) if matches!(no.code(), "PROCESS_TERMINAL" | "PROCESS_NOT_FOUND") => Ok(()),
+            result => result.map_err(|failure| failure.into_error("resize the terminal")),
+        }
+    }
+}
+
+/// How far the output has been read.
+struct Progress {
+    cursor: Option<String>,
+    /// When the stream was last seen to work.
+    well_at: Instant,
+}
+
+/// How far one connection got.
+enum Followed {
+    ToTheEnd,
+    ToAGap,
+    UntilQuiet,
+}
+
+fn pipe() -> (Sink, Reader) {
+    let (sink, mut source) = mpsc::channel(8);
+    (sink, Box::pin(StreamReader::new(futures::stream::poll_fn(move |cx| source.poll_recv(cx)))))
+}

@@ -1,0 +1,48 @@
+"""Turns what goes wrong in the bridge into an error kind of errand's, a cause and a remedy."""
+
+import os
+
+from modal import exception
+
+CONFIG = "invalid_config"
+LOST = "backend_lost"
+UNAVAILABLE = "backend_unavailable"
+
+REMEDIES: list[tuple[type[BaseException], str, str]] = [
+    (
+        exception.AuthError,
+        CONFIG,
+        "check MODAL_TOKEN_ID and MODAL_TOKEN_SECRET, or run `modal token new`",
+    ),
+    (exception.PermissionDeniedError, CONFIG, "check what the Modal token is allowed"),
+    (exception.ImageBuildError, CONFIG, "check terminal.modal_image"),
+    (exception.ConflictError, UNAVAILABLE, "try again later"),
+    (exception.InvalidError, CONFIG, "check terminal.modal_image and the container limits"),
+    (
+        exception.ResourceExhaustedError,
+        UNAVAILABLE,
+        "try again later, or remove a sandbox (`errand sandbox list` shows errand's)",
+    ),
+    (exception.ConnectionError, UNAVAILABLE, "check the network"),
+    (PermissionError, CONFIG, "check terminal.sandbox_dir"),
+]
+
+
+class Failure(Exception):
+    """An error whose message is already fit for a user."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+def describe(error: BaseException, action: str) -> dict[str, str]:
+    if isinstance(error, Failure):
+        kind, message = error.kind, str(error)
+    else:
+        known = ((kind, remedy) for cls, kind, remedy in REMEDIES if isinstance(error, cls))
+        kind, remedy = next(known, (UNAVAILABLE, "try again later"))
+        message = f"cannot {action}: {type(error).__name__} ({error}); {remedy}"
+    if secret := os.environ.get("MODAL_TOKEN_SECRET"):
+        message = message.replace(secret, "[secret]")
+    return {"kind": kind, "message": message}
