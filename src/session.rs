@@ -9,7 +9,7 @@ mod transfer;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use errand_core::{Backend, ExecRequest, Process, Provider, Result, Settings};
+use errand_core::{Backend, ExecRequest, Process, Provider, Result};
 use futures::stream::BoxStream;
 use serde_json::Value;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -40,7 +40,6 @@ pub struct Session {
 
 /// What the calls of a session share.
 pub(crate) struct Shared {
-    pub settings: Settings,
     pub warnings: Vec<String>,
     pub config_path: Option<std::path::PathBuf>,
     pub link: Link,

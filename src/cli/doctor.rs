@@ -87,7 +87,7 @@ async fn examine(session: &Session, report: &mut Report) -> io::Result<()> {
         }
     }
     let names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
-    let mut withheld = Vec::from_iter(names.filter(|name| session.withholds(name)));
+    let mut withheld = Vec::from_iter(names.filter(|name| session.withholds_variable(name)));
     withheld.sort();
     if withheld.is_empty() {
         return report.line("ok", "withheld", "no variable here is named like a secret");

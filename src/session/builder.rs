@@ -87,7 +87,6 @@ impl SessionBuilder {
             policies,
             closing: closing.clone(),
             tasks: TaskTracker::new(),
-            settings,
             warnings,
             tools,
             events,

@@ -1,13 +1,16 @@
 //! What errand does, seen through its public API and its real binary, on every backend.
 
+mod cli;
 mod config;
 mod cp;
 mod embedding;
+mod examples;
 mod files;
 mod harness;
 mod interpreter;
 mod jobs;
 mod losing;
+mod mcp;
 mod owner;
 mod scripts;
 mod search;
@@ -28,6 +31,9 @@ fn main() -> ExitCode {
     config::add(&mut suite);
     toolsets::add(&mut suite);
     web::add(&mut suite);
+    cli::add(&mut suite);
+    mcp::add(&mut suite);
+    examples::add(&mut suite);
     scripts::add(&mut suite);
     shell::add(&mut suite);
     jobs::add(&mut suite);

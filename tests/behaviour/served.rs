@@ -79,7 +79,15 @@ impl Served {
         line.trim_end_matches("kB").trim().parse::<u64>().expect("a number") / 1024
     }
 
-    async fn write(&mut self, message: Value) {
+    /// Closes errand's stdin, and waits for its end.
+    pub async fn hang_up(self) -> std::process::ExitStatus {
+        let Self { mut child, input, output: _still_open, .. } = self;
+        drop(input);
+        child.wait().await.expect("errand ends")
+    }
+
+    /// Sends one line.
+    pub async fn write(&mut self, message: impl std::fmt::Display) {
         self.input.write_all(format!("{message}\n").as_bytes()).await.expect("errand reads");
     }
 }

@@ -1,0 +1,37 @@
+"""Types into `errand exec --tty -- bash` as a person would. The argument is the binary."""
+
+import fcntl
+import os
+import pty
+import struct
+import sys
+import termios
+
+pid, terminal = pty.fork()
+if pid == 0:
+    os.execv(sys.argv[1], ["errand", "exec", "--tty", "--", "env", "PS1=$? >", "bash", "--norc"])
+screen = b""
+
+
+def expect(text):
+    global screen
+    while text not in screen:
+        piece = os.read(terminal, 4096)
+        sys.stderr.buffer.write(piece)
+        screen += piece
+    screen = screen.split(text, 1)[1]
+
+
+expect(b"0 >")
+assert not termios.tcgetattr(terminal)[3] & termios.ICANON, "errand's terminal is not raw"
+fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 41, 101, 0, 0))
+os.write(terminal, b'until [ "$(stty size)" = "41 101" ]; do sleep .1; done; echo $((6*7))x\r')
+expect(b"42x")
+os.write(terminal, b"python3 -c 'import time; print(7*7, flush=True); time.sleep(600)'\r")
+expect(b"49")
+os.write(terminal, b"\x03")
+expect(b"130 >")
+os.write(terminal, b"exit 7\r")
+expect(b"exit")
+assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
+assert termios.tcgetattr(terminal)[3] & termios.ICANON, "errand left its terminal raw"
