@@ -51,6 +51,7 @@ impl Agent {
         budget: usize,
     ) -> Self {
         // Another part of the program may have chosen one already.
+        #[allow(deprecated, reason = "ring is the one provider in the build")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let (client, events) = (reqwest::Client::new(), session.events().fuse());
         Self { session, model, client, events, input, messages: Vec::new(), budget }

@@ -33,6 +33,10 @@ pub(super) fn parse(dump: &[u8]) -> Option<State> {
             [name] => (String::new(), name),
             _ => continue,
         };
+        if name == "BASHOPTS" {
+            let mut options = value.unwrap_or_default().split(|byte| *byte == b':');
+            state.extglob = options.any(|option| option == b"extglob");
+        }
         let mut variable = Variable { flags, value: value.map(Bytes::copy_from_slice) };
         if variable.is_array() {
             variable.value = split_assignment(line.raw).1.map(Bytes::copy_from_slice);

@@ -44,6 +44,8 @@ pub(super) struct State {
     pub aliases: BTreeMap<Vec<u8>, Bytes>,
     /// Each definition as bash printed it.
     pub functions: BTreeMap<Vec<u8>, Bytes>,
+    /// The one option that is kept, since a function that was defined with it needs it to run.
+    pub extglob: bool,
 }
 
 impl State {
@@ -63,6 +65,9 @@ impl State {
         }
         if after.umask != before.umask {
             self.umask = after.umask;
+        }
+        if after.extglob != before.extglob {
+            self.extglob = after.extglob;
         }
         merge_map(&mut self.variables, &before.variables, after.variables);
         merge_map(&mut self.aliases, &before.aliases, after.aliases);
@@ -96,6 +101,9 @@ impl State {
         if dialect == Dialect::Bash {
             for definition in self.functions.values() {
                 script.extend_from_slice(definition);
+            }
+            if !self.extglob {
+                script.extend_from_slice(b"builtin shopt -u extglob\n");
             }
         }
     }

@@ -50,7 +50,7 @@ async fn a_venv_goes_on_and_off(target: Target) {
     place.sh(". v/bin/activate").await;
     assert_eq!(place.sh("command -v python").await, format!("{}/v/bin/python", place.dir));
     place.sh("deactivate").await;
-    assert_eq!(place.sh("echo $PATH${VIRTUAL_ENV-}; ! type deactivate 2>/dev/null").await, before);
+    assert_eq!(place.sh("echo $PATH${VIRTUAL_ENV-}; ! declare -F deactivate").await, before);
 }
 
 async fn odd_values_aliases_and_the_umask_are_kept(target: Target) {
@@ -73,6 +73,8 @@ async fn functions_and_arrays_are_kept(target: Target) {
         "}\n2\n3 v\n}"
     );
     assert_eq!(place.sh("declare -F; compgen -v __errand || :").await, "declare -fx f");
+    place.sh("shopt -u extglob").await;
+    assert_eq!(place.sh("! shopt -q extglob && declare -F").await, "declare -fx f");
 }
 
 async fn a_lost_directory_stops_the_next_command(target: Target) {

@@ -7,5 +7,4 @@ exec 8<&-;
 shopt -s expand_aliases extglob;
 eval "$__errand_state" 2>/dev/null;
 builtin unset __errand_state;
-builtin shopt -u extglob;
 builtin eval -- "$BASH_EXECUTION_STRING" 9>&-;
