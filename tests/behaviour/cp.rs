@@ -7,24 +7,27 @@ use std::path::{Path, PathBuf};
 use std::process::Output;
 
 use errand::Event;
-use errand::backend::random_hex;
+use errand::backend::{ExecRequest, Exit, PtySize, Stdin, random_hex};
 use errand_fixtures::{Suite, Target, eventually, scratch_dir};
 use futures::StreamExt;
 use rustix::process::{Pid, Signal, kill_process};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::harness::{FULL, Place};
+use crate::harness::{Place, config_file};
 
 /// The size of the large file in MiB. Set it to 1024 for the full trial.
 const SIZE: &str = "ERRAND_TEST_CP_MIB";
 const MAX_MEMORY_KIB: u64 = 64 << 10;
 
 pub fn add(suite: &mut Suite) {
-    let all = [FULL, &[Target::SshBare, Target::Busybox]].concat();
+    let drivers = [Target::Local, Target::Docker, Target::Ssh, Target::Singularity];
+    let all = [&drivers[..], &[Target::SshBare, Target::Busybox]].concat();
     suite.on(&all, "cp::files_and_trees_go_both_ways", both_ways);
-    suite.on(FULL, "cp::a_large_file_stays_intact_in_little_memory", large_file);
-    suite.on(FULL, "cp::a_broken_transfer_leaves_no_half_file", broken);
+    suite.on(&all, "cp::a_large_file_stays_intact_in_little_memory", large_file);
+    suite.on(&all, "cp::a_broken_transfer_leaves_no_half_file", broken);
     suite.test("cp::mistakes_are_named", mistakes);
     suite.test("cp::the_library_reports_progress", progress);
+    suite.test("cp::a_terminal_gets_a_progress_bar", bar);
 }
 
 fn host_dir() -> PathBuf {
@@ -124,6 +127,9 @@ async fn large_file(target: Target) {
     let same = compare.current_dir(&here).args(["sent", "back"]).status().await.expect("cmp runs");
     fs::remove_dir_all(here).expect("the files go");
     assert!(same.success());
+    if std::env::var_os(SIZE).is_some() {
+        println!("{}: errand held {up} KiB going up, and {down} KiB coming down", target.name());
+    }
     assert!(up.max(down) < MAX_MEMORY_KIB, "{up} KiB up, {down} KiB down");
     place.close().await.expect("the session closes");
 }
@@ -204,4 +210,25 @@ async fn progress() {
         )
     });
     assert_eq!(ends.take(2).count().await, 2);
+}
+
+/// The source is sparse, and far too large to arrive before the bar is drawn.
+async fn bar() {
+    let place = Place::new(Target::Local).await;
+    place.raw("dd if=/dev/null of=big bs=1M seek=65536", b"").await;
+    let config = config_file(&place.entries).to_string_lossy().into_owned();
+    let errand = env!("CARGO_BIN_EXE_errand");
+    let mut request = ExecRequest::new([errand, "--config", &config, "cp", "big", ":copy"]);
+    (request.pty, request.stdin) = (Some(PtySize { rows: 24, cols: 200 }), Stdin::Piped);
+    request.env = vec![("TERM".into(), "xterm".into())];
+    let mut process = place.exec(request).await.expect("errand runs");
+    let mut screen = Vec::new();
+    while !String::from_utf8_lossy(&screen).contains("/64.00 GiB") {
+        let size = process.stdout.read_buf(&mut screen).await.expect("the terminal");
+        assert!(size > 0, "no bar in {:?}", String::from_utf8_lossy(&screen));
+    }
+    assert!(String::from_utf8_lossy(&screen).contains(&format!("copying {}/copy", place.dir)));
+    process.stdin.as_mut().expect("a keyboard").write_all(b"\x03").await.expect("Ctrl-C");
+    assert_eq!(process.control.wait().await.exit, Exit::Code(130));
+    assert_eq!(place.raw("ls -A", b"").await, b"big\n");
 }

@@ -1,19 +1,27 @@
 //! `errand doctor` and `errand sandbox`, through the real binary.
 
+use std::path::Path;
+
 use errand::Session;
 use errand_fixtures::{Config, Suite, Target, eventually, sandbox_name, scratch_dir};
 use serde_json::{Value, json};
 
-use crate::harness::{Extra, FULL, config_of, errand};
+use crate::harness::{Extra, config_of, errand};
 
 pub fn add(suite: &mut Suite) {
-    suite.on(FULL, "owner::doctor_tries_a_command_a_transfer_and_a_script", healthy);
+    let containers = [Target::Docker, Target::Singularity];
+    let drivers = [&containers[..], &[Target::Local, Target::Ssh]].concat();
+    suite.on(&drivers, "owner::doctor_tries_a_command_a_transfer_and_a_script", healthy);
+    let clouds = [Target::Daytona, Target::Modal];
+    suite.on(&clouds, "owner::doctor_calls_a_cloud_driver_experimental", experimental);
+    suite.test("owner::doctor_says_why_web_search_is_absent", no_search);
+    suite.test("owner::the_configs_on_the_drivers_pages_load_without_a_warning", documented);
     suite.on(&[Target::Busybox], "owner::doctor_names_what_the_target_lacks", lacking);
     suite.test("owner::doctor_explains_the_config_and_the_tools", explains);
     suite.test("owner::doctor_fails_on_a_bad_config_or_a_dead_endpoint", failing);
     suite.test("owner::a_backend_without_sandboxes_lists_none", no_sandboxes);
-    suite.on(&[Target::Docker], "owner::rm_needs_flags_for_what_is_in_use_and_for_data", removal);
-    suite.on(&[Target::Docker], "owner::prune_spares_what_is_in_use_and_its_data", pruning);
+    suite.on(&containers, "owner::rm_needs_flags_for_what_is_in_use_and_for_data", removal);
+    suite.on(&containers, "owner::prune_spares_what_is_in_use_and_its_data", pruning);
 }
 
 async fn configured(target: Target, extra: Extra<'_>) -> Config {
@@ -57,6 +65,43 @@ async fn healthy(target: Target) {
     ];
     assert_says(&report, &rows);
     assert!(!report.contains("swordfish") && !report.contains("ADMITTED_TOKEN"), "{report}");
+}
+
+async fn experimental(target: Target) {
+    let report = run(&target.config().await, &["doctor"], 0).await;
+    assert_says(&report, &[("warn backend", "experimental"), ("ok script", "called a tool")]);
+}
+
+async fn no_search() {
+    let mut doctor = errand(&Target::Local.config().await);
+    // Whoever runs the tests may have a provider's key.
+    for (name, _) in std::env::vars_os() {
+        if ["_KEY", "_URL"].iter().any(|end| name.to_string_lossy().ends_with(end)) {
+            doctor.env_remove(name);
+        }
+    }
+    let output = doctor.arg("doctor").output().await.expect("errand runs");
+    let rows = [
+        ("note tools", "web_search is not offered: it has no provider"),
+        ("note tools", "SEARXNG_URL"),
+        ("ok tools", "web_extract"),
+    ];
+    assert_says(&String::from_utf8_lossy(&output.stdout), &rows);
+}
+
+/// Each driver's own tests run these configs.
+async fn documented() {
+    let (pages, file) = (Path::new("docs/backends"), scratch_dir("pages").join("config.yaml"));
+    for driver in ["local", "docker", "ssh", "singularity"] {
+        let page = std::fs::read_to_string(pages.join(format!("{driver}.md"))).expect("a page");
+        assert!(page.contains("```yaml\n"), "{driver} has no config");
+        for block in page.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next()) {
+            assert!(block.contains(&format!("backend: {driver}\n")), "{block}");
+            std::fs::write(&file, block).expect("a config file");
+            let session = errand::Config::load(&file).and_then(Session::new).expect(block);
+            assert_eq!(session.warnings(), [""; 0], "{block}");
+        }
+    }
 }
 
 async fn lacking(target: Target) {

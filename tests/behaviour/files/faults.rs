@@ -40,6 +40,8 @@ async fn read_only_root(target: Target) {
         let arguments = json!({"path": path, "content": "x"});
         refused(place, "write_file", arguments, "read_only", "docker_read_only_root").await;
     }
+    let result = place.call("terminal", json!({"command": "touch /new"})).await;
+    assert!(text(&result["hint"]).contains("docker_read_only_root: false"), "{result}");
     place.close().await.expect("it closes");
 }
 

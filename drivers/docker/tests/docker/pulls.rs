@@ -20,6 +20,7 @@ const HTPASSWD: &str = "me:$2b$04$5G.cnTchUIxphTyITkrUCuSPH4z.yJ7mooYIDDuw3TCB7G
 pub fn add(suite: &mut Suite) {
     add!(suite, server::missing(&["docker-registry"]), "pulls":
         a_private_image_is_pulled_with_progress,
+        a_credential_helper_is_asked,
         a_missing_image_is_one_clear_error,
     );
 }
@@ -106,6 +107,25 @@ async fn a_private_image_is_pulled_with_progress() {
         !earlier.is_empty() && earlier.iter().all(|step| Some(step.done) != step.total),
         "{steps:?}"
     );
+}
+
+async fn a_credential_helper_is_asked() {
+    let registry = Registry::start("helped").await;
+    registry.log_in(PASSWORD);
+    let mark = registry.publish("helped").await;
+
+    let (dir, address) = (&registry.dir, &registry.address);
+    let answer = json!({"Username": "me", "Secret": PASSWORD});
+    let helper = format!("#!/bin/sh\n[ \"$1 $(cat)\" = 'get {address}' ] && echo '{answer}'\n");
+    fs::write(dir.join("draft"), helper).expect("a scratch file");
+    // A file that this process wrote may still be open in another test's fork, and so busy.
+    host(Command::new("install").args(["draft", "docker-credential-test"]).current_dir(dir)).await;
+    let config = json!({"credHelpers": {address: "test"}});
+    fs::write(dir.join("config.json"), config.to_string()).expect("a scratch file");
+
+    let path = format!("{}:/usr/bin:/bin", dir.display());
+    let (_errand, id) = registry.sandbox("helped").await.with("$PATH", path).open_elsewhere().await;
+    assert_eq!(docker(&["exec", &id, "cat", "/mark"]).await, mark);
 }
 
 async fn a_missing_image_is_one_clear_error() {

@@ -63,7 +63,11 @@ impl Sandbox {
 
     /// Opens it in another process, which holds it until killed. Gives the container's name too.
     pub async fn open_elsewhere(&self) -> (Child, String) {
+        let variables = self.config.iter();
+        let variables =
+            variables.filter_map(|(name, value)| Some((name.strip_prefix('$')?, value.as_str()?)));
         let mut child = Command::new(std::env::current_exe().expect("this binary"))
+            .envs(variables)
             .env(CHILD, serde_json::json!(self.config).to_string())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

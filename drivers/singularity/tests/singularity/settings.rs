@@ -9,7 +9,7 @@ use crate::{Site, assert_says, sh, tests};
 pub fn add(suite: &mut Suite) {
     tests!(suite:
         the_image_is_the_only_setting_needed,
-        the_documented_config_works,
+        the_documented_configs_work,
         the_hosts_files_processes_and_variables_are_hidden,
         binds_show_host_paths,
         the_gpu_flag_reaches_apptainer,
@@ -34,17 +34,33 @@ async fn the_image_is_the_only_setting_needed() {
     assert_says(backend.facts().notices.join("\n"), "terminal.container_disk");
 }
 
-async fn the_documented_config_works() {
+async fn the_documented_configs_work() {
     let page = include_str!("../../../../docs/backends/singularity.md");
-    let block = page.split("```yaml\n").nth(1).and_then(|rest| rest.split("```").next());
-    let mut site = plain().await;
-    for (name, value) in block.expect("a config").lines().filter_map(|it| it.split_once(": ")) {
-        site = site.with(name.trim(), value);
+    let blocks = page.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next());
+    let mut sites = Vec::new();
+    for block in blocks {
+        let config: Value = serde_saphyr::from_str(block).expect("YAML");
+        let site = plain().await;
+        let terminal = config["terminal"].as_object().expect("a terminal section");
+        let home = site.with("$HOME", site.dir.to_string_lossy());
+        sites.push(terminal.iter().fold(home, |site, (key, value)| site.with(key, value.clone())));
     }
-    // The page's image is in a registry, which the tests cannot reach.
+    let [first, gpu_job] = &sites[..] else { panic!("the page has two configs") };
+
+    // The first names an image in a registry, which the tests cannot reach.
     let image = cache_dir().join("debian.dir");
-    let backend = site.with("singularity_image", image.to_string_lossy()).open().await;
+    let backend = first.with("singularity_image", image.to_string_lossy()).open().await;
     assert_eq!(sh(&*backend, "python3 -c 'print(6 * 7)'").await, "42");
+
+    let home = &gpu_job.dir;
+    for dir in ["images", "project", "datasets"] {
+        std::fs::create_dir(home.join(dir)).expect("room");
+    }
+    std::fs::copy(cache_dir().join("busybox.sif"), home.join("images/torch.sif")).expect("room");
+    std::fs::write(home.join("datasets/rows"), "rows").expect("room");
+    let script = "cp /data/rows /workspace; echo $https_proxy";
+    assert_eq!(sh(&*gpu_job.open().await, script).await, "http://proxy.example:3128");
+    assert!(home.join("project/rows").exists() && home.join("scratch/errand/sandboxes").exists());
 }
 
 async fn the_hosts_files_processes_and_variables_are_hidden() {
