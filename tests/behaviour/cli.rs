@@ -128,7 +128,8 @@ async fn refuses(errand: Command, flags: &[&str], parts: &[&str]) -> i32 {
     let script = format!("open({mark:?}, 'w')");
     let (code, stdout, stderr) = finish(errand, &[flags, &["run", "-"]].concat(), &script).await;
     assert!(code != 0 && stdout.is_empty() && !mark.exists(), "{code}: {stdout}");
-    let errors = stderr.lines().filter(|line| !line.starts_with("errand: warning"));
+    let asides = ["errand: warning", "errand: pulling"];
+    let errors = stderr.lines().filter(|line| !asides.iter().any(|one| line.starts_with(one)));
     assert_eq!(errors.count(), 1, "{stderr}");
     assert!(parts.iter().all(|part| stderr.contains(part)), "{parts:?}: {stderr}");
     code

@@ -18,15 +18,16 @@ clean_up() {
 
 prepare() {
     made_dir='' made_run_dir='' pid='' known='' out='' err=''
-    [ -d "$cwd" ] || refuse directory
-    cd -P -- "$cwd" || refuse entry
-    locate || refuse "$why"
     [ -d "$scratch" ] || mkdir -m 700 "$scratch"
     if [ -n "$run_dir" ]; then
         [ ! -e "$run_dir" ] || refuse taken
         mkdir -m 700 "$run_dir" || refuse space
         made_run_dir=1
     fi
+    # The working directory may be the run directory.
+    [ -d "$cwd" ] || refuse directory
+    cd -P -- "$cwd" || refuse entry
+    locate || refuse "$why"
     mkdir -m 700 "$dir" || refuse space
     made_dir=1
     mkfifo "$dir/out" "$dir/err" "$dir/link" || refuse space

@@ -151,9 +151,10 @@ async fn a_run_dir_lives_as_long_as_its_process(site: &Site) {
     let mut run_dir = RunDir::new(&site.backend.facts().scratch_dir);
     run_dir.files = vec![("it's data".into(), content.clone().into()), ("-e".into(), Bytes::new())];
     let path = run_dir.path.clone();
-    let script = r#"cd "$0"; ls -ld . | cut -c1-10; ls -A; echo .; read -r go
+    let script = r#"ls -ld . | cut -c1-10; ls -A; echo .; read -r go
         cat ./-e "it's data"; mkdir locked; : >locked/in; chmod 500 locked"#;
-    let mut request = site.command(&["sh", "-c", script, &path]);
+    let mut request = site.command(&["sh", "-c", script]);
+    request.cwd = Some(path.clone());
     request.env = vec![("LC_ALL".into(), "C".into())];
     (request.run_dir, request.stdin) = (Some(run_dir), Stdin::Piped);
     let mut process = site.start(request).await;
