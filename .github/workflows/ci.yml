@@ -1,0 +1,34 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    env:
+      # The test cluster needs cgroup v1, which hosted runners lack.
+      ERRAND_TEST_WITHOUT: kubernetes
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: rustup toolchain install 1.95 --profile default && rustup default 1.95
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      # The tests make namespaces and mounts.
+      - run: sudo --preserve-env env "PATH=$PATH" .ci/run
+
+  install:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
+      - run: scripts/check-install
