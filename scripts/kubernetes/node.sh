@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
-# The cluster's one node: the first process of new PID, mount and UTS namespaces.
+# The cluster's one node: the first process of new PID, mount, IPC and UTS namespaces.
 # Usage: node.sh DIR CACHE CGROUP PORT
 set -euo pipefail
 dir=$1 cache=$2 cgroup=$3 port=$4
 address=10.250.0.1
+# Anywhere else, the mounts below would be the host's.
+[ $$ = 1 ] || { echo "Start this through scripts/kubernetes/cluster." >&2 && exit 2; }
 cd "$dir"
 
 # The node has a network of its own. The one way in is a loopback port of the host, relayed
@@ -14,8 +16,8 @@ if [ "${5:-}" != inside ]; then
     exec unshare --net "$0" "$@" inside
 fi
 
-# Keeps the node's writes off the host. The kubelet sets these sysctls as it starts, and they are
-# the whole machine's, so it gets plain files in their place.
+# Keeps the node's writes off the host. Sysctls other than the network's are the whole machine's, so
+# they are read-only here, and the kubelet gets plain files in place of those that it insists on.
 isolate() {
     local setting file
     hostname node
@@ -23,6 +25,9 @@ isolate() {
     mount -t tmpfs tmpfs /run
     mount --bind var/lib /var/lib
     mount --bind var/log /var/log
+    for file in /proc/sys/*; do
+        [ "$file" = /proc/sys/net ] || mount --bind --read-only "$file" "$file"
+    done
     for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
         kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
         file=${setting%=*}
