@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use errand_core::{Driver, Error, ErrorKind, Key, OpenRequest, Result, keys};
 use futures::FutureExt;
-use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::{CallRequest, Decision, Events, Link, Policy, Session, Shared};
@@ -78,7 +77,7 @@ impl SessionBuilder {
         let mut request = OpenRequest::new(&settings)?;
         let reporter = events.clone();
         request.progress = Arc::new(move |progress| reporter.send(Event::Progress(progress)));
-        let closing = CancellationToken::new();
+        let closing = request.closing.clone();
         let shared = Shared {
             link: Link::new(provider, request, events.clone()),
             shell: Shell::new(&settings, self.config.path())?,

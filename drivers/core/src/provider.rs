@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use tokio_util::sync::CancellationToken;
 
 use crate::{Backend, Error, ErrorKind, Key, Result, Settings, keys};
 
@@ -122,6 +123,8 @@ pub struct OpenRequest {
     pub patience: Duration,
     /// Where to report slow work.
     pub progress: ProgressSink,
+    /// Fires when the session closes. A slow start should then give up, and clean up.
+    pub closing: CancellationToken,
 }
 
 impl OpenRequest {
@@ -142,6 +145,7 @@ impl OpenRequest {
             lease: settings.seconds(&keys::LEASE)?,
             patience: settings.seconds(&keys::PATIENCE)?,
             progress: Arc::new(|_| {}),
+            closing: CancellationToken::new(),
         })
     }
 }
