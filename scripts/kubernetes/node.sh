@@ -68,6 +68,13 @@ configure() {
     openssl ecparam -genkey -name prime256v1 -noout -out tokens.key
     print_kubeconfig "$port" >kubeconfig
     print_kubeconfig 6443 >inside.kubeconfig
+    # Tests count the requests of their accounts.
+    cat >audit.yaml <<END
+apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [ResponseStarted, ResponseComplete]
+rules: [{level: Metadata, userGroups: ["system:serviceaccounts"]}]
+END
     mkdir cni
     cat >cni/pods.conflist <<END
 {"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "bridge", "bridge": "pods",
@@ -150,7 +157,7 @@ start kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address="$
     --service-account-issuer=https://errand.test --service-account-key-file=tokens.key \
     --service-account-signing-key-file=tokens.key --kubelet-preferred-address-types=InternalIP \
     --kubelet-certificate-authority=ca.crt --kubelet-client-certificate=admin.crt \
-    --kubelet-client-key=admin.key
+    --kubelet-client-key=admin.key --audit-policy-file=audit.yaml --audit-log-path=audit.log
 await ctr version
 import pause busybox
 import busybox busybox

@@ -3,6 +3,7 @@
 use errand_core::{Error, ErrorKind, Removal, Result, SandboxInfo};
 use futures::future::{join_all, try_join_all};
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::ListParams;
 
@@ -95,9 +96,19 @@ pub(crate) async fn destroy(
     }
 }
 
-/// Deletes the records of pods that have ended, which the cluster would keep for a long time.
+/// Deletes what the cluster would keep: the records of pods that have ended, and pods past their
+/// deadline that never found a node, since it is the node that enforces a deadline.
 pub(crate) async fn sweep(namespace: &Namespace) {
-    let ended = "status.phase!=Pending,status.phase!=Running,status.phase!=Unknown";
-    let pods = namespace.list::<Pod>(ListParams::default().labels(OURS).fields(ended)).await;
-    join_all(pods.iter().flatten().map(|pod| namespace.delete(pod))).await;
+    let idle = ListParams::default().labels(OURS).fields("status.phase!=Running");
+    let pods = namespace.list::<Pod>(idle).await.unwrap_or_default();
+    let spent = |pod: &&Pod| {
+        matches!(startup::phase(pod), "Succeeded" | "Failed") || is_overdue(pod) == Some(true)
+    };
+    join_all(pods.iter().filter(spent).map(|pod| namespace.delete(pod))).await;
+}
+
+fn is_overdue(pod: &Pod) -> Option<bool> {
+    let spec = pod.spec.as_ref().filter(|spec| spec.node_name.is_none())?;
+    let age = Timestamp::now().as_second() - pod.creation_timestamp()?.0.as_second();
+    Some(age > spec.active_deadline_seconds?)
 }

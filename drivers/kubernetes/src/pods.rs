@@ -69,14 +69,18 @@ async fn start_pod(
         notice: None,
     };
     let (pod, made) = find_or_make(namespace, &hold.name, &manifest, request.persistent).await?;
-    let pod = match startup::running(namespace, pod.clone(), blueprint).await {
-        Ok(pod) => pod,
-        Err(error) => {
-            // A pod that another session is waiting for is that session's to give up on.
-            if made || !request.persistent {
+    let running = startup::running(namespace, pod.clone(), blueprint);
+    let pod = match request.closing.run_until_cancelled(running).await {
+        Some(Ok(pod)) => pod,
+        Some(Err(error)) => {
+            if made {
                 let _ = namespace.delete(&pod).await;
             }
             return Err(error);
+        }
+        None => {
+            hold.close().await?;
+            return Err(Error::new(ErrorKind::Unavailable, "the session closed"));
         }
     };
     let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
@@ -148,7 +152,10 @@ impl Transport for Hold {
     }
 
     async fn spawn_on_pty(&self, argv: &[String], size: PtySize) -> Result<Channel> {
-        exec::spawn(&self.namespace, &self.name, argv, Some(size)).await
+        // The size that is sent over the stream may come after the program has asked for it.
+        let sized = format!(r#"stty rows {} cols {} 2>/dev/null; exec "$@""#, size.rows, size.cols);
+        let argv = [&["sh", "-c", &sized, "sh"].map(String::from)[..], argv].concat();
+        exec::spawn(&self.namespace, &self.name, &argv, Some(size)).await
     }
 
     fn describe(&self, facts: &mut Facts) {

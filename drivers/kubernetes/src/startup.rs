@@ -132,7 +132,7 @@ fn stage(pod: &Pod) -> Stage {
     }
 }
 
-/// Waits for `pod` to run.
+/// Waits for `pod` to run, and deletes it if it cannot, whoever made it.
 pub(crate) async fn running(namespace: &Namespace, pod: Pod, blueprint: &Blueprint) -> Result<Pod> {
     let mut watch = Watch { namespace, pod, events: None };
     let (mut refused_since, mut placed_since) = (None, None);
@@ -166,6 +166,7 @@ pub(crate) async fn running(namespace: &Namespace, pod: Pod, blueprint: &Bluepri
             }
         }
     };
+    let _ = namespace.delete(&watch.pod).await;
     let name = watch.pod.name_any();
     Err(Error::new(
         ErrorKind::Unavailable,

@@ -13,6 +13,7 @@ crate::tests![
     an_idle_pod_ends_once_nothing_runs_and_is_replaced,
     a_deleted_or_evicted_pod_is_lost,
     the_deadline_ends_a_pod_in_use,
+    a_pod_with_no_node_goes_with_its_session_or_after_its_deadline,
     a_claim_keeps_files_until_it_is_destroyed_with_its_data,
 ];
 
@@ -90,23 +91,35 @@ async fn the_deadline_ends_a_pod_in_use() {
     assert_eq!(sleeper.control.wait().await.exit, Exit::Lost);
 }
 
+async fn a_pod_with_no_node_goes_with_its_session_or_after_its_deadline() {
+    let owner = Owner::new().await.with("kubernetes_node_selector", json!({"gpu": "yes"}));
+    let abandon = async |owner: Owner| {
+        let request = owner.request();
+        let close = async {
+            let made = || async { !owner.namespace.pods().await.is_empty() };
+            eventually("the pod is made", made).await;
+            request.closing.cancel();
+        };
+        let provider = owner.provider();
+        let (opened, ()) = tokio::join!(provider.open(&request), close);
+        assert!(opened.err().expect("opening fails").to_string().contains("closed"));
+        owner.namespace.pods().await.len()
+    };
+    assert_eq!(abandon(owner.with("container_persistent", false)).await, 0);
+    assert_eq!(abandon(owner.with("kubernetes_deadline_seconds", 1)).await, 1);
+
+    let next = owner.with("kubernetes_runtime_class", "absent");
+    eventually("a later errand sweeps it", || async {
+        next.fails_with(&["RuntimeClass"]).await;
+        owner.namespace.pods().await.is_empty()
+    })
+    .await;
+}
+
 async fn a_claim_keeps_files_until_it_is_destroyed_with_its_data() {
-    let owner = Owner::new().await;
-    let class = owner.namespace.name.clone();
-    let path = owner.namespace.cluster_dir.join(&class);
-    let volume = json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": class}, "spec": {
-        "storageClassName": class,
-        "capacity": {"storage": "1Gi"},
-        "accessModes": ["ReadWriteOnce"],
-        "hostPath": {"path": path, "type": "DirectoryOrCreate"},
-    }});
-    owner.namespace.apply(&volume.to_string()).await;
+    let mut owner = Owner::new().await.with("sandbox", "My_box.");
+    owner.config.extend(owner.namespace.offer_volumes(1).await);
     owner.namespace.kubectl("run stranger --image=localhost/errand-test:busybox").await;
-    let owner = owner
-        .with("sandbox", "My_box.")
-        .with("kubernetes_volume_size", 100)
-        .with("kubernetes_storage_class", class)
-        .with("kubernetes_schedule_seconds", 60);
     let provider = owner.provider();
     let only = async || -> SandboxInfo {
         let mut all = provider.list().await.expect("a list");

@@ -36,6 +36,10 @@ impl Owner {
             .expect("valid settings")
     }
 
+    pub fn request(&self) -> OpenRequest {
+        OpenRequest::new(&settings_from(self.config.clone())).expect("valid settings")
+    }
+
     pub async fn open(&self) -> Result<Arc<dyn Backend>> {
         let settings = settings_from(self.config.clone());
         (errand_kubernetes::DRIVER.build)(&settings)?.open(&OpenRequest::new(&settings)?).await

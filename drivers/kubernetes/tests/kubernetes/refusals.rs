@@ -49,11 +49,12 @@ async fn a_full_quota_or_a_missing_role() {
     let elsewhere = owner.with("kubernetes_namespace", "default");
     assert_eq!(elsewhere.fails_with(&["is forbidden", "Role"]).await.kind(), ErrorKind::Permission);
 
-    owner.namespace.kubectl("create quota none --hard=pods=0").await;
+    let limits = include_str!("../../../../docs/backends/kubernetes/limits.yaml");
+    owner.namespace.apply(&limits.replace(r#"pods: "500""#, r#"pods: "0""#)).await;
     let counted =
-        || owner.namespace.kubectl("get quota none --output=jsonpath={.status.used.pods}");
+        || owner.namespace.kubectl("get quota errand --output=jsonpath={.status.used.pods}");
     eventually("the quota is in force", || async { counted().await == "0" }).await;
-    owner.fails_with(&["exceeded quota: none"]).await;
+    owner.fails_with(&["exceeded quota: errand"]).await;
 }
 
 async fn a_pod_that_the_server_does_not_understand() {
