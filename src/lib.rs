@@ -14,6 +14,9 @@
 mod code;
 mod config;
 mod drivers;
+#[cfg(test)]
+mod generated;
+mod mcp_servers;
 mod output;
 mod session;
 mod shell;
@@ -25,6 +28,7 @@ pub use config::Config;
 /// The `Backend` trait and all else that a driver needs.
 pub use errand_core as backend;
 pub use errand_core::{Error, ErrorKind};
+pub use mcp_servers::McpServer;
 pub use session::{
     CallRequest, Decision, Event, Origin, Output, PendingCall, Session, SessionBuilder,
 };

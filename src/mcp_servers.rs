@@ -17,7 +17,7 @@ use self::definition::Definition;
 use crate::code::stubs;
 use crate::session::Shared;
 use crate::tool::Object;
-use crate::{Call, Config, Tool, ToolError, ToolResult};
+use crate::{Call, Config, Session, Tool, ToolError, ToolResult};
 
 const SERVERS: Key = Key::new(
     "mcp_servers",
@@ -34,11 +34,39 @@ const ADMITTED: Key = Key::new(
 
 pub(crate) const KEYS: &[&Key] = &[&SERVERS, &ADMITTED];
 
+/// An entry of `mcp_servers`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct McpServer {
+    /// Its name in the config. `mcp-` and this name switch it, as a toolset's name does.
+    pub name: String,
+    /// Why scripts cannot use it, if they cannot.
+    pub why_off: Option<String>,
+}
+
+impl Session {
+    /// The MCP servers that the config names, in the order of their names. None is started.
+    pub fn mcp_servers(&self) -> Vec<McpServer> {
+        let Servers { servers, left_out, .. } = &self.shared.servers;
+        let names = servers.iter().map(|server| &server.definition.name);
+        let usable = names.map(|name| (name, self.shared.toolsets.why_server_off(name)));
+        let all = usable.chain(left_out.iter().map(|(name, why)| (name, Some(why.clone()))));
+        let mut all: Vec<_> =
+            all.map(|(name, why_off)| McpServer { name: name.clone(), why_off }).collect();
+        all.sort_by(|a, b| a.name.cmp(&b.name));
+        all
+    }
+}
+
 /// The servers that scripts may use.
 pub(crate) struct Servers {
     servers: Vec<Arc<Server>>,
+    /// The config's other servers, each with the reason.
+    left_out: Vec<(String, String)>,
     /// The Python name of the search function.
     finder: String,
+    /// For the proxy variables.
+    settings: Settings,
 }
 
 struct Server {
@@ -57,12 +85,22 @@ impl Servers {
     ) -> Result<Self> {
         let mut taken = tools.iter().map(|tool| stubs::global_name(&tool.spec.name)).collect();
         let finder = listing::unique(stubs::global_name("find_tools"), &mut taken);
-        let servers = definition::admitted(config, settings, warnings)?.into_iter().map(|definition| {
-            let python_name = stubs::global_name(definition.name.trim_start_matches('_'));
+        let mut left_out = Vec::new();
+        let mut definitions = Vec::new();
+        for (name, entry) in definition::entries(config, settings, warnings)? {
+            match entry {
+                Ok(definition) => definitions.push(definition),
+                Err(why) => left_out.push((name, why)),
+            }
+        }
+        let servers = definitions.into_iter().map(|definition| {
+            let python_name = stubs::global_name(
+                definition.name.trim_start_matches(|c: char| !c.is_ascii_alphanumeric()),
+            );
             let python_name = listing::unique(python_name, &mut taken);
             Arc::new(Server { definition, python_name, connection: Mutex::default() })
         });
-        Ok(Self { servers: servers.collect(), finder })
+        Ok(Self { servers: servers.collect(), left_out, finder, settings: settings.clone() })
     }
 
     fn offered<'a>(&'a self, session: &'a Shared) -> impl Iterator<Item = &'a Arc<Server>> {
@@ -71,20 +109,26 @@ impl Servers {
 
     /// Python source that adds the servers to `hermes_tools`; empty if there is none.
     pub(crate) fn stubs(&self, session: &Shared) -> String {
-        let names = self.offered(session).map(|server| (server.python_name.clone(), json!(server.definition.name)));
+        let names = self
+            .offered(session)
+            .map(|server| (server.python_name.clone(), json!(server.definition.name)));
         let names: Map<_, _> = names.collect();
         if names.is_empty() {
             return String::new();
         }
         // In a scope of its own, where no tool's name can hide a builtin.
         let source = stubs::literal(&include_str!("mcp_servers/servers.py").into());
-        let arguments = format!("globals(), {}, \"{}\"", stubs::literal(&names.into()), self.finder);
-        format!("\n_servers = {{}}\nexec({source}, _servers)\n_servers[\"install\"]({arguments})\n")
+        let arguments =
+            format!("_call.__globals__, {}, \"{}\"", stubs::literal(&names.into()), self.finder);
+        format!(
+            "\n_servers = {{}}\n__import__(\"builtins\").exec({source}, _servers)\n_servers[\"install\"]({arguments})\n"
+        )
     }
 
     /// What `execute_code`'s description says of the servers; empty if there is none.
     pub(crate) fn describe(&self, session: &Shared) -> String {
-        let names: Vec<_> = self.offered(session).map(|server| server.python_name.as_str()).collect();
+        let names: Vec<_> =
+            self.offered(session).map(|server| server.python_name.as_str()).collect();
         let (Some(first), finder) = (names.first(), &self.finder) else { return String::new() };
         format!(
             "\n\nMCP servers, to import from hermes_tools: {}. `{finder}(\"word\")` returns the \
@@ -96,13 +140,21 @@ impl Servers {
     }
 
     /// The tools of one server, as `servers.py` wants them.
-    pub(crate) async fn list(session: Arc<Shared>, name: String, stop: CancellationToken) -> ToolResult {
+    pub(crate) async fn list(
+        session: Arc<Shared>,
+        name: String,
+        stop: CancellationToken,
+    ) -> ToolResult {
         let listing = async {
-            let found = session.servers.servers.iter().find(|server| server.definition.name == name);
+            let found =
+                session.servers.servers.iter().find(|server| server.definition.name == name);
             let server = found.ok_or_else(|| not_admitted(&name))?;
             server.check_on(&session)?;
             let tools = server.connect(&session).await?.tools(&server.definition).await?;
-            Ok(Object::from_iter([("tools".into(), listing::describe(&server.python_name, &tools))]))
+            Ok(Object::from_iter([(
+                "tools".into(),
+                listing::describe(&server.python_name, &tools),
+            )]))
         };
         let listed = stop.run_until_cancelled(listing).await;
         let listed = listed.unwrap_or_else(|| Err(ToolError::interrupted()));
@@ -121,7 +173,13 @@ impl Servers {
         server.check_on(session)?;
         let mut tool = Tool::new(name, "", move |arguments: Object, call: Call| {
             let (server, remote) = (server.clone(), remote.clone());
-            async move { server.connect(&call.session).await?.call(&server.definition, remote, arguments).await }
+            async move {
+                server
+                    .connect(&call.session)
+                    .await?
+                    .call(&server.definition, remote, arguments)
+                    .await
+            }
         });
         tool.any_arguments = true;
         Ok(tool)
@@ -163,6 +221,8 @@ impl Server {
                 self.definition.name
             ));
         }
-        Ok(slot.insert(Arc::new(Connection::open(&self.definition).await?)).clone())
+        Ok(slot
+            .insert(Arc::new(Connection::open(&self.definition, &session.servers.settings).await?))
+            .clone())
     }
 }

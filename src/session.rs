@@ -24,6 +24,7 @@ pub use self::events::{Event, Output};
 use self::link::Link;
 pub(crate) use self::policy::Policy;
 pub use self::policy::{CallRequest, Decision, Origin};
+use crate::mcp_servers::Servers;
 use crate::shell::Shell;
 use crate::toolsets::Toolsets;
 use crate::{Call, Config, Tool, ToolError, ToolSpec};
@@ -46,6 +47,7 @@ pub(crate) struct Shared {
     pub shell: Shell,
     pub tools: Vec<Tool>,
     pub toolsets: Toolsets,
+    pub servers: Servers,
     pub policies: Vec<Policy>,
     pub events: Events,
     pub closing: CancellationToken,
@@ -122,7 +124,7 @@ impl Session {
         self.shared.closing.cancel();
         self.shared.tasks.close();
         self.shared.tasks.wait().await;
-        self.shared.link.close().await
+        tokio::join!(self.shared.link.close(), self.shared.servers.close()).0
     }
 }
 

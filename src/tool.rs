@@ -2,6 +2,8 @@
 
 mod arguments;
 mod call;
+#[cfg(test)]
+mod reference;
 mod result;
 pub(crate) mod schema;
 
@@ -50,6 +52,8 @@ pub struct Tool {
     pub(crate) toolset: String,
     pub(crate) in_scripts: bool,
     pub(crate) stops_itself: bool,
+    /// Whether the arguments pass as they are, for another program to judge.
+    pub(crate) any_arguments: bool,
     pub(crate) failure_keys: fn(&ToolError) -> Value,
     pub(crate) unavailable: Option<String>,
     /// For a description that depends on the session's other tools.
@@ -105,6 +109,7 @@ impl Tool {
             toolset: "custom".into(),
             in_scripts: true,
             stops_itself: false,
+            any_arguments: false,
             failure_keys: |_| Value::Null,
             unavailable: None,
             describe: None,

@@ -5,7 +5,7 @@ mod files;
 mod process;
 mod search;
 mod terminal;
-mod web;
+pub(crate) mod web;
 
 use errand_core::{Key, Result, Settings};
 

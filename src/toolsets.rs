@@ -41,6 +41,8 @@ const CUSTOM: Key = Key::new(
 
 pub(crate) const KEYS: &[&Key] = &[&TOOLSETS, &BY_PLATFORM, &DISABLED, &CUSTOM, &deny::DENY];
 pub(crate) const DEFAULT_PLATFORM: &str = "cli";
+/// In a list of toolsets, Hermes's word for no MCP servers.
+const NO_MCP: &str = "no_mcp";
 
 /// A named group of tools.
 #[derive(Clone, Debug)]
@@ -112,14 +114,38 @@ impl Toolsets {
     /// Why `tool` is switched off, if it is.
     pub(crate) fn why_off(&self, tool: &Tool) -> Option<String> {
         let holds = |name: &String| self.catalogue.holds(name, tool);
+        let Listed { setting, names, .. } = &self.chosen;
+        self.why_switched_off(holds, || {
+            let absent = !names.iter().any(holds);
+            absent.then(|| format!("it is not in {setting} [{}]", names.join(", ")))
+        })
+    }
+
+    /// Why an MCP server is switched off, if it is. No list of toolsets need name it.
+    pub(crate) fn why_server_off(&self, server: &str) -> Option<String> {
+        let Listed { setting, names, .. } = &self.chosen;
+        self.why_switched_off(
+            |name| self.catalogue.holds_server(name, server),
+            || {
+                names
+                    .iter()
+                    .any(|name| name == NO_MCP)
+                    .then(|| format!("`{NO_MCP}` is in {setting}"))
+            },
+        )
+    }
+
+    /// The latest switch decides, then the list of what is disabled, then `otherwise`.
+    fn why_switched_off(
+        &self,
+        holds: impl Fn(&String) -> bool,
+        otherwise: impl FnOnce() -> Option<String>,
+    ) -> Option<String> {
         if let Some((name, on)) = locked(&self.switches).iter().rfind(|(name, _)| holds(name)) {
             return (!on).then(|| format!("`{name}` was disabled in this session"));
         }
-        if let Some(name) = self.disabled.names.iter().find(|name| holds(name)) {
-            return Some(format!("`{name}` is in {}", DISABLED.name));
-        }
-        let Listed { setting, names, .. } = &self.chosen;
-        (!names.iter().any(holds)).then(|| format!("it is not in {setting} [{}]", names.join(", ")))
+        let disabled = self.disabled.names.iter().find(|name| holds(name));
+        disabled.map(|name| format!("`{name}` is in {}", DISABLED.name)).or_else(otherwise)
     }
 
     fn known(&self, name: &str, tools: &[Tool]) -> Result<String> {

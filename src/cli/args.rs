@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{ArgAction, Parser, Subcommand};
 use errand::Config;
 
-use crate::{call, cp, exec, run, sandbox};
+use crate::{call, cp, exec, run, sandbox, tools};
 
 /// The execution runtime for AI agents: a terminal, scripts that call tools, and file and web
 /// tools, on the backend that you configure.
@@ -41,6 +41,8 @@ pub enum Command {
     Call(call::Options),
     /// Copy a file or a tree to or from the backend; a leading ':' marks the backend's side
     Cp(cp::Options),
+    /// List the toolsets and tools, print their schemas, or switch one on or off
+    Tools(tools::Options),
     /// Serve the tools over MCP on stdin and stdout
     Mcp,
     /// Try the configured backend for real, and say what to mend

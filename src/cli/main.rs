@@ -10,6 +10,7 @@ mod mcp;
 mod progress;
 mod run;
 mod sandbox;
+mod tools;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -59,13 +60,15 @@ async fn start(args: Args) -> Outcome {
     if let Command::Doctor = args.command {
         return doctor::run(args.config()).await;
     }
-    let session = Session::new(args.config()?)?;
+    let config = args.config()?;
+    let session = Session::new(config.clone())?;
     session.warnings().iter().for_each(warn);
     progress::show(&session);
     let outcome = match args.command {
         Command::Run(options) => run::run(&session, options).await,
         Command::Exec(options) => exec::run(&session, options).await,
         Command::Call(options) => call::run(&session, options).await,
+        Command::Tools(options) => tools::run(&session, &config, options),
         Command::Mcp => mcp::serve(&session).await,
         Command::Cp(options) => cp::run(&session, options).await,
         Command::Sandbox(action) => sandbox::run(&session, action).await,

@@ -19,6 +19,9 @@ const MAX_IN_FLIGHT: usize = 64;
 /// Parsed JSON takes some thirty times the room of `[0,0,0]`, so values are counted first.
 const MAX_VALUES: usize = 200_000;
 
+/// What starts the name of a request that only asks which tools there are. It is not a call.
+pub(crate) const LOOKUP: char = '?';
+
 /// Runs one call of a script, until the token fires.
 pub(crate) type Dispatcher =
     dyn Fn(&str, Value, &CancellationToken) -> BoxFuture<'static, ToolResult> + Send + Sync;
@@ -92,16 +95,17 @@ impl Inbox {
             }
             tokio::select! {
                 biased;
-                Some((answer, result)) = in_flight.next() => settle(answer, &result, &mut tally),
+                Some((answer, result, is_call)) = in_flight.next() => settle(answer, &result, is_call, &mut tally),
                 () = stop.cancelled() => break,
                 Some(letter) = self.letters.recv(), if in_flight.len() < MAX_IN_FLIGHT => {
                     let Some((request, answer)) = self.open(letter) else { continue };
+                    let is_call = !request.tool.starts_with(LOOKUP);
                     if request.next {
                         self.idle = Some(answer);
-                    } else if tally.calls < budget {
-                        tally.calls += 1;
+                    } else if tally.calls < budget || !is_call {
+                        tally.calls += usize::from(is_call);
                         let running = dispatch(&request.tool, request.args, stop);
-                        in_flight.push(async move { (answer, running.await) });
+                        in_flight.push(async move { (answer, running.await, is_call) });
                     } else {
                         let message = format!(
                             "This script has reached its limit of {budget} tool calls (code_execution.max_tool_calls). Do the rest in another script."
@@ -111,8 +115,8 @@ impl Inbox {
                 }
             }
         }
-        while let Some((answer, result)) = in_flight.next().await {
-            settle(answer, &result, &mut tally);
+        while let Some((answer, result, is_call)) = in_flight.next().await {
+            settle(answer, &result, is_call, &mut tally);
         }
         tally
     }
@@ -136,11 +140,15 @@ impl Inbox {
     }
 }
 
-fn settle(answer: Answer, result: &ToolResult, tally: &mut Tally) {
+fn settle(answer: Answer, result: &ToolResult, is_call: bool, tally: &mut Tally) {
+    let size = answer.send(result);
+    if !is_call {
+        return;
+    }
     let never_ran =
         matches!(result["error_kind"].as_str(), Some("refused" | "unknown_tool" | "tool_disabled"));
     tally.calls -= usize::from(never_ran);
-    tally.result_bytes += answer.send(result);
+    tally.result_bytes += size;
 }
 
 fn parse(bytes: &[u8]) -> Result<Request, String> {

@@ -9,7 +9,7 @@ const KEYWORDS: &str = "False None True and as assert async await break class co
     finally for from global if import in is lambda nonlocal not or pass raise return try while with yield";
 
 /// What the module itself defines or calls.
-const TAKEN: &str = "os json_parse shell_quote retry isinstance set frozenset list len int float type TYPE_CHECKING";
+const TAKEN: &str = "os json_parse shell_quote retry isinstance set frozenset list len range int float type TYPE_CHECKING";
 
 /// Python source that defines a function for each tool.
 pub(crate) fn stubs<'a>(tools: impl Iterator<Item = &'a Tool>) -> String {
@@ -18,11 +18,11 @@ pub(crate) fn stubs<'a>(tools: impl Iterator<Item = &'a Tool>) -> String {
 
 /// The call as a model should write it: `read_file(path, offset=1)`.
 pub(crate) fn outline(tool: &Tool) -> String {
-    format!("{}({})", function_name(tool), parameter_list(tool, false))
+    format!("{}({})", global_name(&tool.spec.name), parameter_list(tool, false))
 }
 
 fn stub(tool: &Tool) -> String {
-    let name = function_name(tool);
+    let name = global_name(&tool.spec.name);
     let mut doc =
         tool.script_description.clone().unwrap_or_else(|| tool.spec.description.clone()) + "\n";
     let mut arguments = Vec::new();
@@ -68,8 +68,9 @@ fn parameter_list(tool: &Tool, typed: bool) -> String {
     parts.join(", ")
 }
 
-fn function_name(tool: &Tool) -> String {
-    let name = identifier(&tool.spec.name);
+/// An [`identifier`] that hides nothing that `hermes_tools` needs.
+pub(crate) fn global_name(name: &str) -> String {
+    let name = identifier(name);
     if TAKEN.split(' ').any(|taken| taken == name) { name + "_" } else { name }
 }
 
@@ -85,7 +86,8 @@ pub(crate) fn identifier(name: &str) -> String {
     }
 }
 
-fn annotation(schema: &Value) -> String {
+/// The Python type of a flat schema.
+pub(crate) fn annotation(schema: &Value) -> String {
     match schema["type"].as_str() {
         Some("string") => "str".into(),
         Some("integer") => "int".into(),

@@ -1,12 +1,11 @@
 //! Generates the configuration reference and the JSON schema from the keys, and fails on drift.
 
-use std::path::Path;
-
 use errand_core::{Key, KeyKind, Settings};
 use serde_json::{Map, Value, json};
 
 use super::hermes;
 use crate::drivers::BUILT_IN;
+use crate::generated::hold;
 use crate::session::all_keys;
 
 const MARK: &str =
@@ -107,20 +106,6 @@ fn schema() -> String {
         slot["properties"][leaf] = property;
     }
     format!("{root:#}\n")
-}
-
-fn hold(file: &str, generate: impl Fn(&str) -> String) {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(file);
-    let saved = std::fs::read_to_string(&path).unwrap_or_default();
-    let fresh = generate(&saved);
-    if std::env::var_os("ERRAND_UPDATE_DOCS").is_some() {
-        std::fs::write(path, fresh).unwrap();
-    } else {
-        assert!(
-            saved == fresh,
-            "{file} is stale: run ERRAND_UPDATE_DOCS=1 cargo test --lib reference"
-        );
-    }
 }
 
 #[test]

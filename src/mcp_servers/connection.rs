@@ -4,7 +4,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use errand_core::{Backend, Control, ExecRequest, Leftovers, OpenRequest, Reader, Settings, Stdin, Writer};
+use errand_core::{
+    Backend, Control, ExecRequest, Leftovers, OpenRequest, Reader, Settings, Stdin, Writer,
+};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use reqwest::header::HeaderMap;
@@ -46,7 +48,10 @@ struct Client(Listed);
 
 impl ClientHandler for Client {
     fn get_info(&self) -> ClientConfig {
-        ClientConfig::new(ClientCapabilities::default(), Implementation::new("errand", env!("CARGO_PKG_VERSION")))
+        ClientConfig::new(
+            ClientCapabilities::default(),
+            Implementation::new("errand", env!("CARGO_PKG_VERSION")),
+        )
     }
 
     async fn on_tool_list_changed(&self, _: NotificationContext<RoleClient>) {
@@ -67,7 +72,8 @@ impl Child {
         let provider = (errand_local::DRIVER.build)(&settings)?;
         let host = provider.open(&OpenRequest::new(&settings)?).await?;
         let process = host.exec(request).await?;
-        let stderr = tokio::spawn(tail(process.stderr)).map(Result::unwrap_or_default).boxed().shared();
+        let stderr =
+            tokio::spawn(tail(process.stderr)).map(Result::unwrap_or_default).boxed().shared();
         let stdin = process.stdin.unwrap_or_else(|| Box::pin(tokio::io::sink()));
         Ok((Self { host, control: process.control, stderr }, (process.stdout, stdin)))
     }
@@ -94,13 +100,17 @@ async fn tail(mut stderr: Reader) -> String {
     String::from_utf8_lossy(&kept).lines().skip(cut.into()).collect::<Vec<_>>().join("\n")
 }
 
-fn remote(url: &Url, headers: &HeaderMap) -> reqwest::Result<StreamableHttpClientTransport<reqwest::Client>> {
+fn remote(
+    settings: &Settings,
+    url: &Url,
+    headers: &HeaderMap,
+) -> Result<StreamableHttpClientTransport<reqwest::Client>, String> {
     // Servers often redirect to add a slash. The headers must go to no other.
     let within_origin = |attempt: redirect::Attempt| match attempt.previous() {
         [first] | [first, _] if first.origin() == attempt.url().origin() => attempt.follow(),
         _ => attempt.stop(),
     };
-    let client = web::client(|builder| {
+    let client = web::Http::dedicated(settings, url, |builder| {
         builder.default_headers(headers.clone()).redirect(redirect::Policy::custom(within_origin))
     })?;
     let config = StreamableHttpClientTransportConfig::with_uri(url.as_str());
@@ -108,7 +118,7 @@ fn remote(url: &Url, headers: &HeaderMap) -> reqwest::Result<StreamableHttpClien
 }
 
 impl Connection {
-    pub async fn open(server: &Definition) -> Result<Self, ToolError> {
+    pub async fn open(server: &Definition, settings: &Settings) -> Result<Self, ToolError> {
         let failed = |detail: &str| {
             let advice = format!("The owner should check mcp_servers.{}.", server.name);
             server.error("mcp_unavailable", "did not start", detail, &advice)
@@ -117,15 +127,18 @@ impl Connection {
         let client = Client(tools.clone());
         let (child, greeted) = match &server.place {
             Place::Remote { url, headers } => {
-                let transport = remote(url, headers).map_err(|why| failed(&web::causes(&why)))?;
+                let transport = remote(settings, url, headers).map_err(|why| failed(&why))?;
                 (None, timeout(limit, client.serve(transport)).await)
             }
             Place::Program { argv, env, cwd } => {
                 let mut request = ExecRequest::new(argv);
                 (request.env, request.clear_env) = (env.clone(), true);
-                request.cwd = cwd.as_ref().and_then(|cwd| Some(std::path::absolute(cwd).ok()?.to_str()?.into()));
+                request.cwd = cwd
+                    .as_ref()
+                    .and_then(|cwd| Some(std::path::absolute(cwd).ok()?.to_str()?.into()));
                 (request.stdin, request.leftovers) = (Stdin::Piped, Leftovers::End);
-                let (child, pipes) = Child::start(request).await.map_err(|why| failed(&why.to_string()))?;
+                let (child, pipes) =
+                    Child::start(request).await.map_err(|why| failed(&why.to_string()))?;
                 (Some(child), timeout(limit, client.serve(pipes)).await)
             }
         };
@@ -142,7 +155,9 @@ impl Connection {
 
     pub fn is_lost(&self) -> bool {
         let exited = |child: &Child| child.control.wait().now_or_never().is_some();
-        self.lost.load(Ordering::Relaxed) || self.peer.is_transport_closed() || self.child.as_ref().is_some_and(exited)
+        self.lost.load(Ordering::Relaxed)
+            || self.peer.is_transport_closed()
+            || self.child.as_ref().is_some_and(exited)
     }
 
     pub async fn tools(&self, server: &Definition) -> Result<Arc<[Tool]>, ToolError> {
@@ -151,22 +166,37 @@ impl Connection {
         }
         let listing = self.peer.list_all_tools_with_max_pages(MAX_PAGES);
         let listed = self.within(server, server.connect_timeout, listing).await?;
-        let admitted = listed.into_iter().filter(|tool| server.admits(&tool.name)).collect();
+        let admitted = listed.items.into_iter().filter(|tool| server.admits(&tool.name)).collect();
         Ok(locked(&self.tools).insert(admitted).clone())
     }
 
     /// Dropping the future tells the server to cancel.
-    pub async fn call(&self, server: &Definition, tool: String, arguments: Object) -> Result<Value, ToolError> {
-        let calling = self.peer.call_tool(CallToolRequestParams::new(tool).with_arguments(arguments));
+    pub async fn call(
+        &self,
+        server: &Definition,
+        tool: String,
+        arguments: Object,
+    ) -> Result<Value, ToolError> {
+        let calling =
+            self.peer.call_tool(CallToolRequestParams::new(tool).with_arguments(arguments));
         let result = self.within(server, server.timeout, calling).await?;
         let blocks = result.content.iter().filter_map(|block| serde_json::to_value(block).ok());
-        let (texts, attachments): (Vec<_>, Vec<_>) = blocks.partition(|block| block["type"] == "text");
-        let text = texts.iter().filter_map(|block| block["text"].as_str()).collect::<Vec<_>>().join("\n");
+        let (texts, attachments): (Vec<_>, Vec<_>) =
+            blocks.partition(|block| block["type"] == "text");
+        let text =
+            texts.iter().filter_map(|block| block["text"].as_str()).collect::<Vec<_>>().join("\n");
         if result.is_error == Some(true) {
             let said = Some(server.redact(&text)).filter(|text| !text.is_empty());
-            return Err(ToolError::new("mcp_error", said.unwrap_or("The tool failed, and gave no reason.".into())));
+            return Err(ToolError::new(
+                "mcp_error",
+                said.unwrap_or("The tool failed, and gave no reason.".into()),
+            ));
         }
-        let parsed = || serde_json::from_str(&text).ok().filter(|data: &Value| data.is_object() || data.is_array());
+        let parsed = || {
+            serde_json::from_str(&text)
+                .ok()
+                .filter(|data: &Value| data.is_object() || data.is_array())
+        };
         let data = result.structured_content.or_else(parsed);
         Ok(json!({"text": text, "data": data, "attachments": attachments}))
     }
@@ -177,19 +207,33 @@ impl Connection {
         limit: Duration,
         request: impl Future<Output = Result<T, ServiceError>>,
     ) -> Result<T, ToolError> {
-        const IN_DOUBT: &str = "The call may have taken effect and was not repeated: check before you retry.";
+        const IN_DOUBT: &str =
+            "The call may have taken effect and was not repeated: check before you retry.";
         match timeout(limit, request).await {
             Ok(Ok(answer)) => Ok(answer),
-            Err(_) => Err(server.error("timeout", &format!("gave no answer in {limit:?}"), "", IN_DOUBT)),
-            Ok(Err(ServiceError::McpError(refusal))) => {
-                Err(server.error("mcp_error", "refused", &refusal.message, "See help() for the tool's arguments."))
+            Err(_) => {
+                Err(server.error("timeout", &format!("gave no answer in {limit:?}"), "", IN_DOUBT))
             }
-            Ok(Err(why)) if self.is_lost() || matches!(why, ServiceError::TransportClosed | ServiceError::TransportSend(_)) => {
+            Ok(Err(ServiceError::McpError(refusal))) => Err(server.error(
+                "mcp_error",
+                "refused",
+                &refusal.message,
+                "See help() for the tool's arguments.",
+            )),
+            Ok(Err(why))
+                if self.is_lost()
+                    || matches!(
+                        why,
+                        ServiceError::TransportClosed | ServiceError::TransportSend(_)
+                    ) =>
+            {
                 self.lost.store(true, Ordering::Relaxed);
                 let detail = with_stderr(web::causes(&why), self.child.as_ref()).await;
                 Err(server.error("mcp_lost", "was lost", &detail, IN_DOUBT))
             }
-            Ok(Err(why)) => Err(server.error("mcp_error", "gave no usable answer", &why.to_string(), IN_DOUBT)),
+            Ok(Err(why)) => {
+                Err(server.error("mcp_error", "gave no usable answer", &why.to_string(), IN_DOUBT))
+            }
         }
     }
 

@@ -29,12 +29,26 @@ const CONNECT_TIMEOUT: Key = Key::new("connect_timeout", Number, "60", "");
 const INCLUDE: Key = Key::new("tools.include", List, "", "");
 const EXCLUDE: Key = Key::new("tools.exclude", List, "", "");
 
-const FIELDS: &[Key] =
-    &[COMMAND, ARGS, ENV, CWD, URL, HEADERS, TRANSPORT, ENABLED, TIMEOUT, CONNECT_TIMEOUT, INCLUDE, EXCLUDE];
+const FIELDS: &[Key] = &[
+    COMMAND,
+    ARGS,
+    ENV,
+    CWD,
+    URL,
+    HEADERS,
+    TRANSPORT,
+    ENABLED,
+    TIMEOUT,
+    CONNECT_TIMEOUT,
+    INCLUDE,
+    EXCLUDE,
+];
 /// Hermes's keys for the parts of MCP that scripts do not use.
-const UNUSED: &[&str] = &["tools", "tools.resources", "tools.prompts", "sampling", "supports_parallel_tool_calls"];
+const UNUSED: &[&str] =
+    &["tools", "tools.resources", "tools.prompts", "sampling", "supports_parallel_tool_calls"];
 /// What a server inherits of errand's environment, besides `LC_*` and `XDG_*`.
-const INHERITED: &[&str] = &["PATH", "HOME", "USER", "LOGNAME", "LANG", "TERM", "SHELL", "TMPDIR", "TZ"];
+const INHERITED: &[&str] =
+    &["PATH", "HOME", "USER", "LOGNAME", "LANG", "TERM", "SHELL", "TMPDIR", "TZ"];
 
 pub(super) struct Definition {
     pub name: String,
@@ -53,12 +67,19 @@ pub(super) enum Place {
     Remote { url: Url, headers: HeaderMap },
 }
 
-/// The enabled servers of which `code_execution.mcp_tools` admits something.
-pub(super) fn admitted(config: &Config, settings: &Settings, warnings: &mut Vec<String>) -> Result<Vec<Definition>> {
+/// A server, or why scripts cannot use it.
+type Entry = std::result::Result<Definition, String>;
+
+/// Each server by name. Only those of which `code_execution.mcp_tools` admits something are read.
+pub(super) fn entries(
+    config: &Config,
+    settings: &Settings,
+    warnings: &mut Vec<String>,
+) -> Result<BTreeMap<String, Entry>> {
     let servers: Object = settings.get(&SERVERS)?;
     let mut tools: BTreeMap<&str, Vec<GlobMatcher>> = BTreeMap::new();
     for pattern in settings.get::<Vec<String>>(&ADMITTED)? {
-        let matcher = |part| wildcard(part).map_err(|why| settings.invalid(&ADMITTED, why));
+        let matcher = |part: &str| wildcard(part).map_err(|why| settings.invalid(&ADMITTED, why));
         let mut used = false;
         for name in servers.keys() {
             // A server's own name may hold dots.
@@ -66,36 +87,46 @@ pub(super) fn admitted(config: &Config, settings: &Settings, warnings: &mut Vec<
             let (server, tool) = match own {
                 _ if pattern == *name => ("*", "*"),
                 Some(tool) => ("*", tool),
-                None => pattern.split_once('.').unwrap_or((&pattern, "*")),
+                None => pattern.split_once('.').unwrap_or((pattern.as_str(), "*")),
             };
             if is_match(&[matcher(server)?], name) {
-                tools.entry(name).or_default().push(matcher(tool)?);
+                tools.entry(name.as_str()).or_default().push(matcher(tool)?);
                 used = true;
             }
         }
         if !used {
-            let why = format!("`{pattern}` matches nothing in {}; write it as SERVER.TOOL", SERVERS.name);
+            let why =
+                format!("`{pattern}` matches nothing in {}; write it as SERVER.TOOL", SERVERS.name);
             warnings.push(settings.invalid(&ADMITTED, why).to_string());
         }
     }
-    let mut definitions = Vec::new();
-    for (name, admitted) in tools {
+    let mut entry = |name: &str, value: &Value| {
+        let admitted =
+            tools.remove(name).ok_or_else(|| format!("it is not in {}", ADMITTED.name))?;
         let setting = format!("{}.{name}", SERVERS.name);
         let origin = format!("{}: {setting}", config.origin(&setting));
-        let fields = fields(&servers[name], settings.clone(), &origin, warnings);
+        let fields = fields(value, settings.clone(), &origin, warnings);
         if matches!(fields.get(&ENABLED), Ok(false)) {
-            continue;
+            return Err(format!("{setting}.enabled is false"));
         }
-        match config.flaw(&setting).map_or_else(|| Definition::new(name, &fields, admitted, &origin), Err) {
-            Ok(definition) => definitions.push(definition),
-            Err(why) => warnings.push(format!("{why}. Scripts cannot use this server")),
-        }
-    }
-    Ok(definitions)
+        let read = config
+            .flaw(&setting)
+            .map_or_else(|| Definition::new(name, &fields, admitted, &origin), Err);
+        read.map_err(|why| {
+            warnings.push(format!("{why}. Scripts cannot use this server"));
+            why.to_string()
+        })
+    };
+    Ok(servers.iter().map(|(name, value)| (name.clone(), entry(name, value))).collect())
 }
 
 /// An entry's keys as settings, so that they are read as forgivingly as any other.
-fn fields(entry: &Value, mut fields: Settings, origin: &str, warnings: &mut Vec<String>) -> Settings {
+fn fields(
+    entry: &Value,
+    mut fields: Settings,
+    origin: &str,
+    warnings: &mut Vec<String>,
+) -> Settings {
     for (prefix, map) in [("", entry), ("tools.", &entry["tools"])] {
         for (key, value) in map.as_object().into_iter().flatten() {
             let name = format!("{prefix}{key}");
@@ -116,9 +147,15 @@ fn is_match(patterns: &[GlobMatcher], name: &str) -> bool {
 }
 
 impl Definition {
-    fn new(name: &str, fields: &Settings, admitted: Vec<GlobMatcher>, origin: &str) -> Result<Self> {
+    fn new(
+        name: &str,
+        fields: &Settings,
+        admitted: Vec<GlobMatcher>,
+        origin: &str,
+    ) -> Result<Self> {
         let patterns = |key: &Key| -> Result<Vec<GlobMatcher>> {
-            let matcher = |pattern: &String| wildcard(pattern).map_err(|why| fields.invalid(key, why));
+            let matcher =
+                |pattern: &String| wildcard(pattern).map_err(|why| fields.invalid(key, why));
             fields.get::<Vec<String>>(key)?.iter().map(matcher).collect()
         };
         fields.get::<bool>(&ENABLED)?;
@@ -126,15 +163,21 @@ impl Definition {
         let (env, headers): (BTreeMap<String, String>, BTreeMap<String, String>) =
             (fields.get(&ENV)?, fields.get(&HEADERS)?);
         let words = env.values().chain(headers.values()).flat_map(|value| value.split_whitespace());
-        let mut secrets: Vec<String> = words.filter(|word| word.len() >= 8).map(Into::into).collect();
+        let mut secrets: Vec<String> =
+            words.filter(|word| word.len() >= 8).map(Into::into).collect();
         let place = match (fields.get::<Option<String>>(&URL)?, fields.get(&COMMAND)?) {
             (Some(url), _) => {
-                let url = Url::parse(&url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-                let url = url.ok_or_else(|| fields.invalid(&URL, "start it with http:// or https://"))?;
+                let url =
+                    Url::parse(&url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+                let url =
+                    url.ok_or_else(|| fields.invalid(&URL, "start it with http:// or https://"))?;
                 secrets.insert(0, url.to_string());
                 let header = |(name, value): (&String, &String)| {
-                    let parsed = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
-                    let (name, mut value) = parsed.ok_or_else(|| fields.invalid(&HEADERS, format!("{name} is not a valid header")))?;
+                    let parsed =
+                        HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
+                    let (name, mut value) = parsed.ok_or_else(|| {
+                        fields.invalid(&HEADERS, format!("{name} is not a valid header"))
+                    })?;
                     value.set_sensitive(true);
                     Ok((name, value))
                 };
@@ -142,7 +185,11 @@ impl Definition {
             }
             (None, Some(command)) => {
                 let argv = [vec![command], fields.get(&ARGS)?].concat();
-                Place::Program { argv, env: inherited().chain(env).collect::<BTreeMap<_, _>>().into_iter().collect(), cwd: fields.get(&CWD)? }
+                Place::Program {
+                    argv,
+                    env: inherited().chain(env).collect::<BTreeMap<_, _>>().into_iter().collect(),
+                    cwd: fields.get(&CWD)?,
+                }
             }
             (None, None) => {
                 let why = format!("{origin}: give it a `command` or a `url`");
@@ -178,11 +225,16 @@ impl Definition {
     }
 
     pub fn redact(&self, text: &str) -> String {
-        self.secrets.iter().fold(text.trim().to_owned(), |text, secret| text.replace(secret, "[hidden]"))
+        self.secrets
+            .iter()
+            .fold(text.trim().to_owned(), |text, secret| text.replace(secret, "[hidden]"))
     }
 }
 
 fn inherited() -> impl Iterator<Item = (String, String)> {
-    let text = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-    text.filter(|(name, _)| INHERITED.contains(&name.as_str()) || name.starts_with("LC_") || name.starts_with("XDG_"))
+    let text = std::env::vars_os()
+        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    text.filter(|(name, _)| {
+        INHERITED.contains(&name.as_str()) || name.starts_with("LC_") || name.starts_with("XDG_")
+    })
 }

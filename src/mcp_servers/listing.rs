@@ -41,14 +41,22 @@ pub(super) fn describe(server: &str, tools: &[Tool]) -> Value {
 fn entry(function: &str, tool: &Tool) -> Value {
     let (schema, none) = (&*tool.input_schema, Object::new());
     let required = schema.get("required").and_then(Value::as_array);
-    let is_required = |name: &str| required.is_some_and(|names| names.iter().any(|item| item == name));
-    let mut properties: Vec<_> = schema.get("properties").and_then(Value::as_object).unwrap_or(&none).iter().collect();
+    let is_required =
+        |name: &str| required.is_some_and(|names| names.iter().any(|item| item == name));
+    let mut properties: Vec<_> =
+        schema.get("properties").and_then(Value::as_object).unwrap_or(&none).iter().collect();
     properties.sort_by_key(|(name, _)| !is_required(name));
-    let variables = python_names(&properties.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>());
+    let variables =
+        python_names(&properties.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>());
     let description = tool.description.as_deref().unwrap_or_default().trim();
-    let (mut signature, mut parameters, mut help) = (Vec::new(), Vec::new(), format!("{description}\n"));
+    let (mut signature, mut parameters, mut help) =
+        (Vec::new(), Vec::new(), format!("{description}\n"));
     for (variable, (name, property)) in variables.iter().zip(properties) {
-        let default = if is_required(name) { String::new() } else { format!(" = {}", literal(&property["default"])) };
+        let default = if is_required(name) {
+            String::new()
+        } else {
+            format!(" = {}", literal(&property["default"]))
+        };
         let (kind, nullable) = kind_of(property);
         signature.push(format!("{variable}: {kind}{default}"));
         parameters.push(json!([variable, name, nullable]));
@@ -69,13 +77,19 @@ fn entry(function: &str, tool: &Tool) -> Value {
 
 /// A schema's Python type, and whether null is one of its values.
 fn kind_of(schema: &Value) -> (String, bool) {
-    let options = match (schema["anyOf"].as_array().or(schema["oneOf"].as_array()), schema["type"].as_array()) {
+    let options = match (
+        schema["anyOf"].as_array().or(schema["oneOf"].as_array()),
+        schema["type"].as_array(),
+    ) {
         (Some(options), _) => options.clone(),
-        (None, Some(types)) => types.iter().map(|name| json!({"type": name, "items": schema["items"]})).collect(),
+        (None, Some(types)) => {
+            types.iter().map(|name| json!({"type": name, "items": schema["items"]})).collect()
+        }
         (None, None) => vec![schema.clone()],
     };
     let is_null = |option: &Value| option["type"] == "null";
-    let kinds: Vec<_> = options.iter().map(|o| if is_null(o) { "None".into() } else { annotation(o) }).collect();
+    let kinds: Vec<_> =
+        options.iter().map(|o| if is_null(o) { "None".into() } else { annotation(o) }).collect();
     (kinds.join(" | "), options.iter().any(is_null))
 }
 

@@ -7,6 +7,7 @@ use futures::FutureExt;
 use tokio_util::task::TaskTracker;
 
 use super::{CallRequest, Decision, Events, Link, Policy, Session, Shared};
+use crate::mcp_servers::{self, Servers};
 use crate::shell::{self, Shell};
 use crate::toolsets::{self, Toolsets};
 use crate::{Config, Event, Tool, drivers, tools};
@@ -71,6 +72,7 @@ impl SessionBuilder {
         }
         let toolsets = Toolsets::new(&self.config, &self.platform)?;
         warnings.extend(toolsets.warnings(&tools));
+        let servers = Servers::new(&self.config, &settings, &tools, &mut warnings)?;
         let policies =
             toolsets::deny::policy(&settings)?.into_iter().chain(self.policies).collect();
         let events = Events::new();
@@ -83,6 +85,7 @@ impl SessionBuilder {
             shell: Shell::new(&settings, self.config.path())?,
             config_path: self.config.path().map(Into::into),
             toolsets,
+            servers,
             policies,
             closing: closing.clone(),
             tasks: TaskTracker::new(),
@@ -96,7 +99,8 @@ impl SessionBuilder {
 
 /// Every setting that errand knows, given its drivers.
 pub(crate) fn all_keys(drivers: &[Driver]) -> Vec<&'static Key> {
-    let own: [&[&Key]; 4] = [&[&drivers::BACKEND], keys::ALL, shell::KEYS, toolsets::KEYS];
+    let own: [&[&Key]; 5] =
+        [&[&drivers::BACKEND], keys::ALL, shell::KEYS, toolsets::KEYS, mcp_servers::KEYS];
     let of_drivers = drivers.iter().map(|driver| driver.keys);
     own.into_iter()
         .chain(tools::KEYS.iter().copied())

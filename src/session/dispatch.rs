@@ -1,5 +1,6 @@
 //! The one path of every call: registry, arguments, policy, handler, result.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -86,13 +87,16 @@ async fn serve(call: Call, name: String, arguments: Value) -> Object {
         Ok(tool) => tool,
         Err(error) => return error.into_object(Value::Null),
     };
-    attempt(tool, &call, arguments).await.unwrap_or_else(|error| {
+    attempt(&tool, &call, arguments).await.unwrap_or_else(|error| {
         let keys = (tool.failure_keys)(&error);
         error.into_object(keys)
     })
 }
 
-fn find<'a>(call: &'a Call, name: &str) -> Result<&'a Tool, ToolError> {
+fn find<'a>(call: &'a Call, name: &str) -> Result<Cow<'a, Tool>, ToolError> {
+    if call.origin == Origin::Script && name.contains('.') {
+        return call.session.servers.tool(&call.session, name).map(Cow::Owned);
+    }
     let reachable = |tool: &&Tool| call.origin == Origin::Direct || tool.in_scripts;
     let Some(tool) = call.session.tools.iter().find(|tool| tool.spec.name == name) else {
         let names: Vec<_> =
@@ -110,7 +114,7 @@ fn find<'a>(call: &'a Call, name: &str) -> Result<&'a Tool, ToolError> {
             format!("A script cannot call `{name}`. Call it directly."),
         ));
     }
-    Ok(tool)
+    Ok(Cow::Borrowed(tool))
 }
 
 async fn attempt(tool: &Tool, call: &Call, arguments: Value) -> Result<Object, ToolError> {

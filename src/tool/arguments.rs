@@ -23,6 +23,9 @@ impl Tool {
             Value::Null => Object::new(),
             _ => return Err(ToolError::invalid("The arguments must be a JSON object.")),
         };
+        if self.any_arguments {
+            return Ok(given);
+        }
         let mut accepted = Object::new();
         for parameter in &self.parameters {
             let name = &parameter.name;

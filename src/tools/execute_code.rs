@@ -6,12 +6,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use errand_core::{Error, ErrorKind, Result, Settings};
+use futures::FutureExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use crate::code::{Ending, Mode, Options, Run, Runner, Script, stubs};
+use crate::code::{Ending, LOOKUP, Mode, Options, Run, Runner, Script, stubs};
+use crate::mcp_servers::Servers;
 use crate::{Call, Origin, PendingCall, Tool, ToolError};
 
 /// The most bytes of a script.
@@ -86,11 +88,15 @@ async fn run(runner: Arc<Runner>, arguments: Arguments, call: Call) -> Result<Re
     }
     let session = call.session.clone();
     let dispatch = move |tool: &str, arguments: Value, stop: &CancellationToken| {
+        if let Some(server) = tool.strip_prefix(LOOKUP) {
+            return Servers::list(session.clone(), server.to_owned(), stop.clone()).boxed();
+        }
         PendingCall::new(session.clone(), tool, arguments, Origin::Script)
             .cancel_on(stop)
             .into_future()
     };
-    let stubs = stubs::stubs(call.session.offered_to_scripts());
+    let stubs = stubs::stubs(call.session.offered_to_scripts())
+        + &call.session.servers.stubs(&call.session);
     let script = Script { code, stubs, dispatch: &dispatch, reset: arguments.reset };
     let run = runner.run(&call, &script).await?;
     Ok(reply(&run, &runner.options, started))

@@ -13,6 +13,7 @@ mod search;
 use errand_core::KeyKind::{Flag, Integer, List, Number, Text};
 use errand_core::{Key, Result, Settings};
 
+pub(crate) use self::http::{Http, causes};
 use crate::Tool;
 
 const BACKEND: Key = Key::new(

@@ -86,13 +86,25 @@ impl Catalogue {
 
     /// Whether `name`, which is a set's or else a tool's, covers `tool`.
     pub fn holds(&self, name: &str, tool: &Tool) -> bool {
-        let is_tool = |name: &str| tool.spec.name.eq_ignore_ascii_case(name);
+        self.covers(name, &tool.spec.name, &tool.toolset, tool.spec.read_only)
+    }
+
+    /// Whether `name` covers the MCP server `server`, which is alone in the set `mcp-SERVER`.
+    pub fn holds_server(&self, name: &str, server: &str) -> bool {
+        let own = format!("mcp-{server}").to_lowercase();
+        // Its bare name serves too, unless a built-in set or tool has that name.
+        let mut taken = SETS.iter().flat_map(|(_, groups)| groups.iter().copied().flatten());
+        let is_free = !taken.any(|tool| tool.eq_ignore_ascii_case(server));
+        self.covers(name, if is_free { server } else { &own }, &own, false)
+    }
+
+    fn covers(&self, name: &str, tool: &str, toolset: &str, read_only: bool) -> bool {
+        let is_tool = |name: &str| tool.eq_ignore_ascii_case(name);
         let (mut pending, mut seen) = (vec![name], HashSet::new());
         while let Some(name) = pending.pop().map(canonical) {
-            let joined =
-                tool.toolset.eq_ignore_ascii_case(name) && (name != "safe" || tool.spec.read_only);
+            let joined = toolset.eq_ignore_ascii_case(name) && (name != "safe" || read_only);
             let listed = match (built_in(name), self.custom.get(name)) {
-                (Some(groups), _) => groups.iter().any(|group| group.contains(&&*tool.spec.name)),
+                (Some(groups), _) => groups.iter().any(|group| group.contains(&tool)),
                 (None, Some(set)) if seen.insert(name) => {
                     pending.extend(set.includes.names.iter().map(String::as_str));
                     set.tools.names.iter().any(|name| is_tool(name))

@@ -2,6 +2,7 @@
 
 mod faults;
 mod guard;
+mod large;
 mod patch;
 mod read;
 mod write;
@@ -21,6 +22,7 @@ const EVERYWHERE: &[Target] = &[
     Target::Busybox,
     Target::Ssh,
     Target::SshBare,
+    Target::Singularity,
 ];
 
 /// Adds each `async fn name(place: &Place)` as a test on `targets`.
@@ -35,6 +37,7 @@ use in_places;
 
 pub fn add(suite: &mut Suite) {
     read::add(suite);
+    large::add(suite);
     write::add(suite);
     patch::add(suite);
     guard::add(suite);

@@ -11,6 +11,7 @@ mod interpreter;
 mod jobs;
 mod losing;
 mod mcp;
+mod mcp_servers;
 mod owner;
 mod scripts;
 mod search;
@@ -34,6 +35,7 @@ fn main() -> ExitCode {
     cli::add(&mut suite);
     mcp::add(&mut suite);
     examples::add(&mut suite);
+    mcp_servers::add(&mut suite);
     scripts::add(&mut suite);
     shell::add(&mut suite);
     jobs::add(&mut suite);

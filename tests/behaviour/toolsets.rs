@@ -243,6 +243,19 @@ async fn the_cli_lists_and_saves() {
     run(&["tools", "enable", "file"]).await;
     assert_eq!(row(&run(&["tools"]).await, "patch"), "on");
 
+    let printed = run(&[
+        "--toolsets",
+        "file,terminal,code_execution,web_extract",
+        "tools",
+        "--format",
+        "mcp",
+    ])
+    .await;
+    let tools: Vec<Value> = serde_json::from_str(&printed).expect("JSON");
+    let marked = tools.iter().filter(|tool| tool["annotations"]["readOnlyHint"] == true);
+    let marked: Vec<_> = marked.map(|tool| text(&tool["name"])).collect();
+    assert_eq!((tools.len(), marked), (8, vec!["read_file", "search_files", "web_extract"]));
+
     for (format, name, schema) in [
         ("mcp", "/0/name", "/0/inputSchema"),
         ("openai", "/0/function/name", "/0/function/parameters"),

@@ -37,7 +37,8 @@ pub(super) fn describe(options: &Options, session: &Shared) -> String {
         "Each script is a fresh process."
     };
     text += &format!(
-        "{HELPERS}\n\n{place} {memory} Limits: {} s, {} tool calls, {} bytes of output. It cannot start background jobs.\n",
+        "{HELPERS}{}\n\n{place} {memory} Limits: {} s, {} tool calls, {} bytes of output. It cannot start background jobs.\n",
+        session.servers.describe(session),
         options.timeout.as_secs_f64(),
         options.max_calls,
         options.max_stdout,

@@ -15,7 +15,7 @@ const USER_AGENT: &str =
     concat!("Mozilla/5.0 (compatible; errand/", env!("CARGO_PKG_VERSION"), ")");
 
 /// A client that follows no redirect, so that its caller judges where each request goes.
-pub(crate) fn client(adjust: impl Fn(ClientBuilder) -> ClientBuilder) -> reqwest::Result<Client> {
+fn client(adjust: impl Fn(ClientBuilder) -> ClientBuilder) -> reqwest::Result<Client> {
     // It fails if an embedding program has chosen a provider, which then serves.
     #[allow(deprecated, reason = "ring is the one provider that errand links")]
     let _ = rustls::crypto::ring::default_provider().install_default();
@@ -25,7 +25,7 @@ pub(crate) fn client(adjust: impl Fn(ClientBuilder) -> ClientBuilder) -> reqwest
     builder().build().or_else(|_| builder().tls_certs_only([]).build())
 }
 
-pub(super) struct Http {
+pub(crate) struct Http {
     /// Direct, then by proxy for `http`, then for `https`.
     routes: [Route; 3],
     no_proxy: String,
@@ -40,7 +40,17 @@ struct Route {
 }
 
 impl Http {
-    pub fn new(settings: &Settings, guard: Option<Guard>) -> Self {
+    /// A client of its own for a `url` that the owner chose, so no guard judges it.
+    pub fn dedicated(
+        settings: &Settings,
+        url: &Url,
+        adjust: impl Fn(ClientBuilder) -> ClientBuilder,
+    ) -> Result<Client, String> {
+        let http = Self::new(settings, None);
+        http.build(http.route(url), adjust)
+    }
+
+    pub(super) fn new(settings: &Settings, guard: Option<Guard>) -> Self {
         let variable = |name: &str| {
             let mut names = [name.to_owned(), name.to_ascii_uppercase()].into_iter();
             names.find_map(|name| settings.variable(&name).map(|value| (name, value)))
@@ -52,18 +62,21 @@ impl Http {
     }
 
     /// The client for `url`, if the guard lets it be fetched.
-    pub async fn client_for(&self, url: &Url) -> Result<&Client, ToolError> {
-        let proxied = &self.routes[if url.scheme() == "https" { 2 } else { 1 }];
-        let direct = proxied.proxy.is_none() || self.is_exempt(url);
+    pub(super) async fn client_for(&self, url: &Url) -> Result<&Client, ToolError> {
+        let route = self.route(url);
         if let Some(guard) = &self.guard {
             guard.check_literal(url).map_err(|why| refusal(&why))?;
-            if !direct {
+            if route.proxy.is_some() {
                 guard.check_name(url).await.map_err(|why| refusal(&why))?;
             }
         }
-        let route = if direct { &self.routes[0] } else { proxied };
-        let client = route.client.get_or_init(|| self.build(route)).as_ref();
+        let client = route.client.get_or_init(|| self.build(route, |builder| builder)).as_ref();
         client.map_err(|why| ToolError::new("invalid_config", why))
+    }
+
+    fn route(&self, url: &Url) -> &Route {
+        let proxied = &self.routes[if url.scheme() == "https" { 2 } else { 1 }];
+        if proxied.proxy.is_none() || self.is_exempt(url) { &self.routes[0] } else { proxied }
     }
 
     fn is_exempt(&self, url: &Url) -> bool {
@@ -73,7 +86,11 @@ impl Http {
             || origin.is_ok_and(|origin| matcher.intercept(&origin).is_none())
     }
 
-    fn build(&self, route: &Route) -> Result<Client, String> {
+    fn build(
+        &self,
+        route: &Route,
+        adjust: impl Fn(ClientBuilder) -> ClientBuilder,
+    ) -> Result<Client, String> {
         let built = match (&route.proxy, &self.guard) {
             (Some((name, value)), _) => {
                 // The client would pass over a scheme that it does not know, and go direct.
@@ -85,10 +102,12 @@ impl Http {
                         "{name} is not a proxy's URL. Set it like http://host:3128, or unset it."
                     )
                 })?;
-                client(|builder| builder.proxy(proxy.clone()))
+                client(|builder| adjust(builder).proxy(proxy.clone()))
             }
-            (None, Some(guard)) => client(|builder| builder.no_proxy().dns_resolver(guard.clone())),
-            (None, None) => client(ClientBuilder::no_proxy),
+            (None, Some(guard)) => {
+                client(|builder| adjust(builder).no_proxy().dns_resolver(guard.clone()))
+            }
+            (None, None) => client(|builder| adjust(builder).no_proxy()),
         };
         built.map_err(|why| format!("No HTTP client could be made: {}.", causes(&why)))
     }

@@ -7,7 +7,7 @@ use errand_fixtures::{Suite, Target, eventually, scratch_dir};
 use serde_json::{Value, json};
 
 use super::{Site, reply, sealed, session};
-use crate::harness::{Extra, Place, text};
+use crate::harness::{Extra, FULL, Place, text};
 
 pub fn add(suite: &mut Suite) {
     let installed = std::path::Path::new("/usr/bin/searx-run").exists();
@@ -27,6 +27,8 @@ pub fn add(suite: &mut Suite) {
     suite.test("web::a_vendors_refusal_names_the_remedy", a_vendors_refusal_names_the_remedy);
     suite.test("web::brave_is_paged_within_its_rate_limit", brave_is_paged_within_its_rate_limit);
     suite.test("web::the_provider_is_chosen_in_order", the_provider_is_chosen_in_order);
+    suite.test("web::doctor_says_why_there_is_no_search", doctor_says_why_there_is_no_search);
+    suite.on(FULL, "web::a_key_stays_in_the_host", a_key_stays_in_the_host);
 }
 
 /// A query that must arrive as it is.
@@ -297,4 +299,25 @@ async fn the_provider_is_chosen_in_order() {
             .await
             .contains("starts with http://")
     );
+}
+
+async fn doctor_says_why_there_is_no_search() {
+    let place = Place::with(Target::Local, &sealed(&[])).await;
+    let output = place.errand().arg("doctor").output().await.expect("errand runs");
+    let said = String::from_utf8_lossy(&output.stdout);
+    let line = said.lines().find(|line| line.contains("web_search is not offered"));
+    assert!(line.is_some_and(|line| line.contains("TAVILY_API_KEY")), "{output:?}");
+}
+
+/// The key is in the environment of the real binary, which is what commands inherit from.
+async fn a_key_stays_in_the_host(target: Target) {
+    let site = stand_in(200, vec![json!({"results": [{"url": "https://a.test/"}]})]).await;
+    let place = Place::with(target, &sealed(&vendor("tavily", &site))).await;
+    let script = "import os\nfrom hermes_tools import terminal, web_search\n\
+                  print(web_search('a'), os.environ, terminal('env'))";
+    let arguments = json!({"code": script}).to_string();
+    let output = place.errand().args(["call", "execute_code", &arguments]).output().await;
+    let said = String::from_utf8(output.expect("errand runs").stdout).expect("text");
+    assert!(said.contains("https://a.test/") && said.contains("PATH=") && !said.contains(KEY));
+    assert_eq!(site.requests()[0].0.headers["authorization"], format!("Bearer {KEY}"));
 }
