@@ -79,6 +79,9 @@ impl Config {
             _ if name == BACKEND && self.backend().is_some_and(|value| value.is_empty()) => {
                 return Err(refusal(self.origin(name), name, "it is empty; name a backend"));
             }
+            _ if name == BACKEND && self.value(BACKEND).is_none() => {
+                return Err(refusal(&written.origin, name, "it is empty; name a backend"));
+            }
             _ if ["terminal", BACKEND, OLD_BACKEND].contains(&name) => return Ok(()),
             _ if keys.iter().any(|key| is_within(name, key.name)) => return Ok(()),
             _ if is_near(section_of(name), "terminal") && section_of(name) != "terminal" => {

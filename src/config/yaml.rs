@@ -58,7 +58,7 @@ impl Node {
 /// The file's one document, unless it is empty.
 pub(super) fn parse(text: &str) -> Result<Option<Node>, Fault> {
     let parser = Parser::new_from_str(text);
-    let mut builder = Builder { parser, anchors: HashMap::new(), weight: 0, deepest: 0 };
+    let mut builder = Builder { text, parser, anchors: HashMap::new(), weight: 0, deepest: 0 };
     let mut root = None;
     while let Some((event, span)) = builder.next()? {
         let node = builder.node(event, span, 0)?;
@@ -81,6 +81,7 @@ struct Anchored {
 }
 
 struct Builder<'a> {
+    text: &'a str,
     parser: Parser<'a, StrInput<'a>>,
     anchors: HashMap<usize, Anchored>,
     weight: usize,
@@ -92,7 +93,9 @@ impl<'a> Builder<'a> {
     fn next(&mut self) -> Result<Option<(Event<'a>, Span)>, Fault> {
         for item in self.parser.by_ref() {
             let (event, span) = item.map_err(|why| {
-                (why.marker().line(), format!("it is not valid YAML: {}", why.info()))
+                let line = why.marker().line();
+                let unclear = || (line, format!("it is not valid YAML: {}", why.info()));
+                pasting_fault(self.text, line).unwrap_or_else(unclear)
             })?;
             if event.is_node() || ends(&event) {
                 return Ok(Some((event, span)));
@@ -164,6 +167,27 @@ impl<'a> Builder<'a> {
         }
         Ok(())
     }
+}
+
+/// What a copy from a web page or a chat left at `line`, where the parser stopped, or just before.
+/// The parser's own words would not name it.
+fn pasting_fault(text: &str, line: usize) -> Option<Fault> {
+    let text = text.replace("\r\n", "\n");
+    let near = (1..).zip(text.split(['\n', '\r'])).skip(line.saturating_sub(2)).take(2);
+    near.filter(|(_, content)| !content.trim_start().starts_with('#')).find_map(
+        |(line, content)| {
+            let why = if content.starts_with("```") {
+                "remove the ``` lines of the Markdown fence"
+            } else if content.contains(":\u{a0}")
+                || content.trim_start_matches(' ').starts_with('\u{a0}')
+            {
+                "this line has a no-break space; type a plain space in its place"
+            } else {
+                return None;
+            };
+            Some((line, format!("it is not valid YAML: {why}")))
+        },
+    )
 }
 
 fn ends(event: &Event) -> bool {

@@ -108,6 +108,8 @@ async fn a_mistake_names_its_line_and_cause() {
     refused("terminal:\n  container_memory: 5GB\n", 2, "expected a whole number");
     refused("terminal:\n\n  resident: maybe\n", 3, "expected true or false");
     refused("terminal:\n\tbackend: docker\n", 2, "not valid YAML");
+    refused("```yaml\nterminal:\n  cwd: a\n```\n", 1, "Markdown fence");
+    refused("terminal:\n  timeout:\u{a0}5\n  cwd: a\n", 2, "no-break space");
     refused("terminal:\n  backend: dokcer\n", 2, "choose one of local");
     refused("terminal:\n  cwd: ${ERRAND_TEST_UNSET}/a\n", 2, "ERRAND_TEST_UNSET is not set");
     refused("terminal:\n  cwd: a\n  cwd: b\n", 3, "also set on line 2");
@@ -134,6 +136,7 @@ async fn a_slip_never_means_the_local_backend() {
     }
     refused("terminal:\nbackend: docker\n", 2, "indented under `terminal:`");
     refused("terminal:\n\u{a0}\u{a0}backend: docker\n", 2, "indented under `terminal:`");
+    refused("terminal:\n  backend:\n  docker_image: a\n", 2, "it is empty");
     refused("terminal: docker\n", 1, "expected a section");
     refused("terminal:\n  backend:docker\n", 1, "expected a section");
     refused("terminal:\n  - backend: docker\n", 1, "expected a section");
