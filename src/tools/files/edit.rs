@@ -36,7 +36,24 @@ pub(super) struct Edited {
     pub(super) replacements: usize,
 }
 
+/// Whether each line of `text` ends in a lone CR, as on classic Mac OS.
+pub(super) fn has_cr_lines(text: &str) -> bool {
+    !text.contains('\n') && text.contains('\r')
+}
+
+/// Makes `edit` on such text as if its line ends were LF.
+fn in_cr_lines(
+    text: &str,
+    edit: impl FnOnce(&str) -> Result<Edited, Refusal>,
+) -> Result<Edited, Refusal> {
+    let edited = edit(&text.replace('\r', "\n"))?;
+    Ok(Edited { text: edited.text.replace('\n', "\r"), ..edited })
+}
+
 pub(super) fn replace(text: &str, old: &str, new: &str, scope: Scope) -> Result<Edited, Refusal> {
+    if has_cr_lines(text) && !old.contains('\r') && !new.contains('\r') {
+        return in_cr_lines(text, |text| replace(text, old, new, scope));
+    }
     let found = find(text, old, new, scope).ok_or_else(|| no_match(text, old, "old_string"))?;
     if found.ranges.len() > 1 && scope != Scope::All {
         let remedy = "add the lines around the one you mean, or set replace_all";
@@ -59,6 +76,9 @@ fn spliced(text: &str, found: &Found) -> Result<String, Refusal> {
 }
 
 pub(super) fn apply_hunks(text: &str, hunks: &[Hunk]) -> Result<Edited, Refusal> {
+    if has_cr_lines(text) {
+        return in_cr_lines(text, |text| apply_hunks(text, hunks));
+    }
     // Hunks deal in whole lines, so the last line has an end while they apply.
     let lacks_end = !text.is_empty() && !text.ends_with('\n');
     let lent = if lacks_end { line_end(text, text.len()).1 } else { "" };

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use unicode_normalization::char::{decompose_canonical, is_combining_mark};
+
 use super::encoding::is_stand_in;
 
 /// Which differences to take out, besides that between CRLF and LF.
@@ -11,7 +13,7 @@ pub(super) struct Folding {
     pub(super) trim: bool,
     /// Make each run of blanks one space.
     pub(super) collapse: bool,
-    /// Spell typographic characters in ASCII, an em dash like this.
+    /// Spell typographic characters in ASCII, an em dash like this, and accents apart.
     pub(super) em_dash: Option<&'static str>,
 }
 
@@ -29,7 +31,7 @@ pub(super) fn is_dash(c: char) -> bool {
 }
 
 pub(super) fn is_word(c: char) -> bool {
-    c.is_alphanumeric() || c == '_'
+    c.is_alphanumeric() || c == '_' || is_combining_mark(c)
 }
 
 fn in_ascii(c: char, em_dash: &'static str) -> Option<&'static str> {
@@ -57,7 +59,7 @@ impl Folded {
     pub(super) fn new(source: &str, folding: Folding) -> Self {
         let blank = if folding.em_dash.is_some() { is_wide_blank } else { is_blank };
         let mut folded = Self { text: String::with_capacity(source.len()), changes: Vec::new() };
-        let mut rest = source;
+        let (mut rest, mut parts) = (source, String::new());
         while let Some(c) = rest.chars().next() {
             let (length, spelling) = if rest.starts_with("\r\n") {
                 (2, Some("\n"))
@@ -74,8 +76,12 @@ impl Folded {
                     folding.collapse.then_some(" ")
                 };
                 (rest.len() - after.len(), spelling)
+            } else if let Some(em_dash) = folding.em_dash.filter(|_| !c.is_ascii()) {
+                parts.clear();
+                decompose_canonical(c, |part| parts.push(part));
+                (c.len_utf8(), in_ascii(c, em_dash).or(Some(parts.as_str())))
             } else {
-                (c.len_utf8(), folding.em_dash.and_then(|em_dash| in_ascii(c, em_dash)))
+                (c.len_utf8(), None)
             };
             let piece;
             (piece, rest) = rest.split_at(length);

@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::edit::has_cr_lines;
 use super::encoding::{BOM, PageDecoder, is_binary, whole_characters};
 use super::guard::Guard;
 use super::{MAX_CHARS, MAX_LINE_LENGTH, MAX_LINES, explain};
@@ -136,6 +137,9 @@ fn render(page: &Page, request: &LinesRequest, limits: Limits, raw: bool, call: 
         let number = last + 1;
         let line = decoder.decode(line);
         let line = line.strip_prefix(BOM).filter(|_| number == 1 && !raw).unwrap_or(&line);
+        if page.total_lines == 1 && !raw && has_cr_lines(line) {
+            call.notice("The file has CR but no LF, so it is read and searched as one line.");
+        }
         let body = line.strip_suffix('\n').unwrap_or(line);
         let end = body.strip_suffix('\r').unwrap_or(body).char_indices().nth(limits.line_chars);
         let kept = end.map(|(end, _)| &body[..end]);

@@ -90,6 +90,9 @@ async fn limits_cut_and_say_so(place: &Place) {
     assert!(notice.contains("2000 was used") && notice.contains("characters: 49"), "{notice}");
     let raw = place.ok("read_file", json!({"path": "f", "limit": 1, "raw": true})).await;
     assert_eq!(raw["content"], format!("{long}\n"));
+    put(place, "f", "a\rb\r").await;
+    let old_mac = place.ok("read_file", json!({"path": "f"})).await;
+    assert!(text(&old_mac["notice"]).contains("as one line"), "{old_mac}");
     put(place, "f", "x".repeat(100_001)).await;
     assert_eq!(place.ok("read_file", json!({"path": "f", "raw": true})).await["truncated"], true);
 }
