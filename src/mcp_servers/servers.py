@@ -23,7 +23,7 @@ def function(name: str, tool: "Json", server: str, call: "Send") -> "Callable[..
     def run(*args: "Any", **kwargs: "Any") -> "Json":
         if len(args) > len(variables) or not kwargs.keys().isdisjoint(variables[: len(args)]):
             raise TypeError(f"the arguments do not fit {tool['signature']}")
-        kwargs.update((variables[index], value) for index, value in enumerate(args))
+        kwargs = {**{variables[index]: value for index, value in enumerate(args)}, **kwargs}
         given = {spelling.get(key, key): value for key, value in kwargs.items()}
         unset = {key for key in never_null if given.get(key) is None}
         return call(f"{server}.{tool['name']}", {k: v for k, v in given.items() if k not in unset})

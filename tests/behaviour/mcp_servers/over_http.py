@@ -5,7 +5,7 @@ import socket
 import uvicorn
 from mcp.server.mcpserver import Context, MCPServer
 
-server = MCPServer("over-http")
+server = MCPServer("over-http", log_level="ERROR")
 
 
 @server.tool()
