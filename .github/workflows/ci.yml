@@ -14,7 +14,7 @@ jobs:
     timeout-minutes: 90
     env:
       # The test cluster needs cgroup v1, which hosted runners lack.
-      ERRAND_TEST_WITHOUT: kubernetes
+      ERRAND_TEST_NO_CLUSTER: 1
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2

@@ -4,6 +4,7 @@ set -euo pipefail
 # shellcheck source=scripts/needs.sh
 . "$(dirname "$0")/../needs.sh"
 
+[ -z "${ERRAND_TEST_NO_CLUSTER:-}" ] || exit 0
 if [ "$(id -u)" != 0 ] || [ ! -d /sys/fs/cgroup/cpuset ]; then
     give_up "The test cluster needs root, on Linux with cgroup v1."
 fi

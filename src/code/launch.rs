@@ -121,6 +121,7 @@ impl Launch {
         place("hermes_tools.py", module.into());
         place("_errand_mailbox.py", mailbox::CLIENT.into());
         place("_errand_run.py", include_str!("python/_errand_run.py").into());
+        place("_errand_report.py", include_str!("python/_errand_report.py").into());
         if options.mode == Mode::Confined {
             place("_errand_confine.py", include_str!("python/_errand_confine.py").into());
         }

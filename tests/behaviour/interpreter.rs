@@ -62,7 +62,6 @@ async fn limits_apply_to_each_script(target: Target) {
         ("code_execution.persistent", json!(true)),
         ("code_execution.max_tool_calls", json!(2)),
         ("code_execution.max_stdout_bytes", json!(100)),
-        ("code_execution.timeout", json!(4)),
     ];
     let place = Place::with(target, &limits).await;
     let code = "from hermes_tools import terminal\nprint('x' * 500, [terminal('true')['error'] is None for _ in range(3)])";
@@ -77,6 +76,8 @@ async fn limits_apply_to_each_script(target: Target) {
                 && result["stdout_truncated"] == true
         );
     }
+    let place =
+        Place::with(target, &[limits[0].clone(), ("code_execution.timeout", json!(6))]).await;
     let result = place
         .call("execute_code", json!({"code": "kept = 1\nwhile True: __import__('time').sleep(.1)"}))
         .await;
@@ -85,6 +86,7 @@ async fn limits_apply_to_each_script(target: Target) {
         (&json!("timeout"), &json!("kept")),
         "{result}"
     );
+    assert!(!text(&result["stderr"]).contains("_errand"), "{result}");
     assert_eq!(place.py("print(kept)").await, "1\n");
 }
 

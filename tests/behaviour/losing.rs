@@ -28,7 +28,8 @@ async fn errands_sigkill_ends_a_command_a_job_and_a_script(target: Target) {
     let mut errand = Served::start(place.errand()).await;
     let sleeps = [Sleeper::new(), Sleeper::new(), Sleeper::new()];
     let stubborn = |sleep| format!("trap '' TERM; setsid {sleep} & wait");
-    errand.call("terminal", json!({"command": stubborn(&sleeps[0]), "background": true})).await;
+    let job = json!({"command": stubborn(&sleeps[0]), "background": true});
+    assert_eq!(errand.call("terminal", job).await["error"], json!(null));
     errand.begin("terminal", json!({"command": stubborn(&sleeps[1])})).await;
     let code = format!(
         "import os\nos.symlink(os.path.dirname(__file__), 'temp')\nos.system(\"{}\")",
@@ -36,7 +37,10 @@ async fn errands_sigkill_ends_a_command_a_job_and_a_script(target: Target) {
     );
     errand.begin("execute_code", json!({"code": code})).await;
     for sleep in &sleeps {
-        sleep.started(&place).await;
+        tokio::select! {
+            () = sleep.started(&place) => {}
+            reply = errand.next() => panic!("a call ended early: {reply}"),
+        }
     }
     let scratch_exists = "[ -e \"$(dirname \"$(readlink temp)\")\" ]";
     assert!(place.holds(scratch_exists).await);

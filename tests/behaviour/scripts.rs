@@ -154,7 +154,7 @@ print(h.terminal("touch ran")["error_kind"])
 }
 
 async fn a_timeout_keeps_the_output_and_ends_the_call_in_flight(target: Target) {
-    let place = Place::with(target, &[("code_execution.timeout", json!(4))]).await;
+    let place = Place::with(target, &[("code_execution.timeout", json!(6))]).await;
     let sleep = Sleeper::new();
     let code = format!(
         "from hermes_tools import terminal\nprint('step 1')\nterminal('{sleep}; touch late')\nopen('late', 'w')"
@@ -270,6 +270,11 @@ async fn a_traceback_has_the_scripts_own_lines_only(target: Target) {
     assert_has(&result["error"], "script.py\", line 3, in <module>\n    x.nope");
     assert_eq!(text(&result["error"]).matches("File ").count(), 1, "{result}");
     assert!(text(&result["output"]).starts_with("é\n"));
+    let code = "import hermes_tools as t\nretry(lambda: t.read_file(object()), max_attempts=1)";
+    let result = place.call("execute_code", json!({"code": code})).await;
+    assert_has(&result["error"], "must be JSON");
+    let frames = |file| text(&result["error"]).matches(file).count();
+    assert_eq!((frames("File "), frames("script.py")), (2, 2), "{result}");
 }
 
 async fn only_project_mode_sees_the_working_directory(target: Target) {

@@ -35,7 +35,7 @@ def prepare() -> "tuple[dict[str, object], bool]":
 
 
 def execute(path: str, scope: "dict[str, object]") -> bool:
-    """Returns False after an exception, which it reports without its own frame."""
+    """Returns False after an exception, which it reports without errand's frames."""
     sys.argv = [path]
     scope.update(__file__=path, __builtins__=builtins)
     try:
@@ -45,8 +45,7 @@ def execute(path: str, scope: "dict[str, object]") -> bool:
     except SystemExit:
         raise
     except BaseException as error:
-        frames = error.__traceback__.tb_next if error.__traceback__ else None
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        __import__("_errand_report").report(error)
         return False
     return True
 
