@@ -38,7 +38,7 @@ def outline(tool: "Json") -> str:
 
 
 def server_module(name: str, server: str, call: "Send") -> ModuleType:
-    """A module, since help() shows a module's docstring. It holds no name that a tool could want."""
+    """A module, since help() shows its docstring. It holds no name that a tool could want."""
     known: "Json" = {}
 
     def fetch() -> "Json":
@@ -52,7 +52,7 @@ def server_module(name: str, server: str, call: "Send") -> ModuleType:
         return f"MCP server\n\n{error or os.linesep.join(map(outline, known.values()))}"
 
     class Server(ModuleType):
-        __doc__ = property(overview)  # type: ignore[assignment]
+        __doc__ = property(overview)
         __all__ = ()
 
         def __dir__(self) -> "list[str]":
