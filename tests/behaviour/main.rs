@@ -1,6 +1,7 @@
 //! What errand does, seen through its public API and its real binary, on every backend.
 
 mod cli;
+mod cloud;
 mod config;
 mod cp;
 mod embedding;
@@ -29,6 +30,7 @@ fn main() -> ExitCode {
     search::add(&mut suite);
     cp::add(&mut suite);
     owner::add(&mut suite);
+    cloud::add(&mut suite);
     config::add(&mut suite);
     toolsets::add(&mut suite);
     web::add(&mut suite);

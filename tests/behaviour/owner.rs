@@ -31,7 +31,7 @@ async fn configured(target: Target, extra: Extra<'_>) -> Config {
 }
 
 /// Runs errand, which must exit with `code`. Gives stdout and then stderr.
-async fn run(entries: &Config, arguments: &[&str], code: i32) -> String {
+pub async fn run(entries: &Config, arguments: &[&str], code: i32) -> String {
     let output = errand(entries).args(arguments).output().await.expect("errand runs");
     assert_eq!(output.status.code(), Some(code), "{arguments:?}: {output:?}");
     String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned()
@@ -39,7 +39,7 @@ async fn run(entries: &Config, arguments: &[&str], code: i32) -> String {
 
 /// Each row is the first two words of a line, and some of the rest of it.
 #[track_caller]
-fn assert_says(report: &str, rows: &[(&str, &str)]) {
+pub fn assert_says(report: &str, rows: &[(&str, &str)]) {
     for (start, words) in rows {
         let starts = |line: &str| line.split_whitespace().take(2).eq(start.split(' '));
         let is_there = report.lines().any(|line| starts(line) && line.contains(words));
