@@ -178,9 +178,28 @@ pub(crate) async fn json<T: DeserializeOwned>(mut response: Response) -> Result<
         .map_err(|error| Failure::Malformed(format!("unexpected JSON at byte {}", error.column())))
 }
 
-/// Repeats a request that does no harm if it takes effect twice. It waits as long as Daytona
-/// asks, or else 1 s doubling to 10 s, and gives up at once if the wait would not fit the budget.
-pub(crate) async fn retry<T, F>(mut attempt: impl FnMut() -> F) -> Result<T, Failure>
+/// Repeats a request that does no harm if it takes effect twice.
+pub(crate) async fn retry<T, F>(attempt: impl FnMut() -> F) -> Result<T, Failure>
+where
+    F: Future<Output = Result<T, Failure>>,
+{
+    retry_while(Failure::is_passing, attempt).await
+}
+
+/// Repeats a request only for as long as it is sure to have had no effect.
+pub(crate) async fn at_most_once<T, F>(attempt: impl FnMut() -> F) -> Result<T, Failure>
+where
+    F: Future<Output = Result<T, Failure>>,
+{
+    retry_while(|failure| failure.is_passing() && !failure.is_in_doubt(), attempt).await
+}
+
+/// Waits as long as Daytona asks, or else 1 s doubling to 10 s, and gives up at once if the wait
+/// would not fit the budget.
+async fn retry_while<T, F>(
+    may_repeat: fn(&Failure) -> bool,
+    mut attempt: impl FnMut() -> F,
+) -> Result<T, Failure>
 where
     F: Future<Output = Result<T, Failure>>,
 {
@@ -188,7 +207,7 @@ where
     let (mut refusals, mut resends) = (0, 0);
     loop {
         let failure = match attempt().await {
-            Err(failure) if failure.is_passing() => failure,
+            Err(failure) if may_repeat(&failure) => failure,
             result => return result,
         };
         let pause = if matches!(failure.status(), Some(429 | 503)) {

@@ -156,7 +156,7 @@ impl Daytona {
         };
         Err(unavailable(format!(
             "the Daytona sandbox {id} did not start: {why}; check terminal.daytona_image, and \
-             remove the sandbox if `errand sandbox list` still shows it"
+             if `errand sandbox list` still shows it, remove it with `errand sandbox rm --data`"
         )))
     }
 
@@ -164,7 +164,13 @@ impl Daytona {
         let mut poll = Poll::new(TRANSITION_TIME);
         while let Some(sandbox) = self.read(id).await? {
             match sandbox.status.as_str() {
-                "stopped" | "paused" | "failed" | "lost" => break,
+                "stopped" | "paused" => break,
+                status @ ("failed" | "lost") => {
+                    return Err(unavailable(format!(
+                        "Daytona calls it {status}, and cannot remove it apart from its data: \
+                         add --data to remove both"
+                    )));
+                }
                 "running" => {
                     let asked = self.control.ask(id, "stop").await;
                     asked.map_err(|failure| failure.into_error("stop the sandbox"))?;
@@ -197,7 +203,12 @@ impl Daytona {
         }
         let lifetime = self.config.lifetime;
         let attachment = Attachment::new(&self.control, &sandbox, request, lifetime, notices);
-        errand_core::connect(Arc::new(attachment.await?), request).await
+        let attachment = Arc::new(attachment.await?);
+        // Daytona never tells the guest that errand has died, and another session may keep the
+        // sandbox up. Alone, the sandbox would stop after the lifetime, so the commands end then.
+        let mut request = request.clone();
+        request.lease = request.lease.min(Duration::from_secs(lifetime));
+        errand_core::connect(attachment, &request).await
     }
 }
 
@@ -235,7 +246,9 @@ impl Provider for Daytona {
             // One that nobody uses comes to rest by itself, so any other may be in use.
             info.in_use = !matches!(&*sandbox.status, "stopped" | "paused" | "failed" | "lost");
             info.has_data = sandbox.persistent == Some(true);
-            info.state = sandbox.status;
+            let is_at_rest = matches!(&*sandbox.status, "stopped" | "paused");
+            info.state =
+                if is_at_rest && info.has_data { "data only".into() } else { sandbox.status };
             info.id = sandbox.id;
             info
         };

@@ -1,6 +1,6 @@
 //! Makes byte streams of a process's routes: requests carry its input, and events its output.
 //!
-//! Output has a cursor, so a cut stream is resumed. Input has none, so a write that fails breaks
+//! Output has a cursor, so a cut stream is resumed. Input has none, so a write in doubt breaks
 //! the channel. Either way no byte is repeated, and none follows a gap.
 
 use std::io;

@@ -30,7 +30,7 @@ impl Toolbox {
         self.tell(Method::GET, &["version"], None).await
     }
 
-    /// Starts a process, in one attempt, and gives its id.
+    /// Starts a process, at most once, and gives its id.
     pub async fn start(&self, argv: &[String], pty: Option<PtySize>) -> Result<String, Failure> {
         #[derive(Deserialize)]
         struct Started {
@@ -44,7 +44,8 @@ impl Toolbox {
             body["terminal"] = terminal(size);
         }
         let post = || self.request(Method::POST, &["processes"]).timeout(http::TIMEOUT).json(&body);
-        let started = async { http::json::<Started>(self.send(post).await?).await }.await;
+        let attempt = || async { http::json::<Started>(self.send(&post).await?).await };
+        let started = http::at_most_once(attempt).await;
         if started.as_ref().is_err_and(Failure::is_in_doubt) {
             // If it runs, it waits for input that can never come.
             let _ = self.tell(Method::POST, &["processes:kill"], Some(json!({"tag": tag}))).await;
@@ -52,7 +53,7 @@ impl Toolbox {
         Ok(started?.id)
     }
 
-    /// Writes to a process, in one attempt: the route has no offset, so a second could repeat
+    /// Writes to a process, at most once: the route has no offset, so a second write could repeat
     /// the bytes. It has no time limit, since a process may be slow to read.
     pub async fn write(&self, process: &str, data: &[u8]) -> Result<(), Failure> {
         let body = format!(r#"{{"encoding":"base64","data":"{}"}}"#, BASE64_STANDARD.encode(data));
@@ -61,7 +62,7 @@ impl Toolbox {
             let request = self.request(Method::POST, &["processes", process, "stdin"]);
             request.header(reqwest::header::CONTENT_TYPE, "application/json").body(body.clone())
         };
-        self.send(post).await.map(drop)
+        http::at_most_once(|| self.send(&post)).await.map(drop)
     }
 
     pub async fn end_input(&self, process: &str) -> Result<(), Failure> {

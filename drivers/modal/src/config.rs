@@ -27,7 +27,14 @@ const SNAPSHOT: Key = Key::new(
     "How often a session saves the files of a persistent Modal sandbox. It also does as it ends.",
 );
 
-pub(crate) const KEYS: &[&Key] = &[&IMAGE, &PYTHON, &SNAPSHOT];
+const MODE: Key = Key::new(
+    "terminal.modal_mode",
+    KeyKind::Choice(&["auto", "direct", "managed"]),
+    "auto",
+    "`auto` and `direct` both use your own Modal account. `managed` is not offered.",
+);
+
+pub(crate) const KEYS: &[&Key] = &[&IMAGE, &PYTHON, &SNAPSHOT, &MODE];
 
 /// The variables by which the SDK finds its account. The `.env` file may give them too.
 const ACCOUNT: [&str; 7] = [
@@ -63,6 +70,11 @@ pub(crate) struct Plan {
 
 impl Config {
     pub fn read(settings: &Settings) -> Result<Self> {
+        // Going on would bill an account that the owner did not choose.
+        if settings.get::<String>(&MODE)? == "managed" {
+            let why = "errand has no managed Modal: choose direct, to use your own Modal account";
+            return Err(settings.invalid(&MODE, why));
+        }
         let image: String = settings.get(&IMAGE)?;
         // The SDK puts it into a Dockerfile.
         if !image.chars().all(|c| c.is_ascii_graphic()) || image.starts_with('-') {

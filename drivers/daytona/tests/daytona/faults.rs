@@ -18,7 +18,8 @@ pub fn add(suite: &mut Suite) {
         refusals_of_create_and_start_are_waited_out,
         a_final_refusal_is_not_retried,
         a_lost_reply_to_create_makes_one_sandbox,
-        a_lost_reply_to_input_is_not_replayed,
+        throttled_starts_and_input_are_waited_out,
+        input_in_doubt_is_not_replayed,
         a_lost_reply_to_a_start_is_not_replayed,
         a_sandbox_that_stops_mid_command_is_lost,
     );
@@ -98,19 +99,32 @@ async fn a_lost_reply_to_create_makes_one_sandbox(account: &Account) {
     none_is_left(account).await;
 }
 
-async fn a_lost_reply_to_input_is_not_replayed(account: &Account) {
+async fn throttled_starts_and_input_are_waited_out(account: &Account) {
+    account.inject("start_process", &["429", "429"]);
+    let backend = client(account).open().await;
+    assert_eq!(account.state()["commands"].as_array().map(Vec::len), Some(1));
+    account.inject("stdin", &["429", "429"]);
+    assert_eq!(shell(&backend, "echo ran >>/root/runs; cat /root/runs").await, "ran\n");
+}
+
+async fn input_in_doubt_is_not_replayed(account: &Account) {
     let client = client(account);
-    let backend = client.open().await;
-    let mut request = ExecRequest::new(["sh", "-c", "cat >>/root/input"]);
-    request.stdin = errand_core::Stdin::Piped;
-    let mut process = backend.exec(request).await.expect("it starts");
-    account.inject("stdin", &["lost-reply"]);
-    let stdin = process.stdin.as_mut().expect("a pipe");
-    tokio::io::AsyncWriteExt::write_all(stdin, b"once\n").await.expect("it is taken");
-    assert_eq!(process.control.wait().await.exit, Exit::Lost);
-    is_lost(&backend).await;
-    let input = shell(&client.open().await, "touch /root/input; cat /root/input").await;
-    assert!(["", "once\n"].contains(&&*input), "{input}");
+    // Both faults come after the write has taken effect.
+    for fault in ["lost-reply", "late-503"] {
+        let backend = client.open().await;
+        let mut request = ExecRequest::new(["sh", "-c", "cat >/root/input"]);
+        request.stdin = errand_core::Stdin::Piped;
+        let mut process = backend.exec(request).await.expect("it starts");
+        shell(&backend, "until test -e /root/input; do sleep 0.02; done").await;
+        account.inject("stdin", &[fault]);
+        let stdin = process.stdin.as_mut().expect("a pipe");
+        // A ping may meet the fault first.
+        let _ = tokio::io::AsyncWriteExt::write_all(stdin, b"once\n").await;
+        assert_eq!(process.control.wait().await.exit, Exit::Lost);
+        is_lost(&backend).await;
+        let input = shell(&client.open().await, "cat /root/input; rm /root/input").await;
+        assert!(["", "once\n"].contains(&&*input), "{fault}: {input}");
+    }
 }
 
 async fn a_lost_reply_to_a_start_is_not_replayed(account: &Account) {

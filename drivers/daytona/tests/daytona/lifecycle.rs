@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use errand_core::Removal;
+use errand_core::{ExecRequest, Exit, PtySize, Removal};
 use errand_daytona::DRIVER;
 use errand_fixtures::{Account, Suite, eventually, shell};
 use serde_json::json;
@@ -20,6 +20,8 @@ pub fn add(suite: &mut Suite) {
         changed_settings_keep_the_sandbox_and_say_so,
         sandboxes_are_listed_stopped_and_deleted,
         a_sandbox_that_cannot_start_leaves_nothing,
+        a_failed_sandbox_goes_only_with_its_data,
+        a_bare_session_leaves_no_process_or_log_behind,
         the_key_stays_out_of_the_sandbox_and_of_errors,
     );
 }
@@ -118,7 +120,7 @@ async fn sandboxes_are_listed_stopped_and_deleted(account: &Account) {
     }
     let listed = kept.provider.list().await.expect("a list");
     let seen: Vec<_> = listed.iter().map(|s| (&*s.state, s.in_use, s.has_data)).collect();
-    assert_eq!(seen, [("paused", false, true)]);
+    assert_eq!(seen, [("data only", false, true)]);
     assert_eq!(shell(&kept.open().await, "cat /root/note").await, "kept\n");
     assert_eq!(account.calls("resume"), 1);
 
@@ -137,6 +139,34 @@ async fn a_sandbox_that_cannot_start_leaves_nothing(account: &Account) {
         assert!(refusal.contains(cause), "{refusal}");
         none_is_left(account).await;
     }
+}
+
+async fn a_failed_sandbox_goes_only_with_its_data(account: &Account) {
+    let client = client(account);
+    client.open().await.close().await.expect("it closes");
+    account.inject("stop", &["fail"]);
+    let sandbox = client.provider.list().await.expect("a list").remove(0);
+    let error = client.provider.destroy(&sandbox, Removal::KeepData).await.expect_err("a failure");
+    assert!(error.to_string().contains("add --data"), "{error}");
+    assert!(client.refusal().await.contains("errand sandbox rm --data"));
+    assert_eq!(statuses(account), ["failed"]);
+    client.provider.destroy(&sandbox, Removal::WithData).await.expect("it goes");
+    none_is_left(account).await;
+}
+
+async fn a_bare_session_leaves_no_process_or_log_behind(account: &Account) {
+    let backend = account.client(DRIVER, json!({"terminal.resident": false})).open().await;
+    assert_eq!(shell(&backend, "echo plain").await, "plain\n");
+    let mut request = ExecRequest::new(["sleep", "600"]);
+    request.pty = Some(PtySize { rows: 24, cols: 80 });
+    let terminal = backend.exec(request).await.expect("it starts");
+    terminal.control.resize(PtySize { rows: 40, cols: 100 }).await.expect("the size changes");
+    terminal.control.kill_tree();
+    assert!(matches!(terminal.control.wait().await.exit, Exit::Signal(_)));
+    drop(terminal);
+    backend.close().await.expect("it closes");
+    eventually("no process runs", || async { account.state()["running_jobs"] == 0 }).await;
+    assert!(account.calls("resize") > 0 && account.calls("delete_process") > 0);
 }
 
 async fn the_key_stays_out_of_the_sandbox_and_of_errors(account: &Account) {

@@ -29,9 +29,7 @@ fn main() -> ExitCode {
     lifecycle::add(&mut suite);
     faults::add(&mut suite);
     suite.conformance(&[Target::Daytona, Target::DaytonaBare], DRIVER);
-    if std::env::var("ERRAND_TEST_REAL").is_ok_and(|name| name == "daytona") {
-        suite.conformance(&[Target::RealDaytona], DRIVER);
-    }
+    suite.conformance(&Target::opted_in(&[Target::RealDaytona]), DRIVER);
     suite.run()
 }
 

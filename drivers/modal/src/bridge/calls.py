@@ -10,7 +10,7 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine
 from typing import Any
 
 import modal
-from failures import LOST, Failure, describe
+from failures import LOST, Failure, describe, mask_logs
 from modal.container_process import ContainerProcess
 from modal.exception import ConflictError, NotFoundError, SandboxTerminatedError
 from sandboxes import Sandboxes
@@ -205,6 +205,7 @@ def next_call(control: socket.socket) -> list[int]:
 
 
 def main() -> None:
+    mask_logs()
     control = socket.socket(fileno=0)
     control.sendall(b'{"ok": null}\n')
     try:

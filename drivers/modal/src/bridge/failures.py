@@ -1,8 +1,10 @@
 """Turns what goes wrong in the bridge into an error kind of errand's, a cause and a remedy."""
 
-import os
+import contextlib
+import logging
 
 from modal import exception
+from modal.config import config
 
 CONFIG = "invalid_config"
 LOST = "backend_lost"
@@ -43,6 +45,27 @@ def describe(error: BaseException, action: str) -> dict[str, str]:
         known = ((kind, remedy) for cls, kind, remedy in REMEDIES if isinstance(error, cls))
         kind, remedy = next(known, (UNAVAILABLE, "try again later"))
         message = f"cannot {action}: {type(error).__name__} ({error}); {remedy}"
-    if secret := os.environ.get("MODAL_TOKEN_SECRET"):
-        message = message.replace(secret, "[secret]")
-    return {"kind": kind, "message": message}
+    return {"kind": kind, "message": masked(message)}
+
+
+def masked(text: str) -> str:
+    """A server's error may quote a credential, be it from a variable or from the profile."""
+    for name in ("token_secret", "access_token", "oauth_refresh_token"):
+        with contextlib.suppress(KeyError):
+            if secret := config.get(name):
+                text = text.replace(str(secret), "[secret]")
+    return text
+
+
+class Masking(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return masked(super().format(record))
+
+
+def mask_logs() -> None:
+    """Sends every log through one masking handler, in place of the SDK's own."""
+    for name in list(logging.root.manager.loggerDict):
+        logging.getLogger(name).handlers.clear()
+    handler = logging.StreamHandler()
+    handler.setFormatter(Masking())
+    logging.basicConfig(handlers=[handler], force=True)

@@ -19,6 +19,7 @@ pub fn add(suite: &mut Suite) {
         cut_output_lost_replies_and_an_expired_token_go_unnoticed,
         refusals_and_a_lost_reply_to_create_make_one_sandbox,
         a_final_refusal_is_not_retried,
+        a_sandbox_that_errand_never_hears_of_ends_when_idle,
         the_bridges_death_is_a_lost_backend_and_loses_no_file,
         a_new_bridge_ends_the_ephemeral_sandbox_of_a_dead_one,
         errands_death_ends_its_commands_and_saves_its_files,
@@ -71,6 +72,14 @@ async fn a_final_refusal_is_not_retried(account: &Account) {
         "{refusal}"
     );
     assert_eq!((account.calls("SandboxCreateV2"), account.sandboxes().len()), (1, 0));
+}
+
+async fn a_sandbox_that_errand_never_hears_of_ends_when_idle(account: &Account) {
+    account.inject("SandboxCreateV2", &["lost-reply", "403"]);
+    let refusal = ephemeral(account).refusal().await;
+    assert!(refusal.contains("not allowed"), "{refusal}");
+    assert_eq!(account.sandboxes().len(), 1);
+    idle_out(account).await;
 }
 
 async fn the_bridges_death_is_a_lost_backend_and_loses_no_file(account: &Account) {

@@ -58,10 +58,15 @@ async fn a_missing_or_wrong_token_is_named_but_not_shown(account: &Account) {
 }
 
 async fn the_users_profile_serves_in_place_of_variables(account: &Account) {
-    let profile =
-        format!("[default]\ntoken_id = 'ak-test'\ntoken_secret = '{}'\n", account.secret());
-    fs::write(account.home().join("modal.toml"), profile).expect("it is written");
+    let sign_in = |secret: &str| {
+        let profile = format!("[default]\ntoken_id = 'ak-test'\ntoken_secret = '{secret}'\n");
+        fs::write(account.home().join("modal.toml"), profile).expect("it is written");
+    };
     let client = account.client(DRIVER, json!({"$MODAL_TOKEN_ID": "", "$MODAL_TOKEN_SECRET": ""}));
+    sign_in("as-wrong");
+    let refusal = client.refusal().await;
+    assert!(refusal.contains("[secret] is no token"), "{refusal}");
+    sign_in(account.secret());
     let backend = client.open().await;
     assert_eq!(shell(&backend, "echo in").await, "in\n");
     backend.close().await.expect("it closes");

@@ -33,9 +33,7 @@ fn main() -> ExitCode {
     lifecycle::add(&mut suite);
     faults::add(&mut suite);
     suite.conformance(&[Target::Modal, Target::ModalBare], DRIVER);
-    if std::env::var("ERRAND_TEST_REAL").is_ok_and(|name| name == "modal") {
-        suite.conformance(&[Target::RealModal], DRIVER);
-    }
+    suite.conformance(&Target::opted_in(&[Target::RealModal]), DRIVER);
     suite.run()
 }
 
