@@ -1,17 +1,24 @@
 #!/usr/bin/env bash
-# Unpacks the Debian tree in which the Daytona and Modal stand-ins run their sandboxes.
+# Unpacks the trees in which the Daytona and Modal stand-ins run their sandboxes.
 set -euo pipefail
 # shellcheck source=scripts/needs.sh
 . "$(dirname "$0")/../needs.sh"
 
 [ "$(uname -s)" = Linux ] || give_up "The Daytona and Modal stand-ins need Linux namespaces."
-[ -e "$cache/debian.tar.recipe" ] || give_up "The Daytona and Modal stand-ins need debian.tar."
 have ip || need_apt iproute2
 
-recipe=$(cat "$cache/debian.tar.recipe")
-is_cached cloud-root "$recipe" && exit
-say "Unpacking $cache/cloud-root"
-rm -rf "${cache:?}/cloud-root"
-mkdir "$cache/cloud-root"
-tar -C "$cache/cloud-root" --anchored --exclude='./dev/*' --exclude='dev/*' -xpf "$cache/debian.tar"
-mark_cached cloud-root "$recipe"
+# unpack ARCHIVE DIRECTORY
+unpack() {
+    local recipe
+    [ -e "$cache/$1.recipe" ] || give_up "The Daytona and Modal stand-ins need $1."
+    recipe=$(cat "$cache/$1.recipe")
+    is_cached "$2" "$recipe" && return
+    say "Unpacking $cache/$2"
+    rm -rf "${cache:?}/$2"
+    mkdir "$cache/$2"
+    tar -C "$cache/$2" --anchored --exclude='./dev/*' --exclude='dev/*' -xpf "$cache/$1"
+    mark_cached "$2" "$recipe"
+}
+
+unpack debian.tar cloud-root
+unpack busybox.tar cloud-busybox

@@ -7,7 +7,7 @@ use crate::harness::{Extra, Place, Sleeper, on};
 use crate::owner::{assert_says, run};
 use crate::served::Served;
 
-const STAND_INS: &[Target] = &[Target::Daytona, Target::Modal];
+pub const STAND_INS: &[Target] = &[Target::Daytona, Target::Modal];
 
 /// The stand-ins, and the real service that `ERRAND_TEST_REAL` names.
 pub fn targets() -> Vec<Target> {

@@ -22,8 +22,9 @@ const MAX_MEMORY_KIB: u64 = 64 << 10;
 pub fn add(suite: &mut Suite) {
     let drivers = [Target::Local, Target::Docker, Target::Ssh, Target::Singularity];
     let all = [&drivers[..], &[Target::SshBare, Target::Busybox]].concat();
-    suite.on(&all, "cp::files_and_trees_go_both_ways", both_ways);
-    suite.on(&all, "cp::a_large_file_stays_intact_in_little_memory", large_file);
+    let with_clouds = [&all[..], crate::cloud::STAND_INS].concat();
+    suite.on(&with_clouds, "cp::files_and_trees_go_both_ways", both_ways);
+    suite.on(&with_clouds, "cp::a_large_file_stays_intact_in_little_memory", large_file);
     suite.on(&all, "cp::a_broken_transfer_leaves_no_half_file", broken);
     suite.test("cp::mistakes_are_named", mistakes);
     suite.test("cp::the_library_reports_progress", progress);

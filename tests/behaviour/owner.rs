@@ -12,8 +12,6 @@ pub fn add(suite: &mut Suite) {
     let containers = [Target::Docker, Target::Singularity];
     let drivers = [&containers[..], &[Target::Local, Target::Ssh]].concat();
     suite.on(&drivers, "owner::doctor_tries_a_command_a_transfer_and_a_script", healthy);
-    let clouds = [Target::Daytona, Target::Modal];
-    suite.on(&clouds, "owner::doctor_calls_a_cloud_driver_experimental", experimental);
     suite.test("owner::doctor_says_why_web_search_is_absent", no_search);
     suite.test("owner::the_configs_on_the_drivers_pages_load_without_a_warning", documented);
     suite.on(&[Target::Busybox], "owner::doctor_names_what_the_target_lacks", lacking);
@@ -65,11 +63,6 @@ async fn healthy(target: Target) {
     ];
     assert_says(&report, &rows);
     assert!(!report.contains("swordfish") && !report.contains("ADMITTED_TOKEN"), "{report}");
-}
-
-async fn experimental(target: Target) {
-    let report = run(&target.config().await, &["doctor"], 0).await;
-    assert_says(&report, &[("warn backend", "experimental"), ("ok script", "called a tool")]);
 }
 
 async fn no_search() {

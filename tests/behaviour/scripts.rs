@@ -4,13 +4,15 @@ use errand::CancellationToken;
 use errand_fixtures::{Suite, Target};
 use serde_json::json;
 
+use crate::cloud;
 use crate::harness::{BARE, FULL, Place, Sleeper, assert_has, on, text};
 use crate::served::Served;
 
 pub fn add(suite: &mut Suite) {
+    let full = [FULL, &cloud::targets()].concat();
     on!(
         suite,
-        &[FULL, BARE].concat(),
+        &[&full, BARE].concat(),
         a_search_and_patches_rename_every_call,
         calls_from_threads_and_asyncio_run_in_parallel,
         forked_processes_each_get_their_own_answers,
@@ -28,7 +30,7 @@ pub fn add(suite: &mut Suite) {
         only_project_mode_follows_the_active_environment,
         secret_names_reach_a_script_only_if_admitted,
     );
-    on!(suite, FULL, huge_output_is_cut_in_flat_memory);
+    on!(suite, &full, huge_output_is_cut_in_flat_memory);
     on!(
         suite,
         &[Target::Local, Target::Docker, Target::DockerBare, Target::Ssh],
@@ -37,10 +39,23 @@ pub fn add(suite: &mut Suite) {
     on!(suite, &[Target::Busybox], a_missing_python_is_named_and_the_rest_works);
     on!(
         suite,
+        cloud::STAND_INS,
+        the_temp_dir_follows_the_targets_tmpdir,
+        a_missing_python_is_named_and_the_rest_works
+    );
+    on!(
+        suite,
         &[Target::Local],
         every_stub_agrees_with_its_schema,
         every_example_in_the_description_runs
     );
+}
+
+/// At a real cloud service the binary gets a sandbox of its own, which lacks the place's directory.
+fn errand_in_tmp(place: &Place) -> tokio::process::Command {
+    let mut command = place.errand();
+    command.args(["--set", "terminal.cwd=/tmp"]);
+    command
 }
 
 async fn a_search_and_patches_rename_every_call(target: Target) {
@@ -237,7 +252,7 @@ async fn an_exit_with_124_is_no_timeout(target: Target) {
 
 async fn huge_output_is_cut_in_flat_memory(target: Target) {
     let place = Place::new(target).await;
-    let mut errand = Served::start(place.errand()).await;
+    let mut errand = Served::start(errand_in_tmp(&place)).await;
     let long = format!("x = '{}'\nprint(len(x))", "y".repeat(150_000));
     assert_eq!(errand.call("execute_code", json!({"code": long})).await["output"], "150000\n");
     let before = errand.peak_mb();
@@ -319,6 +334,11 @@ async fn the_temp_dir_follows_the_targets_tmpdir(target: Target) {
                 .await;
                 entries.extend(_server.insert(server).config());
             }
+            Target::Daytona | Target::Modal => {
+                let account = cloud::account(target);
+                account.order(json!({"environment": {"TMPDIR": tmpdir}}));
+                entries = account.config();
+            }
             _ => {
                 entries.push(("terminal.docker_env".into(), json!({"TMPDIR": tmpdir})));
                 entries.push(("terminal.container_persistent".into(), json!(false)));
@@ -345,7 +365,7 @@ for name in ["DEMO_API_KEY", "MY_TOKEN", "MINE"]:
         [(json!([]), "False False\n"), (json!(["DEMO_API_KEY", "MY_TOKEN"]), "True True\n")]
     {
         let place = Place::with(target, &[("terminal.env_passthrough", admitted)]).await;
-        let mut command = place.errand();
+        let mut command = errand_in_tmp(&place);
         command.env("DEMO_API_KEY", "hush");
         let mut errand = Served::start(command).await;
         errand.call("terminal", json!({"command": "export MY_TOKEN=1 MINE=2"})).await;
@@ -358,7 +378,13 @@ for name in ["DEMO_API_KEY", "MY_TOKEN", "MINE"]:
 }
 
 async fn a_missing_python_is_named_and_the_rest_works(target: Target) {
-    let place = Place::new(target).await;
+    let place = if target == Target::Busybox {
+        Place::new(target).await
+    } else {
+        let image = format!("terminal.{}_image", target.name());
+        let entries = cloud::account(target).config();
+        Place::built(entries, &[(&image, json!("busybox"))], |builder| builder).await
+    };
     place.ok("write_file", json!({"path": "a", "content": "one\n"})).await;
     place.ok("patch", json!({"path": "a", "old_string": "one", "new_string": "two"})).await;
     assert_eq!(place.ok("search_files", json!({"pattern": "tw."})).await["total_count"], 1);
