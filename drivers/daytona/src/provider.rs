@@ -77,7 +77,7 @@ impl Daytona {
             LIMITS_LABEL: self.config.limits.summary(),
         });
         body["name"] = format!("errand-{name}").into();
-        body["image"] = self.image(request).await?.into();
+        body["image"] = until_closed(request, self.image(request)).await?.into();
         body["persistent"] = request.persistent.into();
         body["lifecycle_policy"] = lifecycle(self.config.lifetime, request.persistent);
         let failure = match self.control.create(&key, &body).await {
@@ -190,7 +190,7 @@ impl Daytona {
     }
 
     async fn attach(&self, id: &str, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
-        let sandbox = self.wake(id).await?;
+        let sandbox = until_closed(request, self.wake(id)).await?;
         let mut notices = self.config.notices.clone();
         let made_with = [IMAGE_LABEL, LIMITS_LABEL].map(|name| sandbox.label(name).unwrap_or("?"));
         if made_with != [&self.config.image, &self.config.limits.summary()] {
@@ -217,8 +217,11 @@ impl Provider for Daytona {
     async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
         let (id, ours) = self.find_or_create(request).await?;
         let result = self.attach(&id, request).await;
+        // A persistent sandbox that was only given up on may be another session's by now.
+        let is_sound = request.persistent && request.closing.is_cancelled();
         if result.is_err()
             && ours
+            && !is_sound
             && let Err(failure) = self.control.delete(&id).await
         {
             tracing::warn!("the sandbox {id} is left to end with its lifetime: {failure}");
@@ -271,6 +274,15 @@ impl Provider for Daytona {
 
 fn unavailable(message: String) -> Error {
     Error::new(ErrorKind::Unavailable, message)
+}
+
+/// Gives up a long wait when the session closes.
+async fn until_closed<T>(
+    request: &OpenRequest,
+    wait: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let closed = || Err(unavailable("the session closed before its sandbox started".into()));
+    request.closing.run_until_cancelled(wait).await.unwrap_or_else(closed)
 }
 
 /// Paces the reads of something that is changing.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use errand_core::{Backend, OpenRequest, Provider, Removal, Result, SandboxInfo};
+use errand_core::{Backend, Error, ErrorKind, OpenRequest, Provider, Removal, Result, SandboxInfo};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -24,7 +24,12 @@ impl Modal {
 #[async_trait]
 impl Provider for Modal {
     async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
-        let attachment = Attachment::new(self.config.clone(), request).await?;
+        // A bridge that is dropped finishes its open and then lets go, even after errand's exit.
+        let opening = Attachment::new(self.config.clone(), request);
+        let attachment =
+            request.closing.run_until_cancelled(opening).await.ok_or_else(|| {
+                Error::new(ErrorKind::Unavailable, "the session closed before its sandbox started")
+            })??;
         let new_id = attachment.new_id().filter(|_| request.persistent);
         let result = errand_core::connect(Arc::new(attachment), request).await;
         // A failed connect has ended an ephemeral sandbox, but has only saved a persistent one.

@@ -20,6 +20,7 @@ pub fn add(suite: &mut Suite) {
         changed_settings_keep_the_sandbox_and_say_so,
         sandboxes_are_listed_stopped_and_deleted,
         a_sandbox_that_cannot_start_leaves_nothing,
+        a_session_that_closes_during_the_start_leaves_nothing,
         a_failed_sandbox_goes_only_with_its_data,
         a_bare_session_leaves_no_process_or_log_behind,
         the_key_stays_out_of_the_sandbox_and_of_errors,
@@ -137,6 +138,19 @@ async fn a_sandbox_that_cannot_start_leaves_nothing(account: &Account) {
         account.inject(route, &[fault]);
         let refusal = client(account).refusal().await;
         assert!(refusal.contains(cause), "{refusal}");
+        none_is_left(account).await;
+    }
+}
+
+async fn a_session_that_closes_during_the_start_leaves_nothing(account: &Account) {
+    account.inject("create", &["stall"]);
+    let importing = account.client(DRIVER, json!({"terminal.daytona_image": "a:endless"}));
+    for (client, waits_on) in [(importing, "read_image"), (ephemeral(account), "read")] {
+        let (refusal, ()) = tokio::join!(client.refusal(), async {
+            eventually("it waits", || async { account.calls(waits_on) > 0 }).await;
+            client.request.closing.cancel();
+        });
+        assert!(refusal.contains("the session closed"), "{refusal}");
         none_is_left(account).await;
     }
 }

@@ -19,6 +19,7 @@ pub fn add(suite: &mut Suite) {
         a_session_keeps_saving_and_drops_old_snapshots,
         sandboxes_are_listed_stopped_and_deleted,
         a_sandbox_that_cannot_start_leaves_nothing,
+        a_session_that_closes_during_the_start_leaves_nothing,
         a_record_that_cannot_be_used_is_left_alone,
     );
 }
@@ -147,6 +148,21 @@ async fn a_sandbox_that_cannot_start_leaves_nothing(account: &Account) {
     assert!(refusal.contains("not allowed"), "{refusal}");
     assert_eq!((account.sandboxes().len(), snapshots(account)), (0, 0));
     assert!(!record(account).exists());
+}
+
+async fn a_session_that_closes_during_the_start_leaves_nothing(account: &Account) {
+    account.inject("SandboxCreateV2", &["stall"]);
+    let client = ephemeral(account);
+    let (refusal, ()) = tokio::join!(client.refusal(), async {
+        eventually("it waits", || async { account.calls("SandboxCreateV2") > 0 }).await;
+        client.request.closing.cancel();
+    });
+    assert!(refusal.contains("the session closed"), "{refusal}");
+    account.elapse(1);
+    eventually("the bridge ends what it made", || async {
+        account.calls("SandboxTerminateV2") == 1 && account.sandboxes().is_empty()
+    })
+    .await;
 }
 
 async fn a_record_that_cannot_be_used_is_left_alone(account: &Account) {
