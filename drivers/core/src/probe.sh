@@ -29,7 +29,7 @@ if [ -z "$errand_home" ] && [ -r /etc/passwd ]; then
   done </etc/passwd
 fi
 errand_cwd=${PWD:-/}
-[ -d "$errand_home" ] && [ -x "$errand_home" ] && errand_cwd=$errand_home
+[ -n "$errand_home" ] && [ -d "$errand_home/." ] && errand_cwd=$errand_home
 { read -r errand_os </proc/sys/kernel/ostype; } 2>/dev/null || errand_os=$(uname -s)
 errand_python=$(command -v python3)
 

@@ -121,6 +121,9 @@ async fn what_cannot_be_read_says_why(site: &Site) {
     site.sh("mkdir d; mkfifo p; : >f; ln -s loop loop; ln -s gone broken; : >shut; chmod 0 shut")
         .await;
     let is_shut = !site.holds("test -r shut").await;
+    // Some filesystems, such as fuse-overlayfs, look up a name that they could not hold.
+    let long = "n".repeat(300);
+    let is_refused = site.holds(&format!("LC_ALL=C ls {long} 2>&1 | grep -q 'too long'")).await;
     let rows = [
         (site.path("none"), ErrorKind::NotFound),
         (site.path("broken"), ErrorKind::NotFound),
@@ -129,7 +132,7 @@ async fn what_cannot_be_read_says_why(site: &Site) {
         ("/dev/zero".into(), ErrorKind::NotRegular),
         (site.path("f/x"), ErrorKind::NotDirectory),
         (site.path("loop"), ErrorKind::Invalid),
-        (site.path(&"n".repeat(300)), ErrorKind::Invalid),
+        (site.path(&long), if is_refused { ErrorKind::Invalid } else { ErrorKind::NotFound }),
         (site.path("a\0b"), ErrorKind::Invalid),
         ("f".into(), ErrorKind::Invalid),
     ];
@@ -148,8 +151,11 @@ async fn what_cannot_be_read_says_why(site: &Site) {
 }
 
 async fn odd_names_are_only_names(site: &Site) {
+    // The longest name that this filesystem holds: 255 bytes on most.
+    let shorten = r#"until mkdir "$n"; do n=${n%n}; : "${n:?}"; done; rmdir "$n"; printf %s "$n""#;
+    let longest = site.sh(&format!("n={}; {shorten}", "n".repeat(255))).await;
     let mut names =
-        ["-n", "a b'\"", "$(x)*\\", "end\n", "..é:12:", ".h", &"n".repeat(255)].map(String::from);
+        ["-n", "a b'\"", "$(x)*\\", "end\n", "..é:12:", ".h", &longest].map(String::from);
     for name in &names {
         put(site, &format!("{name}/{name}"), name.as_bytes(), |_| {}).await.expect(name);
         assert_eq!(get(site, &format!("{name}/{name}")).await, name.as_bytes());

@@ -91,8 +91,10 @@ make_dirs() {
     fi
 }
 
-# Takes back what an operation that did not finish has left.
+# Takes back what an operation that did not finish has left. The end of its input and a TERM often
+# come together, and neither may cut this short.
 clean_up() {
+    trap '' EXIT HUP INT TERM PIPE
     [ "$stage$recovery" ] && rm -f ${stage:+"$stage"} ${recovery:+"$recovery"}
     [ "$lock" ] && rmdir "$lock"
     while [ "$made" -gt 0 ] && rmdir "$deepest"; do
@@ -103,7 +105,7 @@ clean_up() {
 begin() {
     made=0 stage='' recovery='' lock=''
     trap clean_up EXIT
-    trap 'exit 1' HUP INT TERM PIPE
+    trap 'clean_up; exit 1' HUP INT TERM PIPE
 }
 
 finish() {

@@ -38,7 +38,7 @@ begin() {
     if [ ! -e "$1" ]; then
         seen=$1
         while [ -n "$seen" ] && [ ! -e "$seen" ]; do seen=${seen%/*}; done
-        [ -d "$seen" ] && [ ! -x "$seen" ] && conclude P
+        [ -d "$seen" ] && [ ! -e "$seen/." ] && conclude P
         conclude N
     fi
     [ -f "$1" ] || [ -d "$1" ] || conclude S
@@ -63,7 +63,8 @@ walk() {
         eval "here=\$queue_$next"
         next=$((next + 1)) left=$((left - 1))
         printf 'D%s\0' "$here"
-        if [ ! -r "$here" ] || [ ! -x "$here" ]; then
+        # BusyBox's `test -x` does not know that root may enter any directory.
+        if [ ! -r "$here" ] || [ ! -e "$here." ]; then
             printf 'U\0'
             continue
         fi

@@ -86,7 +86,7 @@ merge() (
 )
 
 clean_up() {
-    trap '' HUP INT TERM
+    trap '' EXIT HUP INT TERM PIPE
     cd / && { rm -rf "$stage" || { chmod -R u+rwx "$stage" && rm -rf "$stage"; }; }
 } 2>/dev/null
 
@@ -97,7 +97,7 @@ unpack() {
     [ -d "$near/" ] || fail 'Not a directory'
     stage=$near/$stage_name
     trap clean_up EXIT
-    trap 'exit 1' HUP INT TERM PIPE
+    trap 'clean_up; exit 1' HUP INT TERM PIPE
     # BusyBox applies the umask whatever it is told.
     mkdir -m 700 "$stage" && cd -P "$stage" && (umask 0 && archiver -xpof -) || exit
     # An archive that is cut between two entries looks whole to tar.
