@@ -70,9 +70,10 @@ pub async fn run(config: Result<Config, errand::Error>) -> Outcome {
 }
 
 async fn examine(session: &Session, report: &mut Report) -> io::Result<()> {
-    if let Some(backend) = connect(session, report).await? {
+    let backend = connect(session, report).await?;
+    if let Some(backend) = &backend {
         report.trial("command", command(session)).await?;
-        report.trial("transfer", transfer(session, &*backend)).await?;
+        report.trial("transfer", transfer(session, &**backend)).await?;
         if session.why_not_offered("execute_code").is_none() {
             report.trial("script", script(session)).await?;
         }
@@ -88,9 +89,13 @@ async fn examine(session: &Session, report: &mut Report) -> io::Result<()> {
     }
     let names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
     let mut withheld = Vec::from_iter(names.filter(|name| session.withholds_variable(name)));
+    // A sandbox's commands see what it starts with, such as a name in `docker_forward_env`.
+    if let Some(sandbox) = backend.filter(|backend| !backend.capabilities().host) {
+        withheld.retain(|name| !sandbox.facts().env.contains_key(name));
+    }
     withheld.sort();
     if withheld.is_empty() {
-        return report.line("ok", "withheld", "no variable here is named like a secret");
+        return report.line("ok", "withheld", "none");
     }
     let advice = "Commands and scripts do not see these; terminal.env_passthrough admits a name.";
     report.line("note", "withheld", format!("{}\n{advice}", withheld.join(", ")))

@@ -14,14 +14,13 @@ pub fn show(session: &Session) {
         let mut current: Option<ProgressBar> = None;
         while let Some(event) = events.next().await {
             let Event::Progress(Progress { task, done, total, .. }) = event else { continue };
-            let bar =
-                current.take().filter(|bar| bar.message() == task).unwrap_or_else(|| start(task));
-            total.into_iter().for_each(|total| bar.set_length(total));
-            bar.set_position(done);
-            if total == Some(done) {
-                bar.finish_and_clear();
+            // A bar clears itself when dropped, and work that is over at its first step gets none.
+            let bar = current.take().filter(|bar| bar.message() == task);
+            if total != Some(done) {
+                let bar = current.insert(bar.unwrap_or_else(|| start(task)));
+                total.into_iter().for_each(|total| bar.set_length(total));
+                bar.set_position(done);
             }
-            current = Some(bar);
         }
     });
 }

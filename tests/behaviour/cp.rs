@@ -17,7 +17,9 @@ use crate::harness::{Place, config_file};
 
 /// The size of the large file in MiB. Set it to 1024 for the full trial.
 const SIZE: &str = "ERRAND_TEST_CP_MIB";
-const MAX_MEMORY_KIB: u64 = 64 << 10;
+const MAX_MEMORY_KIB: u64 = 64_000_000 >> 10;
+/// An unoptimised errand maps some 45 MB of code, so there only its data is judged.
+const MAX_DATA_KIB: u64 = 24 << 10;
 
 pub fn add(suite: &mut Suite) {
     let drivers = [Target::Local, Target::Docker, Target::Ssh, Target::Singularity];
@@ -96,24 +98,29 @@ async fn both_ways(target: Target) {
     place.close().await.expect("the session closes");
 }
 
-/// Runs `command` to a good end, and gives its peak memory in KiB where `/proc` tells it.
-async fn peak_memory(mut command: tokio::process::Command) -> u64 {
+/// Runs `command` to a good end, and gives its peak memory in KiB where `/proc` tells it: in all,
+/// and without the pages of its own code.
+async fn peak_memory(mut command: tokio::process::Command) -> (u64, u64) {
     let mut child = command.spawn().expect("errand runs");
-    let (status, mut peak) = (format!("/proc/{}/status", child.id().expect("a pid")), 0);
+    let status = format!("/proc/{}/status", child.id().expect("a pid"));
+    let (mut peak, mut code) = (0, 0);
     while child.try_wait().expect("a status").is_none() {
         let status = fs::read_to_string(&status).unwrap_or_default();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
-        peak = line.and_then(|line| line.split_whitespace().next()?.parse().ok()).unwrap_or(peak);
+        let field = |name| {
+            let line = status.lines().find_map(|line| line.strip_prefix(name));
+            line.and_then(|line| line.split_whitespace().next()?.parse().ok()).unwrap_or(0)
+        };
+        (peak, code) = (field("VmHWM:").max(peak), field("RssFile:").max(code));
         tokio::time::sleep(std::time::Duration::from_millis(10)).await;
     }
     assert_quiet_success(&child.wait_with_output().await.expect("its output"));
     assert!(peak > 0 || !cfg!(target_os = "linux"));
-    peak
+    (peak, peak.saturating_sub(code))
 }
 
 /// The default is more than errand may hold, so that a copy that is not streamed fails.
 async fn large_file(target: Target) {
-    let size: u32 = std::env::var(SIZE).map_or(80, |size| size.parse().expect("a number"));
+    let size: u32 = std::env::var(SIZE).map_or(48, |size| size.parse().expect("a number"));
     let (place, here) = (roomy_place(target).await, host_dir());
     let mut block = Vec::from_iter((0..1 << 18_u32).flat_map(|n: u32| n.to_le_bytes()));
     let mut file = fs::File::create(here.join("sent")).expect("a file");
@@ -129,9 +136,12 @@ async fn large_file(target: Target) {
     fs::remove_dir_all(here).expect("the files go");
     assert!(same.success());
     if std::env::var_os(SIZE).is_some() {
-        println!("{}: errand held {up} KiB going up, and {down} KiB coming down", target.name());
+        println!("{}: KiB in all and of data: {up:?} up, {down:?} down", target.name());
     }
-    assert!(up.max(down) < MAX_MEMORY_KIB, "{up} KiB up, {down} KiB down");
+    for (all, data) in [up, down] {
+        assert!(data < MAX_DATA_KIB, "{up:?} up, {down:?} down");
+        assert!(all < MAX_MEMORY_KIB || cfg!(debug_assertions), "{up:?} up, {down:?} down");
+    }
     place.close().await.expect("the session closes");
 }
 

@@ -12,6 +12,7 @@ pub fn add(suite: &mut Suite) {
     let containers = [Target::Docker, Target::Singularity];
     let drivers = [&containers[..], &[Target::Local, Target::Ssh]].concat();
     suite.on(&drivers, "owner::doctor_tries_a_command_a_transfer_and_a_script", healthy);
+    suite.on(&[Target::Docker], "owner::doctor_does_not_call_a_forwarded_name_withheld", forwarded);
     suite.test("owner::doctor_says_why_web_search_is_absent", no_search);
     suite.test("owner::the_configs_on_the_drivers_pages_load_without_a_warning", documented);
     suite.on(&[Target::Busybox], "owner::doctor_names_what_the_target_lacks", lacking);
@@ -63,6 +64,20 @@ async fn healthy(target: Target) {
     ];
     assert_says(&report, &rows);
     assert!(!report.contains("swordfish") && !report.contains("ADMITTED_TOKEN"), "{report}");
+}
+
+async fn forwarded(target: Target) {
+    let extra = [
+        ("$KEPT_TOKEN", json!("1")),
+        ("$SENT_TOKEN", json!("1")),
+        ("terminal.docker_forward_env", json!(["SENT_TOKEN"])),
+    ];
+    let entries = configured(target, &extra).await;
+    let seen = run(&entries, &["call", "terminal", r#"{"command": "env"}"#], 0).await;
+    assert!(seen.contains("SENT_TOKEN=1") && !seen.contains("KEPT_TOKEN"), "{seen}");
+    let report = run(&entries, &["doctor"], 0).await;
+    assert_says(&report, &[("note withheld", "KEPT_TOKEN")]);
+    assert!(!report.contains("SENT_TOKEN"), "{report}");
 }
 
 async fn no_search() {

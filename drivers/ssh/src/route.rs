@@ -65,7 +65,8 @@ pub(crate) struct Wishes {
 
 impl Wishes {
     pub fn new(settings: &Settings) -> Result<Self> {
-        let address = Address::parse(settings.get::<String>(&HOST)?.trim());
+        let address =
+            Address::parse(settings.get::<Option<String>>(&HOST)?.unwrap_or_default().trim());
         let why = "give an alias from ~/.ssh/config, or [user@]host[:port]";
         let mut address = address.ok_or_else(|| settings.invalid(&HOST, why))?;
         if let Some(user) = settings.get::<Option<String>>(&USER)? {
@@ -316,7 +317,7 @@ mod tests {
         assert_eq!(route("ssh://a@b@box:23", "User no\nPort 9"), "a@b@box:23");
         assert_eq!(route("[::1]:23", ""), "me@[::1]:23");
         assert_eq!(route("::1", ""), "me@[::1]:22");
-        for bad in ["a b", "$(x)", "-oX", "a:0", "a:65536", "a;b@c", "[a", "@a"] {
+        for bad in [" ", "a b", "$(x)", "-oX", "a:0", "a:65536", "a;b@c", "[a", "@a"] {
             assert!(route(bad, "").starts_with("test: terminal.ssh_host: give"), "{bad}");
         }
     }

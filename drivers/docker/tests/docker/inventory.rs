@@ -11,6 +11,7 @@ pub fn add(suite: &mut Suite) {
         data_that_another_container_uses_is_not_destroyed,
         stopped_containers_are_reaped_unless_that_is_off,
         a_volume_that_is_not_ours_to_read_is_left_alone,
+        a_container_without_errands_labels_is_neither_listed_nor_removed,
     );
 }
 
@@ -88,4 +89,17 @@ async fn a_volume_that_is_not_ours_to_read_is_left_alone() {
         sandbox.assert_nothing_is_left().await;
         docker(&["volume", "inspect", &volume]).await;
     }
+}
+
+async fn a_container_without_errands_labels_is_neither_listed_nor_removed() {
+    let sandbox = Sandbox::new("lookalike");
+    let mut info = SandboxInfo::default();
+    (info.id, info.name) = (format!("errand-{}-0123456789ab", sandbox.name), sandbox.name.clone());
+    info.has_data = true;
+    let ours = format!("{RUN_LABEL}={}", run_id());
+    docker(&["create", "--name", &info.id, "--label", &ours, BUSYBOX_IMAGE]).await;
+    let all = sandbox.provider().list().await.expect("a list");
+    assert!(all.iter().all(|other| other.id != info.id));
+    sandbox.provider().destroy(&info, Removal::WithData).await.expect("there is nothing to do");
+    docker(&["container", "inspect", &info.id]).await;
 }
