@@ -15,11 +15,12 @@ for errand_tmp in "${TMPDIR:-}" /tmp; do
 done
 
 errand_sweep() {
+  trap '' EXIT HUP INT TERM PIPE
   [ -d "$errand_dir" ] || return 0
   rm -rf "$errand_dir" 2>/dev/null || { chmod -R u+rwx "$errand_dir" && rm -rf "$errand_dir"; }
 }
 trap errand_sweep EXIT
-trap exit HUP INT TERM PIPE
+trap 'errand_sweep; exit' HUP INT TERM PIPE
 
 errand_home=${HOME:-}
 if [ -z "$errand_home" ] && [ -r /etc/passwd ]; then

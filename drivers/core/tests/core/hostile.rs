@@ -119,7 +119,12 @@ async fn no_sequence_of_frames_panics() {
         (1..4u32, 1..10u8, 0..4u8, any::<[u8; 4]>()).prop_map(|(stream, kind, lane, bytes)| {
             frame(stream, kind, lane, &bytes[..[0, 2, 0, 4, 0, 0, 4, 3, 4, 4][usize::from(kind)]])
         });
-    let config = Config { cases: 3000, rng_seed: RngSeed::Fixed(1), ..Config::default() };
+    let config = Config {
+        cases: 3000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    };
     let verdict = TestRunner::new(config).run(&prop::collection::vec(one, 1..12), |frames| {
         // Nothing that follows a violation can mend it.
         let whole = accepts_frames(&frames.concat());
