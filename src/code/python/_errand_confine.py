@@ -7,6 +7,8 @@ import sys
 # These numbers are the same on every architecture that Python supports, bar MIPS and Alpha.
 CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
 PR_SET_NO_NEW_PRIVS = 38
+# A Python that was built against an old C library lacks the name.
+O_PATH = getattr(os, "O_PATH", 0o10000000)
 
 EXECUTE, WRITE_FILE, READ_FILE, READ_DIR, REMOVE_FILE = 1, 2, 4, 8, 32
 MAKE_REG, REFER, TRUNCATE = 1 << 8, 1 << 13, 1 << 14
@@ -72,7 +74,7 @@ def confine(run_dir: str, hidden: "list[str]") -> bool:
 
     def allow(path: str, rights: int) -> None:
         try:
-            handle = os.open(path, os.O_PATH)
+            handle = os.open(path, O_PATH)
         except OSError:
             return
         rights &= every if stat.S_ISDIR(os.fstat(handle).st_mode) else every & OF_FILES
