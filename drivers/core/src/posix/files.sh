@@ -191,6 +191,8 @@ replace() {
 } 2>/dev/null
 
 overwrite() {
+    # BusyBox's `test -w` holds for root even on a read-only filesystem.
+    tee -a "$file" </dev/null || exit
     recovery=${stage%.tmp}.old
     (umask 077 && cat "$file" >"$recovery") || exit
     if ! cat "$stage" >"$file"; then
