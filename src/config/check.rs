@@ -80,6 +80,7 @@ impl Config {
                 return Err(refusal(self.origin(name), name, "it is empty; name a backend"));
             }
             _ if name == BACKEND && self.value(BACKEND).is_none() => {
+                self.check_section(name)?;
                 return Err(refusal(&written.origin, name, "it is empty; name a backend"));
             }
             _ if ["terminal", BACKEND, OLD_BACKEND].contains(&name) => return Ok(()),

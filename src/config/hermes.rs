@@ -16,6 +16,7 @@ pub(super) const LEFT_OUT: &[(&str, &str)] = &[
     ("command_allowlist", NO_PROMPTS),
     ("terminal.sudo_password", "no password is given to sudo"),
     ("terminal.credential_files", "no file enters a sandbox unasked; copy it with `errand cp`"),
+    ("terminal.daemon_term_grace_seconds", "what is stopped gets TERM, then KILL after 1 s"),
     (BLOCKLIST, "the web tools do not enforce it"),
     ("web.extract_backend", "errand fetches and reads pages itself"),
     ("security.redact_secrets", "output is not masked"),
