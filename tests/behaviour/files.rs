@@ -29,7 +29,7 @@ const EVERYWHERE: &[Target] = &[
 macro_rules! in_places {
     ($suite:ident, $targets:expr; $($test:ident),+ $(,)?) => {
         $($suite.on($targets, concat!("files::", stringify!($test)), |target| async move {
-            $test(&crate::harness::Place::new(target).await).await;
+            $test(&crate::files::settled(target).await).await;
         });)+
     };
 }
@@ -42,6 +42,13 @@ pub fn add(suite: &mut Suite) {
     patch::add(suite);
     guard::add(suite);
     faults::add(suite);
+}
+
+/// A place whose notices of connecting, such as that of a new host key, are already delivered.
+async fn settled(target: Target) -> Place {
+    let place = Place::new(target).await;
+    place.call("read_file", Value::Null).await;
+    place
 }
 
 async fn put(place: &Place, name: &str, content: impl AsRef<[u8]>) {

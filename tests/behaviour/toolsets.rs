@@ -237,7 +237,7 @@ async fn the_cli_lists_and_saves() {
     run(&["tools", "disable", "file"]).await;
     assert!(home.join(".config/errand/config.yaml").is_file());
     let listing = run(&["tools"]).await;
-    assert_eq!(row(&listing, "file"), "off read_file, write_file, search_files, patch");
+    assert_eq!(row(&listing, "file"), "off read_file, write_file, patch, search_files");
     assert!(row(&listing, "coding").starts_with("partly "), "{listing}");
     assert_eq!(row(&listing, "patch"), "off `file` is in agent.disabled_toolsets");
     run(&["tools", "enable", "file"]).await;
