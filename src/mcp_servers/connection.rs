@@ -220,6 +220,10 @@ impl Connection {
                 &refusal.message,
                 "See help() for the tool's arguments.",
             )),
+            Ok(Err(ServiceError::ResponseTooLarge { max_line_length })) => {
+                let what = format!("answered with over {} MiB", max_line_length >> 20);
+                Err(server.error("too_large", &what, "", "The call ran; ask for less at once."))
+            }
             Ok(Err(why))
                 if self.is_lost()
                     || matches!(

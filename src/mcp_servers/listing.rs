@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use rmcp::model::Tool;
 use serde_json::{Value, json};
+use unicode_normalization::is_nfkc;
 
 use crate::code::stubs::{annotation, identifier, literal};
 use crate::tool::Object;
@@ -18,10 +19,23 @@ pub(super) fn unique(mut name: String, taken: &mut HashSet<String>) -> String {
     name
 }
 
+/// An [`identifier`], but a word in any script stays, and no name looks like one of Python's own.
+fn python_name(name: &str) -> String {
+    // Python reads a name in this form, so one in any other could not be typed.
+    let is_word = is_nfkc(name)
+        && name.starts_with(char::is_alphabetic)
+        && name.chars().all(|c| c.is_alphabetic() || c.is_ascii_digit() || c == '_');
+    match identifier(name) {
+        _ if is_word && !name.is_ascii() => name.to_owned(),
+        plain if plain.starts_with("__") || plain == "_" => format!("x{plain}"),
+        plain => plain,
+    }
+}
+
 /// Python's name for each of `names`. Those that are Python's already stay as they are.
 fn python_names(names: &[&str]) -> Vec<String> {
     let mut taken = names.iter().map(|name| (*name).to_owned()).collect();
-    let rename = |name: &&str| match identifier(name) {
+    let rename = |name: &&str| match python_name(name) {
         same if same == *name => same,
         other => unique(other, &mut taken),
     };
@@ -96,10 +110,26 @@ fn kind_of(schema: &Value) -> (String, bool) {
 /// Its description, and whatever of its schema the signature does not show.
 fn parameter_help(variable: &str, schema: &Value) -> String {
     let mut rest = schema.as_object().cloned().unwrap_or_default();
-    rest.retain(|key, _| !matches!(key.as_str(), "type" | "title" | "default" | "description"));
+    let is_only_type = |option: &Value| *option == json!({"type": option["type"]});
+    rest.retain(|key, value| match key.as_str() {
+        "anyOf" | "oneOf" => !value.as_array().is_some_and(|all| all.iter().all(is_only_type)),
+        key => !matches!(key, "type" | "title" | "default" | "description"),
+    });
     let rest = if rest.is_empty() { String::new() } else { Value::from(rest).to_string() };
     match format!("{} {rest}", schema["description"].as_str().unwrap_or_default()).trim() {
         "" => String::new(),
         help => format!("\n{variable}: {help}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_name_gets_one_of_its_own_that_python_can_type() {
+        let names = ["a-b", "a_b", "a.b", "天気", "größe", "ｆ", "☃", "__doc__", "class"];
+        let wanted = ["a_b_", "a_b", "a_b__", "天気", "größe", "x_", "x__", "x__doc__", "class_"];
+        assert_eq!(python_names(&names), wanted);
     }
 }

@@ -19,14 +19,16 @@ argument is named in a `notice`.
 ";
 
 const WIDTH: usize = 100;
+/// The indent of the rest of a line that is itself indented.
+const HANGING: usize = 6;
 
 fn wrapped(line: &str) -> String {
     let (mut text, mut column) = (String::new(), 0);
     for word in line.split_inclusive(' ') {
         if column > 0 && column + word.trim_end().chars().count() > WIDTH {
             text.truncate(text.trim_end().len());
-            text.push('\n');
-            column = 0;
+            column = if line.starts_with(' ') { HANGING } else { 0 };
+            text += &format!("\n{:column$}", "");
         }
         text += word;
         column += word.chars().count();

@@ -16,7 +16,7 @@ use crate::harness::{Extra, FULL, Place, errand, text};
 pub fn add(suite: &mut Suite) {
     let missing = (!installed("mcp-server-git").exists())
         .then(|| "the MCP servers are not installed; run scripts/test".to_owned());
-    for &target in FULL {
+    for &target in FULL.iter().chain(&[Target::DockerBare]) {
         let name = format!("mcp_servers::real_servers_answer_scripts::{}", target.name());
         suite.test_if(missing.clone().or(target.missing()), &name, move || {
             real_servers_answer_scripts(target)
@@ -35,8 +35,8 @@ pub fn add(suite: &mut Suite) {
         "mcp_servers::calls_pass_the_policy_and_the_budget",
         calls_pass_the_policy_and_the_budget,
     );
-    suite.test("mcp_servers::a_dead_server_starts_again", a_dead_server_starts_again);
-    suite.test("mcp_servers::a_stopped_call_is_cancelled", a_stopped_call_is_cancelled);
+    suite.on(FULL, "mcp_servers::a_dead_server_starts_again", a_dead_server_starts_again);
+    suite.on(FULL, "mcp_servers::a_stopped_call_is_cancelled", a_stopped_call_is_cancelled);
     suite.test("mcp_servers::a_start_can_be_interrupted", a_start_can_be_interrupted);
     suite.test("mcp_servers::switches_reach_a_kept_interpreter", switches_reach_a_kept_interpreter);
     suite.test(
@@ -257,6 +257,10 @@ async fn names_and_pages_are_handled() {
             "['my_api._2fa(from_: str, per_page: int = None, note: str | None = None)  # Does 2fa.']\n",
         ),
         ("print(find_tools('bulk')[20:])", "['# 10 more match; use a rarer word']\n"),
+        (
+            "print(my_api.bulk_1('flood')['error_kind'], my_api.bulk_1('')['text'])",
+            "too_large bulk_1\n",
+        ),
         ("help(my_api)", "my_api.bulk_29(from_: str"),
         ("help(my_api.env)", "from_: Where to start."),
         ("try: my_api.get_itme\nexcept AttributeError as e: print(e)", "did you mean get_item"),
@@ -319,9 +323,9 @@ async fn calls_pass_the_policy_and_the_budget() {
     place.close().await.expect("it closes");
 }
 
-async fn a_dead_server_starts_again() {
+async fn a_dead_server_starts_again(target: Target) {
     let server = Awkward::new();
-    let place = server.place(&[]).await;
+    let place = Place::with(target, &server.settings(&[])).await;
     let script = "lost = my_api.die('')\nprint(lost['error_kind'], my_api.bulk_1('')['text'], lost['error'])";
     let result = place.ok("execute_code", json!({"code": using(script)})).await;
     let output = text(&result["output"]);
@@ -334,9 +338,9 @@ async fn a_dead_server_starts_again() {
     place.close().await.expect("it closes");
 }
 
-async fn a_stopped_call_is_cancelled() {
+async fn a_stopped_call_is_cancelled(target: Target) {
     let (server, cancel) = (Awkward::new(), CancellationToken::new());
-    let place = server.place(&[]).await;
+    let place = Place::with(target, &server.settings(&[])).await;
     let call =
         place.call("execute_code", json!({"code": using("my_api.hang('')")})).cancel_on(&cancel);
     let interrupt = async {
@@ -350,7 +354,8 @@ async fn a_stopped_call_is_cancelled() {
     place.close().await.expect("it closes");
 
     let server = Awkward::new();
-    let place = server.place(&[("mcp_servers.my-api.timeout", json!(0.2))]).await;
+    let place =
+        Place::with(target, &server.settings(&[("mcp_servers.my-api.timeout", json!(0.2))])).await;
     assert_eq!(place.py(&using("print(my_api.hang('')['error_kind'])")).await, "timeout\n");
     server.has_noted("started hang cancelled").await;
     place.close().await.expect("it closes");

@@ -44,6 +44,8 @@ def call_tool(params):
     if name == "grow":
         NAMES.append("grown")
         send(method="notifications/tools/list_changed")
+    if params["arguments"].get("from") == "flood":
+        return {"content": [{"type": "text", "text": "x" * (17 << 20)}]}
     data = {"names": sorted(os.environ)} if name == "env" else params["arguments"]
     picture = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
     return {"content": [{"type": "text", "text": name}, picture], "structuredContent": data}
@@ -57,6 +59,7 @@ def initialize(params):
     }
 
 
+print("A banner, which is not JSON.", flush=True)
 note(f"started {os.getpid()}")
 for line in sys.stdin:
     request = json.loads(line)
