@@ -4,6 +4,7 @@
 mod launch;
 mod options;
 mod persistent;
+mod request;
 mod rpc;
 mod streams;
 pub(crate) mod stubs;

@@ -16,6 +16,7 @@ mod config;
 mod drivers;
 #[cfg(test)]
 mod generated;
+mod json;
 mod mcp_servers;
 mod output;
 mod session;

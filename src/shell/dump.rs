@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use super::state::{State, Variable, is_remembered};
-use super::words::lines;
+use super::words::{MAX_ENTRIES, lines};
 
 pub(super) fn parse(dump: &[u8]) -> Option<State> {
     let sections: Vec<&[u8]> = dump.splitn(9, |byte| *byte == 0).collect();
@@ -25,7 +25,7 @@ pub(super) fn parse(dump: &[u8]) -> Option<State> {
     for line in lines(variables)?.into_iter().chain(lines(exports)?) {
         let (words, value) = split_assignment(&line.unquoted);
         let words = String::from_utf8_lossy(words);
-        let (flags, name) = match words.split(' ').collect::<Vec<_>>()[..] {
+        let (flags, name) = match words.splitn(4, ' ').collect::<Vec<_>>()[..] {
             ["declare", flags, name] => {
                 (flags.replace(|c: char| !c.is_ascii_alphabetic(), ""), name)
             }
@@ -68,6 +68,9 @@ fn split_functions(names: &[u8], text: &[u8]) -> Option<BTreeMap<Vec<u8>, Bytes>
     let mut starts = Vec::new();
     let mut from = 0;
     for name in names {
+        if starts.len() == MAX_ENTRIES {
+            return None;
+        }
         let header = [name, b" () \n{"].concat();
         let start = memchr::memmem::find_iter(&text[from..], &header).find_map(|offset| {
             let before = &text[..from + offset];

@@ -1,5 +1,8 @@
 //! Reads and writes the quoting of shells. Values are bytes, since a variable need not be UTF-8.
 
+/// No shell has more of anything. It bounds what a forged listing can cost the host.
+pub(super) const MAX_ENTRIES: usize = 50_000;
+
 /// Appends `bytes` as one single-quoted word.
 pub(super) fn quote_into(script: &mut Vec<u8>, bytes: &[u8]) {
     script.push(b'\'');
@@ -18,10 +21,13 @@ pub(super) struct Line<'a> {
     pub unquoted: Vec<u8>,
 }
 
-/// Splits a listing into lines. `None` if a quote is left open.
+/// Splits a listing into lines. `None` if a quote is left open, or if there are too many.
 pub(super) fn lines(mut text: &[u8]) -> Option<Vec<Line<'_>>> {
     let mut lines = Vec::new();
     while !text.is_empty() {
+        if lines.len() == MAX_ENTRIES {
+            return None;
+        }
         let mut unquoted = Vec::new();
         let mut rest = text;
         loop {

@@ -11,7 +11,7 @@ impl Tool {
         let tool = &self.spec.name;
         let given = match given {
             Value::String(text) if text.trim().is_empty() => Value::Null,
-            Value::String(text) => serde_json::from_str(&text).map_err(|why| {
+            Value::String(text) => from_text(&text).map_err(|why| {
                 ToolError::invalid(format!(
                     "The arguments are not valid JSON ({why}). Send a JSON object."
                 ))
@@ -57,10 +57,14 @@ impl Tool {
     }
 }
 
+fn from_text(text: &str) -> Result<Value, String> {
+    crate::json::parse(text.as_bytes()).map(|(value, _)| value)
+}
+
 /// On failure, says what was wanted.
 fn coerce(value: Value, schema: &Value) -> Result<Value, String> {
     let parsed = |value: Value| match &value {
-        Value::String(text) => serde_json::from_str(text.trim()).unwrap_or(value),
+        Value::String(text) => from_text(text.trim()).unwrap_or(value),
         _ => value,
     };
     match schema.get("type").and_then(Value::as_str) {
