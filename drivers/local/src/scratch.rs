@@ -10,6 +10,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use errand_core::{Error, ErrorKind, Result, RunDir, random_hex};
 use tokio::process::{Child, Command};
 
+/// How much longer than its tree's path a directory's may be, when the tree is removed.
+const MAX_DESCENT: usize = 256;
+
 /// A directory that a janitor process removes when this value is dropped, or errand dies.
 pub(crate) struct Scratch {
     path: String,
@@ -112,23 +115,39 @@ fn make_private(path: &str) -> io::Result<()> {
 }
 
 fn remove_tree(path: &Path) -> io::Result<()> {
-    let remove = || match fs::remove_dir_all(path) {
-        Err(why) if why.kind() == io::ErrorKind::NotFound => Ok(()),
-        other => other,
+    let remove = || {
+        loosen(path)?;
+        fs::remove_dir_all(path)
     };
-    remove().or_else(|_| {
-        unlock(path);
-        remove()
-    })
+    // A process that is still writing can refill a directory, hence the second try.
+    match remove().or_else(|_| remove()) {
+        Err(why) if why.kind() == io::ErrorKind::NotFound && !path.exists() => Ok(()),
+        other => other,
+    }
 }
 
-/// Gives back the permissions that a process took from its directories.
-fn unlock(root: &Path) {
+/// Gives back the permissions that a process took from its directories, and moves the deep ones up:
+/// `remove_dir_all` recurses, and would overflow the stack.
+fn loosen(root: &Path) -> io::Result<()> {
     let mut pending = vec![root.to_owned()];
-    while let Some(dir) = pending.pop() {
-        if fs::symlink_metadata(&dir).is_ok_and(|found| found.is_dir()) {
-            let _ = fs::set_permissions(&dir, Permissions::from_mode(0o700));
-            pending.extend(fs::read_dir(&dir).into_iter().flatten().flatten().map(|e| e.path()));
+    while let Some(mut dir) = pending.pop() {
+        let found = fs::symlink_metadata(&dir)?;
+        if !found.is_dir() {
+            continue;
+        }
+        if found.permissions().mode() & 0o700 != 0o700 {
+            fs::set_permissions(&dir, Permissions::from_mode(0o700))?;
+        }
+        if dir.as_os_str().len() > root.as_os_str().len() + MAX_DESCENT {
+            let deep = std::mem::replace(&mut dir, root.join(random_hex(16)));
+            fs::rename(deep, &dir)?;
+        }
+        for entry in fs::read_dir(&dir)? {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() {
+                pending.push(entry.path());
+            }
         }
     }
+    Ok(())
 }

@@ -6,6 +6,9 @@ import stat
 
 # How long an earlier guest gets to end its processes.
 HANDOVER_SECONDS = 6
+# A directory with a path this much longer than its tree's is moved up, or the paths below it
+# could outgrow what the system takes.
+MAX_DESCENT = 256
 
 
 def remove(path: str) -> None:
@@ -22,6 +25,9 @@ def remove(path: str) -> None:
                     continue
                 if mode & 0o700 != 0o700:
                     os.chmod(entry, 0o700)
+                if len(entry) > len(path) + MAX_DESCENT:
+                    deep, entry = entry, path + "/" + os.urandom(8).hex()
+                    os.rename(deep, entry)
                 directories.append(entry)
                 pending += [entry + "/" + name for name in os.listdir(entry)]
             except OSError:
