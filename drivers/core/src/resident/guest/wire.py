@@ -120,7 +120,7 @@ class Wire:
         """Writes what the stream takes at once, and says whether that was all."""
         with self.lock:
             try:
-                if self.unsent:
+                if self.unsent and not self.deaf:
                     del self.unsent[: os.write(self.output, self.unsent)]
             except BlockingIOError:
                 pass
