@@ -34,16 +34,14 @@ pub(super) async fn start(target: &Target, request: &ExecRequest) -> Result<Star
     }
     let mut supervisor = target.shell(&script.text, &script.nonce).await?;
     let mut record = target.answer(&mut supervisor.stdout).await?;
+    if record == "homeless" {
+        record = go_on(target, &mut supervisor).await?;
+    }
 
     let mut relay = None;
     if let Some(run_dir) = request.run_dir.as_ref().filter(|_| record == "prepared") {
         relay = Some(Relay::start(target, &run_dir.path, &script.nonce).await?);
-        let go = async {
-            supervisor.stdin.write_all(b"go\n").await?;
-            supervisor.stdin.flush().await
-        };
-        go.await.map_err(|_| lost().after_start())?;
-        record = target.answer(&mut supervisor.stdout).await?;
+        record = go_on(target, &mut supervisor).await?;
     }
 
     let mut terminal = None;
@@ -63,6 +61,16 @@ pub(super) async fn start(target: &Target, request: &ExecRequest) -> Result<Star
         },
         _ => Err(lost().after_start()),
     }
+}
+
+/// Answers a supervisor that waits for the host, and gives its next record.
+async fn go_on(target: &Target, supervisor: &mut Shell) -> Result<String> {
+    let go = async {
+        supervisor.stdin.write_all(b"go\n").await?;
+        supervisor.stdin.flush().await
+    };
+    go.await.map_err(|_| lost().after_start())?;
+    target.answer(&mut supervisor.stdout).await
 }
 
 fn refusal(reason: &str, request: &ExecRequest, target: &Target) -> Error {

@@ -18,7 +18,12 @@ clean_up() {
 
 prepare() {
     made_dir='' made_run_dir='' pid='' known='' out='' err=''
-    [ -d "$scratch" ] || mkdir -m 700 "$scratch"
+    # A command may have removed it; or the host has died, and nobody would remove it again.
+    if [ ! -d "$scratch" ]; then
+        mark homeless
+        read -r order || refuse abandoned
+        mkdir -m 700 "$scratch"
+    fi
     if [ -n "$run_dir" ]; then
         [ ! -e "$run_dir" ] || refuse taken
         mkdir -m 700 "$run_dir" || refuse space
