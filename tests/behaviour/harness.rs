@@ -153,6 +153,12 @@ pub fn errand(entries: &errand_fixtures::Config) -> tokio::process::Command {
     command
 }
 
+/// The number in an environment variable by which a test is made longer, or else `usual`.
+pub fn dial(variable: &str, usual: u64) -> u64 {
+    let parse = |text: String| text.parse().unwrap_or_else(|_| panic!("{variable} is no number"));
+    std::env::var(variable).map_or(usual, parse)
+}
+
 #[track_caller]
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_else(|| panic!("{value} is not a string"))

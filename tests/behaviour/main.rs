@@ -6,10 +6,13 @@ mod config;
 mod cp;
 mod embedding;
 mod examples;
+mod faults;
 mod files;
 mod harness;
+mod hostile;
 mod interpreter;
 mod jobs;
+mod load;
 mod losing;
 mod mcp;
 mod mcp_servers;
@@ -27,6 +30,9 @@ use errand_fixtures::Suite;
 
 fn main() -> ExitCode {
     let mut suite = Suite::new();
+    faults::add(&mut suite);
+    load::add(&mut suite);
+    hostile::add(&mut suite);
     search::add(&mut suite);
     cp::add(&mut suite);
     owner::add(&mut suite);

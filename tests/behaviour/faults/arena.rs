@@ -1,0 +1,222 @@
+//! A target of one test's own, the faults that can strike it, and a view of it past errand.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use errand::backend::random_hex;
+use errand_fixtures::{
+    Config, Proxy, Sshd, SshdOptions, Target, eventually, sandbox_name, scratch_dir,
+};
+use serde_json::json;
+use tokio::io::AsyncReadExt;
+use tokio::process::{Child, Command};
+
+use super::Dice;
+use crate::harness::{BARE, config_of, errand};
+use crate::served::Served;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    KillErrand,
+    KillGuest,
+    /// The guest's process that forks keepers.
+    KillNursery,
+    KillContainer,
+    /// The server's process for this connection.
+    KillSshd,
+    Cut,
+    /// The network stops for a moment.
+    Stall,
+    /// The network stops until errand has given up on it.
+    Silence,
+    /// The disk of the edited files and of the temp dir fills up.
+    FullDisk,
+}
+
+enum Site {
+    /// The process holds the mount namespace of the small disk.
+    Host {
+        _mounter: Child,
+    },
+    Container(String),
+    Server(Box<Sshd>, Proxy),
+}
+
+pub struct Arena {
+    target: Target,
+    entries: Config,
+    site: Site,
+    /// A directory that outlasts every fault, and always has room.
+    pub home: String,
+    /// A filesystem of a few megabytes, which is also the target's `TMPDIR`.
+    pub small_disk: String,
+}
+
+impl Arena {
+    pub async fn new(target: Target) -> Self {
+        let mut entries = target.config().await;
+        entries.push(("terminal.auto_source_bashrc".into(), json!(false)));
+        let mut small_disk = String::from("/dev/shm");
+        let site = match target {
+            Target::Local => {
+                let mounter;
+                (mounter, small_disk) = mount_small_disk().await;
+                entries.push(("$TMPDIR".into(), json!(small_disk)));
+                Site::Host { _mounter: mounter }
+            }
+            Target::Ssh | Target::SshBare => {
+                let config = vec![format!("SetEnv TMPDIR={small_disk}")];
+                let server = Sshd::start(SshdOptions { config, shell: None }).await;
+                let proxy = Proxy::start(server.port).await;
+                entries.extend(server.config_through(&proxy));
+                entries.push(("terminal.silence_seconds".into(), json!(6)));
+                Site::Server(Box::new(server), proxy)
+            }
+            _ => {
+                let name = sandbox_name(&format!("faults-{}", target.name().replace('_', "-")));
+                entries.push(("terminal.sandbox".into(), json!(name)));
+                entries.push(("terminal.docker_env".into(), json!({"TMPDIR": small_disk})));
+                Site::Container(String::new())
+            }
+        };
+        let session = errand::Session::new(config_of(&entries)).expect("a session");
+        let facts = session.backend().await.expect("the backend opens").facts().clone();
+        session.close().await.expect("it closes");
+        let (site, home) = match site {
+            Site::Host { .. } => (site, scratch_dir("faults").to_string_lossy().into_owned()),
+            Site::Container(_) => (Site::Container(facts.id), facts.home),
+            Site::Server(..) => (site, facts.home),
+        };
+        entries.push(("terminal.cwd".into(), json!(home)));
+        Self { target, entries, site, home, small_disk }
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.target == Target::Local
+    }
+
+    pub fn faults(&self) -> Vec<Fault> {
+        let mut faults = vec![Fault::KillErrand, Fault::FullDisk];
+        match self.site {
+            Site::Host { .. } => return faults,
+            Site::Container(_) => faults.push(Fault::KillContainer),
+            Site::Server(..) => faults.extend([Fault::Cut, Fault::Stall]),
+        }
+        // A bare target has no guest, has many connections, and promises nothing of a silence.
+        if !BARE.contains(&self.target) {
+            faults.extend([Fault::KillGuest, Fault::KillNursery]);
+        }
+        if self.target == Target::Ssh {
+            faults.extend([Fault::KillSshd, Fault::Silence]);
+        }
+        faults
+    }
+
+    pub async fn start_errand(&self) -> Served {
+        Served::start(errand(&self.entries)).await
+    }
+
+    /// The output of a shell script, run on the target without errand.
+    pub async fn observe(&self, script: &str) -> String {
+        let argv = match &self.site {
+            Site::Server(server, _) => return server.run(script).await,
+            Site::Container(name) => vec!["docker", "exec", name, "sh", "-c", script],
+            Site::Host { .. } => vec!["sh", "-c", script],
+        };
+        run(&argv).await
+    }
+
+    /// `lineage` is what `lineage.sh` printed in the session to strike.
+    pub async fn strike(&self, fault: Fault, lineage: &str, dice: &mut Dice) {
+        let named = |name: &'static str| lineage.lines().filter_map(move |l| l.strip_suffix(name));
+        let kill = async |pid: Option<&str>| {
+            let pid = pid.unwrap_or_else(|| panic!("{fault:?} has no victim in {lineage}"));
+            self.observe(&format!("kill -KILL {pid}")).await;
+        };
+        match (fault, &self.site) {
+            (Fault::KillGuest, _) => kill(named(" (errand-guest)").next()).await,
+            (Fault::KillNursery, _) => kill(named(" (errand-keeper)").next_back()).await,
+            (Fault::KillSshd, _) => kill(named(" (sshd)").next()).await,
+            (Fault::KillContainer, Site::Container(name)) => {
+                run(&["docker", "kill", name]).await;
+            }
+            (Fault::Cut, Site::Server(_, proxy)) => proxy.cut(),
+            (Fault::Silence, Site::Server(_, proxy)) => proxy.stall(),
+            (Fault::Stall, Site::Server(_, proxy)) => {
+                proxy.stall();
+                tokio::time::sleep(Duration::from_millis(dice.scaled(10))).await;
+                proxy.resume();
+            }
+            (Fault::FullDisk, _) => {
+                let (filler, spare) = (format!("{}/filler", self.small_disk), dice.scaled(18));
+                let fill = format!("cat /dev/zero >{filler}; truncate -s -{spare} {filler}");
+                self.observe(&fill).await;
+            }
+            _ => unreachable!("{fault:?} cannot strike {:?} from outside", self.target),
+        }
+    }
+
+    /// Ends a fault that would last.
+    pub async fn mend(&self, fault: Fault) {
+        match (fault, &self.site) {
+            (Fault::Silence, Site::Server(_, proxy)) => proxy.resume(),
+            (Fault::FullDisk, _) => {
+                self.observe(&format!("rm {}/filler", self.small_disk)).await;
+            }
+            _ => {}
+        }
+    }
+
+    /// Waits until the target holds what this many idle sessions need, and nothing else.
+    pub async fn settles_at(&self, sessions: usize) {
+        let disk = &self.small_disk;
+        let mut look = format!("find {disk}/errand-* -maxdepth 1 ! -name stop");
+        // On the host, the temp dir stays for as long as any of errand's helpers does.
+        if !self.is_local() {
+            let idle = if sessions == 0 { "" } else { "|errand-keeper" };
+            let own = format!("docker-init|tini|sshd|sh|sleep|ps|grep{idle}");
+            look += &format!("; ps -e -o comm= | grep -vxE '{own}'");
+        }
+        // Each session has a directory, and a guest or the `cat` of a bare target's lifeline.
+        let wanted = sessions * if self.is_local() { 1 } else { 2 };
+        let last = &LastSeen::default();
+        eventually("nothing else is left on the target", || async {
+            let seen = self.observe(&look).await;
+            let is_settled = seen.lines().count() == wanted;
+            last.0.set(seen);
+            is_settled
+        })
+        .await;
+    }
+}
+
+#[derive(Default)]
+struct LastSeen(std::cell::Cell<String>);
+
+impl Drop for LastSeen {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("the target had:\n{}", self.0.take());
+        }
+    }
+}
+
+async fn run(argv: &[&str]) -> String {
+    let output = Command::new(argv[0]).args(&argv[1..]).output().await.expect("it starts");
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    assert!(!complaint.contains("Error response from daemon"), "{argv:?}: {complaint}");
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+/// Mounts a tmpfs in a namespace of its own, and gives the path to it from outside.
+async fn mount_small_disk() -> (Child, String) {
+    let point = scratch_dir(&format!("disk-{}", random_hex(6)));
+    let script = r#"mount -t tmpfs -o size=8m none "$0" && echo && exec cat"#;
+    let mut command = Command::new("unshare");
+    command.args(["-rm", "sh", "-c", script]).arg(&point);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
+    let mut mounter = command.spawn().expect("unshare starts");
+    mounter.stdout.as_mut().expect("its output").read_u8().await.expect("the disk is mounted");
+    let path = format!("/proc/{}/root{}", mounter.id().expect("it runs"), point.display());
+    (mounter, path)
+}
