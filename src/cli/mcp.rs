@@ -3,6 +3,8 @@
 // Newer revisions of MCP drop log messages, but today's clients have no other way to hear of a job.
 #![expect(deprecated)]
 
+mod unreadable;
+
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,10 +13,10 @@ use std::time::Duration;
 use errand::{Event, Output, Session, ToolSpec};
 use futures::StreamExt;
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, Implementation, ListToolsResult,
-    LoggingLevel, LoggingMessageNotificationParam, PaginatedRequestParams,
-    ProgressNotificationParam, ProgressToken, ServerCapabilities, ServerConfig,
-    SetLevelRequestParams, Tool, ToolAnnotations,
+    CallToolRequestParams, CallToolResponse, CallToolResult, CustomRequest, CustomResult,
+    ErrorCode, Implementation, ListToolsResult, LoggingLevel, LoggingMessageNotificationParam,
+    PaginatedRequestParams, ProgressNotificationParam, ProgressToken, ServerCapabilities,
+    ServerConfig, SetLevelRequestParams, Tool, ToolAnnotations,
 };
 use rmcp::service::{RequestContext, ServerInitializeError};
 use rmcp::{ErrorData, Peer, RoleServer, ServerHandler, ServiceExt};
@@ -38,10 +40,9 @@ pub async fn serve(session: &Session) -> Outcome {
     let mut events = session.events();
     let quiet = Arc::new(AtomicBool::new(false));
     let server = Server { session: session.clone(), quiet: quiet.clone() };
-    let running = match server
-        .serve_with_ct(rmcp::transport::io::stdio_pipes(), interrupt.child_token())
-        .await
-    {
+    let (input, output) = rmcp::transport::io::stdio_pipes();
+    let transport = (unreadable::replaced(input), output);
+    let running = match server.serve_with_ct(transport, interrupt.child_token()).await {
         Ok(running) => running,
         Err(ServerInitializeError::ConnectionClosed(_) | ServerInitializeError::Cancelled) => {
             return Ok(ExitCode::SUCCESS);
@@ -87,6 +88,23 @@ impl ServerHandler for Server {
         );
         self.quiet.store(!wanted, Ordering::Relaxed);
         Ok(())
+    }
+
+    async fn on_custom_request(
+        &self,
+        request: CustomRequest,
+        _: RequestContext<RoleServer>,
+    ) -> Result<CustomResult, ErrorData> {
+        let params = request.params.filter(|_| request.method == unreadable::METHOD);
+        Err(match params.as_ref().and_then(|params| params["why"].as_str()) {
+            Some(why) => ErrorData::parse_error(
+                format!(
+                    "Nothing ran: the request cannot be read ({why}). Send valid Unicode, and JSON that is nested less than 128 deep."
+                ),
+                None,
+            ),
+            None => ErrorData::new(ErrorCode::METHOD_NOT_FOUND, request.method, None),
+        })
     }
 
     async fn list_tools(

@@ -96,6 +96,12 @@ impl Launch {
                 {
                     return Err(call.session.shell.leave_lost_directory(backend, error).await);
                 }
+                Err(error) if error.kind() == ErrorKind::TooLarge => {
+                    let message = format!(
+                        "Nothing ran ({error}). Unset the session's largest exported variables."
+                    );
+                    return Err(ToolError::new(error.kind().as_str(), message));
+                }
                 Err(error) => return Err(error.into()),
             }
         }

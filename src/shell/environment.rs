@@ -65,7 +65,7 @@ pub(super) fn is_basic(name: &str) -> bool {
     by_prefix || NAMES.contains(&name)
 }
 
-/// What keeps pagers and credential prompts from waiting for a person.
+/// What keeps pagers, git's editor and credential prompts from waiting for a person.
 pub(super) const UNATTENDED: &[(&str, &str)] = &[
     ("PAGER", "cat"),
     ("GIT_PAGER", "cat"),
@@ -73,6 +73,7 @@ pub(super) const UNATTENDED: &[(&str, &str)] = &[
     ("SYSTEMD_PAGER", "cat"),
     ("GH_PAGER", "cat"),
     ("AWS_PAGER", ""),
+    ("GIT_EDITOR", "true"),
     ("GIT_TERMINAL_PROMPT", "0"),
     ("GCM_INTERACTIVE", "never"),
     ("SSH_ASKPASS_REQUIRE", "never"),

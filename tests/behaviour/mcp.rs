@@ -22,6 +22,7 @@ pub fn add(suite: &mut Suite) {
         a_jobs_end_is_pushed_to_the_client,
         closing_stdin_ends_errand_and_its_work,
         a_line_that_is_not_json_does_not_end_the_server,
+        a_request_that_cannot_be_read_gets_an_answer,
     );
 }
 
@@ -85,4 +86,22 @@ async fn a_line_that_is_not_json_does_not_end_the_server(target: Target) {
     errand.write("{not json").await;
     assert_eq!(errand.call("nope", json!({})).await["error_kind"], "unknown_tool");
     assert_eq!(errand.call("terminal", json!({"command": "echo on"})).await["output"], "on");
+}
+
+async fn a_request_that_cannot_be_read_gets_an_answer(target: Target) {
+    let place = Place::new(target).await;
+    let mut errand = Served::start(place.errand()).await;
+    let (deep, long) = ("[".repeat(500) + &"]".repeat(500), format!("{:?}", "x".repeat(17 << 20)));
+    for extra in [r#""\ud800""#, "1e999", &deep, &long] {
+        let params =
+            format!(r#"{{"name":"terminal","arguments":{{"command":"touch ran","x":{extra}}}}}"#);
+        errand
+            .write(format!(
+                r#"{{"jsonrpc":"2.0","id":"a","method":"tools/call","params":{params}}}"#
+            ))
+            .await;
+        let reply = errand.next().await;
+        assert!(reply["id"] == "a" && reply["error"]["message"].is_string(), "{reply}");
+    }
+    assert_eq!(errand.call("terminal", json!({"command": "ls"})).await["output"], "");
 }

@@ -33,6 +33,7 @@ pub fn add(suite: &mut Suite) {
         suite,
         FULL,
         the_profiles_home_is_everywhere,
+        git_waits_for_no_pager_editor_or_password,
         huge_output_is_cut_and_stays_reachable,
         output_streams_as_it_comes
     );
@@ -267,6 +268,17 @@ async fn a_pty_is_a_terminal(target: Target) {
     let result = place.ok("terminal", json!({"command": command, "pty": true})).await;
     assert_eq!(*result, json!({"output": "30 120\n100%", "exit_code": 0, "error": null}));
     assert_eq!(place.sh("echo $A; ! test -t 1").await, "kept");
+}
+
+async fn git_waits_for_no_pager_editor_or_password(target: Target) {
+    let place = Place::new(target).await;
+    let command = r"git init -q; git config user.name a; git config user.email a@example.com
+        git config core.pager 'sleep 600'; git config core.editor 'sleep 600 #'
+        git commit -q --allow-empty -m first; git commit -q --allow-empty --amend; git log --format=%s
+        printf 'protocol=https\nhost=localhost\n' | git -c credential.helper= credential fill";
+    let result = place.ok("terminal", json!({"command": command, "pty": true})).await;
+    assert_has(&result["output"], "first\n");
+    assert_has(&result["output"], "terminal prompts disabled");
 }
 
 async fn output_streams_as_it_comes(target: Target) {
