@@ -22,7 +22,8 @@ const MAX_MEMORY_KIB: u64 = 64_000_000 >> 10;
 const MAX_DATA_KIB: u64 = 24 << 10;
 
 pub fn add(suite: &mut Suite) {
-    let drivers = [Target::Local, Target::Docker, Target::Ssh, Target::Singularity];
+    let drivers =
+        [Target::Local, Target::Docker, Target::Ssh, Target::Singularity, Target::Kubernetes];
     let all = [&drivers[..], &[Target::SshBare, Target::Busybox]].concat();
     let with_clouds = [&all[..], crate::cloud::STAND_INS].concat();
     suite.on(&with_clouds, "cp::files_and_trees_go_both_ways", both_ways);

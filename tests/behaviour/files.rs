@@ -23,6 +23,7 @@ const EVERYWHERE: &[Target] = &[
     Target::Ssh,
     Target::SshBare,
     Target::Singularity,
+    Target::Kubernetes,
 ];
 
 /// Adds each `async fn name(place: &Place)` as a test on `targets`.

@@ -6,18 +6,19 @@ mod example;
 
 use std::collections::HashSet;
 
-use errand::{CancellationToken, Session};
+use errand::{CancellationToken, Event, Session};
 use errand_fixtures::{Namespace, Suite, Target, eventually};
 use futures::StreamExt;
 use futures::future::join_all;
 use serde_json::json;
 
-use crate::harness::{config_file, config_of, errand, text};
+use crate::harness::{config_of, errand, text};
 
 pub fn add(suite: &mut Suite) {
     let on = &[Target::Kubernetes];
     suite.on(on, "fleet::thirty_sessions_each_have_a_pod_and_leave_none", |_| thirty_sessions());
-    suite.on(on, "fleet::the_example_bounds_its_sessions_and_cleans_up_when_stopped", |_| stopped());
+    suite
+        .on(on, "fleet::the_example_bounds_its_sessions_and_cleans_up_when_stopped", |_| stopped());
     suite.on(on, "fleet::the_pod_of_a_killed_errand_ends_and_is_swept", |_| killed());
     suite.on(on, "fleet::inside_a_pod_the_service_account_serves", |_| in_cluster());
 }
@@ -27,7 +28,8 @@ async fn thirty_sessions() {
     let config = config_of(&namespace.config())
         .set("terminal.container_persistent", false)
         .set("terminal.silence_seconds", 120);
-    let sessions: Vec<_> = (0..30).map(|_| Session::new(config.clone()).expect("a session")).collect();
+    let sessions: Vec<_> =
+        (0..30).map(|_| Session::new(config.clone()).expect("a session")).collect();
     let each = async |script: fn(usize) -> String| {
         let run = async |(n, session): (usize, &Session)| {
             let result = session.call("execute_code", json!({"code": script(n)})).await;
@@ -38,23 +40,40 @@ async fn thirty_sessions() {
     };
 
     let hosts = each(|n| {
-        format!("import hermes_tools as t, os\nt.write_file('/workspace/{n}', '')\nprint(os.uname()[1])")
+        format!(
+            "import hermes_tools as t, os\nt.write_file('/workspace/{n}', '')\nprint(os.uname()[1])"
+        )
     });
     let hosts: HashSet<_> = hosts.await.into_iter().collect();
     assert_eq!(hosts.len(), 30);
     assert_eq!(hosts, namespace.pods().await.into_iter().collect());
-    let seen = each(|_| "import hermes_tools as t\nprint(t.terminal('ls /workspace')['output'])".into());
+    let seen =
+        each(|_| "import hermes_tools as t\nprint(t.terminal('ls /workspace')['output'])".into());
     assert_eq!(seen.await, (0..30).map(|n| n.to_string()).collect::<Vec<_>>());
 
-    let job = json!({"command": "sleep 600", "background": true});
-    assert!(!sessions[0].call("terminal", job).await.is_error());
-    let others = sessions[1].call("process", json!({"action": "list"})).await;
-    assert_eq!(others["processes"], json!([]));
+    let (mut own, mut others) = (sessions[0].events(), sessions[1].events());
+    let job = json!({"command": "true", "background": true, "notify_on_complete": true});
+    let job = sessions[0].call("terminal", job).await;
+    assert!(
+        matches!(own.next().await, Some(Event::Job(it)) if it["session_id"] == job["session_id"])
+    );
+    let listed = sessions[1].call("process", json!({"action": "list"})).await;
+    assert_eq!((&listed["processes"], &listed["notifications"]), (&json!([]), &json!(null)));
+    assert!(futures::poll!(others.next()).is_pending());
 
     for closed in join_all(sessions.iter().map(Session::close)).await {
         closed.expect("a session closes");
     }
     eventually("no pod is left", || async { namespace.pods().await.is_empty() }).await;
+    // Four requests a session, whatever it runs, and one sweep for all.
+    let expected = [
+        ("create pods", 30),
+        ("watch pods", 30),
+        ("get pods/exec", 30),
+        ("delete pods", 30),
+        ("list pods", 1),
+    ];
+    assert_eq!(namespace.requests(), expected.map(|(kind, count)| (kind.to_owned(), count)).into());
 }
 
 async fn stopped() {
@@ -64,18 +83,22 @@ async fn stopped() {
         example::Task { name: format!("task {n}"), code: code.into() }
     };
     let stop = CancellationToken::new();
-    let run = example::run(config_of(&namespace.config()), (0..9).map(task).collect(), 2, stop.clone());
+    let run =
+        example::run(config_of(&namespace.config()), (0..9).map(task).collect(), 2, stop.clone());
     let mut run = std::pin::pin!(run);
     let first = run.next().await.expect("a result");
     assert_eq!((&first["task"], &first["result"]["output"]), (&json!("task 0"), &json!("quick\n")));
 
-    // This starts the third task, whose pod is then still starting.
-    assert!(futures::poll!(run.next()).is_pending());
-    tokio::time::sleep(std::time::Duration::from_millis(200)).await;
-    stop.cancel();
-    let rest: Vec<_> = run.collect().await;
+    let interrupt = async {
+        let made = || async { namespace.requests()["create pods"] == 3 };
+        eventually("the third pod is starting", made).await;
+        stop.cancel();
+    };
+    let (rest, ()) = tokio::join!(run.collect::<Vec<_>>(), interrupt);
     assert_eq!(rest.len(), 2, "{rest:?}");
-    assert!(rest.iter().all(|line| line["result"]["status"] != "success"), "{rest:?}");
+    assert!(rest.iter().all(|line| line["result"]["status"] == "interrupted"), "{rest:?}");
+    // The program may exit here, so every pod must have been deleted already.
+    assert_eq!(namespace.requests()["delete pods"], 3);
     eventually("no pod is left", || async { namespace.pods().await.is_empty() }).await;
 }
 
@@ -85,7 +108,8 @@ async fn killed() {
     entries.push(("terminal.container_persistent".into(), json!(false)));
     entries.push(("terminal.lifetime_seconds".into(), json!(2)));
     let command = "nohup sleep 600 >/dev/null 2>&1 & echo up; sleep 600";
-    let mut child = errand(&entries).args(["exec", "--", "sh", "-c", command]).spawn().expect("errand");
+    let mut child =
+        errand(&entries).args(["exec", "--", "sh", "-c", command]).spawn().expect("errand");
     let mut stdout = child.stdout.take().expect("a pipe");
     tokio::io::AsyncReadExt::read_u8(&mut stdout).await.expect("the command runs");
     child.kill().await.expect("errand dies");
@@ -97,21 +121,33 @@ async fn killed() {
     eventually("no pod is left", || async { namespace.pods().await.is_empty() }).await;
 }
 
-/// A private mount stands for the pod, with the real account's files where the kubelet puts them.
+/// The cluster has no service proxy, so the pod shares the node's network to reach the server.
 async fn in_cluster() {
     let namespace = Namespace::create().await;
-    let mut entries = namespace.config();
-    entries.retain(|(name, _)| name != "terminal.kubernetes_kubeconfig");
-    let config = config_file(&entries);
-    let script = r#"mount -t tmpfs tmpfs /var/run; dir=/var/run/secrets/kubernetes.io/serviceaccount
-        mkdir -p $dir; cp "$2/ca.crt" $dir; printf %s "$TOKEN" >$dir/token; printf %s "$3" >$dir/namespace
-        exec "$1" exec -- uname -n"#;
-    let mut command = tokio::process::Command::new("unshare");
-    command.args(["--mount", "sh", "-ec", script, "sh", env!("CARGO_BIN_EXE_errand")]);
-    command.arg(&namespace.cluster_dir).arg(&namespace.name).env("TOKEN", &namespace.token);
-    command.env("ERRAND_CONFIG", &config).env("HOME", config.parent().expect("a directory"));
-    command.env_remove("KUBECONFIG").env("KUBERNETES_SERVICE_HOST", "127.0.0.1");
-    command.env("KUBERNETES_SERVICE_PORT", namespace.port.to_string());
-    let output = command.stdin(std::process::Stdio::null()).output().await.expect("unshare runs");
-    assert_eq!([String::from_utf8_lossy(&output.stdout).trim()], *namespace.pods().await, "{output:?}");
+    let image = "localhost/errand-test:debian";
+    let line = format!(
+        "/errand --backend kubernetes --set terminal.kubernetes_image={image} exec -- uname -n"
+    );
+    let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "agent"}, "spec": {
+        "serviceAccountName": "errand",
+        "restartPolicy": "Never",
+        "hostNetwork": true,
+        "volumes": [{"name": "errand", "hostPath": {"path": env!("CARGO_BIN_EXE_errand")}}],
+        "containers": [{
+            "name": "agent",
+            "image": image,
+            "command": Vec::from_iter(line.split(' ')),
+            "volumeMounts": [{"name": "errand", "mountPath": "/errand", "readOnly": true}],
+            "env": [
+                {"name": "KUBERNETES_SERVICE_HOST", "value": "127.0.0.1"},
+                {"name": "KUBERNETES_SERVICE_PORT", "value": "6443"},
+            ],
+        }],
+    }});
+    namespace.apply(&pod.to_string()).await;
+    let phase = || namespace.kubectl("get pod agent --output=jsonpath={.status.phase}");
+    eventually("errand ends", || async { matches!(&*phase().await, "Succeeded" | "Failed") }).await;
+    let (log, pods) = (namespace.kubectl("logs agent").await, namespace.pods().await);
+    assert_eq!((&*phase().await, pods.len()), ("Succeeded", 2), "{log}");
+    assert!(log.lines().any(|line| line == pods[1]), "{log}");
 }

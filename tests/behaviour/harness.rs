@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 /// The targets that have every capability.
-pub const FULL: &[Target] = &[Target::Local, Target::Docker, Target::Ssh, Target::Singularity];
+pub const FULL: &[Target] =
+    &[Target::Local, Target::Docker, Target::Ssh, Target::Singularity, Target::Kubernetes];
 
 /// The targets with bash and Python but no resident layer.
 pub const BARE: &[Target] = &[Target::DockerBare, Target::SshBare];

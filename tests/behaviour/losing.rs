@@ -1,6 +1,8 @@
 //! What happens when errand, the sandbox or the network goes away.
 
-use errand_fixtures::{Config, Proxy, Sshd, SshdOptions, Suite, Target, eventually, sandbox_name};
+use errand_fixtures::{
+    Config, Namespace, Proxy, Sshd, SshdOptions, Suite, Target, eventually, sandbox_name,
+};
 use serde_json::json;
 
 use crate::harness::{BARE, FULL, Place, Sleeper, assert_has, config_of, on, text};
@@ -11,7 +13,7 @@ pub fn add(suite: &mut Suite) {
     on!(suite, FULL, five_first_calls_open_one_sandbox);
     on!(
         suite,
-        &[Target::Docker, Target::DockerBare],
+        &[Target::Docker, Target::DockerBare, Target::Kubernetes],
         a_removed_container_is_lost_and_then_replaced
     );
     on!(suite, &[Target::Docker], an_image_that_cannot_start_leaves_no_container);
@@ -101,6 +103,10 @@ async fn a_removed_container_is_lost_and_then_replaced(target: Target) {
     place.sh("KEPT=yes; cd").await;
     let id = place.backend().await.expect("a backend").facts().id.clone();
     lose_during_a_command(&place, &Sleeper::new(), async {
+        if target == Target::Kubernetes {
+            Namespace::shared().await.kubectl(&format!("delete pod {id} --wait=false")).await;
+            return;
+        }
         let removal =
             tokio::process::Command::new("docker").args(["rm", "--force", &id]).output().await;
         assert!(removal.expect("docker runs").status.success());

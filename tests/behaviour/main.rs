@@ -8,6 +8,7 @@ mod embedding;
 mod examples;
 mod faults;
 mod files;
+mod fleet;
 mod harness;
 mod hostile;
 mod interpreter;
@@ -51,5 +52,6 @@ fn main() -> ExitCode {
     interpreter::add(&mut suite);
     embedding::add(&mut suite);
     files::add(&mut suite);
+    fleet::add(&mut suite);
     suite.run()
 }

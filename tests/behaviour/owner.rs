@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::harness::{Extra, config_of, errand};
 
 pub fn add(suite: &mut Suite) {
-    let containers = [Target::Docker, Target::Singularity];
+    let containers = [Target::Docker, Target::Singularity, Target::Kubernetes];
     let drivers = [&containers[..], &[Target::Local, Target::Ssh]].concat();
     suite.on(&drivers, "owner::doctor_tries_a_command_a_transfer_and_a_script", healthy);
     suite.on(&[Target::Docker], "owner::doctor_does_not_call_a_forwarded_name_withheld", forwarded);
@@ -100,7 +100,7 @@ async fn no_search() {
 /// Each driver's own tests run these configs.
 async fn documented() {
     let (pages, file) = (Path::new("docs/backends"), scratch_dir("pages").join("config.yaml"));
-    for driver in ["local", "docker", "ssh", "singularity"] {
+    for driver in ["local", "docker", "ssh", "singularity", "kubernetes"] {
         let page = std::fs::read_to_string(pages.join(format!("{driver}.md"))).expect("a page");
         assert!(page.contains("```yaml\n"), "{driver} has no config");
         for block in page.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next()) {
@@ -172,7 +172,11 @@ struct Owned {
 impl Owned {
     async fn new(target: Target, tag: &str) -> Self {
         let name = sandbox_name(tag);
-        let entries = configured(target, &[("terminal.sandbox", json!(name))]).await;
+        let mut entries = configured(target, &[("terminal.sandbox", json!(name))]).await;
+        if target == Target::Kubernetes {
+            // A pod counts as in use until it has ended itself.
+            entries.push(("terminal.lifetime_seconds".into(), json!(2)));
+        }
         let session = Session::new(config_of(&entries)).expect("a session");
         let written =
             session.call("write_file", json!({"path": "~/kept", "content": "kept"})).await;

@@ -33,7 +33,7 @@ pub fn add(suite: &mut Suite) {
     on!(suite, &full, huge_output_is_cut_in_flat_memory);
     on!(
         suite,
-        &[Target::Local, Target::Docker, Target::DockerBare, Target::Ssh],
+        &[Target::Local, Target::Docker, Target::DockerBare, Target::Ssh, Target::Kubernetes],
         the_temp_dir_follows_the_targets_tmpdir
     );
     on!(suite, &[Target::Busybox], a_missing_python_is_named_and_the_rest_works);
@@ -338,6 +338,12 @@ async fn the_temp_dir_follows_the_targets_tmpdir(target: Target) {
                 let account = cloud::account(target);
                 account.order(json!({"environment": {"TMPDIR": tmpdir}}));
                 entries = account.config();
+            }
+            Target::Kubernetes => {
+                let env = json!([{"name": "TMPDIR", "value": tmpdir}]);
+                let template = json!({"spec": {"containers": [{"name": "sandbox", "env": env}]}});
+                entries.push(("terminal.kubernetes_pod_template".into(), template));
+                entries.push(("terminal.container_persistent".into(), json!(false)));
             }
             _ => {
                 entries.push(("terminal.docker_env".into(), json!({"TMPDIR": tmpdir})));

@@ -8,7 +8,8 @@ use serde_json::json;
 use super::{refused, run};
 use crate::harness::{Place, config_file, text};
 
-const CONTAINERS: &[Target] = &[Target::Docker, Target::DockerBare, Target::Busybox];
+const CONTAINERS: &[Target] =
+    &[Target::Docker, Target::DockerBare, Target::Busybox, Target::Kubernetes];
 
 pub fn add(suite: &mut Suite) {
     suite.on(CONTAINERS, "files::a_full_disk_leaves_the_old_content", full_disk);
@@ -36,12 +37,14 @@ async fn full_disk(target: Target) {
 
 async fn read_only_root(target: Target) {
     let place = &Place::with(target, &[("terminal.container_persistent", json!(false))]).await;
+    let driver = if target == Target::Kubernetes { "kubernetes" } else { "docker" };
+    let key = format!("{driver}_read_only_root");
     for path in ["/new", "/bin/new/f", "/etc/passwd"] {
         let arguments = json!({"path": path, "content": "x"});
-        refused(place, "write_file", arguments, "read_only", "docker_read_only_root").await;
+        refused(place, "write_file", arguments, "read_only", &key).await;
     }
     let result = place.call("terminal", json!({"command": "touch /new"})).await;
-    assert!(text(&result["hint"]).contains("docker_read_only_root: false"), "{result}");
+    assert!(text(&result["hint"]).contains(&format!("{key}: false")), "{result}");
     place.close().await.expect("it closes");
 }
 
