@@ -24,9 +24,11 @@ const PAUSES: (Duration, Duration) = (Duration::from_millis(200), Duration::from
 /// Where the credentials come from.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Source {
-    /// Kubeconfig files to merge. With none, the pod's service account serves.
-    files: Vec<PathBuf>,
+    /// Kubeconfig files to merge, of which some may be missing.
+    places: Vec<PathBuf>,
     context: Option<String>,
+    /// Whether the pod's service account serves if all are missing.
+    has_account: bool,
 }
 
 impl Source {
@@ -42,13 +44,8 @@ impl Source {
             (None, Some(list)) => std::env::split_paths(&list).collect(),
             (None, None) => usual.into_iter().collect(),
         };
-        let files: Vec<_> = places.iter().filter(|file| file.exists()).cloned().collect();
-        if files.is_empty() && (asked || settings.variable("KUBERNETES_SERVICE_HOST").is_none()) {
-            let why =
-                format!("there is no kubeconfig in {places:?}: name one here or in KUBECONFIG");
-            return Err(settings.invalid(&keys::KUBECONFIG, why));
-        }
-        Ok(Self { files, context })
+        let has_account = !asked && settings.variable("KUBERNETES_SERVICE_HOST").is_some();
+        Ok(Self { places, context, has_account })
     }
 
     /// A client, and the address of its server.
@@ -69,14 +66,21 @@ impl Source {
     }
 
     async fn config(&self) -> Result<Config> {
-        if self.files.is_empty() {
+        let files: Vec<_> = self.places.iter().filter(|file| file.exists()).collect();
+        if files.is_empty() && !self.has_account {
+            let (places, key) = (&self.places, keys::KUBECONFIG.name);
+            let why =
+                format!("there is no kubeconfig in {places:?}: name one in {key} or KUBECONFIG");
+            return Err(Error::new(ErrorKind::Config, why));
+        }
+        if files.is_empty() {
             return Config::incluster().map_err(|why| {
                 let why = format!("cannot use this pod's service account: {}", causes(&why));
                 Error::new(ErrorKind::Config, format!("{why}. Mount its token, or set KUBECONFIG"))
             });
         }
         let unusable = |why: &dyn std::fmt::Display| {
-            let (files, key) = (&self.files, keys::CONTEXT.name);
+            let key = keys::CONTEXT.name;
             let why = format!("cannot use the kubeconfig {files:?}: {why}. Mend it, or set {key}");
             Error::new(ErrorKind::Config, why)
         };
@@ -85,8 +89,7 @@ impl Source {
             unusable(&why.to_string().lines().next().unwrap_or_default())
         };
         let merge = |all: Kubeconfig, file| all.merge(Kubeconfig::read_from(file)?);
-        let merged =
-            self.files.iter().try_fold(Kubeconfig::default(), merge).map_err(first_line)?;
+        let merged = files.iter().try_fold(Kubeconfig::default(), merge).map_err(first_line)?;
         let name = self.context.as_ref().or(merged.current_context.as_ref());
         let context = merged.contexts.iter().find(|context| Some(&context.name) == name);
         let name = context.and_then(|context| Some(&context.context.as_ref()?.cluster));

@@ -164,7 +164,7 @@ impl Transport for Hold {
         facts.read_only_hint = self.read_only.then(|| {
             let key = keys::READ_ONLY_ROOT.name;
             format!(
-                "Only /root, /workspace, /tmp and /var/tmp can be written, unless {key} is false."
+                "the pod's root is read-only: write under $HOME, /workspace or /tmp, or set {key}: false"
             )
         });
     }

@@ -8,9 +8,11 @@ use crate::owner::Owner;
 
 crate::tests![
     an_image_that_cannot_be_pulled,
+    a_pull_secret_reaches_the_registry,
     no_node_that_fits,
     a_volume_that_cannot_be_mounted,
     a_full_quota_or_a_missing_role,
+    a_role_without_exec_or_its_optional_parts,
     a_pod_that_the_server_does_not_understand,
 ];
 
@@ -19,6 +21,30 @@ async fn an_image_that_cannot_be_pulled() {
     let absent = owner.with("kubernetes_image", "127.0.0.1:1/absent:1");
     absent.fails_with(&["Pull", "127.0.0.1:1/absent:1", "kubernetes_image"]).await;
     owner.has_no_pods().await;
+}
+
+async fn a_pull_secret_reaches_the_registry() {
+    let owner = Owner::new().await;
+    let registry = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "registry"}, "spec": {
+        "hostNetwork": true,
+        "terminationGracePeriodSeconds": 0,
+        "containers": [{
+            "name": "registry",
+            "image": "localhost/errand-test:debian",
+            "command": ["python3", "-c", include_str!("registry.py")],
+        }],
+    }});
+    owner.namespace.apply(&registry.to_string()).await;
+    owner.namespace.kubectl("wait --for=condition=Ready --timeout=120s pod/registry").await;
+    let log = || owner.namespace.kubectl("logs registry");
+    eventually("the registry listens", || async { !log().await.is_empty() }).await;
+    let server = format!("127.0.0.1:{}", log().await);
+    let login = format!("--docker-server={server} --docker-username=ann --docker-password=secret");
+    owner.namespace.kubectl(&format!("create secret docker-registry login {login}")).await;
+
+    let private = owner.with("kubernetes_image", format!("{server}/private:1"));
+    private.fails_with(&["authorization failed", "kubernetes_pull_secrets"]).await;
+    private.with("kubernetes_pull_secrets", json!(["login"])).fails_with(&["not found"]).await;
 }
 
 async fn no_node_that_fits() {
@@ -55,6 +81,24 @@ async fn a_full_quota_or_a_missing_role() {
         || owner.namespace.kubectl("get quota errand --output=jsonpath={.status.used.pods}");
     eventually("the quota is in force", || async { counted().await == "0" }).await;
     owner.fails_with(&["exceeded quota: errand"]).await;
+}
+
+async fn a_role_without_exec_or_its_optional_parts() {
+    let owner = Owner::new().await.with("container_persistent", false);
+    let remove = async |rule: usize| {
+        let patch = json!([{"op": "remove", "path": format!("/rules/{rule}")}]);
+        owner.namespace.kubectl(&format!("patch role errand --type=json --patch={patch}")).await;
+    };
+    remove(3).await;
+    remove(2).await;
+    let pod = owner.backend().await;
+    assert_eq!(owner.provider().list().await.expect("a list").len(), 1);
+    pod.close().await.expect("it closes");
+
+    remove(1).await;
+    let error = owner.fails_with(&["pods/exec", "Role"]).await;
+    assert_eq!(error.kind(), ErrorKind::Permission);
+    owner.has_no_pods().await;
 }
 
 async fn a_pod_that_the_server_does_not_understand() {
