@@ -43,7 +43,7 @@ async fn a_pull_secret_reaches_the_registry() {
     owner.namespace.kubectl(&format!("create secret docker-registry login {login}")).await;
 
     let private = owner.with("kubernetes_image", format!("{server}/private:1"));
-    private.fails_with(&["authorization failed", "kubernetes_pull_secrets"]).await;
+    private.fails_with(&["401 Unauthorized", "kubernetes_pull_secrets"]).await;
     private.with("kubernetes_pull_secrets", json!(["login"])).fails_with(&["not found"]).await;
 }
 
