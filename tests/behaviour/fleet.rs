@@ -146,7 +146,10 @@ async fn in_cluster() {
     }});
     namespace.apply(&pod.to_string()).await;
     let phase = || namespace.kubectl("get pod agent --output=jsonpath={.status.phase}");
-    eventually("errand ends", || async { matches!(&*phase().await, "Succeeded" | "Failed") }).await;
+    // Two pods start in turn, perhaps behind thirty others, so only the suite's ceiling applies.
+    while !matches!(&*phase().await, "Succeeded" | "Failed") {
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    }
     let (log, pods) = (namespace.kubectl("logs agent").await, namespace.pods().await);
     assert_eq!((&*phase().await, pods.len()), ("Succeeded", 2), "{log}");
     assert!(log.lines().any(|line| line == pods[1]), "{log}");
