@@ -44,6 +44,10 @@ impl Config {
                 settings.get::<Value>(key)?;
             }
         }
+        let is_blank = self.value(BACKEND).is_none() || self.backend().as_deref() == Some("");
+        if let Some(written) = self.written.iter().rfind(|key| key.name == BACKEND && is_blank) {
+            return Err(refusal(&written.origin, BACKEND, "it is empty; name a backend"));
+        }
         warnings.extend(hermes::unenforced_blocklist(self));
         Ok((settings, warnings))
     }
@@ -76,13 +80,6 @@ impl Config {
             self.value(BACKEND).is_none() && BACKENDS.contains(&value.to_ascii_lowercase().as_str())
         };
         let remedy = match name.split_once('.') {
-            _ if name == BACKEND && self.backend().is_some_and(|value| value.is_empty()) => {
-                return Err(refusal(self.origin(name), name, "it is empty; name a backend"));
-            }
-            _ if name == BACKEND && self.value(BACKEND).is_none() => {
-                self.check_section(name)?;
-                return Err(refusal(&written.origin, name, "it is empty; name a backend"));
-            }
             _ if ["terminal", BACKEND, OLD_BACKEND].contains(&name) => return Ok(()),
             _ if keys.iter().any(|key| is_within(name, key.name)) => return Ok(()),
             _ if is_near(section_of(name), "terminal") && section_of(name) != "terminal" => {
