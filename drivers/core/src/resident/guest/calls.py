@@ -76,8 +76,9 @@ class Call(wire.Stream):
             self.link.push()
         return chunk
 
-    def write(self, data: "bytes | bytearray | memoryview") -> None:
-        """Sends all of `data`, at the pace at which the host reads. Each call is a system call."""
+    def write(self, data: "bytes | bytearray | memoryview", last: bool = False) -> None:
+        """Sends all of `data`, at the pace at which the host reads. Each call is a system call,
+        but the `last` before the return shares the reply's, and wakes all on the way only once."""
         rest = memoryview(data)
         while rest:
             while self._sent == self._granted and not (self.cancelled or self._unwanted):
@@ -89,8 +90,9 @@ class Call(wire.Stream):
             self._sent += count
             self.link.await_room()
             self.send(wire.DATA, wire.MAIN, rest[:count])
-            self.link.push()
             rest = rest[count:]
+            if rest or not last:
+                self.link.push()
 
     def receive(self, kind: int, lane: int, payload: bytes) -> None:
         if kind == wire.DATA:

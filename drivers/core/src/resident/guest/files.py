@@ -99,10 +99,13 @@ def read(call: Call) -> object:
         except (OSError, OverflowError):
             # That is past the largest file that the filesystem can have.
             length = 0
-        for piece in file.pieces(length):
-            call.write(header + piece)
-            header = b""
-        call.write(header)
+        # Each piece waits until the next is read, so that a small file goes with the reply.
+        pieces = file.pieces(length)
+        held = header + next(pieces, b"")
+        for piece in pieces:
+            call.write(held)
+            held = piece
+    call.write(held, last=True)
     return None
 
 
@@ -124,21 +127,30 @@ class Lines:
             unwanted = max(self.skip - self.seen, 0)
             wanted = min(self.count - len(self.kept), ends)
             *ended, rest = piece.split(b"\n", unwanted + wanted)[unwanted:]
-            for part in ended:
-                self.end_line(part + b"\n")
+            self.end_lines([part + b"\n" for part in ended])
             self.line = (self.line + rest[: self.line_bytes])[: self.line_bytes]
         self.seen += ends
         self.is_open = not piece.endswith(b"\n")
 
-    def end_line(self, part: bytes) -> None:
-        line, self.line = (self.line + part)[: self.line_bytes], b""
-        if line and self.room > 0 and len(self.kept) < self.count:
-            self.kept.append(line)
-            self.room -= len(line)
+    def end_lines(self, lines: "list[bytes]") -> None:
+        """Keeps what fits of `lines`, the first of which ends the open line."""
+        if not lines:
+            return
+        lines[0], self.line = self.line + lines[0], b""
+        sizes = list(map(len, lines))
+        if max(sizes) <= self.line_bytes and sum(sizes) <= self.room:
+            self.kept += lines
+            self.room -= sum(sizes)
+            return
+        for line in lines:
+            if self.room > 0:
+                self.kept.append(line[: self.line_bytes])
+                self.room -= len(self.kept[-1])
 
     def finish(self) -> None:
         if self.is_open:
-            self.end_line(b"")
+            if self.line and len(self.kept) < self.count:
+                self.end_lines([b""])
             self.seen += 1
 
 
@@ -162,7 +174,8 @@ def read_lines(call: Call) -> object:
         if decoder:
             lines.feed(decoder.decode(b"", True).encode())
     lines.finish()
-    call.write(b"".join([len(part).to_bytes(4, "big") + part for part in [head, *lines.kept]]))
+    parts = [len(part).to_bytes(4, "big") + part for part in [head, *lines.kept]]
+    call.write(b"".join(parts), last=True)
     return lines.seen, size
 
 
@@ -178,7 +191,7 @@ def list_names(call: Call) -> object:
     """Writes up to `most` names, each ended by a NUL."""
     with os.scandir(os.fsencode(call.args["path"])) as entries:
         names = [entry.name + b"\0" for _, entry in zip(range(call.args["most"]), entries)]
-    call.write(b"".join(names))
+    call.write(b"".join(names), last=True)
     return None
 
 

@@ -31,7 +31,7 @@ class Answer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.call.write(bytes(self.pending))
+        self.call.write(bytes(self.pending), last=True)
 
     def add(self, data: bytes) -> None:
         self.pending += data

@@ -71,6 +71,8 @@ class Wire:
         self.lock = _thread.allocate_lock()
         self.unsent = bytearray()
         self.unparsed = bytearray()
+        # A new buffer of this size for each read would be mapped and unmapped each time.
+        self.landing = memoryview(bytearray(256 << 10))
         self.blocked: "list[Bell]" = []
         self.deaf = False
         # Off the standard descriptors, no stray print or child process can reach the stream.
@@ -87,15 +89,15 @@ class Wire:
 
     def read(self) -> None:
         try:
-            data = os.read(self.input, 256 << 10)
+            count = os.readv(self.input, [self.landing])
         except BlockingIOError:
             return
         except OSError:
-            data = b""
-        if not data:
+            count = 0
+        if not count:
             self.deaf = True
         buffer = self.unparsed
-        buffer += data
+        buffer += self.landing[:count]
         while len(buffer) >= HEADER:
             end = HEADER + int.from_bytes(buffer[:4], "big")
             if len(buffer) < end:
