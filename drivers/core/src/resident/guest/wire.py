@@ -3,6 +3,7 @@
 import _thread
 import errno
 import os
+import sys
 
 import codec
 
@@ -24,6 +25,8 @@ BULK_WINDOW = 2 << 20
 MAX_SIDE = 8 << 20
 # Workers wait while this much is unsent, so that a small reply never queues behind a window.
 MAX_BACKLOG = 128 << 10
+WIDE_PIPE = 512 << 10
+F_SETPIPE_SZ = 1031
 
 
 class Failure(Exception):
@@ -75,6 +78,7 @@ class Wire:
         self.landing = memoryview(bytearray(256 << 10))
         self.blocked: "list[Bell]" = []
         self.deaf = False
+        self.widened: "set[int]" = set()
         # Off the standard descriptors, no stray print or child process can reach the stream.
         self.input, self.output = os.dup(0), os.dup(1)
         null = os.open(os.devnull, os.O_RDWR)
@@ -96,6 +100,8 @@ class Wire:
             count = 0
         if not count:
             self.deaf = True
+        elif count >= MAX_DATA:
+            self.widen(self.input)
         buffer = self.unparsed
         buffer += self.landing[:count]
         while len(buffer) >= HEADER:
@@ -122,6 +128,8 @@ class Wire:
         """Writes what the stream takes at once, and says whether that was all."""
         with self.lock:
             try:
+                if len(self.unsent) >= MAX_DATA:
+                    self.widen(self.output)
                 if self.unsent and not self.deaf:
                     del self.unsent[: os.write(self.output, self.unsent)]
             except BlockingIOError:
@@ -133,6 +141,19 @@ class Wire:
             while self.blocked and len(self.unsent) < MAX_BACKLOG:
                 self.blocked.pop().ring()
             return not self.unsent
+
+    def widen(self, fd: int) -> None:
+        """A frame of bulk does not fit a pipe of the usual size, so each would wait for its reader.
+
+        Wide pipes count against a quota of the user's, so this waits until there is bulk.
+        """
+        if fd not in self.widened and sys.platform == "linux":
+            self.widened.add(fd)
+            try:
+                __import__("fcntl").fcntl(fd, F_SETPIPE_SZ, WIDE_PIPE)
+            except (ImportError, OSError):
+                # It is a socket, or the quota is spent.
+                return
 
     def flush(self) -> None:
         """For the loop, which calls it once a turn, so that frames share a write."""
