@@ -9,9 +9,10 @@ address=10.250.0.1
 cd "$dir"
 
 # The node has a network of its own. The one way in is a loopback port of the host, relayed
-# through a Unix socket.
+# through a Unix socket. A block must fit in that socket's buffer, or the two relays can deadlock,
+# each writing to the other.
 if [ "${5:-}" != inside ]; then
-    socat -b 262144 -t 5 "TCP-LISTEN:$port,bind=127.0.0.1,fork,reuseaddr,nodelay,backlog=512" \
+    socat -b 65536 -t 5 "TCP-LISTEN:$port,bind=127.0.0.1,fork,reuseaddr,nodelay,backlog=512" \
         UNIX-CONNECT:api.sock &
     exec unshare --net "$0" "$@" inside
 fi
@@ -148,7 +149,7 @@ END
 isolate
 configure
 export KUBECONFIG=$dir/inside.kubeconfig
-start socat -b 262144 -t 5 UNIX-LISTEN:api.sock,fork,backlog=512 TCP:127.0.0.1:6443,nodelay
+start socat -b 65536 -t 5 UNIX-LISTEN:api.sock,fork,backlog=512 TCP:127.0.0.1:6443,nodelay
 start containerd --config containerd.toml
 start etcd --data-dir /run/etcd
 start kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address="$address" \
