@@ -79,7 +79,8 @@ def _send(message: "dict[str, Any]") -> "dict[str, Any]":
     reply = _mailbox.call(request.encode())
     answer = scan(reply.decode(), 0)[0] if reply else {}
     if answer.get("id") not in (message["id"], "") or "result" not in answer:
-        return {"error": "errand gave no answer to the call.", "error_kind": "failed"}
+        why = "The call's answer did not arrive, as happens when the temp dir has no space left."
+        return {"error": why + " The call may have taken effect.", "error_kind": "failed"}
     result: "dict[str, Any]" = answer["result"]
     return result
 

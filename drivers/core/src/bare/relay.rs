@@ -8,7 +8,7 @@ use futures::stream::FuturesUnordered;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
 use tokio::sync::{Semaphore, mpsc};
 
-use super::{Shell, Target};
+use super::{Shell, Target, lost};
 use crate::mailbox::{Letter, MAX_REQUEST};
 use crate::{Error, ErrorKind, Reader, Result, Writer, quote};
 
@@ -38,13 +38,18 @@ impl Relay {
             target.answer(&mut stdout).await?;
             Ok(Self { up: stdout.into_rest(), down: stdin })
         };
-        ready.await.map_err(|why: Error| match why.may_have_started() {
-            false => why,
-            true => Error::new(
-                ErrorKind::Unsupported,
-                format!("{python} did not start on the target: install Python 3.6 or later there"),
-            ),
-        })
+        let outcome: Result<Self> = ready.await;
+        if !outcome.as_ref().is_err_and(Error::may_have_started) {
+            return outcome;
+        }
+        // A channel that ends unanswered looks the same whether Python or the connection failed.
+        target.suspect_loss().await;
+        if target.lost.is_cancelled() {
+            return Err(lost());
+        }
+        let why =
+            format!("{python} did not start on the target: install Python 3.6 or later there");
+        Err(Error::new(ErrorKind::Unsupported, why))
     }
 
     /// Serves until the relay fails, or sends what no relay would.
