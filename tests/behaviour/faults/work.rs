@@ -71,12 +71,14 @@ impl Work {
             let (n, size) = (self.calls.len(), 1 + self.dice.scaled(14) as usize);
             let Self { ledger, dir, .. } = &*self;
             let (tool, arguments) = match kind {
-                Kind::Command => ("terminal", json!({"command": format!("echo {n} >>{ledger}")})),
+                Kind::Command => {
+                    ("terminal", json!({"command": format!("echo {n}, >>{ledger} && echo {n}")}))
+                }
                 Kind::Script => {
                     let code = format!(
                         "from hermes_tools import terminal\n\
                          with open('{ledger}', 'a') as file: file.write('{n}\\n')\n\
-                         result = terminal('echo {n}b >>{ledger}')\n\
+                         result = terminal('echo {n}b, >>{ledger}')\n\
                          assert result.get('exit_code') == 0, result"
                     );
                     ("execute_code", json!({"code": code}))
@@ -150,11 +152,16 @@ impl Work {
             panic!("the files cannot be read: {seen:.1000}");
         };
         let edited = edited.strip_suffix("END\n").expect("the edited file has its end");
-        let mut marks: Vec<&str> = ledger.lines().chain(edited.lines()).collect();
+        // TERM can stop bash's `echo` between its word and its newline, hence the commas.
+        let marks = ledger.split([',', '\n']).filter(|mark| !mark.is_empty());
+        let mut marks: Vec<&str> = marks.chain(edited.lines()).collect();
         let mut candidates = vec![None];
         for (n, call) in self.calls.iter().enumerate() {
             let verdict = self.verdict(call);
             *counts.entry(format!("calls {verdict:?}")).or_default() += 1;
+            if (call.kind, verdict) == (Kind::Command, Verdict::Done) {
+                assert_eq!(call.result["output"], n.to_string(), "{}", call.result);
+            }
             let own = match (call.kind, verdict) {
                 (Kind::Write, Verdict::NotDone) => continue,
                 (Kind::Write, _) => {
@@ -172,7 +179,8 @@ impl Work {
                     Verdict::NotDone => times == 0,
                     Verdict::InDoubt => times <= 1,
                 };
-                assert!(is_right, "a {:?} took effect {times} times: {}", call.kind, call.result);
+                let Call { kind, result, .. } = call;
+                assert!(is_right, "{kind:?} {mark} took effect {times} times: {result} {ledger:?}");
             }
         }
         assert!(marks.is_empty(), "no call wrote these: {marks:?}");
