@@ -178,7 +178,9 @@ main() {
         # shellcheck disable=SC2002
         cat "$dir/link" 3<&- 2>/dev/null | supervise
     else
-        supervise
-    fi
+        (supervise)
+    fi || exit
+    # Podman drops the last records if an order is still on its way when this shell ends.
+    cd / && while read -r order <&3; do :; done
     exit
 }

@@ -74,7 +74,7 @@ fn frame(stream: u32, kind: u8, lane: u8, payload: &[u8]) -> Vec<u8> {
 }
 
 async fn a_guest_that_breaks_the_protocol_is_lost() {
-    // Each is sent over and over, so that only a refusal ends it.
+    // All but the last are sent over and over, so that only a refusal ends it.
     for (bytes, complaint) in [
         (b"Segmentation fault\n".to_vec(), "an unknown kind"),
         (vec![255, 255, 255, 255, 0, 0, 0, 1, DATA, 0], "an impossible size"),
@@ -94,7 +94,8 @@ async fn a_guest_that_breaks_the_protocol_is_lost() {
         let started = frame(1, STARTED, 0, &[0, 0, 0, 9]);
         let (process, _) = tokio::join!(biased; backend.exec(request), guest.write_all(&started));
         let process = process.expect("it starts");
-        while guest.write_all(&bytes).await.is_ok() {}
+        // A flood of letters could run out of credit before the first is opened.
+        while guest.write_all(&bytes).await.is_ok() && !complaint.contains("letter") {}
         assert_eq!(process.control.wait().await.exit, Exit::Lost);
         let error = backend.exec(ExecRequest::new(["true"])).await.err().expect("it is lost");
         assert_eq!((error.kind(), error.may_have_started()), (ErrorKind::Lost, false));

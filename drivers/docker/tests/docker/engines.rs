@@ -152,7 +152,11 @@ async fn podman_serves_too() {
 
     let (backend, other) = tokio::join!(sandbox.open(), sandbox.open());
     sh(&backend, "echo shared >~/a").await;
-    assert_eq!(sh(&other, "cat ~/a").await, "shared");
+    // Podman drops the end of an exec's output if input reaches it as it exits.
+    for _ in 0..5 {
+        let reads = futures::future::join_all((0..8).map(|_| sh(&other, "cat ~/a"))).await;
+        assert_eq!(reads, ["shared"; 8]);
+    }
     assert_says(&fails(&backend, "touch /bin/x").await, &["Read-only"]);
     let status = sh(&backend, "cat /proc/self/status").await;
     assert_says(&status, &["CapEff:\t00000000000000cb", "NoNewPrivs:\t1"]);
