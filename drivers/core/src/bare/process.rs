@@ -169,6 +169,8 @@ async fn make_way(state: &State, windows: Vec<Window>) {
     state.ending.run_until_cancelled(state.signalled.cancelled()).await;
     sleep(DYING).await;
     windows.iter().for_each(Window::widen);
+    state.ending.cancelled().await;
+    windows.iter().for_each(Window::hurry);
     pending().await
 }
 
