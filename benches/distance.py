@@ -73,7 +73,7 @@ def section(bench: Bench) -> list[Row]:
             ("`read_file`", 1, project.read),
             ("`write_file`", 1, project.write),
             ("`patch`", 2, project.patch),
-            ("a script with one call", 2, lambda: project.calls(1)[1]),
+            ("a script's `read_file`", 2, lambda: project.calls(1)[0]),
             (f"{PARALLEL} reads at once", 1, partial(parallel_reads, agent)),
             (f"{PARALLEL} commands at once", 1, partial(parallel_commands, agent)),
         ]

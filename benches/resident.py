@@ -40,7 +40,7 @@ def measure(bench: Bench, backend: str) -> Iterator[Row]:
         if backend == "kubernetes":
             echo = Series("errand").fill(bench.rounds, project.echo)
             yield Row("`terminal`, `echo`", backend, echo, theirs, faster(echo, 20, theirs))
-        calls = Series("errand", [took for _ in range(5) for took in project.calls(CALLS)[0]])
+        calls = Series("errand", [took for _ in range(5) for took in project.calls(CALLS)])
         yield Row("a script's `read_file`", backend, calls, theirs, below(calls, 3, "ms"))
         jobs = Series("errand").fill(min(bench.rounds, 20), project.job)
         yield Row("a background job's start", backend, jobs, theirs, below(jobs, 10, "ms"))

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+import socket
 import subprocess
 import tempfile
 import time
@@ -128,11 +129,13 @@ def ssh(bench: Bench, cleanup: ExitStack) -> Site:
     name, tools = bench.name(), bench.directory()
     script = (ROOT / "fixtures/src/targets/sshd.sh").read_text()
     server = ["sh", "-c", script, "sh", "openssh", ACCOUNT, "/bin/bash"]
-    options = ["--detach", "--init", "--name", name, "--publish", "127.0.0.1::22"]
-    run("docker", "run", *options, IMAGE, *server, "Subsystem sftp internal-sftp")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    server += [f"ListenAddress 127.0.0.1:{port}", "Subsystem sftp internal-sftp"]
+    # A published port would put the engine's proxy in the way of every packet.
+    run("docker", "run", "--detach", "--init", "--name", name, "--network=host", IMAGE, *server)
     cleanup.callback(run, "docker", "rm", "--force", name)
     await_success("docker", "exec", name, "test", "-d", "/run/sshd")
-    port = run("docker", "port", name, "22").strip().rpartition(":")[2]
     key, config = tools / "key", tools / "config"
     key.touch(0o600)
     key.write_text(run("docker", "exec", name, "cat", "/client_key"))

@@ -96,11 +96,11 @@ class Workloads:
         expect(output == changed == "10", "10 changed files", (output, changed))
         return took
 
-    def calls(self, count: int) -> tuple[list[float], float]:
-        """The time of each call as the script sees it, and that of the whole script."""
-        output, took = self.execute(script("calls", count, self.project), count)
+    def calls(self, count: int) -> list[float]:
+        """The time of each call, as the script sees it."""
+        output, _ = self.execute(script("calls", count, self.project), count)
         expect(len(output.split()) == count, f"{count} whole files", output)
-        return [float(word) for word in output.split()], took
+        return [float(word) for word in output.split()]
 
     def job(self) -> float:
         word = f"job-{self.turn('job')}"
