@@ -132,9 +132,10 @@ def ssh(bench: Bench, cleanup: ExitStack) -> Site:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
     server += [f"ListenAddress 127.0.0.1:{port}", "Subsystem sftp internal-sftp"]
-    # A published port would put the engine's proxy in the way of every packet.
-    run("docker", "run", "--detach", "--init", "--name", name, "--network=host", IMAGE, *server)
-    cleanup.callback(run, "docker", "rm", "--force", name)
+    # As on a real server, no proxy carries the packets, and no overlay holds the written files.
+    plain = ["--network=host", "--volume=/tmp", "--volume=/home"]
+    run("docker", "run", "--detach", "--init", "--name", name, *plain, IMAGE, *server)
+    cleanup.callback(run, "docker", "rm", "--force", "--volumes", name)
     await_success("docker", "exec", name, "test", "-d", "/run/sshd")
     key, config = tools / "key", tools / "config"
     key.touch(0o600)
