@@ -28,7 +28,11 @@
 //! | `Z` | none: the end |
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 
@@ -94,11 +98,23 @@ pub(crate) async fn search(target: &dyn Target, request: &SearchRequest) -> Resu
         dirs: BTreeMap::new(),
         files: BTreeSet::new(),
     };
-    match tokio::time::timeout(request.timeout, search.run()).await {
-        Ok(outcome) => outcome?,
-        Err(_) => search.page.result.timed_out = true,
+    match in_time(request.timeout, search.run()).await {
+        Some(outcome) => outcome?,
+        None => search.page.result.timed_out = true,
     }
     Ok(search.page.result)
+}
+
+/// A timeout that also reads the clock, since a busy runtime fires its timers late.
+async fn in_time<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+    let (began, mut work) = (Instant::now(), pin!(tokio::time::timeout(limit, work)));
+    poll_fn(|context| {
+        if began.elapsed() >= limit {
+            return Poll::Ready(None);
+        }
+        work.as_mut().poll(context).map(Result::ok)
+    })
+    .await
 }
 
 struct Search<'a> {
