@@ -27,6 +27,8 @@ pub struct Capabilities {
     pub pty: bool,
     /// The resident guest serves it.
     pub resident: bool,
+    /// A process whose output is not read may run on: the service buffers it, up to a limit.
+    pub buffers_output: bool,
 }
 
 /// What one probe of the target found.

@@ -137,7 +137,9 @@ impl Backend for Bare {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { pty: self.target.transport.has_pty(), ..Capabilities::default() }
+        let transport = &self.target.transport;
+        let (pty, buffers_output) = (transport.has_pty(), transport.buffers_output());
+        Capabilities { pty, buffers_output, ..Capabilities::default() }
     }
 
     fn is_lost(&self) -> bool {

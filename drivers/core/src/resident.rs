@@ -58,7 +58,7 @@ impl Backend for Resident {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { host: false, pty: true, resident: true }
+        Capabilities { pty: true, resident: true, ..Capabilities::default() }
     }
 
     fn is_lost(&self) -> bool {

@@ -21,6 +21,11 @@ pub trait Transport: Send + Sync {
     /// or dropped, and should see it when errand dies. Noise before its first byte is tolerated.
     async fn spawn(&self, argv: &[String]) -> Result<Channel>;
 
+    /// Whether a service on the way buffers output, and so gives the program no back-pressure.
+    fn buffers_output(&self) -> bool {
+        false
+    }
+
     /// Whether [`spawn_on_pty`](Self::spawn_on_pty) works.
     fn has_pty(&self) -> bool {
         false

@@ -120,6 +120,10 @@ impl Transport for Attachment {
         self.start(argv, Some(size)).await
     }
 
+    fn buffers_output(&self) -> bool {
+        true
+    }
+
     fn describe(&self, facts: &mut Facts) {
         facts.id.clone_from(&self.id);
         facts.notices.extend_from_slice(&self.notices);

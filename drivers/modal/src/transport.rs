@@ -79,6 +79,10 @@ impl Transport for Attachment {
         Ok(Channel::new(Box::pin(stdin), Box::pin(stdout), Box::pin(stderr)))
     }
 
+    fn buffers_output(&self) -> bool {
+        true
+    }
+
     fn describe(&self, facts: &mut Facts) {
         facts.id.clone_from(&self.opened.id);
         facts.notices.extend(self.config.notices.iter().chain(&self.opened.notices).cloned());

@@ -87,7 +87,9 @@ async fn unread_output_holds_back_only_its_own_process(site: &Site) {
     assert_eq!(first.expect("output is read"), 0);
     // Only time can show that something does not happen.
     tokio::time::sleep(Duration::from_millis(700)).await;
-    assert_eq!(site.sh("ls; echo free").await, "free\n", "the flood was buffered");
+    let seen = site.sh("ls; echo free").await;
+    let may_finish = site.backend.capabilities().buffers_output;
+    assert!(seen == "free\n" || (may_finish && seen == "done\nfree\n"), "not held back: {seen}");
     let rest = soon("the flood", tokio::io::copy(&mut flood.stdout, &mut tokio::io::sink())).await;
     assert_eq!(rest.expect("output is read"), SIZE - 1);
     assert_eq!(flood.control.wait().await.exit, Exit::Code(0));
