@@ -81,17 +81,18 @@ async fn megabytes_go_both_ways_at_once(site: &Site) {
 }
 
 async fn unread_output_holds_back_only_its_own_process(site: &Site) {
-    const SIZE: u64 = 48 << 20;
-    let mut flood = site.start(site.script(&format!("head -c {SIZE} /dev/zero; : >done"))).await;
+    // A service that buffers is only asked to serve others while its buffer has room.
+    let may_finish = site.backend.capabilities().buffers_output;
+    let size: u64 = if may_finish { 16 << 20 } else { 48 << 20 };
+    let mut flood = site.start(site.script(&format!("head -c {size} /dev/zero; : >done"))).await;
     let first = soon("the flood", flood.stdout.read_u8()).await;
     assert_eq!(first.expect("output is read"), 0);
     // Only time can show that something does not happen.
     tokio::time::sleep(Duration::from_millis(700)).await;
     let seen = site.sh("ls; echo free").await;
-    let may_finish = site.backend.capabilities().buffers_output;
     assert!(seen == "free\n" || (may_finish && seen == "done\nfree\n"), "not held back: {seen}");
     let rest = soon("the flood", tokio::io::copy(&mut flood.stdout, &mut tokio::io::sink())).await;
-    assert_eq!(rest.expect("output is read"), SIZE - 1);
+    assert_eq!(rest.expect("output is read"), size - 1);
     assert_eq!(flood.control.wait().await.exit, Exit::Code(0));
 }
 
