@@ -71,8 +71,12 @@ async fn a_timeout_ends_the_process_and_keeps_its_output(site: &Site) {
 }
 
 async fn a_timeout_ends_a_process_whose_output_is_not_read(site: &Site) {
-    // More than the host holds for a reader, and less than a service that buffers keeps.
-    let mut request = site.script("head -c 42000000 /dev/zero; sleep 300");
+    let mut request = if site.backend.capabilities().buffers_output {
+        // More than the host holds for a reader, and less than the service keeps.
+        site.script("head -c 42000000 /dev/zero; sleep 300")
+    } else {
+        site.command(&["cat", "/dev/zero"])
+    };
     request.timeout = Some(Duration::from_millis(500));
     let process = site.start(request).await;
     assert!(soon("the timeout", process.control.wait()).await.timed_out);
