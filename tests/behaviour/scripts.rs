@@ -31,11 +31,7 @@ pub fn add(suite: &mut Suite) {
         secret_names_reach_a_script_only_if_admitted,
     );
     on!(suite, &full, huge_output_is_cut_in_flat_memory);
-    on!(
-        suite,
-        &[Target::Local, Target::Docker, Target::DockerBare, Target::Ssh, Target::Kubernetes],
-        the_temp_dir_follows_the_targets_tmpdir
-    );
+    on!(suite, &[FULL, &[Target::DockerBare]].concat(), the_temp_dir_follows_the_targets_tmpdir);
     on!(suite, &[Target::Busybox], a_missing_python_is_named_and_the_rest_works);
     on!(
         suite,
@@ -338,6 +334,11 @@ async fn the_temp_dir_follows_the_targets_tmpdir(target: Target) {
                 let account = cloud::account(target);
                 account.order(json!({"environment": {"TMPDIR": tmpdir}}));
                 entries = account.config();
+            }
+            Target::Singularity => {
+                let flags = json!(["--env", format!("TMPDIR={tmpdir}")]);
+                entries.push(("terminal.singularity_extra_args".into(), flags));
+                entries.push(("terminal.container_persistent".into(), json!(false)));
             }
             Target::Kubernetes => {
                 let env = json!([{"name": "TMPDIR", "value": tmpdir}]);
