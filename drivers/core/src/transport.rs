@@ -16,9 +16,10 @@ use crate::{Error, ErrorKind, Facts, PtySize, Reader, Result, Writer};
 pub trait Transport: Send + Sync {
     /// Starts `argv`, which is short, printable ASCII, and holds no secret.
     ///
-    /// The streams are binary-clean and have back-pressure. The output ends, or fails, when the
-    /// program exits or the sandbox goes away. The program must see EOF when stdin is shut down
-    /// or dropped, and should see it when errand dies. Noise before its first byte is tolerated.
+    /// The streams are binary-clean and have back-pressure, but see
+    /// [`buffers_output`](Self::buffers_output). The output ends, or fails, when the program exits
+    /// or the sandbox goes away. The program must see EOF when stdin is shut down or dropped, and
+    /// should see it when errand dies. Noise before its first byte is tolerated.
     async fn spawn(&self, argv: &[String]) -> Result<Channel>;
 
     /// Whether a service on the way buffers output, and so gives the program no back-pressure.
