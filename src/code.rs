@@ -1,6 +1,7 @@
 //! Runs a Python script on the backend, and serves its calls. It is handed a dispatcher and the
 //! text of the stubs, and knows no tool by name.
 
+mod bytecode;
 mod launch;
 mod options;
 mod persistent;
@@ -12,6 +13,7 @@ pub(crate) mod stubs;
 use errand_core::Exit;
 use tokio_util::sync::CancellationToken;
 
+use self::bytecode::Bytecode;
 use self::launch::{Launch, Program};
 pub(crate) use self::options::{KEYS, Mode, Options};
 use self::persistent::Persistent;
@@ -86,11 +88,12 @@ impl Run {
 pub(crate) struct Runner {
     pub options: Options,
     persistent: Persistent,
+    bytecode: Bytecode,
 }
 
 impl Runner {
     pub(crate) fn new(options: Options) -> Self {
-        Self { options, persistent: Persistent::default() }
+        Self { options, persistent: Persistent::default(), bytecode: Bytecode::default() }
     }
 
     /// An error means that the script never started.
@@ -100,7 +103,8 @@ impl Runner {
             return self.persistent.run(options, call, script).await;
         }
         let backend = call.backend().await?;
-        let program = Program::Script { code: script.code, timeout: options.timeout };
+        let bytecode = self.bytecode.of(&script.stubs);
+        let program = Program::Script { code: script.code, timeout: options.timeout, bytecode };
         let launch = Launch::plan(options, call, &*backend).await?;
         let (process, mut inbox) =
             launch.start(options, call, &*backend, &script.stubs, program).await?;
@@ -133,7 +137,11 @@ impl Runner {
             _ if outcome.timed_out => Ending::TimedOut,
             exit => exit.into(),
         };
-        run.confined = outcome.side == "confined";
+        if options.mode == Mode::Confined {
+            run.confined = outcome.side == "confined";
+        } else {
+            self.bytecode.keep(&script.stubs, outcome.side);
+        }
         run.tally = tally;
         Ok(run)
     }

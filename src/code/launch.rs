@@ -15,7 +15,12 @@ use crate::{Call, ToolError};
 
 /// What a Python process is started for.
 pub(super) enum Program<'a> {
-    Script { code: &'a str, timeout: Duration },
+    Script {
+        code: &'a str,
+        timeout: Duration,
+        /// What an earlier script's Python made of errand's modules, or nothing.
+        bytecode: Bytes,
+    },
     Server,
 }
 
@@ -72,7 +77,7 @@ impl Launch {
     ) -> Result<(Process, Inbox), ToolError> {
         let token = random_hex(32);
         for python in &self.pythons {
-            let mut request = self.request(options, backend, module(&token, stubs), &program);
+            let mut request = self.request(options, backend, &token, stubs, &program);
             request.argv.insert(0, python.clone());
             let started = call.cancel.run_until_cancelled(backend.exec(request)).await;
             match started.ok_or_else(ToolError::interrupted)? {
@@ -118,26 +123,34 @@ impl Launch {
         &self,
         options: &Options,
         backend: &dyn Backend,
-        module: String,
+        token: &str,
+        stubs: &str,
         program: &Program<'_>,
     ) -> ExecRequest {
         let facts = backend.facts();
         let mut dir = RunDir::new(&facts.scratch_dir);
         let mut place = |name: &str, content: Bytes| dir.files.push((name.to_owned(), content));
-        place("hermes_tools.py", module.into());
+        place("hermes_tools.py", module(stubs).into());
+        place("_errand_token", token.to_owned().into());
         place("_errand_mailbox.py", mailbox::CLIENT.into());
         place("_errand_run.py", include_str!("python/_errand_run.py").into());
-        place("_errand_report.py", include_str!("python/_errand_report.py").into());
         if options.mode == Mode::Confined {
             place("_errand_confine.py", include_str!("python/_errand_confine.py").into());
         }
         let mut request = ExecRequest::default();
         let main = match program {
-            Program::Script { code, timeout } => {
+            Program::Script { code, timeout, bytecode } => {
                 place("script.py", Bytes::copy_from_slice(code.as_bytes()));
                 request.timeout = Some(*timeout);
-                request.side = (options.mode == Mode::Confined).then(Bytes::new);
-                "_errand_run.py"
+                if options.mode == Mode::Confined {
+                    // No code that came from the target may run before the confinement.
+                    request.side = Some(Bytes::new());
+                    "_errand_run.py"
+                } else {
+                    request.side = Some(bytecode.clone());
+                    place("_errand_start.py", include_str!("python/_errand_start.py").into());
+                    "_errand_start.py"
+                }
             }
             Program::Server => {
                 place("_errand_serve.py", include_str!("python/_errand_serve.py").into());
@@ -181,6 +194,6 @@ impl Launch {
 }
 
 /// The source of `hermes_tools`.
-pub(super) fn module(token: &str, stubs: &str) -> String {
-    format!("{}\n\n_token = \"{token}\"\n{stubs}", include_str!("python/hermes_tools.py"))
+pub(super) fn module(stubs: &str) -> String {
+    format!("{}{stubs}", include_str!("python/hermes_tools.py"))
 }

@@ -109,8 +109,7 @@ impl Interpreter {
         let unset: Vec<_> = old.keys().filter(|name| !self.env.contains_key(*name)).collect();
         let set: BTreeMap<_, _> =
             self.env.iter().filter(|(name, value)| old.get(*name) != Some(value)).collect();
-        let module =
-            (self.stubs != script.stubs).then(|| launch::module(&self.inbox.token, &script.stubs));
+        let module = (self.stubs != script.stubs).then(|| launch::module(&script.stubs));
         self.stubs.clone_from(&script.stubs);
         json!({
             "code": script.code,

@@ -1,5 +1,6 @@
 //! What errand does, seen through its public API and its real binary, on every backend.
 
+mod bytecode;
 mod cli;
 mod cloud;
 mod config;
@@ -46,6 +47,7 @@ fn main() -> ExitCode {
     examples::add(&mut suite);
     mcp_servers::add(&mut suite);
     scripts::add(&mut suite);
+    bytecode::add(&mut suite);
     shell::add(&mut suite);
     jobs::add(&mut suite);
     losing::add(&mut suite);

@@ -72,7 +72,7 @@ def stop_work(older_threads: "list[threading.Thread]") -> bool:
 class Server:
     def __init__(self) -> None:
         self.project = sys.argv[2] == "project"
-        self.scope, self.confined = prepare()
+        self.scope, self.confined = prepare({})
         self.streams = [os.dup(1), os.dup(2)]
         self.cwd = os.getcwd()
         self.running = False

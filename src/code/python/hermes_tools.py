@@ -12,8 +12,10 @@ if TYPE_CHECKING:
 
 __all__ = ["json_parse", "retry", "shell_quote"]
 
-# The host sets the token, and adds a stub for each tool, after this text.
-_token = ""
+# The host adds a stub for each tool after this text. One may be named `open`.
+_fd = os.open(os.path.dirname(__file__) + "/_errand_token", os.O_RDONLY)
+_token = os.read(_fd, 64).decode()
+os.close(_fd)
 _mailbox: "Any" = None
 
 
