@@ -43,27 +43,33 @@ class FileLine:
     """One name in the mailbox's directory, with the FIFO that wakes its owner."""
 
     def __init__(self, run_dir: str) -> None:
-        name = f"{os.getpid()}-{int.from_bytes(os.urandom(6), 'big')}"
-        self.ring = name.encode() + b"\n"
-        self.stem = f"{run_dir}/rpc/{name}"
-        os.mkfifo(self.stem + ".wake", 0o600)
-        self.wake = os.open(self.stem + ".wake", os.O_RDWR)
-        self.bell = os.open(run_dir + "/rpc/bell", os.O_WRONLY)
+        self.name = f"{os.getpid()}-{int.from_bytes(os.urandom(6), 'big')}"
+        os.mkfifo(f"{run_dir}/rpc/{self.name}.wake", 0o600)
+        # A walk from a container's root can cost more than the rest of a call.
+        self.dir = os.open(run_dir + "/rpc", os.O_RDONLY)
+        self.wake = os.open(self.name + ".wake", os.O_RDWR, dir_fd=self.dir)
+        self.bell = os.open("bell", os.O_WRONLY, dir_fd=self.dir)
 
     def call(self, request: bytes) -> bytes:
-        with open(self.stem + ".new", "wb") as file:
-            file.write(request)
-        os.rename(self.stem + ".new", self.stem + ".req")
-        os.write(self.bell, self.ring)
+        name, here = self.name, self.dir
+        fd = os.open(name + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600, dir_fd=here)
+        try:
+            rest = memoryview(request)
+            while rest:
+                rest = rest[os.write(fd, rest) :]
+        finally:
+            os.close(fd)
+        os.rename(name + ".new", name + ".req", src_dir_fd=here, dst_dir_fd=here)
+        os.write(self.bell, name.encode() + b"\n")
         os.read(self.wake, 1)
-        with open(self.stem + ".res", "rb", 0) as file:
+        with open(os.open(name + ".res", os.O_RDONLY, dir_fd=here), "rb", 0) as file:
             reply = file.readall()
-        os.unlink(self.stem + ".res")
+        os.unlink(name + ".res", dir_fd=here)
         return reply
 
     def close(self) -> None:
-        os.close(self.wake)
-        os.close(self.bell)
+        for fd in (self.wake, self.bell, self.dir):
+            os.close(fd)
 
 
 class Mailbox:

@@ -86,7 +86,7 @@ class Relay:
 
     def _collect(self, name: str) -> bytes:
         try:
-            with open(self._open(name, os.O_RDONLY, stat.S_IFREG), "rb") as file:
+            with open(self._open(name, os.O_RDONLY, stat.S_IFREG), "rb", 4096) as file:
                 size = os.fstat(file.fileno()).st_size
                 if size > MAX_REQUEST:
                     raise OSError(f"{name} is too large")
@@ -111,8 +111,12 @@ class Relay:
         draft = name + ".tmp"
         try:
             fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self.dir)
-            with open(fd, "wb") as file:
-                file.write(reply)
+            try:
+                rest = memoryview(reply)
+                while rest:
+                    rest = rest[os.write(fd, rest) :]
+            finally:
+                os.close(fd)
             os.rename(draft, name + ".res", src_dir_fd=self.dir, dst_dir_fd=self.dir)
         except OSError:
             self._remove(draft)
