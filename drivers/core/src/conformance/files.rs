@@ -12,6 +12,7 @@ cases!("files":
     a_file_that_claims_no_size_is_read_whole,
     pages_are_those_of_the_pager,
     overlong_lines_are_cut_and_counted,
+    lines_of_about_the_limit_stay_apart,
     what_cannot_be_read_says_why,
     odd_names_are_only_names,
     remove_takes_a_file_a_link_or_an_empty_directory,
@@ -115,6 +116,18 @@ async fn overlong_lines_are_cut_and_counted(site: &Site) {
     let page = site.backend.read_lines(request).await.expect("a page");
     assert_eq!(page.lines, ["a\n", "\0\0\0\0", "bcde", "h"]);
     assert_eq!((page.total_lines, page.size, page.head.len()), (4, 5_000_011, Page::HEAD));
+}
+
+async fn lines_of_about_the_limit_stay_apart(site: &Site) {
+    let content = b"ab\nabc\n\nabcd\n\nabcde\nabcd\nabc\nabcd";
+    put(site, "f", content, |_| {}).await.expect("a write");
+    for (skip, count, page_bytes) in
+        [(0, 99, 99), (0, 3, 7), (0, 3, 8), (3, 2, 99), (7, 9, 4), (8, 1, 1)]
+    {
+        let request = LinesRequest { path: site.path("f"), skip, count, line_bytes: 4, page_bytes };
+        let page = site.backend.read_lines(request.clone()).await.expect("a page");
+        assert_eq!(page, paged(content, &request), "{request:?}");
+    }
 }
 
 async fn what_cannot_be_read_says_why(site: &Site) {

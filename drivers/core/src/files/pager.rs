@@ -1,5 +1,7 @@
 //! Picks a range of lines out of a stream of bytes, in bounded memory.
 
+use bytes::{Bytes, BytesMut};
+
 use super::{LinesRequest, Page};
 
 /// Builds a [`Page`] from a whole file that is fed to it in pieces of any size.
@@ -66,21 +68,22 @@ fn utf16_unit(head: &[u8]) -> Option<fn([u8; 2]) -> u16> {
 /// Counts lines that end at `\n`, and keeps those that a request asks for.
 #[derive(Debug)]
 pub(crate) struct Lines {
-    pub(crate) kept: Vec<bytes::Bytes>,
+    pub(crate) kept: Vec<Bytes>,
     /// How many lines have ended.
     seen: u64,
     skip: u64,
     count: usize,
     line_bytes: usize,
     room: usize,
-    line: Vec<u8>,
+    /// The open line. Those that are kept share its blocks of memory.
+    line: BytesMut,
     is_open: bool,
 }
 
 impl Lines {
     pub(crate) fn new(request: &LinesRequest) -> Self {
         let &LinesRequest { skip, count, line_bytes, page_bytes: room, .. } = request;
-        let (kept, line) = (Vec::new(), Vec::new());
+        let (kept, line) = (Vec::new(), BytesMut::with_capacity(16 << 10));
         Self { kept, seen: 0, skip, count, line_bytes, room, line, is_open: false }
     }
 
@@ -127,7 +130,7 @@ impl Lines {
         self.seen += 1;
         if !self.line.is_empty() {
             self.room = self.room.saturating_sub(self.line.len());
-            self.kept.push(std::mem::take(&mut self.line).into());
+            self.kept.push(self.line.split().freeze());
         }
     }
 }

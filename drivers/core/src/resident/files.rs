@@ -1,6 +1,6 @@
 //! File operations, each in one round trip. The guest's side is `guest/files.py`.
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 
@@ -17,7 +17,8 @@ const MAX_HEADER: u64 = 128;
 
 /// All of a download, which an honest guest keeps within `most` bytes.
 async fn gather(download: impl AsyncRead + Unpin, most: usize, path: &str) -> Result<Bytes> {
-    let mut bytes = Vec::new();
+    // Enough for most, which then need not grow step by step.
+    let mut bytes = Vec::with_capacity(most.min(32 << 10));
     let read = download.take(most as u64 + 1).read_to_end(&mut bytes).await;
     if read.map_err(|error| Error::io(path, &error))? > most {
         return Err(garbled(path));
@@ -49,16 +50,19 @@ pub(super) async fn read_lines(link: &Link, request: LinesRequest) -> Result<Pag
     let args =
         json!({"path": path, "range": [skip, count, line_bytes, page_bytes], "head": Page::HEAD});
     let Call { reply, download, upload: _upload } = link.request("files.lines", &args)?;
-    let most_lines = count.min(page_bytes);
-    let most = Page::HEAD + page_bytes + line_bytes + 4 * (most_lines + 1);
-    let mut bytes = gather(download, most, path).await?;
-    let (total_lines, size) = reply.get().await?;
-    let mut next = || {
-        let length = bytes.try_get_u32().ok()? as usize;
-        (length <= bytes.len()).then(|| bytes.split_to(length))
+    let mut bytes = gather(download, Page::HEAD + page_bytes + line_bytes, path).await?;
+    let (total_lines, size, head_bytes): (u64, u64, usize) = reply.get().await?;
+    if head_bytes > bytes.len().min(Page::HEAD) {
+        return Err(garbled(path));
+    }
+    let head = bytes.split_to(head_bytes);
+    // A line that was cut is as long as a line can be, so it needs no mark.
+    let next = || {
+        let most = &bytes[..bytes.len().min(line_bytes)];
+        let length = memchr::memchr(b'\n', most).map_or(most.len(), |at| at + 1);
+        (length > 0).then(|| bytes.split_to(length))
     };
-    let head = next().ok_or_else(|| garbled(path))?;
-    let lines = std::iter::from_fn(next).take(most_lines).collect();
+    let lines = std::iter::from_fn(next).take(count).collect();
     Ok(Page { lines, total_lines, size, head })
 }
 

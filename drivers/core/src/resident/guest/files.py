@@ -123,60 +123,62 @@ class Lines:
         if not piece:
             return
         ends = piece.count(b"\n")
-        if self.seen + ends >= self.skip and self.room > 0 and len(self.kept) < self.count:
+        if self.seen + ends >= self.skip and self.room > 0 and self.count:
             unwanted = max(self.skip - self.seen, 0)
-            wanted = min(self.count - len(self.kept), ends)
-            *ended, rest = piece.split(b"\n", unwanted + wanted)[unwanted:]
-            self.end_lines([part + b"\n" for part in ended])
+            *ended, rest = piece.split(b"\n", unwanted + min(self.count, ends))[unwanted:]
+            if ended:
+                ended[0], self.line = self.line + ended[0], b""
+                self.keep(ended)
             self.line = (self.line + rest[: self.line_bytes])[: self.line_bytes]
         self.seen += ends
         self.is_open = not piece.endswith(b"\n")
 
-    def end_lines(self, lines: "list[bytes]") -> None:
-        """Keeps what fits of `lines`, the first of which ends the open line."""
-        if not lines:
-            return
-        lines[0], self.line = self.line + lines[0], b""
-        sizes = list(map(len, lines))
-        if max(sizes) <= self.line_bytes and sum(sizes) <= self.room:
-            self.kept += lines
-            self.room -= sum(sizes)
+    def keep(self, lines: "list[bytes]") -> None:
+        """Keeps what fits of `lines`, each with its end."""
+        self.count -= len(lines)
+        block = b"\n".join(lines) + b"\n"
+        if len(block) <= self.room and max(map(len, lines)) < self.line_bytes:
+            self.kept.append(block)
+            self.room -= len(block)
             return
         for line in lines:
             if self.room > 0:
-                self.kept.append(line[: self.line_bytes])
+                self.kept.append((line + b"\n")[: self.line_bytes])
                 self.room -= len(self.kept[-1])
 
     def finish(self) -> None:
         if self.is_open:
-            if self.line and len(self.kept) < self.count:
-                self.end_lines([b""])
+            if self.count and self.room > 0:
+                self.kept.append(self.line)
             self.seen += 1
 
 
 @on_path("lines")
 def read_lines(call: Call) -> object:
-    """Writes the head and then each line, all after their lengths, and returns the totals."""
+    """Writes the head and then the lines, and returns the totals and the head's length."""
     lines = Lines(*call.args["range"])
     with Opened(call.args["path"]) as file:
-        head = b"".join(file.pieces(call.args["head"]))
-        size = len(head)
+        pieces, head_bytes, first = file.pieces(), call.args["head"], b""
+        for piece in pieces:
+            first += piece
+            if len(first) >= head_bytes:
+                break
+        size, head = len(first), first[:head_bytes]
         decoder = None
         if head[:2] in UTF16:
             import codecs
 
             decoder = codecs.getincrementaldecoder(UTF16[head[:2]])("replace")
-        lines.feed(decoder.decode(head).encode() if decoder else head)
-        for piece in file.pieces():
+        lines.feed(decoder.decode(first).encode() if decoder else first)
+        for piece in pieces:
             call.check()
             size += len(piece)
             lines.feed(decoder.decode(piece).encode() if decoder else piece)
         if decoder:
             lines.feed(decoder.decode(b"", True).encode())
     lines.finish()
-    parts = [len(part).to_bytes(4, "big") + part for part in [head, *lines.kept]]
-    call.write(b"".join(parts), last=True)
-    return lines.seen, size
+    call.write(b"".join([head, *lines.kept]), last=True)
+    return lines.seen, size, len(head)
 
 
 @on_path("write")
