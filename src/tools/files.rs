@@ -5,6 +5,7 @@ mod encoding;
 mod fold;
 pub(super) mod guard;
 mod indent;
+mod links;
 mod locks;
 mod matching;
 mod numbered;

@@ -3,10 +3,11 @@
 //! This prevents accidents. It is no sandbox: a command or a script can open the same files.
 
 use std::ffi::OsStr;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use errand_core::{Backend, Key, KeyKind, Result, Settings};
 
+use super::links::Resolver;
 use crate::{Call, ToolError};
 
 pub(super) const UNREADABLE: Key = Key::new(
@@ -27,9 +28,6 @@ pub(super) const SAFE_ROOT: Key = Key::new(
     "",
     "If set, the file tools change nothing outside this directory on the local backend. By default `$HERMES_WRITE_SAFE_ROOT`.",
 );
-
-/// More links than this in one path are a loop.
-const MAX_LINKS: usize = 40;
 
 /// The owner's lists. They bind only a backend whose files are the host's.
 pub(crate) struct Guard {
@@ -69,13 +67,18 @@ impl Guard {
 
     /// What may not be read on `backend`, for testing many paths against.
     pub(crate) fn unreadable(&self, backend: &dyn Backend) -> Places {
-        Places::new(if backend.capabilities().host { &self.unreadable } else { &[] })
+        let entries = if backend.capabilities().host { &self.unreadable[..] } else { &[] };
+        Places::new(entries, &mut Resolver::default())
     }
 
     /// Refuses a read of the absolute `path`, also through a link.
     pub(crate) fn check_read(&self, backend: &dyn Backend, path: &str) -> Result<(), ToolError> {
-        let places = self.unreadable(backend);
-        if !places.0.is_empty() && spellings(path).iter().any(|path| places.covers(path)) {
+        if !backend.capabilities().host {
+            return Ok(());
+        }
+        let mut links = Resolver::default();
+        let places = Places::new(&self.unreadable, &mut links);
+        if links.spellings(path).iter().any(|path| places.covers(path)) {
             return Err(refusal(path, "may hold credentials, so it is not read", &UNREADABLE));
         }
         Ok(())
@@ -91,20 +94,21 @@ impl Guard {
         if !backend.capabilities().host {
             return Ok(());
         }
-        let spellings = spellings(path);
+        let mut links = Resolver::default();
+        let spellings = links.spellings(path);
         if let Some(config) = &call.session.config_path {
-            let own = [real(config), real(&config.with_file_name(".env"))];
+            let own = [links.real(config), links.real(&config.with_file_name(".env"))];
             if spellings.iter().any(|path| own.contains(path)) {
                 let why =
                     format!("{path} is errand's own configuration. Ask the user to change it.");
                 return Err(ToolError::new("protected_path", why));
             }
         }
-        let places = Places::new(&self.unwritable);
+        let places = Places::new(&self.unwritable, &mut links);
         if spellings.iter().any(|path| places.covers(path)) {
             return Err(refusal(path, "is protected, so it is not changed", &UNWRITABLE));
         }
-        match self.safe_root.as_deref().map(real) {
+        match self.safe_root.as_deref().map(|root| links.real(root)) {
             Some(root) if !spellings.iter().all(|path| path.starts_with(&root)) => {
                 let why = format!("is outside {}, so it is not changed", root.display());
                 Err(refusal(path, &why, &SAFE_ROOT))
@@ -123,9 +127,10 @@ fn refusal(path: &str, why: &str, key: &Key) -> ToolError {
 pub(crate) struct Places(Vec<PathBuf>);
 
 impl Places {
-    fn new(entries: &[PathBuf]) -> Self {
+    fn new(entries: &[PathBuf], links: &mut Resolver) -> Self {
         let is_bare = |entry: &Path| entry.components().count() == 1 && entry.is_relative();
-        let resolve = |entry: &PathBuf| if is_bare(entry) { entry.clone() } else { real(entry) };
+        let resolve =
+            |entry: &PathBuf| if is_bare(entry) { entry.clone() } else { links.real(entry) };
         Self(entries.iter().map(resolve).collect())
     }
 
@@ -151,35 +156,4 @@ fn matches(pattern: &OsStr, name: &OsStr) -> bool {
             && (star..=name.len()).any(|at| glob(&pattern[star + 1..], &name[at..]))
     }
     glob(pattern.as_encoded_bytes(), name.as_encoded_bytes())
-}
-
-/// Where the name `path` is, and where it leads.
-fn spellings(path: &str) -> [PathBuf; 2] {
-    let path = Path::new(path);
-    let name = path.parent().zip(path.file_name()).map(|(parent, name)| real(parent).join(name));
-    let target = real(path);
-    [name.unwrap_or_else(|| target.clone()), target]
-}
-
-/// `path` with every link resolved. Unlike `canonicalize`, it takes paths that do not exist yet.
-fn real(path: &Path) -> PathBuf {
-    fn walk(resolved: &mut PathBuf, path: &Path, links: &mut usize) {
-        for part in path.components() {
-            match part {
-                Component::CurDir => {}
-                Component::ParentDir => drop(resolved.pop()),
-                part => {
-                    resolved.push(part);
-                    if let Some(target) = resolved.read_link().ok().filter(|_| *links < MAX_LINKS) {
-                        *links += 1;
-                        resolved.pop();
-                        walk(resolved, &target, links);
-                    }
-                }
-            }
-        }
-    }
-    let mut resolved = PathBuf::new();
-    walk(&mut resolved, std::path::absolute(path).as_deref().unwrap_or(path), &mut 0);
-    resolved
 }
