@@ -132,7 +132,8 @@ fn render(page: &Page, request: &LinesRequest, limits: Limits, raw: bool, call: 
     };
     let lines: Vec<&[u8]> = page.lines.iter().map(|line| whole(line)).collect();
     let decoder = PageDecoder::new(&page.head, &lines);
-    let (mut content, mut chars, mut last, mut cut) = (String::new(), 0, request.skip, Vec::new());
+    let mut content = String::with_capacity(lines.iter().map(|line| line.len() + 8).sum());
+    let (mut chars, mut last, mut cut) = (0, request.skip, Vec::new());
     for line in lines {
         let number = last + 1;
         let line = decoder.decode(line);
@@ -141,20 +142,26 @@ fn render(page: &Page, request: &LinesRequest, limits: Limits, raw: bool, call: 
             call.notice("The file has CR but no LF, so it is read and searched as one line.");
         }
         let body = line.strip_suffix('\n').unwrap_or(line);
-        let end = body.strip_suffix('\r').unwrap_or(body).char_indices().nth(limits.line_chars);
+        let text = body.strip_suffix('\r').unwrap_or(body);
+        let may_be_long = text.len() > limits.line_chars;
+        let end = may_be_long.then(|| text.char_indices().nth(limits.line_chars)).flatten();
         let kept = end.map(|(end, _)| &body[..end]);
-        let joint = if last == request.skip { "" } else { "\n" };
-        let shown = match (kept, raw) {
-            (None, true) => line.to_owned(),
-            (None, false) => format!("{joint}{number}|{body}"),
-            (Some(kept), true) => format!("{kept}{CUT_MARK}\n"),
-            (Some(kept), false) => format!("{joint}{number}|{kept}{CUT_MARK}"),
-        };
-        chars += shown.chars().count();
+        let start = content.len();
+        if !raw {
+            let joint = if last == request.skip { "" } else { "\n" };
+            content.extend([joint, itoa::Buffer::new().format(number), "|"]);
+        }
+        match (kept, raw) {
+            (None, true) => content.push_str(line),
+            (None, false) => content.push_str(body),
+            (Some(kept), true) => content.extend([kept, CUT_MARK, "\n"]),
+            (Some(kept), false) => content.extend([kept, CUT_MARK]),
+        }
+        chars += content[start..].chars().count();
         if chars > limits.chars && last > request.skip {
+            content.truncate(start);
             break;
         }
-        content.push_str(&shown);
         cut.extend(kept.map(|_| number));
         last = number;
     }
