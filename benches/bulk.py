@@ -18,6 +18,7 @@ FILE_BYTES, SMALL_FILES, SEARCHED_FILES = 10**9, 10_000, 50_000
 RARITY = 500
 # Ten times the work may cost this much more, and still count as linear.
 LINEAR = 12
+STREAM = "`docker exec … cat`"
 
 # The checksum of a file's content, or of the names and contents of a tree.
 DIGEST = (
@@ -82,6 +83,19 @@ def there_and_back(bench: Bench, agent: Agent, copier: Copier, load: Load) -> tu
     return up, down
 
 
+def bare_stream(bench: Bench, agent: Agent, sandbox: str, load: Load) -> tuple[float, float]:
+    """A floor: the file through `docker exec` and `cat`, up and down."""
+    far, near = agent.shell("pwd") + "/copy", bench.directory() / "copy"
+    enter = [program("docker"), "exec", "-i", container(sandbox)]
+    shell = partial(run, "sh", "-c", env=bench.env)
+    up = timed(lambda: shell('"$@" <"$0"', load.path, *enter, "sh", "-c", 'cat >"$0"', far))
+    down = timed(lambda: shell('"$@" >"$0"', near, *enter, "cat", far))
+    expect(digest(near) == load.digest, "a true copy by cat", digest(near))
+    agent.shell("rm copy")
+    shutil.rmtree(near.parent)
+    return up, down
+
+
 def copies(bench: Bench, backend: str, loads: list[tuple[Load, Load]]) -> Iterator[Row]:
     """The container is running already. Over SSH, each copy logs in."""
     say(f"Copies on {backend}")
@@ -94,18 +108,19 @@ def copies(bench: Bench, backend: str, loads: list[tuple[Load, Load]]) -> Iterat
             theirs = Copier("`scp`", [f"{place.tools}/scp", "-qr"], "127.0.0.1:")
         for load, tenth in loads:
             plan = [(ours, load), (theirs, load), (Copier("a tenth", ours.argv, ":"), tenth)]
-            rounds = [
-                [there_and_back(bench, agent, *step) for step in plan]
-                for _ in range(min(bench.rounds, 3))
-            ]
+            steps = [(one.name, partial(there_and_back, bench, agent, one, of)) for one, of in plan]
+            if backend == "docker" and load.path.is_file():
+                steps.append((STREAM, partial(bare_stream, bench, agent, sandbox, load)))
+            rounds = [[copy() for _, copy in steps] for _ in range(min(bench.rounds, 3))]
             for way, direction in enumerate(("up", "down")):
-                full, other, small = (
-                    Series(copier.name, [times[step][way] for times in rounds])
-                    for step, (copier, _) in enumerate(plan)
+                full, other, small, *floors = (
+                    Series(name, [times[step][way] for times in rounds])
+                    for step, (name, _) in enumerate(steps)
                 )
                 name = f"{load.name}, {direction}"
                 yield Row(name, backend, full, other, at_most(full, 1, other))
                 yield Row(f"{name}: growth", backend, full, small, growth(small, full))
+                yield from (Row(f"floor: {STREAM}, {direction}", backend, one) for one in floors)
 
 
 def searches(bench: Bench) -> Iterator[Row]:

@@ -13,9 +13,9 @@ from workloads import Workloads
 BACKENDS = ["local", "docker", "ssh", "singularity"]
 HERMES_BACKENDS = ["local", "docker", "ssh"]
 HERMES = "hermes-agent==0.19.0"
-# Some of Hermes's workloads take 20 s. One stops once it has two samples and has had this long.
-HERMES_SECONDS = 8
-HERMES_ROUNDS = 10
+# Hermes joins every second round. Some of its workloads take 20 s, so each has only this long.
+HERMES_EVERY = 2
+HERMES_MILLISECONDS = 50_000
 
 BASH, PYTHON = "`bash -c true`", "`python3 -c pass`"
 START, MEMORY = "start to first result", "peak memory, MB"
@@ -58,60 +58,67 @@ def start(launch: Callable[[], Agent]) -> float:
     return took
 
 
-def measure_errand(place: Site, floors: dict[str, Series]) -> dict[str, Series]:
-    """Each round takes every workload and both floors in turn, so that drift hits them alike."""
+class Rival:
+    """Hermes, sampled between errand's rounds."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.project = Workloads(agent)
+        self.workloads = [workload for workload in WORKLOADS if not workload.persistent]
+        self.found = {workload.name: Series("Hermes") for workload in self.workloads}
+        # The short workloads warm up all that the long ones use.
+        for workload in self.workloads:
+            if workload.floor:
+                workload.sample(self.project)
+
+    def catch_up(self, progress: float) -> None:
+        """Samples each workload that has not had more than this share of its time."""
+        for workload in self.workloads:
+            series = self.found[workload.name]
+            if sum(series.samples) <= progress * HERMES_MILLISECONDS:
+                series.take(partial(workload.sample, self.project))
+
+
+def measure_calls(place: Site, rival: Rival | None) -> dict[str, Series]:
+    """Each round takes the floors and both agents in turn, so that drift hits them alike."""
     bench, sandbox = place.bench, place.new_sandbox()
     found = {workload.name: Series("errand") for workload in WORKLOADS}
+    found |= {name: Series(name) for name in (BASH, PYTHON)}
     with (
         place.errand(sandbox) as plain,
         place.errand(sandbox, "code_execution.persistent=true") as persistent,
     ):
         projects = {False: Workloads(plain), True: Workloads(persistent)}
         steps: list[tuple[Series, Callable[[], float]]] = [
-            (floors[BASH], partial(spawn, [program("bash"), "-c", "true"], bench.env)),
-            (floors[PYTHON], projects[False].bare_python),
+            (found[BASH], partial(spawn, [program("bash"), "-c", "true"], bench.env)),
+            (found[PYTHON], projects[False].bare_python),
             *((found[w.name], partial(w.sample, projects[w.persistent])) for w in WORKLOADS),
         ]
         for _, sample in steps:
             sample()
-        for _ in range(bench.rounds):
+        for number in range(bench.rounds):
             for series, sample in steps:
                 series.take(sample)
+            if rival and number % HERMES_EVERY == 0:
+                rival.catch_up(number / bench.rounds)
         found[MEMORY] = Series("errand", [plain.peak_megabytes()])
-    launch = partial(start, lambda: place.errand(place.new_sandbox()))
-    found[START] = Series("errand").fill(min(bench.rounds, 5), launch)
-    return found
-
-
-def measure_hermes(place: Site) -> dict[str, Series]:
-    rounds, found = min(place.bench.rounds, HERMES_ROUNDS), {}
-    with place.hermes() as agent:
-        project = Workloads(agent)
-        for workload in WORKLOADS:
-            if workload.persistent:
-                continue
-            series = found[workload.name] = Series("Hermes")
-            # The short workloads come first, and warm up all that the long ones use.
-            if workload.floor:
-                workload.sample(project)
-            deadline = time.monotonic() + HERMES_SECONDS
-            for number in range(rounds):
-                if number < 2 or time.monotonic() < deadline:
-                    series.take(partial(workload.sample, project))
-        found[MEMORY] = Series("Hermes", [agent.peak_megabytes()])
-    found[START] = Series("Hermes", [start(place.hermes) for _ in range(min(rounds, 3))])
     return found
 
 
 def measure(bench: Bench, backend: str) -> Iterator[Row]:
-    floors = {name: Series(name) for name in (BASH, PYTHON)}
     with site(bench, backend) as place:
-        say(f"errand on {backend}")
-        ours, theirs = measure_errand(place, floors), {}
+        say(f"Everyday calls on {backend}")
         if bench.with_hermes and backend in HERMES_BACKENDS:
             need(f"need_venv hermes {HERMES}; have rg || need_apt ripgrep")
-            say(f"Hermes on {backend}")
-            theirs = measure_hermes(place)
+            with place.hermes() as agent:
+                rival = Rival(agent)
+                ours = measure_calls(place, rival)
+                theirs = {**rival.found, MEMORY: Series("Hermes", [agent.peak_megabytes()])}
+            starts = [start(place.hermes) for _ in range(min(bench.rounds, 3))]
+            theirs[START] = Series("Hermes", starts)
+        else:
+            ours, theirs = measure_calls(place, None), {}
+        launch = partial(start, lambda: place.errand(place.new_sandbox()))
+        ours[START] = Series("errand").fill(min(bench.rounds, 5), launch)
 
     def row(name: str, verdict: Verdict | None) -> Row:
         return Row(name, backend, ours[name], theirs.get(name), verdict)
@@ -121,13 +128,13 @@ def measure(bench: Bench, backend: str) -> Iterator[Row]:
 
     for work in WORKLOADS:
         if work.floor:
-            yield row(work.name, at_most(ours[work.name], work.goals[backend], floors[work.floor]))
+            yield row(work.name, at_most(ours[work.name], work.goals[backend], ours[work.floor]))
         else:
             yield race(work.name, work.goals)
     yield race(START, START_GOALS)
     yield row(MEMORY, below(ours[MEMORY], MEMORY_GOAL, "MB"))
-    for name, series in floors.items():
-        yield Row(f"floor: {name}", backend, series)
+    for name in (BASH, PYTHON):
+        yield Row(f"floor: {name}", backend, ours[name])
 
 
 def section(bench: Bench) -> list[Row]:
