@@ -1,5 +1,7 @@
 //! File operations on this machine.
 
+#[cfg(target_os = "linux")]
+mod cached;
 mod staged;
 
 use std::fs::{self, File, Metadata};
@@ -82,6 +84,14 @@ pub(crate) async fn stat(path: &str, links: Links) -> Result<Stat> {
 
 pub(crate) async fn read(request: ReadRequest) -> Result<Download> {
     let (offset, length) = (request.offset, request.length.unwrap_or(u64::MAX));
+    validate_path(&request.path)?;
+    #[cfg(target_os = "linux")]
+    if offset == 0
+        && let Some((content, metadata)) = cached::read(&request.path)
+    {
+        let data = AsyncReadExt::take(Cursor::new(content), length);
+        return Ok(Download::new(describe(&metadata), Box::pin(data)));
+    }
     on_path(&request.path, move |path| {
         let (mut file, metadata) = open(path)?;
         // A seek fails only past the largest file that the filesystem can have.
@@ -104,6 +114,11 @@ pub(crate) async fn read(request: ReadRequest) -> Result<Download> {
 pub(crate) async fn read_lines(request: LinesRequest) -> Result<Page> {
     request.validate()?;
     let mut pager = Pager::new(&request);
+    #[cfg(target_os = "linux")]
+    if let Some((content, _)) = cached::read(&request.path) {
+        pager.feed(&content);
+        return Ok(pager.finish());
+    }
     let caller = Arc::new(());
     let watch = Arc::downgrade(&caller);
     on_path(&request.path, move |path| {
