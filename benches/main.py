@@ -74,9 +74,9 @@ def build() -> Path:
     return Path(next(filter(None, made)))
 
 
-def publish(name: str, rows: list[Row]) -> None:
+def publish(name: str, rows: list[Row], text: str) -> None:
     report.splice(PAGE, "machine", report.machine())
-    report.splice(PAGE, name, report.markdown(rows))
+    report.splice(PAGE, name, text)
     if name == "table":
         CHART.write_text(chart.draw([r for r in rows if r.other and r.workload != table.MEMORY]))
 
@@ -91,11 +91,13 @@ def main() -> None:
         choices = args.backends, args.rounds, not args.no_hermes, args.scale
         bench = Bench(binary, cache, Path(scratch), *choices)
         for name in args.sections:
+            ticks = report.cpu_ticks()
             if rows := SECTIONS[name](bench):
-                print(f"\n## {name}\n\n{report.markdown(rows)}\n", flush=True)
+                text = f"{report.markdown(rows)}\n\n{report.steal_since(ticks)}"
+                print(f"\n## {name}\n\n{text}\n", flush=True)
                 verdicts += [row.verdict.holds for row in rows if row.verdict]
                 if args.docs:
-                    publish(name, rows)
+                    publish(name, rows, text)
     print(
         f"{sum(verdicts)} of {len(verdicts)} goals hold. It took {time.monotonic() - began:.0f} s."
     )

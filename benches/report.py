@@ -52,6 +52,18 @@ def machine() -> str:
     )
 
 
+def cpu_ticks() -> tuple[int, int]:
+    """The CPU time used since boot, and the time that was wanted but went to other machines."""
+    fields = map(int, Path("/proc/stat").read_text().split()[1:9])
+    user, nice, system, _idle, _iowait, irq, softirq, steal = fields
+    return user + nice + system + irq + softirq, steal
+
+
+def steal_since(ticks: tuple[int, int]) -> str:
+    used, stolen = (now - then for now, then in zip(cpu_ticks(), ticks, strict=True))
+    return f"Steal time: {stolen / max(used + stolen, 1):.0%} of the CPU time wanted."
+
+
 def splice(page: Path, name: str, text: str) -> None:
     """Replaces what stands between `<!-- NAME -->` and `<!-- /NAME -->`."""
     opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
