@@ -25,6 +25,8 @@ pub struct Options {
 
 pub async fn run(session: &Session, options: Options) -> Outcome {
     let interrupt = crate::interruption()?;
+    // Before the size is read, so that a resize while the backend starts is not lost.
+    let mut resized = signal(SignalKind::window_change())?;
     let mut request = ExecRequest::new(options.command);
     request.stdin = Stdin::Piped;
     if options.tty {
@@ -52,7 +54,6 @@ pub async fn run(session: &Session, options: Options) -> Outcome {
         });
     }
     let control = &*process.control;
-    let mut resized = signal(SignalKind::window_change())?;
     let supervising = async {
         loop {
             tokio::select! {
