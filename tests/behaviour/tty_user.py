@@ -3,6 +3,7 @@
 import fcntl
 import os
 import pty
+import signal
 import struct
 import sys
 import termios
@@ -11,6 +12,9 @@ pid, terminal = pty.fork()
 if pid == 0:
     os.execv(sys.argv[1], ["errand", "exec", "--tty", "--", "env", "PS1=$? >", "bash", "--norc"])
 screen = b""
+# A hang then fails with the line that waited, and with all that was shown.
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+signal.alarm(240)
 
 
 def expect(text):
@@ -27,7 +31,9 @@ assert not termios.tcgetattr(terminal)[3] & termios.ICANON, "errand's terminal i
 fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 41, 101, 0, 0))
 os.write(terminal, b'until [ "$(stty size)" = "41 101" ]; do sleep .1; done; echo $((6*7))x\r')
 expect(b"42x")
-os.write(terminal, b"python3 -c 'import time; print(7*7, flush=True); time.sleep(600)'\r")
+# Python's own handler misses a signal that comes just before a sleep begins.
+sleeper = b"import signal as s, time; s.signal(2, s.SIG_DFL); print(7*7); time.sleep(600)"
+os.write(terminal, b"python3 -uc '%s'\r" % sleeper)
 expect(b"49")
 os.write(terminal, b"\x03")
 expect(b"130 >")
