@@ -18,6 +18,7 @@ from pathlib import Path
 import bulk
 import chart
 import distance
+import pings
 import report
 import resident
 import table
@@ -25,7 +26,7 @@ from measure import Failure, Row, say
 from sites import MAKERS, ROOT, Bench
 
 SECTIONS: dict[str, Callable[[Bench], list[Row]]] = {
-    module.__name__: module.section for module in (table, resident, distance, bulk)
+    module.__name__: module.section for module in (table, resident, distance, bulk, pings)
 }
 PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/performance.svg"
 
@@ -53,7 +54,7 @@ def arguments() -> argparse.Namespace:
         add(flag, type=some_of(known), default=names, metavar="A,B", help=f"some of {names}")
     add("--rounds", type=count, default=40, help="samples of a quick workload (default: 40)")
     add("--scale", type=count, default=1, help="multiplies the sizes of the bulk section")
-    add("--binary", type=Path, help="an errand to measure, in place of a new release build")
+    add("--binary", type=Path, help="an errand to measure, in place of a new build")
     add("--no-hermes", action="store_true", help="leaves out Hermes Agent and the goals it sets")
     add("--docs", action="store_true", help="writes the tables and the chart into docs/")
     args = parser.parse_args()
@@ -66,7 +67,8 @@ def arguments() -> argparse.Namespace:
 
 def build() -> Path:
     say("Building errand")
-    argv = "cargo build --release --locked --bin errand --message-format=json-render-diagnostics"
+    argv = "cargo build --profile dist --locked --bin errand"
+    argv += " --message-format=json-render-diagnostics"
     done = subprocess.run(argv.split(), cwd=ROOT, stdout=subprocess.PIPE)
     if done.returncode:
         raise Failure("the build failed")

@@ -63,6 +63,11 @@ def need(command: str) -> None:
         raise Failure(f"the setup failed: {command}")
 
 
+def prepare(group: str = "") -> None:
+    """Gets the test images, and the system packages of a group of tests."""
+    need(f"scripts/setup/00-packages.sh images {group}; scripts/setup/10-images.sh")
+
+
 def await_success(*argv: str | Path) -> None:
     deadline = time.monotonic() + 60
     while subprocess.run(argv, capture_output=True).returncode and time.monotonic() < deadline:
@@ -117,7 +122,7 @@ def local(bench: Bench, _: ExitStack) -> Site:
 
 
 def docker(bench: Bench, cleanup: ExitStack) -> Site:
-    need("scripts/setup/10-images.sh")
+    prepare()
     site = Site(bench, {"backend": "docker", "docker_image": IMAGE, "container_disk": "0"})
     cleanup.callback(site.remove_sandboxes)
     return site
@@ -125,7 +130,7 @@ def docker(bench: Bench, cleanup: ExitStack) -> Site:
 
 def ssh(bench: Bench, cleanup: ExitStack) -> Site:
     """The tests' sshd, with SFTP for the sake of scp."""
-    need("scripts/setup/10-images.sh; scripts/setup/20-ssh.sh")
+    prepare("ssh")
     name, tools = bench.name(), bench.directory()
     script = (ROOT / "fixtures/src/targets/sshd.sh").read_text()
     server = ["sh", "-c", script, "sh", "openssh", ACCOUNT, "/bin/bash"]
@@ -155,7 +160,8 @@ def ssh(bench: Bench, cleanup: ExitStack) -> Site:
 
 
 def singularity(bench: Bench, cleanup: ExitStack) -> Site:
-    need("scripts/setup/10-images.sh; scripts/setup/30-apptainer.sh")
+    prepare()
+    need("scripts/setup/30-apptainer.sh")
     installed = shutil.which("apptainer") or shutil.which("singularity")
     settings = {
         "backend": "singularity",
@@ -172,7 +178,8 @@ def kubernetes(bench: Bench, cleanup: ExitStack) -> Site:
     """A namespace of the cluster in ERRAND_TEST_CLUSTER, or of one that is started for it."""
     cluster = Path(os.environ.get("ERRAND_TEST_CLUSTER") or bench.directory())
     if not (cluster / "ready").exists():
-        need("scripts/setup/10-images.sh; scripts/setup/60-kubernetes.sh")
+        prepare("kubernetes")
+        need("scripts/setup/60-kubernetes.sh")
         cleanup.callback(run, ROOT / "scripts/kubernetes/cluster", "down", cluster)
         run(ROOT / "scripts/kubernetes/cluster", "up", cluster)
     namespace = bench.name()

@@ -24,20 +24,24 @@ as_root() {
     if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
 }
 
-# need_apt PACKAGE...
+can_run_a_cluster() {
+    [ -z "${ERRAND_TEST_NO_CLUSTER:-}" ] && [ "$(id -u)" = 0 ] && [ -d /sys/fs/cgroup/cpuset ]
+}
+
+# need_apt PACKAGE...: asks first, unless CI=true.
 need_apt() {
-    have apt-get || give_up "There is no apt here. Install these by other means: $*"
-    local package absent=()
-    for package; do
-        dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
-            absent+=("$package")
-    done
-    [ ${#absent[@]} -gt 0 ] || return 0
-    say "Installing with apt: ${absent[*]}"
-    # One unreachable source should not stop an install from the others.
-    as_root apt-get -qq update || true
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 \
-        install --no-install-recommends "${absent[@]}" >/dev/null
+    local answer=y packages
+    packages=$(printf '%s\n' "$@" | sort -u | xargs)
+    say "These system packages are wanted: $packages"
+    have apt-get || give_up "There is no apt here. Install them by other means."
+    [ "$(id -u)" = 0 ] || have sudo || give_up "There is no sudo here. Have root install them."
+    if [ "${CI:-}" != true ]; then
+        printf 'Install them with apt, as root? [y/N] ' >&2
+        read -r answer || answer=n
+    fi
+    [[ $answer = [yY]* ]] || give_up "Nothing was installed. What needs them is skipped."
+    # shellcheck disable=SC2086
+    as_root "$(dirname "${BASH_SOURCE[0]}")/install-packages" $packages
 }
 
 # is_cached NAME RECIPE: whether $cache/NAME was finished, and made from this recipe.
@@ -56,9 +60,9 @@ need_venv() {
     shift
     is_cached "$name" "$*" && return
     say "Installing with pip, in $cache/$name: $*"
-    python3 -c 'import ensurepip' 2>/dev/null || need_apt python3-venv
+    python3 -c 'import ensurepip' 2>/dev/null || give_up "This Python cannot make a venv. Install python3-venv."
     python3 -m venv --clear "$cache/$name"
-    "$cache/$name/bin/pip" install --quiet --disable-pip-version-check "$@"
+    "$cache/$name/bin/pip" install --quiet --no-cache-dir --disable-pip-version-check "$@"
     mark_cached "$name" "$*"
 }
 
@@ -70,7 +74,10 @@ need_conda() {
     have micromamba || give_up "There is no micromamba here. Install it, or else these: $*"
     say "Installing from conda-forge, in $cache/$name: $*"
     rm -rf "${cache:?}/$name"
-    micromamba create --quiet --yes --prefix "$cache/$name" --override-channels \
+    # micromamba keeps its downloads, and a list of environments, in the home directory.
+    mkdir -p "$cache/conda"
+    HOME=$cache/conda XDG_CACHE_HOME=$cache/conda MAMBA_ROOT_PREFIX=$cache/conda \
+        micromamba create --quiet --yes --prefix "$cache/$name" --override-channels \
         --channel conda-forge "$@"
     mark_cached "$name" "$*"
 }

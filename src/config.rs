@@ -1,11 +1,9 @@
-//! Configuration: a YAML file with Hermes Agent's keys, under variables, under the caller's word.
+//! Configuration: a YAML file with Hermes Agent's keys. Variables, then the caller, override it.
 
-mod check;
+pub(crate) mod check;
 mod edit;
-mod hermes;
+pub(crate) mod hermes;
 mod load;
-#[cfg(test)]
-mod reference;
 mod text;
 mod variables;
 mod yaml;
@@ -17,12 +15,11 @@ use std::path::{Path, PathBuf};
 use errand_core::{Error, ErrorKind, Key, Result, Settings};
 use serde_json::{Map, Value};
 
-pub(crate) use self::check::nearest;
 pub(crate) use self::edit::ListEdit;
 
 const BACKEND: &str = "terminal.backend";
 const OLD_BACKEND: &str = "terminal.env_type";
-/// The origin of what [`Config::set`] gives.
+/// The origin recorded for values from [`Config::set`].
 const SET: &str = "--set";
 /// How many parts a setting's name can have.
 const NAME_DEPTH: usize = 3;
@@ -41,6 +38,8 @@ pub struct Config {
     tree: Map<String, Value>,
     /// Where the value that a name has now came from.
     origins: HashMap<String, String>,
+    /// Where each entry that is not a scalar is in the file, by `MAP.KEY` or `LIST.INDEX`.
+    odd_entries: HashMap<String, String>,
     /// Holds no values, only the variables of the `.env` file.
     variables: Settings,
     written: Vec<Written>,
@@ -93,8 +92,8 @@ impl Config {
         Ok(config)
     }
 
-    /// Gives a setting a value that beats the file and the variables. Text is read as the
-    /// setting's type, with lists and maps as JSON.
+    /// Sets a value, overriding the file and the variables. Text is read as the setting's type,
+    /// with lists and maps as JSON.
     #[must_use]
     pub fn set(mut self, name: &str, value: impl Into<Value>) -> Self {
         self.put(name, value.into(), SET);
@@ -121,12 +120,22 @@ impl Config {
         for key in keys {
             if let Some(value) = self.value(key.name) {
                 settings.set(key.name, value.clone(), self.origin(key.name));
+                self.place_entries(&mut settings, key.name);
             }
         }
         if let Some(backend) = self.backend() {
             settings.set(BACKEND, backend, self.origin(BACKEND));
         }
         settings
+    }
+
+    /// Tells `settings` where those entries of `name` came from that an error could be about.
+    fn place_entries(&self, settings: &mut Settings, name: &str) {
+        for (entry, origin) in self.odd_entries.iter().filter(|(entry, _)| *entry != name) {
+            if is_within(entry, name) {
+                settings.set(entry, Value::Null, origin);
+            }
+        }
     }
 
     fn backend(&self) -> Option<String> {
@@ -163,6 +172,7 @@ impl Config {
         let name = if name == OLD_BACKEND { BACKEND } else { name };
         self.flaws.retain(|flaw| !is_within(&flaw.name, name));
         self.origins.retain(|known, _| !is_within(known, name));
+        self.odd_entries.retain(|known, _| !is_within(known, name));
         self.origins.insert(name.to_owned(), origin.to_owned());
         self.store(name, value);
     }
@@ -173,7 +183,7 @@ impl Config {
         let section = parts.next().unwrap_or(name);
         let misfit = self.value(section).is_some_and(|old| !old.is_object() && old != "");
         if misfit && name != section {
-            // What was written in a section's place is about to go, and must still be refused.
+            // This overwrites a value that should have been a section, so record that as a flaw.
             let (origin, why) = (self.origin(section).into(), "expected a section".into());
             self.flaws.push(Flaw { name: section.into(), origin, why });
         }

@@ -34,6 +34,16 @@ pub(crate) fn count_values(mut bytes: &[u8]) -> usize {
     count
 }
 
+/// About how many bytes `value` takes as text.
+pub(crate) fn size(value: &Value) -> usize {
+    16 + match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(size).sum(),
+        Value::Object(members) => members.iter().map(|(key, item)| key.len() + size(item)).sum(),
+        _ => 0,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;

@@ -11,28 +11,23 @@
 //! # }
 //! ```
 
-mod code;
 mod config;
-mod drivers;
-#[cfg(test)]
-mod generated;
 mod json;
-mod mcp_servers;
 mod output;
+#[cfg(test)]
+mod reference;
 mod session;
-mod shell;
+mod target;
 mod tool;
 mod tools;
-mod toolsets;
 
 pub use config::Config;
 /// The `Backend` trait and all else that a driver needs.
 pub use errand_core as backend;
 pub use errand_core::{Error, ErrorKind};
-pub use mcp_servers::McpServer;
 pub use session::{
-    CallRequest, Decision, Event, Origin, Output, PendingCall, Session, SessionBuilder,
+    CallRequest, Decision, Event, McpServer, PendingCall, Session, SessionBuilder, Toolset,
 };
+pub use target::Output;
 pub use tokio_util::sync::CancellationToken;
-pub use tool::{Call, Tool, ToolError, ToolResult, ToolSpec};
-pub use toolsets::Toolset;
+pub use tool::{Call, Origin, Tool, ToolError, ToolResult, ToolSpec};

@@ -3,16 +3,15 @@
 mod excerpt;
 mod overwrite;
 mod tokens;
+mod transcript;
 
 pub(crate) use self::excerpt::{ByteExcerpt, TextExcerpt, last_chars};
 use self::overwrite::Rows;
 pub(crate) use self::tokens::{Token, Tokenizer};
+pub(crate) use self::transcript::{Form, Transcript};
 
 /// The size of the terminal that `pty` gives.
 pub(crate) const TERMINAL: errand_core::PtySize = errand_core::PtySize { rows: 30, cols: 120 };
-
-/// How much of a process's output is read at a time.
-pub(crate) const CHUNK: usize = 32 << 10;
 
 /// Drops escape sequences. On a terminal it also plays out what they and carriage returns
 /// overwrite, so that a progress bar leaves one line.
@@ -25,7 +24,7 @@ impl Renderer {
         Self { rows: terminal.then(Rows::default) }
     }
 
-    /// Appends to `settled` the text that can no longer change.
+    /// Renders `token`, and appends to `settled` the text that can no longer be overwritten.
     pub(crate) fn feed(&mut self, token: Token<'_>, settled: &mut String) {
         match (&mut self.rows, token) {
             (Some(rows), token) => rows.feed(token, settled),
@@ -34,7 +33,7 @@ impl Renderer {
         }
     }
 
-    /// The text after all that has settled.
+    /// The text that follows the settled text, and may still be overwritten.
     pub(crate) fn unsettled(&self) -> String {
         self.rows.as_ref().map(Rows::text).unwrap_or_default()
     }

@@ -1,15 +1,19 @@
-//! One agent's view: a backend, shell state, jobs, enabled tools and events.
+//! One agent's view: the tools that are on, the policies, the events, and the target that calls
+//! act on.
 
 mod builder;
+mod deny;
 mod dispatch;
 mod events;
-mod link;
+mod mcp_servers;
 mod policy;
-mod transfer;
+pub(crate) mod toolsets;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::path::Path;
+use std::sync::Arc;
 
-use errand_core::{Backend, ExecRequest, Process, Provider, Result};
+use errand_core::internal::Commit;
+use errand_core::{Backend, Copied, Error, ErrorKind, ExecRequest, Process, Provider, Result};
 use futures::stream::BoxStream;
 use serde_json::Value;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -19,15 +23,17 @@ pub use self::builder::SessionBuilder;
 #[cfg(test)]
 pub(crate) use self::builder::all_keys;
 pub use self::dispatch::PendingCall;
-pub(crate) use self::events::Events;
-pub use self::events::{Event, Output};
-use self::link::Link;
-pub(crate) use self::policy::Policy;
-pub use self::policy::{CallRequest, Decision, Origin};
-use crate::mcp_servers::Servers;
-use crate::shell::Shell;
-use crate::toolsets::Toolsets;
-use crate::{Call, Config, Tool, ToolError, ToolSpec};
+pub use self::events::Event;
+use self::events::Events;
+pub use self::mcp_servers::McpServer;
+use self::mcp_servers::Servers;
+use self::policy::Policy;
+pub use self::policy::{CallRequest, Decision};
+pub use self::toolsets::Toolset;
+use self::toolsets::Toolsets;
+use crate::target::{Context, Secrets, Target};
+use crate::tool::Registry;
+use crate::{Config, Origin, Tool, ToolError, ToolSpec};
 
 /// One agent's tools on one backend. Clones share it, and calls may run in parallel.
 ///
@@ -41,17 +47,16 @@ pub struct Session {
 
 /// What the calls of a session share.
 pub(crate) struct Shared {
-    pub warnings: Vec<String>,
-    pub config_path: Option<std::path::PathBuf>,
-    pub link: Link,
-    pub shell: Shell,
     pub tools: Vec<Tool>,
-    pub toolsets: Toolsets,
-    pub servers: Servers,
-    pub policies: Vec<Policy>,
-    pub events: Events,
-    pub closing: CancellationToken,
-    pub tasks: TaskTracker,
+    warnings: Vec<String>,
+    target: Arc<Target>,
+    toolsets: Arc<Toolsets>,
+    servers: Servers,
+    policies: Vec<Policy>,
+    events: Events,
+    closing: CancellationToken,
+    /// One for each call or copy under way.
+    tasks: TaskTracker,
 }
 
 impl Session {
@@ -68,10 +73,12 @@ impl Session {
     /// The tools that are offered now.
     pub fn tools(&self) -> Vec<ToolSpec> {
         let spec = |tool: &Tool| match &tool.describe {
-            Some(describe) => ToolSpec { description: describe(&self.shared), ..tool.spec.clone() },
+            Some(describe) => {
+                ToolSpec { description: describe(&*self.shared), ..tool.spec.clone() }
+            }
             None => tool.spec.clone(),
         };
-        self.shared.offered().map(spec).collect()
+        self.shared.offered().into_iter().map(spec).collect()
     }
 
     /// Calls a tool, once awaited. `arguments` is a JSON object, or a string that holds one.
@@ -89,34 +96,71 @@ impl Session {
     /// Lets commands and scripts see these variables of errand's environment from now on, as
     /// `terminal.env_passthrough` does: those that a skill requires, say.
     pub fn admit_variables(&self, names: impl IntoIterator<Item = impl Into<String>>) {
-        self.shared.shell.admit(names.into_iter().map(Into::into).collect());
+        self.shared.target.shell.admit(names.into_iter().map(Into::into).collect());
     }
 
     /// Whether a variable of this name is taken for a secret, and kept from commands and scripts.
     pub fn withholds_variable(&self, name: &str) -> bool {
-        self.shared.shell.withholds(name)
+        self.shared.target.shell.withholds(name)
     }
 
     /// Starts a program with no shell and no policy, in the directory and the environment that
     /// a `terminal` command would get. The request's own `cwd` and `env` come first.
     pub async fn exec(&self, request: ExecRequest) -> Result<Process, ToolError> {
-        let call = Call::new(self.shared.clone(), Origin::Direct);
-        self.shared.shell.exec(&call, request).await
+        let context = Context::new(self.shared.closing.child_token(), Secrets::Shown);
+        let backend = self.shared.target.backend(&context).await?;
+        Ok(self.shared.target.shell.exec(&context, &*backend, request).await?)
     }
 
-    /// What is doubtful in the configuration, for its owner to read.
+    /// Copies a file or a tree from the host to the backend, and reports as [`Event::Progress`].
+    ///
+    /// If `to` is a directory or ends with a slash, the copy goes into it under the source's name.
+    /// A source that ends with `/.` stands for what it holds. Modes and the symlinks in a tree are
+    /// kept. If the transfer breaks or the future is dropped, no file is left half written.
+    /// [`close`](Self::close) stops the copy, unless all of it has been sent. No policy sees the copy.
+    pub async fn upload(&self, from: impl AsRef<Path>, to: &str) -> Result<Copied> {
+        let commit = Commit::default();
+        self.unless_closed(&commit, self.shared.target.upload(from.as_ref(), to, &commit)).await
+    }
+
+    /// Copies a file or a tree from the backend to the host, as [`upload`](Self::upload) does the
+    /// other way. Whatever the backend sends, nothing is written outside the destination.
+    pub async fn download(&self, from: &str, to: impl AsRef<Path>) -> Result<Copied> {
+        let commit = Commit::default();
+        self.unless_closed(&commit, self.shared.target.download(from, to.as_ref(), &commit)).await
+    }
+
+    async fn unless_closed(
+        &self,
+        commit: &Commit,
+        copy: impl Future<Output = Result<Copied>>,
+    ) -> Result<Copied> {
+        let closed = || {
+            Err(Error::new(ErrorKind::Unavailable, "the session is closed, so nothing was copied"))
+        };
+        let copy = commit.unless_stopped(&self.shared.closing, copy);
+        self.shared.tasks.track_future(copy).await.unwrap_or_else(closed)
+    }
+
+    /// Warnings about the configuration, to show to the user.
     pub fn warnings(&self) -> &[String] {
         &self.shared.warnings
     }
 
     /// The backend, opened if need be. What runs on it this way passes no policy.
     pub async fn backend(&self) -> Result<Arc<dyn Backend>> {
-        self.shared.link.backend().await
+        if self.shared.closing.is_cancelled() {
+            return Err(Error::new(
+                ErrorKind::Unavailable,
+                "the session is closed; open a new one",
+            ));
+        }
+        self.shared.target.connection.backend().await
     }
 
     /// The provider of the configured backend, which lists and destroys sandboxes.
     pub fn provider(&self) -> Arc<dyn Provider> {
-        self.shared.link.provider.clone()
+        self.shared.target.connection.provider.clone()
     }
 
     /// Interrupts calls, ends jobs, and lets go of the sandbox. What is persistent stays.
@@ -124,26 +168,13 @@ impl Session {
         self.shared.closing.cancel();
         self.shared.tasks.close();
         self.shared.tasks.wait().await;
-        tokio::join!(self.shared.link.close(), self.shared.servers.close()).0
+        tokio::join!(self.shared.target.close(), self.shared.servers.close()).0
     }
 }
 
 impl Shared {
     /// Why `tool` is not offered, if it is not.
-    pub(crate) fn why_withheld(&self, tool: &Tool) -> Option<String> {
+    fn why_withheld(&self, tool: &Tool) -> Option<String> {
         self.toolsets.why_off(tool).or_else(|| tool.unavailable.clone())
     }
-
-    pub(crate) fn offered_to_scripts(&self) -> impl Iterator<Item = &Tool> {
-        self.offered().filter(|tool| tool.in_scripts)
-    }
-
-    pub(crate) fn offered(&self) -> impl Iterator<Item = &Tool> {
-        self.tools.iter().filter(|tool| self.why_withheld(tool).is_none())
-    }
-}
-
-/// Locks state that stays sound even if another holder panicked.
-pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -2,10 +2,10 @@
 
 mod arguments;
 mod call;
-#[cfg(test)]
-mod reference;
 mod result;
 pub(crate) mod schema;
+mod seconds;
+pub(crate) mod stubs;
 
 use std::sync::Arc;
 
@@ -16,13 +16,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-pub use self::call::Call;
+pub(crate) use self::call::Registry;
+pub use self::call::{Call, Origin};
 pub use self::result::{ToolError, ToolResult};
 use self::schema::Parameter;
-use crate::session::Shared;
+pub(crate) use self::seconds::Seconds;
 
 pub(crate) type Object = Map<String, Value>;
-type Describe = dyn Fn(&Shared) -> String + Send + Sync;
+type Describe = dyn Fn(&dyn Registry) -> String + Send + Sync;
 type Handler = dyn Fn(Object, Call) -> BoxFuture<'static, Result<Object, ToolError>> + Send + Sync;
 
 /// What a model is told of a tool.
@@ -52,7 +53,7 @@ pub struct Tool {
     pub(crate) toolset: String,
     pub(crate) in_scripts: bool,
     pub(crate) stops_itself: bool,
-    /// Whether the arguments pass as they are, for another program to judge.
+    /// Whether the arguments are passed on unchecked, for another program to validate.
     pub(crate) any_arguments: bool,
     pub(crate) failure_keys: fn(&ToolError) -> Value,
     pub(crate) unavailable: Option<String>,

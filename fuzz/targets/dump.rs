@@ -2,11 +2,11 @@
 
 #![no_main]
 
-#[path = "../../src/shell/dump.rs"]
+#[path = "../../src/target/shell/dump.rs"]
 mod dump;
-#[path = "../../src/shell/state.rs"]
+#[path = "../../src/target/shell/state.rs"]
 mod state;
-#[path = "../../src/shell/words.rs"]
+#[path = "../../src/target/shell/words.rs"]
 mod words;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -14,6 +14,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         assert!(state.variables.keys().all(|name| state::is_remembered(name)));
     }
     let mut word = Vec::new();
-    words::quote_into(&mut word, bytes);
+    errand_core::internal::quote_into(&mut word, bytes);
     assert_eq!(words::lines(&word).expect("a closed quote")[0].unquoted, bytes);
 });

@@ -4,7 +4,7 @@
 
 #[path = "../../src/json.rs"]
 mod json;
-#[path = "../../src/code/request.rs"]
+#[path = "../../src/target/scripts/request.rs"]
 mod request;
 
 use serde_json::Value;
@@ -17,6 +17,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     // The count that guards the host's memory is never too low.
     if let Ok(value) = serde_json::from_slice::<Value>(bytes) {
         assert!(held(&value) <= json::count_values(bytes));
+        assert!(held(&value) < json::size(&value));
     }
 });
 

@@ -14,15 +14,13 @@ engine_runs() {
 }
 
 bootstrap_debian() {
-    have mmdebstrap || need_apt mmdebstrap
-    [ -e /usr/share/keyrings/debian-archive-keyring.gpg ] || need_apt debian-archive-keyring
     mmdebstrap --quiet --variant=essential --format=tar --include="$packages" \
         --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
         --dpkgopt='path-exclude=/usr/share/man/*' "$suite" "$1"
 }
 
 export_debian() {
-    engine_runs || give_up "The test images need apt or a running Docker engine."
+    engine_runs || give_up "The test images need mmdebstrap or a running Docker engine."
     local name=errand-test-build-$$ status=0
     docker run --name "$name" -e DEBIAN_FRONTEND=noninteractive "debian:$suite-slim" sh -c \
         "apt-get -qq update && apt-get -qq install --no-install-recommends ${packages//,/ }" \
@@ -70,6 +68,6 @@ need_image() {
         "$tar" "$image" >/dev/null
 }
 
-if have apt-get; then need_image debian bootstrap_debian; else need_image debian export_debian; fi
+if have mmdebstrap; then need_image debian bootstrap_debian; else need_image debian export_debian; fi
 need_image busybox pack_busybox
 engine_runs || give_up "No Docker engine answers. Start one to test the container and SSH backends."

@@ -13,7 +13,6 @@ if ! have apptainer && ! have singularity; then
     PATH=$PATH:$cache/apptainer/bin
 fi
 program=$(command -v apptainer || command -v singularity)
-have docker-registry || need_apt docker-registry
 
 # unpack NAME DIRECTORY
 unpack() {

@@ -5,11 +5,8 @@ set -euo pipefail
 . "$(dirname "$0")/../needs.sh"
 
 [ -z "${ERRAND_TEST_NO_CLUSTER:-}" ] || exit 0
-if [ "$(id -u)" != 0 ] || [ ! -d /sys/fs/cgroup/cpuset ]; then
-    give_up "The test cluster needs root, on Linux with cgroup v1."
-fi
-# Docker's own packages bring a containerd and a runc that conflict with Debian's.
-have containerd || need_apt containerd
-have runc || need_apt runc
-need_apt iproute2 openssl socat
+can_run_a_cluster || give_up "The test cluster needs root, on Linux with cgroup v1."
+for program in containerd runc ip openssl socat; do
+    have "$program" || give_up "The test cluster needs $program."
+done
 need_conda kubernetes kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 cni-plugins=1.3.0

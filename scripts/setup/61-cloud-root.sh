@@ -5,7 +5,7 @@ set -euo pipefail
 . "$(dirname "$0")/../needs.sh"
 
 [ "$(uname -s)" = Linux ] || give_up "The Daytona and Modal stand-ins need Linux namespaces."
-have ip || need_apt iproute2
+PATH=$PATH:/usr/sbin:/sbin have ip || give_up "The Daytona and Modal stand-ins need iproute2."
 
 # unpack ARCHIVE DIRECTORY
 unpack() {

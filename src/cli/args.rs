@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{ArgAction, Parser, Subcommand};
 use errand::Config;
 
-use crate::{call, cp, exec, run, sandbox, tools};
+use super::{call, cp, exec, run, sandbox, tools};
 
 /// The execution runtime for AI agents: a terminal, scripts that call tools, and file and web
 /// tools, on the backend that you configure.
@@ -81,4 +81,59 @@ fn assignment(text: &str) -> Result<(String, String), String> {
     let (name, value) =
         text.split_once('=').ok_or("write it as KEY=VALUE, such as terminal.timeout=60")?;
     Ok((name.trim().to_owned(), value.to_owned()))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    /// A line for each way to spell a command or an argument, and for what the argument takes.
+    fn spellings(command: &clap::Command, path: &str, lines: &mut Vec<String>) {
+        let required = command.get_arguments().filter(|argument| argument.is_required_set());
+        lines.push(format!("{path} requires {} arguments", required.count()));
+        for argument in command.get_arguments() {
+            let longs = argument.get_long().into_iter();
+            let longs = longs.chain(argument.get_all_aliases().unwrap_or_default());
+            let mut names: Vec<_> = longs.map(|long| format!("--{long}")).collect();
+            names.extend(argument.get_short().map(|short| format!("-{short}")));
+            names.extend(argument.get_index().map(|index| format!("#{index}")));
+            for name in names {
+                let (action, count) = (argument.get_action(), argument.get_num_args());
+                let count = count.unwrap_or_default();
+                let mut facts = vec![format!("{action:?}, {count} values")];
+                facts
+                    .extend(argument.get_value_delimiter().map(|mark| format!("splits at {mark}")));
+                facts.extend(
+                    argument.get_default_values().iter().map(|it| format!("default {it:?}")),
+                );
+                let choices = argument.get_possible_values();
+                facts.extend(choices.iter().map(|choice| format!("takes {}", choice.get_name())));
+                lines.extend(facts.iter().map(|fact| format!("{path} {name}: {fact}")));
+            }
+        }
+        for inner in command.get_subcommands().filter(|inner| inner.get_name() != "help") {
+            for name in inner.get_all_aliases().chain([inner.get_name()]) {
+                spellings(inner, &format!("{path} {name}"), lines);
+            }
+        }
+    }
+
+    #[test]
+    #[cfg_attr(not(feature = "default"), ignore = "the help describes every driver")]
+    fn the_help_names_every_backend() {
+        let refusal = errand::Session::new(Config::default().set("terminal.backend", "none"));
+        let refusal = refusal.err().unwrap().to_string();
+        let help = Args::command().render_help().to_string().replace(" or ", ", ");
+        assert!(help.contains(refusal.split_once("one of ").unwrap().1), "{refusal}");
+    }
+
+    #[test]
+    fn released_flags_stay() {
+        let (mut command, mut lines) = (Args::command(), Vec::new());
+        command.build();
+        spellings(&command, "errand", &mut lines);
+        errand_fixtures::assert_released("cli", lines);
+    }
 }

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use errand::Session;
 
-use crate::failure::{Failure, Outcome, print};
+use super::failure::{Failure, Outcome, print};
 
 /// The most bytes that are read as a script or as a call's arguments.
 const MAX_INPUT: u64 = 64 << 20;
@@ -21,7 +21,7 @@ pub struct Options {
 
 pub async fn run(session: &Session, options: Options) -> Outcome {
     let arguments = if options.arguments == "-" { read_text("-")? } else { options.arguments };
-    let result = session.call(&options.tool, arguments).cancel_on(&crate::interruption()?).await;
+    let result = session.call(&options.tool, arguments).cancel_on(&super::interruption()?).await;
     print(&result)?;
     Ok(if result.is_error() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

@@ -5,8 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::process::ExitCode;
 
 use errand::Session;
+use futures::FutureExt;
 
-use crate::failure::{Failure, Outcome, warn};
+use super::failure::{Failure, Outcome, warn};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,22 +21,29 @@ pub struct Options {
 
 pub async fn run(session: &Session, options: Options) -> Outcome {
     let Options { source, destination } = options;
-    let copy = async {
-        Ok(match (on_backend(&source)?, on_backend(&destination)?) {
-            (None, Some(to)) => session.upload(&source, to).await?,
-            (Some(from), None) => session.download(from, &destination).await?,
-            _ => {
-                return Err(misuse(
-                    "start one of the two paths with ':' to mark the backend's side, as in `errand cp notes.txt :`",
-                ));
+    let (from, to) = (on_backend(&source)?, on_backend(&destination)?);
+    let mut copy = match (from, to) {
+        (None, Some(to)) => session.upload(&source, to).boxed(),
+        (Some(from), None) => session.download(from, &destination).boxed(),
+        _ => {
+            return Err(misuse(
+                "start one of the two paths with ':' to mark the backend's side, as in `errand cp notes.txt :`",
+            ));
+        }
+    };
+    let copied = match super::interruption()?.run_until_cancelled(&mut copy).await {
+        Some(copied) => {
+            let copied = copied?;
+            session.backend().await?.facts().notices.iter().for_each(warn);
+            copied
+        }
+        None => match tokio::join!(copy, session.close()).0 {
+            Err(error) if !error.may_have_started() => {
+                return Err(Failure::new("interrupted, so nothing was copied").with_code(130));
             }
-        })
+            copied => copied.inspect(|_| warn("interrupted too late: the copy is complete"))?,
+        },
     };
-    let Some(copied) = crate::interruption()?.run_until_cancelled(copy).await.transpose()? else {
-        return Ok(130.into());
-    };
-    let backend = session.backend().await?;
-    backend.facts().notices.iter().for_each(warn);
     if copied.skipped > 0 {
         warn(format!("FIFOs and devices were left out: {}", copied.skipped));
     }

@@ -10,11 +10,10 @@ use errand::backend::{Backend, ExecRequest, Exit, random_hex};
 use errand::{Config, Session, ToolResult};
 use serde_json::json;
 
-use crate::failure::{Outcome, print};
+use super::failure::{Outcome, print};
 
 const SCRIPT: &str = include_str!("doctor.py");
-/// How many seconds the trial command may take.
-const PATIENCE: u64 = 30;
+const TRIAL_SECONDS: u64 = 30;
 
 /// What a trial found, or why it failed and how to mend that.
 type Finding = Result<String, String>;
@@ -59,8 +58,8 @@ pub async fn run(config: Result<Config, errand::Error>) -> Outcome {
     for doubt in session.warnings().iter().chain(&doubts) {
         report.line("warn", "config", doubt)?;
     }
-    crate::progress::show(&session);
-    let examined = crate::interruption()?.run_until_cancelled(examine(&session, &mut report)).await;
+    super::progress::show(&session);
+    let examined = super::interruption()?.run_until_cancelled(examine(&session, &mut report)).await;
     report.check("close", session.close().await)?;
     Ok(match examined.transpose()? {
         None => 130.into(),
@@ -153,13 +152,13 @@ async fn command(session: &Session) -> Finding {
             exit => Err(format!("`true` ended as {exit:?}: check the system there")),
         };
     }
-    let arguments = json!({"command": r#"echo "ran in $PWD""#, "timeout": PATIENCE});
+    let arguments = json!({"command": r#"echo "ran in $PWD""#, "timeout": TRIAL_SECONDS});
     let result = session.call("terminal", arguments).await;
     let output = output_with(&result, "ran in ")?;
     Ok(output.lines().last().unwrap_or(output).into())
 }
 
-/// A tree goes up and its file comes down, in the directory that goes when the backend closes.
+/// Uploads a tree and downloads its file, in the scratch directory, so that nothing is left behind.
 async fn transfer(session: &Session, backend: &dyn Backend) -> Finding {
     let attempt = async {
         let (here, content) = (tempfile::tempdir()?, Vec::from_iter(0..=u8::MAX).repeat(256));

@@ -8,9 +8,9 @@ use rustix::termios::{self, OptionalActions, Termios};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::failure::{Failure, Outcome, exit_code, warn};
+use super::failure::{Failure, Outcome, exit_code, warn};
 
-/// errand's own failure, as `env` and `docker run` have it.
+/// The exit code for a failure of errand itself, the same as for `env` and `docker run`.
 const FAILED: u8 = 125;
 
 #[derive(clap::Args)]
@@ -24,7 +24,7 @@ pub struct Options {
 }
 
 pub async fn run(session: &Session, options: Options) -> Outcome {
-    let interrupt = crate::interruption()?;
+    let interrupt = super::interruption()?;
     // Before the size is read, so that a resize while the backend starts is not lost.
     let mut resized = signal(SignalKind::window_change())?;
     let mut request = ExecRequest::new(options.command);
@@ -90,11 +90,21 @@ async fn pass_on(
     control: &dyn Control,
 ) -> io::Result<()> {
     let mut chunk = Vec::with_capacity(128 << 10);
-    while let Ok(1..) = tokio::io::AsyncReadExt::read_buf(&mut from, &mut chunk).await {
+    loop {
+        match tokio::io::AsyncReadExt::read_buf(&mut from, &mut chunk).await {
+            Ok(0) => return Ok(()),
+            Ok(_) => {}
+            Err(why) => {
+                let why = errand::Error::io("the end of the output is missing", &why);
+                if why.kind() != errand::ErrorKind::Lost {
+                    super::failure::warn(why);
+                }
+                return Ok(());
+            }
+        }
         to.write_all(&chunk).await.and(to.flush().await).inspect_err(|_| control.kill_tree())?;
         chunk.clear();
     }
-    Ok(())
 }
 
 fn terminal_size() -> PtySize {

@@ -14,7 +14,7 @@ pub fn show(session: &Session) {
         let mut current: Option<ProgressBar> = None;
         while let Some(event) = events.next().await {
             let Event::Progress(Progress { task, done, total, .. }) = event else { continue };
-            // A bar clears itself when dropped, and work that is over at its first step gets none.
+            // A bar clears itself on drop. Work that is complete at its first step gets no bar.
             let bar = current.take().filter(|bar| bar.message() == task);
             if total != Some(done) {
                 let bar = current.insert(bar.unwrap_or_else(|| start(task)));

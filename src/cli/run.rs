@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 
-use crate::failure::{Failure, Outcome, exit_code, print, warn};
+use super::failure::{Failure, Outcome, exit_code, print, warn};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -19,8 +19,8 @@ pub struct Options {
 }
 
 pub async fn run(session: &Session, options: Options) -> Outcome {
-    let code = crate::call::read_text(&options.script)?;
-    let interrupt = crate::interruption()?;
+    let code = super::call::read_text(&options.script)?;
+    let interrupt = super::interruption()?;
     let call = session.call("execute_code", json!({"code": code})).cancel_on(&interrupt);
     if options.json {
         let result = call.await;

@@ -6,7 +6,7 @@ use errand::backend::{Provider, Removal, SandboxInfo};
 use errand::{ErrorKind, Session};
 use serde_json::{Value, json};
 
-use crate::failure::{Failure, Outcome, print};
+use super::failure::{Failure, Outcome, print};
 
 /// The state of an entry that is nothing but persistent data.
 const DATA_ONLY: &str = "data only";
@@ -53,18 +53,18 @@ pub async fn run(session: &Session, action: Action) -> Outcome {
         Action::List { json: true } => print(Value::from_iter(all.iter().map(as_json)))?,
         Action::List { json: false } => print(table(&all))?,
         Action::Rm { names, data, force } => {
-            let doomed = named(&all, &names)?;
-            doomed.iter().try_for_each(|sandbox| check(sandbox, data, force))?;
-            return remove(&*provider, &doomed, data).await;
+            let to_remove = named(&all, &names)?;
+            to_remove.iter().try_for_each(|sandbox| check(sandbox, data, force))?;
+            return remove(&*provider, &to_remove, data).await;
         }
         Action::Prune { names, data, dry_run } => {
-            let mut doomed =
+            let mut to_remove =
                 if names.is_empty() { all.iter().collect() } else { named(&all, &names)? };
-            doomed.retain(|sandbox| is_prunable(sandbox, &all, data));
+            to_remove.retain(|sandbox| is_prunable(sandbox, &all, data));
             if !dry_run {
-                return remove(&*provider, &doomed, data).await;
+                return remove(&*provider, &to_remove, data).await;
             }
-            for sandbox in doomed {
+            for sandbox in to_remove {
                 print(format!("would remove {}", describe(sandbox, data)))?;
             }
         }
@@ -92,7 +92,7 @@ fn check(sandbox: &SandboxInfo, data: bool, force: bool) -> Result<(), Failure> 
     Err(Failure::new(format!("{} {why}", sandbox.id)))
 }
 
-/// Sandboxes of one name share their data, so one that is in use keeps it from all.
+/// Sandboxes with one name share their data, so it is kept while any of them is in use.
 fn is_prunable(sandbox: &SandboxInfo, all: &[SandboxInfo], data: bool) -> bool {
     let holds_data =
         |other: &SandboxInfo| other.in_use && other.has_data && other.name == sandbox.name;
@@ -100,11 +100,11 @@ fn is_prunable(sandbox: &SandboxInfo, all: &[SandboxInfo], data: bool) -> bool {
     check(sandbox, data, false).is_ok() && !loses_used_data
 }
 
-/// One that cannot be removed does not spare the rest.
-async fn remove(provider: &dyn Provider, doomed: &[&SandboxInfo], data: bool) -> Outcome {
+/// Removes each sandbox, and carries on with the rest if one fails.
+async fn remove(provider: &dyn Provider, to_remove: &[&SandboxInfo], data: bool) -> Outcome {
     let removal = if data { Removal::WithData } else { Removal::KeepData };
     let mut code = ExitCode::SUCCESS;
-    for sandbox in doomed {
+    for sandbox in to_remove {
         match provider.destroy(sandbox, removal).await {
             Err(error) if error.kind() != ErrorKind::NotFound => {
                 code = Failure::new(format!("{} stays: {error}", sandbox.id)).report();

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use errand::{Config, Session, ToolSpec};
 use serde_json::{Value, json};
 
-use crate::failure::{Failure, Outcome, print, warn};
+use super::failure::{Failure, Outcome, print, warn};
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -87,7 +87,7 @@ fn servers(session: &Session) -> Vec<(String, Option<String>)> {
 
 fn schema(tool: ToolSpec, format: Format) -> Value {
     match format {
-        Format::Mcp => json!(crate::mcp::listing(tool)),
+        Format::Mcp => json!(crate::serve::mcp::listing(tool)),
         Format::Openai => json!({
             "type": "function",
             "function": {"name": tool.name, "description": tool.description, "parameters": tool.input_schema},

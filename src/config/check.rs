@@ -1,4 +1,4 @@
-//! Holds what an owner wrote against the settings that exist.
+//! Checks the user's config against the known settings.
 
 use std::collections::BTreeSet;
 
@@ -7,24 +7,27 @@ use serde_json::Value;
 
 use super::{BACKEND, Config, OLD_BACKEND, Written, hermes, is_within};
 
-/// The backends whose settings start with their name.
-const BACKENDS: &[&str] = &["docker", "ssh", "singularity", "kubernetes", "daytona", "modal"];
 /// A section in which most keys are another program's.
-pub(super) const SHARED_SECTION: &str = "agent";
-/// A section whose entries are judged when they are used, since most never are.
+pub(crate) const SHARED_SECTION: &str = "agent";
+/// A section whose entries are checked only when used, since most never are.
 const LAZY_SECTION: &str = "mcp_servers";
 
 impl Config {
     /// Checks every value against `keys`, which are all the settings that exist, and returns the
-    /// settings and the warnings.
+    /// settings and the warnings. `backends` are those other than the local one; their settings
+    /// start with their name.
     ///
     /// It is an error if a value cannot be used, or if a misspelling would mean the local backend.
-    pub(crate) fn check(&self, keys: &[&Key]) -> Result<(Settings, Vec<String>)> {
+    pub(crate) fn check(
+        &self,
+        keys: &[&Key],
+        backends: &[&str],
+    ) -> Result<(Settings, Vec<String>)> {
         let settings = self.settings(keys);
         let mut warnings = self.warnings.clone();
         let sections: BTreeSet<&str> = keys.iter().map(|key| section_of(key.name)).collect();
         for written in &self.written {
-            self.check_backend_is_meant(written, keys)?;
+            self.check_backend_is_meant(written, keys, backends)?;
             let remark = self.remark(&written.name, keys, &sections);
             warnings
                 .extend(remark.map(|why| format!("{}: {}: {why}", written.origin, written.name)));
@@ -34,7 +37,9 @@ impl Config {
                 is_within(key.name, &flaw.name)
                     || (is_within(&flaw.name, key.name) && key.name != LAZY_SECTION)
             };
-            if (keys.iter().any(used) || flaw.name == OLD_BACKEND) && !self.is_idle(&flaw.name) {
+            if (keys.iter().any(used) || flaw.name == OLD_BACKEND)
+                && !self.is_idle(&flaw.name, backends)
+            {
                 return Err(flaw.error());
             }
         }
@@ -53,10 +58,10 @@ impl Config {
     }
 
     /// Whether `name` belongs to a backend other than the chosen one.
-    fn is_idle(&self, name: &str) -> bool {
+    fn is_idle(&self, name: &str, backends: &[&str]) -> bool {
         let owner = name.strip_prefix("terminal.").and_then(|leaf| leaf.split_once('_'));
         owner.is_some_and(|(owner, _)| {
-            BACKENDS.contains(&owner) && self.backend().is_none_or(|chosen| chosen != owner)
+            backends.contains(&owner) && self.backend().is_none_or(|chosen| chosen != owner)
         })
     }
 
@@ -72,12 +77,17 @@ impl Config {
         }
     }
 
-    fn check_backend_is_meant(&self, written: &Written, keys: &[&Key]) -> Result<()> {
+    fn check_backend_is_meant(
+        &self,
+        written: &Written,
+        keys: &[&Key],
+        backends: &[&str],
+    ) -> Result<()> {
         let name = written.name.as_str();
         let near_backend = |leaf| is_near(leaf, "backend") || is_near(leaf, "env_type");
         let names_a_backend = || {
             let value = self.value(name).and_then(Value::as_str).unwrap_or_default();
-            self.value(BACKEND).is_none() && BACKENDS.contains(&value.to_ascii_lowercase().as_str())
+            self.value(BACKEND).is_none() && backends.contains(&value.to_ascii_lowercase().as_str())
         };
         let remedy = match name.split_once('.') {
             _ if ["terminal", BACKEND, OLD_BACKEND].contains(&name) => return Ok(()),
@@ -98,7 +108,7 @@ impl Config {
         Err(refusal(&written.origin, name, &why))
     }
 
-    /// What to tell the owner about a name, if it is not a setting and not another program's.
+    /// The warning for a name that is neither a setting nor another program's key.
     fn remark(&self, name: &str, keys: &[&Key], sections: &BTreeSet<&str>) -> Option<String> {
         let known = |key: &str| is_within(name, key) || is_within(key, name);
         if keys.iter().any(|key| known(key.name)) || hermes::names().any(known) {
@@ -136,7 +146,7 @@ impl Config {
         Some(unknown(Some(&meant)))
     }
 
-    /// Whether the file has the map that holds `name`, which then gets any remark.
+    /// Whether the file has the map that holds `name`. If so, the warning is given for that map.
     fn has_written_parent(&self, name: &str) -> bool {
         !self.is_overridden(name)
             && name.rsplit_once('.').is_some_and(|(parent, _)| self.origins.contains_key(parent))
@@ -158,7 +168,7 @@ fn section_of(name: &str) -> &str {
     name.split('.').next().unwrap_or(name)
 }
 
-/// Without the case, blanks and punctuation that a slip of the hand changes.
+/// `name` in lower case with only its letters and digits, for matching typos.
 fn letters(name: &str) -> String {
     name.chars().filter(|c| c.is_alphanumeric()).take(80).flat_map(char::to_lowercase).collect()
 }

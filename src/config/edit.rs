@@ -64,7 +64,7 @@ impl Config {
     }
 }
 
-/// By rename if that keeps the file's identity, or else in place.
+/// Replaces the file by rename if that keeps its owner and links, or else overwrites it.
 fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut file =
         File::options().write(true).create(true).truncate(false).mode(0o600).open(path)?;

@@ -9,7 +9,7 @@ const BLOCKLIST: &str = "security.website_blocklist";
 const NO_PROMPTS: &str = "errand does not prompt; the MCP client or the policy hook asks instead";
 
 /// Features that errand leaves out, each with what happens instead.
-pub(super) const LEFT_OUT: &[(&str, &str)] = &[
+pub(crate) const LEFT_OUT: &[(&str, &str)] = &[
     ("approvals.mode", NO_PROMPTS),
     ("approvals.timeout", NO_PROMPTS),
     ("approvals.cron_mode", NO_PROMPTS),
@@ -24,7 +24,7 @@ pub(super) const LEFT_OUT: &[(&str, &str)] = &[
 ];
 
 /// Keys in our sections that concern only Hermes's own workings.
-pub(super) const IGNORED: &[&str] = &[
+pub(crate) const IGNORED: &[&str] = &[
     "terminal.persistent_shell",
     "approvals.mcp_reload_confirm",
     "approvals.destructive_slash_confirm",
@@ -36,7 +36,7 @@ pub(super) const IGNORED: &[&str] = &[
     "web.use_gateway",
 ];
 
-pub(super) fn names<'a>() -> impl Iterator<Item = &'a str> {
+pub(crate) fn names<'a>() -> impl Iterator<Item = &'a str> {
     LEFT_OUT.iter().map(|(name, _)| *name).chain(IGNORED.iter().copied()).chain([OLD_BACKEND])
 }
 
@@ -64,7 +64,7 @@ impl Config {
     }
 }
 
-/// Unlike the other keys, this one would leave its owner trusting a guard that is not there.
+/// A warning for the blocklist. Unlike other ignored keys, it would give a false sense of safety.
 pub(super) fn unenforced_blocklist(config: &Config) -> Option<String> {
     let origin = config.origin(BLOCKLIST);
     let why = "errand does not enforce it, so the web tools can reach those sites";

@@ -26,7 +26,7 @@ pub(super) fn find() -> Result<Option<PathBuf>> {
     if let Some(path) = variable("ERRAND_CONFIG") {
         return Ok(Some(path));
     }
-    // A file that is there and cannot be read must fail: passing over it would mean local.
+    // An unreadable file must be an error: skipping it would silently select the local backend.
     let present = |path: &Path| match path.symlink_metadata() {
         Ok(_) => true,
         Err(why) if why.kind() == io::ErrorKind::PermissionDenied => {
@@ -55,7 +55,7 @@ pub(super) fn find() -> Result<Option<PathBuf>> {
 
 impl Config {
     pub(super) fn read_dotenv(&mut self, path: &Path) -> Result<()> {
-        // A virtual environment often has this name.
+        // `.env` may be a directory, since Python virtual environments often have that name.
         if !path.is_file() {
             return Ok(());
         }
@@ -65,7 +65,7 @@ impl Config {
             self.warnings.push(format!("{}: skipped, since it is not NAME=VALUE", place(line)));
         }
         for (line, name, value) in file.variables {
-            // `NAME=` is a template's blank, and must not hide a variable that is exported.
+            // An empty `NAME=` is a placeholder, and must not hide an exported variable.
             if !value.is_empty() {
                 self.variables.set_variable(&name, &value);
                 self.read_variable(&name, &value, &place(line));
@@ -141,6 +141,10 @@ impl Config {
     }
 }
 
+fn is_scalar(value: &Value) -> bool {
+    matches!(value, Value::String(_) | Value::Number(_) | Value::Bool(_))
+}
+
 /// Turns nodes into values, and tells the config where each came from and what is wrong with it.
 struct Reader<'a> {
     path: &'a Path,
@@ -167,6 +171,9 @@ impl Reader<'_> {
                 config.written.push(Written { name: name.clone(), origin: origin.clone() });
             }
             let value = self.value(config, &name, &entry.value);
+            if named && !is_scalar(&value) {
+                config.odd_entries.insert(name.clone(), origin.clone());
+            }
             let earlier = if entry.merged { None } else { lines.insert(&entry.key, entry.line) };
             if let Some(line) = earlier.filter(|_| map.get(&entry.key) != Some(&value)) {
                 let why = format!("it is also set on line {line}; keep one of the two");
@@ -197,7 +204,14 @@ impl Reader<'_> {
             }
             Content::Scalar(value) => value.clone(),
             Content::List(items) => {
-                items.iter().map(|item| self.value(config, name, item)).collect()
+                let read = |(index, item): (usize, &Node)| {
+                    let value = self.value(config, name, item);
+                    if !is_scalar(&value) && name.matches('.').count() < NAME_DEPTH {
+                        config.odd_entries.insert(format!("{name}.{index}"), self.place(item.line));
+                    }
+                    value
+                };
+                items.iter().enumerate().map(read).collect()
             }
             Content::Map(entries) => self.map(config, &format!("{name}."), entries).into(),
         }

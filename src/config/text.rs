@@ -33,16 +33,17 @@ impl TextFile {
         Ok(file)
     }
 
+    /// A byte order mark names the encoding. Files with none have loaded as UTF-16 or as
+    /// Windows-1252 since the first release, so those two must still be told from UTF-8.
     pub fn decode(bytes: &[u8]) -> Self {
-        let (encoding, skip) = Encoding::for_bom(bytes).unwrap_or(match bytes {
-            [0, 1..=255, ..] => (UTF_16BE, 0),
-            [1..=255, 0, ..] => (UTF_16LE, 0),
-            _ if str::from_utf8(bytes).is_ok() => (UTF_8, 0),
-            // Not a guess at the language: it maps every byte, and maps it back.
-            _ => (WINDOWS_1252, 0),
-        });
-        let text = encoding.decode_without_bom_handling(&bytes[skip..]).0.into_owned();
-        Self { text, encoding, bom: skip > 0 }
+        let unmarked = match bytes {
+            [0, 1..=255, ..] => UTF_16BE,
+            [1..=255, 0, ..] => UTF_16LE,
+            _ if str::from_utf8(bytes).is_ok() => UTF_8,
+            _ => WINDOWS_1252,
+        };
+        let (text, encoding, _) = unmarked.decode(bytes);
+        Self { text: text.into_owned(), encoding, bom: Encoding::for_bom(bytes).is_some() }
     }
 
     /// Whether characters beyond ASCII are the ones that the author meant.

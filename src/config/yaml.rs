@@ -7,15 +7,15 @@ use serde_json::Value;
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, Span, StrInput, StructureStyle};
 
 const MAX_DEPTH: usize = 64;
-/// Counted with aliases written out, so that a few lines cannot fill the memory.
+/// The tree's most bytes with aliases expanded, so that a few lines cannot exhaust memory.
 const MAX_WEIGHT: usize = 16 << 20;
-/// What a node weighs besides its text.
+/// The overhead charged for each node, besides its text.
 const NODE_WEIGHT: usize = 64;
 
 #[derive(Clone)]
 pub(super) struct Node {
     pub line: usize,
-    /// Bytes of the source. A block collection's end says nothing.
+    /// Its byte range in the source. For a block collection, only the start is meaningful.
     pub span: Range<usize>,
     /// Whether it is a collection in brackets or braces.
     pub flow: bool,
@@ -169,8 +169,8 @@ impl<'a> Builder<'a> {
     }
 }
 
-/// What a copy from a web page or a chat left at `line`, where the parser stopped, or just before.
-/// The parser's own words would not name it.
+/// Detects copy-and-paste damage, such as a Markdown fence, at or just before `line`, where the
+/// parser failed. The parser's own message would not identify it.
 fn pasting_fault(text: &str, line: usize) -> Option<Fault> {
     let text = text.replace("\r\n", "\n");
     let near = (1..).zip(text.split(['\n', '\r'])).skip(line.saturating_sub(2)).take(2);

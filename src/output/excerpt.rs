@@ -44,6 +44,10 @@ impl TextExcerpt {
         }
     }
 
+    pub(super) fn size(&self) -> usize {
+        self.start.len() + self.end.len()
+    }
+
     pub(crate) fn is_cut(&self) -> bool {
         self.total > self.limit as u64
     }

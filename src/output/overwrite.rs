@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 
 use super::{TERMINAL, Token};
 
-/// Past this many characters, the start of a row settles.
+/// When a row is longer than this many characters, its start is treated as final.
 const MAX_ROW: usize = 4096;
 
 #[derive(Default)]
@@ -77,7 +77,7 @@ impl Rows {
             "P" if self.column < self.current.len() => {
                 self.current.drain(self.column..self.current.len().min(self.column + columns));
             }
-            // A full-screen program's pieces each get a line; `screen` shows them in place.
+            // After a cursor jump, start a new line. `screen` shows the real layout.
             "H" | "f" if !self.current.is_empty() => self.put('\n', settled),
             _ => {}
         }

@@ -16,16 +16,16 @@ pub(crate) enum Token<'a> {
     Escape(&'a str),
 }
 
+/// Decodes UTF-8 that comes in chunks. Other bytes become U+FFFD.
 #[derive(Default)]
-pub(crate) struct Tokenizer {
+pub(super) struct Decoder {
     /// The start of a character that the last chunk cut.
     partial: Vec<u8>,
-    /// The sequence being read, if any.
-    sequence: String,
+    pub has_replaced: bool,
 }
 
-impl Tokenizer {
-    pub(crate) fn feed(&mut self, bytes: &[u8], mut emit: impl FnMut(Token<'_>)) {
+impl Decoder {
+    pub(super) fn feed(&mut self, bytes: &[u8], mut emit: impl FnMut(&str)) {
         let joined;
         let mut rest = bytes;
         if !self.partial.is_empty() {
@@ -34,26 +34,52 @@ impl Tokenizer {
         }
         loop {
             let error = match str::from_utf8(rest) {
-                Ok(text) => return self.split(text, &mut emit),
+                Ok(text) => return emit(text),
                 Err(error) => error,
             };
             let (valid, after) = rest.split_at(error.valid_up_to());
-            self.split(str::from_utf8(valid).unwrap_or_default(), &mut emit);
+            emit(str::from_utf8(valid).unwrap_or_default());
             let Some(length) = error.error_len() else {
                 self.partial = after.to_vec();
                 return;
             };
-            self.split("\u{fffd}", &mut emit);
+            self.has_replaced = true;
+            emit("\u{fffd}");
             rest = &after[length..];
         }
     }
 
-    pub(crate) fn finish(&mut self, mut emit: impl FnMut(Token<'_>)) {
+    pub(super) fn finish(&mut self, mut emit: impl FnMut(&str)) {
         if !std::mem::take(&mut self.partial).is_empty() {
-            emit(Token::Text("\u{fffd}"));
+            self.has_replaced = true;
+            emit("\u{fffd}");
         }
     }
+}
 
+#[derive(Default)]
+pub(crate) struct Tokenizer {
+    decoder: Decoder,
+    splitter: Splitter,
+}
+
+impl Tokenizer {
+    pub(crate) fn feed(&mut self, bytes: &[u8], mut emit: impl FnMut(Token<'_>)) {
+        self.decoder.feed(bytes, |text| self.splitter.split(text, &mut emit));
+    }
+
+    pub(crate) fn finish(&mut self, mut emit: impl FnMut(Token<'_>)) {
+        self.decoder.finish(|text| emit(Token::Text(text)));
+    }
+}
+
+#[derive(Default)]
+struct Splitter {
+    /// The sequence being read, if any.
+    sequence: String,
+}
+
+impl Splitter {
     fn split(&mut self, mut text: &str, emit: &mut impl FnMut(Token<'_>)) {
         while let Some(next) = text.chars().next() {
             if self.sequence.is_empty() && next != ESC {

@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use errand_core::{Driver, Error, ErrorKind, Key, OpenRequest, Result, keys};
+use errand_core::{Driver, Error, ErrorKind, Key, Result, keys};
 use futures::FutureExt;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::{CallRequest, Decision, Events, Link, Policy, Session, Shared};
-use crate::mcp_servers::{self, Servers};
-use crate::shell::{self, Shell};
-use crate::toolsets::{self, Toolsets};
-use crate::{Config, Event, Tool, drivers, tools};
+use super::mcp_servers::{self, Servers};
+use super::toolsets::{self, Toolsets};
+use super::{CallRequest, Decision, Events, Policy, Session, Shared, deny};
+use crate::target::{Target, drivers, shell};
+use crate::{Config, Tool, tools};
 
-/// A [`Session`] in the making.
+/// Builds a [`Session`].
 #[must_use]
 pub struct SessionBuilder {
     config: Config,
@@ -61,29 +62,31 @@ impl SessionBuilder {
         self
     }
 
-    /// Checks the configuration and the tools. It does not reach for the backend.
+    /// Checks the configuration and the tools. It does not connect to the backend.
     pub fn build(self) -> Result<Session> {
-        let (settings, mut warnings) = self.config.check(&all_keys(&self.drivers))?;
+        let (settings, mut warnings) =
+            self.config.check(&all_keys(&self.drivers), drivers::OPTIONAL)?;
         let provider = (drivers::select(&self.drivers, &settings)?.build)(&settings)?;
-        let mut tools = tools::built_in(&settings)?;
+        let mut tools = tools::built_in(&settings, self.config.path())?;
         for tool in self.tools {
             check_name(&tool.spec.name, &tools)?;
             tools.push(tool);
         }
-        let toolsets = Toolsets::new(&self.config, &self.platform)?;
+        let toolsets = Arc::new(Toolsets::new(&self.config, &self.platform)?);
         warnings.extend(toolsets.warnings(&tools));
-        let servers = Servers::new(&self.config, &settings, &tools, &mut warnings)?;
-        let policies =
-            toolsets::deny::policy(&settings)?.into_iter().chain(self.policies).collect();
-        let events = Events::new();
-        let mut request = OpenRequest::new(&settings)?;
-        let reporter = events.clone();
-        request.progress = Arc::new(move |progress| reporter.send(Event::Progress(progress)));
-        let closing = request.closing.clone();
+        let (events, closing) = (Events::new(), CancellationToken::new());
+        let servers =
+            Servers::new(&self.config, &settings, &tools, &toolsets, &events, &mut warnings)?;
+        let policies = deny::policy(&settings)?.into_iter().chain(self.policies).collect();
+        let target = Target::new(
+            provider,
+            &settings,
+            self.config.path(),
+            events.reporter(),
+            closing.child_token(),
+        )?;
         let shared = Shared {
-            link: Link::new(provider, request, events.clone()),
-            shell: Shell::new(&settings, self.config.path())?,
-            config_path: self.config.path().map(Into::into),
+            target: Arc::new(target),
             toolsets,
             servers,
             policies,
@@ -99,8 +102,15 @@ impl SessionBuilder {
 
 /// Every setting that errand knows, given its drivers.
 pub(crate) fn all_keys(drivers: &[Driver]) -> Vec<&'static Key> {
-    let own: [&[&Key]; 5] =
-        [&[&drivers::BACKEND], keys::ALL, shell::KEYS, toolsets::KEYS, mcp_servers::KEYS];
+    let own: [&[&Key]; _] = [
+        &[&drivers::BACKEND],
+        keys::ALL,
+        shell::KEYS,
+        shell::login::KEYS,
+        toolsets::KEYS,
+        deny::KEYS,
+        mcp_servers::KEYS,
+    ];
     let of_drivers = drivers.iter().map(|driver| driver.keys);
     own.into_iter()
         .chain(tools::KEYS.iter().copied())

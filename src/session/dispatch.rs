@@ -11,13 +11,16 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::{CallRequest, Decision, Origin, Output, Shared, locked};
-use crate::tool::Object;
-use crate::{Call, Tool, ToolError, ToolResult};
+use super::{CallRequest, Decision, Shared};
+use crate::target::scripts::LOOKUP;
+use crate::target::{Context, Secrets};
+use crate::tool::{Object, Registry};
+use crate::{Call, Origin, Output, Tool, ToolError, ToolResult};
 
 /// A call that runs when awaited. Dropping it while it runs interrupts it.
 #[must_use = "a call does nothing until it is awaited"]
 pub struct PendingCall {
+    session: Arc<Shared>,
     call: Call,
     tool: String,
     arguments: Value,
@@ -25,9 +28,18 @@ pub struct PendingCall {
 }
 
 impl PendingCall {
-    pub(crate) fn new(session: Arc<Shared>, tool: &str, arguments: Value, origin: Origin) -> Self {
-        let call = Call::new(session, origin);
-        Self { call, tool: tool.to_owned(), arguments, interrupt: CancellationToken::new() }
+    pub(super) fn new(session: Arc<Shared>, tool: &str, arguments: Value, origin: Origin) -> Self {
+        let secrets = if origin == Origin::Script { Secrets::Hidden } else { Secrets::Shown };
+        let context = Context::new(session.closing.child_token(), secrets);
+        let call =
+            Call { origin, context, target: session.target.clone(), registry: session.clone() };
+        Self {
+            session,
+            call,
+            tool: tool.to_owned(),
+            arguments,
+            interrupt: CancellationToken::new(),
+        }
     }
 
     /// Interrupts the call when `token` fires. It still gives a result, with the output so far.
@@ -39,33 +51,33 @@ impl PendingCall {
     /// Sends a command's or a script's output to `sender` as it comes, uncut. A slow receiver
     /// slows the process.
     pub fn stream_to(mut self, sender: mpsc::Sender<Output>) -> Self {
-        self.call.live = Some(sender);
+        self.call.context.live = Some(sender);
         self
     }
 
     async fn run(self) -> ToolResult {
-        let Self { call, tool, arguments, interrupt } = self;
-        let session = call.session.clone();
+        let Self { session, call, tool, arguments, interrupt } = self;
         let span = tracing::info_span!("call", tool, origin = ?call.origin);
         let started = Instant::now();
-        let _interrupt_on_drop = call.cancel.clone().drop_guard();
+        let _interrupt_on_drop = call.context.cancel.clone().drop_guard();
         if interrupt.is_cancelled() {
-            call.cancel.cancel();
+            call.context.cancel.cancel();
         }
-        // In a task, a handler can finish a write though its caller is gone, and can panic alone.
-        let mut task =
-            session.tasks.spawn(serve(call.clone(), tool, arguments).instrument(span.clone()));
+        // A separate task lets a handler finish a write if its caller goes, and contains a panic.
+        let untold = Arc::new(Untold(session.clone(), call.clone()));
+        let serving = serve(untold.clone(), tool, arguments);
+        let mut task = session.tasks.spawn(serving.instrument(span.clone()));
         let joined = tokio::select! {
             joined = &mut task => joined,
             () = interrupt.cancelled() => {
-                call.cancel.cancel();
+                call.context.cancel.cancel();
                 task.await
             }
         };
         let mut object = joined.unwrap_or_else(|why| {
             ToolError::new("failed", format!("The tool failed: {why}.")).into_object(Value::Null)
         });
-        annotate(&mut object, &call);
+        annotate(&mut object, &session, &call);
         let failure = object.get("error_kind").and_then(Value::as_str);
         let ms = started.elapsed().as_micros() as f64 / 1000.0;
         tracing::info!(parent: &span, ms, failure, "finished");
@@ -82,29 +94,73 @@ impl IntoFuture for PendingCall {
     }
 }
 
-async fn serve(call: Call, name: String, arguments: Value) -> Object {
-    let tool = match find(&call, &name) {
+impl Registry for Shared {
+    fn offered(&self) -> Vec<&Tool> {
+        self.tools.iter().filter(|tool| self.why_withheld(tool).is_none()).collect()
+    }
+
+    fn server_stubs(&self) -> String {
+        self.servers.stubs()
+    }
+
+    fn describe_servers(&self) -> String {
+        self.servers.describe()
+    }
+
+    fn serve_script(
+        self: Arc<Self>,
+        name: &str,
+        arguments: Value,
+        stop: &CancellationToken,
+    ) -> BoxFuture<'static, ToolResult> {
+        let Some(server) = name.strip_prefix(LOOKUP) else {
+            return PendingCall::new(self, name, arguments, Origin::Script)
+                .cancel_on(stop)
+                .into_future();
+        };
+        let (server, stop) = (server.to_owned(), stop.clone());
+        async move { self.servers.list(&server, &stop).await }.boxed()
+    }
+}
+
+/// Shared by a call and its handler. If the caller goes before the result, this leaves the call's
+/// notices for the next one.
+struct Untold(Arc<Shared>, Call);
+
+impl Drop for Untold {
+    fn drop(&mut self) {
+        let Self(session, call) = self;
+        if call.origin == Origin::Direct {
+            let notices = std::mem::take(&mut *call.context.notices.lock());
+            notices.into_iter().for_each(|notice| session.events.notice(notice));
+        }
+    }
+}
+
+async fn serve(untold: Arc<Untold>, name: String, arguments: Value) -> Object {
+    let Untold(session, call) = &*untold;
+    let tool = match find(session, call.origin, &name) {
         Ok(tool) => tool,
         Err(error) => return error.into_object(Value::Null),
     };
-    attempt(&tool, &call, arguments).await.unwrap_or_else(|error| {
+    attempt(session, &tool, call, arguments).await.unwrap_or_else(|error| {
         let keys = (tool.failure_keys)(&error);
         error.into_object(keys)
     })
 }
 
-fn find<'a>(call: &'a Call, name: &str) -> Result<Cow<'a, Tool>, ToolError> {
-    if call.origin == Origin::Script && name.contains('.') {
-        return call.session.servers.tool(&call.session, name).map(Cow::Owned);
+fn find<'a>(session: &'a Shared, origin: Origin, name: &str) -> Result<Cow<'a, Tool>, ToolError> {
+    if origin == Origin::Script && name.contains('.') {
+        return session.servers.tool(name).map(Cow::Owned);
     }
-    let reachable = |tool: &&Tool| call.origin == Origin::Direct || tool.in_scripts;
-    let Some(tool) = call.session.tools.iter().find(|tool| tool.spec.name == name) else {
+    let reachable = |tool: &&Tool| origin == Origin::Direct || tool.in_scripts;
+    let Some(tool) = session.tools.iter().find(|tool| tool.spec.name == name) else {
         let names: Vec<_> =
-            call.session.offered().filter(reachable).map(|tool| &*tool.spec.name).collect();
+            session.offered().into_iter().filter(reachable).map(|tool| &*tool.spec.name).collect();
         let message = format!("There is no tool `{name:.64}`. Use one of: {}.", names.join(", "));
         return Err(ToolError::new("unknown_tool", message));
     };
-    if let Some(why) = call.session.why_withheld(tool) {
+    if let Some(why) = session.why_withheld(tool) {
         let message = format!("`{name}` is not available: {}.", why.trim_end_matches('.'));
         return Err(ToolError::new("tool_disabled", message));
     }
@@ -117,43 +173,49 @@ fn find<'a>(call: &'a Call, name: &str) -> Result<Cow<'a, Tool>, ToolError> {
     Ok(Cow::Borrowed(tool))
 }
 
-async fn attempt(tool: &Tool, call: &Call, arguments: Value) -> Result<Object, ToolError> {
+async fn attempt(
+    session: &Shared,
+    tool: &Tool,
+    call: &Call,
+    arguments: Value,
+) -> Result<Object, ToolError> {
     let arguments = tool.accept(arguments, call)?;
-    for policy in &call.session.policies {
+    for policy in &session.policies {
         let request = CallRequest {
             tool: tool.spec.name.clone(),
             arguments: arguments.clone(),
             origin: call.origin,
         };
-        if let Some(Decision::Deny(reason)) = call.cancel.run_until_cancelled(policy(request)).await
+        if let Some(Decision::Deny(reason)) =
+            call.context.cancel.run_until_cancelled(policy(request)).await
         {
             return Err(ToolError::new("denied", reason));
         }
     }
-    if call.session.closing.is_cancelled() {
+    if session.closing.is_cancelled() {
         return Err(ToolError::new("interrupted", "The session is closed. Open a new one."));
     }
-    if call.cancel.is_cancelled() {
+    if call.context.cancel.is_cancelled() {
         return Err(ToolError::interrupted());
     }
     let running = (tool.handler)(arguments, call.clone());
     if tool.stops_itself {
         return running.await;
     }
-    call.cancel.run_until_cancelled(running).await.unwrap_or_else(|| Err(ToolError::interrupted()))
+    call.context.unless_cancelled(running).await?
 }
 
-/// Adds `notice` and `notifications`. What is meant for the model skips a script's calls.
-fn annotate(object: &mut Object, call: &Call) {
+/// Adds `notice` and `notifications`. Those meant for the model are not added to a script's calls.
+fn annotate(object: &mut Object, session: &Shared, call: &Call) {
     let mut notices = Vec::new();
     if call.origin == Origin::Direct {
-        let undelivered = call.session.events.take_undelivered();
+        let undelivered = session.events.take_undelivered();
         notices = undelivered.notices;
         if !undelivered.notifications.is_empty() {
             object.insert("notifications".into(), Vec::from(undelivered.notifications).into());
         }
     }
-    notices.append(&mut locked(&call.notices));
+    notices.append(&mut call.context.notices.lock());
     if !notices.is_empty() {
         object.insert("notice".into(), notices.join(" ").into());
     }

@@ -1,17 +1,17 @@
-//! What a session has to tell, apart from the results of calls.
+//! A session's events: what it reports besides the results of calls.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use bytes::Bytes;
 use errand_core::Progress;
 use futures::StreamExt;
 use futures::stream::BoxStream;
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio_util::sync::CancellationToken;
 
-use super::locked;
+use crate::target::{Report, Reporter};
 
 /// How many events a slow reader, or the next result, may have waiting.
 const BACKLOG: usize = 128;
@@ -27,25 +27,15 @@ pub enum Event {
     Progress(Progress),
 }
 
-/// A piece of a running command's or script's output.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Output {
-    /// From standard output, or from a command's merged streams.
-    Stdout(Bytes),
-    /// From a script's standard error.
-    Stderr(Bytes),
-}
-
 #[derive(Clone)]
-pub(crate) struct Events {
+pub(super) struct Events {
     sender: broadcast::Sender<Event>,
     undelivered: Arc<Mutex<Undelivered>>,
 }
 
 /// What the next direct call's result will carry.
 #[derive(Default)]
-pub(crate) struct Undelivered {
+pub(super) struct Undelivered {
     pub notices: Vec<String>,
     pub notifications: VecDeque<Value>,
     dropped: usize,
@@ -56,34 +46,48 @@ impl Events {
         Self { sender: broadcast::channel(BACKLOG).0, undelivered: Arc::default() }
     }
 
-    pub(crate) fn send(&self, event: Event) {
+    /// What a target reports to.
+    pub(super) fn reporter(&self) -> Reporter {
+        let events = self.clone();
+        Arc::new(move |report| match report {
+            Report::Notice(text) => events.notice(text),
+            Report::Progress(step) => events.send(Event::Progress(step)),
+            Report::Job { id, command, mut event } => {
+                event["session_id"] = id.into();
+                event["command"] = command.into();
+                events.send(Event::Job(event));
+            }
+            Report::EndSeen(id) => {
+                let is_stale =
+                    |event: &Value| event["type"] == "completion" && event["session_id"] == id;
+                events.undelivered.lock().notifications.retain(|event| !is_stale(event));
+            }
+        })
+    }
+
+    fn send(&self, event: Event) {
         if let Event::Job(notification) = &event {
-            let mut undelivered = locked(&self.undelivered);
+            let mut undelivered = self.undelivered.lock();
             if undelivered.notifications.len() == BACKLOG {
                 undelivered.notifications.pop_front();
                 undelivered.dropped += 1;
             }
             undelivered.notifications.push_back(notification.clone());
         }
-        // Nobody need be listening.
+        // It is fine if there are no subscribers.
         let _ = self.sender.send(event);
     }
 
     /// Tells the next direct call of a change that it did not ask for.
-    pub(crate) fn notice(&self, text: String) {
-        let mut undelivered = locked(&self.undelivered);
-        if !undelivered.notices.contains(&text) {
+    pub(super) fn notice(&self, text: String) {
+        let mut undelivered = self.undelivered.lock();
+        if undelivered.notices.len() < BACKLOG && !undelivered.notices.contains(&text) {
             undelivered.notices.push(text);
         }
     }
 
-    /// Takes back the notifications that a result has made stale.
-    pub(crate) fn withdraw(&self, stale: impl Fn(&Value) -> bool) {
-        locked(&self.undelivered).notifications.retain(|notification| !stale(notification));
-    }
-
     pub(super) fn take_undelivered(&self) -> Undelivered {
-        let mut taken = std::mem::take(&mut *locked(&self.undelivered));
+        let mut taken = std::mem::take(&mut *self.undelivered.lock());
         if taken.dropped > 0 {
             taken.notices.push(format!("{} older job notifications were dropped.", taken.dropped));
         }

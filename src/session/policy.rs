@@ -3,17 +3,9 @@
 use futures::future::BoxFuture;
 use serde_json::{Map, Value};
 
-pub(crate) type Policy = Box<dyn Fn(CallRequest) -> BoxFuture<'static, Decision> + Send + Sync>;
+use crate::tool::Origin;
 
-/// Who made a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Origin {
-    /// The model, or the program that holds the session.
-    Direct,
-    /// A script that `execute_code` runs.
-    Script,
-}
+pub(crate) type Policy = Box<dyn Fn(CallRequest) -> BoxFuture<'static, Decision> + Send + Sync>;
 
 /// A call that is about to run.
 #[derive(Clone, Debug)]

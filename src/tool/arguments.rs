@@ -2,8 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Call, Object, Tool, ToolError};
-use crate::Origin;
+use super::{Call, Object, Origin, Tool, ToolError};
 
 impl Tool {
     /// Coerces and checks `given`. Null means absent; unknown arguments are named in a notice.
@@ -77,14 +76,13 @@ fn coerce(value: Value, schema: &Value) -> Result<Value, String> {
             let value = parsed(value);
             let number =
                 value.as_f64().filter(|number| number.fract() == 0.0).ok_or("a whole number")?;
-            match schema.get("minimum").and_then(Value::as_f64) {
-                Some(least) if number < least => Err(format!("{least} or more")),
-                _ if value.is_f64() => Ok((number as i64).into()),
-                _ => Ok(value),
-            }
+            check_minimum(number, schema)?;
+            Ok(if value.is_f64() { (number as i64).into() } else { value })
         }
         Some("number") => {
-            Some(parsed(value)).filter(Value::is_number).ok_or_else(|| "a number".into())
+            let value = parsed(value);
+            check_minimum(value.as_f64().ok_or("a number")?, schema)?;
+            Ok(value)
         }
         Some("boolean") => {
             let word =
@@ -96,9 +94,10 @@ fn coerce(value: Value, schema: &Value) -> Result<Value, String> {
             }
         }
         Some("array") => {
-            let items = match parsed(value.clone()) {
+            let list = value.as_str().and_then(|text| from_text(text.trim()).ok());
+            let items = match list.filter(Value::is_array).unwrap_or(value) {
                 Value::Array(items) => items,
-                _ => vec![value],
+                other => vec![other],
             };
             let each = schema.get("items").unwrap_or(&Value::Null);
             let items: Result<Value, _> =
@@ -109,6 +108,13 @@ fn coerce(value: Value, schema: &Value) -> Result<Value, String> {
             Some(parsed(value)).filter(Value::is_object).ok_or_else(|| "an object".into())
         }
         _ => Ok(value),
+    }
+}
+
+fn check_minimum(number: f64, schema: &Value) -> Result<(), String> {
+    match schema.get("minimum").and_then(Value::as_f64) {
+        Some(least) if number < least => Err(format!("{least} or more")),
+        _ => Ok(()),
     }
 }
 

@@ -1,39 +1,55 @@
 //! A handler's view of the call that it serves.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use errand_core::Backend;
-use tokio::sync::mpsc;
+use futures::future::BoxFuture;
+use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use super::ToolError;
-use crate::session::{Shared, locked};
-use crate::{Origin, Output};
+use super::{Tool, ToolError, ToolResult};
+use crate::target::shell::MAX_PATH;
+use crate::target::{Context, Target};
+
+/// Who made a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Origin {
+    /// The model, or the program that holds the session.
+    Direct,
+    /// A script that `execute_code` runs.
+    Script,
+}
+
+/// All that a tool can know of the other tools. The session implements it.
+pub(crate) trait Registry: Send + Sync {
+    fn offered(&self) -> Vec<&Tool>;
+
+    /// Python source that adds the MCP servers to `hermes_tools`; empty if there is none.
+    fn server_stubs(&self) -> String;
+
+    /// What `execute_code`'s description says of the MCP servers; empty if there is none.
+    fn describe_servers(&self) -> String;
+
+    /// Serves one request of a script, until `stop` fires.
+    fn serve_script(
+        self: Arc<Self>,
+        name: &str,
+        arguments: Value,
+        stop: &CancellationToken,
+    ) -> BoxFuture<'static, ToolResult>;
+}
 
 /// The call that a handler serves.
 #[derive(Clone)]
 pub struct Call {
-    pub(crate) session: Arc<Shared>,
     pub(crate) origin: Origin,
-    pub(crate) cancel: CancellationToken,
-    pub(crate) live: Option<mpsc::Sender<Output>>,
-    pub(crate) notices: Arc<Mutex<Vec<String>>>,
+    pub(crate) context: Context,
+    pub(crate) target: Arc<Target>,
+    pub(crate) registry: Arc<dyn Registry>,
 }
 
 impl Call {
-    pub(crate) fn new(session: Arc<Shared>, origin: Origin) -> Self {
-        let cancel = session.closing.child_token();
-        Self { session, origin, cancel, live: None, notices: Arc::default() }
-    }
-
-    /// Passes live output on, if the caller asked for it.
-    pub(crate) async fn stream(&self, output: impl FnOnce() -> Output) {
-        if let Some(live) = &self.live {
-            // A receiver that is gone wants no more.
-            let _ = self.cancel.run_until_cancelled(live.send(output())).await;
-        }
-    }
-
     /// Who made the call.
     pub fn origin(&self) -> Origin {
         self.origin
@@ -41,20 +57,17 @@ impl Call {
 
     /// Fires when the call is interrupted, or its script or session ends.
     pub fn cancellation(&self) -> &CancellationToken {
-        &self.cancel
+        &self.context.cancel
     }
 
     /// Adds a sentence to the result's `notice`.
     pub fn notice(&self, text: impl Into<String>) {
-        locked(&self.notices).push(text.into());
+        self.context.notice(text);
     }
 
     /// The session's backend, which the first use opens.
     pub async fn backend(&self) -> Result<Arc<dyn Backend>, ToolError> {
-        match self.cancel.run_until_cancelled(self.session.link.backend()).await {
-            Some(backend) => Ok(backend?),
-            None => Err(ToolError::interrupted()),
-        }
+        Ok(self.target.backend(&self.context).await?)
     }
 
     /// The absolute path on the backend for `path`: `~` is the session's home, and a relative
@@ -65,7 +78,12 @@ impl Call {
                 "The path is empty or holds a NUL. Give a file's path.",
             ));
         }
+        if path.len() > MAX_PATH {
+            return Err(ToolError::invalid(format!(
+                "The path is over {MAX_PATH} bytes long. Give a file's path."
+            )));
+        }
         let backend = self.backend().await?;
-        Ok(self.session.shell.resolve(&*backend, path))
+        Ok(self.target.shell.resolve(&*backend, path))
     }
 }

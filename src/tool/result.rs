@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::Object;
+use crate::target::Failure;
 
 /// A tool's JSON object. It dereferences to that value, and displays as one line of JSON.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -52,12 +53,13 @@ pub struct ToolError {
     kind: Cow<'static, str>,
     message: String,
     keys: Vec<(String, Value)>,
+    had_no_effect: bool,
 }
 
 impl ToolError {
     /// `kind` is a stable word such as `not_found`; `message` says what to do next.
     pub fn new(kind: impl Into<Cow<'static, str>>, message: impl Into<String>) -> Self {
-        Self { kind: kind.into(), message: message.into(), keys: Vec::new() }
+        Self { kind: kind.into(), message: message.into(), keys: Vec::new(), had_no_effect: false }
     }
 
     /// A failure of the kind `invalid_argument`.
@@ -81,6 +83,16 @@ impl ToolError {
         &self.kind
     }
 
+    /// Whether the backend said that the operation did not start.
+    pub(crate) fn had_no_effect(&self) -> bool {
+        self.had_no_effect
+    }
+
+    pub(crate) fn followed_by(mut self, advice: &str) -> Self {
+        self.message = format!("{}. {advice}", self.message.trim_end_matches('.'));
+        self
+    }
+
     /// The result's object, starting from the keys that every failure of its tool has.
     pub(crate) fn into_object(self, base: Value) -> Object {
         let mut object = if let Value::Object(base) = base { base } else { Object::new() };
@@ -93,16 +105,68 @@ impl ToolError {
 
 impl From<errand_core::Error> for ToolError {
     fn from(error: errand_core::Error) -> Self {
-        let cause = error.to_string();
-        let advice = match (error.kind(), error.may_have_started()) {
+        let had_no_effect = !error.may_have_started();
+        let plain = Self { had_no_effect, ..Self::new(error.kind().as_str(), error.to_string()) };
+        match (error.kind(), had_no_effect) {
+            (ErrorKind::Lost, false) => plain.followed_by(
+                "The call may have taken effect and was not repeated: check before you retry. The next call reconnects.",
+            ),
             (ErrorKind::Lost, true) => {
-                "The call may have taken effect and was not repeated: check before you retry. The next call reconnects."
+                plain.followed_by("The call did not start. Try again: the next call reconnects.")
             }
-            (ErrorKind::Lost, false) => {
-                "The call did not start. Try again: the next call reconnects."
+            _ => plain,
+        }
+    }
+}
+
+impl From<Failure> for ToolError {
+    fn from(failure: Failure) -> Self {
+        let missing_python = |message: String| Self::new("python_missing", message);
+        match failure {
+            Failure::Backend(error) => error.into(),
+            Failure::Interrupted => Self::interrupted(),
+            Failure::NoWorkdir(workdir) => {
+                let message = format!(
+                    "Nothing ran: the workdir {workdir} is missing or cannot be entered. Make it, or name another."
+                );
+                Self::new(ErrorKind::NotFound.as_str(), message).with("exit_code", 126)
             }
-            (kind, _) => return Self::new(kind.as_str(), cause),
-        };
-        Self::new(error.kind().as_str(), format!("{}. {advice}", cause.trim_end_matches('.')))
+            Failure::DirectoryLost { lost, nearest } => {
+                let message = format!(
+                    "Nothing ran: the working directory {lost} is gone or cannot be entered. The session is now in {nearest}; run it again if that is the right place."
+                );
+                Self::new("cwd_lost", message).with("exit_code", 126)
+            }
+            Failure::TooManyJobs(limit) => {
+                let message = format!(
+                    "{limit} jobs are running, which is the limit. Kill one, or wait for one, with `process`."
+                );
+                Self::new(ErrorKind::TooLarge.as_str(), message)
+            }
+            Failure::InputClosed(written) => {
+                let message = "The job's input is closed. Start the job again to send it more.";
+                let error = Self::new("stdin_closed", message);
+                written.into_iter().fold(error, |error, count| error.with("bytes_written", count))
+            }
+            Failure::InputFull(written) => {
+                let message = "The job is not reading its input. Poll it, then send the rest.";
+                Self::new("stdin_full", message).with("bytes_written", written)
+            }
+            Failure::NoPython(Some(python)) => missing_python(format!(
+                "Python 3 is missing: the backend has no {python}. Correct code_execution.python."
+            )),
+            Failure::NoPython(None) => missing_python(
+                "Python 3 is missing on the backend: there is no python3 on its PATH. Install it there, choose an \
+                image that has it, or set code_execution.python. The other tools work without it."
+                    .into(),
+            ),
+            Failure::NoMailbox => {
+                Self::new(ErrorKind::Unsupported.as_str(), "This backend cannot carry a script's calls.")
+            }
+            Failure::EnvironmentTooLarge(error) => {
+                let message = format!("Nothing ran ({error}). Unset the session's largest exported variables.");
+                Self::new(error.kind().as_str(), message)
+            }
+        }
     }
 }

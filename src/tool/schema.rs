@@ -11,6 +11,9 @@ use super::Object;
 const DIRECT: &str = "x-direct";
 /// `#[schemars(extend("x-hidden" = true))]` marks one that is accepted but not advertised.
 const HIDDEN: &str = "x-hidden";
+/// `#[schemars(extend("x-omitted" = true))]` marks an integer that a script sends only if it gives
+/// it, so that the tool can tell that from the default.
+const OMITTED: &str = "x-omitted";
 
 /// One argument of a tool.
 #[derive(Clone, Debug)]
@@ -19,6 +22,7 @@ pub(crate) struct Parameter {
     pub schema: Value,
     pub required: bool,
     pub direct_only: bool,
+    pub sent_only_if_given: bool,
 }
 
 pub(super) fn of<A: JsonSchema>() -> (Object, Vec<Parameter>) {
@@ -32,11 +36,13 @@ pub(super) fn of<A: JsonSchema>() -> (Object, Vec<Parameter>) {
     for (name, schema) in properties {
         let mut schema = if let Value::Object(schema) = schema { schema } else { Object::new() };
         let direct_only = schema.shift_remove(DIRECT).is_some();
+        let sent_only_if_given = schema.shift_remove(OMITTED).is_some();
         if schema.shift_remove(HIDDEN).is_none() {
             advertised.insert(name.clone(), schema.clone().into());
         }
         let required = required.iter().any(|item| *item == name);
-        parameters.push(Parameter { name, schema: schema.into(), required, direct_only });
+        let schema = schema.into();
+        parameters.push(Parameter { name, schema, required, direct_only, sent_only_if_given });
     }
     let mut schema = Object::from_iter([
         ("type".into(), json!("object")),

@@ -1,6 +1,7 @@
 //! `execute_code`.
 
 mod description;
+pub(super) mod settings;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,9 +13,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use crate::code::{Ending, LOOKUP, Mode, Options, Run, Runner, Script, stubs};
-use crate::mcp_servers::Servers;
-use crate::{Call, Origin, PendingCall, Tool, ToolError};
+use crate::target::Ending;
+use crate::target::scripts::{Mode, Options, Run, Script, Served};
+use crate::tool::stubs;
+use crate::{Call, Tool, ToolError, ToolResult};
 
 /// The most bytes of a script.
 const MAX_CODE: usize = 4 << 20;
@@ -39,6 +41,10 @@ struct Reply {
     error_kind: Option<&'static str>,
     exit_code: i32,
     tool_calls_made: usize,
+    #[serde(skip_serializing_if = "is_zero")]
+    tool_calls_refused: usize,
+    #[serde(skip_serializing_if = "is_zero")]
+    tool_results_cut: usize,
     tool_bytes_saved: usize,
     duration_seconds: f64,
     stdout_truncated: bool,
@@ -53,9 +59,13 @@ struct Reply {
     state: Option<&'static str>,
 }
 
+fn is_zero(count: &usize) -> bool {
+    *count == 0
+}
+
 pub(super) fn tool(settings: &Settings) -> Result<Tool> {
-    let runner = Arc::new(Runner::new(Options::new(settings)?));
-    let handling = runner.clone();
+    let options = Arc::new(settings::options(settings)?);
+    let handling = options.clone();
     let mut tool = Tool::new("execute_code", "", move |arguments, call| {
         run(handling.clone(), arguments, call)
     })
@@ -68,16 +78,16 @@ pub(super) fn tool(settings: &Settings) -> Result<Tool> {
     });
     tool.spec.programmatic = true;
     if let Some(Value::Object(properties)) = tool.spec.input_schema.get_mut("properties") {
-        properties.retain(|name, _| name != "reset" || runner.options.persistent);
+        properties.retain(|name, _| name != "reset" || options.persistent);
     }
-    tool.describe = Some(Arc::new(move |session| description::describe(&runner.options, session)));
+    tool.describe = Some(Arc::new(move |registry| description::describe(&options, registry)));
     Ok(tool)
 }
 
-async fn run(runner: Arc<Runner>, arguments: Arguments, call: Call) -> Result<Reply, ToolError> {
+async fn run(options: Arc<Options>, arguments: Arguments, call: Call) -> Result<Reply, ToolError> {
     let started = Instant::now();
     let code = arguments.code.trim_start_matches('\u{feff}');
-    if code.trim().is_empty() && !(arguments.reset && runner.options.persistent) {
+    if code.trim().is_empty() && !(arguments.reset && options.persistent) {
         return Err(ToolError::invalid("`code` is blank. Give a Python script."));
     }
     if code.len() > MAX_CODE {
@@ -86,26 +96,41 @@ async fn run(runner: Arc<Runner>, arguments: Arguments, call: Call) -> Result<Re
         );
         return Err(ToolError::new(ErrorKind::TooLarge.as_str(), message));
     }
-    let session = call.session.clone();
+    let registry = call.registry.clone();
     let dispatch = move |tool: &str, arguments: Value, stop: &CancellationToken| {
-        if let Some(server) = tool.strip_prefix(LOOKUP) {
-            return Servers::list(session.clone(), server.to_owned(), stop.clone()).boxed();
-        }
-        PendingCall::new(session.clone(), tool, arguments, Origin::Script)
-            .cancel_on(stop)
-            .into_future()
+        registry.clone().serve_script(tool, arguments, stop).map(served).boxed()
     };
-    let stubs = stubs::stubs(call.session.offered_to_scripts())
-        + &call.session.servers.stubs(&call.session);
-    let script = Script { code, stubs, dispatch: &dispatch, reset: arguments.reset };
-    let run = runner.run(&call, &script).await?;
-    Ok(reply(&run, &runner.options, started))
+    let tools = call.registry.offered().into_iter().filter(|tool| tool.in_scripts);
+    let read_only = tools
+        .clone()
+        .filter(|tool| tool.spec.read_only)
+        .map(|tool| tool.spec.name.clone())
+        .collect();
+    let module = stubs::module(tools) + &call.registry.server_stubs();
+    let script = Script {
+        code,
+        options: &options,
+        module,
+        dispatch: &dispatch,
+        read_only,
+        reset: arguments.reset,
+    };
+    let run = call.target.run_script(&call.context, &script).await?;
+    let was_stopped = !matches!(run.ending, Ending::Code(_));
+    run.tally.shortfall.notices(was_stopped).into_iter().for_each(|notice| call.notice(notice));
+    Ok(reply(&run, &options, started))
+}
+
+fn served(result: ToolResult) -> Served {
+    let kind = result["error_kind"].as_str();
+    let turned_away = matches!(kind, Some("refused" | "unknown_tool" | "tool_disabled"));
+    Served { result: result.into_json(), turned_away }
 }
 
 fn reply(run: &Run, options: &Options, started: Instant) -> Reply {
     let (mut output, omitted) = run.stdout.text();
     let (stderr, _) = run.stderr.text();
-    let tool_bytes_saved = run.result_bytes().saturating_sub(output.len() + stderr.len());
+    let tool_bytes_saved = run.tally.result_bytes.saturating_sub(output.len() + stderr.len());
     let mut end_with = |line: &str| {
         let gap = if output.is_empty() || output.ends_with('\n') { "" } else { "\n" };
         output += &format!("{gap}[{line}]");
@@ -145,7 +170,9 @@ fn reply(run: &Run, options: &Options, started: Instant) -> Reply {
         error,
         error_kind,
         exit_code,
-        tool_calls_made: run.calls(),
+        tool_calls_made: run.tally.calls,
+        tool_calls_refused: run.tally.shortfall.refused(),
+        tool_results_cut: run.tally.shortfall.cut().values().sum(),
         tool_bytes_saved,
         duration_seconds: started.elapsed().as_millis() as f64 / 1000.0,
         stdout_truncated: omitted > 0,

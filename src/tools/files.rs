@@ -1,61 +1,47 @@
 //! `read_file`, `write_file` and `patch`.
 
+mod content;
+mod diff;
 mod edit;
 mod encoding;
+mod escapes;
 mod fold;
 pub(super) mod guard;
 mod indent;
 mod links;
-mod locks;
 mod matching;
+mod names;
 mod numbered;
 mod patch;
 mod plan;
 mod read;
 mod splice;
+mod stale;
+mod stop;
 mod transaction;
 mod v4a;
+mod work;
 mod write;
 
 use std::sync::Arc;
 
-use errand_core::{Backend, Error, ErrorKind, Key, KeyKind, Result, Settings};
+use errand_core::{Backend, Error, ErrorKind, Result, Settings};
 
 use self::guard::Guard;
 use crate::{Tool, ToolError};
 
-const MAX_LINES: Key = Key::new(
-    "tool_output.max_lines",
-    KeyKind::Integer,
-    "2000",
-    "The most lines that one `read_file` returns.",
-);
-const MAX_LINE_LENGTH: Key = Key::new(
-    "tool_output.max_line_length",
-    KeyKind::Integer,
-    "2000",
-    "The most characters of a line that `read_file` shows, unless the read is `raw`.",
-);
-const MAX_CHARS: Key = Key::new(
-    "file_read_max_chars",
-    KeyKind::Integer,
-    "100000",
-    "The most characters that one `read_file` returns.",
-);
-
-pub(super) const KEYS: &[&Key] = &[
-    &MAX_LINES,
-    &MAX_LINE_LENGTH,
-    &MAX_CHARS,
-    &guard::UNREADABLE,
-    &guard::UNWRITABLE,
-    &guard::SAFE_ROOT,
-];
+errand_core::define_keys! { KEYS:
+    MAX_LINES = "tool_output.max_lines", Integer, "2000",
+        "The most lines that one `read_file` returns.";
+    MAX_LINE_LENGTH = "tool_output.max_line_length", Integer, "2000",
+        "The most characters of a line that `read_file` shows, unless the read is `raw`.";
+    MAX_CHARS = "file_read_max_chars", Integer, "100000",
+        "The most characters that one `read_file` returns.";
+}
 
 const TOOLSET: &str = "file";
 
-pub(super) fn tools(settings: &Settings) -> Result<Vec<Tool>> {
-    let guard = Arc::new(Guard::new(settings)?);
+pub(super) fn tools(settings: &Settings, guard: Arc<Guard>) -> Result<Vec<Tool>> {
     let tools =
         [read::tool(settings, guard.clone())?, write::tool(guard.clone()), patch::tool(guard)];
     Ok(tools.map(|tool| tool.toolset(TOOLSET)).into())

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::output::last_chars;
-use crate::shell::jobs::{End, Job, Jobs, Progress, Reason};
+use crate::target::jobs::{End, Job, Progress, Reason};
+use crate::tool::Seconds;
 use crate::{Call, Tool, ToolError};
 
 const DESCRIPTION: &str = "Follow and drive the jobs that `terminal` started with `background`. `list` shows them. \
@@ -39,7 +40,7 @@ struct Arguments {
     /// For `write` and `submit`: the text to send.
     data: Option<String>,
     /// For `wait`: the most seconds to wait.
-    timeout: Option<u64>,
+    timeout: Option<Seconds>,
     /// For `wait`: return once the output holds this exact text, even if it came earlier.
     pattern: Option<String>,
     /// For `log`: how many lines to skip. 0 gives the last lines; -1 starts at the first.
@@ -123,19 +124,19 @@ enum Detail {
     },
 }
 
+#[derive(Clone, Copy)]
 struct Processes {
-    jobs: Arc<Jobs>,
     max_wait: Duration,
     max_chars: usize,
 }
 
-pub(super) fn tool(jobs: Arc<Jobs>, max_wait: Duration, max_chars: usize) -> Tool {
-    let processes = Arc::new(Processes { jobs, max_wait, max_chars });
+pub(super) fn tool(max_wait: Duration, max_chars: usize) -> Tool {
+    let processes = Processes { max_wait, max_chars };
     let failure = |error: &ToolError| match error.kind() {
         status @ ("not_found" | "already_exited") => json!({"status": status}),
         _ => json!({"status": "error"}),
     };
-    Tool::new("process", DESCRIPTION, move |arguments, call| processes.clone().run(arguments, call))
+    Tool::new("process", DESCRIPTION, move |arguments, call| processes.run(arguments, call))
         .toolset("terminal")
         .direct_only()
         .stops_itself()
@@ -143,7 +144,7 @@ pub(super) fn tool(jobs: Arc<Jobs>, max_wait: Duration, max_chars: usize) -> Too
 }
 
 impl Processes {
-    async fn run(self: Arc<Self>, arguments: Arguments, call: Call) -> Result<Reply, ToolError> {
+    async fn run(self, arguments: Arguments, call: Call) -> Result<Reply, ToolError> {
         let action = arguments.action;
         if arguments.pattern.is_some() && action != Action::Wait {
             call.notice("`pattern` applies only to `wait`.");
@@ -153,29 +154,40 @@ impl Processes {
         {
             call.notice("`data` applies only to `write` and `submit`.");
         }
-        let job = || self.find(arguments.session_id.as_deref());
+        let job = || Self::find(&call, arguments.session_id.as_deref());
         let data = arguments.data.as_deref().unwrap_or_default();
-        match action {
+        let reply = match action {
             Action::List => {
-                let processes =
-                    self.jobs.list().iter().map(|job| job.look(|now| listed(job, now))).collect();
+                let processes = call
+                    .target
+                    .jobs
+                    .list()
+                    .iter()
+                    .map(|job| job.look(|now| listed(job, now)))
+                    .collect();
                 Ok(Reply { processes: Some(processes), ..Reply::default() })
             }
             Action::Poll => Ok(self.poll(&*job()?, &call)),
             Action::Log => Ok(self.log(&*job()?, arguments.offset, arguments.limit, &call)),
             Action::Wait => Ok(self.wait(&*job()?, &arguments, &call).await),
-            Action::Kill => Ok(kill(&*job()?).await),
+            Action::Kill => kill(&*job()?).await,
             Action::Write => send(&*job()?, Some(data), &call).await,
             Action::Submit => send(&*job()?, Some(&format!("{data}\n")), &call).await,
             Action::Close => send(&*job()?, None, &call).await,
+        };
+        if matches!(action, Action::Poll | Action::Log | Action::Wait | Action::Kill)
+            && let Some(notice) = job().ok().and_then(|job| job.look(Progress::missing))
+        {
+            call.notice(notice);
         }
+        reply
     }
 
-    fn find(&self, id: Option<&str>) -> Result<Arc<Job>, ToolError> {
+    fn find(call: &Call, id: Option<&str>) -> Result<Arc<Job>, ToolError> {
         let id = id.ok_or_else(|| {
             ToolError::invalid("This action needs a `session_id`. The action `list` shows them.")
         })?;
-        self.jobs.find(id).ok_or_else(|| {
+        call.target.jobs.find(id).ok_or_else(|| {
             let message = format!(
                 "There is no job `{id:.64}`. The action `list` shows the jobs of this session."
             );
@@ -204,7 +216,8 @@ impl Processes {
 
     fn log(&self, job: &Job, offset: i64, limit: usize, call: &Call) -> Reply {
         let ((text, dropped), mut reply) = job.look(|now| (now.log(), reply(job, now, None)));
-        let lines: Vec<&str> = text.lines().collect();
+        let limit = if limit == 0 { default_limit() } else { limit };
+        let lines: Vec<&str> = text.split_terminator('\n').collect();
         let total_lines = dropped + lines.len();
         let wanted = if offset == 0 {
             total_lines.saturating_sub(limit)
@@ -229,14 +242,13 @@ impl Processes {
     }
 
     async fn wait(&self, job: &Job, arguments: &Arguments, call: &Call) -> Reply {
-        let asked = arguments
-            .timeout
-            .filter(|seconds| *seconds > 0)
-            .map_or(self.max_wait, Duration::from_secs);
+        let asked = arguments.timeout.and_then(Seconds::duration).unwrap_or(self.max_wait);
         let limit = asked.min(self.max_wait);
         let pattern = arguments.pattern.as_deref().filter(|pattern| !pattern.is_empty());
-        let waited =
-            call.cancel.run_until_cancelled(tokio::time::timeout(limit, job.wait(pattern))).await;
+        let waited = call
+            .cancellation()
+            .run_until_cancelled(tokio::time::timeout(limit, job.wait(pattern)))
+            .await;
         let seconds = limit.as_secs_f64();
         let clamped = format!(
             "`timeout` was lowered to {seconds} s, the most that `terminal.timeout` allows."
@@ -271,10 +283,14 @@ impl Processes {
     }
 }
 
-async fn kill(job: &Job) -> Reply {
+async fn kill(job: &Job) -> Result<Reply, ToolError> {
     let was_running = job.end().is_none();
     job.kill("process.kill");
     job.wait(None).await;
+    if was_running && job.end().is_some_and(|end| end.completion_reason == Reason::Lost) {
+        let why = "The backend did not confirm the job's end, so it may still run. Look for it with `ps`.";
+        return Err(ToolError::new(errand_core::ErrorKind::Lost.as_str(), why));
+    }
     let reply = job.look(|now| {
         let killed =
             was_running && now.end.is_some_and(|end| end.completion_reason == Reason::Killed);
@@ -284,7 +300,7 @@ async fn kill(job: &Job) -> Reply {
             ..reply(job, now, Some(detail))
         }
     });
-    shown(job, reply)
+    Ok(shown(job, reply))
 }
 
 /// Sends `data`, or EOF if there is none.
@@ -304,8 +320,7 @@ async fn send(job: &Job, data: Option<&str>, call: &Call) -> Result<Reply, ToolE
             None => job.close_input().await.map(|()| Detail::Closed { message: "EOF was sent." }),
         }
     };
-    let detail =
-        call.cancel.run_until_cancelled(sending).await.ok_or_else(ToolError::interrupted)??;
+    let detail = call.context.unless_cancelled(sending).await??;
     Ok(Reply { status: "ok", detail: Some(detail), ..Reply::default() })
 }
 

@@ -1,41 +1,39 @@
 //! `search_files`.
 
+mod zero;
+
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use errand_core::{
-    FoundFile, Key, KeyKind, Result, SearchMode, SearchRequest, SearchResult, Settings,
+    FoundFile, FoundLine, Result, SearchMode, SearchRequest, SearchResult, Settings,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::json;
 
+use self::zero::Asked;
 use super::files::guard::Guard;
 use crate::{Call, Tool, ToolError};
 
-const TIMEOUT: Key = Key::new(
-    "file_search_timeout",
-    KeyKind::Number,
-    "60",
-    "The seconds after which `search_files` gives what it has found so far.",
-);
-
-pub(super) const KEYS: &[&Key] = &[&TIMEOUT];
+errand_core::define_keys! { KEYS:
+    TIMEOUT = "file_search_timeout", Number, "60",
+        "The seconds after which `search_files` gives what it has found so far.";
+}
 
 const DESCRIPTION: &str = "\
 Searches inside files with a regular expression, or finds files by name. Use it in place of grep, \
 rg and find. Results are in path order: `matches` (each with path, line and content), `files` or \
-`counts`, and always `total_count` and `truncated`. It skips binary files, symlinks, what \
-.gitignore names, and hidden names unless a glob spells their leading dot (`.github/**`).";
+`counts`, and always `total_count` and `truncated`. Below `path` it skips binary files, symlinks, \
+what .gitignore names, and hidden names unless a glob spells their leading dot (`.github/**`).";
 
-pub(super) fn tools(settings: &Settings) -> Result<Vec<Tool>> {
+pub(super) fn tool(settings: &Settings, guard: Arc<Guard>) -> Result<Tool> {
     let timeout = settings.seconds(&TIMEOUT)?;
-    let guard = Arc::new(Guard::new(settings)?);
     let tool = Tool::new("search_files", DESCRIPTION, move |arguments, call| {
         search(arguments, call, guard.clone(), timeout)
     });
-    Ok(vec![tool.toolset("file").read_only().failure_keys(|_| json!({"total_count": 0}))])
+    Ok(tool.toolset("file").read_only().failure_keys(|_| json!({"total_count": 0})))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -128,7 +126,7 @@ struct Row {
 }
 
 async fn search(
-    arguments: Arguments,
+    mut arguments: Arguments,
     call: Call,
     guard: Arc<Guard>,
     timeout: Duration,
@@ -145,12 +143,17 @@ async fn search(
         call.notice("`context` was ignored: this search gives no lines.");
     }
     let path = call.resolve(arguments.given_path()).await?;
+    // Each row repeats the path, and the size of a page does not allow for one padded with `./`.
+    if arguments.path.len() > path.len() + 256 {
+        arguments.path.clone_from(&path);
+    }
     let backend = call.backend().await?;
     guard.check_read(&*backend, &path)?;
     let unreadable = guard.unreadable(&*backend);
     let mut request = SearchRequest::new(path, &arguments.pattern, mode);
     request.glob.clone_from(&arguments.file_glob);
-    (request.offset, request.limit) = (arguments.offset, arguments.limit);
+    request.offset = arguments.offset;
+    request.limit = if arguments.limit == 0 { default_limit() } else { arguments.limit };
     request.skip = Some(Arc::new(move |path| unreadable.covers(Path::new(path))));
     request.timeout = timeout;
     let found = backend.search(request).await?;
@@ -165,7 +168,13 @@ async fn search(
             timeout.as_secs_f64()
         ));
     }
+    arguments.explain(&found).into_iter().for_each(|sentence| call.notice(sentence));
     Ok(arguments.answer(found))
+}
+
+fn content_of(line: &FoundLine) -> String {
+    let before = if line.starts_late { "[truncated] ..." } else { "" };
+    format!("{before}{}{}", line.text, if line.ends_early { "... [truncated]" } else { "" })
 }
 
 impl Arguments {
@@ -174,18 +183,36 @@ impl Arguments {
     }
 
     /// A path that starts as the caller's did, so that the other tools find it.
-    fn path_of(&self, file: &FoundFile) -> String {
+    fn path_of(&self, below: &str) -> String {
         let root = self.given_path();
-        let joint = if file.path.is_empty() || root.ends_with('/') { "" } else { "/" };
-        format!("{root}{joint}{}", file.path)
+        let joint = if below.is_empty() || root.ends_with('/') { "" } else { "/" };
+        format!("{root}{joint}{below}")
+    }
+
+    /// Why the page is empty, if it is and that is not plain.
+    fn explain(&self, found: &SearchResult) -> Vec<String> {
+        if found.timed_out || !found.files.is_empty() {
+            return Vec::new();
+        }
+        if found.total_files > 0 {
+            let sentence = (self.offset > 0).then(|| "`offset` is past the last result.".into());
+            return Vec::from_iter(sentence);
+        }
+        let asked = Asked {
+            regex: (self.target == Target::Content).then_some(&self.pattern),
+            names: (self.target == Target::Files).then_some(&self.pattern),
+            file_glob: self.file_glob.as_deref().filter(|glob| !glob.is_empty()),
+        };
+        let misses = found.misses.iter().map(|(miss, path)| (*miss, self.path_of(path)));
+        zero::explain(&asked, &Vec::from_iter(misses))
     }
 
     fn rows_of(&self, file: &FoundFile) -> impl Iterator<Item = Row> {
-        let path = self.path_of(file);
+        let path = self.path_of(&file.path);
         file.lines.iter().map(move |line| Row {
             path: path.clone(),
             line: line.number,
-            content: format!("{}{}", line.text, if line.is_cut { "... [truncated]" } else { "" }),
+            content: content_of(line),
             is_context: line.is_context,
         })
     }
@@ -194,11 +221,12 @@ impl Arguments {
         let files = found.files.iter();
         let (mut shown, mut pageable) = (files.len(), found.total_files);
         let (total_count, rows) = match (self.target, self.output_mode) {
-            (Target::Files, _) | (_, OutputMode::FilesOnly) => {
-                (found.total_files, Rows::Files(files.map(|file| self.path_of(file)).collect()))
-            }
+            (Target::Files, _) | (_, OutputMode::FilesOnly) => (
+                found.total_files,
+                Rows::Files(files.map(|file| self.path_of(&file.path)).collect()),
+            ),
             (_, OutputMode::Count) => {
-                let counts = files.map(|file| (self.path_of(file), file.count));
+                let counts = files.map(|file| (self.path_of(&file.path), file.count));
                 (found.total_lines, Rows::Counts(counts.collect()))
             }
             (_, OutputMode::Content) => {

@@ -1,41 +1,33 @@
 //! `terminal`.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use errand_core::{ErrorKind, Key, KeyKind, Result, Settings};
+use errand_core::{Error, ErrorKind, Result, Settings};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::process;
-use crate::shell::Command;
-use crate::shell::foreground::{Ending, Foreground};
-use crate::shell::jobs::{Alerts, Jobs};
+use crate::output::Form;
+use crate::target::Ending;
+use crate::target::jobs::Alerts;
+use crate::target::shell::Command;
+use crate::tool::Seconds;
 use crate::{Call, Tool, ToolError};
 
-const TIMEOUT: Key = Key::new(
-    "terminal.timeout",
-    KeyKind::Number,
-    "180",
-    "The seconds that a command gets unless the call says otherwise, and the longest `wait` for a job.",
-);
-const MAX_TIMEOUT: Key = Key::new(
-    "terminal.max_foreground_timeout",
-    KeyKind::Number,
-    "600",
-    "The longest `timeout` that a call may give a command in the foreground.",
-);
-const MAX_OUTPUT: Key = Key::new(
-    "tool_output.max_bytes",
-    KeyKind::Integer,
-    "50000",
-    "The most characters of a command's output in a result. The head and the tail are kept.",
-);
-
-pub(super) const KEYS: &[&Key] = &[&TIMEOUT, &MAX_TIMEOUT, &MAX_OUTPUT];
+errand_core::define_keys! { KEYS:
+    TIMEOUT = "terminal.timeout", Number, "180",
+        "The seconds that a command gets unless the call says otherwise, and the longest `wait` for a job.";
+    MAX_TIMEOUT = "terminal.max_foreground_timeout", Number, "600",
+        "The longest `timeout` that a call may give a command in the foreground.";
+    MAX_OUTPUT = "tool_output.max_bytes", Integer, "50000",
+        "The most characters of a command's output in a result. The head and the tail are kept.";
+}
 
 const MAX_PATTERNS: usize = 64;
+
+/// What ends one program's part of a command.
+const SEPARATORS: [char; 4] = [';', '|', '&', '\n'];
 
 const DESCRIPTION: &str = "Run a shell command. The working directory, variables, functions, aliases and umask \
 carry over to the next call, so `cd` and an activated venv last. stderr is merged into `output`, and stdin is empty. \
@@ -47,8 +39,7 @@ struct Arguments {
     /// The command, run by bash, or by sh where there is no bash.
     command: String,
     /// Seconds after which the command and all that it started are killed.
-    #[schemars(range(min = 1))]
-    timeout: Option<u64>,
+    timeout: Option<Seconds>,
     /// A directory for this call alone.
     workdir: Option<String>,
     /// Start a job and return its `session_id` at once.
@@ -66,6 +57,9 @@ struct Arguments {
     /// With `background`: report lines that hold one of these texts, at most once in 15 s.
     #[schemars(extend("x-direct" = true))]
     watch_patterns: Option<Vec<String>>,
+    /// Give the exact output, with its first and last line ends and its escape sequences.
+    #[serde(default)]
+    raw: bool,
 }
 
 #[derive(Default, Serialize)]
@@ -79,6 +73,8 @@ struct Reply {
     error: (),
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     timed_out: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    output_incomplete: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     full_output_path: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -93,11 +89,11 @@ struct Reply {
     watch_patterns_ignored: Option<&'static str>,
 }
 
+#[derive(Clone, Copy)]
 struct Terminal {
     timeout: Duration,
     max_timeout: Duration,
-    foreground: Foreground,
-    jobs: Arc<Jobs>,
+    max_output: usize,
 }
 
 pub(super) fn tools(settings: &Settings) -> Result<Vec<Tool>> {
@@ -105,21 +101,19 @@ pub(super) fn tools(settings: &Settings) -> Result<Vec<Tool>> {
     if !(200..=64 << 20).contains(&max_output) {
         return Err(settings.invalid(&MAX_OUTPUT, "give a number from 200 to 67108864"));
     }
-    let terminal = Arc::new(Terminal {
+    let terminal = Terminal {
         timeout: settings.seconds(&TIMEOUT)?,
         max_timeout: settings.seconds(&MAX_TIMEOUT)?,
-        foreground: Foreground::new(max_output),
-        jobs: Arc::default(),
-    });
-    let process = process::tool(terminal.jobs.clone(), terminal.timeout, max_output);
+        max_output,
+    };
+    let process = process::tool(terminal.timeout, max_output);
     let description = format!(
         "{DESCRIPTION} `timeout` is {} s by default, and {} s at most.",
         terminal.timeout.as_secs_f64(),
         terminal.max_timeout.as_secs_f64()
     );
-    let mut tool = Tool::new("terminal", description, move |arguments, call| {
-        terminal.clone().run(arguments, call)
-    });
+    let mut tool =
+        Tool::new("terminal", description, move |arguments, call| terminal.run(arguments, call));
     tool.script_description =
         Some("Run a shell command in the session. Returns `output` and `exit_code`.".into());
     let failure = |error: &ToolError| json!({"output": "", "exit_code": -1, "status": if error.kind() == "denied" { "blocked" } else { "error" }});
@@ -127,7 +121,7 @@ pub(super) fn tools(settings: &Settings) -> Result<Vec<Tool>> {
 }
 
 impl Terminal {
-    async fn run(self: Arc<Self>, arguments: Arguments, call: Call) -> Result<Reply, ToolError> {
+    async fn run(self, arguments: Arguments, call: Call) -> Result<Reply, ToolError> {
         let Arguments {
             command,
             timeout,
@@ -136,13 +130,14 @@ impl Terminal {
             pty,
             notify_on_complete,
             watch_patterns,
+            raw,
         } = arguments;
         if command.contains('\0') {
             return Err(ToolError::invalid(
                 r"The command holds a NUL, which no shell can take. Write it as printf '\0'.",
             ));
         }
-        let timeout = timeout.map(Duration::from_secs);
+        let timeout = timeout.and_then(Seconds::duration);
         if !background && timeout.is_some_and(|timeout| timeout > self.max_timeout) {
             let most = self.max_timeout.as_secs_f64();
             return Err(ToolError::invalid(format!(
@@ -168,18 +163,25 @@ impl Terminal {
                     "`timeout` does not apply to a job: it runs until it ends or is killed.",
                 );
             }
-            return self
-                .in_background(
-                    &call,
-                    &command,
-                    Alerts { on_complete: notify_on_complete, patterns },
-                )
-                .await;
+            if raw {
+                call.notice("`raw` does not apply to a job.");
+            }
+            return Self::in_background(
+                &call,
+                &command,
+                Alerts { on_complete: notify_on_complete, patterns },
+            )
+            .await;
         }
         if notify_on_complete || !patterns.is_empty() {
             call.notice("`notify_on_complete` and `watch_patterns` apply only with `background`.");
         }
-        self.in_foreground(&call, &command, timeout.unwrap_or(self.timeout)).await
+        let form = match (raw, pty) {
+            (true, _) => Form::Raw,
+            (_, true) => Form::Terminal,
+            _ => Form::Plain,
+        };
+        self.in_foreground(&call, &command, timeout.unwrap_or(self.timeout), form).await
     }
 
     async fn in_foreground(
@@ -187,14 +189,21 @@ impl Terminal {
         call: &Call,
         command: &Command<'_>,
         timeout: Duration,
+        form: Form,
     ) -> Result<Reply, ToolError> {
-        let finished = self.foreground.run(call, command, timeout).await?;
+        let finished =
+            call.target.run_command(&call.context, command, timeout, form, self.max_output).await?;
         let (exit_code, last_line) = match finished.ending {
             Ending::Code(code) => (code, String::new()),
             Ending::TimedOut => {
-                (124, format!("\n[Command timed out after {}s]", timeout.as_secs_f64()))
+                (124, format!("[Command timed out after {}s]", timeout.as_secs_f64()))
             }
-            Ending::Interrupted => (130, "\n[Command interrupted]".into()),
+            Ending::Interrupted => (130, "[Command interrupted]".into()),
+            Ending::Lost => {
+                let lost =
+                    Error::new(ErrorKind::Lost, "The backend was lost while the command ran");
+                return Err(ToolError::from(lost.after_start()).with("output", finished.output));
+            }
         };
         let mut hint = None;
         if exit_code > 0 && finished.output.contains("Read-only file system") {
@@ -204,8 +213,13 @@ impl Terminal {
                 .ok()
                 .and_then(|backend| backend.facts().read_only_hint.clone());
         }
+        let mut output = finished.output;
+        if !(last_line.is_empty() || output.is_empty() || output.ends_with('\n')) {
+            output.push('\n');
+        }
         Ok(Reply {
-            output: (finished.output + &last_line).trim_start().to_owned(),
+            output: output + &last_line,
+            output_incomplete: finished.is_incomplete,
             exit_code,
             timed_out: finished.ending == Ending::TimedOut,
             full_output_path: finished.full_output_path,
@@ -216,13 +230,12 @@ impl Terminal {
     }
 
     async fn in_background(
-        &self,
         call: &Call,
         command: &Command<'_>,
         mut alerts: Alerts,
     ) -> Result<Reply, ToolError> {
         let overruled = alerts.on_complete && !std::mem::take(&mut alerts.patterns).is_empty();
-        let job = self.jobs.start(call, command, alerts.clone()).await?;
+        let job = call.target.start_job(&call.context, command, alerts.clone()).await?;
         Ok(Reply {
             output: "Background process started".into(),
             session_id: Some(job.id.clone()),
@@ -239,8 +252,11 @@ impl Terminal {
 /// What a well-known code of the command's last program means. It is a remark beside the result,
 /// and has no bearing on how the command runs.
 fn meaning(command: &str, exit_code: i32) -> Option<&'static str> {
-    let last = command
-        .rsplit([';', '|', '&', '\n'])
+    // The command may be megabytes long. What is left of a part that this cuts is not looked at.
+    let start = command.ceil_char_boundary(command.len().saturating_sub(64 << 10));
+    let end = if start == 0 { command } else { command[start..].split_once(SEPARATORS)?.1 };
+    let last = end
+        .rsplit(SEPARATORS)
         .find(|part| part.trim().parse::<u8>().is_err() && !part.trim().is_empty())?;
     let program = last.split_whitespace().find(|word| !word.contains('='))?.rsplit('/').next()?;
     Some(match (program, exit_code) {
@@ -266,5 +282,7 @@ mod tests {
         assert!(meaning("cat a | LC_ALL=C /bin/grep b 2>&1\n", 1).unwrap().starts_with("No line"));
         assert_eq!(meaning("grep b a; false", 1), None);
         assert_eq!(meaning("grep b a", 2), None);
+        assert!(meaning(&format!("echo {}; grep b a", "é".repeat(99_999)), 1).is_some());
+        assert_eq!(meaning(&format!("echo{}grep", " ".repeat(99_999)), 1), None);
     }
 }

@@ -13,7 +13,9 @@ use crate::harness::errand;
 pub fn add(suite: &mut Suite) {
     suite
         .test("config::files_as_people_save_them_read_alike", files_as_people_save_them_read_alike);
+    suite.test("config::unmarked_encodings_load", unmarked_encodings_load);
     suite.test("config::a_mistake_names_its_line_and_cause", a_mistake_names_its_line_and_cause);
+    suite.test("config::a_bad_entry_is_named_with_its_line", a_bad_entry_is_named_with_its_line);
     suite
         .test("config::a_slip_never_means_the_local_backend", a_slip_never_means_the_local_backend);
     suite.test("config::unknown_keys_warn_with_the_nearest", unknown_keys_warn_with_the_nearest);
@@ -104,6 +106,15 @@ async fn files_as_people_save_them_read_alike() {
     }
 }
 
+async fn unmarked_encodings_load() {
+    let text = "terminal:\n  backend: probe\n  probe_key: /日/${WORD}\n";
+    for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+        let path = saved(text.encode_utf16().flat_map(unit).collect::<Vec<_>>());
+        std::fs::write(path.with_file_name(".env"), b"WORD=caf\xe9\n").expect("a .env");
+        assert_eq!(seen(Config::load(path).expect("it loads"))[2], "/日/café");
+    }
+}
+
 async fn a_mistake_names_its_line_and_cause() {
     refused("terminal:\n  container_memory: 5GB\n", 2, "expected a whole number");
     refused("terminal:\n\n  resident: maybe\n", 3, "expected true or false");
@@ -125,6 +136,25 @@ async fn a_mistake_names_its_line_and_cause() {
     );
     let missing = Config::load("/no/such.yaml").expect_err("an error").to_string();
     assert_eq!(missing, "cannot read /no/such.yaml: No such file or directory");
+}
+
+async fn a_bad_entry_is_named_with_its_line() {
+    for (entries, line, cause) in [
+        ("docker_env: {GREETING: }", 2, "docker_env: `GREETING` has no value"),
+        ("docker_env:\n    A: a\n    GREETING:\n    B: b", 4, "`GREETING` has no value"),
+        ("docker_env: {A=1}", 2, "`A=1` has no value; write one after a colon and a space"),
+        ("docker_env:\n    A: a\n    a.b: [1, 2]", 4, "`a.b` is a list, and must be text"),
+        ("docker_env:\n    A: {{ name }}", 3, "`A` is a map, and must be text"),
+        ("docker_env:\n    - A=1", 2, "such as {NAME: value}, found a list"),
+        ("docker_volumes:\n    - /a:/a\n    - /b: /b", 4, "item 2 is a map, and must be text"),
+        ("shell_init_files:\n    - a\n    - ~\n    - b", 4, "item 2 is empty"),
+        ("env_passthrough:\n    - A\n    -\n  cwd: .", 4, "item 2 is empty"),
+    ] {
+        refused(&format!("terminal:\n  {entries}\n"), line, cause);
+    }
+    let path = saved("terminal:\n  backend: probe\n  probe_env:\n    A:\n    B: ''\n");
+    let config = Config::load(path).expect("it loads").set("terminal.probe_env.A", "a");
+    assert_eq!(seen(config)[3], json!({"A": "a", "B": ""}));
 }
 
 async fn a_slip_never_means_the_local_backend() {

@@ -161,10 +161,16 @@ async fn broken(target: Target) {
         child.wait().await.expect("errand ends").code()
     };
 
-    for from in [":out/big", ":out/."] {
+    for (from, signal) in [":out/big", ":out/."]
+        .into_iter()
+        .flat_map(|from| [(from, Signal::INT), (from, Signal::KILL)])
+    {
         let child = cp(&place, &here, from, "in").spawn().expect("errand runs");
         eventually("a stage on the host", async || names(&here.join("in")).len() == 2).await;
-        assert_eq!(cut(child, Signal::INT).await, Some(130));
+        assert_eq!(cut(child, signal).await, (signal == Signal::INT).then_some(130));
+        if signal == Signal::KILL {
+            eventually("the stage to go", async || names(&here.join("in")).len() == 1).await;
+        }
         assert_eq!(names(&here.join("in")), ["big"], "{from}");
         assert_eq!(fs::read(here.join("in/big")).expect("the old file"), b"old");
     }

@@ -4,6 +4,7 @@
 //! (`arena`), recovers, and then checks the target from outside errand.
 
 mod arena;
+mod cgroup;
 mod work;
 
 use std::collections::BTreeMap;
@@ -11,10 +12,12 @@ use std::process::Command;
 use std::time::Duration;
 
 use errand_fixtures::{Suite, Target, eventually};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
-use self::arena::{Arena, Fault};
+use self::arena::{Arena, Fault, MEMORY_MB};
+use self::cgroup::Cgroup;
 use self::work::Work;
 use crate::harness::{BARE, Sleeper, dial, on, text};
 use crate::served::Served;
@@ -37,6 +40,11 @@ pub fn add(suite: &mut Suite) {
             .then(|| "mounts: `unshare -rm` does not work".to_owned());
         let name = "faults::no_fault_hangs_replays_or_damages::local";
         suite.test_if(missing, name, || no_fault_hangs_replays_or_damages(Target::Local));
+        let no_cgroup =
+            || Cgroup::new(MEMORY_MB).is_none().then(|| "cgroups of version 1, and root".into());
+        let missing = Target::Singularity.missing().or_else(no_cgroup);
+        let name = "faults::no_fault_hangs_replays_or_damages::singularity";
+        suite.test_if(missing, name, || no_fault_hangs_replays_or_damages(Target::Singularity));
         let remote = [&[Target::Docker, Target::Ssh], BARE].concat();
         on!(suite, &remote, no_fault_hangs_replays_or_damages);
     });
@@ -116,12 +124,20 @@ async fn round(
     }
     work.begin(errand).await;
     let delay = Duration::from_micros(dice.scaled(16));
-    if fault == Fault::KillErrand {
+    let ends_errand = matches!(fault, Fault::KillErrand | Fault::Interrupt);
+    if ends_errand {
         sleep(delay).await;
-        errand.child.kill().await.expect("errand dies");
+        let pid = errand.child.id().and_then(|id| Pid::from_raw(id as i32)).expect("a pid");
+        let signal = if fault == Fault::Interrupt { Signal::INT } else { Signal::KILL };
+        kill_process(pid, signal).expect("errand still runs");
+        let status = errand.child.wait().await.expect("errand ends");
+        assert_eq!(status.success(), fault == Fault::Interrupt);
         work.abandon();
         *errand = arena.start_errand().await;
     } else {
+        if fault == Fault::OutOfMemory {
+            work.begin_hog(errand).await;
+        }
         let struck = std::cell::Cell::new(false);
         let strike = async {
             sleep(delay).await;
@@ -129,7 +145,7 @@ async fn round(
             struck.set(true);
         };
         let go_on = async {
-            while !struck.get() {
+            while !struck.get() || work.hog_runs() {
                 work.step(errand).await;
             }
         };
@@ -143,10 +159,11 @@ async fn round(
     }
 
     next_call(errand, "true").await;
-    if matches!(fault, Fault::FullDisk | Fault::Stall) {
+    if matches!(fault, Fault::FullDisk | Fault::Stall | Fault::OutOfMemory | Fault::ProcessLimit) {
         // Only these leave the job running.
-        errand.call("process", on_job("kill")).await;
-    } else if fault != Fault::KillErrand {
+        let killed = errand.call("process", on_job("kill")).await;
+        assert_eq!(killed["status"], "killed", "{killed}");
+    } else if !ends_errand {
         let ended = errand.call("process", on_job("wait")).await;
         assert_eq!(ended["completion_reason"], "lost", "{ended}");
         next_call(errand, "true").await;

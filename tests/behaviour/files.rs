@@ -2,9 +2,11 @@
 
 mod faults;
 mod guard;
+mod interrupt;
 mod large;
 mod patch;
 mod read;
+mod stale;
 mod write;
 
 use errand::ToolResult;
@@ -41,6 +43,8 @@ pub fn add(suite: &mut Suite) {
     large::add(suite);
     write::add(suite);
     patch::add(suite);
+    stale::add(suite);
+    interrupt::add(suite);
     guard::add(suite);
     faults::add(suite);
 }

@@ -154,6 +154,19 @@ pub fn errand(entries: &errand_fixtures::Config) -> tokio::process::Command {
     command
 }
 
+/// [`errand`], started by a shell that first runs `preparation`.
+pub fn errand_after(
+    preparation: &str,
+    entries: &errand_fixtures::Config,
+) -> tokio::process::Command {
+    let (errand, mut command) = (errand(entries), tokio::process::Command::new("sh"));
+    let errand = errand.as_std();
+    command.args(["-ec", &format!(r#"{preparation}; exec "$0" "$@""#)]).arg(errand.get_program());
+    command.envs(errand.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    command.stdout(Stdio::piped()).kill_on_drop(true);
+    command
+}
+
 /// The number in an environment variable by which a test is made longer, or else `usual`.
 pub fn dial(variable: &str, usual: u64) -> u64 {
     let parse = |text: String| text.parse().unwrap_or_else(|_| panic!("{variable} is no number"));

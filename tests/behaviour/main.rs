@@ -1,8 +1,9 @@
 //! What errand does, seen through its public API and its real binary, on every backend.
 
-mod bytecode;
+mod broken_streams;
 mod cli;
 mod cloud;
+mod commits;
 mod config;
 mod cp;
 mod embedding;
@@ -14,15 +15,23 @@ mod harness;
 mod hostile;
 mod interpreter;
 mod jobs;
+mod layers;
+mod limits;
 mod load;
+mod login;
 mod losing;
 mod mcp;
 mod mcp_servers;
 mod owner;
+mod pythons;
+mod released;
+mod script_calls;
+mod script_start;
 mod scripts;
 mod search;
 mod served;
 mod shell;
+mod snapshots;
 mod toolsets;
 mod web;
 
@@ -34,6 +43,9 @@ fn main() -> ExitCode {
     let mut suite = Suite::new();
     faults::add(&mut suite);
     load::add(&mut suite);
+    layers::add(&mut suite);
+    limits::add(&mut suite);
+    commits::add(&mut suite);
     hostile::add(&mut suite);
     search::add(&mut suite);
     cp::add(&mut suite);
@@ -47,13 +59,19 @@ fn main() -> ExitCode {
     examples::add(&mut suite);
     mcp_servers::add(&mut suite);
     scripts::add(&mut suite);
-    bytecode::add(&mut suite);
+    script_start::add(&mut suite);
+    script_calls::add(&mut suite);
+    pythons::add(&mut suite);
     shell::add(&mut suite);
+    login::add(&mut suite);
+    broken_streams::add(&mut suite);
     jobs::add(&mut suite);
     losing::add(&mut suite);
     interpreter::add(&mut suite);
     embedding::add(&mut suite);
     files::add(&mut suite);
     fleet::add(&mut suite);
+    released::add(&mut suite);
+    snapshots::add(&mut suite);
     suite.run()
 }

@@ -3,7 +3,7 @@
 use errand_fixtures::{Suite, Target, cache_dir};
 use serde_json::json;
 
-use crate::harness::{FULL, Place, Sleeper, on};
+use crate::harness::{FULL, Place, Sleeper, assert_has, on};
 use crate::served::Served;
 
 const SPINE: &[Target] = &[Target::Local, Target::Docker, Target::Ssh];
@@ -23,6 +23,9 @@ pub fn add(suite: &mut Suite) {
         closing_stdin_ends_errand_and_its_work,
         a_line_that_is_not_json_does_not_end_the_server,
         a_request_that_cannot_be_read_gets_an_answer,
+        a_notification_outlives_a_cancelled_call,
+        a_cancellation_that_crosses_the_reply_loses_nothing,
+        replies_that_are_not_taken_hold_up_further_calls,
     );
 }
 
@@ -95,13 +98,61 @@ async fn a_request_that_cannot_be_read_gets_an_answer(target: Target) {
     for extra in [r#""\ud800""#, "1e999", &deep, &long] {
         let params =
             format!(r#"{{"name":"terminal","arguments":{{"command":"touch ran","x":{extra}}}}}"#);
-        errand
-            .write(format!(
-                r#"{{"jsonrpc":"2.0","id":"a","method":"tools/call","params":{params}}}"#
-            ))
-            .await;
-        let reply = errand.next().await;
-        assert!(reply["id"] == "a" && reply["error"]["message"].is_string(), "{reply}");
+        let id_first =
+            format!(r#"{{"jsonrpc":"2.0","id":"a","method":"tools/call","params":{params}}}"#);
+        let id_last =
+            format!(r#"{{"method":"tools/call","params":{params},"jsonrpc":"2.0","id":7}}"#);
+        for (request, id) in [(id_first, json!("a")), (id_last, json!(7))] {
+            errand.write(request).await;
+            let reply = errand.next().await;
+            assert_eq!(reply["id"], id);
+            assert_has(&reply["error"]["message"], "Nothing ran");
+        }
     }
     assert_eq!(errand.call("terminal", json!({"command": "ls"})).await["output"], "");
+}
+
+async fn a_notification_outlives_a_cancelled_call(target: Target) {
+    let place = Place::new(target).await;
+    let mut errand = Served::start(place.errand()).await;
+    let command = "until [ -e go ]; do sleep .1; done";
+    let job = json!({"command": command, "background": true, "notify_on_complete": true});
+    let job = errand.call("terminal", job).await;
+    let sleep = Sleeper::new();
+    let id = errand.begin("terminal", json!({"command": format!("touch go; {sleep}")})).await;
+    assert_eq!(errand.next().await["method"], "notifications/message");
+    errand.notify("notifications/cancelled", json!({"requestId": id})).await;
+    sleep.gone(&place).await;
+    let next = errand.call("terminal", json!({"command": "true"})).await;
+    assert_eq!(next["notifications"][0]["session_id"], job["session_id"], "{next}");
+    assert!(!next.to_string().contains("had already finished"), "{next}");
+    let last = errand.call("terminal", json!({"command": "true"})).await;
+    assert_eq!(last.get("notifications"), None);
+}
+
+async fn a_cancellation_that_crosses_the_reply_loses_nothing(target: Target) {
+    let place = Place::new(target).await;
+    let mut errand = Served::start(place.errand()).await;
+    let id = errand.begin("write_file", json!({"path": "a", "content": "four"})).await;
+    assert_eq!(errand.next().await["id"], id);
+    errand.notify("notifications/cancelled", json!({"requestId": id})).await;
+    let next = errand.call("read_file", json!({"path": "a"})).await;
+    assert_has(&next["notice"], "`write_file` call that was cancelled had already finished");
+    assert_has(&next["notice"], r#""bytes_written":4"#);
+}
+
+async fn replies_that_are_not_taken_hold_up_further_calls(target: Target) {
+    let place = Place::new(target).await;
+    place.raw("cat > big", format!("{}\n", "x".repeat(150)).repeat(500).as_bytes()).await;
+    let mut errand = Served::start(place.errand()).await;
+    for _ in 0..1000 {
+        errand.begin("read_file", json!({"path": "big"})).await;
+    }
+    // Another tool has turns of its own. The wait lets any reads that are not held up pile up.
+    errand.begin("terminal", json!({"command": "sleep 3; touch ran"})).await;
+    place.raw("until [ -e ran ]; do sleep .1; done", b"").await;
+    for _ in 0..=1000 {
+        assert_eq!(errand.next().await["result"]["isError"], false);
+    }
+    assert!(errand.peak_mb() < 100, "{} MB", errand.peak_mb());
 }

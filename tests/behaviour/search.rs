@@ -1,5 +1,8 @@
 //! `search_files`.
 
+mod slow;
+mod zero;
+
 use errand_fixtures::{Suite, Target};
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
@@ -14,6 +17,8 @@ pub fn add(suite: &mut Suite) {
     suite.on(&all, "search::a_bad_pattern_is_an_error_and_a_limit_keeps_the_total", limits);
     suite.on(&all, "search::odd_names_are_found_and_a_fifo_is_skipped", odd_names);
     suite.on(&all, "search::every_backend_agrees_with_a_plain_scan", agreement);
+    zero::add(suite, &all);
+    slow::add(suite, &[FULL, BARE].concat());
     suite.test("search::what_is_not_honoured_is_named", notices);
     suite.test("search::what_read_file_refuses_is_skipped", guarded);
     suite.test("search::a_page_is_bounded_whatever_the_limit", bounded);
@@ -173,6 +178,15 @@ async fn bounded() {
     assert!((5000..10_000).contains(&rows.len()), "{}", rows.len());
     assert_eq!(json!([found["total_count"], found["next_offset"]]), json!([10_000, rows.len()]));
     assert_eq!(rows[0]["content"], format!("{}... [truncated]", "w".repeat(500)));
+
+    let deep = vec!["d".repeat(200); 15].join("/");
+    place.raw(&format!("mkdir -p {deep}; seq 100000 >{deep}/a"), b"").await;
+    for path in [deep.clone(), format!("{}{deep}", "./".repeat(31_000))] {
+        let found = search(&place, json!({"pattern": ".", "path": path, "limit": u64::MAX})).await;
+        assert!(found.to_string().len() < 5 << 20 && found["truncated"] == true);
+    }
+    let too_long = json!({"pattern": ".", "path": "./".repeat(100_000)});
+    assert_eq!(place.call("search_files", too_long).await["error_kind"], "invalid_argument");
 }
 
 async fn guarded() {
@@ -190,6 +204,8 @@ async fn guarded() {
             json!({"pattern": "hit", "path": path, "file_glob": glob, "output_mode": "files_only"});
         assert_eq!(search(&guarded, arguments).await["files"], json!([only]));
     }
+    let found = search(&guarded, json!({"pattern": "hit", "file_glob": "auth.json"})).await;
+    assert!(text(&found["notice"]).contains("security.unreadable_paths: ./h/auth.json"), "{found}");
     for path in [".env", "link", "door/auth.json"] {
         let result = guarded.call("search_files", json!({"pattern": "hit", "path": path})).await;
         assert_eq!(result["error_kind"], "protected_path", "{result}");

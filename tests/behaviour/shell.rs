@@ -26,9 +26,18 @@ pub fn add(suite: &mut Suite) {
         an_interrupt_ends_the_command,
         bytes_become_text_across_reads,
         a_pty_is_a_terminal,
-        init_files_are_read_once,
+        only_line_ends_are_trimmed,
+        raw_output_is_exact,
+        a_timeout_may_be_zero_or_a_fraction,
+        an_exit_inside_a_function_keeps_the_changes_before_it,
     );
-    on!(suite, &with_bash, a_venv_goes_on_and_off, functions_and_arrays_are_kept);
+    on!(
+        suite,
+        &with_bash,
+        a_venv_goes_on_and_off,
+        functions_and_arrays_are_kept,
+        an_exit_keeps_no_local_variable
+    );
     on!(
         suite,
         FULL,
@@ -37,12 +46,7 @@ pub fn add(suite: &mut Suite) {
         huge_output_is_cut_and_stays_reachable,
         output_streams_as_it_comes
     );
-    on!(
-        suite,
-        &[Target::Local],
-        bad_calls_are_refused_at_once,
-        login_files_are_read_as_a_login_shell_would
-    );
+    on!(suite, &[Target::Local], bad_calls_are_refused_at_once, a_large_state_is_kept);
 }
 
 async fn a_venv_goes_on_and_off(target: Target) {
@@ -118,6 +122,97 @@ async fn an_exit_keeps_the_changes_before_it(target: Target) {
     assert_eq!(place.sh("echo $A; pwd").await, format!("1\n{}/sub", place.dir));
     let result = place.ok("terminal", json!({"command": "exit 124"})).await;
     assert_eq!(*result, json!({"output": "", "exit_code": 124, "error": null}));
+}
+
+async fn an_exit_inside_a_function_keeps_the_changes_before_it(target: Target) {
+    let place = Place::new(target).await;
+    for (value, function) in [
+        ("1", "f() { exit 3; }"),
+        ("2", "g() { exit 3; }; f() { g >/dev/null || :; }"),
+        ("3", "f() { exec 9>lock; exit 3; }"),
+        ("4", "set -e; f() { (exit 3); }"),
+        ("5", "set -e; exec >>lock; f() { (exit 3); }"),
+        ("6", "g() { exit 3; }; f() { g 9>>lock </dev/null; }"),
+    ] {
+        let command = format!("{function}; export Q={value}; f");
+        let result = place.ok("terminal", json!({"command": command})).await;
+        assert_eq!(*result, json!({"output": "", "exit_code": 3, "error": null}), "{command}");
+        assert_eq!(place.sh("echo $Q").await, value);
+    }
+    assert!(!place.holds("[ -s lock ]").await);
+}
+
+async fn an_exit_keeps_no_local_variable(target: Target) {
+    let place = Place::new(target).await;
+    let functions =
+        "g() { local A=inner PATH=/none; C=set; exit; }; f() { local -r A=outer B=own; g; }";
+    place.sh(&format!("{functions}; A=global; D=once f")).await;
+    assert_eq!(place.sh("echo $A ${B-none} $C ${D-none} | cat").await, "global none set none");
+    let command = "f() { exit; }; A=lost; f 10>ten";
+    let result = place.ok("terminal", json!({"command": command})).await;
+    assert!(!place.holds("[ -s ten ]").await);
+    assert_eq!(place.sh("echo $A").await == "global", result.get("notice").is_some(), "{result}");
+}
+
+async fn only_line_ends_are_trimmed(target: Target) {
+    let place = Place::new(target).await;
+    assert_eq!(place.sh(r"printf ' M a\n M b\n'").await, " M a\n M b");
+    assert_eq!(place.sh(r"printf '\n\r\n\t-a\n+b \n \n\n'").await, "\t-a\n+b \n ");
+    let on_terminal = json!({"command": r"printf ' M a \n'", "pty": true});
+    assert_eq!(place.ok("terminal", on_terminal).await["output"], " M a ");
+    let job = json!({"command": r"printf ' a \r\n b\r\n'", "background": true});
+    let id = &place.ok("terminal", job).await["session_id"];
+    place.ok("process", json!({"action": "wait", "session_id": id})).await;
+    let log = place.ok("process", json!({"action": "log", "session_id": id, "limit": 0})).await;
+    assert_eq!(log["output"], " a \r\n b\r");
+}
+
+async fn raw_output_is_exact(target: Target) {
+    let place = Place::new(target).await;
+    let raw = |command: &str| place.ok("terminal", json!({"command": command, "raw": true}));
+    let result = raw(r"printf '\n a\033[1m\033]0;t\007\r\n\n'").await;
+    let output = "\n a\x1b[1m\x1b]0;t\x07\r\n\n";
+    assert_eq!(*result, json!({"output": output, "exit_code": 0, "error": null}));
+    let result = raw(r"printf 'a\377'").await;
+    assert_eq!(result["output"], "a\u{fffd}");
+    assert_has(&result["notice"], "not UTF-8");
+}
+
+async fn a_timeout_may_be_zero_or_a_fraction(target: Target) {
+    let place = Place::with(target, &[("terminal.timeout", json!(77))]).await;
+    let result =
+        place.ok("terminal", json!({"command": "sleep .2; echo done", "timeout": 0})).await;
+    assert_eq!(*result, json!({"output": "done", "exit_code": 0, "error": null}));
+    for (timeout, shown) in [(json!(0.5), "0.5"), (json!("0.25"), "0.25"), (json!(1e-30), "0.001")]
+    {
+        let result =
+            place.ok("terminal", json!({"command": "sleep 600", "timeout": timeout})).await;
+        assert_eq!(result["timed_out"], true, "{result}");
+        assert_has(&result["output"], &format!("[Command timed out after {shown}s]"));
+    }
+    let job =
+        place.ok("terminal", json!({"command": "read x", "background": true, "timeout": 0})).await;
+    assert_eq!(job.get("notice"), None);
+    let act = |action: &str, timeout: f64| {
+        place.ok(
+            "process",
+            json!({"action": action, "session_id": job["session_id"], "timeout": timeout}),
+        )
+    };
+    assert_eq!(act("wait", 0.5).await["timeout_note"], "The job still runs after 0.5 s.");
+    act("close", 0.0).await;
+    assert_eq!(act("wait", 0.0).await["status"], "exited");
+    assert_has(&act("wait", 1e300).await["timeout_note"], "lowered to 77 s");
+}
+
+async fn a_large_state_is_kept(target: Target) {
+    let place = Place::new(target).await;
+    let mut errand = Served::start(place.errand()).await;
+    let set = "for n in $(seq 5000); do declare v$n=$n; done; export LAST=$v5000";
+    errand.call("terminal", json!({"command": set})).await;
+    assert_eq!(errand.call("terminal", json!({"command": "echo $v77"})).await["output"], "77");
+    let code = "import os; print(os.environ['LAST'])";
+    assert_eq!(errand.call("execute_code", json!({"code": code})).await["output"], "5000\n");
 }
 
 async fn the_command_runs_as_written(target: Target) {
@@ -296,55 +391,15 @@ async fn output_streams_as_it_comes(target: Target) {
     }
 }
 
-async fn init_files_are_read_once(target: Target) {
-    let maker = Place::new(target).await;
-    let path = maker.sh("echo $PATH").await;
-    maker
-        .raw(
-            "cat >init",
-            format!("echo noise; echo >>{}/count; PATH=/opt/mine; MINE=1; cd /\n", maker.dir)
-                .as_bytes(),
-        )
-        .await;
-    let files = json!([format!("{}/init", maker.dir), "~/missing"]);
-    let place = Place::with(target, &[("terminal.shell_init_files", files)]).await;
-    let (first, second) = tokio::join!(place.sh("echo $MINE; pwd"), place.sh("echo $PATH"));
-    assert_eq!(first, format!("1\n{}", place.dir));
-    assert!(
-        second.starts_with("/opt/mine:")
-            && path.split(':').all(|dir| second.split(':').any(|kept| kept == dir))
-    );
-    assert_eq!(maker.raw("cat count", b"").await, b"\n");
-}
-
-async fn login_files_are_read_as_a_login_shell_would(target: Target) {
-    let home = Place::new(target).await;
-    let bashrc = "case $- in *i*) ;; *) return ;; esac\nexport RC_API_KEY=1 RC=$RC+\nalias rm='rm -i' ll='echo listed'\nnvm() { echo nvm; }\n";
-    home.raw("cat >.bashrc; echo '. ~/.bashrc; export FROM=profile' >.profile", bashrc.as_bytes())
-        .await;
-    let extra = [("$HOME", json!(home.dir)), ("terminal.auto_source_bashrc", json!(true))];
-    let place = Place::with(target, &extra).await;
-    let command = "echo $FROM $RC ${RC_API_KEY-withheld} $GIT_PAGER; ll; nvm; touch x; rm x; ls";
-    assert_eq!(place.sh(command).await, "profile + withheld cat\nlisted\nnvm");
-    place.admit_variables(["RC_API_KEY"]);
-    assert_eq!(
-        place.py("import os; print(os.environ['RC_API_KEY'], 'RC' in os.environ)").await,
-        "1 False\n"
-    );
-
-    home.raw("echo 'exec sh' >.profile", b"").await;
-    let result =
-        Place::with(target, &extra).await.ok("terminal", json!({"command": "echo works"})).await;
-    assert_eq!(result["output"], "works");
-    assert_has(&result["notice"], "auto_source_bashrc");
-}
-
 async fn bad_calls_are_refused_at_once(target: Target) {
     let place = Place::new(target).await;
     for (arguments, cause) in [
         (json!({"command": "touch x\u{0}"}), "NUL"),
         (json!({"command": "touch x", "timeout": 601}), "600 s at most"),
-        (json!({"command": "touch x", "timeout": "soon"}), "`timeout` must be a whole number"),
+        (json!({"command": "touch x", "timeout": "soon"}), "`timeout` must be a number"),
+        (json!({"command": "touch x", "timeout": -0.5}), "`timeout` must be 0 or more"),
+        (json!({"command": "touch x", "timeout": 1e300}), "600 s at most"),
+        (json!({"command": "touch x", "workdir": "./".repeat(40_000)}), "path is over"),
         (json!({"cmd": "touch x"}), "needs the argument `command`"),
     ] {
         let result = place.call("terminal", arguments).await;

@@ -1,6 +1,7 @@
 //! The web tools, against servers on loopback that the tests start.
 
 mod extract;
+mod parser;
 mod search;
 
 use std::sync::{Arc, Mutex};
@@ -17,19 +18,20 @@ use crate::harness::{Extra, config_of};
 
 pub fn add(suite: &mut Suite) {
     extract::add(suite);
+    parser::add(suite);
     search::add(suite);
 }
 
 /// A server on loopback that remembers what it was asked.
-struct Site {
-    url: String,
+pub struct Site {
+    pub url: String,
     requests: Arc<Mutex<Vec<(Parts, Value)>>>,
     _task: AbortOnDropHandle<std::io::Result<()>>,
 }
 
 impl Site {
     /// `answer` gets the request, and how many came before it.
-    async fn start<F: Future<Output = Response> + Send + 'static>(
+    pub async fn start<F: Future<Output = Response> + Send + 'static>(
         answer: impl Fn(Parts, usize) -> F + Clone + Send + Sync + 'static,
     ) -> Self {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.expect("a port");
@@ -50,7 +52,7 @@ impl Site {
         Self { url, requests, _task: AbortOnDropHandle::new(tokio::spawn(serving)) }
     }
 
-    fn at(&self, path: &str) -> String {
+    pub fn at(&self, path: &str) -> String {
         format!("{}{path}", self.url)
     }
 
@@ -59,7 +61,7 @@ impl Site {
     }
 }
 
-fn reply(status: u16, headers: &[(&str, &str)], body: impl Into<axum::body::Body>) -> Response {
+pub fn reply(status: u16, headers: &[(&str, &str)], body: impl Into<axum::body::Body>) -> Response {
     let builder = Response::builder().status(status);
     let builder =
         headers.iter().fold(builder, |builder, (name, value)| builder.header(*name, *value));
@@ -67,7 +69,7 @@ fn reply(status: u16, headers: &[(&str, &str)], body: impl Into<axum::body::Body
 }
 
 /// `extra`, with the proxies and providers of whoever runs the tests blanked out.
-fn sealed<'a>(extra: Extra<'a>) -> Vec<(&'a str, Value)> {
+pub fn sealed<'a>(extra: Extra<'a>) -> Vec<(&'a str, Value)> {
     let variables = "$http_proxy $https_proxy $all_proxy $no_proxy $HTTP_PROXY $HTTPS_PROXY $ALL_PROXY \
         $NO_PROXY $TAVILY_API_KEY $EXA_API_KEY $FIRECRAWL_API_KEY $FIRECRAWL_API_URL $SEARXNG_URL \
         $BRAVE_SEARCH_API_KEY";

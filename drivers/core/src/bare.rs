@@ -1,8 +1,8 @@
 //! The backend for a target with no resident guest: each process is a POSIX sh script, sent down
 //! a channel of its own.
 //!
-//! A process holds one channel. It takes another for its terminal, for its mailbox, and for its
-//! input once there is some.
+//! Each process uses one channel. A terminal and a mailbox each need one more, and so does stdin
+//! once there is input to send.
 
 mod output;
 mod process;
@@ -12,6 +12,7 @@ mod script;
 mod start;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -21,14 +22,18 @@ use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
-use self::records::Records;
+use self::records::{Item, Records};
+pub(crate) use self::script::killing_children_of;
 use crate::{
     Backend, Capabilities, Channel, Error, ErrorKind, ExecRequest, Facts, OpenRequest, Process,
     Reader, Result, Transport, Writer,
 };
 
 /// A target gets at least this long to answer, since ending a tree alone can take five seconds.
-const LEAST_PATIENCE: Duration = Duration::from_secs(15);
+const MIN_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// What a container engine prints in place of a program that it could not start.
+const NO_EXEC: &[u8] = b"OCI runtime exec failed";
 
 /// Serves a probed target. `lifeline` is the probe, which removes the scratch directory at EOF.
 pub(crate) fn backend(
@@ -39,8 +44,9 @@ pub(crate) fn backend(
 ) -> Arc<dyn Backend> {
     let target = Arc::new(Target {
         transport,
+        owns_transport: AtomicBool::new(true),
         facts,
-        patience: request.patience.max(LEAST_PATIENCE),
+        answer_timeout: request.patience.max(MIN_TIMEOUT),
         lost: CancellationToken::new(),
         closing: CancellationToken::new(),
         processes: TaskTracker::new(),
@@ -60,9 +66,10 @@ struct Bare {
 /// What the processes of one backend share.
 struct Target {
     transport: Arc<dyn Transport>,
+    owns_transport: AtomicBool,
     facts: Facts,
-    /// How long an answer that is due may take.
-    patience: Duration,
+    /// How long to wait for a record that the target should send promptly.
+    answer_timeout: Duration,
     lost: CancellationToken,
     closing: CancellationToken,
     processes: TaskTracker,
@@ -76,7 +83,7 @@ struct Shell {
 }
 
 impl Target {
-    /// Watches the lifeline until the backend closes, and then lets go of everything in order.
+    /// Watches the lifeline. On close, waits for the processes, then ends lifeline and transport.
     async fn hold(&self, lifeline: Channel) -> Result<()> {
         let Channel { mut stdin, mut stdout, .. } = lifeline;
         let watch = async {
@@ -91,13 +98,18 @@ impl Target {
                 let _ = stdin.shutdown().await;
                 self.lost.cancelled().await;
             };
-            let _ = timeout(self.patience, swept).await;
+            let _ = timeout(self.answer_timeout, swept).await;
         };
         tokio::select! {
             () = close => {}
             () = async { watch.await; std::future::pending().await } => {}
         }
-        self.transport.close().await
+        let Some(transport) = self.take_transport() else { return Ok(()) };
+        transport.close().await
+    }
+
+    fn take_transport(&self) -> Option<Arc<dyn Transport>> {
+        self.owns_transport.swap(false, Ordering::Relaxed).then(|| self.transport.clone())
     }
 
     /// Starts `sh` and sends it `script`. Nothing more may be sent before its first record, since
@@ -105,22 +117,31 @@ impl Target {
     async fn shell(&self, script: &str, nonce: &str) -> Result<Shell> {
         let Channel { mut stdin, stdout, stderr, .. } =
             self.transport.spawn(&["sh".into()]).await?;
-        let sent = async {
-            stdin.write_all(script.as_bytes()).await?;
-            stdin.flush().await
-        };
-        sent.await.map_err(|_| lost().after_start())?;
+        // If the shell has not started or has died, its answer shows that.
+        let _ = stdin.write_all(script.as_bytes()).await;
+        let _ = stdin.flush().await;
         Ok(Shell { stdin, stdout: Records::new(stdout, nonce), stderr })
     }
 
-    /// The next record, which is due.
+    /// Waits up to `answer_timeout` for the next record.
     async fn answer(&self, records: &mut Records) -> Result<String> {
-        let record = timeout(self.patience, records.next_record()).await;
-        record.ok().flatten().ok_or_else(|| lost().after_start())
+        let answer = async {
+            let mut noise = Vec::new();
+            loop {
+                match records.next().await {
+                    Some(Item::Record(words)) => return Ok(words),
+                    Some(Item::Output(bytes)) if noise.len() < NO_EXEC.len() => noise.extend(bytes),
+                    Some(Item::Output(_)) => {}
+                    None if noise.starts_with(NO_EXEC) => return Err(no_process()),
+                    None => return Err(lost().after_start()),
+                }
+            }
+        };
+        timeout(self.answer_timeout, answer).await.map_err(|_| lost().after_start())?
     }
 
-    /// Gives the lifeline a moment to show whether a broken channel means a lost backend, so that
-    /// the caller's next call already knows.
+    /// After a channel breaks, waits briefly to see whether the lifeline ends too. If it does, the
+    /// backend is already marked as lost when the caller makes its next call.
     async fn suspect_loss(&self) {
         let _ = timeout(Duration::from_secs(1), self.lost.cancelled()).await;
     }
@@ -128,6 +149,10 @@ impl Target {
 
 fn lost() -> Error {
     Error::new(ErrorKind::Lost, "the connection to the target was lost: check that it is up")
+}
+
+fn no_process() -> Error {
+    Error::new(ErrorKind::Unavailable, "the target could not start a process")
 }
 
 #[async_trait]
@@ -163,6 +188,10 @@ impl Backend for Bare {
             target.suspect_loss().await;
         }
         Ok(process::follow(target.clone(), &request, started?))
+    }
+
+    fn take_transport(&self) -> Option<Arc<dyn Transport>> {
+        self.target.take_transport()
     }
 
     async fn close(&self) -> Result<()> {

@@ -4,42 +4,37 @@
 //! sandbox is a [`Backend`], which runs processes and moves files. Most drivers implement only
 //! [`Transport`], a plain exec, and hand it to [`connect`], which supplies the rest.
 
-mod backend;
 mod bare;
-mod command;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod connect;
-mod error;
-mod exec;
-mod files;
-pub mod mailbox;
-mod names;
-mod posix;
-mod probe;
-mod provider;
+mod contract;
 mod resident;
-mod search;
-mod settings;
-mod transport;
-mod trees;
 
-pub use backend::{Backend, Capabilities, Facts, Reader, Writer};
-pub use command::Command;
+#[doc(hidden)]
+pub use connect::attach;
 pub use connect::connect;
-pub use error::{Error, ErrorKind, Result};
-pub use exec::{
-    Control, ExecRequest, Exit, Leftovers, Outcome, Process, PtySize, RunDir, Signal, Stderr, Stdin,
+pub use contract::backend::Backend;
+pub use contract::command::Command;
+pub use contract::error::{Error, ErrorKind, Result};
+pub use contract::exec::{
+    Control, ExecRequest, Exit, Leftovers, Outcome, Process, PtySize, Reader, RunDir, Signal,
+    Stderr, Stdin, Writer,
 };
-pub use files::{
+pub use contract::facts::{Capabilities, Facts};
+pub use contract::files::{
     Condition, Download, FileKind, LinesRequest, Links, MAX_NAMES, Page, Pager, ReadRequest, Stat,
     WriteRequest, Written, validate_file_path, validate_path,
 };
-pub use names::{quote, random_hex};
-pub use provider::{Driver, OpenRequest, Progress, ProgressSink, Provider, Removal, SandboxInfo};
-pub use search::{
-    FoundFile, FoundLine, SearchFilter, SearchMode, SearchRequest, SearchResult, search_host,
+#[doc(hidden)]
+pub use contract::internal;
+pub use contract::mailbox;
+pub use contract::names::{quote, random_hex};
+pub use contract::progress::{Progress, ProgressSink};
+pub use contract::provider::{Driver, OpenRequest, Provider, Removal, SandboxInfo};
+pub use contract::search::{
+    FoundFile, FoundLine, Miss, SearchFilter, SearchMode, SearchRequest, SearchResult, search_host,
 };
-pub use settings::{Key, KeyKind, Settings, keys};
-pub use transport::{Channel, Resize, Transport};
-pub use trees::{Copied, TreeRequest};
+pub use contract::settings::{Key, KeyKind, Settings, keys};
+pub use contract::transport::{Channel, Resize, Transport};
+pub use contract::trees::{Copied, TreeRequest};

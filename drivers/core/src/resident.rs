@@ -23,7 +23,6 @@ use async_trait::async_trait;
 use self::link::Link;
 #[cfg(feature = "conformance")]
 pub use self::link::accepts_frames;
-use crate::probe::Report;
 use crate::{
     Backend, Capabilities, Channel, Download, ExecRequest, Facts, LinesRequest, Links, OpenRequest,
     Page, Process, ReadRequest, Reader, Result, SearchRequest, SearchResult, Stat, Transport,
@@ -39,15 +38,16 @@ pub(crate) struct Resident {
 }
 
 impl Resident {
-    /// Takes over the channel on which the guest has just greeted.
+    /// Takes over the channel on which the guest has just sent its greeting.
     pub fn new(
         transport: Arc<dyn Transport>,
-        report: Report,
+        facts: Facts,
+        environment: &[u8],
         request: &OpenRequest,
         channel: Channel,
     ) -> Self {
-        let link = Link::start(channel, &report.environment, request);
-        Self { transport, facts: report.facts, link, closed: AtomicBool::new(false) }
+        let link = Link::start(channel, environment, request);
+        Self { transport, facts, link, closed: AtomicBool::new(false) }
     }
 }
 
@@ -98,7 +98,11 @@ impl Backend for Resident {
     }
 
     async fn search(&self, request: SearchRequest) -> Result<SearchResult> {
-        crate::search::remote::search(&self.link, &request).await
+        crate::contract::search::remote::search(&self.link, &request).await
+    }
+
+    fn take_transport(&self) -> Option<Arc<dyn Transport>> {
+        (!self.closed.swap(true, Ordering::Relaxed)).then(|| self.transport.clone())
     }
 
     async fn close(&self) -> Result<()> {
@@ -112,7 +116,7 @@ impl Backend for Resident {
 
 impl Drop for Resident {
     fn drop(&mut self) {
-        self.link.say_goodbye();
+        self.link.send_bye();
         if let (false, Ok(runtime)) =
             (*self.closed.get_mut(), tokio::runtime::Handle::try_current())
         {

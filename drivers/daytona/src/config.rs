@@ -2,19 +2,15 @@
 
 use std::net::IpAddr;
 
-use errand_core::{Error, ErrorKind, Key, KeyKind, Result, Settings, keys};
+use errand_core::{Error, ErrorKind, Key, Result, Settings, keys};
 use reqwest::Url;
 use serde::Serialize;
 
-const IMAGE: Key = Key::new(
-    "terminal.daytona_image",
-    KeyKind::Text,
-    "nikolaik/python-nodejs:python3.11-nodejs20",
-    "The image of a Daytona sandbox: a registry reference, or the `img_…` id of an image that \
-     Daytona already has.",
-);
-
-pub(crate) const KEYS: &[&Key] = &[&IMAGE];
+errand_core::define_keys! { KEYS:
+    IMAGE = "terminal.daytona_image", Text, "nikolaik/python-nodejs:python3.11-nodejs20",
+        "The image of a Daytona sandbox: a registry reference, or the `img_…` id of an image that \
+     Daytona already has.";
+}
 
 const DEFAULT_URL: &str = "https://api.daytona.com";
 
@@ -31,7 +27,7 @@ pub(crate) struct Config {
     pub notices: Vec<String>,
 }
 
-/// A sandbox's limits, under the API's names. Daytona's own cap stands in for one left out.
+/// A sandbox's limits, under the API's names. Daytona applies its own cap to any left out.
 #[derive(Debug, Serialize)]
 pub(crate) struct Limits {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -112,7 +108,7 @@ fn url(settings: &Settings) -> Result<Url> {
     })
 }
 
-/// Parses a URL to which a secret can go unseen by others.
+/// Parses a URL that is safe to send a secret to: HTTPS or loopback, with no credentials.
 pub(crate) fn private_url(text: &str) -> Option<Url> {
     let url = Url::parse(text).ok()?;
     let hidden = url.scheme() == "https" || url.scheme() == "http" && is_loopback(&url);

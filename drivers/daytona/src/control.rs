@@ -37,7 +37,7 @@ impl Sandbox {
         self.labels.as_ref()?.get(name).map(String::as_str)
     }
 
-    /// Where its toolbox is. Daytona gives a base for the id, or a template with a place for it.
+    /// The toolbox's URL. Daytona gives either a base to append the id to, or a template.
     pub fn toolbox_url(&self) -> Option<Url> {
         let base = self.toolbox_proxy_url.as_deref()?;
         let filled = base.replace("{sandbox_id}", &self.id).replace("{sandboxId}", &self.id);

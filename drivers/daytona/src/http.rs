@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use errand_core::internal::causes;
 use errand_core::{Error, ErrorKind, Result};
 use reqwest::{Client, RequestBuilder, Response, Url};
 use serde::Deserialize;
@@ -14,7 +15,7 @@ use crate::config::is_loopback;
 /// How long an ordinary request may take.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// How long refusals are waited out.
+/// The total time for which refused requests are retried.
 const RETRY_BUDGET: Duration = Duration::from_secs(60);
 
 /// How many times a request that got no answer is sent again.
@@ -30,7 +31,7 @@ pub(crate) fn client(url: &Url) -> Result<Client> {
         .user_agent(concat!("errand/", env!("CARGO_PKG_VERSION")))
         .redirect(reqwest::redirect::Policy::none())
         .connect_timeout(Duration::from_secs(10))
-        // Input cannot be sent twice, so it should not meet a connection that is being closed.
+        // Input cannot be resent, so drop idle connections before the server might close them.
         .pool_idle_timeout(Duration::from_secs(15));
     let builder = if is_loopback(url) { builder.no_proxy() } else { builder };
     let builder = if url.scheme() == "http" { builder.tls_certs_only([]) } else { builder };
@@ -79,7 +80,7 @@ impl Failure {
     }
 
     /// Whether the same request could succeed later.
-    pub fn is_passing(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         match self {
             Self::Unreached(_) | Self::Unanswered(_) => true,
             Self::Malformed(_) => false,
@@ -145,11 +146,6 @@ impl From<reqwest::Error> for Failure {
     }
 }
 
-fn causes(error: &dyn std::error::Error) -> String {
-    let chain = std::iter::successors(Some(error), |&error| error.source());
-    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
-}
-
 /// Sends `request` once, as the bearer of `secret`.
 pub(crate) async fn send(request: RequestBuilder, secret: &str) -> Result<Response, Failure> {
     let response = request.bearer_auth(secret).send().await?;
@@ -183,7 +179,7 @@ pub(crate) async fn retry<T, F>(attempt: impl FnMut() -> F) -> Result<T, Failure
 where
     F: Future<Output = Result<T, Failure>>,
 {
-    retry_while(Failure::is_passing, attempt).await
+    retry_while(Failure::is_transient, attempt).await
 }
 
 /// Repeats a request only for as long as it is sure to have had no effect.
@@ -191,7 +187,7 @@ pub(crate) async fn at_most_once<T, F>(attempt: impl FnMut() -> F) -> Result<T, 
 where
     F: Future<Output = Result<T, Failure>>,
 {
-    retry_while(|failure| failure.is_passing() && !failure.is_in_doubt(), attempt).await
+    retry_while(|failure| failure.is_transient() && !failure.is_in_doubt(), attempt).await
 }
 
 /// Waits as long as Daytona asks, or else 1 s doubling to 10 s, and gives up at once if the wait

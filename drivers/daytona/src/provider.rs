@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use errand_core::internal::unless_closed;
 use errand_core::{
     Backend, Error, ErrorKind, OpenRequest, Progress, Provider, Removal, Result, SandboxInfo,
 };
@@ -24,7 +25,7 @@ const LIMITS_LABEL: &str = "errand.limits";
 const IMPORT_TIME: Duration = Duration::from_secs(1800);
 const TRANSITION_TIME: Duration = Duration::from_secs(600);
 
-/// How long a search or a read may go on showing what was true before.
+/// How long Daytona's searches and reads may return stale results.
 const LAG: Duration = Duration::from_secs(15);
 
 pub(crate) struct Daytona {
@@ -77,7 +78,7 @@ impl Daytona {
             LIMITS_LABEL: self.config.limits.summary(),
         });
         body["name"] = format!("errand-{name}").into();
-        body["image"] = until_closed(request, self.image(request)).await?.into();
+        body["image"] = unless_closed(request, self.image(request)).await?.into();
         body["persistent"] = request.persistent.into();
         body["lifecycle_policy"] = lifecycle(self.config.lifetime, request.persistent);
         let failure = match self.control.create(&key, &body).await {
@@ -190,7 +191,7 @@ impl Daytona {
     }
 
     async fn attach(&self, id: &str, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
-        let sandbox = until_closed(request, self.wake(id)).await?;
+        let sandbox = unless_closed(request, self.wake(id)).await?;
         let mut notices = self.config.notices.clone();
         let made_with = [IMAGE_LABEL, LIMITS_LABEL].map(|name| sandbox.label(name).unwrap_or("?"));
         if made_with != [&self.config.image, &self.config.limits.summary()] {
@@ -204,8 +205,8 @@ impl Daytona {
         let lifetime = self.config.lifetime;
         let attachment = Attachment::new(&self.control, &sandbox, request, lifetime, notices);
         let attachment = Arc::new(attachment.await?);
-        // Daytona never tells the guest that errand has died, and another session may keep the
-        // sandbox up. Alone, the sandbox would stop after the lifetime, so the commands end then.
+        // The guest is never told that errand died, and another session may keep the sandbox up.
+        // Cap the lease, so that commands end when the sandbox would otherwise have stopped.
         let mut request = request.clone();
         request.lease = request.lease.min(Duration::from_secs(lifetime));
         errand_core::connect(attachment, &request).await
@@ -217,7 +218,7 @@ impl Provider for Daytona {
     async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
         let (id, ours) = self.find_or_create(request).await?;
         let result = self.attach(&id, request).await;
-        // A persistent sandbox that was only given up on may be another session's by now.
+        // Keep a persistent sandbox after a mere cancellation: another session may be using it.
         let is_sound = request.persistent && request.closing.is_cancelled();
         if result.is_err()
             && ours
@@ -246,7 +247,7 @@ impl Provider for Daytona {
             let mut info = SandboxInfo::default();
             info.name = sandbox.label(NAME_LABEL).unwrap_or_default().to_owned();
             info.image = sandbox.label(IMAGE_LABEL).unwrap_or_default().to_owned();
-            // One that nobody uses comes to rest by itself, so any other may be in use.
+            // An unused sandbox stops by itself, so any that is still up may be in use.
             info.in_use = !matches!(&*sandbox.status, "stopped" | "paused" | "failed" | "lost");
             info.has_data = sandbox.persistent == Some(true);
             let is_at_rest = matches!(&*sandbox.status, "stopped" | "paused");
@@ -264,7 +265,7 @@ impl Provider for Daytona {
         if found.label(FORMAT_LABEL) != Some(FORMAT) {
             return Err(Error::new(ErrorKind::NotFound, format!("errand made no sandbox {id}")));
         }
-        // A persistent sandbox is its own data.
+        // A persistent sandbox holds its own data, so to keep the data, only stop it.
         if removal == Removal::KeepData && found.persistent == Some(true) {
             return self.stop(id).await;
         }
@@ -274,15 +275,6 @@ impl Provider for Daytona {
 
 fn unavailable(message: String) -> Error {
     Error::new(ErrorKind::Unavailable, message)
-}
-
-/// Gives up a long wait when the session closes.
-async fn until_closed<T>(
-    request: &OpenRequest,
-    wait: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    let closed = || Err(unavailable("the session closed before its sandbox started".into()));
-    request.closing.run_until_cancelled(wait).await.unwrap_or_else(closed)
 }
 
 /// Paces the reads of something that is changing.

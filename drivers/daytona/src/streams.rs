@@ -1,19 +1,17 @@
 //! Makes byte streams of a process's routes: requests carry its input, and events its output.
 //!
-//! Output has a cursor, so a cut stream is resumed. Input has none, so a write in doubt breaks
-//! the channel. Either way no byte is repeated, and none follows a gap.
+//! Output has a cursor, so a broken stream is resumed. Input has none, so a write that may have
+//! failed breaks the channel. Either way, no byte is repeated or silently skipped.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use bytes::Bytes;
-use errand_core::{Channel, PtySize, Reader, Resize, Result};
+use errand_core::internal::{Sink, pipe};
+use errand_core::{Channel, PtySize, Resize, Result};
 use tokio::io::{AsyncReadExt, DuplexStream};
-use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
-use tokio_util::io::StreamReader;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -24,8 +22,6 @@ use crate::toolbox::Toolbox;
 /// The most input in one request.
 const CHUNK: usize = 256 << 10;
 
-type Sink = mpsc::Sender<io::Result<Bytes>>;
-
 /// A process in the sandbox.
 #[derive(Clone)]
 pub(crate) struct Remote {
@@ -33,7 +29,7 @@ pub(crate) struct Remote {
     pub id: String,
     pub is_pty: bool,
     /// How long its output may be out of reach.
-    pub patience: Duration,
+    pub silence_limit: Duration,
     /// Cancelled when the transport closes.
     pub closing: CancellationToken,
 }
@@ -42,8 +38,8 @@ impl Remote {
     /// Serves the process's streams from a task in `tasks`.
     pub fn into_channel(self, tasks: &TaskTracker) -> Channel {
         let (stdin, input) = tokio::io::duplex(CHUNK);
-        let (out, stdout) = pipe();
-        let (err, stderr) = pipe();
+        let (out, stdout) = pipe(8);
+        let (err, stderr) = pipe(8);
         let mut channel = Channel::new(Box::pin(stdin), stdout, stderr);
         if self.is_pty {
             channel.resize = Some(Box::new(self.clone()));
@@ -113,7 +109,7 @@ impl Remote {
 
     /// Passes on all the output, over as many connections as it takes.
     async fn follow(&self, out: &Sink, err: &Sink) -> Result<(), String> {
-        let mut progress = Progress { cursor: None, well_at: Instant::now() };
+        let mut progress = Progress { cursor: None, last_ok: Instant::now() };
         loop {
             let failure = match self.follow_once(&mut progress, out, err).await {
                 Ok(Followed::ToTheEnd) => return Ok(()),
@@ -123,10 +119,10 @@ impl Remote {
                 }
                 Err(failure) => failure,
             };
-            let unwell = progress.well_at.elapsed();
-            let backoff = unwell.clamp(Duration::from_millis(20), Duration::from_secs(2));
+            let outage = progress.last_ok.elapsed();
+            let backoff = outage.clamp(Duration::from_millis(20), Duration::from_secs(2));
             let pause = backoff.max(failure.hint().unwrap_or_default());
-            if !failure.is_passing() || unwell.saturating_add(pause) > self.patience {
+            if !failure.is_transient() || outage.saturating_add(pause) > self.silence_limit {
                 return Err(format!("the output is out of reach: {failure}"));
             }
             tracing::debug!("{failure}; resuming the output of {} in {pause:?}", self.id);
@@ -140,12 +136,12 @@ impl Remote {
         out: &Sink,
         err: &Sink,
     ) -> Result<Followed, Failure> {
-        // A dead connection looks like a quiet process, so a quiet one is replaced in good time.
-        let quiet = self.patience / 2;
+        // A dead connection looks like a quiet process, so reconnect before the silence limit.
+        let quiet = self.silence_limit / 2;
         let cursor = progress.cursor.clone();
         let Ok(response) = timeout(quiet, self.toolbox.follow(&self.id, cursor.as_deref())).await
         else {
-            progress.well_at = Instant::now();
+            progress.last_ok = Instant::now();
             return Ok(Followed::UntilQuiet);
         };
         let (mut response, mut parser) = (response?, Parser::default());
@@ -163,9 +159,9 @@ impl Remote {
                     Event::End => return Ok(Followed::ToTheEnd),
                 }
             }
-            progress.well_at = Instant::now();
+            progress.last_ok = Instant::now();
         }
-        progress.well_at = Instant::now();
+        progress.last_ok = Instant::now();
         Ok(Followed::UntilQuiet)
     }
 }
@@ -184,7 +180,7 @@ impl Resize for Remote {
 struct Progress {
     cursor: Option<String>,
     /// When the stream was last seen to work.
-    well_at: Instant,
+    last_ok: Instant,
 }
 
 /// How far one connection got.
@@ -192,9 +188,4 @@ enum Followed {
     ToTheEnd,
     ToAGap,
     UntilQuiet,
-}
-
-fn pipe() -> (Sink, Reader) {
-    let (sink, mut source) = mpsc::channel(8);
-    (sink, Box::pin(StreamReader::new(futures::stream::poll_fn(move |cx| source.poll_recv(cx)))))
 }

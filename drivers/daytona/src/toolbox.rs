@@ -47,7 +47,7 @@ impl Toolbox {
         let attempt = || async { http::json::<Started>(self.send(&post).await?).await };
         let started = http::at_most_once(attempt).await;
         if started.as_ref().is_err_and(Failure::is_in_doubt) {
-            // If it runs, it waits for input that can never come.
+            // It may be running, but we have no id to send it input, so kill it by its tag.
             let _ = self.tell(Method::POST, &["processes:kill"], Some(json!({"tag": tag}))).await;
         }
         Ok(started?.id)

@@ -14,19 +14,19 @@ use crate::control::{ControlPlane, Sandbox, lifecycle};
 use crate::streams::Remote;
 use crate::toolbox::Toolbox;
 
-/// The longest time between renewals. Any session's renewal replaces the deadline, so this is
-/// short enough for a neighbour whose lifetime is a minute.
+/// The longest time between renewals. Any session's renewal replaces the deadline, so this must be
+/// short enough even if another session sets a lifetime of one minute.
 const RENEWAL: Duration = Duration::from_secs(20);
 
-/// How long a close waits for its processes to be told.
-const FAREWELL: Duration = Duration::from_secs(10);
+/// How long a close waits for its streams to finish.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Attachment {
     control: Arc<ControlPlane>,
     toolbox: Arc<Toolbox>,
     id: String,
     persistent: bool,
-    patience: Duration,
+    silence_limit: Duration,
     notices: Vec<String>,
     streams: TaskTracker,
     closing: CancellationToken,
@@ -62,7 +62,7 @@ impl Attachment {
             toolbox,
             id,
             persistent: request.persistent,
-            patience: request.patience,
+            silence_limit: request.patience,
             notices,
             streams: TaskTracker::new(),
             closing: CancellationToken::new(),
@@ -84,7 +84,7 @@ impl Attachment {
             toolbox: self.toolbox.clone(),
             id,
             is_pty: pty.is_some(),
-            patience: self.patience,
+            silence_limit: self.silence_limit,
             closing: self.closing.clone(),
         };
         Ok(remote.into_channel(&self.streams))
@@ -127,15 +127,18 @@ impl Transport for Attachment {
     fn describe(&self, facts: &mut Facts) {
         facts.id.clone_from(&self.id);
         facts.notices.extend_from_slice(&self.notices);
+        facts.limits.memory = Some(errand_core::keys::MEMORY.name);
+        facts.limits.disk =
+            Some("The disk is full: remove some files, or raise terminal.container_disk.");
     }
 
-    /// A persistent sandbox may have other sessions, so its lifetime is left to stop it.
+    /// A persistent sandbox may have other sessions, so it is left to stop when its lifetime ends.
     async fn close(&self) -> Result<()> {
         self.renewals.abort();
         self.closing.cancel();
         if self.persistent {
             self.streams.close();
-            let _ = timeout(FAREWELL, self.streams.wait()).await;
+            let _ = timeout(CLOSE_TIMEOUT, self.streams.wait()).await;
             return Ok(());
         }
         let deleted = self.control.delete(&self.id).await;

@@ -1,14 +1,17 @@
 //! Finds or starts the container of a [`Spec`].
 //!
-//! There is no lock. The engine gives a name to one container only, so of several processes that
-//! start at once one creates it, and the others find it on their next look.
+//! There is no lock: container names are unique in the engine. When several processes start at
+//! once, one creates the container, and the others find it when they check again.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bollard::container::AttachContainerResults;
 use bollard::errors::Error as ApiError;
-use bollard::models::{ContainerInspectResponse, ContainerStateStatusEnum as Status, SystemInfo};
+use bollard::models::{
+    ContainerInspectResponse, ContainerStateStatusEnum as Status, ContainerUpdateBody, HostConfig,
+    SystemInfo,
+};
 use bollard::query_parameters::{AttachContainerOptions, CreateContainerOptions, LogsOptions};
 use errand_core::{Error, ErrorKind, Result};
 use futures::StreamExt;
@@ -20,14 +23,14 @@ use crate::spec::Spec;
 use crate::{inventory, labels, limits, volumes};
 
 /// How long another process may take to create or remove the container.
-const SETTLING: Duration = Duration::from_secs(120);
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(120);
 const PAUSE: Duration = Duration::from_millis(25);
 
 /// How long the engine may take to notice that a container's program has exited.
 const EXIT_DELAY: Duration = Duration::from_secs(3);
 
 /// The most characters of a failed container's output that go into an error.
-const MAX_LAST_WORDS: usize = 500;
+const MAX_FINAL_OUTPUT: usize = 500;
 
 /// A container that was running when last seen.
 pub struct Container {
@@ -37,11 +40,13 @@ pub struct Container {
     /// Whom its programs run as; empty for root.
     pub user: String,
     pub notices: Vec<String>,
+    /// Its limits and mounts, as the engine has them.
+    pub host: HostConfig,
     /// Whether this attempt found it stopped, and started it.
     pub started: bool,
     made: Made,
     /// The streams of a session's own container, which ends when they close.
-    tether: Mutex<Option<AttachContainerResults>>,
+    lifeline: Mutex<Option<AttachContainerResults>>,
 }
 
 /// What one attempt made, and so must remove if it fails.
@@ -59,9 +64,10 @@ impl Container {
             id: String::new(),
             user: String::new(),
             notices: Vec::new(),
+            host: HostConfig::default(),
             started: false,
             made: Made::default(),
-            tether: Mutex::new(None),
+            lifeline: Mutex::new(None),
         };
         // A task of its own, so that a caller who gives up leaves no container half made.
         let task = tokio::spawn(async move {
@@ -79,9 +85,9 @@ impl Container {
 
     async fn settle(&mut self, options: &Options) -> Result<()> {
         let began = Instant::now();
-        while began.elapsed() < SETTLING {
+        while began.elapsed() < SETTLE_TIMEOUT {
             let found = match self.engine.api.inspect_container(&self.spec.name, None).await {
-                // Podman has passing states that the API does not name.
+                // Podman has transient states that are not in the API, and fail to parse.
                 Err(ApiError::JsonDataError { .. }) if began.elapsed() < EXIT_DELAY => {
                     tokio::time::sleep(PAUSE).await;
                     continue;
@@ -102,7 +108,7 @@ impl Container {
         Err(Error::new(ErrorKind::Unavailable, why))
     }
 
-    /// Takes up a container that exists. False means that it is going, so look again.
+    /// Uses an existing container. False means that it is going away, so check again.
     async fn adopt(&mut self, found: ContainerInspectResponse, options: &Options) -> Result<bool> {
         let (name, config) = (&self.spec.name, found.config.unwrap_or_default());
         let marks = config.labels.unwrap_or_default();
@@ -111,8 +117,16 @@ impl Container {
         self.user = labels::text(&marks, labels::USER).into();
         let unapplied: Vec<_> =
             labels::text(&marks, labels::UNAPPLIED).split_terminator(',').collect();
-        let quota = found.host_config.and_then(|host| host.storage_opt).unwrap_or_default();
-        self.notices = options.limits.notices(&unapplied, quota.contains_key("size"))?;
+        self.host = found.host_config.unwrap_or_default();
+        let has_quota = self.host.storage_opt.as_ref().is_some_and(|it| it.contains_key("size"));
+        self.notices = options.limits.notices(&unapplied, has_quota)?;
+        let pids_limit = self.spec.body.host_config.as_ref().and_then(|host| host.pids_limit);
+        if self.host.pids_limit.zip(pids_limit).is_some_and(|(has, wanted)| has > 0 && has < wanted)
+        {
+            // It was made with a lower default. If the engine refuses, errors still name the limit.
+            let update = ContainerUpdateBody { pids_limit, ..Default::default() };
+            let _ = self.engine.api.update_container(&self.id, update).await;
+        }
 
         match found.state.and_then(|state| state.status) {
             Some(Status::RUNNING) => Ok(true),
@@ -120,12 +134,25 @@ impl Container {
             Some(Status::DEAD) => {
                 self.engine.remove(&self.id, Force::EvenIfRunning).await.map(|()| false)
             }
-            Some(Status::PAUSED) => {
-                let why = format!("the container {name} is paused: run `docker unpause {name}`");
-                Err(Error::new(ErrorKind::Unavailable, why))
-            }
+            Some(Status::PAUSED) => Err(self.paused()),
             _ => self.run().await,
         }
+    }
+
+    /// Whether it still runs. A pause is an error, since it may end.
+    pub async fn runs(&self) -> Result<bool> {
+        let answer = self.engine.api.inspect_container(&self.id, None).await;
+        let found = self.engine.found("inspect the container", answer)?;
+        match found.and_then(|found| found.state?.status) {
+            Some(Status::PAUSED) => Err(self.paused()),
+            status => Ok(status == Some(Status::RUNNING)),
+        }
+    }
+
+    fn paused(&self) -> Error {
+        let name = &self.spec.name;
+        let why = format!("the container {name} is paused: run `docker unpause {name}`");
+        Error::new(ErrorKind::Unavailable, why)
     }
 
     async fn run(&mut self) -> Result<bool> {
@@ -135,7 +162,7 @@ impl Container {
             let all =
                 AttachContainerOptions { stream, stdin, stdout, stderr, ..Default::default() };
             let streams = api.attach_container(&self.id, Some(all)).await;
-            *self.tether.get_mut() = Some(streams.map_err(|error| self.refused(&error))?);
+            *self.lifeline.get_mut() = Some(streams.map_err(|error| self.refused(&error))?);
         }
         self.started = true;
         let Err(error) = api.start_container(&self.id, None).await else { return Ok(true) };
@@ -157,7 +184,7 @@ impl Container {
                 self.made.volumes.push(name.clone());
             }
         }
-        // An engine that cannot describe itself is asked for everything, and may refuse.
+        // If `info` fails, request every limit, and let the engine refuse what it must.
         let info = engine.api.info().await.unwrap_or_default();
         let mut body = spec.body.clone();
         let unapplied = limits::fit(body.host_config.get_or_insert_default(), &info);
@@ -172,7 +199,7 @@ impl Container {
             match engine.api.create_container(Some(named.clone()), body.clone()).await {
                 Ok(_) => break,
                 Err(error) if is_name_taken(&error) => return Ok(false),
-                // Only trying tells whether the engine's storage has quotas.
+                // Storage quotas cannot be detected in advance, so retry without the quota.
                 Err(_) if body.host_config.get_or_insert_default().storage_opt.take().is_some() => {
                 }
                 Err(error) => return Err(self.refused(&error)),
@@ -195,10 +222,10 @@ impl Container {
     }
 
     /// If the container has stopped or is about to, the end of what it printed.
-    pub async fn last_words(&self) -> Option<String> {
+    pub async fn final_output(&self) -> Option<String> {
         let api = &self.engine.api;
-        let mut tether = self.tether.lock().await;
-        let mut output = match &mut *tether {
+        let mut lifeline = self.lifeline.lock().await;
+        let mut output = match &mut *lifeline {
             Some(streams) => streams.output.as_mut().boxed(),
             None => {
                 let (follow, stdout, stderr, tail) = (true, true, true, "5".into());
@@ -209,7 +236,7 @@ impl Container {
         let mut words = String::new();
         let read = async {
             while let Some(Ok(chunk)) = output.next().await {
-                words = format!("{words}{chunk}").chars().take(MAX_LAST_WORDS).collect();
+                words = format!("{words}{chunk}").chars().take(MAX_FINAL_OUTPUT).collect();
             }
         };
         tokio::time::timeout(EXIT_DELAY, read).await.ok()?;
@@ -233,7 +260,7 @@ fn is_rootless(engine: &SystemInfo) -> bool {
     engine.security_options.iter().flatten().any(|option| option == "name=rootless")
 }
 
-/// Podman gives this no status of its own.
+/// Docker reports a taken name as 409. Podman has no distinct status, so match its message.
 fn is_name_taken(error: &ApiError) -> bool {
     status(error) == Some(CONFLICT)
         || refusal(error).is_some_and(|message| message.contains("name is already in use"))

@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 
 use errand_core::{Error, ErrorKind, Result, Settings};
 use serde_json::Value;
-
-use crate::spec::sha256_hex;
+use sha2::{Digest, Sha256};
 
 /// The sockets to try, in order, each under the directory that a variable names, if any.
 const SOCKETS: &[(Option<&str>, &str, &str)] = &[
@@ -66,7 +65,7 @@ pub fn find(settings: &Settings) -> Result<Endpoint> {
 }
 
 fn of_context(config: &Path, name: &str) -> Result<Endpoint> {
-    let id = sha256_hex(name.as_bytes());
+    let id = hex::encode(Sha256::digest(name));
     let meta = read_json(&config.join("contexts/meta").join(&id).join("meta.json"))?;
     let Some(address) = meta["Endpoints"]["docker"]["Host"].as_str() else {
         let why =

@@ -1,4 +1,4 @@
-//! The client of one engine, and its failures as errors of ours.
+//! The client for one engine, and the conversion of its errors to ours.
 
 use std::io;
 
@@ -35,7 +35,7 @@ impl Engine {
         let api = match (address.split_once("://"), &endpoint.certificates) {
             (Some(("unix", _)), _) => Docker::connect_with_unix(address, TIMEOUT_SECONDS, version),
             (Some(("tcp" | "https", _)) | None, Some(dir)) => {
-                // This fails only if the embedding program has chosen a provider, which serves.
+                // This fails only if the embedding program already chose one, which is fine.
                 #[allow(deprecated, reason = "ring is the one provider in the build")]
                 let _ = rustls::crypto::ring::default_provider().install_default();
                 let [key, cert, ca] = ["key.pem", "cert.pem", "ca.pem"].map(|name| dir.join(name));
@@ -82,7 +82,7 @@ impl Engine {
         let mut pauses = 0..600;
         loop {
             match self.api.remove_container(id, Some(options.clone())).await {
-                // To a forced removal, a conflict means that another removal is under way.
+                // For a forced removal, a conflict means that another removal is under way.
                 Err(error)
                     if force && status(&error) == Some(CONFLICT) && pauses.next().is_some() =>
                 {

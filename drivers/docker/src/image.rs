@@ -38,7 +38,7 @@ impl Reference {
         &self.0
     }
 
-    /// With a tag or a digest: the engine takes a bare name to mean every tag.
+    /// The name with a tag or digest, since the engine would pull every tag of a bare name.
     fn exact(&self) -> String {
         let last = self.0.rsplit('/').next().unwrap_or_default();
         if last.contains([':', '@']) { self.0.clone() } else { format!("{}:latest", self.0) }
@@ -116,7 +116,7 @@ async fn pull(
     Ok(())
 }
 
-/// The bytes downloaded, and in all, of each layer whose size the engine has told.
+/// The downloaded and total bytes of each layer whose size the engine has reported.
 #[derive(Default)]
 struct Layers(HashMap<String, (u64, u64)>);
 
@@ -171,7 +171,7 @@ async fn credentials(
                 return Ok(Some(found));
             }
             Ok(Ok(Err(CredentialRetrievalError::NoCredentialConfigured))) => continue,
-            // The helper's own output is not for a log.
+            // Leave out the helper's output, which may contain secrets.
             Ok(Ok(Err(CredentialRetrievalError::HelperFailure { helper, .. }))) => {
                 format!("the helper {helper} gave none")
             }

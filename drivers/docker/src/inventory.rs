@@ -13,10 +13,10 @@ use crate::labels::{self, Labels};
 use crate::spec::Spec;
 use crate::volumes;
 
-/// What runs in a shared container that nobody uses: init, the keeper and its `sleep`.
+/// What runs in a shared container that nobody uses: init, `idle.sh` and its `sleep`.
 const IDLE_PROCESSES: usize = 3;
 
-/// A container that is this old and was never started has lost the errand that made it.
+/// A container this old that was never started is assumed abandoned by the errand that made it.
 const ABANDONED: Duration = Duration::from_secs(600);
 
 struct Entry {
@@ -63,7 +63,7 @@ async fn containers(engine: &Engine, sandbox: Option<&str>) -> Result<Vec<Entry>
     loop {
         match engine.api.list_containers(Some(options.clone())).await {
             Ok(found) => return Ok(found.into_iter().map(Entry::new).collect()),
-            // One of Podman's passing states, which the API does not name, fails the whole list.
+            // A Podman container in a transient state makes the whole list fail to parse.
             Err(ApiError::JsonDataError { .. }) if pauses.next().is_some() => {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
@@ -72,7 +72,7 @@ async fn containers(engine: &Engine, sandbox: Option<&str>) -> Result<Vec<Entry>
     }
 }
 
-/// Whether a shared container runs a session, or something that one left. In doubt, it does.
+/// Whether a shared container is running a session or its leftovers. True if unsure.
 pub async fn is_busy(engine: &Engine, id: &str) -> bool {
     match engine.api.top_processes(id, None).await {
         Ok(top) => top.processes.unwrap_or_default().len() > IDLE_PROCESSES,
@@ -117,14 +117,14 @@ pub async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {
     Ok(all)
 }
 
-/// The volumes go only with every container that has them, so none of the others may be in use.
+/// Removing the volumes means removing every container that mounts them, so none may be in use.
 pub async fn destroy(engine: &Engine, sandbox: &SandboxInfo, removal: Removal) -> Result<()> {
     let with_data = removal == Removal::WithData && sandbox.has_data;
-    let mut doomed = containers(engine, Some(&sandbox.name)).await?;
-    doomed.retain(|entry| {
+    let mut to_remove = containers(engine, Some(&sandbox.name)).await?;
+    to_remove.retain(|entry| {
         entry.name == sandbox.id || (with_data && labels::flag(&entry.labels, labels::PERSISTENT))
     });
-    for other in doomed.iter().filter(|entry| entry.name != sandbox.id) {
+    for other in to_remove.iter().filter(|entry| entry.name != sandbox.id) {
         if other.is_in_use(engine).await {
             let why = format!(
                 "{} is using the same data: end its sessions, or remove it first",
@@ -133,7 +133,7 @@ pub async fn destroy(engine: &Engine, sandbox: &SandboxInfo, removal: Removal) -
             return Err(Error::new(ErrorKind::Invalid, why));
         }
     }
-    for entry in &doomed {
+    for entry in &to_remove {
         engine.remove(&entry.id, Force::EvenIfRunning).await?;
     }
     if with_data {

@@ -1,16 +1,6 @@
 //! The settings that only this driver reads.
 
-use errand_core::Key;
-use errand_core::KeyKind::{Flag, Integer, List, Map, Text};
-
-macro_rules! keys {
-    ($($constant:ident = $name:literal, $kind:expr, $default:literal, $help:literal;)*) => {
-        $(pub const $constant: Key = Key::new($name, $kind, $default, $help);)*
-        pub const KEYS: &[&Key] = &[$(&$constant),*];
-    };
-}
-
-keys! {
+errand_core::define_keys! { KEYS:
     IMAGE = "terminal.docker_image", Text, "nikolaik/python-nodejs:python3.11-nodejs20",
         "The container's image, pulled if the engine lacks it. It needs `/bin/sh`.";
     VOLUMES = "terminal.docker_volumes", List, "",
@@ -26,7 +16,7 @@ keys! {
     NETWORK = "terminal.docker_network", Flag, "true", "Whether the container has a network.";
     READ_ONLY_ROOT = "terminal.docker_read_only_root", Flag, "true",
         "Whether the image's files are read-only. Turn it off to use `apt` and the like.";
-    PIDS = "terminal.docker_pids_limit", Integer, "256",
+    PIDS = "terminal.docker_pids_limit", Integer, "2048",
         "The most processes and threads in the container; 0 for no limit.";
     EXTRA_ARGS = "terminal.docker_extra_args", List, "",
         "Flags of `docker run`, a word to an item: `--gpus`, `--network`, `--add-host`, `--device`, `--shm-size`, `--cap-add`, `-p`, `-v`, `-e`, `--user` and `--runtime`.";

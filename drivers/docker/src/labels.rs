@@ -16,7 +16,7 @@ pub const SANDBOX: &str = "errand.sandbox";
 pub const IMAGE: &str = "errand.image";
 /// On a container: whom commands run as; empty for root.
 pub const USER: &str = "errand.user";
-/// On a container: `true` if the sandbox's volumes are its to mount.
+/// On a container: `true` if it mounts the sandbox's volumes.
 pub const PERSISTENT: &str = "errand.persistent";
 /// On a container: `true` if it outlives the session that made it.
 pub const SHARED: &str = "errand.shared";

@@ -8,12 +8,19 @@ use crate::keys::PIDS;
 
 const MEGABYTE: i64 = 1 << 20;
 
+/// Stands for the default limit on processes in a container's fingerprint, as in format 1.
+const NAMING_PIDS: i64 = 256;
+
+/// The memory that files in a tmpfs must leave to processes, besides a sixteenth of the limit.
+const RESERVE_MB: i64 = 48;
+
 pub struct Limits {
     cores: f64,
     memory_mb: i64,
     disk_mb: i64,
     pids: i64,
     disk_was_set: bool,
+    pids_was_set: bool,
     /// For each limit that the owner set, the error to give if it cannot be applied.
     demanded: Vec<(&'static str, Error)>,
 }
@@ -35,6 +42,7 @@ impl Limits {
             disk_mb: at_least(&DISK, 1.0)? as i64,
             pids: at_least(&PIDS, 16.0)? as i64,
             disk_was_set: settings.is_set(&DISK),
+            pids_was_set: settings.is_set(&PIDS),
             demanded: set.map(|key| (key.name, settings.invalid(key, why))).collect(),
         })
     }
@@ -46,13 +54,20 @@ impl Limits {
         host.memory = limit(self.memory_mb * MEGABYTE);
         host.memory_swap = host.memory;
         host.pids_limit = limit(self.pids);
-        // A quota covers the container's own layer, which a read-only root never fills.
+        // A quota limits the container's writable layer, which a read-only root does not use.
         if self.disk_mb > 0 && host.readonly_rootfs != Some(true) {
             host.storage_opt = Some([("size".into(), format!("{}M", self.disk_mb))].into());
         }
     }
 
-    /// What to tell the owner of the limits that were not applied. One that they set is an error.
+    /// Changes `host` to what a container's name is derived from.
+    pub fn for_naming(&self, host: &mut HostConfig) {
+        if !self.pids_was_set {
+            host.pids_limit = Some(NAMING_PIDS);
+        }
+    }
+
+    /// Notices about the limits that were not applied. Fails if the user set one explicitly.
     pub fn notices(&self, unapplied: &[&str], has_quota: bool) -> Result<Vec<String>> {
         if let Some((_, error)) = self.demanded.iter().find(|(name, _)| unapplied.contains(name)) {
             return Err(error.clone());
@@ -72,7 +87,7 @@ impl Limits {
 
 /// Takes out the limits that the engine says it cannot apply, and names their settings.
 pub fn fit(host: &mut HostConfig, engine: &SystemInfo) -> Vec<&'static str> {
-    // The engine refuses a limit above what it has, though that limit holds by itself.
+    // The engine refuses a limit above its core count, so lower the limit to that count.
     if let (Some(asked), Some(cores @ 1..)) = (&mut host.nano_cpus, engine.ncpu) {
         *asked = cores.saturating_mul(1_000_000_000).min(*asked);
     }
@@ -85,7 +100,21 @@ pub fn fit(host: &mut HostConfig, engine: &SystemInfo) -> Vec<&'static str> {
         (PIDS.name, &mut host.pids_limit, engine.pids_limit),
     ];
     let refused = limits.into_iter().filter(|(_, _, supported)| *supported == Some(false));
-    refused.filter_map(|(name, limit, _)| limit.take().map(|_| name)).collect()
+    let unapplied = refused.filter_map(|(name, limit, _)| limit.take().map(|_| name)).collect();
+    if let Some(memory) = host.memory {
+        host.tmpfs.iter_mut().flatten().for_each(|(_, flags)| fit_tmpfs(flags, memory / MEGABYTE));
+    }
+    unapplied
+}
+
+/// Files in a tmpfs count as memory. If they took all of it, the kernel would kill the container.
+fn fit_tmpfs(flags: &mut String, memory_mb: i64) {
+    let most = (memory_mb - RESERVE_MB - memory_mb / 16).max(memory_mb / 4);
+    let Some((others, size)) = flags.rsplit_once("size=") else { return };
+    let unit = if size.ends_with('g') { 1024 } else { 1 };
+    if size.trim_end_matches(['m', 'g']).parse().is_ok_and(|size: i64| size * unit > most) {
+        *flags = format!("{others}size={most}m");
+    }
 }
 
 #[cfg(test)]
@@ -98,7 +127,7 @@ mod tests {
         limits.apply(&mut host);
         let unapplied =
             fit(&mut host, &SystemInfo { memory_limit: Some(false), ..Default::default() });
-        assert_eq!((host.memory, host.memory_swap, host.pids_limit), (None, None, Some(256)));
+        assert_eq!((host.memory, host.memory_swap, host.pids_limit), (None, None, Some(2048)));
         limits.notices(&unapplied, false)
     }
 

@@ -28,7 +28,7 @@ pub struct Options {
     pub run: RunFlags,
 }
 
-/// What flags of `docker run` can say, whether a flag or a setting said it.
+/// The `docker run` options, collected from both flags and settings.
 #[derive(Default)]
 pub struct RunFlags {
     pub user: Option<String>,
@@ -73,7 +73,7 @@ impl Options {
                 return clash(&keys::NETWORK, "it is off, and docker_extra_args publishes a port");
             }
         }
-        // A mount that names /workspace is the more specific wish.
+        // An explicit mount at /workspace takes precedence over mounting the launch directory.
         if settings.get(&keys::MOUNT_CWD)? && !options.run.mounts.contains_key(WORKSPACE) {
             let dir = flags::host_path(".", settings);
             options.workspace = Some(dir.map_err(|why| settings.invalid(&keys::MOUNT_CWD, why))?);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use errand_core::internal::unless_closed;
 use errand_core::{
     Backend, Error, ErrorKind, OpenRequest, Provider, Removal, Result, SandboxInfo, Settings,
 };
@@ -64,8 +65,8 @@ impl DockerProvider {
 impl Provider for DockerProvider {
     async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
         let (engine, options) = (self.engine()?, &self.options);
-        let image =
-            image::obtain(&engine, &options.image, &self.settings, &request.progress).await?;
+        let image = image::obtain(&engine, &options.image, &self.settings, &request.progress);
+        let image = unless_closed(request, image).await?;
         let spec = Spec::new(options, request, image);
         let mut attempts = 1..ATTEMPTS;
         loop {
@@ -76,12 +77,16 @@ impl Provider for DockerProvider {
                 Ok(backend) => return Ok(backend),
                 Err(error) => error,
             };
-            let last_words = container.last_words().await;
-            if last_words.is_some() && !container.started && attempts.next().is_some() {
+            if request.closing.is_cancelled() {
+                container.discard().await;
+                return Err(error);
+            }
+            let final_output = container.final_output().await;
+            if final_output.is_some() && !container.started && attempts.next().is_some() {
                 continue;
             }
             container.discard().await;
-            let Some(words) = last_words.filter(|words| !words.is_empty()) else {
+            let Some(words) = final_output.filter(|words| !words.is_empty()) else {
                 return Err(error);
             };
             let why = format!(

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use bollard::models::{
     ContainerCreateBody, HealthConfig, HostConfig, ImageInspect, Mount, MountType,
 };
+use errand_core::internal::DEFAULT_PATH;
 use errand_core::{OpenRequest, random_hex};
 use sha2::{Digest, Sha256};
 
@@ -13,13 +14,11 @@ use crate::options::{Options, WORKSPACE};
 use crate::volumes;
 
 const DEFAULT_HOME: &str = "/root";
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// The longest time between two looks of the keeper, in seconds.
-const KEEPER_PERIOD: u64 = 11;
+const MAX_IDLE_CHECK_SECONDS: u64 = 11;
 
-/// The main program of a session's own container: it ends when errand lets go of its stdin.
-const TETHERED: &str = "while read -r _; do :; done";
+/// The main program of an unshared container. It exits when errand closes its stdin.
+const UNTIL_EOF: &str = "while read -r _; do :; done";
 
 #[derive(Clone)]
 pub struct Spec {
@@ -51,8 +50,8 @@ impl Spec {
             image: image.id,
             entrypoint: Some(main_program(options, shared)),
             env: Some(env),
-            // Each exec names the real user. Under any other, none could get the capability that
-            // handing over the home directory takes.
+            // Each exec sets the real user. The container's must be root, or no exec would get the
+            // capability needed to chown the home directory.
             user: Some("0".into()),
             working_dir: Some(home.clone()),
             labels: Some(marks),
@@ -77,7 +76,7 @@ impl Spec {
             own_dirs: Vec::new(),
         };
         spec.body.host_config = Some(spec.with_mounts(host, options, request.persistent, &home));
-        let suffix = if shared { fingerprint(&spec.body) } else { random_hex(12) };
+        let suffix = if shared { fingerprint(spec.body.clone(), options) } else { random_hex(12) };
         spec.name = format!("errand-{}-{suffix}", spec.sandbox);
         spec
     }
@@ -167,13 +166,14 @@ fn environment(options: &Options, of_image: Option<Vec<String>>) -> (Vec<String>
 
 fn main_program(options: &Options, shared: bool) -> Vec<String> {
     if !shared {
-        return ["/bin/sh", "-c", TETHERED].map(String::from).into();
+        return ["/bin/sh", "-c", UNTIL_EOF].map(String::from).into();
     }
-    // The script shows in `ps`, so it goes without its comments.
-    let lines = include_str!("keeper.sh").lines().map(str::trim);
+    // The script shows in `ps`, so it goes without its comments. The rest of it, and the name that
+    // it runs under, are part of the container's fingerprint: a change would start a new container.
+    let lines = include_str!("idle.sh").lines().map(str::trim);
     let script = lines.filter(|line| !line.starts_with('#')).collect::<Vec<_>>().join("\n");
     let lifetime = options.lifetime.as_secs_f64().ceil() as u64;
-    let period = (lifetime / 4).clamp(1, KEEPER_PERIOD);
+    let period = (lifetime / 4).clamp(1, MAX_IDLE_CHECK_SECONDS);
     ["/bin/sh", "-c", &script, "errand-keeper", &lifetime.to_string(), &period.to_string()]
         .map(String::from)
         .into()
@@ -191,13 +191,29 @@ fn container_labels(options: &Options, request: &OpenRequest, shared: bool) -> L
     all
 }
 
-/// Stands for everything that the engine is asked for, the image's id included.
-fn fingerprint(body: &ContainerCreateBody) -> String {
+/// A hash of the whole create request, including the image's id.
+fn fingerprint(mut body: ContainerCreateBody, options: &Options) -> String {
+    options.limits.for_naming(body.host_config.get_or_insert_default());
     let mut value = serde_json::json!(body);
     value.sort_all_objects();
-    sha256_hex(value.to_string().as_bytes())[..12].to_owned()
+    hex::encode(&Sha256::digest(value.to_string())[..6])
 }
 
-pub fn sha256_hex(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+#[cfg(test)]
+mod tests {
+    use errand_core::Settings;
+
+    use super::*;
+
+    /// A writable root holds files, and only the container's name leads back to them.
+    #[test]
+    fn a_released_container_keeps_its_name() {
+        let mut settings = Settings::default();
+        settings.set("terminal.docker_read_only_root", false, "test");
+        let (options, request) = (Options::new(&settings), OpenRequest::new(&settings));
+        let image = ImageInspect { id: Some("sha256:1".into()), ..Default::default() };
+        let spec = Spec::new(&options.unwrap(), &request.unwrap(), image);
+        assert_eq!(spec.body.host_config.unwrap().readonly_rootfs, Some(false));
+        assert_eq!(spec.name, "errand-default-a6c42f632cb3");
+    }
 }

@@ -10,20 +10,20 @@ use bollard::container::LogOutput;
 use bollard::errors::Error as ApiError;
 use bollard::exec::{ResizeExecOptions, StartExecOptions, StartExecResults};
 use bollard::models::ExecConfig;
-use bytes::Bytes;
+use errand_core::internal::pipe;
+use errand_core::keys::MEMORY;
 use errand_core::{
     Channel, Error, ErrorKind, Facts, PtySize, Reader, Resize, Result, Transport, Writer,
 };
 use futures::{Stream, StreamExt};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
-use tokio::sync::mpsc;
-use tokio_util::io::StreamReader;
 
 use crate::container::Container;
 use crate::engine::{Engine, Force};
+use crate::keys::PIDS;
 use crate::options::{Options, WORKSPACE};
 
-/// Detaching cannot be turned off, and its usual keys, Ctrl-P Ctrl-Q, mean something to programs.
+/// Unlikely keys, since detaching cannot be disabled and programs use the default Ctrl-P Ctrl-Q.
 const DETACH_KEYS: &str = "ctrl-^,ctrl-],ctrl-^,ctrl-_,ctrl-],ctrl-_,ctrl-^,ctrl-^,ctrl-],ctrl-_";
 
 /// Sets the terminal's size before the program can ask for it: `ROWS COLUMNS PROGRAM...`.
@@ -34,6 +34,11 @@ const QUEUE: usize = 8;
 
 const READ_ONLY_HINT: &str = "the container's root is read-only: write under $HOME, /workspace or \
     /tmp, or set terminal.docker_read_only_root: false";
+
+const THROWAWAY_IS_FULL: &str = "This sandbox keeps its files in memory: remove some, raise \
+    terminal.container_memory, or set terminal.container_persistent to have a disk.";
+const PERSISTENT_IS_FULL: &str = "/tmp is small and kept in memory, within \
+    terminal.container_memory; $HOME and /workspace are on the engine's disk. Remove some files.";
 
 pub struct Exec {
     container: Arc<Container>,
@@ -107,9 +112,18 @@ impl Transport for Exec {
         if self.options.read_only_root {
             facts.read_only_hint = Some(READ_ONLY_HINT.into());
         }
+        let host = &self.container.host;
+        facts.limits.memory = host.memory.filter(|limit| *limit > 0).map(|_| MEMORY.name);
+        facts.limits.processes = host.pids_limit.filter(|limit| *limit > 0).map(|_| PIDS.name);
+        let is_throwaway = host.tmpfs.as_ref().is_some_and(|tmpfs| tmpfs.contains_key("/home"));
+        facts.limits.disk = Some(if is_throwaway { THROWAWAY_IS_FULL } else { PERSISTENT_IS_FULL });
         if self.options.workspace.is_some() {
             facts.cwd = WORKSPACE.into();
         }
+    }
+
+    async fn can_reconnect(&self) -> Result<bool> {
+        Ok(!self.container.spec.shared && self.container.runs().await?)
     }
 
     async fn close(&self) -> Result<()> {
@@ -122,7 +136,7 @@ impl Transport for Exec {
 fn demultiplex(
     mut output: impl Stream<Item = Result<LogOutput, ApiError>> + Send + Unpin + 'static,
 ) -> (Reader, Reader) {
-    let ((to_stdout, stdout), (to_stderr, stderr)) = (pipe(), pipe());
+    let ((to_stdout, stdout), (to_stderr, stderr)) = (pipe(QUEUE), pipe(QUEUE));
     tokio::spawn(async move {
         while let Some(chunk) = output.next().await {
             let _ = match chunk {
@@ -135,14 +149,8 @@ fn demultiplex(
     (stdout, stderr)
 }
 
-fn pipe() -> (mpsc::Sender<io::Result<Bytes>>, Reader) {
-    let (sender, mut receiver) = mpsc::channel(QUEUE);
-    let chunks = futures::stream::poll_fn(move |context| receiver.poll_recv(context));
-    (sender, Box::pin(StreamReader::new(chunks)))
-}
-
-/// The writing half of an exec's socket. The reading half keeps the socket open, so EOF has to be
-/// sent; but not on a terminal, whose output the engine would cut off at that.
+/// The writing half of an exec's socket. The reading half keeps the socket open, so EOF must be
+/// sent explicitly. It is not sent on a terminal, where the engine would then cut off the output.
 struct Input {
     socket: Option<Writer>,
     tty: bool,

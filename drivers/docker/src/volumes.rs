@@ -23,7 +23,7 @@ pub async fn ensure(engine: &Engine, sandbox: &str, name: &str) -> Result<bool> 
     let request = VolumeCreateRequest { name: Some(name.into()), labels, ..Default::default() };
     match engine.api.create_volume(request).await {
         Ok(volume) => check(volume).map(|()| true),
-        // Podman refuses the second of two that make it at once.
+        // Podman fails if another process is creating the same volume, so check for it again.
         Err(error) => {
             check(look().await?.ok_or_else(|| engine.failure(&doing, &error))?).map(|()| false)
         }

@@ -1,14 +1,16 @@
-//! The API server: one client for all the sessions of a process, and its errors in our words.
+//! The API server: one client for all the sessions of a process, and the conversion of its errors.
 
 use std::collections::HashSet;
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use errand_core::internal::causes;
 use errand_core::{Error, ErrorKind, Result};
 use k8s_openapi::NamespaceResourceScope;
 use kube::api::{DeleteParams, ListParams, Preconditions};
 use kube::{Api, Client, Resource, ResourceExt};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::runtime::{self, Handle};
@@ -45,7 +47,7 @@ struct Current {
 impl Cluster {
     pub fn shared(source: &Source) -> Arc<Self> {
         let runtime = Handle::current().id();
-        let mut clusters = CLUSTERS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut clusters = CLUSTERS.lock();
         clusters.retain(|(_, cluster)| cluster.strong_count() > 0);
         let ours = clusters.iter().filter(|(id, _)| *id == runtime);
         let found = ours.filter_map(|(_, weak)| weak.upgrade()).find(|it| it.source == *source);
@@ -142,11 +144,7 @@ impl fmt::Display for Namespace {
 impl Namespace {
     /// True once for each namespace, while any session holds the client.
     pub fn first_visit(&self) -> bool {
-        self.cluster
-            .visited
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .insert(self.name.clone())
+        self.cluster.visited.lock().insert(self.name.clone())
     }
 
     /// Makes one request. `action` follows "cannot" in an error.
@@ -234,15 +232,4 @@ impl Namespace {
             deleted => deleted.map(drop),
         }
     }
-}
-
-/// An error with those of its sources that it does not already quote.
-pub(crate) fn causes(error: &(dyn std::error::Error + 'static)) -> String {
-    let mut text = error.to_string();
-    for source in std::iter::successors(error.source(), |error| error.source()) {
-        if !text.contains(&source.to_string()) {
-            text = format!("{text}: {source}");
-        }
-    }
-    text
 }

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use errand_core::internal::causes;
 use errand_core::{Error, ErrorKind, Result, Settings};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
@@ -12,7 +13,6 @@ use kube::config::{ExecInteractiveMode, KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use tower::{BoxError, ServiceBuilder};
 
-use crate::cluster::causes;
 use crate::keys;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -36,7 +36,7 @@ impl Source {
         let context: Option<String> = settings.get(&keys::CONTEXT)?;
         let named: Option<PathBuf> = settings.get(&keys::KUBECONFIG)?;
         let listed = settings.variable("KUBECONFIG");
-        // Credentials that were asked for and are missing must not give way to another cluster's.
+        // If credentials were named but are missing, do not fall back to another cluster's.
         let asked = named.is_some() || listed.is_some() || context.is_some();
         let usual = settings.variable("HOME").map(|home| PathBuf::from(home).join(".kube/config"));
         let places: Vec<_> = match (named, listed) {
@@ -52,7 +52,7 @@ impl Source {
     pub async fn client(&self) -> Result<(Client, String)> {
         let mut config = self.config().await?;
         if let Some(plugin) = &mut config.auth_info.exec {
-            // Our standard input may carry a protocol.
+            // A plugin must not read our stdin, which may carry a protocol such as MCP.
             plugin.interactive_mode = Some(ExecInteractiveMode::Never);
         }
         let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
@@ -104,7 +104,7 @@ impl Source {
 
 /// kube's own client leaves Nagle's algorithm on, which holds an exec's small writes back.
 fn client(config: &Config) -> Result<Client, BoxError> {
-    // This fails only if the embedding program has chosen a provider, which serves.
+    // This fails only if the embedding program already chose a provider, which is fine.
     #[allow(deprecated, reason = "ring is the one provider in the build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let mut tcp = HttpConnector::new();

@@ -1,17 +1,6 @@
 //! The driver's settings.
 
-use errand_core::Key;
-use errand_core::KeyKind::{Flag, Integer, List, Map, Number, Path, Text, Tree};
-
-macro_rules! keys {
-    ($($constant:ident = $name:literal, $kind:expr, $default:literal, $help:literal;)*) => {
-        $(pub(crate) const $constant: Key = Key::new($name, $kind, $default, $help);)*
-
-        pub(crate) const ALL: &[&Key] = &[$(&$constant),*];
-    };
-}
-
-keys! {
+errand_core::define_keys! { ALL:
     KUBECONFIG = "terminal.kubernetes_kubeconfig", Path, "",
         "The kubeconfig file; by default `$KUBECONFIG`, then `~/.kube/config`, then the service account of the pod that errand runs in.";
     CONTEXT = "terminal.kubernetes_context", Text, "",

@@ -20,7 +20,7 @@ use tokio::sync::OnceCell;
 
 use crate::cluster::{Cluster, Namespace};
 use crate::credentials::Source;
-use crate::manifest::Blueprint;
+use crate::manifest::PodSettings;
 
 /// The driver for `terminal.backend: kubernetes`.
 pub const DRIVER: Driver =
@@ -29,7 +29,7 @@ pub const DRIVER: Driver =
 struct Kubernetes {
     source: Source,
     namespace: Option<String>,
-    blueprint: Blueprint,
+    pod_settings: PodSettings,
     cluster: OnceCell<Arc<Cluster>>,
 }
 
@@ -40,8 +40,8 @@ impl Kubernetes {
             let why = "use up to 63 lower-case letters, digits and '-'";
             return Err(settings.invalid(&keys::NAMESPACE, why));
         }
-        let (source, blueprint) = (Source::new(settings)?, Blueprint::new(settings)?);
-        Ok(Self { source, namespace, blueprint, cluster: OnceCell::new() })
+        let (source, pod_settings) = (Source::new(settings)?, PodSettings::new(settings)?);
+        Ok(Self { source, namespace, pod_settings, cluster: OnceCell::new() })
     }
 
     async fn namespace(&self) -> Result<Namespace> {
@@ -59,7 +59,7 @@ impl Provider for Kubernetes {
         }
         let mut may_retry = request.persistent;
         loop {
-            let pod = pods::start(&namespace, &self.blueprint, request).await?;
+            let pod = pods::start(&namespace, &self.pod_settings, request).await?;
             let reused = pod.was_reused();
             match errand_core::connect(Arc::new(pod), request).await {
                 // A shared pod may end, for being idle, just as a session finds it.

@@ -21,11 +21,11 @@ const KEPT: [(&str, &str); 2] = [("home", "/root"), ("workspace", "/workspace")]
 const SCRATCH: [(&str, &str); 2] = [("tmp", "/tmp"), ("var-tmp", "/var/tmp")];
 /// What package managers need, to own files and to drop to their own accounts.
 const CAPABILITIES: [&str; 5] = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "SETGID", "SETUID"];
-/// With none, the disk limit would be the request too, and few nodes could take a second pod.
+/// Without a request, Kubernetes uses the limit as one, and few nodes could fit a second pod.
 const DISK_REQUEST_MB: u64 = 64;
 const MAX_IDLE_CHECK_SECONDS: u64 = 10;
 
-pub(crate) struct Blueprint {
+pub(crate) struct PodSettings {
     pub schedule_timeout: Duration,
     pub start_timeout: Duration,
     pub lifetime: u64,
@@ -35,7 +35,7 @@ pub(crate) struct Blueprint {
     claim_spec: Option<Value>,
 }
 
-impl Blueprint {
+impl PodSettings {
     pub fn new(settings: &Settings) -> Result<Self> {
         let template: Map<String, Value> = settings.get(&keys::POD_TEMPLATE)?;
         let stray = |(name, value): &(&String, &Value)| {
@@ -171,14 +171,14 @@ pub(crate) fn selector(sandbox: &str) -> String {
     format!("{OURS},{SANDBOX}={}", slug(sandbox))
 }
 
-/// A sandbox's name in the few characters that the cluster allows, and still its alone.
+/// A sandbox's name in the characters that Kubernetes allows, with a hash to keep it unique.
 fn slug(sandbox: &str) -> String {
     let plain = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
     format!("{}-{}", sandbox.chars().map(plain).take(32).collect::<String>(), hash(sandbox, 8))
 }
 
 fn hash(text: &str, digits: usize) -> String {
-    Sha256::digest(text).iter().take(digits / 2).map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(&Sha256::digest(text)[..digits / 2])
 }
 
 /// Maps merge, and a null removes. Lists of mounts merge by path, other lists of named things by
@@ -216,7 +216,7 @@ mod tests {
     fn pod(entries: &[(&str, Value)]) -> (String, Value) {
         let mut settings = Settings::default();
         entries.iter().for_each(|(name, value)| settings.set(name, value.clone(), "test"));
-        Blueprint::new(&settings).unwrap().pod(&OpenRequest::new(&settings).unwrap())
+        PodSettings::new(&settings).unwrap().pod(&OpenRequest::new(&settings).unwrap())
     }
 
     #[test]
@@ -247,6 +247,12 @@ mod tests {
         assert_eq!(named("a.b"), named("a.b"));
         assert_ne!(named("a.b"), named("A_b"));
         assert!(crate::cluster::is_namespace(&named(&"X.".repeat(20))));
+    }
+
+    /// A pod with no claim holds its sandbox's files, and only its name leads back to it.
+    #[test]
+    fn a_released_pod_keeps_its_name() {
+        assert_eq!(pod(&[]).0, "errand-default-37a8eec1-feeaee6925");
     }
 
     #[test]

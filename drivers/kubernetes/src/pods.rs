@@ -11,16 +11,16 @@ use kube::api::ListParams;
 use serde_json::Value;
 
 use crate::cluster::{Namespace, Object};
-use crate::manifest::{self, Blueprint, CONTAINER};
+use crate::manifest::{self, CONTAINER, PodSettings};
 use crate::{exec, keys, startup};
 
-/// How long the cluster may go on calling a pod running after its end.
+/// How long the cluster may still report a pod as running after it has ended.
 pub(crate) const STATUS_LAG: Duration = Duration::from_secs(3);
 /// Other sessions may be making and removing a pod of the same name.
 const MAX_ATTEMPTS: usize = 4;
 
-/// A session's hold on a pod. If the pod is the session's own, dropping this deletes it.
-pub(crate) struct Hold {
+/// A pod in use. If the pod is the session's own, dropping this deletes it.
+pub(crate) struct PodHandle {
     namespace: Namespace,
     name: String,
     owned: AtomicBool,
@@ -32,17 +32,17 @@ pub(crate) struct Hold {
 /// Gives the sandbox's pod, running.
 pub(crate) async fn start(
     namespace: &Namespace,
-    blueprint: &Blueprint,
+    pod_settings: &PodSettings,
     request: &OpenRequest,
-) -> Result<Hold> {
+) -> Result<PodHandle> {
     let mut new_claim = None;
-    if let Some((name, claim)) = blueprint.claim(request) {
+    if let Some((name, claim)) = pod_settings.claim(request) {
         match namespace.get::<PersistentVolumeClaim>(&name).await? {
             Some(found) => check_ours(&found)?,
             None => new_claim = namespace.create::<PersistentVolumeClaim>(&claim).await?,
         }
     }
-    let started = start_pod(namespace, blueprint, request).await;
+    let started = start_pod(namespace, pod_settings, request).await;
     if let Some(claim) = new_claim.filter(|_| started.is_err()) {
         // A session with other settings may have begun to use it.
         let pods = namespace
@@ -56,11 +56,11 @@ pub(crate) async fn start(
 
 async fn start_pod(
     namespace: &Namespace,
-    blueprint: &Blueprint,
+    pod_settings: &PodSettings,
     request: &OpenRequest,
-) -> Result<Hold> {
-    let (name, manifest) = blueprint.pod(request);
-    let mut hold = Hold {
+) -> Result<PodHandle> {
+    let (name, manifest) = pod_settings.pod(request);
+    let mut handle = PodHandle {
         namespace: namespace.clone(),
         name,
         owned: AtomicBool::new(!request.persistent),
@@ -68,8 +68,8 @@ async fn start_pod(
         read_only: false,
         notice: None,
     };
-    let (pod, made) = find_or_make(namespace, &hold.name, &manifest, request.persistent).await?;
-    let running = startup::running(namespace, pod.clone(), blueprint);
+    let (pod, made) = find_or_make(namespace, &handle.name, &manifest, request.persistent).await?;
+    let running = startup::running(namespace, pod.clone(), pod_settings);
     let pod = match request.closing.run_until_cancelled(running).await {
         Some(Ok(pod)) => pod,
         Some(Err(error)) => {
@@ -79,23 +79,23 @@ async fn start_pod(
             return Err(error);
         }
         None => {
-            hold.close().await?;
+            handle.close().await?;
             return Err(Error::new(ErrorKind::Unavailable, "the session closed"));
         }
     };
     let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
     let mut contexts =
         containers.filter(|it| it.name == CONTAINER).flat_map(|it| &it.security_context);
-    hold.read_only = contexts.any(|context| context.read_only_root_filesystem == Some(true));
-    hold.reused = !made;
-    hold.notice = (made && request.persistent && blueprint.claim(request).is_none()).then(|| {
+    handle.read_only = contexts.any(|context| context.read_only_root_filesystem == Some(true));
+    handle.reused = !made;
+    handle.notice = (made && request.persistent && pod_settings.claim(request).is_none()).then(|| {
         format!(
             "This is a new pod, and its files go when it has been unused for {} s. {} keeps them.",
-            blueprint.lifetime,
+            pod_settings.lifetime,
             keys::VOLUME_SIZE.name
         )
     });
-    Ok(hold)
+    Ok(handle)
 }
 
 /// Also tells whether it made the pod.
@@ -106,7 +106,7 @@ async fn find_or_make(
     shared: bool,
 ) -> Result<(Pod, bool)> {
     for attempt in 0..MAX_ATTEMPTS {
-        // To look first matters where the quota is full: there a create fails, and not for the name.
+        // Look before creating: with a full quota, a create fails even if the pod already exists.
         if (shared || attempt > 0)
             && let Some(pod) = namespace.get::<Pod>(name).await?
         {
@@ -135,14 +135,14 @@ fn check_ours(object: &impl Object) -> Result<()> {
     Err(Error::new(ErrorKind::Unavailable, why))
 }
 
-impl Hold {
+impl PodHandle {
     pub fn was_reused(&self) -> bool {
         self.reused
     }
 }
 
 #[async_trait]
-impl Transport for Hold {
+impl Transport for PodHandle {
     async fn spawn(&self, argv: &[String]) -> Result<Channel> {
         exec::spawn(&self.namespace, &self.name, argv, None).await
     }
@@ -161,12 +161,21 @@ impl Transport for Hold {
     fn describe(&self, facts: &mut Facts) {
         facts.id.clone_from(&self.name);
         facts.notices.extend(self.notice.clone());
+        facts.limits.memory = Some(errand_core::keys::MEMORY.name);
         facts.read_only_hint = self.read_only.then(|| {
             let key = keys::READ_ONLY_ROOT.name;
             format!(
                 "the pod's root is read-only: write under $HOME, /workspace or /tmp, or set {key}: false"
             )
         });
+    }
+
+    async fn can_reconnect(&self) -> Result<bool> {
+        if !self.owned.load(Ordering::Relaxed) {
+            return Ok(false);
+        }
+        let pod = self.namespace.get::<Pod>(&self.name).await?;
+        Ok(pod.is_some_and(|pod| !startup::has_ended(&pod)))
     }
 
     async fn close(&self) -> Result<()> {
@@ -178,8 +187,8 @@ impl Transport for Hold {
     }
 }
 
-impl Drop for Hold {
-    /// If this never gets to run, the pod ends itself.
+impl Drop for PodHandle {
+    /// If the deletion never runs, the pod still exits by itself.
     fn drop(&mut self) {
         if *self.owned.get_mut()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()

@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::cluster::Namespace;
 use crate::keys;
-use crate::manifest::{Blueprint, CONTAINER};
+use crate::manifest::{CONTAINER, PodSettings};
 
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(120);
 const REWATCH_PAUSE: Duration = Duration::from_millis(500);
@@ -133,7 +133,11 @@ fn stage(pod: &Pod) -> Stage {
 }
 
 /// Waits for `pod` to run, and deletes it if it cannot, whoever made it.
-pub(crate) async fn running(namespace: &Namespace, pod: Pod, blueprint: &Blueprint) -> Result<Pod> {
+pub(crate) async fn running(
+    namespace: &Namespace,
+    pod: Pod,
+    pod_settings: &PodSettings,
+) -> Result<Pod> {
     let mut watch = Watch { namespace, pod, events: None };
     let (mut refused_since, mut placed_since) = (None, None);
     let began = Instant::now();
@@ -142,12 +146,12 @@ pub(crate) async fn running(namespace: &Namespace, pod: Pod, blueprint: &Bluepri
         let deadline = match &stage {
             Stage::Running => return Ok(watch.pod),
             Stage::Failed(why) => break why.clone(),
-            Stage::Unscheduled(None) => began + blueprint.start_timeout,
+            Stage::Unscheduled(None) => began + pod_settings.start_timeout,
             Stage::Unscheduled(_) => {
-                *refused_since.get_or_insert_with(Instant::now) + blueprint.schedule_timeout
+                *refused_since.get_or_insert_with(Instant::now) + pod_settings.schedule_timeout
             }
             Stage::Starting => {
-                *placed_since.get_or_insert_with(Instant::now) + blueprint.start_timeout
+                *placed_since.get_or_insert_with(Instant::now) + pod_settings.start_timeout
             }
         };
         match (timeout_at(deadline, watch.advance()).await, stage) {

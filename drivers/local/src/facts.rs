@@ -5,13 +5,11 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use errand_core::Facts;
+use errand_core::internal::DEFAULT_PATH;
 use rustix::fs::Access;
 
 /// Variables by name. Unlike [`Facts::env`], it also holds those that are not UTF-8.
 pub(crate) type Environment = BTreeMap<OsString, OsString>;
-
-/// Where programs are looked for when there is no `PATH`.
-pub(crate) const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 pub(crate) fn gather(env: &Environment, scratch_dir: &str) -> Facts {
     let text = |path: PathBuf| path.into_os_string().into_string().ok();

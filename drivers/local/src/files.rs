@@ -1,7 +1,5 @@
 //! File operations on this machine.
 
-#[cfg(target_os = "linux")]
-mod cached;
 mod staged;
 
 use std::fs::{self, File, Metadata};
@@ -11,24 +9,19 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
+use errand_core::internal::{blocking, committing};
 use errand_core::{
-    Download, Error, ErrorKind, LinesRequest, Links, MAX_NAMES, Page, Pager, ReadRequest, Reader,
-    Result, Stat, WriteRequest, Written, validate_file_path, validate_path,
+    Download, Error, LinesRequest, Links, MAX_NAMES, Page, Pager, ReadRequest, Reader, Result,
+    Stat, WriteRequest, Written, validate_file_path, validate_path,
 };
 use rustix::io::Errno;
 use tokio::io::{AsyncReadExt, BufReader};
+use tokio_util::task::TaskTracker;
 
 use self::staged::{NewDirs, Staged};
 
-/// How much one trip to a blocking thread moves. Most files take a single trip.
+/// Bytes moved per `spawn_blocking` call. Most files need only one.
 const PIECE: usize = 1 << 20;
-
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let broke = |why| Error::new(ErrorKind::Other, format!("a file operation broke off: {why}"));
-    tokio::task::spawn_blocking(work).await.map_err(|why| broke(why).after_start())?
-}
 
 /// Runs `work` on a blocking thread; its failure names `path`.
 async fn on_path<T: Send + 'static>(
@@ -53,7 +46,7 @@ fn need_regular(path: &str, metadata: &Metadata) -> io::Result<()> {
 }
 
 fn open(path: &str) -> io::Result<(File, Metadata)> {
-    // Merely opening a device can act on it. The second look is for a swap in between.
+    // Check first, as opening a device has side effects. Check again in case the path was swapped.
     need_regular(path, &fs::metadata(path)?)?;
     let file =
         File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
@@ -62,7 +55,7 @@ fn open(path: &str) -> io::Result<(File, Metadata)> {
     Ok((file, metadata))
 }
 
-/// Gives `take` the rest of `file`, piece by piece, for as long as it answers true.
+/// Passes the rest of `file` to `take` in pieces, until `take` returns false.
 fn each_piece(mut file: File, mut take: impl FnMut(&[u8]) -> bool) -> io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
     loop {
@@ -84,14 +77,6 @@ pub(crate) async fn stat(path: &str, links: Links) -> Result<Stat> {
 
 pub(crate) async fn read(request: ReadRequest) -> Result<Download> {
     let (offset, length) = (request.offset, request.length.unwrap_or(u64::MAX));
-    validate_path(&request.path)?;
-    #[cfg(target_os = "linux")]
-    if offset == 0
-        && let Some((content, metadata)) = cached::read(&request.path)
-    {
-        let data = AsyncReadExt::take(Cursor::new(content), length);
-        return Ok(Download::new(describe(&metadata), Box::pin(data)));
-    }
     on_path(&request.path, move |path| {
         let (mut file, metadata) = open(path)?;
         // A seek fails only past the largest file that the filesystem can have.
@@ -114,11 +99,6 @@ pub(crate) async fn read(request: ReadRequest) -> Result<Download> {
 pub(crate) async fn read_lines(request: LinesRequest) -> Result<Page> {
     request.validate()?;
     let mut pager = Pager::new(&request);
-    #[cfg(target_os = "linux")]
-    if let Some((content, _)) = cached::read(&request.path) {
-        pager.feed(&content);
-        return Ok(pager.finish());
-    }
     let caller = Arc::new(());
     let watch = Arc::downgrade(&caller);
     on_path(&request.path, move |path| {
@@ -135,6 +115,7 @@ pub(crate) async fn write(
     request: WriteRequest,
     mut data: Reader,
     scratch_dir: &str,
+    tasks: &TaskTracker,
 ) -> Result<Written> {
     request.validate()?;
     let (path, mut left) = (request.path.clone(), request.length);
@@ -144,12 +125,17 @@ pub(crate) async fn write(
         let mut piece = vec![0; left.min(PIECE as u64) as usize];
         data.read_exact(&mut piece).await.map_err(|_| Error::cut_short(&path))?;
         left -= piece.len() as u64;
-        let shared = shared.clone();
+        let (shared, counted) = (shared.clone(), tasks.token());
         let progress = on_path(&path, move |_| {
+            let _counted = counted;
             let (request, scratch_dir) = &*shared;
             let mut staged = staged.map_or_else(|| Staged::begin(request, scratch_dir), Ok)?;
             staged.append(&piece)?;
-            Ok(if left == 0 { Break(staged.commit(request)?) } else { Continue(staged) })
+            Ok(if left == 0 {
+                Break(committing(|| staged.commit(request))?)
+            } else {
+                Continue(staged)
+            })
         });
         match progress.await? {
             Break(written) => return Ok(written),
@@ -180,7 +166,7 @@ pub(crate) async fn remove(path: &str) -> Result<()> {
     .await
 }
 
-pub(crate) async fn rename(from: &str, to: &str) -> Result<Written> {
+pub(crate) async fn rename(from: &str, to: &str, tasks: &TaskTracker) -> Result<Written> {
     validate_path(from)?;
     validate_file_path(to)?;
     let (subject, from, to) = (format!("{from} -> {to}"), from.to_owned(), to.to_owned());
@@ -202,7 +188,12 @@ pub(crate) async fn rename(from: &str, to: &str) -> Result<Written> {
         }
         Ok(dirs.keep())
     };
-    blocking(move || work(&subject).map_err(|error| Error::io(&subject, &error))).await
+    let counted = tasks.token();
+    blocking(move || {
+        let _counted = counted;
+        committing(|| work(&subject)).map_err(|error| Error::io(&subject, &error))
+    })
+    .await
 }
 
 /// As `mv` does between filesystems, this keeps the owner only if it may.

@@ -3,13 +3,13 @@
 mod backend;
 mod facts;
 mod files;
-mod keeper;
 mod mailbox;
 mod process;
 mod provider;
 mod pty;
 mod scratch;
 mod streams;
+mod supervisor;
 
 use errand_core::Driver;
 

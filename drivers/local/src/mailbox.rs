@@ -1,4 +1,4 @@
-//! The mailbox as a Unix socket. Its peer is untrusted, so all that it can cost is bounded.
+//! The mailbox as a Unix socket. The peer is untrusted, so its connections and memory are limited.
 
 use std::fs::File;
 use std::io;
@@ -12,7 +12,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
 
-/// The most connections at once. One more is closed as it comes.
+/// The most connections at once. Further ones are accepted and closed immediately.
 const MAX_CONNECTIONS: usize = 512;
 
 /// The most bytes of requests that await a reply. More requests wait in their sockets.
@@ -42,7 +42,7 @@ pub(crate) async fn serve(listener: UnixListener, letters: mpsc::Sender<Letter>)
         while connections.try_join_next().is_some() {}
         match accepted {
             Ok((stream, _)) if connections.len() < MAX_CONNECTIONS => {
-                connections.spawn(converse(stream, letters.clone(), budget.clone()));
+                connections.spawn(serve_connection(stream, letters.clone(), budget.clone()));
             }
             Ok(_) => {}
             // Descriptors have run out, and the caller waits in the backlog until some are free.
@@ -51,7 +51,7 @@ pub(crate) async fn serve(listener: UnixListener, letters: mpsc::Sender<Letter>)
     }
 }
 
-async fn converse(
+async fn serve_connection(
     stream: UnixStream,
     letters: mpsc::Sender<Letter>,
     budget: Arc<Semaphore>,
@@ -60,7 +60,7 @@ async fn converse(
     loop {
         let length = stream.read_u32().await?;
         if length as usize > MAX_REQUEST {
-            // An honest caller reads the refusal only after it has sent everything.
+            // Refuse, and discard the body: a client reads the reply only after sending it all.
             stream.write_u32(0).await?;
             tokio::io::copy(&mut (&mut stream).take(length.into()), &mut tokio::io::sink()).await?;
             continue;

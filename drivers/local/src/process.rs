@@ -1,4 +1,4 @@
-//! Starts a process under a keeper, and follows it to its outcome.
+//! Starts a process under a supervisor, and follows it to its outcome.
 
 use std::fs::File;
 use std::io;
@@ -17,9 +17,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::facts::Environment;
-use crate::keeper::{Keeper, Order, Plan};
 use crate::scratch::{MadeDir, Scratch};
 use crate::streams::{self, End};
+use crate::supervisor::{Order, Plan, Supervisor};
 use crate::{mailbox, pty};
 
 /// Owns the processes of one backend. Dropping it ends them.
@@ -28,7 +28,8 @@ pub(crate) struct Launcher {
     cwd: String,
     scratch: Scratch,
     closing: CancellationToken,
-    tasks: TaskTracker,
+    /// What `close` waits for.
+    pub(crate) tasks: TaskTracker,
 }
 
 impl Launcher {
@@ -48,18 +49,18 @@ impl Launcher {
             .map(|dir| mailbox::bind(&dir.path).map_err(|why| Error::io(&dir.path, &why)))
             .transpose()?;
         let unprepared = |why| Error::io("cannot open a process's streams", &why);
-        let (ours, theirs) = plumb(&request).map_err(unprepared)?;
+        let (ours, theirs) = open_streams(&request).map_err(unprepared)?;
         let side = request.side.as_deref().map(side_files).transpose().map_err(unprepared)?;
         let plan = Plan::new(&request, &self.env, &self.cwd, side.as_ref(), &hold)?;
-        let keeper = Keeper::start(plan, theirs)?;
+        let supervisor = Supervisor::start(plan, theirs)?;
 
         let exited = CancellationToken::new();
         let (orders, pending) = mpsc::unbounded_channel();
         let (publish, outcome) = watch::channel(None);
         let terminal = request.pty.map(|_| Arc::downgrade(&ours.stdout));
         let stdout = streams::output(ours.stdout, exited.clone(), &self.tasks);
-        let levers = Arc::new(Levers { orders, outcome, terminal });
-        let mut process = Process::new(keeper.pid(), stdout, levers);
+        let handle = Arc::new(Handle { orders, outcome, terminal });
+        let mut process = Process::new(supervisor.pid(), stdout, handle);
         process.stdin = ours.stdin.map(|end| streams::input(end, exited.clone()));
         if let Some(end) = ours.stderr {
             process.stderr = streams::output(end, exited.clone(), &self.tasks);
@@ -71,7 +72,7 @@ impl Launcher {
             process.letters = Some(letters);
         }
         let side = side.map(|[_, written]| written);
-        let running = Running { keeper, made, side, exited, publish };
+        let running = Running { supervisor, made, side, exited, publish };
         self.tasks.spawn(running.follow(pending, self.closing.clone()));
         Ok(process)
     }
@@ -97,7 +98,7 @@ struct Ends {
     stderr: Option<Arc<End>>,
 }
 
-fn plumb(request: &ExecRequest) -> io::Result<(Ends, [OwnedFd; 3])> {
+fn open_streams(request: &ExecRequest) -> io::Result<(Ends, [OwnedFd; 3])> {
     if let Some(size) = request.pty {
         let (master, slave) = pty::open(size)?;
         let master = End::new(master)?;
@@ -144,7 +145,7 @@ fn read_side(file: &File) -> io::Result<Bytes> {
 }
 
 struct Running {
-    keeper: Keeper,
+    supervisor: Supervisor,
     made: Option<MadeDir>,
     side: Option<File>,
     exited: CancellationToken,
@@ -159,13 +160,13 @@ impl Running {
     ) {
         let obey = async {
             while let Some(Some(order)) = closing.run_until_cancelled(orders.recv()).await {
-                self.keeper.order(order).await;
+                self.supervisor.order(order).await;
             }
-            self.keeper.order(Order::EndTree).await;
+            self.supervisor.order(Order::EndTree).await;
             std::future::pending().await
         };
         let mut outcome = tokio::select! {
-            outcome = self.keeper.outcome() => outcome,
+            outcome = self.supervisor.outcome() => outcome,
             never = obey => never,
         };
         self.exited.cancel();
@@ -174,19 +175,19 @@ impl Running {
             let _ = tokio::task::spawn_blocking(move || drop(made)).await;
         }
         self.publish.send_replace(Some(outcome));
-        self.keeper.reap().await;
+        self.supervisor.reap().await;
     }
 }
 
 /// Dropping this closes `orders`, which ends the tree.
-struct Levers {
+struct Handle {
     orders: mpsc::UnboundedSender<Order>,
     outcome: watch::Receiver<Option<Outcome>>,
     terminal: Option<Weak<End>>,
 }
 
 #[async_trait]
-impl Control for Levers {
+impl Control for Handle {
     async fn signal(&self, signal: Signal) -> Result<()> {
         let _ = self.orders.send(Order::Signal(signal));
         Ok(())

@@ -4,19 +4,19 @@ use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, PipeWriter};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use errand_core::internal::Cleaner;
 use errand_core::{Error, ErrorKind, Result, RunDir, random_hex};
-use tokio::process::{Child, Command};
+use parking_lot::Mutex;
 
-/// How much longer than its tree's path a directory's may be, when the tree is removed.
+/// While a tree is removed, a directory whose path is this much longer than the root's is moved up.
 const MAX_DESCENT: usize = 256;
 
-/// A directory that a janitor process removes when this value is dropped, or errand dies.
+/// A directory that a cleaner process removes when this value is dropped, or errand dies.
 pub(crate) struct Scratch {
     path: String,
-    janitor: Mutex<Option<(Child, Arc<PipeWriter>)>>,
+    cleaner: Mutex<Option<Cleaner>>,
 }
 
 impl Scratch {
@@ -31,8 +31,8 @@ impl Scratch {
             let remedy = "set TMPDIR to a directory that you can write";
             Error::new(ErrorKind::Unavailable, format!("cannot write in /tmp ({why}): {remedy}"))
         })?;
-        match start_janitor(&path) {
-            Ok(janitor) => Ok(Self { path, janitor: Mutex::new(Some(janitor)) }),
+        match Cleaner::start(path.as_ref()) {
+            Ok(cleaner) => Ok(Self { path, cleaner: Mutex::new(Some(cleaner)) }),
             Err(why) => {
                 let _ = fs::remove_dir(&path);
                 Err(Error::new(ErrorKind::Unavailable, format!("cannot start /bin/sh: {why}")))
@@ -44,17 +44,17 @@ impl Scratch {
         &self.path
     }
 
-    /// The janitor waits for as long as any process holds this. After the close there is none.
+    /// The pipe that keeps the cleaner waiting while any process has it open. `None` once closed.
     pub(crate) fn hold(&self) -> Option<Arc<PipeWriter>> {
-        let janitor = self.janitor.lock().unwrap_or_else(PoisonError::into_inner);
-        janitor.as_ref().map(|(_, hold)| hold.clone())
+        let cleaner = self.cleaner.lock();
+        cleaner.as_ref().map(|cleaner| cleaner.hold.clone())
     }
 
     pub(crate) fn make_run_dir(&self, request: &RunDir) -> Result<MadeDir> {
         request.validate(&self.path)?;
         make_private(&request.path)
             .or_else(|why| match why.kind() {
-                // A command, or the system's cleaner of temp files, took the scratch directory.
+                // A command, or the system's temp file cleanup, removed the scratch directory.
                 io::ErrorKind::NotFound => {
                     let _ = make_private(&self.path);
                     make_private(&request.path)
@@ -71,11 +71,11 @@ impl Scratch {
     }
 
     pub(crate) async fn remove(&self) -> Result<()> {
-        let janitor = self.janitor.lock().unwrap_or_else(PoisonError::into_inner).take();
-        let Some((mut janitor, _hold)) = janitor else { return Ok(()) };
+        let cleaner = self.cleaner.lock().take();
+        let Some(cleaner) = cleaner else { return Ok(()) };
         let path = PathBuf::from(&self.path);
         let removed = tokio::task::spawn_blocking(move || remove_tree(&path)).await;
-        let _ = janitor.kill().await;
+        cleaner.dismiss().await;
         removed.unwrap_or_else(|why| Err(why.into())).map_err(|why| Error::io(&self.path, &why))
     }
 }
@@ -91,32 +91,13 @@ impl Drop for MadeDir {
     }
 }
 
-/// A command for a helper that outlives errand: out of reach of the terminal's signals, and
-/// holding no directory, no secret and none of errand's standard streams.
-pub(crate) fn detached(program: &str) -> Command {
-    let mut command = Command::new(program);
-    command.env_clear().env("PATH", helper_path()).current_dir("/").process_group(0);
-    command.stdout(Stdio::null()).stderr(Stdio::null());
-    command
-}
-
-fn helper_path() -> String {
-    format!("{}:{}", crate::facts::DEFAULT_PATH, std::env::var("PATH").unwrap_or_default())
-}
-
-fn start_janitor(path: &str) -> io::Result<(Child, Arc<PipeWriter>)> {
-    let (lifeline, hold) = io::pipe()?;
-    let arguments = ["-c", include_str!("janitor.sh"), "janitor", path];
-    Ok((detached("/bin/sh").args(arguments).stdin(lifeline).spawn()?, Arc::new(hold)))
-}
-
 fn make_private(path: &str) -> io::Result<()> {
     DirBuilder::new().mode(0o700).create(path)
 }
 
 fn remove_tree(path: &Path) -> io::Result<()> {
     let remove = || {
-        loosen(path)?;
+        make_removable(path)?;
         fs::remove_dir_all(path)
     };
     // A process that is still writing can refill a directory, hence the second try.
@@ -126,9 +107,9 @@ fn remove_tree(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Gives back the permissions that a process took from its directories, and moves the deep ones up:
-/// `remove_dir_all` recurses, and would overflow the stack.
-fn loosen(root: &Path) -> io::Result<()> {
+/// Prepares a tree for removal: makes its directories accessible, and moves deep ones up to the
+/// root, since `remove_dir_all` recurses and would overflow the stack.
+fn make_removable(root: &Path) -> io::Result<()> {
     let mut pending = vec![root.to_owned()];
     while let Some(mut dir) = pending.pop() {
         let found = fs::symlink_metadata(&dir)?;

@@ -2,11 +2,13 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use errand_core::internal::detached;
 use errand_core::{Reader, Writer};
+use parking_lot::Mutex;
 use rustix::buffer::spare_capacity;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, Interest};
@@ -15,7 +17,7 @@ use tokio_util::io::StreamReader;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::{pty, scratch};
+use crate::pty;
 
 const CHUNK: usize = 64 << 10;
 
@@ -28,7 +30,7 @@ const MAX_TAIL: usize = 1 << 20;
 /// Errand's end of a pipe or a terminal.
 pub(crate) struct End {
     fd: AsyncFd<OwnedFd>,
-    /// Set once the descriptor blocks, for the sake of `cat`; nothing may write to it then.
+    /// Set once `cat` has the descriptor, which makes it blocking. Nothing may write to it then.
     given_away: Mutex<bool>,
 }
 
@@ -49,7 +51,7 @@ impl End {
         Ok(rustix::io::retry_on_intr(|| rustix::io::read(self.fd(), spare_capacity(into)))?)
     }
 
-    /// Appends what comes next, or returns false at the end, which a terminal gives as an error.
+    /// Appends the next chunk. Returns false at EOF, which a terminal reports as an error.
     async fn read(&self, into: &mut Vec<u8>) -> bool {
         let count = self.fd.async_io(Interest::READABLE, |_| self.read_now(into)).await;
         count.is_ok_and(|count| count > 0)
@@ -58,8 +60,8 @@ impl End {
     async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             let mut ready = self.fd.writable().await?;
-            let given_away = self.given_away.lock().unwrap_or_else(PoisonError::into_inner);
-            // A terminal that has hung up stays ready, though it takes nothing.
+            let given_away = self.given_away.lock();
+            // A terminal that has hung up still polls as writable, but accepts no data.
             if *given_away || ready.ready().is_write_closed() {
                 return Err(io::ErrorKind::BrokenPipe.into());
             }
@@ -83,7 +85,7 @@ impl End {
         if let Ok(held) = tokio::time::timeout(GRACE, to_the_end).await {
             return held;
         }
-        // On a busy machine the grace can pass before the runtime has seen what is waiting.
+        // On a busy machine `GRACE` can pass before tokio has polled the pipe, so read it directly.
         while tail.len() < MAX_TAIL {
             match self.read_now(tail) {
                 Ok(0) => return false,
@@ -94,17 +96,17 @@ impl End {
         true
     }
 
-    /// Leaves a reader that outlives errand, so that what still writes is spared a SIGPIPE.
+    /// Hands the descriptor to a `cat` that outlives errand, so that leftovers get no SIGPIPE.
     fn give_away(&self) -> io::Result<()> {
-        *self.given_away.lock().unwrap_or_else(PoisonError::into_inner) = true;
+        *self.given_away.lock() = true;
         rustix::io::ioctl_fionbio(self.fd(), false)?;
-        let mut cat = scratch::detached("cat").stdin(self.fd().try_clone()?).spawn()?;
+        let mut cat = detached("cat").stdin(self.fd().try_clone()?).spawn()?;
         tokio::spawn(async move { cat.wait().await });
         Ok(())
     }
 }
 
-/// The output that comes from `end`. Its pump finishes soon after `exited`, read or not.
+/// The output of `end`. Its task ends soon after `exited`, whether or not anyone reads it.
 pub(crate) fn output(end: Arc<End>, exited: CancellationToken, tasks: &TaskTracker) -> Reader {
     let (sender, mut receiver) = mpsc::channel::<Bytes>(3);
     let place_for_tail = sender.clone().try_reserve_owned();
@@ -112,7 +114,7 @@ pub(crate) fn output(end: Arc<End>, exited: CancellationToken, tasks: &TaskTrack
         let mut buffer = Vec::new();
         let until_the_end = async {
             loop {
-                // With the reader gone there is no place, and the output is discarded.
+                // This fails if the reader is gone, and the output is then discarded.
                 let place = sender.reserve().await;
                 if !end.read(&mut buffer).await {
                     return;
@@ -125,7 +127,7 @@ pub(crate) fn output(end: Arc<End>, exited: CancellationToken, tasks: &TaskTrack
         };
         if exited.run_until_cancelled(until_the_end).await.is_some() {
             drop((sender, place_for_tail));
-            // Closing a terminal would hang up on a process that has only closed its streams.
+            // Keep `end` open, or a process that only closed its terminal would get SIGHUP.
             return exited.cancelled().await;
         }
         if end.read_tail(&mut buffer).await

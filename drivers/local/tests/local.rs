@@ -22,6 +22,7 @@ fn main() -> ExitCode {
     }
     let mut suite = Suite::new();
     suite.conformance(&[Target::Local], errand_local::DRIVER);
+    suite.permission_cases_as_a_plain_user("local");
     suite.test("the_hosts_sigkill_ends_the_tree_and_the_scratch_dir", killed_host);
     suite.test("closing_ends_the_tree_and_the_scratch_dir", closed_backend);
     suite.test("dropping_the_backend_ends_the_tree_and_the_scratch_dir", dropped_backend);
@@ -31,7 +32,7 @@ fn main() -> ExitCode {
     suite.test("a_bad_frame_costs_only_its_connection", bad_frames);
     let no_proc = (!cfg!(target_os = "linux")).then(|| "this needs Linux".to_owned());
     suite.test_if(no_proc.clone(), "a_mailbox_works_past_the_length_of_an_address", long_address);
-    suite.test_if(no_proc, "the_keeper_is_collected", collected_keeper);
+    suite.test_if(no_proc, "the_supervisor_is_collected", collected_supervisor);
     suite.run()
 }
 
@@ -171,11 +172,11 @@ async fn long_address() {
     backend.close().await.expect("it closes");
 }
 
-async fn collected_keeper() {
+async fn collected_supervisor() {
     let backend = open(&[]).await;
     let (_process, line) = sh(&*backend, "echo $PPID $(cat /proc/$PPID/comm)").await;
-    let (keeper, name) = line.split_once(' ').expect("two words");
+    let (supervisor, name) = line.split_once(' ').expect("two words");
     assert_eq!(name, "keeper");
-    eventually("the keeper is no zombie", async || is_gone(keeper)).await;
+    eventually("the supervisor is no zombie", async || is_gone(supervisor)).await;
     backend.close().await.expect("it closes");
 }

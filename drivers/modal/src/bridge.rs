@@ -1,9 +1,9 @@
 //! Starts the bridge, whose program is in `bridge/`, and calls it.
 //!
-//! Its stdin is a Unix socket. A call is one byte on that socket, which carries sockets of the
-//! call's own: one for a JSON request and its reply, and any streams that go with it. So the kernel
-//! does the multiplexing and the back-pressure, and every stream ends if the bridge dies. When its
-//! stdin ends the bridge lets go of its sandbox and exits, so it is never killed.
+//! Its stdin is a Unix socket. A call is one byte on that socket, with the call's own sockets
+//! attached: one for a JSON request and its reply, and one for each stream. So the kernel does the
+//! multiplexing and the back-pressure, and every stream ends if the bridge dies. At EOF on stdin
+//! the bridge releases its sandbox and exits, so errand never has to kill it.
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
@@ -11,6 +11,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::process::Stdio;
 use std::time::Duration;
 
+use errand_core::internal::tail;
 use errand_core::{Error, ErrorKind, Result};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
@@ -22,6 +23,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufRead
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
+use tokio_util::io::InspectReader;
 
 use crate::config::Config;
 
@@ -75,7 +77,7 @@ impl Bridge {
                 None => command.env_remove(name),
             };
         }
-        // Ctrl-C is for errand, which then needs the bridge to save the sandbox.
+        // Its own process group keeps Ctrl-C from it: errand still needs it to save the sandbox.
         command.process_group(0).stdin(theirs).stdout(Stdio::null()).stderr(Stdio::piped());
         let child =
             command.spawn().map_err(|error| unusable(format!("which cannot run ({error})")))?;
@@ -85,7 +87,7 @@ impl Bridge {
         let mut bridge = Self { control, ending };
         match timeout(LAUNCH_TIME, read_reply::<()>(&mut bridge.control)).await {
             Ok(Some(ready)) => ready.map(|()| bridge),
-            Ok(None) => Err(unusable(format!("which {}", bridge.epitaph().await))),
+            Ok(None) => Err(unusable(format!("which {}", bridge.how_it_ended().await))),
             Err(_) => Err(unusable(format!("which did not start in {LAUNCH_TIME:?}"))),
         }
     }
@@ -98,7 +100,7 @@ impl Bridge {
     ) -> Result<T> {
         let (mut line, theirs) = pair()?;
         if self.hand_over(&theirs, streams).await.is_err() {
-            return Err(self.death().await);
+            return Err(self.lost().await);
         }
         // macOS may discard a socket in transit that nobody else holds, so `theirs` stays open
         // here, and the bridge's death has to be watched for.
@@ -113,7 +115,7 @@ impl Bridge {
         };
         match reply {
             Some(reply) => reply,
-            None => Err(self.death().await.after_start()),
+            None => Err(self.lost().await.after_start()),
         }
     }
 
@@ -132,11 +134,11 @@ impl Bridge {
         self.control.async_io(Interest::WRITABLE, send).await
     }
 
-    async fn death(&self) -> Error {
-        Error::new(ErrorKind::Lost, format!("the bridge to Modal {}", self.epitaph().await))
+    async fn lost(&self) -> Error {
+        Error::new(ErrorKind::Lost, format!("the bridge to Modal {}", self.how_it_ended().await))
     }
 
-    async fn epitaph(&self) -> String {
+    async fn how_it_ended(&self) -> String {
         let ending = timeout(Duration::from_secs(5), self.ending.clone()).await;
         ending.unwrap_or_else(|_| "does not answer as it should".to_owned())
     }
@@ -168,16 +170,14 @@ async fn read_reply<T: DeserializeOwned>(from: impl AsyncRead + Unpin) -> Option
 
 /// Logs what the bridge says, reaps it, and tells how it ended.
 async fn watch(mut child: Child) -> String {
-    let (mut tail, mut piece) = (Vec::new(), [0; 1024]);
-    if let Some(mut stderr) = child.stderr.take() {
-        while let Ok(count @ 1..) = stderr.read(&mut piece).await {
-            tracing::debug!(text = ?String::from_utf8_lossy(&piece[..count]), "the Modal bridge");
-            tail.extend(&piece[..count]);
-            tail.drain(..tail.len().saturating_sub(MAX_COMPLAINT));
-        }
-    }
+    let log =
+        |piece: &[u8]| tracing::debug!(text = ?String::from_utf8_lossy(piece), "the Modal bridge");
+    let said = match child.stderr.take() {
+        Some(stderr) => tail(InspectReader::new(stderr, log), MAX_COMPLAINT).await.text,
+        None => String::new(),
+    };
     let status = child.wait().await.map_or_else(|error| error.to_string(), |s| s.to_string());
-    match String::from_utf8_lossy(&tail).trim() {
+    match said.trim() {
         "" => format!("ended ({status})"),
         said => format!("ended ({status}) saying {said:?}"),
     }

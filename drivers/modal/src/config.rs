@@ -2,39 +2,20 @@
 
 use std::path::PathBuf;
 
-use errand_core::{Key, KeyKind, Result, Settings, keys};
+use errand_core::{Result, Settings, keys};
 use serde::Serialize;
 
-const IMAGE: Key = Key::new(
-    "terminal.modal_image",
-    KeyKind::Text,
-    "nikolaik/python-nodejs:python3.11-nodejs20",
-    "The image of a Modal sandbox: a registry reference, or the `im-…` id of an image that Modal \
-     already has.",
-);
-
-const PYTHON: Key = Key::new(
-    "terminal.modal_python",
-    KeyKind::Path,
-    "python3",
-    "The Python on the host that has Modal's SDK. A bare name is looked up in `PATH`.",
-);
-
-const SNAPSHOT: Key = Key::new(
-    "terminal.modal_snapshot_seconds",
-    KeyKind::Number,
-    "900",
-    "How often a session saves the files of a persistent Modal sandbox. It also does as it ends.",
-);
-
-const MODE: Key = Key::new(
-    "terminal.modal_mode",
-    KeyKind::Choice(&["auto", "direct", "managed"]),
-    "auto",
-    "`auto` and `direct` both use your own Modal account. `managed` is not offered.",
-);
-
-pub(crate) const KEYS: &[&Key] = &[&IMAGE, &PYTHON, &SNAPSHOT, &MODE];
+errand_core::define_keys! { KEYS:
+    IMAGE = "terminal.modal_image", Text, "nikolaik/python-nodejs:python3.11-nodejs20",
+        "The image of a Modal sandbox: a registry reference, or the `im-…` id of an image that Modal \
+     already has.";
+    PYTHON = "terminal.modal_python", Path, "python3",
+        "The Python on the host that has Modal's SDK. A bare name is looked up in `PATH`.";
+    SNAPSHOT = "terminal.modal_snapshot_seconds", Number, "900",
+        "How often a session saves the files of a persistent Modal sandbox. It also does as it ends.";
+    MODE = "terminal.modal_mode", Choice(&["auto", "direct", "managed"]), "auto",
+        "`auto` and `direct` both use your own Modal account. `managed` is not offered.";
+}
 
 /// The variables by which the SDK finds its account. The `.env` file may give them too.
 const ACCOUNT: [&str; 7] = [

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use errand_core::{Backend, Error, ErrorKind, OpenRequest, Provider, Removal, Result, SandboxInfo};
+use errand_core::{Backend, OpenRequest, Provider, Removal, Result, SandboxInfo};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -24,12 +24,9 @@ impl Modal {
 #[async_trait]
 impl Provider for Modal {
     async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
-        // A bridge that is dropped finishes its open and then lets go, even after errand's exit.
+        // If this is dropped, the bridge still finishes the open and then releases the sandbox.
         let opening = Attachment::new(self.config.clone(), request);
-        let attachment =
-            request.closing.run_until_cancelled(opening).await.ok_or_else(|| {
-                Error::new(ErrorKind::Unavailable, "the session closed before its sandbox started")
-            })??;
+        let attachment = errand_core::internal::unless_closed(request, opening).await?;
         let new_id = attachment.new_id().filter(|_| request.persistent);
         let result = errand_core::connect(Arc::new(attachment), request).await;
         // A failed connect has ended an ephemeral sandbox, but has only saved a persistent one.
@@ -71,7 +68,7 @@ impl Provider for Modal {
             info.name = listed.name;
             info.image = listed.image;
             info.state = if listed.running { "running" } else { "data only" }.to_owned();
-            // One that nobody uses ends by itself, so any other may be in use.
+            // An unused sandbox ends by itself, so any that is running may be in use.
             info.in_use = listed.running;
             info.has_data = listed.has_data;
             info

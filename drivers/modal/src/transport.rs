@@ -1,10 +1,11 @@
 //! One session's hold on a running sandbox.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use errand_core::{Channel, Error, ErrorKind, Facts, OpenRequest, Progress, Result, Transport};
+use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -69,7 +70,7 @@ impl Attachment {
 #[async_trait]
 impl Transport for Attachment {
     async fn spawn(&self, argv: &[String]) -> Result<Channel> {
-        let bridge = self.bridge.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let bridge = self.bridge.lock().clone();
         let bridge = bridge.ok_or_else(|| Error::new(ErrorKind::Lost, "the sandbox is closed"))?;
         let ((stdin, fd0), (stdout, fd1), (stderr, fd2)) = (pair()?, pair()?, pair()?);
         let started =
@@ -86,10 +87,11 @@ impl Transport for Attachment {
     fn describe(&self, facts: &mut Facts) {
         facts.id.clone_from(&self.opened.id);
         facts.notices.extend(self.config.notices.iter().chain(&self.opened.notices).cloned());
+        facts.limits.memory = Some(errand_core::keys::MEMORY.name);
     }
 
     async fn close(&self) -> Result<()> {
-        let bridge = self.bridge.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let bridge = self.bridge.lock().take();
         let Some(bridge) = bridge else { return Ok(()) };
         match bridge.call(self.release.clone(), &[]).await {
             Err(_) if bridge.is_dead() => {

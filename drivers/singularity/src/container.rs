@@ -1,25 +1,26 @@
 //! A running container, as a transport.
 
 use std::fs::File;
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use errand_core::keys::MEMORY;
 use errand_core::{Channel, Error, ErrorKind, Facts, Result, Transport};
+use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::ChildStdin;
 use tokio::time::{Instant, sleep};
 
-use crate::door::Door;
+use crate::spawner::Spawner;
 use crate::store::{self, Manifest, PAUSE, Store};
 
-/// How long a container gets to stop by itself, and then to die.
+/// How long to wait for a container to stop when asked, and again after it is killed.
 const GRACE: Duration = Duration::from_secs(10);
 
 pub struct Container {
     pub store: Store,
     pub manifest: Manifest,
-    pub door: Door,
+    pub spawner: Spawner,
     /// A throwaway container ends when this closes, as it does when errand dies.
     lifeline: Mutex<Option<ChildStdin>>,
 }
@@ -31,38 +32,39 @@ pub fn host_name() -> String {
 impl Container {
     /// The container that `manifest` describes. It may have stopped.
     pub fn new(store: Store, manifest: Manifest, lifeline: Option<ChildStdin>) -> Self {
-        let door = Door::of(&store.dir.join(&manifest.run));
-        Self { store, manifest, door, lifeline: Mutex::new(lifeline) }
+        let spawner = Spawner::of(&store.dir.join(&manifest.run));
+        Self { store, manifest, spawner, lifeline: Mutex::new(lifeline) }
     }
 
-    /// The error for a container that another machine runs on this shared directory.
+    /// An error, if another machine that shares this directory is running the container.
     pub fn elsewhere(&self) -> Option<Error> {
         let Manifest { name, host, .. } = &self.manifest;
         let why = format!(
             "the sandbox {name} is running on {host}, and two containers cannot share an \
              overlay: use it from there, or choose another terminal.sandbox"
         );
-        let away = *host != host_name() && !self.door.is_open() && self.store.is_alive();
+        let away = *host != host_name() && !self.spawner.is_listening() && self.store.is_alive();
         away.then(|| Error::new(ErrorKind::Unavailable, why))
     }
 
-    /// Ends the container and all in it, and waits until it is cleared away.
+    /// Stops the container and its processes, and waits until its files are cleaned up.
     pub async fn stop(&self) -> Result<()> {
-        // Opened first, since a throwaway's directory goes with it.
+        // Open it first, since a throwaway container's directory is removed when it stops.
         let alive = File::open(self.store.alive_path()).ok();
-        let running = || alive.as_ref().is_some_and(store::is_locked) || self.door.is_open();
-        let _ = self.door.order("stop").await;
-        self.lifeline.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let running =
+            || alive.as_ref().is_some_and(store::is_locked) || self.spawner.is_listening();
+        let _ = self.spawner.order("stop").await;
+        self.lifeline.lock().take();
         if ends(&running).await {
             return Ok(());
         }
-        // While the warden holds its lock, its pid is nobody else's.
+        // While the wrapper holds its lock it is alive, so its pid cannot have been reused.
         if alive.as_ref().is_some_and(store::is_locked)
             && self.manifest.host == host_name()
-            && let Some(warden) = i32::try_from(self.manifest.warden).ok().filter(|pid| *pid > 1)
-            && let Some(warden) = Pid::from_raw(warden)
+            && let Some(wrapper) = i32::try_from(self.manifest.wrapper).ok().filter(|pid| *pid > 1)
+            && let Some(wrapper) = Pid::from_raw(wrapper)
         {
-            let _ = kill_process_group(warden, Signal::KILL);
+            let _ = kill_process_group(wrapper, Signal::KILL);
         }
         if !ends(&running).await {
             let why = format!("the container of {} does not stop", self.store.dir.display());
@@ -87,12 +89,18 @@ async fn ends(running: &(impl Fn() -> bool + Sync)) -> bool {
 #[async_trait]
 impl Transport for Container {
     async fn spawn(&self, argv: &[String]) -> Result<Channel> {
-        self.door.spawn(argv).await
+        self.spawner.spawn(argv).await
     }
 
     fn describe(&self, facts: &mut Facts) {
         facts.id.clone_from(&self.store.id);
         facts.notices.extend_from_slice(&self.manifest.notices);
+        let is_unapplied = self.manifest.notices.iter().any(|it| it.contains(MEMORY.name));
+        facts.limits.memory = (!is_unapplied).then_some(MEMORY.name);
+    }
+
+    async fn can_reconnect(&self) -> Result<bool> {
+        Ok(!self.manifest.persistent && self.spawner.is_listening())
     }
 
     async fn close(&self) -> Result<()> {

@@ -1,65 +1,36 @@
-//! Images: files and directories as they are, and references built once into a cache.
+//! Finds the image. A path is used directly; a reference is built once and cached.
 
-use std::fmt;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use errand_core::{Error, ErrorKind, Progress, ProgressSink, Result, Settings};
+use errand_core::internal::unless_closed;
+use errand_core::{Error, ErrorKind, OpenRequest, Progress, Result};
 use tokio::process::Command;
 
 use crate::keys;
-use crate::options::{Options, absolute, digest, expand_home};
+use crate::options::{Image, Options, digest};
 use crate::store::{self, at};
 
-/// The sources that Apptainer names without `://`.
-const LOCAL_SCHEMES: &[&str] = &["docker-archive:", "docker-daemon:", "oci:", "oci-archive:"];
-
-pub enum Image {
-    /// A SIF file or a directory.
-    Path(PathBuf),
-    /// Something that Apptainer can build a SIF from.
-    Reference(String),
-}
-
-impl Image {
-    pub fn new(settings: &Settings) -> Result<Self> {
-        let name: String = settings.get(&keys::IMAGE)?;
-        let local = LOCAL_SCHEMES.iter().any(|scheme| name.starts_with(scheme));
-        if local || (name.contains("://") && name.starts_with(|c: char| c.is_ascii_lowercase())) {
-            return Ok(Self::Reference(name));
-        }
-        Ok(Self::Path(absolute(expand_home(settings, &name).as_ref())?))
-    }
-
-    /// The path to run, after a build if that is needed.
-    pub async fn obtain(&self, options: &Options, progress: &ProgressSink) -> Result<PathBuf> {
-        match self {
-            Self::Path(path) if path.exists() => Ok(path.clone()),
-            Self::Path(path) => {
-                let why = format!(
-                    "there is no {}: name a SIF file or a directory, or write docker://NAME for \
+/// The path to run, after a build if that is needed.
+pub async fn obtain(options: &Options, request: &OpenRequest) -> Result<PathBuf> {
+    match &options.image {
+        Image::Path(path) if path.exists() => Ok(path.clone()),
+        Image::Path(path) => {
+            let why = format!(
+                "there is no {}: name a SIF file or a directory, or write docker://NAME for \
                      an image in a registry",
-                    path.display()
-                );
-                Err(options.settings.invalid(&keys::IMAGE, why))
-            }
-            Self::Reference(reference) => cached(reference, options, progress).await,
+                path.display()
+            );
+            Err(options.settings.invalid(&keys::IMAGE, why))
         }
+        Image::Reference(reference) => cached(reference, options, request).await,
     }
 }
 
-impl fmt::Display for Image {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Path(path) => path.display().fmt(formatter),
-            Self::Reference(reference) => reference.fmt(formatter),
-        }
-    }
-}
-
-async fn cached(reference: &str, options: &Options, progress: &ProgressSink) -> Result<PathBuf> {
+async fn cached(reference: &str, options: &Options, request: &OpenRequest) -> Result<PathBuf> {
+    let progress = &request.progress;
     let images = options.scratch_dir.join("images");
     let last = reference.rsplit('/').next().unwrap_or_default();
     let label: String =
@@ -71,13 +42,13 @@ async fn cached(reference: &str, options: &Options, progress: &ProgressSink) -> 
     store::make_dir(&images)?;
     let task = format!("building {reference}");
     progress(Progress::new(&task, 0, None));
-    let lock = store::lock(&sif.with_extension("lock")).await?;
+    let lock = unless_closed(request, store::lock(&sif.with_extension("lock"))).await?;
     if !sif.exists() {
         // The lock is ours, so whatever is there was left by a build that was killed.
         let site = sif.with_extension("build");
         store::remove(&site).await?;
         let report = |done| progress(Progress::new(&task, done, None));
-        let built = build(reference, options, &site, &lock, report).await;
+        let built = unless_closed(request, build(reference, options, &site, &lock, report)).await;
         let placed = built.and_then(|draft| fs::rename(draft, &sif).map_err(at(&sif)));
         store::remove(&site).await?;
         placed?;
@@ -99,7 +70,7 @@ async fn build(
     let (draft, log_path) = (site.join("image.sif"), site.join("log"));
     let mut log = store::create(&log_path)?;
     let program = options.program()?;
-    // The whole environment goes along: it holds the owner's proxies and registry credentials.
+    // The build inherits the whole environment, for the user's proxies and registry credentials.
     let mut command = Command::new(&program);
     options.equip(&mut command, &program);
     for name in ["TMPDIR", "CACHEDIR"] {

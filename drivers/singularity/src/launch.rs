@@ -1,5 +1,5 @@
-//! Starts a container. What a host allows shows only in a real start, so this tries the ways in
-//! order of preference.
+//! Starts a container. Only a real start shows what a host allows, so this tries each combination
+//! of layout, limits and `--userns`, in order of preference.
 
 use std::io;
 use std::path::Path;
@@ -11,14 +11,14 @@ use tokio::process::Command;
 use tokio::time::{Instant, timeout};
 
 use crate::container::{Container, host_name};
-use crate::door::{Door, MOUNT};
 use crate::options::{Limit, Options};
+use crate::spawner::{MOUNT, SCRIPT, Spawner};
 use crate::store::{self, FORMAT, Layout, Manifest, PAUSE, Store, at, make_dir};
 
 /// Long enough for a host without FUSE to unpack a large SIF.
-const PATIENCE: Duration = Duration::from_secs(600);
+const START_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// The most seconds between the doorman's looks at what runs.
+/// The longest interval, in seconds, between the spawner's checks for running programs.
 const LONGEST_TICK: u64 = 5;
 
 pub struct Launch<'a> {
@@ -26,11 +26,11 @@ pub struct Launch<'a> {
     pub request: &'a OpenRequest,
     pub store: &'a Store,
     pub image: &'a Path,
-    /// What the sandbox's last container left, if it has data.
+    /// The manifest of the sandbox's previous container, if the sandbox has data.
     pub previous: Option<&'a Manifest>,
 }
 
-/// One way to start.
+/// One combination of options to try.
 struct Way<'a> {
     layout: Layout,
     limits: &'a [&'a Limit],
@@ -39,7 +39,7 @@ struct Way<'a> {
 
 impl Launch<'_> {
     pub async fn start(&self) -> Result<Container> {
-        // Data stays in the layout in which it was written.
+        // A sandbox with existing data must keep the layout that the data was written in.
         let layouts =
             self.previous.map_or(vec![Layout::Overlay, Layout::Binds], |it| vec![it.layout]);
         let mut complaints: Vec<String> = Vec::new();
@@ -67,8 +67,8 @@ impl Launch<'_> {
         Err(Error::new(ErrorKind::Unavailable, why))
     }
 
-    /// All the limits, then fewer and fewer. The last set is empty, to show whether the owner's
-    /// own limits are what the host refuses.
+    /// The sets of limits to try, from all to none. Even required limits are dropped in the end, to
+    /// find out whether they are the reason that the start fails.
     fn limit_sets(&self) -> Vec<Vec<&Limit>> {
         let mut limits: Vec<_> = self.options.limits.iter().collect();
         limits.sort_by_key(|limit| !limit.required);
@@ -120,12 +120,12 @@ impl Launch<'_> {
         notices
     }
 
-    /// Gives the container, or what Apptainer said against it.
+    /// Returns the container, or Apptainer's error output if it did not start.
     async fn attempt(&self, way: &Way<'_>) -> Result<Result<Container, String>> {
         let run = format!("run-{}", random_hex(8));
         let run_dir = self.store.dir.join(&run);
-        let door = Door::of(&run_dir);
-        door.build()?;
+        let spawner = Spawner::of(&run_dir);
+        spawner.build()?;
         let log_path = run_dir.join("log");
         let mut log = store::create(&log_path)?;
         let mut command = self.command(way, &run_dir)?;
@@ -133,7 +133,7 @@ impl Launch<'_> {
         command.stdout(store::lock(&self.store.alive_path()).await?);
         command.stderr(log.try_clone().map_err(at(&log_path))?);
         tracing::debug!(layout = ?way.layout, way.userns, limits = way.limits.len(), "starting");
-        let mut warden = command.spawn().map_err(at("/bin/sh".as_ref()))?;
+        let mut wrapper = command.spawn().map_err(at("/bin/sh".as_ref()))?;
         drop(command);
 
         let manifest = Manifest {
@@ -144,35 +144,35 @@ impl Launch<'_> {
             image: self.options.image.to_string(),
             fingerprint: self.options.fingerprint(self.image),
             host: host_name(),
-            warden: warden.id().unwrap_or_default(),
+            wrapper: wrapper.id().unwrap_or_default(),
             run,
             notices: self.notices(way),
         };
-        let container = Container::new(self.store.clone(), manifest, warden.stdin.take());
-        let deadline = Instant::now() + PATIENCE;
-        while !door.is_open() {
-            if timeout(PAUSE, warden.wait()).await.is_ok() {
+        let container = Container::new(self.store.clone(), manifest, wrapper.stdin.take());
+        let deadline = Instant::now() + START_TIMEOUT;
+        while !spawner.is_listening() {
+            if timeout(PAUSE, wrapper.wait()).await.is_ok() {
                 return Ok(Err(store::complaint(&mut log)));
             }
             if Instant::now() > deadline {
                 container.stop().await?;
                 let why = format!(
                     "the container did not start within {} s. {}",
-                    PATIENCE.as_secs(),
+                    START_TIMEOUT.as_secs(),
                     store::complaint(&mut log)
                 );
                 return Err(Error::new(ErrorKind::Unavailable, why));
             }
         }
-        tokio::spawn(async move { warden.wait().await });
+        tokio::spawn(async move { wrapper.wait().await });
         Ok(Ok(container))
     }
 
     fn command(&self, way: &Way, run_dir: &Path) -> Result<Command> {
         let Self { options, request, store, .. } = self;
         let program = options.program()?;
-        let mut command = store::warden(if request.persistent { run_dir } else { &store.dir });
-        // In a group of its own, it is spared the Ctrl-C that is meant for errand.
+        let mut command = store::wrapper(if request.persistent { run_dir } else { &store.dir });
+        // Its own process group keeps it from receiving a Ctrl-C that is meant for errand.
         command.env_clear().current_dir("/").process_group(0);
         options.equip(&mut command, &program);
         command.arg(&program).args(["--nocolor", "exec", "--containall", "--no-home", "--pwd=/"]);
@@ -183,12 +183,12 @@ impl Launch<'_> {
         command.args([format!("--workdir={run}"), format!("--bind={run}/door:{MOUNT}:ro")]);
         match way.layout {
             Layout::Overlay => {
-                // Made on the host, these belong to the user whoever owns the image's files.
+                // Create these on the host, so the user owns them even if the image differs.
                 for dir in ["upper/root", "upper/workspace", "work"] {
                     make_dir(&store.dir.join("overlay").join(dir))?;
                 }
                 command.arg(format!("--overlay={data}/overlay"));
-                // An overlay shuts the user out of a directory that the image shuts them out of.
+                // If the image's /root is unreadable, it stays so under an overlay. Bind over it.
                 let home = self.image.join("root").read_dir();
                 if home.is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied) {
                     command.arg(format!("--bind={data}/overlay/upper/root:/root"));
@@ -206,7 +206,7 @@ impl Launch<'_> {
         let tick = (lifetime / 10).clamp(1, LONGEST_TICK);
         let idle_ticks = if request.persistent { lifetime.div_ceil(tick) } else { 0 };
         command.args(&options.arguments).arg(self.image);
-        command.args(["/bin/sh", &format!("{MOUNT}/doorman.sh")]);
+        command.args(["/bin/sh", &format!("{MOUNT}/{SCRIPT}")]);
         command.args([tick.to_string(), idle_ticks.to_string()]);
         Ok(command)
     }

@@ -1,17 +1,17 @@
 //! The errand driver for Apptainer and Singularity.
 //!
 //! A sandbox is one long-lived `apptainer exec`, whose main process is a small shell script, the
-//! doorman. Sessions ask it for programs through FIFOs in a directory that the container sees
+//! spawner. Sessions ask it for programs through FIFOs in a directory that the container sees
 //! read-only. Apptainer's own instances are not used: they need a start script in the image, they
 //! fail on some hosts where `exec` works, and joining one costs as much as a start.
 
 mod container;
-mod door;
 mod image;
 mod keys;
 mod launch;
 mod options;
 mod provider;
+mod spawner;
 mod store;
 
 use std::sync::Arc;

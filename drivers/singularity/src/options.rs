@@ -1,6 +1,6 @@
-//! The settings, checked, and the program that they name.
+//! The validated settings, and the lookup of the Apptainer program.
 
-use std::fmt::Write;
+use std::fmt;
 use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
@@ -9,11 +9,10 @@ use rustix::fs::{Access, access};
 use sha2::{Digest, Sha256};
 use tokio::process::Command;
 
-use crate::image::Image;
 use crate::keys;
 
-/// All that Apptainer gets of the host's environment when it runs a container. It copies some
-/// variables inside even with `--cleanenv`, and takes mounts from others.
+/// The only host variables that Apptainer gets when it runs a container. It would copy some others
+/// into the container even with `--cleanenv`, and read extra mounts from some.
 const RUNTIME_VARIABLES: &[&str] = &[
     "HOME",
     "USER",
@@ -35,7 +34,7 @@ pub struct Options {
     pub scratch_dir: PathBuf,
     /// Binds, the GPU flag and the owner's own options.
     pub arguments: Vec<String>,
-    /// The limits that are on, those that hosts refuse least often first.
+    /// The enabled limits. Those that hosts are most likely to support come first.
     pub limits: Vec<Limit>,
     /// Whether a disk limit is on, which no overlay directory can apply.
     pub disk_limit: bool,
@@ -81,7 +80,7 @@ impl Options {
             return Err(settings.invalid(&keys::SCRATCH_DIR, why));
         }
 
-        // A config file that only spells out the default asks for nothing.
+        // A value equal to the default is not treated as a request for a limit.
         let disk: u64 = settings.get(&shared::DISK)?;
         if disk != 0 && disk.to_string() != shared::DISK.default {
             let why = "Apptainer cannot limit the size of an overlay directory: set this to 0";
@@ -139,7 +138,7 @@ impl Options {
         command.envs(gpus.into_iter().flat_map(|gpus| names.map(|name| (name, gpus))));
     }
 
-    /// Stands for all that a running container of `image` cannot change.
+    /// A hash of the image and of the settings that cannot change without a restart.
     pub fn fingerprint(&self, image: &Path) -> String {
         let file = image.metadata().ok().filter(|found| found.is_file());
         let modified =
@@ -147,6 +146,36 @@ impl Options {
         let limits: Vec<_> = self.limits.iter().map(|it| (&it.argument, it.required)).collect();
         let image = image.to_string_lossy();
         digest(&serde_json::json!([image, modified, self.arguments, limits, self.gpus]).to_string())
+    }
+}
+
+/// The sources that Apptainer names without `://`.
+const LOCAL_SCHEMES: &[&str] = &["docker-archive:", "docker-daemon:", "oci:", "oci-archive:"];
+
+pub enum Image {
+    /// A SIF file or a directory.
+    Path(PathBuf),
+    /// Something that Apptainer can build a SIF from.
+    Reference(String),
+}
+
+impl Image {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let name: String = settings.get(&keys::IMAGE)?;
+        let local = LOCAL_SCHEMES.iter().any(|scheme| name.starts_with(scheme));
+        if local || (name.contains("://") && name.starts_with(|c: char| c.is_ascii_lowercase())) {
+            return Ok(Self::Reference(name));
+        }
+        Ok(Self::Path(absolute(expand_home(settings, &name).as_ref())?))
+    }
+}
+
+impl fmt::Display for Image {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Path(path) => path.display().fmt(formatter),
+            Self::Reference(reference) => reference.fmt(formatter),
+        }
     }
 }
 
@@ -178,21 +207,18 @@ fn checked_bind(settings: &Settings, bind: &str) -> Result<String> {
     Err(settings.invalid(&keys::BINDS, why))
 }
 
-pub fn expand_home(settings: &Settings, path: &str) -> String {
+fn expand_home(settings: &Settings, path: &str) -> String {
     match (path.strip_prefix("~/"), settings.variable("HOME")) {
         (Some(rest), Some(home)) => format!("{home}/{rest}"),
         _ => path.to_owned(),
     }
 }
 
-pub fn absolute(path: &Path) -> Result<PathBuf> {
+fn absolute(path: &Path) -> Result<PathBuf> {
     path::absolute(path).map_err(|error| Error::io(path.display(), &error))
 }
 
 /// A short name for `text`.
 pub fn digest(text: &str) -> String {
-    Sha256::digest(text)[..10].iter().fold(String::new(), |mut hex, byte| {
-        let _ = write!(hex, "{byte:02x}");
-        hex
-    })
+    hex::encode(&Sha256::digest(text)[..10])
 }

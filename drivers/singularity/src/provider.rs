@@ -12,16 +12,16 @@ use errand_core::{
 use tokio::time::{Instant, sleep};
 
 use crate::container::Container;
-use crate::door::Door;
 use crate::launch::Launch;
 use crate::options::Options;
+use crate::spawner::Spawner;
 use crate::store::{self, Store};
 
-/// How long a container with other settings gets to fall idle.
+/// How long to wait for a container with other settings to become idle, so it can be replaced.
 const HANDOVER: Duration = Duration::from_secs(3);
 
-/// How long a container that has stopped gets to be cleared away.
-const CLEARING: Duration = Duration::from_secs(60);
+/// How long to wait for a stopped container's files to be cleaned up.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Singularity(Arc<Options>);
@@ -36,7 +36,7 @@ impl Singularity {
         request: &OpenRequest,
         image: &Path,
     ) -> Result<Arc<dyn Backend>> {
-        // No sandbox's name holds a '+'.
+        // A sandbox's name cannot contain '+', so this id never collides with a shared sandbox's.
         let store =
             Store::new(&self.0.scratch_dir, &format!("{}+{}", request.sandbox, random_hex(8)));
         let launch = Launch { options: &self.0, request, store: &store, image, previous: None };
@@ -50,7 +50,7 @@ impl Singularity {
     async fn open_shared(&self, request: &OpenRequest, image: &Path) -> Result<Arc<dyn Backend>> {
         let store = Store::new(&self.0.scratch_dir, &request.sandbox);
         // Held until the session's own shell runs inside, which marks the container as in use.
-        let _turn = store.take_turn().await?;
+        let _lock = store.lock_exclusively().await?;
         let previous = store.manifest()?;
         if let Some(manifest) = &previous {
             let container = Arc::new(Container::new(store.clone(), manifest.clone(), None));
@@ -59,15 +59,15 @@ impl Singularity {
             }
             if manifest.fingerprint != self.0.fingerprint(image) {
                 retire(&container).await?;
-            } else if container.door.is_open() {
+            } else if container.spawner.is_listening() {
                 match connect(container.clone(), request).await {
-                    // Its lifetime ran out just now.
-                    Err(_) if !container.door.is_open() => {}
+                    // The container stopped for being idle just as we connected. Start a new one.
+                    Err(_) if !container.spawner.is_listening() => {}
                     joined => return joined,
                 }
             }
         }
-        await_clearing(&store).await?;
+        await_cleanup(&store).await?;
 
         let is_new = !store.dir.exists();
         let previous = previous.as_ref();
@@ -91,8 +91,8 @@ impl Singularity {
 /// Stops a container whose settings are no longer wanted, unless it is in use.
 async fn retire(container: &Container) -> Result<()> {
     let deadline = Instant::now() + HANDOVER;
-    while container.door.order("retire").await.is_ok() {
-        if Instant::now() > deadline && container.door.is_busy().await {
+    while container.spawner.order("retire").await.is_ok() {
+        if Instant::now() > deadline && container.spawner.is_busy().await {
             let id = &container.store.id;
             let why = format!(
                 "the sandbox {id} is in use with another image or other settings, and two \
@@ -106,12 +106,12 @@ async fn retire(container: &Container) -> Result<()> {
     Ok(())
 }
 
-async fn await_clearing(store: &Store) -> Result<()> {
-    let deadline = Instant::now() + CLEARING;
+async fn await_cleanup(store: &Store) -> Result<()> {
+    let deadline = Instant::now() + CLEANUP_TIMEOUT;
     while store.is_alive() {
         // An errand that died during a start leaves a container that no manifest names.
         for run_dir in store.run_dirs() {
-            let _ = Door::of(&run_dir).order("stop").await;
+            let _ = Spawner::of(&run_dir).order("stop").await;
         }
         if Instant::now() > deadline {
             let why = format!(
@@ -130,8 +130,8 @@ async fn await_clearing(store: &Store) -> Result<()> {
 impl Provider for Singularity {
     async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
         self.0.program()?;
-        let image = self.0.image.obtain(&self.0, &request.progress).await?;
-        // A task of its own: a start that is abandoned halfway would hold the overlay unrecorded.
+        let image = crate::image::obtain(&self.0, request).await?;
+        // In its own task: a start cancelled halfway would hold the overlay with no manifest.
         let (this, request) = (self.clone(), request.clone());
         let opening = tokio::spawn(async move {
             if request.persistent {
@@ -161,8 +161,8 @@ impl Provider for Singularity {
                     let container = Container::new(store, manifest.clone(), None);
                     (info.state, info.in_use) = if container.elsewhere().is_some() {
                         (format!("running on {}", manifest.host), true)
-                    } else if container.door.is_open() {
-                        ("running".into(), container.door.is_busy().await)
+                    } else if container.spawner.is_listening() {
+                        ("running".into(), container.spawner.is_busy().await)
                     } else {
                         (if manifest.persistent { "data only" } else { "stopped" }.into(), false)
                     };
@@ -186,7 +186,7 @@ impl Provider for Singularity {
             return Err(Error::new(ErrorKind::NotFound, why));
         };
         let throwaway = store.id.contains('+');
-        let _turn = if throwaway { None } else { Some(store.take_turn().await?) };
+        let _lock = if throwaway { None } else { Some(store.lock_exclusively().await?) };
         match store.manifest() {
             Ok(Some(manifest)) => {
                 let container = Container::new(store.clone(), manifest, None);

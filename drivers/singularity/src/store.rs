@@ -4,7 +4,7 @@
 //! sandboxes/ID/manifest.json   what this is, and the version of this layout
 //!              alive.lock      locked for as long as a container runs, on any host
 //!              overlay/        or else home/ and workspace/
-//!              run-XXXX/       the running container's door and /tmp
+//!              run-XXXX/       the running container's FIFOs and /tmp
 //! locks/ID                     locked while a process starts, joins or removes the sandbox
 //! ```
 
@@ -15,23 +15,24 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
+use errand_core::internal::original_descriptor_limit;
 use errand_core::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
-/// The version of the layout, of the manifest and of the doorman's orders.
+/// The version of the layout, of the manifest and of the spawner's orders.
 pub const FORMAT: u32 = 1;
 
-/// How often to look again at a lock or a door.
+/// How often a lock or a FIFO is polled.
 pub const PAUSE: Duration = Duration::from_millis(10);
 
 /// Where a container's writes go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Layout {
-    /// An overlay directory takes them all.
+    /// All writes go to an overlay directory.
     Overlay,
-    /// Directories take those to `/root` and `/workspace`, and memory takes the rest.
+    /// Writes to `/root` and `/workspace` go to bound directories, and the rest to memory.
     Binds,
 }
 
@@ -45,7 +46,9 @@ pub struct Manifest {
     pub image: String,
     pub fingerprint: String,
     pub host: String,
-    pub warden: u32,
+    /// The pid of `wrapper.sh`.
+    #[serde(rename = "warden")]
+    pub wrapper: u32,
     pub run: String,
     pub notices: Vec<String>,
 }
@@ -55,13 +58,13 @@ pub struct Manifest {
 pub struct Store {
     pub id: String,
     pub dir: PathBuf,
-    turn: PathBuf,
+    lock_file: PathBuf,
 }
 
 impl Store {
     pub fn new(scratch_dir: &Path, id: &str) -> Self {
-        let (dir, turn) = (scratch_dir.join("sandboxes"), scratch_dir.join("locks"));
-        Self { id: id.into(), dir: dir.join(id), turn: turn.join(id) }
+        let (dir, lock_file) = (scratch_dir.join("sandboxes"), scratch_dir.join("locks"));
+        Self { id: id.into(), dir: dir.join(id), lock_file: lock_file.join(id) }
     }
 
     /// The directories that have a manifest, by id.
@@ -74,9 +77,9 @@ impl Store {
     }
 
     /// Waits until no other process starts, joins or removes this sandbox.
-    pub async fn take_turn(&self) -> Result<File> {
-        self.turn.parent().map_or(Ok(()), make_dir)?;
-        lock(&self.turn).await
+    pub async fn lock_exclusively(&self) -> Result<File> {
+        self.lock_file.parent().map_or(Ok(()), make_dir)?;
+        lock(&self.lock_file).await
     }
 
     fn manifest_path(&self) -> PathBuf {
@@ -87,7 +90,7 @@ impl Store {
         self.dir.join("alive.lock")
     }
 
-    /// Whether a container runs on this data, or is being cleared away.
+    /// Whether a container is running on this data, or is still being cleaned up.
     pub fn is_alive(&self) -> bool {
         File::open(self.alive_path()).is_ok_and(|file| is_locked(&file))
     }
@@ -127,7 +130,7 @@ impl Store {
         runs.map(|entry| entry.path()).collect()
     }
 
-    /// Removes the run directories of containers whose warden was killed.
+    /// Removes the run directories of containers whose wrapper was killed.
     pub async fn sweep(&self) -> Result<()> {
         for run_dir in self.run_dirs() {
             remove(&run_dir).await?;
@@ -173,10 +176,12 @@ pub fn is_locked(file: &File) -> bool {
     locked
 }
 
-/// A command that runs its further arguments, and then removes `leavings`.
-pub fn warden(leavings: &Path) -> Command {
+/// A command that runs its further arguments, and then removes `dir`.
+pub fn wrapper(dir: &Path) -> Command {
     let mut command = Command::new("/bin/sh");
-    command.args(["-c", include_str!("warden.sh"), "errand-warden"]).arg(leavings);
+    let limit = original_descriptor_limit().map(|limit| format!("ulimit -S -n {limit}\n"));
+    let script = limit.unwrap_or_default() + include_str!("wrapper.sh");
+    command.args(["-c", &script, "errand-wrapper"]).arg(dir);
     command
 }
 
@@ -185,7 +190,7 @@ pub async fn remove(path: &Path) -> Result<()> {
     if !path.exists() {
         return Ok(());
     }
-    let output = warden(path).arg("true").stdin(Stdio::null()).output().await.map_err(at(path))?;
+    let output = wrapper(path).arg("true").stdin(Stdio::null()).output().await.map_err(at(path))?;
     if !path.exists() {
         return Ok(());
     }
@@ -194,7 +199,7 @@ pub async fn remove(path: &Path) -> Result<()> {
     Err(Error::new(ErrorKind::Permission, why))
 }
 
-/// The end of Apptainer's log, without its chatter and its list of options.
+/// The end of Apptainer's log, without its INFO lines and its usage text.
 pub fn complaint(log: &mut File) -> String {
     const MOST_BYTES: u64 = 64 << 10;
     const MOST_WORDS: usize = 150;

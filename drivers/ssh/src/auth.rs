@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use errand_core::internal::blocking;
 use errand_core::{Error, ErrorKind, Result};
 use russh::MethodKind;
 use russh::client::{AuthResult, Handle};
@@ -15,8 +16,7 @@ use russh::keys::{Certificate, PrivateKey, PrivateKeyWithHashAlg, PublicKey};
 use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 
-use crate::blocking;
-use crate::connection::Checker;
+use crate::known_hosts::Checker;
 use crate::route::{Hop, Identities};
 
 /// The private keys read so far, since decrypting one is slow by design.
@@ -24,7 +24,7 @@ use crate::route::{Hop, Identities};
 pub(crate) struct Keyring(Mutex<HashMap<PathBuf, Arc<PrivateKey>>>);
 
 impl Keyring {
-    /// The error is a remark on the file.
+    /// Reads and caches a key. The error says why the file cannot be used.
     async fn load(
         &self,
         path: &Path,
@@ -36,7 +36,7 @@ impl Keyring {
         }
         let text =
             tokio::fs::read_to_string(path).await.map_err(|e| format!("cannot be read: {e}"))?;
-        let key = blocking(move || decode(&text, passphrase.as_deref())).await;
+        let key = blocking(move || Ok(decode(&text, passphrase.as_deref()))).await;
         let key = Arc::new(key.map_err(|why| why.to_string())??);
         keys.insert(path.to_owned(), key.clone());
         Ok(key)
@@ -96,7 +96,7 @@ fn public_half(path: &Path) -> Option<KeyData> {
         .or_else(|| public(&fs::read_to_string(beside(path, ".pub")).ok()?))
 }
 
-/// Keys that were named go first, since a server hangs up after a few refusals.
+/// Explicitly configured keys go first, since a server disconnects after a few refusals.
 fn offers(identities: &Identities, mut in_agent: Vec<AgentIdentity>) -> Vec<Offer> {
     let implied = identities.files.iter().map(|file| beside(file, "-cert.pub"));
     let paths = identities.certificates.iter().cloned().chain(implied);
@@ -153,7 +153,7 @@ impl Login<'_> {
         agent.request_identities().await
     }
 
-    /// The error is a remark on the offer.
+    /// Tries one identity. The error says why it could not be offered.
     async fn offer(&mut self, offer: Offer) -> Result<AuthResult, String> {
         let user = &self.hop.user;
         match offer {
@@ -194,7 +194,7 @@ impl Login<'_> {
     }
 }
 
-/// Offers each identity in turn. The error tells what became of every one.
+/// Offers each identity in turn. The error lists why each one failed.
 pub(crate) async fn log_in(
     handle: &mut Handle<Checker>,
     hop: &Hop,
@@ -212,7 +212,7 @@ pub(crate) async fn log_in(
     let mut remedy = "Set terminal.ssh_user and terminal.ssh_key, or add your public key to the account's authorized_keys";
     let offers = offers(&hop.identities, in_agent);
     if offers.is_empty() {
-        // Some servers know the client by its network, and ask for nothing.
+        // Some servers trust the client's network, and need no authentication.
         if login.handle.authenticate_none(&hop.user).await.is_ok_and(|answer| answer.success()) {
             return Ok(());
         }

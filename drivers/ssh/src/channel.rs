@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, DuplexStream};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio_util::io::StreamReader;
 
-use crate::wire::{Held, Valve};
+use crate::wire::{Held, Throttle};
 
 const INPUT_BUFFER: usize = 64 << 10;
 /// What a piece of output costs to keep, besides its bytes.
@@ -21,14 +21,14 @@ const PIECE_OVERHEAD: usize = 128;
 /// How long a program whose streams were all dropped has to end by itself.
 const GRACE: Duration = Duration::from_secs(2);
 
-/// The valve bounds what is queued.
+/// The channel is unbounded because the throttle already limits what is queued.
 type Output = UnboundedSender<io::Result<(Bytes, Held)>>;
 
-/// Gives the streams of `channel`, and the work that serves them. That ends with the channel,
-/// and tells whether the server closed it, which leaves the connection fit for another.
+/// Returns the streams of `channel`, and a future that serves them until the channel ends. The
+/// future yields true if the server closed the channel, in which case the connection is reusable.
 pub(crate) fn pump(
     channel: russh::Channel<Msg>,
-    valve: Arc<Valve>,
+    throttle: Arc<Throttle>,
     max_unread: usize,
     on_pty: bool,
 ) -> (Channel, impl Future<Output = bool>) {
@@ -40,21 +40,21 @@ pub(crate) fn pump(
     if on_pty {
         streams.resize = Some(Box::new(Window(to_server.clone())));
     }
-    valve.reset(max_unread);
+    throttle.reset(max_unread);
     let work = async move {
         let abandoned = async {
             send(input, &to_server).await;
             tokio::join!(out.closed(), err.closed());
-            // A terminal has no EOF: its program learns of the end only from the hang-up.
+            // A terminal has no EOF, so its program only ends when the channel is closed.
             if !on_pty {
                 tokio::time::sleep(GRACE).await;
             }
         };
         let closed = tokio::select! {
-            closed = receive(from_server, &valve, &out, &err) => closed,
+            closed = receive(from_server, &throttle, &out, &err) => closed,
             () = abandoned => false,
         };
-        valve.reset(0);
+        throttle.reset(0);
         closed
     };
     (streams, work)
@@ -81,7 +81,7 @@ async fn send(mut input: DuplexStream, to_server: &ChannelWriteHalf<Msg>) {
 
 async fn receive(
     mut channel: ChannelReadHalf,
-    valve: &Arc<Valve>,
+    throttle: &Arc<Throttle>,
     out: &Output,
     err: &Output,
 ) -> bool {
@@ -94,7 +94,7 @@ async fn receive(
             Some(_) => continue,
             None => break "the SSH connection was lost",
         };
-        let held = valve.hold(data.len() + PIECE_OVERHEAD);
+        let held = throttle.hold(data.len() + PIECE_OVERHEAD);
         let _ = output.send(Ok((data, held)));
     };
     let _ = out.send(Err(io::Error::new(io::ErrorKind::ConnectionAborted, why)));

@@ -9,8 +9,8 @@ use std::{fs, io};
 
 use errand_core::{Error, ErrorKind, Result};
 
+use crate::destination::{Address, Destination};
 use crate::pattern::matches_list;
-use crate::route::{Address, Wishes};
 
 const MAX_INCLUDE_DEPTH: usize = 16;
 const MAX_INCLUDED_FILES: usize = 4096;
@@ -42,7 +42,7 @@ fn invalid(origin: &str, why: impl Display) -> Error {
 
 /// The options that apply to one host.
 pub(crate) struct Options<'a> {
-    wishes: &'a Wishes,
+    destination: &'a Destination,
     address: &'a Address,
     /// By lower-case keyword, in the order read.
     lines: HashMap<String, Vec<Line>>,
@@ -53,10 +53,16 @@ pub(crate) struct Options<'a> {
 }
 
 impl<'a> Options<'a> {
-    pub fn read(wishes: &'a Wishes, address: &'a Address) -> Result<Self> {
+    pub fn read(destination: &'a Destination, address: &'a Address) -> Result<Self> {
         let lines = HashMap::new();
-        let mut options =
-            Self { wishes, address, lines, final_name: None, wants_final: false, files_read: 0 };
+        let mut options = Self {
+            destination,
+            address,
+            lines,
+            final_name: None,
+            wants_final: false,
+            files_read: 0,
+        };
         options.read_all()?;
         if options.wants_final {
             options.final_name = Some(options.host());
@@ -88,7 +94,7 @@ impl<'a> Options<'a> {
 
     pub fn user(&self) -> String {
         let named = || Some(self.first("user")?.word().to_owned());
-        self.address.user.clone().or_else(named).unwrap_or_else(|| self.wishes.local_user())
+        self.address.user.clone().or_else(named).unwrap_or_else(|| self.destination.local_user())
     }
 
     pub fn port(&self) -> Result<u16> {
@@ -114,7 +120,7 @@ impl<'a> Options<'a> {
             }
             out += &match chars.next() {
                 Some('%') => "%".to_owned(),
-                Some('d') => self.wishes.home.to_string_lossy().into_owned(),
+                Some('d') => self.destination.home.to_string_lossy().into_owned(),
                 Some('h') => self.host(),
                 Some('i') => rustix::process::getuid().as_raw().to_string(),
                 Some('k') => {
@@ -125,7 +131,7 @@ impl<'a> Options<'a> {
                 Some('n') => self.address.host.clone(),
                 Some('p') => self.port()?.to_string(),
                 Some('r') => self.user(),
-                Some('u') => self.wishes.local_user(),
+                Some('u') => self.destination.local_user(),
                 other => {
                     let token = other.map(String::from).unwrap_or_default();
                     return Err(
@@ -140,13 +146,13 @@ impl<'a> Options<'a> {
     /// Replaces `~`, `%` tokens and `${VARIABLE}`s in a word of `line`.
     pub fn path(&self, line: &Line, word: &str) -> Result<PathBuf> {
         let (mut out, mut rest) = match word.strip_prefix("~/") {
-            Some(rest) => (format!("{}/", self.wishes.home.display()), rest),
+            Some(rest) => (format!("{}/", self.destination.home.display()), rest),
             None => (String::new(), word),
         };
         while let Some((before, after)) = rest.split_once("${") {
             let (name, after) =
                 after.split_once('}').ok_or_else(|| line.invalid("close the ${ with a }"))?;
-            let value = self.wishes.settings.variable(name);
+            let value = self.destination.settings.variable(name);
             out += &self.tokens(line, before)?;
             out += &value.ok_or_else(|| line.invalid(format!("{name} is not set: set it")))?;
             rest = after;
@@ -155,8 +161,8 @@ impl<'a> Options<'a> {
     }
 
     fn read_all(&mut self) -> Result<()> {
-        let own = self.wishes.home.join(".ssh");
-        if let Some(file) = &self.wishes.config {
+        let own = self.destination.home.join(".ssh");
+        if let Some(file) = &self.destination.config {
             return self.read_file(file, &own, 0);
         }
         self.read_file(&own.join("config"), &own, 0)?;
@@ -228,7 +234,7 @@ impl<'a> Options<'a> {
                     matches_list(argument()?.to_lowercase().split(','), &alias)
                 }
                 "user" => matches_list(argument()?.split(','), &self.user()),
-                "localuser" => matches_list(argument()?.split(','), &self.wishes.local_user()),
+                "localuser" => matches_list(argument()?.split(','), &self.destination.local_user()),
                 "tagged" => {
                     matches_list(argument()?.split(','), self.first("tag").map_or("", Line::word))
                 }
@@ -238,7 +244,7 @@ impl<'a> Options<'a> {
                     all_hold
                         && succeeds(&self.tokens(line, command)?).map_err(|e| line.invalid(e))?
                 }
-                // To guess might pick another machine than `ssh` would.
+                // Fail rather than guess, which might pick a different machine than `ssh` would.
                 _ if all_hold => {
                     return Err(line.invalid(format!(
                         "errand cannot evaluate Match {name}: set terminal.ssh_config to a file without it"

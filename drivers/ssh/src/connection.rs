@@ -6,40 +6,41 @@ use std::process::Stdio;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use errand_core::internal::{Tail, blocking, tail};
 use errand_core::{Error, ErrorKind, Reader, Result, Writer};
 use futures::FutureExt;
 use russh::client::{self, Handle};
 use russh::keys::ssh_key::public::KeyData;
-use russh::keys::{Algorithm, HashAlg, PublicKeyOrCertificate};
+use russh::keys::{Algorithm, HashAlg};
 use russh::{Disconnect, Preferred, cipher};
-use tokio::io::{AsyncReadExt, BufReader};
+use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use crate::auth::{self, Keyring};
-use crate::known_hosts::Trust;
+use crate::channel;
+use crate::known_hosts::{Checker, Trust};
 use crate::route::{Hop, Route};
-use crate::wire::{Valve, Wire};
-use crate::{blocking, channel};
+use crate::wire::{Throttle, Wire};
 
-/// How far a server may send ahead: enough for 200 MB/s at a round trip of 40 ms.
+/// The SSH channel window: enough for 200 MB/s at a round trip of 40 ms.
 const WINDOW: u32 = 8 << 20;
 /// Long enough to touch a security key or confirm in an agent.
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(60);
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
-const MAX_PROXY_ERRORS: u64 = 2000;
+const MAX_PROXY_ERRORS: usize = 2000;
 
 /// A connection that is logged in. Dropping it hangs up.
 pub(crate) struct Connection {
     pub handle: Handle<Checker>,
-    pub valve: Arc<Valve>,
+    pub throttle: Arc<Throttle>,
     _carrier: Carrier,
 }
 
 impl Connection {
-    /// Hangs up in the way that leaves no complaint in the server's log.
+    /// Disconnects cleanly, so that the server logs no error.
     pub async fn close(mut self) {
         let goodbye = async {
             if self.handle.disconnect(Disconnect::ByApplication, "", "").await.is_ok() {
@@ -50,52 +51,32 @@ impl Connection {
     }
 }
 
-/// What keeps a connection's bytes moving.
+/// What a connection runs over: its throttle, and its proxy command or jump host.
 #[derive(Default)]
 struct Carrier {
-    valve: Arc<Valve>,
-    proxy: Option<(Child, JoinHandle<Vec<u8>>)>,
+    throttle: Arc<Throttle>,
+    proxy: Option<(Child, JoinHandle<Tail>)>,
     jump: Option<Box<Connection>>,
 }
 
 impl Drop for Carrier {
     fn drop(&mut self) {
-        self.valve.cut();
-    }
-}
-
-/// Hears russh's one question: whether the host is who it should be.
-pub(crate) struct Checker {
-    trust: Trust,
-    verdict: Arc<OnceLock<Result<Option<KeyData>>>>,
-}
-
-impl client::Handler for Checker {
-    type Error = russh::Error;
-
-    async fn check_server_key(
-        &mut self,
-        shown: &PublicKeyOrCertificate,
-    ) -> Result<bool, Self::Error> {
-        let verdict = self.trust.check(shown);
-        let accepted = verdict.is_ok();
-        let _ = self.verdict.set(verdict);
-        Ok(accepted)
+        self.throttle.cut();
     }
 }
 
 /// Makes connections along one route.
 pub(crate) struct Dialer {
     pub route: Route,
-    patience: Duration,
+    silence_limit: Duration,
     keyring: Keyring,
     /// A name may stand for several login nodes, and every connection must reach the same one.
     peer: OnceLock<SocketAddr>,
 }
 
 impl Dialer {
-    pub fn new(route: Route, patience: Duration) -> Self {
-        Self { route, patience, keyring: Keyring::default(), peer: OnceLock::new() }
+    pub fn new(route: Route, silence_limit: Duration) -> Self {
+        Self { route, silence_limit, keyring: Keyring::default(), peer: OnceLock::new() }
     }
 
     /// Logs in to the target, and adds to `notices` what the owner should know.
@@ -114,12 +95,13 @@ impl Dialer {
         notices: &mut Vec<String>,
     ) -> Result<Connection> {
         let hosts = hop.known_hosts.clone();
-        let trust = blocking(move || hosts.load()).await??;
-        let interval = hop.alive_interval.unwrap_or(self.patience / 3).max(Duration::from_secs(1));
+        let trust = blocking(move || hosts.load()).await?;
+        let interval =
+            hop.alive_interval.unwrap_or(self.silence_limit / 3).max(Duration::from_secs(1));
         let config = Arc::new(client::Config {
             window_size: WINDOW,
             keepalive_interval: Some(interval),
-            // The wire counts the answers, since it knows when they are only waiting to be read.
+            // `Wire` detects silence instead, since it knows when replies are merely unread.
             keepalive_max: 0,
             preferred: preferred(hop, &trust),
             ..client::Config::default()
@@ -130,7 +112,7 @@ impl Dialer {
         carrier.jump = jump;
         let greet = async {
             let streams = self.reach(hop, &mut carrier).await?;
-            let wire = Wire::new(streams, carrier.valve.clone(), interval, hop.alive_count);
+            let wire = Wire::new(streams, carrier.throttle.clone(), interval, hop.alive_count);
             let greeted = client::connect_stream(config, wire, checker).await;
             greeted.map_err(|why| format!("the SSH handshake failed ({why})"))
         };
@@ -148,8 +130,8 @@ impl Dialer {
             let why = format!("the login to {hop} did not end in 60 s: see whether your SSH agent is waiting for you");
             Error::new(ErrorKind::Unavailable, why)
         })??;
-        carrier.valve.watch();
-        Ok(Connection { handle, valve: carrier.valve.clone(), _carrier: carrier })
+        carrier.throttle.watch();
+        Ok(Connection { handle, throttle: carrier.throttle.clone(), _carrier: carrier })
     }
 
     async fn reach(&self, hop: &Hop, carrier: &mut Carrier) -> Result<(Reader, Writer), String> {
@@ -158,10 +140,10 @@ impl Dialer {
                 jump.handle.channel_open_direct_tcpip(&hop.host, hop.port.into(), "127.0.0.1", 0);
             let opened =
                 opening.await.map_err(|why| format!("the jump host could not forward ({why})"))?;
-            // More than the inner connection can have in flight, so that its writes never wait
-            // for a window that is stuck behind its own unread input.
+            // Buffer more than the inner connection can have in flight. Otherwise its writes could
+            // wait for a window update that is queued behind its own unread input.
             let (tunnel, pump) =
-                channel::pump(opened, jump.valve.clone(), 2 * WINDOW as usize, false);
+                channel::pump(opened, jump.throttle.clone(), 2 * WINDOW as usize, false);
             tokio::spawn(pump);
             return Ok((tunnel.stdout, tunnel.stdin));
         }
@@ -206,18 +188,12 @@ fn start_proxy(command: &str, carrier: &mut Carrier) -> Result<(Reader, Writer),
     shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     // In a group of its own it cannot read our terminal, and Ctrl-C does not cut the connection.
     let mut child = shell.process_group(0).kill_on_drop(true).spawn().map_err(|e| e.to_string())?;
-    let (Some(stdin), Some(stdout), Some(mut stderr)) =
+    let (Some(stdin), Some(stdout), Some(stderr)) =
         (child.stdin.take(), child.stdout.take(), child.stderr.take())
     else {
         return Err("it has no pipes".into());
     };
-    let errors = tokio::spawn(async move {
-        let mut text = Vec::new();
-        let _ = (&mut stderr).take(MAX_PROXY_ERRORS).read_to_end(&mut text).await;
-        let _ = tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await;
-        text
-    });
-    carrier.proxy = Some((child, errors));
+    carrier.proxy = Some((child, tokio::spawn(tail(stderr, MAX_PROXY_ERRORS))));
     Ok((Box::pin(BufReader::new(stdout)), Box::pin(stdin)))
 }
 
@@ -230,7 +206,7 @@ async fn unreachable(hop: &Hop, why: impl Display, carrier: &mut Carrier) -> Err
                 .ok()
                 .and_then(Result::ok)
                 .unwrap_or_default();
-            let said = String::from_utf8_lossy(&said);
+            let said = said.text;
             format!("Check the host's ProxyCommand, which said {:?}", said.trim())
         }
         None => "Check terminal.ssh_host and terminal.ssh_port, and that an SSH server runs there"
@@ -239,18 +215,18 @@ async fn unreachable(hop: &Hop, why: impl Display, carrier: &mut Carrier) -> Err
     Error::new(ErrorKind::Unavailable, format!("cannot reach {hop}: {why}. {remedy}"))
 }
 
-/// Records a new host's key, and says so.
+/// Records a new host's key, and returns a notice for the user.
 async fn record(hop: &Hop, key: KeyData) -> Result<String> {
     let hosts = hop.known_hosts.clone();
     let met =
         format!("{} is a new host, with the key {}", hosts.host, key.fingerprint(HashAlg::Sha256));
-    blocking(move || match (&hosts.record_in, hosts.record(&key)) {
+    let record = move || match (&hosts.record_in, hosts.record(&key)) {
         (None, _) => met,
         (Some(file), Ok(())) => format!("{met}, now recorded in {}", file.display()),
         (Some(file), Err(why)) => format!(
             "{met}. It could not be recorded in {} ({why}), so a change of key will go unseen",
             file.display()
         ),
-    })
-    .await
+    };
+    blocking(|| Ok(record())).await
 }

@@ -4,11 +4,13 @@ use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use errand_core::{Error, ErrorKind, Result, quote};
 use hmac::{Hmac, KeyInit, Mac};
+use russh::client;
 use russh::keys::ssh_key::public::KeyData;
 use russh::keys::{Algorithm, Certificate, HashAlg, PublicKey, PublicKeyOrCertificate};
 
@@ -38,8 +40,8 @@ struct Entry {
     key: KeyData,
     file: PathBuf,
     line: usize,
-    /// Whether it names the host with no port, and we use another port than 22. Such an entry
-    /// can vouch for a key, but another server may be its subject.
+    /// Whether the entry has no port while we use one other than 22. Such an entry can confirm a
+    /// key, but a mismatch proves nothing: it may describe another server on that host.
     portless: bool,
 }
 
@@ -145,7 +147,7 @@ impl Trust {
         self.marked(Marker::Authority).next().is_some()
     }
 
-    /// Sorts first the kinds of key that we could recognise.
+    /// A sort key that puts first the key algorithms for which this host has a known key.
     pub fn rank(&self, algorithm: &Algorithm) -> u8 {
         let same = |entry: &&Entry| match algorithm {
             Algorithm::Rsa { .. } => entry.key.is_rsa(),
@@ -154,7 +156,7 @@ impl Trust {
         self.marked(Marker::Plain).filter(same).map(|e| u8::from(e.portless)).min().unwrap_or(2)
     }
 
-    /// Accepts or refuses what the host showed. Gives the key if it is new, and to be recorded.
+    /// Accepts or refuses the host's key. Returns the key if it is new and should be recorded.
     pub fn check(&self, shown: &PublicKeyOrCertificate) -> Result<Option<KeyData>> {
         let (key, certificate) = match shown {
             PublicKeyOrCertificate::PublicKey { key, .. } => (key.key_data(), None),
@@ -214,5 +216,25 @@ impl Trust {
         } else {
             None
         }
+    }
+}
+
+/// russh's handler. It checks the host's key, and records why it refused one.
+pub(crate) struct Checker {
+    pub trust: Trust,
+    pub verdict: Arc<OnceLock<Result<Option<KeyData>>>>,
+}
+
+impl client::Handler for Checker {
+    type Error = russh::Error;
+
+    async fn check_server_key(
+        &mut self,
+        shown: &PublicKeyOrCertificate,
+    ) -> Result<bool, Self::Error> {
+        let verdict = self.trust.check(shown);
+        let accepted = verdict.is_ok();
+        let _ = self.verdict.set(verdict);
+        Ok(accepted)
     }
 }

@@ -8,6 +8,8 @@ mod auth;
 mod channel;
 mod config;
 mod connection;
+mod destination;
+mod keys;
 mod known_hosts;
 mod pattern;
 mod route;
@@ -17,85 +19,37 @@ mod wire;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use errand_core::KeyKind::{Choice, Integer, Path, Text};
-use errand_core::{Backend, Driver, Error, ErrorKind, Key, OpenRequest, Provider, Result};
+use errand_core::internal::{blocking, unless_closed};
+use errand_core::{Backend, Driver, OpenRequest, Provider, Result};
 
-use crate::route::{Route, Wishes};
+use crate::destination::Destination;
+use crate::route::Route;
 use crate::transport::SshTransport;
 
 /// The driver for `terminal.backend: ssh`.
-pub const DRIVER: Driver =
-    Driver::new("ssh", KEYS, |settings| Ok(Arc::new(Ssh(Arc::new(Wishes::new(settings)?)))));
+pub const DRIVER: Driver = Driver::new("ssh", keys::KEYS, |settings| {
+    Ok(Arc::new(Ssh(Arc::new(Destination::new(settings)?))))
+});
 
-const KEYS: &[&Key] = &[&HOST, &USER, &PORT, &KEY, &CONFIG, &KNOWN_HOSTS, &HOST_KEY_CHECKING];
-
-const HOST: Key = Key::new(
-    "terminal.ssh_host",
-    Text,
-    "",
-    "The host to log in to: an alias from `~/.ssh/config`, or `[user@]host[:port]`.",
-);
-const USER: Key = Key::new(
-    "terminal.ssh_user",
-    Text,
-    "",
-    "The account to log in as; by default the SSH config's `User`, or your own name.",
-);
-const PORT: Key = Key::new(
-    "terminal.ssh_port",
-    Integer,
-    "",
-    "The server's port; by default the SSH config's `Port`, or 22.",
-);
-const KEY: Key = Key::new(
-    "terminal.ssh_key",
-    Path,
-    "",
-    "A private key to offer first. If it is encrypted, add it to the agent or set `SSH_KEY_PASSPHRASE`.",
-);
-const CONFIG: Key = Key::new(
-    "terminal.ssh_config",
-    Path,
-    "",
-    "An SSH config file to read in place of `~/.ssh/config` and `/etc/ssh/ssh_config`.",
-);
-const KNOWN_HOSTS: Key = Key::new(
-    "terminal.ssh_known_hosts",
-    Path,
-    "",
-    "The file of host keys; by default the SSH config's `UserKnownHostsFile`, or `~/.ssh/known_hosts`.",
-);
-const HOST_KEY_CHECKING: Key = Key::new(
-    "terminal.ssh_host_key_checking",
-    Choice(&["accept-new", "strict"]),
-    "",
-    "`accept-new` records the key of a new host, and `strict` refuses it. By default the SSH config's `StrictHostKeyChecking` decides, or else `accept-new`. A changed key is always refused.",
-);
-
-struct Ssh(Arc<Wishes>);
+struct Ssh(Arc<Destination>);
 
 impl Ssh {
-    /// Reads the SSH config afresh, so that a reconnect sees a file that was mended.
+    /// Reads the SSH config each time, so that a reconnect picks up a corrected file.
     async fn route(&self) -> Result<Route> {
-        let wishes = self.0.clone();
-        blocking(move || Route::resolve(&wishes)).await?
+        let destination = self.0.clone();
+        blocking(move || Route::resolve(&destination)).await
     }
 }
 
 #[async_trait]
 impl Provider for Ssh {
     async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
-        let transport = SshTransport::open(self.route().await?, request.patience).await?;
+        let opening = async { SshTransport::open(self.route().await?, request.patience).await };
+        let transport = unless_closed(request, opening).await?;
         errand_core::connect(Arc::new(transport), request).await
     }
 
     async fn endpoint(&self) -> Result<String> {
         Ok(self.route().await?.to_string())
     }
-}
-
-/// Runs work that reads files or derives a key, off the runtime's threads.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    let done = tokio::task::spawn_blocking(work).await;
-    done.map_err(|why| Error::new(ErrorKind::Other, format!("the SSH driver failed: {why}")))
 }

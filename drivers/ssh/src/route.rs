@@ -1,117 +1,26 @@
-//! Settles the settings and the SSH config into the hosts to pass through, and how.
+//! Resolves the settings and the SSH config into a route: the jump hosts and the target.
 
 use std::fmt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use errand_core::{Error, ErrorKind, Result, Settings};
+use errand_core::{Error, ErrorKind, Result};
 
 use crate::config::{Line, Options};
+use crate::destination::{Address, Destination};
+use crate::keys::USER;
 use crate::known_hosts::KnownHosts;
-use crate::{CONFIG, HOST, HOST_KEY_CHECKING, KEY, KNOWN_HOSTS, PORT, USER};
 
 const MAX_JUMPS: usize = 8;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const DEFAULT_KEYS: [&str; 5] =
     ["id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_sk", "id_ecdsa_sk"];
 
-/// A host as a person writes it: `[ssh://][user@]host[:port]`.
-#[derive(Debug, PartialEq)]
-pub(crate) struct Address {
-    pub user: Option<String>,
-    pub host: String,
-    pub port: Option<u16>,
-}
-
-impl Address {
-    fn parse(text: &str) -> Option<Self> {
-        let text = text.strip_prefix("ssh://").unwrap_or(text);
-        let (user, rest) = text.rsplit_once('@').map_or((None, text), |(a, b)| (Some(a), b));
-        let (host, port) = match (rest.strip_prefix('['), rest.split_once(':')) {
-            (Some(rest), _) => match rest.split_once(']')? {
-                (host, "") => (host, None),
-                (host, port) => (host, Some(port.strip_prefix(':')?)),
-            },
-            (None, Some((host, port))) if !port.contains(':') => (host, Some(port)),
-            _ => (rest, None),
-        };
-        let port = port.map(str::parse).transpose().ok().filter(|port| *port != Some(0))?;
-        let valid = is_plain(host, "._-:%+/") && user.is_none_or(is_user);
-        valid.then(|| Self { user: user.map(str::to_owned), host: host.to_owned(), port })
-    }
-}
-
-/// Names go into the shell commands of `ProxyCommand` and `Match exec` unquoted.
-fn is_plain(name: &str, marks: &str) -> bool {
-    let plain = name.chars().all(|c| c.is_alphanumeric() || marks.contains(c));
-    plain && !name.is_empty() && !name.starts_with('-')
-}
-
-fn is_user(name: &str) -> bool {
-    is_plain(name, "._-@+:%=,/\\") && !name.ends_with('\\')
-}
-
-/// What the settings ask for, checked. It beats the SSH config.
-pub(crate) struct Wishes {
-    pub settings: Settings,
-    pub home: PathBuf,
-    pub config: Option<PathBuf>,
-    address: Address,
-    key: Option<PathBuf>,
-    known_hosts: Option<PathBuf>,
-    strict: Option<bool>,
-}
-
-impl Wishes {
-    pub fn new(settings: &Settings) -> Result<Self> {
-        let address =
-            Address::parse(settings.get::<Option<String>>(&HOST)?.unwrap_or_default().trim());
-        let why = "give an alias from ~/.ssh/config, or [user@]host[:port]";
-        let mut address = address.ok_or_else(|| settings.invalid(&HOST, why))?;
-        if let Some(user) = settings.get::<Option<String>>(&USER)? {
-            if !is_user(&user) {
-                return Err(settings.invalid(&USER, "give a name with no spaces or shell syntax"));
-            }
-            address.user.get_or_insert(user);
-        }
-        if let Some(port) = settings.get::<Option<u64>>(&PORT)? {
-            let port = u16::try_from(port).ok().filter(|&port| port > 0);
-            let why = "give a port from 1 to 65535";
-            address.port.get_or_insert(port.ok_or_else(|| settings.invalid(&PORT, why))?);
-        }
-        let existing = |key| match settings.get::<Option<PathBuf>>(key)? {
-            Some(path) if !path.exists() || path.is_dir() => {
-                Err(settings.invalid(key, format!("{} is not a file: name one", path.display())))
-            }
-            path => Ok(path),
-        };
-        Ok(Self {
-            settings: settings.clone(),
-            home: settings.variable("HOME").unwrap_or_else(|| "/".into()).into(),
-            config: existing(&CONFIG)?,
-            address,
-            key: existing(&KEY)?,
-            known_hosts: settings.get(&KNOWN_HOSTS)?,
-            strict: settings.get::<Option<String>>(&HOST_KEY_CHECKING)?.map(|how| how == "strict"),
-        })
-    }
-
-    pub fn local_user(&self) -> String {
-        let ask = || {
-            let output = Command::new("id").arg("-un").stdin(Stdio::null()).output().ok()?;
-            Some(String::from_utf8_lossy(&output.stdout).trim().to_owned())
-        };
-        let named = self.settings.variable("USER").or_else(|| self.settings.variable("LOGNAME"));
-        named.or_else(ask).unwrap_or_default()
-    }
-}
-
-/// What may prove who we are to one host.
+/// The keys and certificates to offer to one host.
 pub(crate) struct Identities {
     /// Private keys, or public ones that stand for a key in the agent.
     pub files: Vec<PathBuf>,
-    /// Whether somebody named `files`, which are otherwise the usual guesses.
+    /// Whether `files` was configured. If not, it holds OpenSSH's default names.
     pub named: bool,
     pub certificates: Vec<PathBuf>,
     pub agent: Option<PathBuf>,
@@ -154,9 +63,9 @@ pub(crate) struct Route {
 }
 
 impl Route {
-    pub fn resolve(wishes: &Wishes) -> Result<Self> {
-        let options = Options::read(wishes, &wishes.address)?;
-        let target = hop(wishes, &options, wishes.key.clone())?;
+    pub fn resolve(destination: &Destination) -> Result<Self> {
+        let options = Options::read(destination, &destination.address)?;
+        let target = hop(destination, &options, destination.key.clone())?;
         let mut jumps = Vec::new();
         let mut next = options.first("proxyjump").cloned();
         // Only the first host of a list is reached by its own ProxyJump.
@@ -170,8 +79,8 @@ impl Route {
                 }
                 let why = "give ProxyJump as [user@]host[:port], with commas between hosts";
                 let address = Address::parse(text).ok_or_else(|| line.invalid(why))?;
-                let options = Options::read(wishes, &address)?;
-                jumps.insert(0, hop(wishes, &options, None)?);
+                let options = Options::read(destination, &address)?;
+                jumps.insert(0, hop(destination, &options, None)?);
                 next = options.first("proxyjump").cloned();
             }
         }
@@ -186,7 +95,7 @@ impl fmt::Display for Route {
     }
 }
 
-fn hop(wishes: &Wishes, options: &Options, key: Option<PathBuf>) -> Result<Hop> {
+fn hop(destination: &Destination, options: &Options, key: Option<PathBuf>) -> Result<Hop> {
     let (host, port, user) = (options.host(), options.port()?, options.user());
     if user.is_empty() {
         let why = format!("there is no user name for {host}: set {}", USER.name);
@@ -199,8 +108,8 @@ fn hop(wishes: &Wishes, options: &Options, key: Option<PathBuf>) -> Result<Hop> 
         !line.word().starts_with('-') && names.any(|name| name == "ssh-rsa")
     };
     Ok(Hop {
-        identities: identities(wishes, options, key)?,
-        known_hosts: known_hosts(wishes, options, &host, port)?,
+        identities: identities(destination, options, key)?,
+        known_hosts: known_hosts(destination, options, &host, port)?,
         proxy_command: proxy.map(|line| options.tokens(line, &line.text)).transpose()?,
         connect_timeout: time(options, "connecttimeout")?.unwrap_or(CONNECT_TIMEOUT),
         alive_interval: time(options, "serveraliveinterval")?,
@@ -217,14 +126,18 @@ fn paths<'a>(options: &Options, lines: impl IntoIterator<Item = &'a Line>) -> Re
     words.filter(|(_, word)| *word != "none").map(|(line, word)| options.path(line, word)).collect()
 }
 
-fn identities(wishes: &Wishes, options: &Options, key: Option<PathBuf>) -> Result<Identities> {
+fn identities(
+    destination: &Destination,
+    options: &Options,
+    key: Option<PathBuf>,
+) -> Result<Identities> {
     let named = key.is_some() || options.first("identityfile").is_some();
     let files = if named {
         key.into_iter().chain(paths(options, options.all("identityfile"))?).collect()
     } else {
-        DEFAULT_KEYS.iter().map(|name| wishes.home.join(".ssh").join(name)).collect()
+        DEFAULT_KEYS.iter().map(|name| destination.home.join(".ssh").join(name)).collect()
     };
-    let variable = |name| wishes.settings.variable(name);
+    let variable = |name| destination.settings.variable(name);
     let agent = match options.first("identityagent").map(|line| (line, line.word())) {
         None | Some((_, "SSH_AUTH_SOCK")) => variable("SSH_AUTH_SOCK").map(PathBuf::from),
         Some((_, "none")) => None,
@@ -243,30 +156,35 @@ fn identities(wishes: &Wishes, options: &Options, key: Option<PathBuf>) -> Resul
     })
 }
 
-fn known_hosts(wishes: &Wishes, options: &Options, host: &str, port: u16) -> Result<KnownHosts> {
+fn known_hosts(
+    destination: &Destination,
+    options: &Options,
+    host: &str,
+    port: u16,
+) -> Result<KnownHosts> {
     let files = |keyword, usual: PathBuf| match options.first(keyword) {
         Some(line) => paths(options, [line]),
         None => Ok(vec![usual.clone(), format!("{}2", usual.display()).into()]),
     };
-    let own = match &wishes.known_hosts {
+    let own = match &destination.known_hosts {
         Some(file) => vec![file.clone()],
-        None => files("userknownhostsfile", wishes.home.join(".ssh/known_hosts"))?,
+        None => files("userknownhostsfile", destination.home.join(".ssh/known_hosts"))?,
     };
     let global = files("globalknownhostsfile", "/etc/ssh/ssh_known_hosts".into())?;
     let alias = options.first("hostkeyalias").map(|line| line.word().to_lowercase());
-    // There is nobody to ask, and whoever wrote `ask` wants no key taken on trust.
+    // errand cannot prompt, so `ask` counts as `yes`: an unknown key is refused.
     let strict = options.is("stricthostkeychecking", &["yes", "true", "ask"]);
     Ok(KnownHosts {
         port: if alias.is_some() { 22 } else { port },
         host: alias.unwrap_or_else(|| host.to_owned()),
         record_in: own.first().cloned(),
         files: [own, global].concat(),
-        strict: wishes.strict.unwrap_or(strict),
+        strict: destination.strict.unwrap_or(strict),
         hash: options.is("hashknownhosts", &["yes", "true"]),
     })
 }
 
-/// A time such as `90` or `1m30s`. Zero and `none` are no time.
+/// Parses a duration such as `90` or `1m30s`. Zero and `none` give `None`.
 fn time(options: &Options, keyword: &str) -> Result<Option<Duration>> {
     let Some(line) = options.first(keyword).filter(|line| line.word() != "none") else {
         return Ok(None);
@@ -290,7 +208,10 @@ fn time(options: &Options, keyword: &str) -> Result<Option<Duration>> {
 
 #[cfg(test)]
 mod tests {
+    use errand_core::Settings;
+
     use super::*;
+    use crate::keys::{CONFIG, HOST};
 
     fn resolve(host: &str, files: &[(&str, &str)]) -> Result<Route> {
         let home = tempfile::tempdir().unwrap();
@@ -304,7 +225,7 @@ mod tests {
         settings.set_variable("USER", "me");
         settings.set(HOST.name, host, "test");
         settings.set(CONFIG.name, "~/.ssh/config", "test");
-        Route::resolve(&Wishes::new(&settings)?)
+        Route::resolve(&Destination::new(&settings)?)
     }
 
     fn route(host: &str, config: &str) -> String {

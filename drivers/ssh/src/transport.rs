@@ -5,11 +5,12 @@
 //! `wire`), and a server may allow as few channels as it likes. So a program waits briefly for
 //! a connection to come free, and then logs in anew, which can never deadlock.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use errand_core::{Channel, Error, ErrorKind, Facts, PtySize, Result, Transport};
+use parking_lot::Mutex;
 use russh::ChannelMsg;
 use russh::client::Msg;
 use tokio::sync::{Notify, Semaphore};
@@ -20,7 +21,7 @@ use crate::channel;
 use crate::connection::{Connection, Dialer};
 use crate::route::Route;
 
-/// Dropbear drops a client's sixth unfinished login, and OpenSSH anybody's eleventh.
+/// Dropbear allows 5 unfinished logins per client, and OpenSSH 10 in all, before dropping more.
 const MAX_LOGINS_AT_ONCE: usize = 3;
 const MAX_IDLE: usize = 8;
 const MAX_UNREAD: usize = 2 << 20;
@@ -32,7 +33,7 @@ pub(crate) struct SshTransport {
     notices: Vec<String>,
     idle: Arc<Idle>,
     logins: Semaphore,
-    /// About what a login costs: to wait longer for a free connection would gain nothing.
+    /// How long to wait for a free connection: about as long as a new login takes.
     wait: Duration,
     closing: CancellationToken,
     channels: TaskTracker,
@@ -45,13 +46,9 @@ struct Idle {
 }
 
 impl Idle {
-    fn connections(&self) -> MutexGuard<'_, Vec<Connection>> {
-        self.connections.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     async fn put(&self, connection: Connection) {
         let surplus = {
-            let mut connections = self.connections();
+            let mut connections = self.connections.lock();
             connections.push(connection);
             (connections.len() > MAX_IDLE).then(|| connections.remove(0))
         };
@@ -65,7 +62,7 @@ impl Idle {
         loop {
             let mut added = std::pin::pin!(self.added.notified());
             added.as_mut().enable();
-            if let Some(connection) = self.connections().pop() {
+            if let Some(connection) = self.connections.lock().pop() {
                 return connection;
             }
             added.await;
@@ -74,8 +71,8 @@ impl Idle {
 }
 
 impl SshTransport {
-    pub async fn open(route: Route, patience: Duration) -> Result<Self> {
-        let dialer = Dialer::new(route, patience);
+    pub async fn open(route: Route, silence_limit: Duration) -> Result<Self> {
+        let dialer = Dialer::new(route, silence_limit);
         let mut notices = Vec::new();
         let started = Instant::now();
         let idle = Arc::new(Idle::default());
@@ -115,7 +112,7 @@ impl SshTransport {
             };
             match connection.handle.channel_open_session().await {
                 Ok(channel) => return Ok((connection, channel)),
-                // It may have died while idle. Nothing has started, so another can serve.
+                // It may have died while idle. Nothing has started, so it is safe to try another.
                 Err(why) if !fresh => tracing::debug!(%why, "dropping an idle SSH connection"),
                 Err(russh::Error::ChannelOpenFailure(_)) => {
                     let why = format!(
@@ -146,10 +143,10 @@ impl SshTransport {
                 }
             }
         }
-        // The answer is left to the pump, which saves a round trip.
+        // Do not wait for the server's reply: the pump reads it, which saves a round trip.
         channel.exec(true, command_line(argv)).await.map_err(|why| self.lost(why))?;
         let (streams, pump) =
-            channel::pump(channel, connection.valve.clone(), MAX_UNREAD, pty.is_some());
+            channel::pump(channel, connection.throttle.clone(), MAX_UNREAD, pty.is_some());
         let (idle, closing) = (self.idle.clone(), self.closing.clone());
         self.channels.spawn(async move {
             match closing.run_until_cancelled(pump).await {
@@ -184,7 +181,7 @@ impl Transport for SshTransport {
         self.closing.cancel();
         self.channels.close();
         self.channels.wait().await;
-        let idle = std::mem::take(&mut *self.idle.connections());
+        let idle = std::mem::take(&mut *self.idle.connections.lock());
         futures::future::join_all(idle.into_iter().map(Connection::close)).await;
         Ok(())
     }

@@ -1,26 +1,27 @@
 //! The byte stream under a connection, with back-pressure and a watch for silence.
 //!
-//! russh renews a channel's window as data arrives, read or not, so the only way to slow a
-//! server is to stop reading the stream. To do that here, and not by blocking russh's task,
-//! keeps input and keep-alives flowing out meanwhile.
+//! russh renews a channel's window as data arrives, read or not, so the only way to slow a server
+//! is to stop reading the stream. Doing that here, instead of blocking russh's task, lets input and
+//! keep-alives still be sent.
 
 use std::io;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use errand_core::{Reader, Writer};
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep};
 
 /// Stops and starts a [`Wire`].
 #[derive(Default)]
-pub(crate) struct Valve(Mutex<State>);
+pub(crate) struct Throttle(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    /// Counts channels, so that what an earlier one left unread holds no later one up.
+    /// The current channel's number, so that an earlier channel's unread data is not counted.
     turn: u64,
     unread: usize,
     limit: usize,
@@ -29,13 +30,9 @@ struct State {
     waker: Option<Waker>,
 }
 
-impl Valve {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
+impl Throttle {
     fn change(&self, change: impl FnOnce(&mut State)) {
-        let mut state = self.state();
+        let mut state = self.0.lock();
         let was_shut = state.unread > state.limit;
         change(&mut state);
         if (state.cut || was_shut && state.unread <= state.limit)
@@ -45,21 +42,21 @@ impl Valve {
         }
     }
 
-    /// Forgets what is unread, and lets the next channel fall `limit` bytes behind.
+    /// Starts a new channel: resets the unread count, and pauses reading above `limit` bytes.
     pub fn reset(&self, limit: usize) {
         self.change(|state| (state.turn, state.unread, state.limit) = (state.turn + 1, 0, limit));
     }
 
     /// Counts `size` bytes as unread for as long as the result lives.
     pub fn hold(self: &Arc<Self>, size: usize) -> Held {
-        let mut state = self.state();
+        let mut state = self.0.lock();
         state.unread += size;
-        Held { valve: self.clone(), turn: state.turn, size }
+        Held { throttle: self.clone(), turn: state.turn, size }
     }
 
-    /// From now on, silence is a failure. There are no keep-alives before the login.
+    /// Starts treating silence as a failure. Call it after login, when keep-alives begin.
     pub fn watch(&self) {
-        self.state().watched = true;
+        self.0.lock().watched = true;
     }
 
     /// Fails the wire, which ends russh's task whatever that is waiting for.
@@ -68,16 +65,16 @@ impl Valve {
     }
 }
 
-/// See [`Valve::hold`].
+/// See [`Throttle::hold`].
 pub(crate) struct Held {
-    valve: Arc<Valve>,
+    throttle: Arc<Throttle>,
     turn: u64,
     size: usize,
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
-        self.valve.change(|state| {
+        self.throttle.change(|state| {
             if state.turn == self.turn {
                 state.unread -= self.size;
             }
@@ -88,7 +85,7 @@ impl Drop for Held {
 pub(crate) struct Wire {
     reader: Reader,
     writer: Writer,
-    valve: Arc<Valve>,
+    throttle: Arc<Throttle>,
     interval: Duration,
     /// Silence is counted in ticks, so that a process that was suspended misses only one.
     tick: Pin<Box<Sleep>>,
@@ -101,14 +98,14 @@ impl Wire {
     /// A wire that fails once `count` keep-alives, `interval` apart, have had no answer.
     pub fn new(
         streams: (Reader, Writer),
-        valve: Arc<Valve>,
+        throttle: Arc<Throttle>,
         interval: Duration,
         count: u32,
     ) -> Self {
         Self {
             reader: streams.0,
             writer: streams.1,
-            valve,
+            throttle,
             interval,
             tick: Box::pin(tokio::time::sleep(interval)),
             silent_ticks: 0,
@@ -117,9 +114,9 @@ impl Wire {
         }
     }
 
-    /// Whether reading may go on. Either way, the valve will wake the task.
+    /// Whether reading may go on. Either way, the throttle will wake the task.
     fn is_open(&mut self, cx: &Context<'_>) -> io::Result<bool> {
-        let mut state = self.valve.state();
+        let mut state = self.throttle.0.lock();
         if state.cut {
             return Err(io::ErrorKind::ConnectionAborted.into());
         }
@@ -169,7 +166,7 @@ impl AsyncWrite for Wire {
             self.write_blocked = true;
             return self.poll_silence(cx);
         };
-        // russh does not read while it writes, but room in a full buffer is a sign of life too.
+        // russh does not read while it writes, so a blocked write that resumes counts as a reply.
         if std::mem::take(&mut self.write_blocked) {
             self.silent_ticks = 0;
         }

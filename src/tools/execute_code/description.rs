@@ -1,7 +1,7 @@
 //! What a model is told of `execute_code`. It names only the tools that a script can call now.
 
-use crate::code::{Mode, Options, stubs};
-use crate::session::Shared;
+use crate::target::scripts::{Mode, Options};
+use crate::tool::{Registry, stubs};
 
 const PURPOSE: &str = "Run a Python script that calls tools. Only what it prints comes back, so it saves turns and \
 context. Use it for three or more tool calls, for loops, branches or retries, and to filter large results. For a \
@@ -15,8 +15,8 @@ const EXAMPLES: &[(&[&str], &str)] = &[
     (&["terminal"], include_str!("parallel.py")),
 ];
 
-pub(super) fn describe(options: &Options, session: &Shared) -> String {
-    let tools: Vec<_> = session.offered_to_scripts().collect();
+pub(super) fn describe(options: &Options, registry: &dyn Registry) -> String {
+    let tools: Vec<_> = registry.offered().into_iter().filter(|tool| tool.in_scripts).collect();
     let mut text = format!("{PURPOSE}\n\n");
     if !tools.is_empty() {
         text += "Import these from `hermes_tools`. Each returns a dict, as the tool of that name does; a failure is \
@@ -38,7 +38,7 @@ pub(super) fn describe(options: &Options, session: &Shared) -> String {
     };
     text += &format!(
         "{HELPERS}{}\n\n{place} {memory} Limits: {} s, {} tool calls, {} bytes of output. It cannot start background jobs.\n",
-        session.servers.describe(session),
+        registry.describe_servers(),
         options.timeout.as_secs_f64(),
         options.max_calls,
         options.max_stdout,

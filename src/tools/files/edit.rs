@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 use std::fmt::Write;
-use std::ops::Range;
 
 use errand_core::{Error, ErrorKind};
 
 use super::encoding::shown;
 use super::matching::{Found, MAX_MATCHES, Scope, Strategy, find};
 use super::splice::{line_end, splice};
-use super::v4a::{Hunk, Line};
+use super::stop::Stop;
+use super::v4a::{Hunk, Sides};
 
 /// The largest file that `patch` edits or makes.
 pub(super) const MAX_FILE_BYTES: usize = 64 << 20;
@@ -31,7 +31,7 @@ pub(super) enum Refusal {
 #[derive(Debug)]
 pub(super) struct Edited {
     pub(super) text: String,
-    /// The loosest step that was needed.
+    /// The loosest matching strategy that was needed.
     pub(super) strategy: Strategy,
     pub(super) replacements: usize,
 }
@@ -50,34 +50,47 @@ fn in_cr_lines(
     Ok(Edited { text: edited.text.replace('\n', "\r"), ..edited })
 }
 
-pub(super) fn replace(text: &str, old: &str, new: &str, scope: Scope) -> Result<Edited, Refusal> {
+pub(super) fn replace(
+    text: &str,
+    old: &str,
+    new: &str,
+    scope: Scope,
+    stop: Stop,
+) -> Result<Edited, Refusal> {
     if has_cr_lines(text) && !old.contains('\r') && !new.contains('\r') {
-        return in_cr_lines(text, |text| replace(text, old, new, scope));
+        return in_cr_lines(text, |text| replace(text, old, new, scope, stop));
     }
-    let found = find(text, old, new, scope).ok_or_else(|| no_match(text, old, "old_string"))?;
+    let found =
+        find(text, old, new, scope, stop).ok_or_else(|| no_match(text, old, "old_string", stop))?;
     if found.ranges.len() > 1 && scope != Scope::All {
         let remedy = "add the lines around the one you mean, or set replace_all";
-        return Err(ambiguous(text, &found.ranges, "old_string", remedy));
+        return Err(ambiguous(text, starts(&found), "old_string", remedy));
     }
     if found.ranges.len() == MAX_MATCHES {
         let why = format!("old_string has {MAX_MATCHES} matches or more: use terminal for this");
         return Err(Refusal::Other(Error::new(ErrorKind::TooLarge, why)));
     }
     let (strategy, replacements) = (found.strategy, found.ranges.len());
-    Ok(Edited { text: spliced(text, &found)?, strategy, replacements })
+    Ok(Edited { text: spliced(text, &found, stop)?, strategy, replacements })
 }
 
-fn spliced(text: &str, found: &Found) -> Result<String, Refusal> {
+fn spliced(text: &str, found: &Found, stop: Stop) -> Result<String, Refusal> {
+    if found.is_unclear {
+        let why = "the old text matches only if its backslash escapes are decoded, and it is \
+                   unclear which of the new text's are meant as written: give both texts as the \
+                   file is to hold them, with real tabs and line breaks";
+        return Err(Refusal::Other(Error::new(ErrorKind::Invalid, why)));
+    }
     // Decoded text can be three times the size of its file.
-    splice(text, found, MAX_FILE_BYTES + text.len()).ok_or_else(|| {
+    splice(text, found, MAX_FILE_BYTES + text.len(), stop).ok_or_else(|| {
         let why = format!("the file would grow past {} MiB: use terminal", MAX_FILE_BYTES >> 20);
         Refusal::Other(Error::new(ErrorKind::TooLarge, why))
     })
 }
 
-pub(super) fn apply_hunks(text: &str, hunks: &[Hunk]) -> Result<Edited, Refusal> {
+pub(super) fn apply_hunks(text: &str, hunks: &[Hunk], stop: Stop) -> Result<Edited, Refusal> {
     if has_cr_lines(text) {
-        return in_cr_lines(text, |text| apply_hunks(text, hunks));
+        return in_cr_lines(text, |text| apply_hunks(text, hunks, stop));
     }
     // Hunks deal in whole lines, so the last line has an end while they apply.
     let lacks_end = !text.is_empty() && !text.ends_with('\n');
@@ -88,9 +101,9 @@ pub(super) fn apply_hunks(text: &str, hunks: &[Hunk]) -> Result<Edited, Refusal>
         replacements: hunks.len(),
     };
     let mut cursor = 0;
-    for (index, hunk) in hunks.iter().enumerate() {
+    for (index, hunk) in hunks.iter().enumerate().take_while(|_| !stop()) {
         let name = format!("hunk {}", index + 1);
-        let (text, strategy, end) = apply_hunk(&edited.text, hunk, cursor, &name)?;
+        let (text, strategy, end) = apply_hunk(&edited.text, hunk, cursor, &name, stop)?;
         (edited.text, edited.strategy, cursor) = (text, edited.strategy.max(strategy), end);
     }
     if lacks_end {
@@ -100,46 +113,32 @@ pub(super) fn apply_hunks(text: &str, hunks: &[Hunk]) -> Result<Edited, Refusal>
     Ok(edited)
 }
 
-/// The two sides of a hunk; `empty` is what a line with nothing on it stands for.
-fn sides(hunk: &Hunk, empty: &str) -> (String, String) {
-    let (mut old, mut new) = (String::new(), String::new());
-    for &line in &hunk.lines {
-        let (before, after) = match line {
-            Line::Context(text) => ([text, "\n"], [text, "\n"]),
-            Line::Removed(text) => ([text, "\n"], ["", ""]),
-            Line::Added(text) => (["", ""], [text, "\n"]),
-            Line::Empty => ([empty, ""], [empty, ""]),
-        };
-        old.extend(before);
-        new.extend(after);
-    }
-    (old, new)
-}
-
 /// The new text, the step that matched, and where the hunk ends in the new text.
 fn apply_hunk(
     text: &str,
     hunk: &Hunk,
     cursor: usize,
     name: &str,
+    stop: Stop,
 ) -> Result<(String, Strategy, usize), Refusal> {
-    let (spaced, tight) = (sides(hunk, "\n"), sides(hunk, ""));
-    let anchors = anchors(text, &hunk.hints, cursor);
-    let found = if tight.0.is_empty() {
-        let at = insertion_point(text, hunk, &anchors, name)?;
-        let new = spaced.1.replace('\n', line_end(text, text[..at].trim_end().len()).1);
+    let Hunk { spaced, tight, .. } = hunk;
+    let anchors = anchors(text, &hunk.hints, cursor, stop);
+    let found = if tight.old.is_empty() {
+        let at = insertion_point(text, hunk, &anchors, name, stop)?;
+        let new = spaced.new.replace('\n', line_end(text, text[..at].trim_end().len()).1);
         let text = [&text[..at], &new, &text[at..]].concat();
         return Ok((text, Strategy::Exact, at + new.len()));
     } else {
-        locate(text, hunk, &spaced, &anchors, cursor)
-            .or_else(|| (tight != spaced).then(|| locate(text, hunk, &tight, &anchors, cursor))?)
-            .ok_or_else(|| no_match(text, &spaced.0, name))?
+        let locate = |sides| locate(text, hunk, sides, &anchors, cursor, stop);
+        locate(spaced)
+            .or_else(|| (tight != spaced).then(|| locate(tight))?)
+            .ok_or_else(|| no_match(text, &spaced.old, name, stop))?
     };
     let [range] = &found.ranges[..] else {
         let remedy = "add lines of context, or '@@ ' and a line that comes before the one you mean";
-        return Err(ambiguous(text, &found.ranges, name, remedy));
+        return Err(ambiguous(text, starts(&found), name, remedy));
     };
-    let result = spliced(text, &found)?;
+    let result = spliced(text, &found, stop)?;
     let end = result.len() - (text.len() - range.end);
     Ok((result, found.strategy, end))
 }
@@ -149,36 +148,30 @@ fn insertion_point(
     hunk: &Hunk,
     anchors: &[usize],
     name: &str,
+    stop: Stop,
 ) -> Result<usize, Refusal> {
-    match (hunk.hints.last(), anchors) {
+    let what = format!("the '@@' line of {name}");
+    match (hunk.hints.lines().last(), anchors) {
         (None, _) => Ok(text.len()),
         _ if hunk.at_end => Ok(text.len()),
         (_, &[anchor]) => Ok(line_end(text, anchor).0.min(text.len())),
-        (Some(hint), []) => Err(no_match(text, hint, &format!("the '@@' line of {name}"))),
-        _ => {
-            let ranges: Vec<_> = anchors.iter().map(|&at| at..at).collect();
-            Err(ambiguous(
-                text,
-                &ranges,
-                &format!("the '@@' line of {name}"),
-                "add lines of context",
-            ))
-        }
+        (Some(hint), []) => Err(no_match(text, hint, &what, stop)),
+        _ => Err(ambiguous(text, anchors.iter().copied(), &what, "add lines of context")),
     }
 }
 
 /// The starts of the lines that `hints` lead to; those after `cursor`, if there are any.
-fn anchors(text: &str, hints: &[&str], cursor: usize) -> Vec<usize> {
+fn anchors(text: &str, hints: &str, cursor: usize, stop: Stop) -> Vec<usize> {
     let lines_where = |test: &dyn Fn(&str) -> bool| -> Vec<usize> {
         let mut at = 0;
-        let starts = text.split_inclusive('\n').filter_map(|line| {
+        let starts = text.split_inclusive('\n').take_while(|_| !stop()).filter_map(|line| {
             at += line.len();
             test(line).then_some(at - line.len())
         });
         starts.collect()
     };
     let mut anchors = Vec::new();
-    for (depth, hint) in hints.iter().enumerate() {
+    for (depth, hint) in hints.lines().enumerate().take_while(|_| !stop()) {
         let is_words = |line: &str| {
             let joins = |c: Option<char>| c.is_some_and(super::fold::is_word);
             line.match_indices(hint).any(|(at, _)| {
@@ -187,12 +180,12 @@ fn anchors(text: &str, hints: &[&str], cursor: usize) -> Vec<usize> {
             })
         };
         let tests: [&dyn Fn(&str) -> bool; 3] =
-            [&|line| line.trim() == *hint, &is_words, &|line| line.contains(hint)];
+            [&|line| line.trim() == hint, &is_words, &|line| line.contains(hint)];
         let places = tests.into_iter().map(lines_where).find(|places| !places.is_empty());
         let places = places.unwrap_or_default();
         let next_after = |&outer: &usize| places.get(places.partition_point(|&at| at <= outer));
         anchors = match depth {
-            0 => places.clone(),
+            0 => places,
             _ => anchors.iter().filter_map(next_after).copied().collect(),
         };
         anchors.dedup();
@@ -203,17 +196,18 @@ fn anchors(text: &str, hints: &[&str], cursor: usize) -> Vec<usize> {
     anchors
 }
 
-/// The places that a hunk may mean. Its end marker, its hints and the hunk before it each narrow
-/// the search, if there is a match where they point.
+/// The places where a hunk could apply. Its end-of-file marker, its hints and the previous hunk's
+/// position each narrow the search, if there is a match where they point.
 fn locate<'a>(
     text: &str,
     hunk: &Hunk,
-    (old, new): &'a (String, String),
+    Sides { old, new }: &'a Sides,
     anchors: &[usize],
     cursor: usize,
+    stop: Stop,
 ) -> Option<Found<'a>> {
     let from = |start: usize| {
-        let mut found = find(&text[start..], old, new, Scope::Lines)?;
+        let mut found = find(&text[start..], old, new, Scope::Lines, stop)?;
         found.ranges.iter_mut().for_each(|range| *range = range.start + start..range.end + start);
         Some(found)
     };
@@ -237,7 +231,7 @@ fn locate<'a>(
     };
     hunk.at_end.then(at_end).flatten().or_else(hinted).or_else(|| {
         let mut found = from(0)?;
-        // A hint that leads nowhere must not leave the choice to the order of the hunks.
+        // Go by the previous hunk only if there are no hints: a failed hint must stay ambiguous.
         if hunk.hints.is_empty() && found.ranges.last().is_some_and(|last| last.start >= cursor) {
             found.ranges.retain(|range| range.start >= cursor);
         }
@@ -245,18 +239,27 @@ fn locate<'a>(
     })
 }
 
-fn ambiguous(text: &str, ranges: &[Range<usize>], what: &str, remedy: &str) -> Refusal {
-    let number = |range: &Range<usize>| (text[..range.start].matches('\n').count() + 1).to_string();
-    let lines = ranges.iter().take(5).map(number).collect::<Vec<_>>().join(", ");
-    let more = if ranges.len() > 5 { ", …" } else { "" };
-    let count = ranges.len();
+fn starts(found: &Found) -> impl ExactSizeIterator<Item = usize> {
+    found.ranges.iter().map(|range| range.start)
+}
+
+fn ambiguous(
+    text: &str,
+    starts: impl ExactSizeIterator<Item = usize>,
+    what: &str,
+    remedy: &str,
+) -> Refusal {
+    let number = |at| (memchr::memchr_iter(b'\n', &text.as_bytes()[..at]).count() + 1).to_string();
+    let count = starts.len();
+    let lines = starts.take(5).map(number).collect::<Vec<_>>().join(", ");
+    let more = if count > 5 { ", …" } else { "" };
     Refusal::Ambiguous(format!("{what} has {count} matches (lines {lines}{more}): {remedy}"))
 }
 
-fn no_match(text: &str, old: &str, what: &str) -> Refusal {
+fn no_match(text: &str, old: &str, what: &str, stop: Stop) -> Refusal {
     let mut why = format!("{what} was not found: read the file and copy its text exactly");
     let wanted: Vec<&str> = old.trim().lines().map(str::trim).collect();
-    if let Some(start) = nearest(text, &wanted) {
+    if let Some(start) = nearest(text, &wanted, stop) {
         why.push_str(". The nearest text is:");
         for (index, line) in text.lines().enumerate().skip(start).take(wanted.len().min(NEAR_LINES))
         {
@@ -271,12 +274,13 @@ fn clip(line: &str) -> &str {
 }
 
 /// The line at which the stretch of `text` most like `wanted` starts.
-fn nearest(text: &str, wanted: &[&str]) -> Option<usize> {
+fn nearest(text: &str, wanted: &[&str], stop: Stop) -> Option<usize> {
     let places: HashMap<&str, usize> = wanted.iter().copied().zip(0..wanted.len()).rev().collect();
     let (offset, longest) = wanted.iter().enumerate().max_by_key(|(_, line)| line.len())?;
     // Each line that is the same, or like the longest, votes for where the stretch would start.
     let mut votes: HashMap<usize, f64> = HashMap::new();
-    for (index, line) in text.lines().map(str::trim).enumerate() {
+    let lines = text.lines().map(str::trim).enumerate().take_while(|_| !stop());
+    for (index, line) in lines.filter(|(_, line)| !line.is_empty()) {
         let (offset, weight) = match places.get(line) {
             Some(&offset) => (offset, line.len() as f64),
             None if index < NEAR_SEARCH_LINES => {

@@ -5,9 +5,9 @@ use std::borrow::Cow;
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 
-/// Private characters from here on stand for the lone surrogates of broken UTF-16.
+/// Private-use characters from here on represent the lone surrogates of invalid UTF-16.
 const SURROGATE_BASE: u32 = 0x10_F000;
-/// Private characters from here on stand for bytes that belong to no character.
+/// Private-use characters from here on represent bytes that could not be decoded.
 const BYTE_BASE: u32 = 0x10_FF00;
 /// How much non-ASCII text the detector sees.
 const SAMPLE_BYTES: usize = 16 << 10;
@@ -16,7 +16,7 @@ const FEW_ACCENTS: usize = 24;
 
 pub(super) const BOM: char = '\u{feff}';
 
-/// How a file spells its text.
+/// A file's text encoding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Encoding {
     charset: &'static encoding_rs::Encoding,
@@ -84,6 +84,17 @@ pub(super) fn shown(text: &str) -> String {
     text.replace(is_stand_in, "\u{fffd}")
 }
 
+/// The text of a whole file as a raw read gives it, with its byte order mark, and whether all of
+/// it could be decoded.
+pub(super) fn raw_text(bytes: &[u8]) -> (String, bool) {
+    let (text, encoding) = decode(bytes);
+    let mut text = if encoding.has_stand_ins { shown(&text) } else { text };
+    if encoding.has_bom {
+        text.insert(0, BOM);
+    }
+    (text, !encoding.has_stand_ins)
+}
+
 fn stand_in(code: u32) -> char {
     char::from_u32(code).unwrap_or(char::REPLACEMENT_CHARACTER)
 }
@@ -105,7 +116,7 @@ pub(super) fn decode(bytes: &[u8]) -> (String, Encoding) {
     if encoding.encode(&text).is_ok_and(|again| again == bytes) {
         return (text, encoding);
     }
-    // Every byte is a character in this one, so nothing can be lost.
+    // Windows-1252 maps every byte to a character, so nothing can be lost.
     let text = WINDOWS_1252.decode_without_bom_handling(bytes).0.into_owned();
     (text, Encoding { charset: WINDOWS_1252, ..Encoding::PLAIN })
 }
@@ -170,7 +181,7 @@ impl PageDecoder {
     }
 }
 
-/// `bytes`, which were cut from more, less the start of a UTF-8 character at their end.
+/// `bytes` without any incomplete UTF-8 character at the end.
 pub(super) fn whole_characters(bytes: &[u8]) -> &[u8] {
     let is_partial = |tail| {
         std::str::from_utf8(tail).is_err_and(|e| e.valid_up_to() == 0 && e.error_len().is_none())
@@ -182,13 +193,13 @@ pub(super) fn whole_characters(bytes: &[u8]) -> &[u8] {
 /// Whether a file that starts with `head` is something other than text.
 pub(super) fn is_binary(head: &[u8]) -> bool {
     if encoding_rs::Encoding::for_bom(head).is_some() {
-        // That of UTF-32 starts as that of UTF-16 does.
+        // UTF-32LE counts as binary. Its byte order mark starts like that of UTF-16LE.
         return head.starts_with(b"\xff\xfe\0\0");
     }
     let is_control = |byte: &&u8| matches!(byte, 0..=6 | 14..=26 | 28..=31);
     let controls = head.iter().filter(is_control).count();
     let is_utf8 = std::str::from_utf8(whole_characters(head)).is_ok();
-    // Compressed data has a control byte in ten, and is never UTF-8.
+    // About a tenth of compressed data is control bytes, and it is never valid UTF-8.
     controls * 10 > head.len() * 3
         || (!is_utf8 && (head.contains(&0) || controls * 20 > head.len()))
 }

@@ -1,4 +1,4 @@
-//! A view of text with some differences taken out, and the way back to the text itself.
+//! Normalises text for loose matching, and maps positions in it back to the original.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ pub(super) struct Folding {
     pub(super) trim: bool,
     /// Make each run of blanks one space.
     pub(super) collapse: bool,
-    /// Spell typographic characters in ASCII, an em dash like this, and accents apart.
+    /// If set, typographic characters become ASCII, an em dash this string, and accents decompose.
     pub(super) em_dash: Option<&'static str>,
 }
 
@@ -46,69 +46,115 @@ fn in_ascii(c: char, em_dash: &'static str) -> Option<&'static str> {
     }
 }
 
+/// The bytes of the source between two of `Folded::marks`, but for a longer run of blanks.
+const STRIDE: usize = 64;
+
 /// Folded text.
-#[derive(Default)]
-pub(super) struct Folded {
+pub(super) struct Folded<'a> {
     pub(super) text: String,
-    /// Each piece that differs: its range here, and where it ends in the source.
-    changes: Vec<(Range<u32>, u32)>,
+    source: &'a str,
+    folding: Folding,
+    /// Some places where a piece starts, here and in the source. Those between them are found by
+    /// folding again, since a record of each change could take many times the text's memory.
+    marks: Vec<(usize, usize)>,
 }
 
-impl Folded {
-    /// `source` must be shorter than 4 GiB.
-    pub(super) fn new(source: &str, folding: Folding) -> Self {
-        let blank = if folding.em_dash.is_some() { is_wide_blank } else { is_blank };
-        let mut folded = Self { text: String::with_capacity(source.len()), changes: Vec::new() };
-        let (mut rest, mut parts) = (source, String::new());
-        while let Some(c) = rest.chars().next() {
-            let (length, spelling) = if rest.starts_with("\r\n") {
-                (2, Some("\n"))
-            } else if blank(c) {
-                let after = rest.trim_start_matches(blank);
-                let is_edge = folded.text.is_empty()
-                    || folded.text.ends_with('\n')
-                    || after.is_empty()
-                    || after.starts_with('\n')
-                    || after.starts_with("\r\n");
-                let spelling = if folding.trim && is_edge {
-                    Some("")
-                } else {
-                    folding.collapse.then_some(" ")
-                };
-                (rest.len() - after.len(), spelling)
-            } else if let Some(em_dash) = folding.em_dash.filter(|_| !c.is_ascii()) {
-                parts.clear();
-                decompose_canonical(c, |part| parts.push(part));
-                (c.len_utf8(), in_ascii(c, em_dash).or(Some(parts.as_str())))
-            } else {
-                (c.len_utf8(), None)
-            };
-            let piece;
-            (piece, rest) = rest.split_at(length);
-            let start = folded.text.len() as u32;
-            folded.text.push_str(spelling.unwrap_or(piece));
-            if spelling.is_some_and(|spelling| spelling != piece) {
-                let end = (source.len() - rest.len()) as u32;
-                folded.changes.push((start..folded.text.len() as u32, end));
+impl<'a> Folded<'a> {
+    pub(super) fn new(source: &'a str, folding: Folding) -> Self {
+        let (mut text, mut marks) = (String::with_capacity(source.len()), vec![(0, 0)]);
+        let (mut at, mut marked) = (0, 0);
+        while at < source.len() {
+            if at - marked >= STRIDE {
+                marks.push((text.len(), at));
+                marked = at;
             }
+            at += folding.piece(source, at, &mut text);
         }
-        folded
+        Self { text, source, folding, marks }
     }
 
     /// The part of the source that `range` shows, without dropped blanks at its ends; `None` if
     /// it would split a character.
     pub(super) fn source(&self, range: Range<usize>) -> Option<Range<usize>> {
-        let (start, end) = (range.start as u32, range.end as u32);
-        let before_start =
-            self.changes.partition_point(|(change, _)| change.start < start || change.end == start);
-        let before_end = self.changes.partition_point(|(change, _)| change.start < end);
-        Some(self.locate(start, before_start)?..self.locate(end, before_end)?)
+        let (start, _) = self.origin(range.start).filter(|(_, whole)| whole.start)?;
+        let (end, _) = self.origin(range.end.checked_sub(1)?).filter(|(_, whole)| whole.end)?;
+        Some(start.start..end.end)
     }
 
-    fn locate(&self, offset: u32, changes_before: usize) -> Option<usize> {
-        let Some((change, source_end)) = self.changes[..changes_before].last() else {
-            return Some(offset as usize);
-        };
-        Some((source_end + offset.checked_sub(change.end)?) as usize)
+    /// The part of the source that gave the byte at `offset`, and which of its ends the byte shows.
+    fn origin(&self, offset: usize) -> Option<(Range<usize>, Ends)> {
+        let marks = &self.marks[..self.marks.partition_point(|mark| mark.0 <= offset)];
+        let (&(mut here, mut at), mut spelling) = (marks.last()?, String::new());
+        while at < self.source.len() {
+            spelling.clear();
+            let piece = at..at + self.folding.piece(self.source, at, &mut spelling);
+            let inside = offset - here;
+            if inside >= spelling.len() {
+                (here, at) = (here + spelling.len(), piece.end);
+            } else if spelling == self.source[piece.clone()] {
+                return Some((at + inside..at + inside + 1, Ends { start: true, end: true }));
+            } else {
+                return Some((
+                    piece,
+                    Ends { start: inside == 0, end: inside + 1 == spelling.len() },
+                ));
+            }
+        }
+        None
     }
+}
+
+struct Ends {
+    start: bool,
+    end: bool,
+}
+
+impl Folding {
+    /// Adds the spelling of the piece of `source` at `at` to `text`, and gives the piece's length.
+    fn piece(self, source: &str, at: usize, text: &mut String) -> usize {
+        let (before, rest) = source.split_at(at);
+        let plain = plain_length(rest.as_bytes());
+        if plain > 0 {
+            text.push_str(&rest[..plain]);
+            return plain;
+        }
+        let blank = if self.em_dash.is_some() { is_wide_blank } else { is_blank };
+        let Some(c) = rest.chars().next() else { return 0 };
+        if rest.starts_with("\r\n") {
+            text.push('\n');
+            return 2;
+        }
+        if blank(c) && (self.trim || self.collapse) {
+            let after = rest.trim_start_matches(blank);
+            let run = &rest[..rest.len() - after.len()];
+            let is_edge = before.is_empty()
+                || before.ends_with('\n')
+                || after.is_empty()
+                || after.starts_with('\n')
+                || after.starts_with("\r\n");
+            if !(self.trim && is_edge) {
+                text.push_str(if self.collapse { " " } else { run });
+            }
+            return run.len();
+        }
+        match self.em_dash.map(|em_dash| in_ascii(c, em_dash)) {
+            Some(Some(spelling)) => text.push_str(spelling),
+            Some(None) => decompose_canonical(c, |part| text.push(part)),
+            None => text.push(c),
+        }
+        c.len_utf8()
+    }
+}
+
+/// How many of the first bytes no folding changes: ASCII, with only single spaces between words.
+fn plain_length(bytes: &[u8]) -> usize {
+    let mut length = 0;
+    while length < STRIDE {
+        length += match bytes[length..] {
+            [b'!'..=b'~', b' ', b'!'..=b'~', ..] => 2,
+            [b'!'..=b'~' | b'\n', ..] => 1,
+            _ => break,
+        };
+    }
+    length
 }

@@ -4,40 +4,39 @@
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use errand_core::{Backend, Key, KeyKind, Result, Settings};
+use errand_core::{Backend, Key, Result, Settings};
 
 use super::links::Resolver;
-use crate::{Call, ToolError};
+use super::work::offload;
+use crate::ToolError;
 
-pub(super) const UNREADABLE: Key = Key::new(
-    "security.unreadable_paths",
-    KeyKind::List,
-    r#"[".env", ".env.local", ".env.development", ".env.production", ".env.test", ".env.staging", ".envrc", "$HERMES_HOME/auth.*", "$HERMES_HOME/auth", "$HERMES_HOME/*oauth*", "$HERMES_HOME/*token*", "/proc/*/environ", "/proc/*/cmdline", "/proc/*/maps", "/proc/*/mem", "/proc/*/task/*/environ", "/proc/*/task/*/cmdline", "/proc/*/task/*/maps", "/proc/*/task/*/mem"]"#,
-    "What the file tools refuse to read on the local backend. A bare name stands for a file of that name anywhere, and a path for itself and all under it. `*` matches within a name; a path may start with `~` or `$HERMES_HOME`.",
-);
-pub(super) const UNWRITABLE: Key = Key::new(
-    "security.unwritable_paths",
-    KeyKind::List,
-    r#"["~/.ssh", "~/.aws", "~/.gnupg", "~/.kube", "~/.docker", "~/.azure", "~/.config/gh", "~/.config/gcloud", "~/.netrc", "~/.pgpass", "~/.npmrc", "~/.pypirc", "~/.git-credentials", "~/.config/errand/config.yaml", "$HERMES_HOME/config.yaml", "$HERMES_HOME/.env", "/etc", "/boot", "/usr/lib/systemd"]"#,
-    "What the file tools refuse to change on the local backend, written as in `security.unreadable_paths`. The config file in use and the `.env` beside it are always refused.",
-);
-pub(super) const SAFE_ROOT: Key = Key::new(
-    "security.write_safe_root",
-    KeyKind::Path,
-    "",
-    "If set, the file tools change nothing outside this directory on the local backend. By default `$HERMES_WRITE_SAFE_ROOT`.",
-);
+errand_core::define_keys! { KEYS:
+    UNREADABLE = "security.unreadable_paths", List, r#"[".env", ".env.local", ".env.development", ".env.production", ".env.test", ".env.staging", ".envrc", "$HERMES_HOME/auth.*", "$HERMES_HOME/auth", "$HERMES_HOME/*oauth*", "$HERMES_HOME/*token*", "/proc/*/environ", "/proc/*/cmdline", "/proc/*/maps", "/proc/*/mem", "/proc/*/task/*/environ", "/proc/*/task/*/cmdline", "/proc/*/task/*/maps", "/proc/*/task/*/mem"]"#,
+        "What the file tools refuse to read on the local backend. A bare name stands for a file of that name anywhere, and a path for itself and all under it. `*` matches within a name; a path may start with `~` or `$HERMES_HOME`.";
+    UNWRITABLE = "security.unwritable_paths", List, r#"["~/.ssh", "~/.aws", "~/.gnupg", "~/.kube", "~/.docker", "~/.azure", "~/.config/gh", "~/.config/gcloud", "~/.netrc", "~/.pgpass", "~/.npmrc", "~/.pypirc", "~/.git-credentials", "~/.config/errand/config.yaml", "$HERMES_HOME/config.yaml", "$HERMES_HOME/.env", "/etc", "/boot", "/usr/lib/systemd"]"#,
+        "What the file tools refuse to change on the local backend, written as in `security.unreadable_paths`. The config file in use and the `.env` beside it are always refused.";
+    SAFE_ROOT = "security.write_safe_root", Path, "",
+        "If set, the file tools change nothing outside this directory on the local backend. By default `$HERMES_WRITE_SAFE_ROOT`.";
+}
 
-/// The owner's lists. They bind only a backend whose files are the host's.
+/// The user's deny lists. They apply only to a backend that uses the host's files.
 pub(crate) struct Guard {
     unreadable: Vec<PathBuf>,
     unwritable: Vec<PathBuf>,
     safe_root: Option<PathBuf>,
+    config_file: Option<PathBuf>,
+}
+
+/// What a tool wants to do with a path.
+pub(super) enum Access {
+    Read,
+    Write,
 }
 
 impl Guard {
-    pub(crate) fn new(settings: &Settings) -> Result<Self> {
+    pub(crate) fn new(settings: &Settings, config_file: Option<&Path>) -> Result<Self> {
         let home = settings.variable("HOME").map(PathBuf::from).or_else(std::env::home_dir);
         let hermes_home = settings.variable("HERMES_HOME").unwrap_or_else(|| "~/.hermes".into());
         let expand = |entry: &str| {
@@ -62,13 +61,33 @@ impl Guard {
         };
         let from_variable = || expand(&settings.variable("HERMES_WRITE_SAFE_ROOT")?);
         let safe_root = settings.get::<Option<PathBuf>>(&SAFE_ROOT)?.or_else(from_variable);
-        Ok(Self { unreadable: list(&UNREADABLE)?, unwritable: list(&UNWRITABLE)?, safe_root })
+        let (unreadable, unwritable) = (list(&UNREADABLE)?, list(&UNWRITABLE)?);
+        Ok(Self { unreadable, unwritable, safe_root, config_file: config_file.map(Into::into) })
     }
 
     /// What may not be read on `backend`, for testing many paths against.
     pub(crate) fn unreadable(&self, backend: &dyn Backend) -> Places {
         let entries = if backend.capabilities().host { &self.unreadable[..] } else { &[] };
         Places::new(entries, &mut Resolver::default())
+    }
+
+    /// Checks each absolute path, off the async threads, since it looks at the host's files.
+    pub(super) async fn admit(
+        self: &Arc<Self>,
+        backend: &Arc<dyn Backend>,
+        paths: Vec<(Access, String)>,
+    ) -> Result<(), ToolError> {
+        if !backend.capabilities().host {
+            return Ok(());
+        }
+        let (guard, backend) = (self.clone(), backend.clone());
+        offload(move |stop| {
+            paths.iter().take_while(|_| !stop()).try_for_each(|(access, path)| match access {
+                Access::Read => guard.check_read(&*backend, path),
+                Access::Write => guard.check_write(path),
+            })
+        })
+        .await?
     }
 
     /// Refuses a read of the absolute `path`, also through a link.
@@ -85,18 +104,10 @@ impl Guard {
     }
 
     /// Refuses a change to the absolute `path`, also through a link.
-    pub(super) fn check_write(
-        &self,
-        call: &Call,
-        backend: &dyn Backend,
-        path: &str,
-    ) -> Result<(), ToolError> {
-        if !backend.capabilities().host {
-            return Ok(());
-        }
+    fn check_write(&self, path: &str) -> Result<(), ToolError> {
         let mut links = Resolver::default();
         let spellings = links.spellings(path);
-        if let Some(config) = &call.session.config_path {
+        if let Some(config) = &self.config_file {
             let own = [links.real(config), links.real(&config.with_file_name(".env"))];
             if spellings.iter().any(|path| own.contains(path)) {
                 let why =

@@ -7,6 +7,9 @@ use super::fold::is_wide_blank;
 /// The width of a level where nothing shows it.
 const USUAL_LEVEL: usize = 4;
 
+/// A step of the file's that is more times the edit's than this is alignment, and not a level.
+const MAX_WIDENING: usize = 16;
+
 /// A line's indentation, and the rest of it.
 pub(super) fn split(line: &str) -> (&str, &str) {
     line.split_at(line.len() - line.trim_start_matches(is_wide_blank).len())
@@ -36,7 +39,7 @@ impl<'a> Indenter<'a> {
             .map(|(a, b)| {
                 (b.0.len().saturating_sub(a.0.len()), b.1.len().saturating_sub(a.1.len()))
             })
-            .find(|&(edit, file)| edit > 0 && file > 0);
+            .find(|&(edit, file)| edit > 0 && (1..=edit * MAX_WIDENING).contains(&file));
         let level = measured.unwrap_or_else(|| match (edit_fill, fill) {
             (' ', '\t') => {
                 let widths = edits.iter().map(|indent| indent.len());
@@ -50,7 +53,7 @@ impl<'a> Indenter<'a> {
         Self { known, level, fill }
     }
 
-    /// Notes a pair again, so that the nearest one decides where the edit is not consistent.
+    /// Records a pair again, so that the nearest line wins if the edit indents inconsistently.
     pub(super) fn pass(&mut self, edit: &'a str, file: &'a str) {
         self.known.insert(edit, file);
     }
@@ -58,11 +61,10 @@ impl<'a> Indenter<'a> {
     /// The file's spelling of the edit's `indent`.
     pub(super) fn translate(&self, indent: &str) -> String {
         let (edit_level, file_level) = self.level;
-        let outer =
-            (0..=indent.len()).rev().find_map(|end| self.known.get_key_value(indent.get(..end)?));
+        let outer = self.known.iter().rev().find(|(edit, _)| indent.starts_with(**edit));
         if let Some((edit, file)) = outer {
             let deeper = indent.len() - edit.len();
-            // What is less than a level, or a tab's worth, is alignment.
+            // With tabs, a remainder of less than one level is alignment, and stays as spaces.
             let (levels, alignment) = match self.fill {
                 '\t' => (deeper / edit_level * file_level, deeper % edit_level),
                 _ => (deeper * file_level / edit_level, 0),

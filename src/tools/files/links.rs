@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 /// More links than this in one path are a loop.
 const MAX_LINKS: usize = 40;
 
-/// A path of very many names must not cost memory by their square.
+/// Bounds the cache, whose size would otherwise be quadratic in a path's number of components.
 const MAX_REMEMBERED: usize = 64;
 
 #[derive(Clone)]
@@ -18,13 +18,12 @@ enum Found {
     Other,
 }
 
-/// Looks at each name once, however many paths pass through it. It serves one check, since links
-/// change.
+/// Resolves links, and caches each lookup. Use a new one for each check, since links change.
 #[derive(Default)]
 pub(super) struct Resolver(HashMap<OsString, Found>);
 
 impl Resolver {
-    /// Where the name `path` is, and where it leads.
+    /// `path` with only its parent's links resolved, and `path` with all links resolved.
     pub(super) fn spellings(&mut self, path: &str) -> [PathBuf; 2] {
         let path = Path::new(path);
         let name = path.parent().zip(path.file_name());
@@ -33,7 +32,7 @@ impl Resolver {
         [name.unwrap_or_else(|| target.clone()), target]
     }
 
-    /// `path` with every link resolved. Unlike `canonicalize`, it takes paths that do not exist yet.
+    /// `path` with every link resolved. Unlike `canonicalize`, it accepts missing paths.
     pub(super) fn real(&mut self, path: &Path) -> PathBuf {
         let mut resolved = PathBuf::with_capacity(path.as_os_str().len());
         self.walk(&mut resolved, std::path::absolute(path).as_deref().unwrap_or(path), &mut 0);

@@ -1,11 +1,13 @@
-//! Finds the text that an edit names. It forgives whitespace and typography, never words.
+//! Finds the text that an edit names. Whitespace and typography may differ, but words may not.
 
 use std::borrow::Cow;
 use std::ops::Range;
 
 use memchr::memmem::Finder;
 
+use super::escapes::{self, Doubled};
 use super::fold::{Folded, Folding, is_blank, is_wide_blank, is_word};
+use super::stop::Stop;
 
 /// The search stops at this many matches.
 pub(super) const MAX_MATCHES: usize = 1_000_000;
@@ -13,7 +15,7 @@ pub(super) const MAX_MATCHES: usize = 1_000_000;
 /// The search also stops once its matches, which may overlap, cover this many bytes.
 const MAX_MATCHED_BYTES: usize = 256 << 20;
 
-/// The steps, in the order in which they are tried.
+/// The matching strategies, in the order in which they are tried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Strategy {
@@ -37,25 +39,34 @@ pub(super) enum Scope {
     Lines,
 }
 
-/// The matches of the first step that has any.
+/// The matches of the first strategy that has any.
 pub(super) struct Found<'a> {
     pub(super) strategy: Strategy,
     /// Whether they differ from `old` in more than their line ends. If so, they start and end
     /// inside the blanks at its ends.
     pub(super) is_loose: bool,
     pub(super) ranges: Vec<Range<usize>>,
-    /// The two sides of the edit, as that step read them.
+    /// The old and new text, as that strategy interpreted them.
     pub(super) old: Cow<'a, str>,
     pub(super) new: Cow<'a, str>,
+    /// Whether `new` was decoded although its escapes may be meant as written.
+    pub(super) is_unclear: bool,
 }
 
 /// Looks for `old`, which is not empty, in `text`.
-pub(super) fn find<'a>(text: &str, old: &'a str, new: &'a str, scope: Scope) -> Option<Found<'a>> {
+pub(super) fn find<'a>(
+    text: &str,
+    old: &'a str,
+    new: &'a str,
+    scope: Scope,
+    stop: Stop,
+) -> Option<Found<'a>> {
     let found = |strategy, is_loose, ranges: Vec<_>, old: Cow<'a, str>, new: Cow<'a, str>| {
-        (!ranges.is_empty()).then_some(Found { strategy, is_loose, ranges, old, new })
+        let is_unclear = false;
+        (!ranges.is_empty()).then_some(Found { strategy, is_loose, ranges, old, new, is_unclear })
     };
     let loosely = |strategy, (old, new): (&'a str, &'a str), folding, whole_lines| {
-        let ranges = loose(text, old, folding, scope, whole_lines);
+        let ranges = (!stop()).then(|| loose(text, old, folding, scope, whole_lines))?;
         found(strategy, true, ranges, old.into(), new.into())
     };
     let by_lines = scope == Scope::Lines;
@@ -66,22 +77,25 @@ pub(super) fn find<'a>(text: &str, old: &'a str, new: &'a str, scope: Scope) -> 
         let folding = Folding { em_dash: Some(em_dash), ..both };
         loosely(Strategy::UnicodeNormalized, (old, new), folding, by_lines)
     };
+    let unescaped = |doubled| {
+        let plain = escapes::decode(old, new, doubled).filter(|_| !stop())?;
+        let ranges = but_for_line_ends(text, &plain.old, scope);
+        let found =
+            found(Strategy::EscapeNormalized, false, ranges, plain.old.into(), plain.new.into())?;
+        Some(Found { is_unclear: plain.is_unclear, ..found })
+    };
     found(Strategy::Exact, false, exact(text, old, scope), old.into(), new.into())
         .or_else(|| {
-            let ranges = but_for_line_ends(text, old, scope);
+            let has_cr = |text: &str| memchr::memchr(b'\r', text.as_bytes()).is_some();
+            let ranges =
+                (has_cr(text) || has_cr(old)).then(|| but_for_line_ends(text, old, scope))?;
             found(Strategy::LineTrimmed, false, ranges, old.into(), new.into())
         })
         .or_else(|| loosely(Strategy::LineTrimmed, (old, new), trim, true))
         .or_else(|| loosely(Strategy::WhitespaceNormalized, (old, new), collapse, by_lines))
         .or_else(|| loosely(Strategy::IndentationFlexible, (old, new), both, by_lines))
-        .or_else(|| {
-            let plain = unescape(old).filter(|plain| plain != old)?;
-            // A new text with real line ends was not escaped once too often.
-            let is_escaped = !new.trim_end_matches('\n').contains('\n');
-            let new = unescape(new).filter(|_| is_escaped).map_or(new.into(), Cow::Owned);
-            let ranges = but_for_line_ends(text, &plain, scope);
-            found(Strategy::EscapeNormalized, false, ranges, plain.into(), new)
-        })
+        .or_else(|| unescaped(Doubled::One))
+        .or_else(|| old.contains(r"\\").then(|| unescaped(Doubled::Two))?)
         .or_else(|| {
             let sides = without_blank_lines(old, new, by_lines);
             (sides.0 != old).then(|| loosely(Strategy::TrimmedBoundary, sides, both, true))?
@@ -165,33 +179,13 @@ fn loose(
     })
 }
 
-/// `text` with `\n`, `\t` and `\r` decoded; `None` if it has no backslash.
-fn unescape(text: &str) -> Option<String> {
-    let mut pieces = text.split('\\');
-    let mut plain = pieces.next().filter(|first| first.len() < text.len())?.to_owned();
-    while let Some(piece) = pieces.next() {
-        match piece.split_at_checked(1) {
-            Some(("n", rest)) => plain.extend(["\n", rest]),
-            Some(("t", rest)) => plain.extend(["\t", rest]),
-            Some(("r", rest)) => plain.extend(["\r", rest]),
-            // A doubled backslash escapes nothing that follows it.
-            _ if piece.is_empty() => {
-                plain.push('\\');
-                plain.extend(pieces.next().into_iter().flat_map(|rest| ["\\", rest]));
-            }
-            _ => plain.extend(["\\", piece]),
-        }
-    }
-    Some(plain)
-}
-
 /// Takes the blank lines off the ends of `old`, and as many off the ends of `new`.
 fn without_blank_lines<'a>(
     mut old: &'a str,
     mut new: &'a str,
     keep_last_end: bool,
 ) -> (&'a str, &'a str) {
-    let behead = |text: &'a str| {
+    let skip_blank_line = |text: &'a str| {
         text.split_once('\n').filter(|(first, _)| first.trim().is_empty()).map(|(_, rest)| rest)
     };
     let curtail = |text: &'a str| {
@@ -199,8 +193,8 @@ fn without_blank_lines<'a>(
         let rest = rest.strip_suffix('\r').unwrap_or(rest);
         (!keep_last_end || rest.ends_with('\n')).then_some(rest)
     };
-    while let Some(rest) = behead(old) {
-        (old, new) = (rest, behead(new).unwrap_or(new));
+    while let Some(rest) = skip_blank_line(old) {
+        (old, new) = (rest, skip_blank_line(new).unwrap_or(new));
     }
     while let Some(rest) = curtail(old) {
         (old, new) = (rest, curtail(new).unwrap_or(new));

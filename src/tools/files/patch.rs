@@ -8,11 +8,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::guard::Guard;
+use super::guard::{Access, Guard};
 use super::matching::{Scope, Strategy};
-use super::plan::{Change, Edit, Plan};
-use super::v4a::{self, Operation};
-use super::{locks, transaction};
+use super::plan::{Change, Edit, Plan, Setback};
+use super::v4a::{self, Fault, MAX_PARTS, Operation};
+use super::work::offload_large;
+use super::{stale, transaction};
+use crate::target::locks;
 use crate::{Call, Tool, ToolError};
 
 const DESCRIPTION: &str = "Edit files. By default it replaces `old_string` with `new_string` in \
@@ -29,8 +31,8 @@ const ATTEMPTS: usize = 16;
 /// The most bytes of `old_string`, `new_string` or `patch`.
 const MAX_ARGUMENT_BYTES: usize = 16 << 20;
 
-/// The most files and the most hunks in one patch.
-const MAX_PARTS: usize = 1000;
+/// The most indented headers after updates. Each makes the patch start again.
+const MAX_INDENTED_HEADERS: usize = 100;
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -89,35 +91,64 @@ async fn patch(arguments: Arguments, call: Call, guard: Arc<Guard>) -> Result<Re
         let why = format!("A patch holds up to {} MiB. Split it.", MAX_ARGUMENT_BYTES >> 20);
         return Err(ToolError::new(ErrorKind::TooLarge.as_str(), why));
     }
-    let mut edits = requested(&arguments, &call)?;
+    let patch: Arc<str> = match requested(arguments, &call)? {
+        Request::V4a(patch) => patch.into(),
+        Request::Replace(edit) => return apply(&call, &guard, vec![edit]).await.map_err(refusal),
+    };
+    let mut headers = BTreeSet::new();
+    loop {
+        let (text, known) = (patch.clone(), headers.clone());
+        let parsing = offload_large(patch.len(), move || from_v4a(&text, &known));
+        let edits = call.context.unless_cancelled(parsing).await??;
+        match apply(&call, &guard, edits).await {
+            Err(Setback::Header(line)) if headers.len() < MAX_INDENTED_HEADERS => {
+                headers.insert(line);
+            }
+            applied => return applied.map_err(refusal),
+        }
+    }
+}
+
+fn refusal(setback: Setback) -> ToolError {
+    match setback {
+        Setback::Failed(error) => error,
+        Setback::Header(line) => ToolError::invalid(format!(
+            "Nothing was written: line {line} of the patch is one of too many indented headers. \
+             Start each at the left margin."
+        )),
+    }
+}
+
+async fn apply(call: &Call, guard: &Arc<Guard>, mut edits: Vec<Edit>) -> Result<Reply, Setback> {
     let written_as = |wanted: fn(&Change) -> bool| -> Vec<String> {
         edits.iter().filter(|edit| wanted(&edit.change)).map(|edit| edit.path.clone()).collect()
     };
     let files_created = written_as(|change| matches!(change, Change::Add(_)));
     let files_deleted = written_as(|change| matches!(change, Change::Delete));
 
-    let backend = &*call.backend().await?;
-    let mut files_modified = Vec::new();
+    let backend = call.backend().await?;
+    let (mut files_modified, mut accesses) = (Vec::new(), Vec::new());
     for edit in &mut edits {
-        // An error would show the file's text, and a move would take it out of the list's reach.
-        let reads = !matches!(edit.change, Change::Add(_) | Change::Delete);
         for path in [&mut edit.path].into_iter().chain(&mut edit.to) {
             *path = call.resolve(path).await?;
-            guard.check_write(&call, backend, path)?;
-            if !files_modified.contains(path) {
-                files_modified.push(path.clone());
-            }
+            accesses.push((Access::Write, path.clone()));
+            files_modified.push(path.clone());
         }
-        if reads {
-            guard.check_read(backend, &edit.path)?;
+        // These need read access: errors quote the file, and a move would evade the deny list.
+        if !matches!(edit.change, Change::Add(_) | Change::Delete) {
+            accesses.push((Access::Read, edit.path.clone()));
         }
     }
-    let paths = files_modified.iter().map(String::as_str).collect();
-    let Plan { diff, strategy, replacements, .. } = apply(&call, backend, &edits, paths).await?;
+    call.context.unless_cancelled(guard.admit(&backend, accesses)).await??;
+    let mut paths = BTreeSet::new();
+    files_modified.retain(|path| paths.insert(path.clone()));
+    let taking = locks::take(&*backend, paths.iter().map(String::as_str).collect());
+    let _locks = call.context.unless_cancelled(taking).await?;
+    let Plan { diff, strategy, replacements, .. } = commit(call, &*backend, edits.into()).await?;
     let resolved_path = files_modified.first().filter(|_| files_modified.len() == 1).cloned();
     Ok(Reply {
         success: true,
-        diff,
+        diff: diff.finish(),
         files_modified,
         files_created,
         files_deleted,
@@ -127,43 +158,51 @@ async fn patch(arguments: Arguments, call: Call, guard: Arc<Guard>) -> Result<Re
     })
 }
 
-async fn apply(
-    call: &Call,
-    backend: &dyn Backend,
-    edits: &[Edit<'_>],
-    paths: BTreeSet<&str>,
-) -> Result<Plan, ToolError> {
-    let cancel = call.cancellation();
-    let turns = cancel.run_until_cancelled(locks::take(backend, paths)).await;
-    let _turns = turns.ok_or_else(ToolError::interrupted)?;
+async fn commit(call: &Call, backend: &dyn Backend, edits: Arc<[Edit]>) -> Result<Plan, Setback> {
     let mut attempts = 1;
     loop {
-        let plan = cancel.run_until_cancelled(Plan::new(backend, edits)).await;
-        let plan = plan.ok_or_else(ToolError::interrupted)??;
+        let plan = call.context.unless_cancelled(Plan::new(backend, edits.clone())).await??;
+        let unseen = stale::unseen_deletions(call, backend, &plan.steps);
+        let deleted = call.context.unless_cancelled(unseen).await?;
         match transaction::commit(call, backend, &plan.steps).await {
             Err(error) if error.kind() == ErrorKind::Changed.as_str() && attempts < ATTEMPTS => {
                 attempts += 1;
+                continue;
             }
-            committed => return committed.map(|()| plan),
+            committed => committed?,
         }
+        let patched = stale::record(call, &plan.steps).await;
+        for (paths, outcome) in [
+            (deleted, "Those changes are now deleted."),
+            (patched, "The patch kept those changes: read again before you write over them."),
+        ] {
+            if !paths.is_empty() {
+                call.notice(stale::notice(&paths, outcome));
+            }
+        }
+        return Ok(plan);
     }
 }
 
-/// The edits that the arguments ask for, with their paths as written.
-fn requested<'a>(arguments: &'a Arguments, call: &Call) -> Result<Vec<Edit<'a>>, ToolError> {
+/// What the arguments ask for, with the paths as written.
+enum Request {
+    Replace(Edit),
+    V4a(String),
+}
+
+fn requested(arguments: Arguments, call: &Call) -> Result<Request, ToolError> {
     let Arguments { path, old_string, new_string, replace_all, mode, patch, .. } = arguments;
     let is_given = |text: &Option<String>| text.as_ref().is_some_and(|text| !text.is_empty());
-    if *mode == Mode::Patch || (is_given(patch) && !is_given(old_string)) {
-        if [path, old_string, new_string].into_iter().any(is_given) || *replace_all {
+    if mode == Mode::Patch || (is_given(&patch) && !is_given(&old_string)) {
+        if [&path, &old_string, &new_string].into_iter().any(is_given) || replace_all {
             call.notice(
                 "A V4A patch ignores `path`, `old_string`, `new_string` and `replace_all`.",
             );
         }
-        let patch =
-            patch.as_ref().ok_or_else(|| ToolError::invalid("Patch mode needs `patch`."))?;
-        return from_v4a(patch);
+        let patch = patch.ok_or_else(|| ToolError::invalid("Patch mode needs `patch`."))?;
+        return Ok(Request::V4a(patch));
     }
-    if is_given(patch) {
+    if is_given(&patch) {
         call.notice("Replace mode ignores `patch`.");
     }
     let (Some(path), Some(old), Some(new)) = (path, old_string, new_string) else {
@@ -177,32 +216,31 @@ fn requested<'a>(arguments: &'a Arguments, call: &Call) -> Result<Vec<Edit<'a>>,
     if old == new {
         return Err(ToolError::invalid("`old_string` and `new_string` are the same. Change one."));
     }
-    let scope = if *replace_all { Scope::All } else { Scope::One };
-    Ok(vec![Edit { path: path.clone(), to: None, change: Change::Replace { old, new, scope } }])
+    let scope = if replace_all { Scope::All } else { Scope::One };
+    Ok(Request::Replace(Edit { path, to: None, change: Change::Replace { old, new, scope } }))
 }
 
-fn from_v4a(patch: &str) -> Result<Vec<Edit<'_>>, ToolError> {
+fn from_v4a(patch: &str, headers: &BTreeSet<usize>) -> Result<Vec<Edit>, ToolError> {
     let refuse = |why| ToolError::invalid(format!("Nothing was written: {why}."));
+    let operations = v4a::parse(patch, headers).map_err(|fault| match fault {
+        Fault::Malformed(why) => refuse(why),
+        Fault::TooManyParts => ToolError::new(
+            ErrorKind::TooLarge.as_str(),
+            format!("A patch holds up to {MAX_PARTS} files and as many hunks. Split it."),
+        ),
+    })?;
     let mut edits = Vec::new();
-    let mut hunk_count = 0;
-    for operation in v4a::parse(patch).map_err(refuse)? {
+    for operation in operations {
         let (path, to, change) = match operation {
-            Operation::Add { path, lines } => (path, None, Change::Add(lines)),
+            Operation::Add { path, text } => (path, None, Change::Add(text)),
             Operation::Delete { path } => (path, None, Change::Delete),
-            Operation::Update { path, to, hunks } => {
-                hunk_count += hunks.len();
-                (path, to, Change::Hunks(hunks))
-            }
+            Operation::Update { path, to, hunks } => (path, to, Change::Hunks(hunks)),
         };
         let climbs = |path: &&str| path.split('/').any(|part| part == "..");
         if let Some(path) = [path].into_iter().chain(to).find(climbs) {
             return Err(refuse(format!("{path} has '..' in it: give its absolute path")));
         }
         edits.push(Edit { path: path.to_owned(), to: to.map(str::to_owned), change });
-    }
-    if edits.len().max(hunk_count) > MAX_PARTS {
-        let why = format!("A patch holds up to {MAX_PARTS} files and as many hunks. Split it.");
-        return Err(ToolError::new(ErrorKind::TooLarge.as_str(), why));
     }
     Ok(edits)
 }

@@ -1,48 +1,59 @@
 //! Works out all that a patch will do, before anything is written.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use errand_core::{Backend, Error, ErrorKind, FileKind, Links, Result};
 use futures::{StreamExt, stream};
 use rustix::io::Errno;
-use similar::TextDiff;
 
+use super::content::{Content, get};
+use super::diff::Diff;
 use super::edit::{self, Edited, MAX_FILE_BYTES, Refusal};
-use super::encoding::{decode, is_binary, shown};
+use super::encoding::{decode, is_binary};
 use super::matching::{Scope, Strategy};
 use super::numbered::is_numbered;
-use super::splice::DIFF_TIME;
+use super::stop::Stop;
 use super::transaction::{PARALLEL, Step};
 use super::v4a::Hunk;
-use super::{explain, read, write};
+use super::work::offload;
+use super::{explain, names, write};
 use crate::ToolError;
-
-/// The most bytes of the diff in a result.
-const MAX_DIFF_BYTES: usize = 50_000;
 
 /// The most bytes that the files of one patch hold together.
 const MAX_TOTAL_BYTES: usize = 256 << 20;
 
-/// From this size on, editing a file would hold up the other tasks of its thread.
-const LARGE_FILE_BYTES: usize = 256 << 10;
-
 /// What is asked for one file.
-pub(super) struct Edit<'a> {
+pub(super) struct Edit {
     pub(super) path: String,
     /// Where it moves to afterwards.
     pub(super) to: Option<String>,
-    pub(super) change: Change<'a>,
+    pub(super) change: Change,
 }
 
-pub(super) enum Change<'a> {
-    Replace { old: &'a str, new: &'a str, scope: Scope },
-    Hunks(Vec<Hunk<'a>>),
-    Add(Vec<&'a str>),
+pub(super) enum Change {
+    Replace { old: String, new: String, scope: Scope },
+    Hunks(Vec<Hunk>),
+    Add(String),
     Delete,
 }
 
-impl Change<'_> {
+/// Why there is no plan.
+pub(super) enum Setback {
+    Failed(ToolError),
+    /// This line of a V4A patch was taken for context, but is not in the file. So it is an indented
+    /// header, and the patch is to be parsed again.
+    Header(usize),
+}
+
+impl<E: Into<ToolError>> From<E> for Setback {
+    fn from(error: E) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
+impl Change {
     fn needs_content(&self) -> bool {
         match self {
             Self::Replace { .. } => true,
@@ -63,38 +74,53 @@ enum State {
 
 pub(super) struct Plan {
     pub(super) steps: Vec<Step>,
-    pub(super) diff: String,
-    /// The loosest step that any match needed.
+    pub(super) diff: Diff,
+    /// The loosest matching strategy that any edit needed.
     pub(super) strategy: Strategy,
     pub(super) replacements: usize,
     states: BTreeMap<String, State>,
-    diff_bytes: usize,
 }
 
 impl Plan {
-    pub(super) async fn new(backend: &dyn Backend, edits: &[Edit<'_>]) -> Result<Self, ToolError> {
-        let states = survey(backend, edits).await.map_err(|error| explain(backend, error))?;
-        let is_large =
-            |state: &State| matches!(state, State::Holds(bytes) if bytes.len() > LARGE_FILE_BYTES);
-        let may_block = tokio::runtime::Handle::current().runtime_flavor()
-            == tokio::runtime::RuntimeFlavor::MultiThread;
-        let blocks = may_block && states.values().any(is_large);
-        let (steps, diff, strategy) = (Vec::new(), String::new(), Strategy::Exact);
-        let mut plan = Self { steps, diff, strategy, replacements: 0, states, diff_bytes: 0 };
-        for edit in edits {
-            let path = &edit.path;
-            if !plan.is_taken(path) && !matches!(edit.change, Change::Add(_)) {
-                return Err(
-                    read::missing(backend, path, Error::io(path, &Errno::NOENT.into())).await
-                );
+    pub(super) async fn new(backend: &dyn Backend, edits: Arc<[Edit]>) -> Result<Self, Setback> {
+        let states = survey(backend, &edits).await.map_err(|error| explain(backend, error))?;
+        let (steps, diff, strategy) = (Vec::new(), Diff::default(), Strategy::Exact);
+        let mut plan = Self { steps, diff, strategy, replacements: 0, states };
+        let planning = offload(move |stop| {
+            for edit in edits.iter().take_while(|_| !stop()) {
+                if !plan.is_taken(&edit.path) && !matches!(edit.change, Change::Add(_)) {
+                    return Ok((plan, Some(edit.path.clone())));
+                }
+                if let Some(line) = plan.indented_header(edit) {
+                    return Err(Setback::Header(line));
+                }
+                plan.add(edit, stop)?;
             }
-            if blocks { tokio::task::block_in_place(|| plan.add(edit)) } else { plan.add(edit) }?;
+            Ok((plan, None))
+        });
+        match planning.await?? {
+            (plan, None) => Ok(plan),
+            (_, Some(missing)) => {
+                let error = Error::io(&missing, &Errno::NOENT.into());
+                Err(names::missing(backend, &missing, error).await.into())
+            }
         }
-        if plan.diff_bytes > plan.diff.len() {
-            let (kept, total) = (plan.diff.len(), plan.diff_bytes);
-            plan.diff.push_str(&format!("\n[DIFF TRUNCATED: {kept} of {total} bytes shown]\n"));
+    }
+
+    /// The first line of `edit`'s context that looks like a header and is not in the file.
+    fn indented_header(&self, edit: &Edit) -> Option<usize> {
+        let (Change::Hunks(hunks), State::Holds(bytes)) =
+            (&edit.change, self.states.get(&edit.path)?)
+        else {
+            return None;
+        };
+        let lookalikes = || hunks.iter().flat_map(|hunk| &hunk.lookalikes);
+        lookalikes().next()?;
+        let mut absent: HashSet<&str> = lookalikes().map(|(_, line)| &**line).collect();
+        for line in decode(bytes).0.split(['\n', '\r']).filter(|line| line.contains("***")) {
+            absent.remove(line.trim());
         }
-        Ok(plan)
+        lookalikes().find(|(_, line)| absent.contains(&**line)).map(|(number, _)| *number)
     }
 
     fn is_taken(&self, path: &str) -> bool {
@@ -109,34 +135,35 @@ impl Plan {
         Ok(())
     }
 
-    fn add(&mut self, Edit { path, to, change }: &Edit) -> Result<(), ToolError> {
+    fn add(&mut self, Edit { path, to, change }: &Edit, stop: Stop) -> Result<(), ToolError> {
         match change {
-            Change::Replace { old, new, scope } => self.rewrite(path, |text| {
+            Change::Replace { old, new, scope } => self.rewrite(path, stop, |text| {
                 if is_numbered(new) && !is_numbered(old) && !is_numbered(text) {
                     return Err(Refusal::Other(numbered()));
                 }
-                edit::replace(text, old, new, *scope)
+                edit::replace(text, old, new, *scope, stop)
             })?,
             Change::Hunks(hunks) if hunks.is_empty() => {}
-            Change::Hunks(hunks) => self.rewrite(path, |text| edit::apply_hunks(text, hunks))?,
-            Change::Add(lines) => {
+            Change::Hunks(hunks) => {
+                self.rewrite(path, stop, |text| edit::apply_hunks(text, hunks, stop))?
+            }
+            Change::Add(text) => {
                 self.need_free(path, "Use '*** Update File:', or write_file to replace it.")?;
-                let text: String = lines.iter().flat_map(|line| [line, "\n"]).collect();
-                if is_numbered(&text) {
+                if is_numbered(text) {
                     return Err(numbered().into());
                 }
-                self.show(&unified("/dev/null", &format!("b/{path}"), "", &text));
-                self.write(path, None, text.into());
+                self.diff.compare(["/dev/null", &format!("b/{path}")], "", text, stop);
+                self.write(path, None, Content::new(text.clone()));
             }
             Change::Delete => {
-                self.show(&format!("--- a/{path}\n+++ /dev/null\n"));
+                self.diff.push(&format!("--- a/{path}\n+++ /dev/null\n"));
                 self.states.insert(path.clone(), State::Missing);
                 self.steps.push(Step::Delete { path: path.clone() });
             }
         }
         if let Some(to) = to.as_ref().filter(|to| *to != path) {
             self.need_free(to, "Delete it first, or choose another name.")?;
-            self.show(&format!("rename from {path}\nrename to {to}\n"));
+            self.diff.push(&format!("rename from {path}\nrename to {to}\n"));
             let state = self.states.insert(path.clone(), State::Missing);
             self.states.extend(state.map(|state| (to.clone(), state)));
             self.steps.push(Step::Rename { from: path.clone(), to: to.clone() });
@@ -147,6 +174,7 @@ impl Plan {
     fn rewrite(
         &mut self,
         path: &str,
+        stop: Stop,
         change: impl FnOnce(&str) -> Result<Edited, Refusal>,
     ) -> Result<(), ToolError> {
         let before = match self.states.get(path) {
@@ -172,27 +200,25 @@ impl Plan {
             let why = "the edit changes nothing: to change whitespace, copy the old text exactly";
             return Err(refuse(ErrorKind::Invalid.as_str(), why.into()));
         }
-        let after = write::encode(&edited.text, encoding, path)?;
-        self.show(&unified(&format!("a/{path}"), &format!("b/{path}"), &text, &edited.text));
+        self.diff.compare([&format!("a/{path}"), &format!("b/{path}")], &text, &edited.text, stop);
+        drop(text);
+        let after = Content::new(write::encode(&edited.text, encoding, path)?);
         self.strategy = self.strategy.max(edited.strategy);
         self.replacements += edited.replacements;
-        self.write(path, Some(before), after.into());
+        self.write(path, Some(before), after);
         Ok(())
     }
 
-    fn write(&mut self, path: &str, before: Option<Bytes>, after: Bytes) {
-        self.states.insert(path.to_owned(), State::Holds(after.clone()));
+    fn write(&mut self, path: &str, before: Option<Bytes>, after: Content) {
+        self.states.insert(path.to_owned(), State::Holds(after.bytes.clone()));
         // One write a file, however many sections name it, so that versions do not pile up.
         match self.steps.iter_mut().rfind(|step| step.paths().any(|touched| touched == path)) {
             Some(Step::Write { after: earlier, .. }) => *earlier = after,
-            _ => self.steps.push(Step::Write { path: path.to_owned(), before, after }),
+            _ => {
+                let before = before.map(Content::new);
+                self.steps.push(Step::Write { path: path.to_owned(), before, after });
+            }
         }
-    }
-
-    fn show(&mut self, diff: &str) {
-        let room = MAX_DIFF_BYTES.saturating_sub(self.diff_bytes);
-        self.diff.push_str(&diff[..diff.floor_char_boundary(room)]);
-        self.diff_bytes += diff.len();
     }
 }
 
@@ -202,13 +228,8 @@ fn numbered() -> Error {
     Error::new(ErrorKind::Invalid, why)
 }
 
-fn unified(from: &str, to: &str, old: &str, new: &str) -> String {
-    let diff = TextDiff::configure().timeout(DIFF_TIME).diff_lines(old, new);
-    shown(&diff.unified_diff().header(from, to).to_string())
-}
-
 /// Looks at every path that `edits` name, all at once.
-async fn survey(backend: &dyn Backend, edits: &[Edit<'_>]) -> Result<BTreeMap<String, State>> {
+async fn survey(backend: &dyn Backend, edits: &[Edit]) -> Result<BTreeMap<String, State>> {
     let mut needs_content = BTreeMap::<String, bool>::new();
     // Backwards, so that a file that is moved and then edited is read under its first name.
     for edit in edits.iter().rev() {
@@ -240,7 +261,7 @@ async fn survey(backend: &dyn Backend, edits: &[Edit<'_>]) -> Result<BTreeMap<St
 
 async fn look(backend: &dyn Backend, path: &str, needs_content: bool) -> Result<State> {
     if needs_content {
-        return Ok(State::Holds(write::get(backend, path, MAX_FILE_BYTES, true).await?.into()));
+        return Ok(State::Holds(get(backend, path, MAX_FILE_BYTES, true).await?.into()));
     }
     match backend.stat(path, Links::Keep).await?.kind {
         FileKind::File | FileKind::Symlink => Ok(State::Unread),

@@ -2,25 +2,30 @@
 
 use std::sync::Arc;
 
-use errand_core::{Backend, ErrorKind, Key, LinesRequest, Page, Result, Settings};
+use errand_core::{Backend, Error, ErrorKind, Key, LinesRequest, Page, Result, Settings};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::content::get;
 use super::edit::has_cr_lines;
-use super::encoding::{BOM, PageDecoder, is_binary, whole_characters};
-use super::guard::Guard;
+use super::encoding::{BOM, PageDecoder, is_binary, raw_text, whole_characters};
+use super::guard::{Access, Guard};
+use super::names::missing;
+use super::work::offload_large;
 use super::{MAX_CHARS, MAX_LINE_LENGTH, MAX_LINES, explain};
-use crate::{Call, Tool, ToolError};
+use crate::target::seen::{Version, Whole};
+use crate::{Call, Origin, Tool, ToolError};
 
 const DESCRIPTION: &str = "Read a page of a text file. Each line comes as `NUMBER|text`; the \
     number and the bar are not part of the file. When `truncated` is true, go on from \
-    `next_offset`. Set `raw` for the exact text, as when a script parses or rewrites it.";
+    `next_offset`. Set `raw` for the exact text; in a script, with no `limit`, it is the whole file.";
 
 const DEFAULT_LINES: i64 = 500;
 const CUT_MARK: &str = "... [truncated]";
-const MAX_NEAR_NAMES: usize = 5;
-/// The ceiling of each limit; four bytes a character must fit a backend's page.
+/// The largest file that a script reads whole. It can write as much back in one call.
+const MAX_WHOLE_BYTES: usize = 8 << 20;
+/// The most for each limit, so that at four bytes per character it still fits a backend's page.
 const MAX_LIMIT: usize = 4_000_000;
 const IMAGE_ENDINGS: &[&str] = &["png", "jpg", "jpeg", "gif", "webp", "bmp", "ico", "tif", "tiff"];
 
@@ -32,7 +37,8 @@ struct Arguments {
     #[serde(default = "first_line")]
     offset: i64,
     /// The most lines to read, up to 2000.
-    #[serde(default = "default_lines")]
+    #[serde(default)]
+    #[schemars(extend("default" = DEFAULT_LINES, "x-omitted" = true))]
     limit: i64,
     /// Return the exact text, with no line numbers and no cut lines.
     #[serde(default)]
@@ -41,10 +47,6 @@ struct Arguments {
 
 fn first_line() -> i64 {
     1
-}
-
-fn default_lines() -> i64 {
-    DEFAULT_LINES
 }
 
 #[derive(Default, Serialize)]
@@ -91,38 +93,101 @@ async fn read(
 ) -> Result<Reply, ToolError> {
     let path = call.resolve(&arguments.path).await?;
     let backend = call.backend().await?;
-    guard.check_read(&*backend, &path)?;
-    let offset = arguments.offset.max(1);
-    let count = arguments.limit.clamp(1, limits.lines as i64);
-    if offset != arguments.offset {
+    guard.admit(&backend, vec![(Access::Read, path.clone())]).await?;
+    let skip = arguments.offset.max(1) as u64 - 1;
+    if arguments.offset < 1 {
         call.notice("Lines are counted from 1, so the read starts there.");
     }
-    if count != arguments.limit && arguments.limit != DEFAULT_LINES {
+    if arguments.raw && arguments.limit == 0 && call.origin() == Origin::Script {
+        return read_whole(&call, &*backend, &path, skip).await;
+    }
+    let wanted = if arguments.limit == 0 { DEFAULT_LINES } else { arguments.limit };
+    let count = wanted.clamp(1, limits.lines as i64);
+    if count != wanted && wanted != DEFAULT_LINES {
         call.notice(format!("`limit` runs from 1 to {}, so {count} was used.", limits.lines));
     }
     limits.line_chars =
         if arguments.raw { limits.chars } else { limits.line_chars.min(limits.chars) };
     let mut request = LinesRequest::new(&path);
-    (request.skip, request.count) = (offset as u64 - 1, count as usize);
+    (request.skip, request.count) = (skip, count as usize);
     // With this much, a line that the backend cuts is always one that is too long to show.
     request.line_bytes = (limits.line_chars + 4) * 4;
     request.page_bytes = limits.chars * 4;
     let page = match backend.read_lines(request.clone()).await {
         Ok(page) => page,
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            return Err(missing(&*backend, &path, error).await);
-        }
-        Err(error) => return Err(explain(&*backend, error)),
+        Err(error) => return Err(failure(&*backend, &path, error).await),
     };
-    if is_binary(&page.head) {
-        let ending = path.rsplit('.').next().unwrap_or_default().to_ascii_lowercase();
-        let why = format!("{path} is not text. Inspect it with terminal, as with `file` or `od`.");
-        return Err(ToolError::new("binary_file", why)
-            .with("file_size", page.size)
-            .with("is_binary", true)
-            .with("is_image", IMAGE_ENDINGS.contains(&ending.as_str())));
+    need_text(&path, &page.head, page.size)?;
+    let (bytes, reader) = (page.lines.iter().map(|line| line.len()).sum(), call.clone());
+    let (reply, version) = offload_large(bytes, move || {
+        (render(&page, &request, limits, arguments.raw, &reader), Version::of_page(&request, &page))
+    })
+    .await;
+    call.target.seen.record(&path, version);
+    Ok(reply)
+}
+
+/// All the text after the first `skip` lines. A script would take one page for that, and lose the
+/// rest when it writes the text back.
+async fn read_whole(
+    call: &Call,
+    backend: &dyn Backend,
+    path: &str,
+    skip: u64,
+) -> Result<Reply, ToolError> {
+    let bytes = match get(backend, path, MAX_WHOLE_BYTES, true).await {
+        Ok(bytes) => bytes,
+        Err(error) if error.kind() == ErrorKind::TooLarge => {
+            let why = format!(
+                "{path} is over {} MiB, too large to read whole. Give a `limit`, and go on from \
+                 each `next_offset`.",
+                MAX_WHOLE_BYTES >> 20
+            );
+            return Err(ToolError::new(error.kind().as_str(), why));
+        }
+        Err(error) => return Err(failure(backend, path, error).await),
+    };
+    let file_size = bytes.len() as u64;
+    need_text(path, &bytes[..bytes.len().min(Page::HEAD)], file_size)?;
+    let reader = call.clone();
+    let (reply, whole) = offload_large(bytes.len(), move || {
+        let (mut content, is_exact) = raw_text(&bytes);
+        if !is_exact {
+            reader.notice("Bytes that are not text show as U+FFFD. Only patch keeps them.");
+        }
+        let lines = || content.split_inclusive('\n');
+        let total_lines = lines().count() as u64;
+        content.drain(..lines().take(skip as usize).map(str::len).sum::<usize>());
+        let hint = past_the_end(skip, total_lines);
+        (Reply { content, total_lines, file_size, hint, ..Reply::default() }, Whole::of(&bytes))
+    })
+    .await;
+    call.target.seen.record(path, Version::Whole(whole));
+    Ok(reply)
+}
+
+async fn failure(backend: &dyn Backend, path: &str, error: Error) -> ToolError {
+    match error.kind() {
+        ErrorKind::NotFound => missing(backend, path, error).await,
+        _ => explain(backend, error),
     }
-    Ok(render(&page, &request, limits, arguments.raw, &call))
+}
+
+fn need_text(path: &str, head: &[u8], size: u64) -> Result<(), ToolError> {
+    if !is_binary(head) {
+        return Ok(());
+    }
+    let ending = path.rsplit('.').next().unwrap_or_default().to_ascii_lowercase();
+    let why = format!("{path} is not text. Inspect it with terminal, as with `file` or `od`.");
+    Err(ToolError::new("binary_file", why)
+        .with("file_size", size)
+        .with("is_binary", true)
+        .with("is_image", IMAGE_ENDINGS.contains(&ending.as_str())))
+}
+
+fn past_the_end(skip: u64, total: u64) -> Option<String> {
+    (skip >= total.max(1))
+        .then(|| format!("The offset is past the end: the file has {total} lines."))
 }
 
 fn render(page: &Page, request: &LinesRequest, limits: Limits, raw: bool, call: &Call) -> Reply {
@@ -181,39 +246,8 @@ fn render(page: &Page, request: &LinesRequest, limits: Limits, raw: bool, call: 
         reply.hint = Some(format!("Lines {first}-{last} of {total}. Use offset={next} to go on."));
         reply.next_offset = Some(next);
         reply.truncated_by = (last - request.skip < request.count as u64).then_some("bytes");
-    } else if request.skip >= total.max(1) {
-        reply.hint = Some(format!("The offset is past the end: the file has {total} lines."));
+    } else {
+        reply.hint = past_the_end(request.skip, total);
     }
     reply
-}
-
-/// The failure for a file that does not exist, with the names most like its own.
-pub(super) async fn missing(
-    backend: &dyn Backend,
-    path: &str,
-    error: errand_core::Error,
-) -> ToolError {
-    let failure = explain(backend, error);
-    let Some((dir, name)) = path.rsplit_once('/') else { return failure };
-    let names = backend.list(&format!("{dir}/")).await.unwrap_or_default();
-    let near: Vec<_> = near_names(name, &names).map(|name| format!("{dir}/{name}")).collect();
-    if near.is_empty() { failure } else { failure.with("similar_files", near) }
-}
-
-fn near_names<'a>(wanted: &str, names: &'a [String]) -> impl Iterator<Item = &'a String> {
-    fn stem(name: &str) -> &str {
-        name.rsplit_once('.').map(|(stem, _)| stem).filter(|stem| !stem.is_empty()).unwrap_or(name)
-    }
-    let lower = wanted.to_lowercase();
-    let likeness = |name: &str| {
-        let name = name.to_lowercase();
-        let (a, b) = (stem(&lower), stem(&name));
-        let holds = a.len().min(b.len()) >= 3 && (a.contains(b) || b.contains(a));
-        let spelling = strsim::normalized_damerau_levenshtein(a, b);
-        (holds || spelling >= 0.6).then(|| spelling + strsim::jaro(&lower, &name))
-    };
-    let others = names.iter().filter(|name| *name != wanted);
-    let mut near: Vec<_> = others.filter_map(|name| Some((likeness(name)?, name))).collect();
-    near.sort_by(|a, b| b.0.total_cmp(&a.0));
-    near.into_iter().take(MAX_NEAR_NAMES).map(|(_, name)| name)
 }

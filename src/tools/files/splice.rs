@@ -1,5 +1,5 @@
-//! Puts an edit's new text in place of its matches, in the file's own manner: what the edit
-//! leaves alone keeps its bytes, and what it adds takes the file's line ends and indentation.
+//! Replaces an edit's matches with its new text, in the file's own style: unchanged text keeps its
+//! bytes, and added text takes the file's line ends and indentation.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -10,15 +10,16 @@ use similar::{Algorithm, DiffOp, capture_diff_slices_deadline};
 use super::fold::{is_blank, is_dash, is_wide_blank, is_word};
 use super::indent::{self, Indenter};
 use super::matching::{Found, Strategy};
+use super::stop::Stop;
 
-/// After this long a comparison settles for a coarser answer.
+/// After this long, the diff algorithm falls back to a coarser result.
 pub(super) const DIFF_TIME: Duration = Duration::from_secs(2);
 
 /// Rewritten lines are paired by likeness only if there are at most this many pairs to try.
 const MAX_PAIRINGS: usize = 2500;
 
 /// `text` with each of `found.ranges`, which do not overlap, replaced; `None` past `limit` bytes.
-pub(super) fn splice(text: &str, found: &Found, limit: usize) -> Option<String> {
+pub(super) fn splice(text: &str, found: &Found, limit: usize, stop: Stop) -> Option<String> {
     let (old, new) = (&*found.old, &*found.new);
     // An exact edit that spells out a CR means its line ends as written.
     let is_literal = found.strategy == Strategy::Exact
@@ -29,8 +30,9 @@ pub(super) fn splice(text: &str, found: &Found, limit: usize) -> Option<String> 
         new
     };
     let old = if found.is_loose { old.trim_end_matches(is_blank) } else { old };
-    let plan = (!is_literal).then(|| Plan::new(old, new));
-    let mut result = String::with_capacity(text.len());
+    let plan = (!is_literal).then(|| Plan::new(old, new, stop));
+    let mut result = String::with_capacity(text.len() + new.len());
+    let is_over = |result: &str| result.len() > limit || stop();
     let (mut done, mut line) = (0, (0, "\n"));
     for range in &found.ranges {
         let mut start = range.start;
@@ -50,11 +52,11 @@ pub(super) fn splice(text: &str, found: &Found, limit: usize) -> Option<String> 
                     line = line_end(text, start);
                 }
                 let site = Site { is_loose: found.is_loose, owns_indent, line_end: line.1 };
-                plan.write(&text[start..range.end], site, &mut result);
+                plan.write(&text[start..range.end], site, &mut result, &is_over);
             }
         }
         done = range.end;
-        if result.len() > limit {
+        if is_over(&result) {
             return None;
         }
     }
@@ -99,14 +101,14 @@ struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    fn new(old: &'a str, new: &'a str) -> Self {
+    fn new(old: &'a str, new: &'a str, stop: Stop) -> Self {
         let bodies = |text| lines(text).into_iter().map(|(body, _)| body).collect::<Vec<_>>();
         let (old, new) = (bodies(old), bodies(new));
         let mut origins = vec![None; new.len()];
         for op in compare(&old, &new) {
             let (from, to) = (op.old_range(), op.new_range());
             let can_pair = from.len() * to.len() <= MAX_PAIRINGS;
-            for (offset, index) in to.clone().enumerate() {
+            for (offset, index) in to.clone().enumerate().take_while(|_| !stop()) {
                 origins[index] = if from.len() == to.len() {
                     Some(from.start + offset)
                 } else {
@@ -117,7 +119,13 @@ impl<'a> Plan<'a> {
         Self { old, new, origins }
     }
 
-    fn write(&self, matched: &str, site: Site, result: &mut String) {
+    fn write(
+        &self,
+        matched: &str,
+        site: Site,
+        result: &mut String,
+        is_over: &dyn Fn(&str) -> bool,
+    ) {
         let file = lines(matched);
         let pair = |index: usize| {
             let (edit, rest) = indent::split(self.old[index]);
@@ -125,7 +133,7 @@ impl<'a> Plan<'a> {
             Some((edit, indent::split(file.get(index)?.0).0)).filter(|_| counts)
         };
         let later: Vec<_> = (1..self.old.len()).filter_map(pair).collect();
-        // An edit may start at its first word, and still be indented rightly from there on.
+        // An edit may omit its first line's indentation, and have the right one on all later lines.
         let starts_at_word = pair(0).is_some_and(|(edit, _)| edit.is_empty())
             && !later.is_empty()
             && later.iter().all(|(edit, file)| edit == file);
@@ -136,6 +144,9 @@ impl<'a> Plan<'a> {
         let mut indenter = Indenter::new(&pairs, written);
         let mut line_end = site.line_end;
         for (index, (&new, &origin)) in self.new.iter().zip(&self.origins).enumerate() {
+            if is_over(result) {
+                return;
+            }
             let source =
                 origin.and_then(|origin| Some((origin, self.old[origin], *file.get(origin)?)));
             if let Some((origin, _, (_, end))) = source {
@@ -194,7 +205,7 @@ fn pieces(mut line: &str) -> Vec<&str> {
     pieces
 }
 
-/// `new`, with what it shares with `old` spelled as `file`, the line that `old` matched, does.
+/// `new`, but the parts that it shares with `old` are copied from `file`, the line `old` matched.
 fn reword<'a>(file: &str, old: &str, new: &'a str) -> Cow<'a, str> {
     let tail = |line: &str| line.len() - line.trim_end_matches(is_wide_blank).len();
     let kept_tail = if tail(old) == tail(new) { &file[file.len() - tail(file)..] } else { "" };

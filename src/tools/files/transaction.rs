@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use bytes::Bytes;
 use errand_core::{Backend, Condition, Error, ErrorKind, Result, Written, random_hex};
 use futures::future::join_all;
+use tokio_util::sync::CancellationToken;
 
+use super::content::{Content, put, see_through};
 use super::explain;
-use super::write::put;
 use crate::{Call, ToolError};
 
 /// How many files are read or written at once.
@@ -18,8 +18,8 @@ pub(super) enum Step {
     /// `before` is what the file must still hold; `None` if it must not exist.
     Write {
         path: String,
-        before: Option<Bytes>,
-        after: Bytes,
+        before: Option<Content>,
+        after: Content,
     },
     Rename {
         from: String,
@@ -39,14 +39,17 @@ impl Step {
         [first.as_str()].into_iter().chain(second)
     }
 
-    async fn run(&self, backend: &dyn Backend) -> Result<Written> {
+    async fn run(&self, backend: &dyn Backend, cancel: &CancellationToken) -> Result<Written> {
         match self {
             Self::Write { path, before, after } => {
-                let condition = before.as_deref().map_or(Condition::Absent, Condition::unchanged);
-                put(backend, path, after.clone(), condition).await
+                let condition =
+                    before.as_ref().map_or(Condition::Absent, |before| before.version.unchanged);
+                put(backend, path, after.bytes.clone(), condition, cancel).await
             }
-            Self::Rename { from, to } => backend.rename(from, to).await,
-            Self::Delete { path } => backend.remove(path).await.map(|()| Written::default()),
+            Self::Rename { from, to } => see_through(from, backend.rename(from, to), cancel).await,
+            Self::Delete { path } => {
+                see_through(path, backend.remove(path), cancel).await.map(|()| Written::default())
+            }
         }
     }
 
@@ -70,16 +73,17 @@ pub(super) async fn commit(
     backend: &dyn Backend,
     steps: &[Step],
 ) -> Result<(), ToolError> {
-    // One step is whole or not at all by itself, so it may also be abandoned.
-    if let [step] = steps {
-        return match call.cancellation().run_until_cancelled(step.run(backend)).await {
-            Some(Ok(_)) => Ok(()),
-            Some(Err(error)) if !error.may_have_started() => Err(explain(backend, error)),
-            Some(Err(error)) => Err(in_doubt(error.into(), step.paths().collect())),
-            None => Err(in_doubt(ToolError::interrupted(), step.paths().collect())),
-        };
+    if call.cancellation().is_cancelled() {
+        return Err(untouched());
     }
-    // A file to delete is first moved aside, so that it can come back as the very same file.
+    // A single step is already atomic, so it is safe to cancel.
+    if let [step] = steps {
+        let done = step.run(backend, call.cancellation()).await;
+        return done.map(drop).map_err(|why| failure(call, backend, why, step.paths().collect()));
+    }
+    // Several run to their end, since that takes no longer than undoing them.
+    let never = &CancellationToken::new();
+    // A file to delete is first renamed, so that a rollback restores the very same file.
     let set_aside = |step: &Step| {
         let Step::Delete { path } = step else { return None };
         let dir = path.rsplit_once('/')?.0;
@@ -97,7 +101,7 @@ pub(super) async fn commit(
         (wave, rest) = rest.split_at(independent(rest));
         let (mut failure, mut unknown) = (None::<Error>, BTreeSet::new());
         for (step, result) in
-            wave.iter().zip(join_all(wave.iter().map(|step| step.run(backend))).await)
+            wave.iter().zip(join_all(wave.iter().map(|step| step.run(backend, never))).await)
         {
             match result {
                 Ok(written) => done.push((*step, written)),
@@ -139,7 +143,7 @@ async fn roll_back<'a>(backend: &dyn Backend, done: &[(&'a Step, Written)]) -> B
         // Undoing an earlier step on a path that is stuck could destroy the only copy of a file.
         let is_undone =
             match step.inverse().filter(|_| step.paths().all(|path| !stuck.contains(path))) {
-                Some(inverse) => inverse.run(backend).await.is_ok(),
+                Some(inverse) => inverse.run(backend, &CancellationToken::new()).await.is_ok(),
                 None => false,
             };
         if !is_undone {
@@ -149,27 +153,48 @@ async fn roll_back<'a>(backend: &dyn Backend, done: &[(&'a Step, Written)]) -> B
         dirs.extend(parents.skip(1).take(written.new_dirs).filter_map(Path::to_str));
     }
     for dir in dirs.into_iter().rev() {
-        // One that is not empty has come to hold another's file, and stays.
+        // This fails if something else has put a file there meanwhile, and the directory stays.
         let _ = backend.remove(dir).await;
     }
     stuck
 }
 
+/// The failure of a single change to `paths`. It says whether they may have changed.
+pub(super) fn failure(
+    call: &Call,
+    backend: &dyn Backend,
+    error: Error,
+    paths: BTreeSet<&str>,
+) -> ToolError {
+    match (error.may_have_started(), call.cancellation().is_cancelled()) {
+        (false, false) => explain(backend, error),
+        (false, true) => untouched(),
+        (true, false) => in_doubt(error.into(), paths),
+        (true, true) => {
+            let cause = format!("The call was interrupted: {error}");
+            in_doubt(ToolError::new(ToolError::interrupted().kind().to_owned(), cause), paths)
+        }
+    }
+}
+
+fn untouched() -> ToolError {
+    ToolError::interrupted().followed_by("Nothing was written.")
+}
+
 fn failed(backend: &dyn Backend, error: Error, unknown: BTreeSet<&str>) -> ToolError {
-    // `Changed` invites another attempt, which must not start from files in doubt.
+    // `Changed` makes the caller retry, which is unsafe while some files' state is unknown.
     let is_unsafe = error.kind() == ErrorKind::Changed && !unknown.is_empty();
     let cause = explain(backend, error);
     let kind = if is_unsafe { ErrorKind::Other.as_str() } else { cause.kind() }.to_owned();
-    let cause = format!("{}.", cause.to_string().trim_end_matches('.'));
+    let cause = ToolError::new(kind, cause.to_string());
     if unknown.is_empty() {
-        return ToolError::new(kind, format!("{cause} The patch was rolled back."));
+        return cause.followed_by("The patch was rolled back.");
     }
-    in_doubt(ToolError::new(kind, cause), unknown)
+    in_doubt(cause, unknown)
 }
 
 fn in_doubt(cause: ToolError, paths: BTreeSet<&str>) -> ToolError {
     let paths = Vec::from_iter(paths);
-    let why =
-        format!("{cause} These may or may not have changed, so read them: {}.", paths.join(", "));
-    ToolError::new(cause.kind().to_owned(), why).with("files_in_doubt", paths)
+    let advice = format!("These may or may not have changed, so read them: {}.", paths.join(", "));
+    cause.followed_by(&advice).with("files_in_doubt", paths)
 }

@@ -1,21 +1,20 @@
 //! `write_file`.
 
-use std::io::Cursor;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use errand_core::{
-    Backend, Condition, Error, ErrorKind, ReadRequest, Result, WriteRequest, Written,
-};
+use errand_core::{Backend, Condition, ErrorKind, Result, Written};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::io::AsyncReadExt;
 
+use super::content::{Content, get, put};
 use super::encoding::{BOM, Encoding, is_binary};
-use super::guard::Guard;
+use super::guard::{Access, Guard};
 use super::numbered::is_numbered;
-use super::{explain, locks};
+use super::work::{offload, offload_large};
+use super::{explain, names, stale, transaction};
+use crate::target::locks;
+use crate::target::seen::Version;
 use crate::{Call, Tool, ToolError};
 
 const DESCRIPTION: &str = "Write a whole text file, making its directories. A file that exists \
@@ -55,6 +54,7 @@ pub(super) fn tool(guard: Arc<Guard>) -> Tool {
         }
     };
     Tool::new("write_file", DESCRIPTION, handler)
+        .stops_itself()
         .failure_keys(|_| json!({"bytes_written": 0, "dirs_created": false}))
 }
 
@@ -62,75 +62,111 @@ async fn write(
     Arguments { path: given, content, raw, .. }: Arguments,
     call: &Call,
     path: &str,
-    guard: &Guard,
+    guard: &Arc<Guard>,
 ) -> Result<Reply, ToolError> {
     if given.ends_with('/') {
         let why = format!("{given} names a directory. Add the name of the file.");
         return Err(ToolError::new(ErrorKind::IsDirectory.as_str(), why));
     }
-    if !raw && is_numbered(&content) {
-        return Err(ToolError::invalid(
-            "The content looks like read_file's numbered lines, so nothing was written. Take the \
-             `N|` off each line, or read with `raw: true`. If the numbers belong in the file, \
-             write with `raw: true`.",
-        ));
-    }
-    let backend = &*call.backend().await?;
-    guard.check_write(call, backend, path)?;
-    let _turn = locks::take(backend, [path].into()).await;
-    let content = Bytes::from(content);
-    let condition = if raw { Condition::Always } else { Condition::Plain };
-    let (bytes_written, written) = match put(backend, path, content.clone(), condition).await {
-        Err(error) if error.kind() == ErrorKind::Changed => {
-            let start = start_of(backend, path).await.map_err(|error| explain(backend, error))?;
-            let bytes = in_the_manner_of(&start, &String::from_utf8_lossy(&content), path)?;
-            (bytes.len(), put(backend, path, bytes.into(), Condition::Always).await)
-        }
-        written => (content.len(), written),
+    let (backend, size) = (call.backend().await?, content.len());
+    let prepare = async {
+        let unless_numbered =
+            move || (raw || !is_numbered(&content)).then(|| Content::new(content));
+        let content = offload_large(size, unless_numbered).await.ok_or_else(numbered)?;
+        guard.admit(&backend, vec![(Access::Write, path.to_owned())]).await?;
+        let twin = names::respelled(&*backend, path).await;
+        Ok::<_, ToolError>((content, twin, locks::take(&*backend, [path].into()).await))
     };
-    let dirs_created = written.map_err(|error| explain(backend, error))?.new_dirs > 0;
-    let resolved_path = path.to_owned();
+    let (content, twin, _lock) = call.context.unless_cancelled(prepare).await??;
+    let (content, written) = Writer { call, backend: &*backend, path, raw }.write(content).await?;
+    call.target.seen.record(path, Version::Whole(content.version));
+    if let Some(twin) = twin {
+        call.notice(format!("This made a new file. {}", names::lookalike(&twin)));
+    }
     Ok(Reply {
-        bytes_written,
-        dirs_created,
-        files_modified: [resolved_path.clone()],
-        resolved_path,
+        bytes_written: content.bytes.len(),
+        dirs_created: written.new_dirs > 0,
+        resolved_path: path.to_owned(),
+        files_modified: [path.to_owned()],
     })
 }
 
-pub(super) async fn put(
-    backend: &dyn Backend,
-    path: &str,
-    bytes: Bytes,
-    condition: Condition,
-) -> Result<Written> {
-    let mut request = WriteRequest::new(path, bytes.len() as u64);
-    request.condition = condition;
-    backend.write(request, Box::pin(Cursor::new(bytes))).await
+fn numbered() -> ToolError {
+    ToolError::invalid(
+        "The content looks like read_file's numbered lines, so nothing was written. Take the `N|` \
+         off each line, or read with `raw: true`. If the numbers belong in the file, write with \
+         `raw: true`.",
+    )
 }
 
-/// The file's first `most` bytes. If `whole`, a file that has more is refused unread.
-pub(super) async fn get(
-    backend: &dyn Backend,
-    path: &str,
-    most: usize,
-    whole: bool,
-) -> Result<Vec<u8>> {
-    let mut request = ReadRequest::new(path);
-    request.length = Some(most as u64 + u64::from(whole));
-    let download = backend.read(request).await?;
-    let mut bytes = Vec::new();
-    let mut is_too_large = whole && download.stat.size > most as u64;
-    if !is_too_large {
-        let read = download.data.take(most as u64 + 1).read_to_end(&mut bytes).await;
-        read.map_err(|error| Error::io(path, &error))?;
-        is_too_large = bytes.len() > most;
+/// The write of one file, whose lock is held.
+struct Writer<'a> {
+    call: &'a Call,
+    backend: &'a dyn Backend,
+    path: &'a str,
+    raw: bool,
+}
+
+impl Writer<'_> {
+    /// Gives what the file now holds. A notice says if changes that were never seen are gone.
+    async fn write(&self, content: Content) -> Result<(Content, Written), ToolError> {
+        let Some(seen) = self.call.target.seen.get(self.path) else {
+            return self.overwrite(content).await;
+        };
+        // Most often the file is as it was, and a condition finds that out in the same round trip.
+        if let Version::Whole(whole) = &seen
+            && (self.raw || whole.is_plain)
+        {
+            let unmet = [ErrorKind::Changed, ErrorKind::Permission, ErrorKind::Unsupported];
+            match self.put(&content, whole.unchanged).await {
+                Err(error) if unmet.contains(&error.kind()) && !error.may_have_started() => {}
+                written => return self.settle(content, written),
+            }
+        }
+        let check = stale::has_changed(self.backend, self.path, &seen);
+        let has_changed = self.call.context.unless_cancelled(check).await?;
+        let written = self.overwrite(content).await?;
+        if has_changed {
+            self.call.notice(stale::notice(&[self.path], "Those changes are now overwritten."));
+        }
+        Ok(written)
     }
-    if is_too_large {
-        let why = format!("{path} is larger than {} MiB. Edit it with terminal.", most >> 20);
-        return Err(Error::new(ErrorKind::TooLarge, why));
+
+    async fn overwrite(&self, content: Content) -> Result<(Content, Written), ToolError> {
+        let condition = if self.raw { Condition::Always } else { Condition::Plain };
+        match self.put(&content, condition).await {
+            Err(error) if error.kind() == ErrorKind::Changed => {
+                let content = self.call.context.unless_cancelled(self.convert(content)).await??;
+                let written = self.put(&content, Condition::Always).await;
+                self.settle(content, written)
+            }
+            written => self.settle(content, written),
+        }
     }
-    Ok(bytes)
+
+    async fn convert(&self, content: Content) -> Result<Content, ToolError> {
+        let (backend, path) = (self.backend, self.path.to_owned());
+        let start = start_of(backend, &path).await.map_err(|error| explain(backend, error))?;
+        offload(move |_| {
+            let text = String::from_utf8_lossy(&content.bytes);
+            in_the_manner_of(&start, &text, &path).map(Content::new)
+        })
+        .await?
+    }
+
+    async fn put(&self, content: &Content, condition: Condition) -> Result<Written> {
+        let cancel = self.call.cancellation();
+        put(self.backend, self.path, content.bytes.clone(), condition, cancel).await
+    }
+
+    fn settle(
+        &self,
+        content: Content,
+        written: Result<Written>,
+    ) -> Result<(Content, Written), ToolError> {
+        let failure = |why| transaction::failure(self.call, self.backend, why, [self.path].into());
+        Ok((content, written.map_err(failure)?))
+    }
 }
 
 async fn start_of(backend: &dyn Backend, path: &str) -> Result<Vec<u8>> {

@@ -18,7 +18,7 @@ use super::{ALLOW_PRIVATE, PRIVATE_HOSTS};
 )]
 pub(super) struct Private(String);
 
-/// As a resolver, it judges the very addresses that the client then connects to.
+/// A DNS resolver that refuses private addresses, so it checks exactly what the client connects to.
 #[derive(Clone)]
 pub(super) struct Guard {
     allow_all: bool,
@@ -31,7 +31,7 @@ impl Guard {
         Ok(Self { allow_all: settings.get(&ALLOW_PRIVATE)?, allowed: allowed.into() })
     }
 
-    /// Judges a URL that holds an address, which no resolver sees.
+    /// Checks a URL whose host is an IP address, since those bypass the resolver.
     pub fn check_literal(&self, url: &Url) -> Result<(), Private> {
         let address = match url.host() {
             Some(Host::Ipv4(address)) => IpAddr::from(address),
@@ -41,7 +41,7 @@ impl Guard {
         self.check(&address.to_string(), [address])
     }
 
-    /// Judges a name that a proxy will look up. One that is unknown here is the proxy's to judge.
+    /// Checks a name that a proxy will resolve. One that does not resolve here is allowed.
     pub async fn check_name(&self, url: &Url) -> Result<(), Private> {
         let Some(name) = url.domain().filter(|name| !self.allows(name)) else { return Ok(()) };
         let found = tokio::net::lookup_host((name, 0)).await.into_iter().flatten();

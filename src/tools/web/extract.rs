@@ -1,11 +1,9 @@
 //! `web_extract`.
 
-use std::collections::VecDeque;
-use std::io::Cursor;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use errand_core::{Settings, WriteRequest, random_hex};
+use errand_core::Settings;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -15,7 +13,7 @@ use url::Url;
 use super::address::{Guard, credential};
 use super::http::Http;
 use super::{CHAR_LIMIT, MAX_BYTES, TIMEOUT, document, fetch};
-use crate::session::locked;
+use crate::target::Series;
 use crate::{Call, Tool, ToolError};
 
 const MAX_URLS: usize = 5;
@@ -25,8 +23,8 @@ const MAX_CHARS: usize = 500_000;
 const MAX_TITLE_CHARS: usize = 500;
 /// How many pages a session holds in memory, over all of its calls.
 const MAX_IN_FLIGHT: usize = 16;
-/// How many full copies of cut pages a session keeps.
-const MAX_COPIES: usize = 32;
+/// The full copies of cut pages.
+const PAGES: Series = Series { stem: "page", extension: "md", kept: 32 };
 
 const DESCRIPTION: &str = "Fetch up to 5 URLs in parallel and return their text: HTML as Markdown, \
     and plain text, JSON and PDFs as text. JavaScript is not run. Returns `results` in the order \
@@ -77,8 +75,7 @@ struct Extractor {
     char_limit: usize,
     max_bytes: usize,
     timeout: Duration,
-    turns: Semaphore,
-    copies: Mutex<VecDeque<String>>,
+    in_flight: Semaphore,
 }
 
 pub(super) fn tool(settings: &Settings) -> errand_core::Result<Tool> {
@@ -87,8 +84,7 @@ pub(super) fn tool(settings: &Settings) -> errand_core::Result<Tool> {
         char_limit: settings.get(&CHAR_LIMIT)?,
         max_bytes: settings.get(&MAX_BYTES)?,
         timeout: settings.seconds(&TIMEOUT)?,
-        turns: Semaphore::new(MAX_IN_FLIGHT),
-        copies: Mutex::default(),
+        in_flight: Semaphore::new(MAX_IN_FLIGHT),
     });
     let handler = move |arguments: Arguments, call: Call| {
         let extractor = extractor.clone();
@@ -131,7 +127,7 @@ impl Extractor {
     }
 
     async fn page(&self, url: Url, limit: usize, call: &Call) -> Result<Page, ToolError> {
-        let _turn = self.turns.acquire().await;
+        let _permit = self.in_flight.acquire().await;
         let fetching = fetch::fetch(&self.http, url.clone(), self.max_bytes);
         let fetched = tokio::time::timeout(self.timeout, fetching).await.map_err(|_| {
             let why = format!("The page did not arrive in {:?}. Try again later.", self.timeout);
@@ -149,35 +145,20 @@ impl Extractor {
         if total_chars <= limit {
             return Ok(Page { content: document.text, ..page });
         }
-        let copy = self.keep(&document.text, call).await;
+        let copy = save(&document.text, call).await;
         let content = excerpt(&document.text, total_chars, limit, copy.as_deref());
         let cut = Cut { truncated: true, total_chars, full_content_path: copy };
         Ok(Page { content, cut: Some(cut), ..page })
     }
+}
 
-    /// Saves `text` on the backend, if the session has a tool to read it with.
-    async fn keep(&self, text: &str, call: &Call) -> Option<String> {
-        call.session.offered().find(|tool| tool.spec.name == "read_file")?;
-        let saving = async {
-            let backend = call.backend().await?;
-            let path = format!("{}/page-{}.md", backend.facts().scratch_dir, random_hex(8));
-            let request = WriteRequest::new(&path, text.len() as u64);
-            backend.write(request, Box::pin(Cursor::new(text.to_owned()))).await?;
-            Ok::<_, ToolError>((backend, path))
-        };
-        let unsaved = |why: &_| call.notice(format!("The full text could not be saved: {why}"));
-        let (backend, path) = saving.await.inspect_err(unsaved).ok()?;
-        let oldest = {
-            let mut copies = locked(&self.copies);
-            copies.push_back(path.clone());
-            (copies.len() > MAX_COPIES).then(|| copies.pop_front()).flatten()
-        };
-        if let Some(oldest) = oldest {
-            // It may have gone with a lost backend.
-            let _ = backend.remove(&oldest).await;
-        }
-        Some(path)
-    }
+/// Saves `text` on the backend, if the session has a tool to read it with.
+async fn save(text: &str, call: &Call) -> Option<String> {
+    call.registry.offered().iter().find(|tool| tool.spec.name == "read_file")?;
+    let saving =
+        async { Ok(call.target.saved.add(&*call.backend().await?, PAGES, text.into()).await?) };
+    let unsaved = |why: ToolError| call.notice(format!("The full text could not be saved: {why}"));
+    saving.await.map_err(unsaved).ok()
 }
 
 /// An item of `urls` as it was given, and as a URL.

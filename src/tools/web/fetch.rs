@@ -1,4 +1,4 @@
-//! Gets one URL, with the guard's consent at each redirect.
+//! Fetches one URL, and checks each redirect with the guard.
 
 use reqwest::header::{ACCEPT, CONTENT_ENCODING, CONTENT_TYPE, LOCATION};
 use url::Url;

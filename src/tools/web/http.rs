@@ -16,7 +16,7 @@ const USER_AGENT: &str =
 
 /// A client that follows no redirect, so that its caller judges where each request goes.
 fn client(adjust: impl Fn(ClientBuilder) -> ClientBuilder) -> reqwest::Result<Client> {
-    // It fails if an embedding program has chosen a provider, which then serves.
+    // This fails only if the embedding program already chose a provider, which is fine.
     #[allow(deprecated, reason = "ring is the one provider that errand links")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let builder =
@@ -40,7 +40,7 @@ struct Route {
 }
 
 impl Http {
-    /// A client of its own for a `url` that the owner chose, so no guard judges it.
+    /// A separate client for a `url` from the user's config, which the guard does not check.
     pub fn dedicated(
         settings: &Settings,
         url: &Url,
@@ -93,7 +93,7 @@ impl Http {
     ) -> Result<Client, String> {
         let built = match (&route.proxy, &self.guard) {
             (Some((name, value)), _) => {
-                // The client would pass over a scheme that it does not know, and go direct.
+                // reqwest would ignore a proxy with an unknown scheme, and connect directly.
                 let schemes = ["http", "https", "socks4", "socks4a", "socks5", "socks5h"];
                 let known =
                     value.split_once("://").is_none_or(|(scheme, _)| schemes.contains(&scheme));

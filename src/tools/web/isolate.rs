@@ -1,107 +1,153 @@
-//! Runs a parser on a stranger's bytes in a forked child.
+//! Runs a parser in a process of its own, which can be limited and killed. A thread cannot be
+//! stopped, and its stack overflow would end the whole program.
 //!
-//! The HTML and PDF crates recurse and allocate as their input tells them. A thread cannot be
-//! stopped, and its stack overflow ends the whole program; a child can be limited and killed. It
-//! is a bare fork because a library has no program of its own to start.
+//! A library has no program of its own to start, and a fork of a threaded program may not even
+//! allocate. So this starts the running program afresh, and takes it over before its `main`.
 #![allow(unsafe_code)]
 
-use std::io::{self, Write};
-use std::os::fd::AsRawFd;
+use std::ffi::{CStr, OsStr};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
 use std::time::Duration;
 
-use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use tokio::io::AsyncReadExt;
+use rustix::process::{Resource, Rlimit};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::{Child, Command};
 use tokio::sync::Semaphore;
 
-const MAX_CHILDREN: usize = 4;
-/// What a child may map on top of what it inherits, where the system tells how much that is.
+use super::parse::{self, Document, Format};
+
+/// Set in a parser's process, to its seconds of CPU time. Its stdin is a socket to its parent.
+const VARIABLE: &str = "ERRAND_INTERNAL_PARSER";
+/// What a parser sends first. Until it has, the process may be running some other program's
+/// `main`, and is sent nothing.
+const READY: u8 = 6;
+
+/// What a parser may map on top of what its start did, where the system tells how much that is.
 const MAX_MEMORY: u64 = 1 << 30;
 const MAX_REPLY: u64 = 64 << 20;
 const STACK: usize = 16 << 20;
 
-static TURNS: Semaphore = Semaphore::const_new(MAX_CHILDREN);
+static PARSERS: Semaphore = Semaphore::const_new(4);
 
-#[derive(Debug, thiserror::Error)]
-pub(super) enum Stopped {
-    #[error("it took too long")]
-    TimedOut,
-    #[error("it is malformed, or needs too much memory")]
-    Crashed,
-    #[error("no process could be started for it ({0})")]
-    NotStarted(#[from] io::Error),
+/// The loader calls this before `main`, in every program that holds this library.
+#[used]
+#[cfg_attr(target_vendor = "apple", unsafe(link_section = "__DATA,__mod_init_func"))]
+#[cfg_attr(not(target_vendor = "apple"), unsafe(link_section = ".init_array"))]
+static BEFORE_MAIN: extern "C" fn() = serve_if_asked;
+
+/// Dropping the future kills the parser.
+pub(super) async fn parse(
+    format: Format,
+    body: &[u8],
+    limit: Duration,
+) -> Result<Document, String> {
+    let _permit = PARSERS.acquire().await;
+    let not_started = |why| format!("no process could be started for it ({why})");
+    let (_child, mut socket) = start(limit).map_err(not_started)?;
+    let exchange = async {
+        if socket.read_u8().await.ok() != Some(READY) {
+            return Err(not_started(io::Error::other("this program did not become a parser")));
+        }
+        let header = format!("{}\n", serde_json::json!([format, body.len()]));
+        let mut reply = Vec::new();
+        // If the parser dies on the way, its reply is not whole.
+        let _ = socket.write_all_buf(&mut bytes::Buf::chain(header.as_bytes(), body)).await;
+        let _ = socket.take(MAX_REPLY).read_to_end(&mut reply).await;
+        serde_json::from_slice(&reply).map_err(|_| "it is malformed, or needs too much memory")?
+    };
+    tokio::time::timeout(limit, exchange).await.map_err(|_| "it took too long")?
 }
 
-/// What `work` returns. It must not wait for other threads, which the child does not have.
-/// Dropping the future kills the child.
-pub(super) async fn isolated<T: Serialize + DeserializeOwned>(
-    limit: Duration,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T, Stopped> {
-    let _turn = TURNS.acquire().await;
+fn start(limit: Duration) -> io::Result<(Child, tokio::net::UnixStream)> {
+    // The link leads to the running program even after an upgrade has replaced its file.
+    let program =
+        if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
+    let mut command = Command::new(program);
+    if let Some(library) = shared_library() {
+        // The loader ignores a preload that it cannot or may not do, and runs the program's `main`.
+        #[cfg(target_os = "linux")]
+        // SAFETY: it only reads what the kernel gave this process.
+        let may_preload = unsafe { libc::getauxval(libc::AT_SECURE) } == 0;
+        #[cfg(not(target_os = "linux"))]
+        let may_preload = false;
+        if !may_preload || !library.exists() || library.to_string_lossy().contains([' ', ':']) {
+            return Err(io::Error::other(format!("{} cannot be preloaded", library.display())));
+        }
+        let earlier = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+        command.env("LD_PRELOAD", [earlier, library.into()].join(OsStr::new(" ")));
+    }
     let (ours, theirs) = UnixStream::pair()?;
     ours.set_nonblocking(true)?;
-    let mut ours = tokio::net::UnixStream::from_std(ours)?.take(MAX_REPLY);
-    let (_wanted, unwanted) = mpsc::channel::<()>();
-    let (refuse, refusal) = mpsc::channel();
-    std::thread::Builder::new().name("errand-parse".into()).stack_size(STACK).spawn(move || {
-        // SAFETY: the child runs only `child`, which never returns. It allocates, which glibc,
-        // musl and macOS keep sound across a fork. If it meets another lock that was held at the
-        // fork, it stalls, and is killed at the time limit.
-        let pid = unsafe { libc::fork() };
-        if pid == 0 {
-            child(theirs, limit, work);
-        }
-        let Some(pid) = Pid::from_raw(pid.max(0)) else {
-            return drop(refuse.send(io::Error::last_os_error()));
-        };
-        drop((theirs, work));
-        let _ = unwanted.recv();
-        // The id is still the child's, since only this thread reaps it.
-        let _ = rustix::process::kill_process(pid, Signal::KILL);
-        let _ =
-            rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(pid), WaitOptions::empty()));
-    })?;
-    let mut reply = Vec::new();
-    tokio::time::timeout(limit, ours.read_to_end(&mut reply))
-        .await
-        .map_err(|_| Stopped::TimedOut)??;
-    serde_json::from_slice(&reply)
-        .map_err(|_| refusal.try_recv().map_or(Stopped::Crashed, Into::into))
+    command.arg("--errand-parser").process_group(0).kill_on_drop(true);
+    // The parser enforces this itself, in case its parent is stopped.
+    command.env(VARIABLE, limit.as_secs().saturating_add(2).to_string());
+    command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+    Ok((command.spawn()?, tokio::net::UnixStream::from_std(ours)?))
 }
 
-fn child<T: Serialize>(mut reply: UnixStream, limit: Duration, work: impl FnOnce() -> T) -> ! {
-    close_all_but(reply.as_raw_fd());
-    confine(limit);
-    let run = || serde_json::to_vec(&work()).map(|json| reply.write_all(&json));
-    let _ = catch_unwind(AssertUnwindSafe(run));
-    // SAFETY: it ends the process, without the exit handlers that belong to the parent.
+/// The file that holds this code, if that is a plug-in or an extension module and not the program.
+fn shared_library() -> Option<PathBuf> {
+    // SAFETY: `Dl_info` is pointers, for which zero is valid. If `dladdr` sets the name, that is a
+    // C string which lives as long as this code is loaded.
+    let name = unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr((&raw const BEFORE_MAIN).cast(), &raw mut found);
+        found.dli_fname.as_ref().map(|start| CStr::from_ptr(start))?
+    };
+    // glibc names the program itself by its first argument.
+    let file = Path::new(OsStr::from_bytes(name.to_bytes()));
+    let is_program = std::env::args_os().next().unwrap_or_default() == file
+        || std::env::current_exe()
+            .and_then(|it| Ok(it.canonicalize()? == file.canonicalize()?))
+            .unwrap_or(false);
+    (!is_program).then(|| file.to_owned())
+}
+
+extern "C" fn serve_if_asked() {
+    if let Some(seconds) = std::env::var(VARIABLE).ok().and_then(|text| text.parse().ok())
+        && rustix::net::getpeername(io::stdin()).is_ok()
+    {
+        confine(seconds);
+        let _ = serve();
+        exit();
+    }
+}
+
+/// Returns once the parent has hung up or died.
+fn serve() -> io::Result<()> {
+    let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    socket.write_all(&[READY])?;
+    let (mut input, mut header) = (BufReader::new(socket.try_clone()?), String::new());
+    input.read_line(&mut header)?;
+    let (format, length): (Format, usize) = serde_json::from_str(&header)?;
+    let mut body = vec![0; length];
+    input.read_exact(&mut body)?;
+    std::thread::Builder::new().stack_size(STACK).spawn(move || {
+        let reply = std::panic::catch_unwind(|| serde_json::to_vec(&parse::parse(format, &body)));
+        let _ = socket.write_all(&reply.ok().and_then(Result::ok).unwrap_or_default());
+        exit();
+    })?;
+    input.read(&mut [0]).map(drop)
+}
+
+fn exit() -> ! {
+    // SAFETY: it ends the process, without the exit handlers of a program that never started.
     unsafe { libc::_exit(0) }
 }
 
-/// An inherited pipe would keep another process from seeing its end.
-fn close_all_but(kept: i32) {
-    #[cfg(target_os = "linux")]
-    {
-        // SAFETY: the owners of these descriptors never run again in this process.
-        let close =
-            |from: i32, to: i32| unsafe { libc::syscall(libc::SYS_close_range, from, to, 0) };
-        if (kept == 0 || close(0, kept - 1) == 0) && close(kept + 1, i32::MAX) == 0 {
-            return;
-        }
-    }
-    let count = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    for descriptor in (0..count.min(1 << 16) as i32).filter(|descriptor| *descriptor != kept) {
-        // SAFETY: as above.
+fn confine(seconds: u64) {
+    // An inherited pipe would keep another process from seeing its end.
+    let names = std::fs::read_dir("/dev/fd").into_iter().flatten().flatten();
+    let open = Vec::from_iter(names.filter_map(|it| it.file_name().to_str()?.parse::<i32>().ok()));
+    for descriptor in open.into_iter().filter(|descriptor| *descriptor > 2) {
+        // SAFETY: the program that might own it never starts.
         unsafe { libc::close(descriptor) };
     }
-}
-
-fn confine(limit: Duration) {
     let lower = |resource, most| {
         let _ = rustix::process::setrlimit(
             resource,
@@ -109,41 +155,10 @@ fn confine(limit: Duration) {
         );
     };
     lower(Resource::Core, 0);
-    // This ends a child whose parent has died.
-    lower(Resource::Cpu, limit.as_secs() + 2);
-    #[cfg(target_os = "linux")]
-    let _ = rustix::process::set_parent_process_death_signal(Some(Signal::KILL));
+    lower(Resource::Cpu, seconds);
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let size = status.lines().find_map(|line| line.strip_prefix("VmSize:")?.strip_suffix("kB"));
     if let Some(kilobytes) = size.and_then(|size| size.trim().parse::<u64>().ok()) {
         lower(Resource::As, kilobytes * 1024 + MAX_MEMORY);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::hint::black_box;
-
-    use super::*;
-
-    const AMPLE: Duration = Duration::from_secs(60);
-
-    #[tokio::test]
-    async fn only_the_child_suffers() {
-        assert_eq!(isolated(AMPLE, || "é".to_owned()).await.unwrap(), "é");
-        let aborted = isolated::<()>(AMPLE, || std::process::abort()).await;
-        assert!(matches!(aborted, Err(Stopped::Crashed)), "{aborted:?}");
-        let stalled = isolated(Duration::from_millis(50), || std::thread::sleep(AMPLE)).await;
-        assert!(matches!(stalled, Err(Stopped::TimedOut)), "{stalled:?}");
-    }
-
-    #[cfg(target_os = "linux")]
-    #[tokio::test]
-    async fn the_child_has_bounded_memory_and_one_descriptor() {
-        let greedy = || black_box(Vec::<u8>::new().try_reserve(2 * MAX_MEMORY as usize)).is_ok();
-        assert!(!isolated(AMPLE, greedy).await.unwrap());
-        // The listing itself holds the other.
-        let open = || std::fs::read_dir("/proc/self/fd").unwrap().count();
-        assert_eq!(isolated(AMPLE, open).await.unwrap(), 2);
     }
 }

@@ -85,7 +85,7 @@ fn choose(
     };
     match (first.map(|name| named(SEARCH_BACKEND.name, name)), second) {
         (Some(Ok(service)), _) => Ok(service),
-        // The owner named this one, so queries go to no other.
+        // The user chose this provider, so never fall back to another.
         (_, Some(name)) => named(BACKEND.name, name),
         (first, None) => {
             let configured = ALL.iter().find_map(|provider| Service::new(*provider, settings));

@@ -12,15 +12,18 @@ use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 
 use super::Dice;
-use crate::harness::{BARE, config_of, errand};
+use super::cgroup::Cgroup;
+use crate::harness::{BARE, config_of, errand_after};
 use crate::served::Served;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     KillErrand,
+    /// SIGINT to errand.
+    Interrupt,
     KillGuest,
-    /// The guest's process that forks keepers.
-    KillNursery,
+    /// The guest's process that forks supervisors.
+    KillForkServer,
     KillContainer,
     /// The server's process for this connection.
     KillSshd,
@@ -31,13 +34,21 @@ pub enum Fault {
     Silence,
     /// The disk of the edited files and of the temp dir fills up.
     FullDisk,
+    /// A command takes memory until the kernel kills it.
+    OutOfMemory,
+    /// The limit on processes drops to about as many as run.
+    ProcessLimit,
 }
+
+pub const MEMORY_MB: u64 = 400;
 
 enum Site {
     /// The process holds the mount namespace of the small disk.
     Host {
         _mounter: Child,
     },
+    /// A throwaway Singularity container, whose directories are the host's.
+    Apptainer,
     Container(String),
     Server(Box<Sshd>, Proxy),
 }
@@ -46,6 +57,8 @@ pub struct Arena {
     target: Target,
     entries: Config,
     site: Site,
+    /// What errand runs in, if its processes are on this machine.
+    cgroup: Option<Cgroup>,
     /// A directory that outlasts every fault, and always has room.
     pub home: String,
     /// A filesystem of a few megabytes, which is also the target's `TMPDIR`.
@@ -64,9 +77,31 @@ impl Arena {
                 entries.push(("$TMPDIR".into(), json!(small_disk)));
                 Site::Host { _mounter: mounter }
             }
+            Target::Singularity => {
+                let (home, tmp) = (scratch_dir("faults-home"), scratch_dir("faults-tmp"));
+                let (home, tmp) = (home.display().to_string(), tmp.display().to_string());
+                entries.extend([
+                    ("terminal.container_persistent".into(), json!(false)),
+                    ("terminal.singularity_binds".into(), json!([home, format!("{tmp}:/tmp")])),
+                    ("terminal.cwd".into(), json!(home)),
+                ]);
+                let (site, cgroup) = (Site::Apptainer, Cgroup::new(MEMORY_MB));
+                return Self { target, entries, site, cgroup, home, small_disk: tmp };
+            }
             Target::Ssh | Target::SshBare => {
                 let config = vec![format!("SetEnv TMPDIR={small_disk}")];
                 let server = Sshd::start(SshdOptions { config, shell: None }).await;
+                let memory = format!("{MEMORY_MB}m");
+                run(&[
+                    "docker",
+                    "update",
+                    "-m",
+                    &memory,
+                    "--memory-swap",
+                    &memory,
+                    server.container(),
+                ])
+                .await;
                 let proxy = Proxy::start(server.port).await;
                 entries.extend(server.config_through(&proxy));
                 entries.push(("terminal.silence_seconds".into(), json!(6)));
@@ -76,6 +111,7 @@ impl Arena {
                 let name = sandbox_name(&format!("faults-{}", target.name().replace('_', "-")));
                 entries.push(("terminal.sandbox".into(), json!(name)));
                 entries.push(("terminal.docker_env".into(), json!({"TMPDIR": small_disk})));
+                entries.push(("terminal.container_memory".into(), json!(MEMORY_MB)));
                 Site::Container(String::new())
             }
         };
@@ -85,26 +121,33 @@ impl Arena {
         let (site, home) = match site {
             Site::Host { .. } => (site, scratch_dir("faults").to_string_lossy().into_owned()),
             Site::Container(_) => (Site::Container(facts.id), facts.home),
-            Site::Server(..) => (site, facts.home),
+            Site::Server(..) | Site::Apptainer => (site, facts.home),
         };
         entries.push(("terminal.cwd".into(), json!(home)));
-        Self { target, entries, site, home, small_disk }
+        let cgroup = (target == Target::Local).then(|| Cgroup::new(MEMORY_MB)).flatten();
+        Self { target, entries, site, cgroup, home, small_disk }
     }
 
-    pub fn is_local(&self) -> bool {
-        self.target == Target::Local
+    fn is_on_this_machine(&self) -> bool {
+        matches!(self.site, Site::Host { .. } | Site::Apptainer)
     }
 
     pub fn faults(&self) -> Vec<Fault> {
-        let mut faults = vec![Fault::KillErrand, Fault::FullDisk];
+        let mut faults = vec![Fault::KillErrand, Fault::Interrupt];
+        // At the limit on processes, the sh layer cannot clean up.
+        if !BARE.contains(&self.target) && (self.cgroup.is_some() || !self.is_on_this_machine()) {
+            faults.extend([Fault::OutOfMemory, Fault::ProcessLimit]);
+        }
+        faults.extend((self.target != Target::Singularity).then_some(Fault::FullDisk));
         match self.site {
             Site::Host { .. } => return faults,
+            Site::Apptainer => {}
             Site::Container(_) => faults.push(Fault::KillContainer),
             Site::Server(..) => faults.extend([Fault::Cut, Fault::Stall]),
         }
         // A bare target has no guest, has many connections, and promises nothing of a silence.
         if !BARE.contains(&self.target) {
-            faults.extend([Fault::KillGuest, Fault::KillNursery]);
+            faults.extend([Fault::KillGuest, Fault::KillForkServer]);
         }
         if self.target == Target::Ssh {
             faults.extend([Fault::KillSshd, Fault::Silence]);
@@ -113,7 +156,8 @@ impl Arena {
     }
 
     pub async fn start_errand(&self) -> Served {
-        Served::start(errand(&self.entries)).await
+        let entry = self.cgroup.as_ref().map_or(":".into(), Cgroup::entry);
+        Served::start(errand_after(&entry, &self.entries)).await
     }
 
     /// The output of a shell script, run on the target without errand.
@@ -121,7 +165,7 @@ impl Arena {
         let argv = match &self.site {
             Site::Server(server, _) => return server.run(script).await,
             Site::Container(name) => vec!["docker", "exec", name, "sh", "-c", script],
-            Site::Host { .. } => vec!["sh", "-c", script],
+            Site::Host { .. } | Site::Apptainer => vec!["sh", "-c", script],
         };
         run(&argv).await
     }
@@ -134,8 +178,17 @@ impl Arena {
             self.observe(&format!("kill -KILL {pid}")).await;
         };
         match (fault, &self.site) {
+            // The lineage has the pids of the container's namespace.
+            (Fault::KillGuest | Fault::KillForkServer, Site::Apptainer) => {
+                let members = self.cgroup.as_ref().expect("a cgroup").members();
+                let guest = format!("$(pgrep -x errand-guest | grep -xFf {members})");
+                let child = format!("$(pgrep -P {guest})");
+                kill(Some(if fault == Fault::KillGuest { &guest } else { &child })).await;
+            }
+            (Fault::OutOfMemory, _) => {}
+            (Fault::ProcessLimit, _) => self.limit_processes(Some(1 + dice.below(24))).await,
             (Fault::KillGuest, _) => kill(named(" (errand-guest)").next()).await,
-            (Fault::KillNursery, _) => kill(named(" (errand-keeper)").next_back()).await,
+            (Fault::KillForkServer, _) => kill(named(" (errand-keeper)").next_back()).await,
             (Fault::KillSshd, _) => kill(named(" (sshd)").next()).await,
             (Fault::KillContainer, Site::Container(name)) => {
                 run(&["docker", "kill", name]).await;
@@ -156,10 +209,21 @@ impl Arena {
         }
     }
 
+    async fn limit_processes(&self, most: Option<u64>) {
+        let container = match &self.site {
+            Site::Container(name) => name,
+            Site::Server(server, _) => server.container(),
+            _ => return self.cgroup.as_ref().expect("a cgroup").limit_processes(most),
+        };
+        run(&["docker", "update", "--pids-limit", &most.unwrap_or(2048).to_string(), container])
+            .await;
+    }
+
     /// Ends a fault that would last.
     pub async fn mend(&self, fault: Fault) {
         match (fault, &self.site) {
             (Fault::Silence, Site::Server(_, proxy)) => proxy.resume(),
+            (Fault::ProcessLimit, _) => self.limit_processes(None).await,
             (Fault::FullDisk, _) => {
                 self.observe(&format!("rm {}/filler", self.small_disk)).await;
             }
@@ -170,15 +234,15 @@ impl Arena {
     /// Waits until the target holds what this many idle sessions need, and nothing else.
     pub async fn settles_at(&self, sessions: usize) {
         let disk = &self.small_disk;
-        let mut look = format!("find {disk}/errand-* -maxdepth 1 ! -name stop");
+        let mut look = format!("find {disk}/errand-[0-9a-f]* -maxdepth 1 ! -name stop");
         // On the host, the temp dir stays for as long as any of errand's helpers does.
-        if !self.is_local() {
+        if !self.is_on_this_machine() {
             let idle = if sessions == 0 { "" } else { "|errand-keeper" };
             let own = format!("docker-init|tini|sshd|sh|sleep|ps|grep{idle}");
             look += &format!("; ps -e -o comm= | grep -vxE '{own}'");
         }
         // Each session has a directory, and a guest or the `cat` of a bare target's lifeline.
-        let wanted = sessions * if self.is_local() { 1 } else { 2 };
+        let wanted = sessions * if self.is_on_this_machine() { 1 } else { 2 };
         let last = &LastSeen::default();
         eventually("nothing else is left on the target", || async {
             let seen = self.observe(&look).await;

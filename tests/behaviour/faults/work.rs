@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::arena::{Arena, Fault};
 use super::{Counts, Dice};
-use crate::harness::text;
+use crate::harness::{assert_has, text};
 use crate::served::Served;
 
 /// One call of each kind is in flight at a time.
@@ -21,6 +21,8 @@ enum Kind {
     Write,
     /// Adds a line to the file `edited`.
     Patch,
+    /// Takes memory without end. There is at most one in a round.
+    Hog,
 }
 
 /// What errand said of a call.
@@ -57,9 +59,15 @@ impl Work {
     }
 
     /// The command that makes the files.
-    pub fn preparation(&self) -> String {
+    pub fn preparation(&mut self) -> String {
+        // A file with a second link is overwritten in place.
+        let is_linked = self.dice.below(2) == 0 && self.fault != Fault::KillContainer;
+        let link =
+            if is_linked { format!("ln {0}/whole {0}/link", self.dir) } else { String::new() };
         let Self { ledger, dir, .. } = self;
-        format!("rm -rf {dir}; mkdir {dir}; :>{ledger}; echo >{dir}/whole; echo END >{dir}/edited")
+        format!(
+            "rm -rf {dir}; mkdir {dir}; :>{ledger}; echo >{dir}/whole; echo END >{dir}/edited; {link}"
+        )
     }
 
     /// Starts a call of each kind that has none in flight.
@@ -87,7 +95,7 @@ impl Work {
                     "write_file",
                     json!({"path": format!("{dir}/whole"), "content": page(n, size)}),
                 ),
-                Kind::Patch => {
+                Kind::Patch | Kind::Hog => {
                     let (path, new) = (format!("{dir}/edited"), format!("{n}\nEND"));
                     ("patch", json!({"path": path, "old_string": "END", "new_string": new}))
                 }
@@ -95,6 +103,16 @@ impl Work {
             self.calls.push(Call { kind, size, result: Value::Null });
             self.in_flight.insert(errand.begin(tool, arguments).await, n);
         }
+    }
+
+    pub async fn begin_hog(&mut self, errand: &mut Served) {
+        let id = errand.begin("terminal", json!({"command": "tail /dev/zero"})).await;
+        self.in_flight.insert(id, self.calls.len());
+        self.calls.push(Call { kind: Kind::Hog, size: 0, result: Value::Null });
+    }
+
+    pub fn hog_runs(&self) -> bool {
+        self.in_flight.values().any(|&n| self.calls[n].kind == Kind::Hog)
     }
 
     /// Fills the free lanes, and waits for one result.
@@ -131,6 +149,7 @@ impl Work {
             return Verdict::Done;
         }
         let (error, is_full) = (text(&result["error"]), self.fault == Fault::FullDisk);
+        let is_crowded = self.fault == Fault::ProcessLimit;
         match text(&result["error_kind"]) {
             "backend_lost" if error.contains("did not start") => Verdict::NotDone,
             "backend_lost" => Verdict::InDoubt,
@@ -138,6 +157,10 @@ impl Work {
             "no_space" if is_full => Verdict::NotDone,
             "script_failed" if is_full && error.contains("space") => Verdict::InDoubt,
             "script_failed" if error.contains("backend_") => Verdict::InDoubt,
+            "failed" if is_crowded && error.contains("limit on processes") => Verdict::NotDone,
+            "script_failed" if is_crowded && error.contains("limit on processes") => {
+                Verdict::InDoubt
+            }
             _ => panic!("the fault does not explain this result of a {kind:?}: {result}"),
         }
     }
@@ -157,6 +180,13 @@ impl Work {
         let mut marks: Vec<&str> = marks.chain(edited.lines()).collect();
         let mut candidates = vec![None];
         for (n, call) in self.calls.iter().enumerate() {
+            if call.kind == Kind::Hog {
+                assert_has(
+                    &call.result["notice"],
+                    "the kernel killed a process for lack of memory",
+                );
+                continue;
+            }
             let verdict = self.verdict(call);
             *counts.entry(format!("calls {verdict:?}")).or_default() += 1;
             if (call.kind, verdict) == (Kind::Command, Verdict::Done) {
@@ -191,13 +221,12 @@ impl Work {
             whole.len()
         );
 
-        // Only a writer that gets no chance to clean up may leave its draft.
-        let writer_died = match self.fault {
-            Fault::KillErrand => arena.is_local(),
-            fault => matches!(fault, Fault::KillGuest | Fault::KillContainer),
-        };
-        for name in names.lines().filter(|name| !matches!(*name, "edited" | "whole")) {
-            assert!(writer_died && name.starts_with(".errand-"), "{name} is left behind");
+        // Nothing survives in a killed container to remove a draft.
+        for name in names.lines().filter(|name| !matches!(*name, "edited" | "whole" | "link")) {
+            assert!(
+                self.fault == Fault::KillContainer && name.starts_with(".errand-"),
+                "{name} is left behind"
+            );
             *counts.entry("drafts left".into()).or_default() += 1;
         }
     }

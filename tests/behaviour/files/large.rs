@@ -3,7 +3,7 @@
 use errand_fixtures::{Proxy, Sshd, SshdOptions, Suite, Target};
 use serde_json::json;
 
-use crate::harness::Place;
+use crate::harness::{Place, text};
 use crate::served::Served;
 
 /// 2 GiB in lines of 1 MiB, most of it holes so that it takes no disk, between short lines.
@@ -25,8 +25,34 @@ pub fn add(suite: &mut Suite) {
         let place = Place::new(Target::Local).await;
         page(&place, &mut Served::start(place.errand()).await).await;
     });
+    suite.test("files::a_patch_takes_a_small_multiple_of_its_file", patch_memory);
     let remote = [Target::Ssh, Target::SshBare];
     suite.on(&remote, "files::neither_a_log_nor_a_tree_crosses_the_wire", little_traffic);
+}
+
+async fn patch_memory() {
+    let place = Place::new(Target::Local).await;
+    let replace = |old: &str| json!({"path": "f", "old_string": old, "new_string": "done"});
+    let both_ends = "*** Update File: f\n-first\n+1st\n@@\n-last word\n+done";
+    for (line, arguments, end) in [
+        ("", replace("last word"), "@@ -14999999,4 +14999999,4 @@\n \n \n \n-last word\n+done\n"),
+        (
+            "",
+            json!({"mode": "patch", "patch": both_ends}),
+            "+14999999,4 @@\n \n \n \n-last word\n+done\n",
+        ),
+        (" ", replace("  last word"), "+7499999,4 @@\n  \n  \n  \n-last word\n+done\n"),
+    ] {
+        let lines = format!("yes '{line}' | head -c 15000000");
+        place.raw(&format!("{{ echo first; {lines}; echo last word; }} >f"), b"").await;
+        let mut errand = Served::start(place.errand()).await;
+        let before = errand.peak_mb();
+        let result = errand.call("patch", arguments).await;
+        assert!(text(&result["diff"]).ends_with(end), "{result}");
+        let grown = errand.peak_mb() - before;
+        assert!(grown < 6 * 15, "{grown} MB");
+    }
+    place.raw("rm f", b"").await;
 }
 
 async fn page(place: &Place, errand: &mut Served) {

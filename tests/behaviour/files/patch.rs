@@ -14,12 +14,15 @@ pub fn add(suite: &mut Suite) {
         parallel_patches_to_one_file_all_land,
         v4a_adds_updates_moves_and_deletes,
         v4a_that_cannot_apply_writes_nothing,
+        an_indented_v4a_header_is_applied,
+        escapes_are_decoded_alike_in_both_strings,
         v4a_that_fails_part_way_is_rolled_back,
     );
     in_places!(suite, &[Target::Local];
         a_replacement_gives_its_diff_and_strategy,
         a_bad_replacement_says_what_to_do,
         v4a_sections_build_on_each_other,
+        context_that_looks_like_a_header_is_context_if_the_file_has_it,
     );
 }
 
@@ -82,6 +85,37 @@ async fn v4a_adds_updates_moves_and_deletes(place: &Place) {
         run(place, "find . -type f | sort | xargs; cat a n/new m/b e; stat -c %a m/b").await,
         "./a ./e ./m/b ./n/new\nx\r\nz\r\none\ntwo\nB\nd\n751\n"
     );
+}
+
+async fn an_indented_v4a_header_is_applied(place: &Place) {
+    for patch in [
+        "*** Begin Patch\n  *** Delete File: two\n*** Update File: one\n-a\n+A\n*** End Patch",
+        "*** Update File: one\n-a\n+A\n *** Delete File: two\n\t*** End Patch",
+        "  *** Update File: one\n-a\n+A\n  *** End of File\n  *** Delete File: two",
+        "*** Delete File: two\n\u{a0}*** Update File: one\n-a\n+A",
+        "*** Update File: two\n  *** Move to: x\n  *** Delete File: x\n*** Update File: one\n-a\n+A",
+        "*** Begin Patch\n    *** Update File: one\n    -a\n    +A\n    *** Delete File: two\n  ",
+    ] {
+        run(place, "echo a >one; echo b >two").await;
+        place.ok("patch", json!({"mode": "patch", "patch": patch})).await;
+        assert_eq!(run(place, "ls -A; cat one").await, "one\nA\n", "{patch}");
+    }
+}
+
+async fn context_that_looks_like_a_header_is_context_if_the_file_has_it(place: &Place) {
+    run(place, r"printf 'a\n*** Delete File: two\n  *** End Patch\n' >doc; echo b >two").await;
+    place
+        .ok("patch", v4a("*** Update File: doc\n-a\n+A\n *** Delete File: two\n   *** End Patch"))
+        .await;
+    assert_eq!(run(place, "cat doc two").await, "A\n*** Delete File: two\n  *** End Patch\nb\n");
+}
+
+async fn escapes_are_decoded_alike_in_both_strings(place: &Place) {
+    put(place, "f", "all:\n\techo a\\b\n").await;
+    place.ok("patch", replace("f", "all:\n\\techo a\\\\b", "all:\n\\techo c\\\\d\n\\ttrue")).await;
+    let unclear = replace("f", "\\ttrue\n", "\\tprintf 'a\\n'\n");
+    refused(place, "patch", unclear, "invalid_argument", "real tabs and line breaks").await;
+    assert_eq!(get(place, "f").await, b"all:\n\techo c\\d\n\ttrue\n");
 }
 
 async fn v4a_that_cannot_apply_writes_nothing(place: &Place) {

@@ -7,7 +7,7 @@ use proptest::test_runner::TestRunner;
 use serde_json::json;
 
 use super::{EVERYWHERE, in_places, put, refused, run, utf16};
-use crate::harness::{Place, text};
+use crate::harness::{BARE, FULL, Place, assert_has, text};
 
 pub fn add(suite: &mut Suite) {
     in_places!(suite, EVERYWHERE;
@@ -15,7 +15,10 @@ pub fn add(suite: &mut Suite) {
         what_is_not_a_text_file_is_refused,
         encodings_are_read_as_text,
         paging_returns_every_line_once,
+        a_limit_of_0_is_the_default,
+        a_name_that_only_looks_the_same_is_spelled_out,
     );
+    in_places!(suite, &[FULL, BARE].concat(); a_raw_read_in_a_script_is_whole_or_an_error);
     in_places!(suite, &[Target::Local]; limits_cut_and_say_so);
 }
 
@@ -76,6 +79,60 @@ async fn paging_returns_every_line_once(place: &Place) {
         }
         assert_eq!(joined, content);
     }
+}
+
+async fn a_limit_of_0_is_the_default(place: &Place) {
+    run(place, "seq 600 >f").await;
+    for raw in [false, true] {
+        let page = place.ok("read_file", json!({"path": "f", "limit": 0, "raw": raw})).await;
+        assert_eq!(page["next_offset"], 501);
+        assert_eq!(page, place.ok("read_file", json!({"path": "f", "raw": raw})).await);
+    }
+}
+
+async fn a_name_that_only_looks_the_same_is_spelled_out(place: &Place) {
+    run(place, "mkdir 'cafe\u{301}'").await;
+    for (on_disk, asked, spelled) in [
+        ("re\u{301}sume\u{301}.txt", "résumé.txt", r"/re\u0301sume\u0301.txt"),
+        ("한", "\u{1112}\u{1161}\u{11ab}", r"/\ud55c"),
+        ("cafe\u{301}/menu", "café/menu", r"/cafe\u0301/menu"),
+        ("at 9\u{202f}AM.txt", "at 9 AM.txt", r"/at 9\u202fAM.txt"),
+    ] {
+        put(place, on_disk, "a\n").await;
+        let edit = json!({"path": asked, "old_string": "a", "new_string": "b"});
+        for (tool, arguments) in [("read_file", json!({"path": asked})), ("patch", edit)] {
+            let missing = refused(place, tool, arguments, "not_found", spelled).await;
+            assert_eq!(missing["similar_files"][0], format!("{}/{on_disk}", place.dir));
+        }
+    }
+    let write = async || place.ok("write_file", json!({"path": "résumé.txt", "content": ""})).await;
+    assert_has(&write().await["notice"], r"/re\u0301sume\u0301.txt");
+    assert!(write().await["notice"].is_null());
+}
+
+async fn a_raw_read_in_a_script_is_whole_or_an_error(place: &Place) {
+    run(place, "seq 1100 >short; seq 99999 >many; tr -d '\\n' <many >long; seq 2000000 >huge")
+        .await;
+    put(place, "wide", utf16(&"é\r\n".repeat(600))).await;
+    put(place, "stray", b"caf\xc3\xa9 \xff\n").await;
+    let sums = "md5sum short many long wide";
+    let before = run(place, sums).await;
+    let script = r#"
+from hermes_tools import read_file, write_file
+for path in "short", "many", "long", "wide":
+    whole = read_file(path, raw=True)
+    print(whole["total_lines"], whole["truncated"], write_file(path, whole["content"]).get("notice"))
+print(read_file("short", 101, raw=True)["content"].count("\n"))
+print(read_file("short", 1, 500, True)["next_offset"], read_file("short")["next_offset"])
+print(read_file("huge", raw=True)["error_kind"], read_file("none", raw=True)["error_kind"])
+print("U+FFFD" in read_file("stray", raw=True)["notice"])
+"#;
+    assert_eq!(
+        place.py(script).await.trim_end(),
+        "1100 False None\n99999 False None\n1 False None\n600 False None\n\
+         1000\n501 501\ntoo_large not_found\nTrue"
+    );
+    assert_eq!(run(place, &format!("rm huge; {sums}")).await, before);
 }
 
 async fn limits_cut_and_say_so(place: &Place) {

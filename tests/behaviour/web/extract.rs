@@ -38,7 +38,7 @@ async fn extract(session: &Session, url: &str) -> Value {
     session.call("web_extract", json!({"urls": [url]})).await["results"][0].clone()
 }
 
-async fn serve(content_type: &'static str, body: impl Into<Vec<u8>>) -> Site {
+pub async fn serve(content_type: &'static str, body: impl Into<Vec<u8>>) -> Site {
     let body = body.into();
     Site::start(move |_, _| {
         std::future::ready(reply(200, &[("content-type", content_type)], body.clone()))

@@ -11,7 +11,9 @@ use crate::harness::{Extra, FULL, Place, text};
 
 pub fn add(suite: &mut Suite) {
     let installed = std::path::Path::new("/usr/bin/searx-run").exists();
-    let missing = (!installed).then(|| "searx is not installed; run scripts/test".to_owned());
+    let missing = (!installed).then(|| "it is not installed; run scripts/test --all".to_owned());
+    let missing =
+        errand_fixtures::left_to_the_full_run().or(missing).map(|why| format!("searx: {why}"));
     suite.test_if(
         missing.clone(),
         "web::searx_pages_and_reports_outages",

@@ -2,7 +2,7 @@
 # Starts the command. The host sets the variables that this file only reads (see script.rs),
 # and defines `execute`, which sets the environment and execs its arguments and then the command's.
 
-# Writes a record that the host tells from output by its nonce.
+# Writes a record. The nonce lets the host tell it apart from the command's output.
 mark() {
     printf '\036%s%s\n' "$nonce" "$*"
 }
@@ -16,6 +16,8 @@ locate() {
     rest=$search:
     while [ -n "$rest" ]; do
         place=${rest%%:*} rest=${rest#*:}
+        # `exec` would stop at a loop of links, and leave the dot out of a script's name.
+        if [ -z "$place" ] || { [ -L "$place" ] && [ ! -e "$place" ]; }; then by_path=1; fi
         usable "${place:-.}/$program" && return
     done
     return 1
@@ -25,7 +27,7 @@ usable() {
     [ -e "$1" ] && why=denied && [ -f "$1" ] && [ -x "$1" ] && found=$1
 }
 
-# Unsets every exported variable. A word of some value may be taken for a name, which is harmless.
+# Unsets every exported variable. Mistaking a word inside a value for a name does no harm.
 forget() {
     set -f
     for word in $(export -p); do
@@ -50,13 +52,16 @@ become() {
     read -r pid rest </proc/self/stat || pid=$(exec sh -c 'echo $PPID')
     group=$pid
     [ -z "$terminal" ] || group=$$
-    # The listener claims and then reads this; so either it finds the pid, or this finds its claim.
+    # Write the pid before checking for a claim. `stop` claims before it reads the pid, so a kill
+    # sent during the start is never missed.
     echo "$pid $group" >"$dir/pid"
     [ -d "$dir" ] && [ ! -e "$dir/claim" ] || exit 1
-    # Linux ignores this limit, every descendant inherits it, and /proc shows it: a tag that
-    # outlasts setsid, env -i and the closing of descriptors.
+    # Tag the tree with an RSS limit. Linux does not enforce it, descendants inherit it, and /proc
+    # shows it, even after setsid, env -i or the closing of descriptors.
     # shellcheck disable=SC3045
     ulimit -S -m "$tag"
+    # When the sandbox's memory runs out, the kernel is to kill commands and not the sandbox.
+    [ -z "$expendable" ] || echo 1000 >/proc/self/oom_score_adj
     set --
     [ -z "$unwanted" ] || eval "set -- \"\$(command -v env)\" $unwanted"
     [ -z "$terminal" ] && helper=$(command -v setsid) && set -- "$@" "$helper"
@@ -70,9 +75,9 @@ become() {
     execute "$@" "$program"
 }
 
-# Runs the command in the foreground, where SIGINT is not ignored, and sets `status` and `manner`.
-# Only the shell's complaint tells a signal from a code above 128, and bash makes none inside a
-# command substitution. The outer subshell takes what the command sends to its parent.
+# Runs the command in the foreground, where SIGINT is not ignored, and sets `status` and `manner`. A
+# status above 128 is a signal only if the shell prints a message like "Killed", which bash omits in
+# a command substitution. The outer subshell absorbs signals the command sends to its parent.
 run() {
     (
         trap : HUP INT QUIT TERM
@@ -84,7 +89,7 @@ run() {
     if [ -s "$dir/said" ] || [ -s /dev/fd/2 ]; then manner=signal; fi
 } >/dev/null 2>"$dir/said"
 
-# The life of the shell on a terminal's channel. The supervisor reads the result from the link.
+# The main function on a terminal's channel. It sends the result to the supervisor by $dir/link.
 on_terminal() {
     trap : HUP INT QUIT TERM
     exec 4>&1 5>&2 2>/dev/null 7<>"$dir/link"

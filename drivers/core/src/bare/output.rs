@@ -13,14 +13,14 @@ use tokio_util::sync::CancellationToken;
 use super::records::{Item, Records};
 use crate::Reader;
 
-/// How much waits for the reader. The outcome travels behind the output, so this must cover what
-/// a process can write elsewhere, and exit, with nobody reading.
+/// The most unread output that is buffered. The outcome arrives after the output, so this must
+/// cover what a process on another backend can write before it exits, with nobody reading.
 const WINDOW: usize = 1 << 20;
 
-/// How much more is kept of a process that is signalled or killed, for what is on its way.
+/// Extra buffer for a process that was signalled or killed, to hold output still in transit.
 const LAST_WINDOW: usize = 32 << 20;
 
-/// The least that a chunk counts for, since keeping one costs more than its bytes.
+/// The least that a chunk is charged against the window, to cover its allocation overhead.
 const LEAST_CHARGE: usize = 64;
 
 /// How long after the exit a descendant's output is still taken.
@@ -30,7 +30,7 @@ const GRACE: Duration = Duration::from_millis(50);
 #[derive(Clone)]
 pub(super) struct Window {
     room: Arc<Semaphore>,
-    hurried: CancellationToken,
+    nonblocking: CancellationToken,
 }
 
 impl Window {
@@ -38,15 +38,15 @@ impl Window {
         self.room.add_permits(LAST_WINDOW);
     }
 
-    /// From now on, output that finds no room ends the stream, and no longer waits for the reader.
-    pub fn hurry(&self) {
-        self.hurried.cancel();
+    /// From now on, output that does not fit ends the stream instead of waiting for the reader.
+    pub fn stop_blocking(&self) {
+        self.nonblocking.cancel();
     }
 
     async fn admit(&self, chunk: &Bytes) -> Option<OwnedSemaphorePermit> {
         let charge = chunk.len().clamp(LEAST_CHARGE, WINDOW) as u32;
         let waiting = self.room.clone().acquire_many_owned(charge);
-        match self.hurried.run_until_cancelled(waiting).await {
+        match self.nonblocking.run_until_cancelled(waiting).await {
             Some(room) => room.ok(),
             None => self.room.clone().try_acquire_many_owned(charge).ok(),
         }
@@ -63,15 +63,16 @@ impl Outlet {
     pub fn new() -> (Self, Reader) {
         let (chunks, mut receiver) = mpsc::unbounded_channel();
         let room = Arc::new(Semaphore::new(WINDOW));
-        let outlet = Self { chunks, window: Window { room, hurried: CancellationToken::new() } };
+        let outlet =
+            Self { chunks, window: Window { room, nonblocking: CancellationToken::new() } };
         let stream = futures::stream::poll_fn(move |context| {
             receiver.poll_recv(context).map(|next| next.map(|held| held.map(|(chunk, _)| chunk)))
         });
         (outlet, Box::pin(StreamReader::new(stream)))
     }
 
-    /// Passes output on until `closed`, or for the grace after `exit`. Says whether `closed` came.
-    pub async fn pour(self, records: &mut Records) -> bool {
+    /// Forwards output until the `closed` record, or `GRACE` after `exit`. True if `closed` came.
+    pub async fn forward(self, records: &mut Records) -> bool {
         match self.until_record(records).await.as_deref() {
             Some("exit") => {}
             other => return other == Some("closed"),

@@ -1,4 +1,4 @@
-//! Follows a running process to its outcome: orders go down, output and records come up.
+//! Follows a running process to its outcome: sends it orders, and reads its output and records.
 
 use std::future::pending;
 use std::io;
@@ -23,8 +23,8 @@ use crate::{
 
 const INPUT_BUFFER: usize = 64 << 10;
 
-/// By this long after a signal or a kill, what will die of it has died.
-const DYING: Duration = Duration::from_millis(1500);
+/// How long a process is given to die after a signal or a kill, before its buffers are enlarged.
+const EXIT_DELAY: Duration = Duration::from_millis(1500);
 
 const CTRL_D: u8 = 4;
 
@@ -32,7 +32,7 @@ const CTRL_D: u8 = 4;
 struct State {
     /// Lines for the supervisor's listener.
     orders: mpsc::UnboundedSender<String>,
-    /// The tree is to be ended.
+    /// Cancelled to request that the process tree be killed.
     ending: CancellationToken,
     signalled: CancellationToken,
     interrupted: AtomicBool,
@@ -50,7 +50,7 @@ impl State {
     }
 }
 
-/// Orders the end of the copying when dropped. Each stream holds it until it has all that counts.
+/// Tells the supervisor to stop copying output, once every stream has finished and dropped this.
 struct Cut(Arc<State>);
 
 impl Drop for Cut {
@@ -79,10 +79,10 @@ pub(super) fn follow(target: Arc<Target>, request: &ExecRequest, started: Starte
     let (input, source) = tokio::io::duplex(INPUT_BUFFER);
     let cut = Arc::new(Cut(state.clone()));
     let (mut errors, mut resize, mut on_channel) = (None, None, None);
-    if let Some(Terminal { keys, screen, resize: lever }) = terminal {
-        resize = lever;
+    if let Some(Terminal { keys, screen, resize: resizer }) = terminal {
+        resize = resizer;
         state.order("release");
-        tokio::spawn(attend(state.clone(), target.clone(), screen, outlet, source, keys));
+        tokio::spawn(serve_terminal(state.clone(), target.clone(), screen, outlet, source, keys));
     } else {
         on_channel = Some(outlet);
         if request.stdin == Stdin::Piped {
@@ -94,14 +94,14 @@ pub(super) fn follow(target: Arc<Target>, request: &ExecRequest, started: Starte
             windows.push(outlet.window.clone());
             errors = Some(reader);
             let records = Records::new(stderr, &script.nonce);
-            tokio::spawn(pour_errors(records, outlet, cut.clone(), target.clone()));
+            tokio::spawn(forward_stderr(records, outlet, cut.clone(), target.clone()));
         }
     }
 
     let (publish, outcome) = watch::channel(None);
     let _end_on_drop = state.ending.clone().drop_guard();
-    let levers = Levers { state: state.clone(), outcome, resize, _end_on_drop };
-    let mut process = Process::new(pid, stdout, Arc::new(levers));
+    let handle = Handle { state: state.clone(), outcome, resize, _end_on_drop };
+    let mut process = Process::new(pid, stdout, Arc::new(handle));
     process.stderr = errors.unwrap_or(process.stderr);
     if request.pty.is_some() || request.stdin == Stdin::Piped {
         process.stdin = Some(Box::pin(input));
@@ -111,7 +111,7 @@ pub(super) fn follow(target: Arc<Target>, request: &ExecRequest, started: Starte
         process.letters = Some(letters);
         let ending = state.ending.clone();
         state.until_finished(async move {
-            // Callers would wait for ever on a relay that is gone.
+            // If the relay stops, kill the process: its calls would otherwise wait for ever.
             let _ = relay.serve(sender).await;
             ending.cancel();
         });
@@ -121,7 +121,7 @@ pub(super) fn follow(target: Arc<Target>, request: &ExecRequest, started: Starte
     target.processes.clone().spawn(async move {
         let conclusion = async {
             let closed = match on_channel {
-                Some(outlet) => outlet.pour(&mut records).await,
+                Some(outlet) => outlet.forward(&mut records).await,
                 None => false,
             };
             drop(cut);
@@ -131,8 +131,8 @@ pub(super) fn follow(target: Arc<Target>, request: &ExecRequest, started: Starte
             biased;
             outcome = conclusion => outcome,
             () = target.lost.cancelled() => None,
-            () = enforce(&state, timeout, target.patience) => None,
-            () = make_way(&state, windows) => None,
+            () = enforce(&state, timeout, target.answer_timeout) => None,
+            () = unblock_outcome(&state, windows) => None,
         };
         state.finished.cancel();
         if outcome.is_none() {
@@ -151,8 +151,8 @@ async fn send_orders(mut queued: mpsc::UnboundedReceiver<String>, mut listener: 
     }
 }
 
-/// Orders the end of the tree when its time comes. Returns if the target then stays silent.
-async fn enforce(state: &State, timeout: Option<Duration>, patience: Duration) {
+/// Sends `end` on a kill or a timeout. Returns `answer_timeout` later, to give up on the target.
+async fn enforce(state: &State, timeout: Option<Duration>, answer_timeout: Duration) {
     tokio::select! {
         () = state.ending.cancelled() => {}
         () = sleep(timeout.unwrap_or(Duration::MAX)) => {
@@ -161,20 +161,20 @@ async fn enforce(state: &State, timeout: Option<Duration>, patience: Duration) {
         }
     }
     state.order("end");
-    sleep(patience).await;
+    sleep(answer_timeout).await;
 }
 
-/// Lets the outcome of a killed process past the output that nobody has read. It never returns.
-async fn make_way(state: &State, windows: Vec<Window>) {
+/// After a signal or a kill, keeps unread output from blocking the outcome. It never returns.
+async fn unblock_outcome(state: &State, windows: Vec<Window>) {
     state.ending.run_until_cancelled(state.signalled.cancelled()).await;
-    sleep(DYING).await;
+    sleep(EXIT_DELAY).await;
     windows.iter().for_each(Window::widen);
     state.ending.cancelled().await;
-    windows.iter().for_each(Window::hurry);
+    windows.iter().for_each(Window::stop_blocking);
     pending().await
 }
 
-/// Reads the supervisor's last words: `closed` unless it has come, the side channel, and `done`.
+/// Reads the last records: `closed` (if not yet seen), the side channel, and `done`.
 async fn conclude(state: &State, records: &mut Records, mut closed: bool) -> Option<Outcome> {
     while !closed {
         closed = records.next_record().await? == "closed";
@@ -195,7 +195,7 @@ async fn conclude(state: &State, records: &mut Records, mut closed: bool) -> Opt
     };
     let status: u8 = status.parse().ok()?;
     let signal = i32::from(status) - 128;
-    // A shell says nothing of a death by SIGINT.
+    // Shells print no message for a death by SIGINT, so go by whether we sent one.
     let interrupted = signal == Signal::Interrupt.number() && state.interrupted.load(Relaxed);
     let by_signal = signal > 0 && (manner == "signal" || interrupted);
     Some(Outcome {
@@ -205,20 +205,20 @@ async fn conclude(state: &State, records: &mut Records, mut closed: bool) -> Opt
     })
 }
 
-async fn pour_errors(mut records: Records, outlet: Outlet, cut: Arc<Cut>, target: Arc<Target>) {
+async fn forward_stderr(mut records: Records, outlet: Outlet, cut: Arc<Cut>, target: Arc<Target>) {
     let finished = cut.0.finished.clone();
-    let pour = async {
+    let forward = async {
         records.next_record().await;
-        outlet.pour(&mut records).await;
+        outlet.forward(&mut records).await;
         drop(cut);
-        // The channel's output may wait behind its errors.
+        // Keep draining stderr: on a shared connection, unread stderr can block stdout.
         finished.run_until_cancelled(async { while records.next().await.is_some() {} }).await;
     };
-    target.lost.run_until_cancelled(pour).await;
+    target.lost.run_until_cancelled(forward).await;
 }
 
 /// Carries a terminal's keys and output, until the output ends.
-async fn attend(
+async fn serve_terminal(
     state: Arc<State>,
     target: Arc<Target>,
     mut screen: Records,
@@ -236,7 +236,7 @@ async fn attend(
         pending().await
     };
     tokio::select! {
-        _ = outlet.pour(&mut screen) => {}
+        _ = outlet.forward(&mut screen) => {}
         () = target.lost.cancelled() => {}
         () = typing => {}
     }
@@ -259,7 +259,7 @@ async fn feed(
         target.answer(&mut shell.stdout).await.map(|_| shell)
     };
     let Ok(Shell { mut stdin, mut stdout, .. }) = open.await else {
-        // An EOF would pass for the whole input.
+        // Kill the process, since it would mistake an EOF for the end of its input.
         return state.ending.cancel();
     };
     state.order("release");
@@ -274,7 +274,7 @@ async fn feed(
     }
 }
 
-struct Levers {
+struct Handle {
     state: Arc<State>,
     outcome: watch::Receiver<Option<Outcome>>,
     resize: Option<Box<dyn Resize>>,
@@ -282,7 +282,7 @@ struct Levers {
 }
 
 #[async_trait]
-impl Control for Levers {
+impl Control for Handle {
     async fn signal(&self, signal: Signal) -> Result<()> {
         self.state.interrupted.fetch_or(signal == Signal::Interrupt, Relaxed);
         self.state.signalled.cancel();
@@ -297,7 +297,7 @@ impl Control for Levers {
     async fn resize(&self, size: PtySize) -> Result<()> {
         match &self.resize {
             Some(_) if self.state.finished.is_cancelled() => Ok(()),
-            Some(lever) => lever.resize(size).await,
+            Some(resizer) => resizer.resize(size).await,
             None => Err(Error::new(ErrorKind::Invalid, "the process has no terminal to resize")),
         }
     }

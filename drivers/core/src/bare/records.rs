@@ -1,7 +1,7 @@
-//! Tells the scripts' records from the output among which they travel.
+//! Separates the scripts' records from the process output on the same stream.
 //!
 //! A record is the byte 0x1e, the nonce, some words and a newline. The target is not trusted, so
-//! what is held back while one may be forming is bounded.
+//! only a bounded number of bytes is buffered while a record is incomplete.
 
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::AsyncReadExt;

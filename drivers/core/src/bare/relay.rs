@@ -12,13 +12,13 @@ use super::{Shell, Target, lost};
 use crate::mailbox::{Letter, MAX_REQUEST};
 use crate::{Error, ErrorKind, Reader, Result, Writer, quote};
 
-const RELAY: &str = include_str!("../mailbox/relay.py");
-const MAIN: &str = include_str!("../mailbox/relay_main.py");
+const RELAY: &str = include_str!("../contract/mailbox/relay.py");
+const MAIN: &str = include_str!("../contract/mailbox/relay_main.py");
 
 /// The most bytes of requests that await a reply.
 const MAX_PENDING: usize = 2 * MAX_REQUEST;
 
-/// The least that a request counts for, which bounds their number.
+/// The least that a request is charged against `MAX_PENDING`. This bounds their number.
 const LEAST_CHARGE: u32 = 64 << 10;
 
 pub(super) struct Relay {
@@ -42,7 +42,7 @@ impl Relay {
         if !outcome.as_ref().is_err_and(Error::may_have_started) {
             return outcome;
         }
-        // A channel that ends unanswered looks the same whether Python or the connection failed.
+        // The channel ended with no answer. Check whether the connection failed, or only Python.
         target.suspect_loss().await;
         if target.lost.is_cancelled() {
             return Err(lost());
@@ -52,7 +52,7 @@ impl Relay {
         Err(Error::new(ErrorKind::Unsupported, why))
     }
 
-    /// Serves until the relay fails, or sends what no relay would.
+    /// Serves until the relay fails or breaks the protocol.
     pub async fn serve(self, letters: mpsc::Sender<Letter>) -> io::Result<()> {
         let (mut up, mut down) = (BufReader::new(self.up), BufWriter::new(self.down));
         let budget = Arc::new(Semaphore::new(MAX_PENDING));

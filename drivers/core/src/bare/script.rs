@@ -1,7 +1,8 @@
-//! Spells a request as the script that a bare `sh` reads from its stdin.
+//! Turns a request into the script that a bare `sh` reads from its stdin.
 
 use std::fmt::Write;
 
+use crate::contract::cleaner::{DEFAULT_PATH, DRAFTS};
 use crate::{
     Error, ErrorKind, ExecRequest, Facts, Leftovers, Result, Stderr, Stdin, quote, random_hex,
 };
@@ -11,20 +12,17 @@ const TREE: &str = include_str!("tree.sh");
 const SUPERVISOR: &str = include_str!("supervisor.sh");
 const FEED: &str = include_str!("feed.sh");
 
-/// Where programs are looked for when there is no `PATH`.
-const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
-
-/// Linux refuses an argument or a variable of this size, which in sh would look like an exit code.
+/// Linux refuses an argument or variable of this size. Checked here, as sh would give only a code.
 const MAX_STRING: usize = 128 << 10;
 
-/// The bytes of a file that one `printf` writes, few enough for one that is not a builtin.
+/// Bytes per `printf`. Small enough for the argument limit, in case `printf` is not a builtin.
 const PIECE: usize = 16 << 10;
 
 /// The scripts of one process.
 pub(super) struct Script {
-    /// What marks their records.
+    /// The random string that marks the scripts' records.
     pub nonce: String,
-    /// The supervisor's.
+    /// The supervisor's script.
     pub text: String,
     /// The supervisor's private directory.
     dir: String,
@@ -51,7 +49,7 @@ impl Script {
         }
         // Nothing runs before the last line, so a script that is cut short does nothing.
         let steps = steps.join(" || return\n");
-        let _ = write!(text, "{TREE}{SUPERVISOR}place_files() {{\n{steps}\n}}\nmain\n");
+        let _ = write!(text, "{DRAFTS}{TREE}{SUPERVISOR}place_files() {{\n{steps}\n}}\nmain\n");
         Ok(Self { nonce, text, dir })
     }
 
@@ -69,6 +67,16 @@ impl Script {
         let script = format!("exec sh \"$(printf '{}')\"", escape(path.as_bytes()));
         vec!["sh".into(), "-c".into(), script]
     }
+}
+
+/// A script that kills all that the shell `pid` has started, if `scratch_dir` shows that this is
+/// that shell's machine.
+pub(crate) fn killing_children_of(pid: u32, scratch_dir: &str) -> String {
+    let kill = r#"for member in $known; do [ "$member" = "$pid" ] || kill -KILL "$member"; done"#;
+    format!(
+        "[ -d {} ] || exit\npid={pid} tag_bytes=none\n{TREE}survey\n{kill}\nexit\n",
+        quote(scratch_dir)
+    )
 }
 
 fn check(request: &ExecRequest, facts: &Facts) -> Result<()> {
@@ -98,7 +106,7 @@ fn variables(request: &ExecRequest, facts: &Facts, nonce: &str, dir: &str) -> St
     let on_pipes = request.pty.is_none();
     let asked = request.env.iter().rev().find(|(name, _)| name == "PATH").map(|(_, path)| path);
     let path = asked.or(facts.env.get("PATH").filter(|_| !request.clear_env));
-    // In KiB, and far above any real limit.
+    // The RSS limit that tags the tree (see launch.sh): in KiB, and far above any real limit.
     let tag = (1 << 44) + u64::from_str_radix(&random_hex(10), 16).unwrap_or(0);
     // `unset` cannot name these, so `env` drops them.
     let unwanted: String = (facts.env.keys())
@@ -106,7 +114,7 @@ fn variables(request: &ExecRequest, facts: &Facts, nonce: &str, dir: &str) -> St
         .filter(|name| request.env.iter().all(|(wanted, _)| wanted != *name))
         .map(|name| format!("-u {} ", quote(name)))
         .collect();
-    let all: [(&str, &str); 18] = [
+    let all: [(&str, &str); 19] = [
         ("nonce", nonce),
         ("scratch", &facts.scratch_dir),
         ("dir", dir),
@@ -123,6 +131,7 @@ fn variables(request: &ExecRequest, facts: &Facts, nonce: &str, dir: &str) -> St
         ("side", flag(request.side.is_some())),
         ("max_side", &ExecRequest::MAX_SIDE.to_string()),
         ("end_leftovers", flag(request.leftovers == Leftovers::End)),
+        ("expendable", flag(facts.limits.memory.is_some())),
         ("tag", &tag.to_string()),
         ("tag_bytes", &(tag << 10).to_string()),
     ];

@@ -1,11 +1,11 @@
-//! The exchange that takes a request as far as a running process.
+//! The handshake with the supervisor that starts a process.
 
 use tokio::io::AsyncWriteExt;
 
 use super::records::Records;
 use super::relay::Relay;
 use super::script::Script;
-use super::{Shell, Target, lost};
+use super::{Shell, Target, lost, no_process};
 use crate::{Channel, Error, ErrorKind, ExecRequest, Resize, Result, Writer};
 
 /// A process that runs. Dropping this ends it, since its supervisor then reads EOF.
@@ -34,7 +34,7 @@ pub(super) async fn start(target: &Target, request: &ExecRequest) -> Result<Star
     }
     let mut supervisor = target.shell(&script.text, &script.nonce).await?;
     let mut record = target.answer(&mut supervisor.stdout).await?;
-    if record == "homeless" {
+    if record == "no-scratch" {
         record = go_on(target, &mut supervisor).await?;
     }
 
@@ -54,6 +54,7 @@ pub(super) async fn start(target: &Target, request: &ExecRequest) -> Result<Star
     }
 
     match record.split(' ').collect::<Vec<_>>()[..] {
+        ["refused", "fork"] | ["exit"] => Err(no_process()),
         ["refused", reason] => Err(refusal(reason, request, target)),
         ["start", pid, group] => match (pid.parse(), group.parse()) {
             (Ok(pid), Ok(group)) => Ok(Started { script, supervisor, pid, group, terminal, relay }),

@@ -1,26 +1,28 @@
 # shellcheck shell=sh disable=SC2154,SC2034,SC2094
 # Supervises one command, on a channel whose stdin brings this script and then the host's orders.
 #
-# The command writes to FIFOs that `cat` copies to the channel, so that what it leaves behind
-# holds the FIFOs and not the channel. Records, in order: `start` and `exit` within the output,
-# then `closed`, the bytes of the side channel, and `done`. `refused` stands for all of them.
+# The command writes to FIFOs that `cat` copies to the channel, so that leftover processes hold the
+# FIFOs open and not the channel. Records, in order: `start` and `exit` within the output, then
+# `closed`, the side channel's bytes, and `done`. A failed start sends only `refused`.
 
 refuse() {
+    trap - EXIT
     clean_up
     mark refused "$@"
     exit 1
 }
 
 clean_up() {
+    [ -z "$pid" ] || errand_undo "$scratch" "$pid"
     set -- ${made_dir:+"$dir"} ${made_run_dir:+"$run_dir"}
     [ $# -eq 0 ] || rm -rf "$@" || { chmod -R u+rwx "$@"; rm -rf "$@"; }
 }
 
 prepare() {
     made_dir='' made_run_dir='' pid='' known='' out='' err=''
-    # A command may have removed it; or the host has died, and nobody would remove it again.
+    # A command may have removed it. Ask the host first: if that has died, nobody would clean up.
     if [ ! -d "$scratch" ]; then
-        mark homeless
+        mark no-scratch
         read -r order || refuse abandoned
         mkdir -m 700 "$scratch"
     fi
@@ -44,7 +46,7 @@ prepare() {
     fi
 }
 
-# Decides between an exit and an order to end the tree: only the first to claim succeeds.
+# Settles the race between the command's exit and an order to end it: only the first caller wins.
 claim() {
     set -C
     true >"$dir/claim" || [ ! -e "$dir/claim" ]
@@ -53,7 +55,7 @@ claim() {
     return "$1"
 }
 
-# Where the command has removed the directory, the tree is still known by its tag.
+# Reads the pid file if needed. If the command removed it, the tree is still found by its tag.
 recall_pid() {
     [ -n "$pid" ] || read -r pid group <"$dir/pid"
 }
@@ -61,8 +63,8 @@ recall_pid() {
 stop() {
     claim || return
     recall_pid
-    # The work must outlive this listener, which the supervisor ends when the command has died.
-    end_tree 3<&- 4>&- &
+    # In the background, since the supervisor kills this listener as soon as the command dies.
+    command eval 'end_tree 3<&- 4>&- &' || end_tree
 }
 
 cut_output() {
@@ -72,8 +74,8 @@ cut_output() {
     out='' err=''
 }
 
-# Obeys the host. The end of its orders means that it is gone. Until `release`, descriptor 4 keeps
-# the link's reader from seeing EOF before its real writer has come.
+# Carries out the host's orders. EOF means that the host is gone. Until `release`, descriptor 4
+# holds $dir/link open, so that its reader sees no EOF before the real writer has opened it.
 listen() {
     trap '' HUP
     [ -z "$terminal" ] || exec 4>"$dir/link"
@@ -90,7 +92,7 @@ listen() {
     cut_output
 }
 
-# Reads what leftovers write to the descriptor $1, so that they are spared a SIGPIPE.
+# Discards what leftovers write to the descriptor $1, so that they get no SIGPIPE.
 drain() {
     (
         trap '' HUP
@@ -111,16 +113,16 @@ run_on_terminal() {
     read -r manner status <&6 || manner=signal status=137
 }
 
-# Ends what must end, and sets `ended` if the host's order came before the exit.
+# Ends the tree if required, and sets `ended` if the host's `end` came before the exit.
 settle() {
-    # Without the directory both claims succeed, and the host's word decides.
+    # If the directory is gone, both claims succeed. Say yes: the host knows if it sent `end`.
     if [ -d "$dir" ]; then ended=no; else ended=yes; fi
     recall_pid
     if ! claim; then
         ended=yes
-        outlast_tree
+        wait_for_tree
     elif [ -n "$end_leftovers" ] || { [ "$manner" = signal ] && kill -0 "$pid"; }; then
-        # A command that still runs has killed the subshell that waited for it.
+        # Also when the command is still alive, having killed the subshell that waited for it.
         end_tree
     fi
 }
@@ -133,7 +135,7 @@ finish_output() {
     [ -z "$separate" ] || wait "$err" || drain 7
 }
 
-# Descriptor 3 brings the orders, and then reads what the command wrote to the side channel.
+# Descriptor 3 carries the host's orders at first, and is then reused to read the side channel.
 supervise() {
     if [ -z "$terminal" ]; then
         cat <"$dir/out" 3<&- 2>/dev/null &
@@ -144,7 +146,7 @@ supervise() {
         fi
     fi
     {
-        # This waits for the reader, which must be there before the host hears of a start.
+        # This open blocks until the FIFO has a reader, which must exist before `start` is sent.
         [ -z "$piped" ] || exec 4>"$dir/link"
         listen <&3 >/dev/null &
         listener=$!
@@ -170,7 +172,14 @@ supervise() {
     mark 'done' "$manner" "$status" "$ended"
 }
 
+# A shell that cannot fork exits. This frees the copiers that wait for a FIFO to open.
+could_not_fork() {
+    [ -e "$dir/pid" ] || mark refused fork
+    true 4<>"$dir/out" 5<>"$dir/err" 6<>"$dir/link"
+}
+
 main() {
+    trap could_not_fork EXIT
     prepare
     exec 3<&0 </dev/null
     if [ -n "$piped" ]; then
@@ -180,6 +189,7 @@ main() {
     else
         (supervise)
     fi || exit
+    trap - EXIT
     # Podman drops the last records if an order is still on its way when this shell ends.
     cd / && while read -r order <&3; do :; done
     exit

@@ -12,16 +12,37 @@ processes() {
     fi
 }
 
-# Sets `targets` to what kill must be given to reach the tree, and fails if nothing is left.
-# Whole groups are signalled, so that a shell does not see its child die and go on.
+# Sets `tagged` to the members' files in /proc, and `table` to the processes. At the limit on
+# processes no fork succeeds, so builtins must do, however slowly. With `command eval`, a failed fork
+# does not end the shell.
+look() {
+    tagged='' table=''
+    # shellcheck disable=SC2016
+    command eval 'tagged=$(grep -l "^Max resident set  *$tag_bytes " /proc/[0-9]*/limits)
+        table=$(processes)'
+    [ -z "$table" ] || return 0
+    for file in /proc/[0-9]*; do
+        read -r row <"$file/stat" || continue
+        # shellcheck disable=SC2086 # The fields are to be split.
+        set -- ${row##*) }
+        case $1 in Z | X) continue ;; esac
+        table="$table ${file#/proc/}:$2:$3:$4"
+        while read -r _ row _ count _; do
+            [ "$row $count" != "resident $tag_bytes" ] || tagged="$tagged $file/limits"
+        done <"$file/limits"
+    done
+}
+
+# Sets `targets` to the pids and groups that cover the tree, and fails if nothing is left. Whole
+# groups are signalled, so that a shell cannot see its child die and run its next command.
 survey() {
     known=${known:- $pid }
-    # shellcheck disable=SC2013
-    for file in $(grep -l "^Max resident set  *${tag_bytes} " /proc/[0-9]*/limits); do
+    look
+    for file in $tagged; do
         file=${file#/proc/}
         known="$known${file%/*} "
     done
-    table=$(processes) ours='' before=''
+    ours='' before=''
     for row in $table; do
         case $row in
         "$$":*) row=${row%:*} ours=${row##*:} ;;
@@ -56,12 +77,23 @@ signal_targets() {
     done
 }
 
-# Waits for the tree's death: with KILL after a second, and no longer than about five.
-outlast_tree() {
+# Waits for the tree to die. Sends KILL after one second, and gives up after about five. A write
+# that is overwriting a file gets ten seconds more.
+wait_for_tree() {
+    tenths=0
+    while [ "$tenths" -lt 10 ] && [ -L "$scratch/overwriting-$pid" ] && kill -0 "$pid"; do
+        tenths=$((tenths + 1))
+        command eval 'sleep 1'
+    done
     tenths=0
     while [ "$tenths" -lt 50 ] && survey; do
         [ "$tenths" -lt 10 ] || signal_targets KILL
-        if sleep 0.1; then tenths=$((tenths + 1)); else sleep 1; tenths=$((tenths + 10)); fi
+        if command eval 'sleep 0.1'; then
+            tenths=$((tenths + 1))
+        else
+            command eval 'sleep 1'
+            tenths=$((tenths + 10))
+        fi
     done
 }
 
@@ -69,5 +101,5 @@ end_tree() {
     survey || return 0
     signal_targets TERM
     signal_targets CONT
-    outlast_tree
+    wait_for_tree
 }

@@ -20,7 +20,7 @@ cases!("ending":
     ended_leftovers_are_dead_by_the_outcome,
 );
 
-const BROOD: &str = include_str!("brood.sh");
+const DESCENDANTS: &str = include_str!("descendants.sh");
 const DEAD: &str = include_str!("dead.sh");
 
 /// Starts a script, and waits until it says "up".
@@ -83,7 +83,7 @@ async fn a_timeout_ends_a_process_whose_output_is_not_read(site: &Site) {
 }
 
 async fn a_kill_ends_the_whole_tree(site: &Site) {
-    let process = raise(site, site.script(&format!("{BROOD}wait"))).await;
+    let process = raise(site, site.script(&format!("{DESCENDANTS}wait"))).await;
     assert!(!site.holds(DEAD).await);
     process.control.kill_tree();
     let outcome = finish(process).await.outcome;
@@ -115,7 +115,8 @@ async fn a_kill_spares_other_processes(site: &Site) {
 async fn dropping_the_handle_ends_the_whole_tree(site: &Site) {
     let run_dir = RunDir::new(&site.backend.facts().scratch_dir);
     let gone = format!("test ! -e {}", quote(&run_dir.path));
-    let request = ExecRequest { run_dir: Some(run_dir), ..site.script(&format!("{BROOD}wait")) };
+    let request =
+        ExecRequest { run_dir: Some(run_dir), ..site.script(&format!("{DESCENDANTS}wait")) };
     drop(raise(site, request).await);
     site.until(DEAD).await;
     site.until(&gone).await;
@@ -135,7 +136,7 @@ async fn kept_leftovers_live_and_write_on(site: &Site) {
 }
 
 async fn ended_leftovers_are_dead_by_the_outcome(site: &Site) {
-    let request = ExecRequest { leftovers: Leftovers::End, ..site.script(BROOD) };
+    let request = ExecRequest { leftovers: Leftovers::End, ..site.script(DESCENDANTS) };
     let ran = site.run(request).await;
     assert_eq!((ran.text().as_str(), ran.outcome.exit), ("up\n", Exit::Code(0)));
     assert!(site.holds(DEAD).await, "a descendant outlived the process");

@@ -13,7 +13,9 @@ cases!("exec":
     a_cleared_environment_holds_only_what_was_asked,
     the_environment_is_the_targets_plus_what_was_asked,
     a_program_is_found_on_its_own_path,
+    a_script_with_no_interpreter_line_runs_in_sh,
     a_program_that_cannot_run_is_an_error,
+    a_process_on_pipes_cannot_be_resized,
     a_bad_directory_starts_nothing,
     a_nul_is_refused,
     an_oversized_argument_is_refused,
@@ -84,11 +86,22 @@ async fn the_environment_is_the_targets_plus_what_was_asked(site: &Site) {
 }
 
 async fn a_program_is_found_on_its_own_path(site: &Site) {
-    site.sh("mkdir a b; : >a/own; printf '#!/bin/sh\\necho mine' >b/own; chmod +x b/own").await;
+    site.sh("ln -s loop loop; mkdir -p a b c/own; : >a/own; printf '#!/bin/sh\\necho mine' >b/own; chmod +x b/own").await;
     let mut request = site.command(&["own"]);
-    request.env = vec![("PATH".into(), format!("/none:{0}/a:{0}/b", site.dir))];
+    request.env = vec![("PATH".into(), format!("/none:{0}/loop:{0}/c:{0}/a:{0}/b", site.dir))];
     assert_eq!(site.check(request).await, "mine\n");
     assert_eq!(site.check(site.command(&["b/own"])).await, "mine\n");
+}
+
+async fn a_script_with_no_interpreter_line_runs_in_sh(site: &Site) {
+    site.sh(r#"echo 'echo "$0 $# $1"' >script; chmod +x script"#).await;
+    assert_eq!(site.check(site.command(&["./script", "a b", ""])).await, "./script 2 a b\n");
+}
+
+async fn a_process_on_pipes_cannot_be_resized(site: &Site) {
+    let process = site.start(site.command(&["sleep", "60"])).await;
+    let resized = process.control.resize(crate::PtySize { rows: 9, cols: 9 }).await;
+    assert_eq!(resized.map_err(|error| error.kind()), Err(ErrorKind::Invalid));
 }
 
 async fn refusal(site: &Site, request: ExecRequest) -> ErrorKind {
@@ -98,8 +111,8 @@ async fn refusal(site: &Site, request: ExecRequest) -> ErrorKind {
 }
 
 async fn a_program_that_cannot_run_is_an_error(site: &Site) {
-    site.sh(": >plain").await;
-    for missing in ["errand-no-such-program", "./none", "/none/at/all"] {
+    site.sh(": >plain; ln -s loop loop").await;
+    for missing in ["errand-no-such-program", "./none", "/none/at/all", "./plain/x", "./loop"] {
         assert_eq!(refusal(site, site.command(&[missing])).await, ErrorKind::NotFound, "{missing}");
     }
     assert_eq!(refusal(site, site.command(&["./plain"])).await, ErrorKind::Permission);
@@ -107,9 +120,9 @@ async fn a_program_that_cannot_run_is_an_error(site: &Site) {
 }
 
 async fn a_bad_directory_starts_nothing(site: &Site) {
-    site.sh(": >plain; mkdir \"it's a dír\"").await;
+    site.sh(": >plain; ln -s loop loop; mkdir \"it's a dír\"").await;
     let run_dir = RunDir::new(&site.backend.facts().scratch_dir);
-    for bad in ["none", "plain", "plain/below"] {
+    for bad in ["none", "plain", "plain/below", "loop"] {
         let mut request = site.command(&["touch", &site.path("ran")]);
         (request.cwd, request.run_dir) = (Some(site.path(bad)), Some(run_dir.clone()));
         assert_eq!(refusal(site, request).await, ErrorKind::NotDirectory, "{bad}");

@@ -1,10 +1,7 @@
 //! Looking at files and reading them.
 
-use std::fmt::Debug;
-
-use super::site::{Site, noise, read_all, soon};
-use super::writes::put;
-use crate::{ErrorKind, FileKind, LinesRequest, Links, Page, Pager, ReadRequest, Result};
+use super::site::{Site, fails, get, noise, put, read_all};
+use crate::{ErrorKind, FileKind, LinesRequest, Links, Page, Pager, ReadRequest};
 
 cases!("files":
     stat_describes_a_link_or_its_target,
@@ -19,17 +16,6 @@ cases!("files":
     rename_makes_parents_and_replaces_nothing,
     rename_crosses_filesystems,
 );
-
-pub(super) async fn fails<T: Debug>(call: impl Future<Output = Result<T>>) -> ErrorKind {
-    let error = soon("the refusal", call).await.expect_err("a refusal");
-    assert!(!error.may_have_started(), "{error}");
-    error.kind()
-}
-
-pub(super) async fn get(site: &Site, name: &str) -> Vec<u8> {
-    read_all(site.backend.read(ReadRequest::new(site.path(name))).await.expect("it opens").data)
-        .await
-}
 
 async fn stat_describes_a_link_or_its_target(site: &Site) {
     site.sh("printf abc >f; chmod 2750 f; TZ=UTC0 touch -t 200109090146.40 f; ln -s f l; mkfifo p")
@@ -67,7 +53,7 @@ async fn a_read_gives_the_range_asked_for(site: &Site) {
 
 async fn a_file_that_claims_no_size_is_read_whole(site: &Site) {
     if site.backend.facts().os != "Linux" {
-        return;
+        return site.skip("the target has no /proc");
     }
     let expected = site.sh("cat /proc/version; ln -s /proc/version v").await;
     assert_eq!(get(site, "v").await, expected.as_bytes());
@@ -179,6 +165,7 @@ async fn odd_names_are_only_names(site: &Site) {
 
 async fn remove_takes_a_file_a_link_or_an_empty_directory(site: &Site) {
     site.sh("mkdir empty full; : >full/f; : >f; ln -s full l").await;
+    assert_eq!(fails(site.backend.remove(&site.path("l/"))).await, ErrorKind::NotDirectory);
     for name in ["empty", "f", "l"] {
         site.backend.remove(&site.path(name)).await.expect(name);
     }
@@ -209,7 +196,7 @@ async fn rename_makes_parents_and_replaces_nothing(site: &Site) {
 /// `/dev/shm` is a filesystem of its own wherever it exists.
 async fn rename_crosses_filesystems(site: &Site) {
     if !site.holds("test -w /dev/shm").await {
-        return;
+        return site.skip("the target has no writable /dev/shm");
     }
     site.sh("echo a >a; chmod 751 a").await;
     let away = format!("/dev/shm/errand-{}", crate::random_hex(12));

@@ -15,7 +15,7 @@ async fn converse(site: &Site, manner: &str, batch: usize, expected: &str) {
     let facts = site.backend.facts();
     let Some(python) = &facts.python else {
         assert!(!site.holds("command -v python3").await, "the facts miss the target's Python");
-        return;
+        return site.skip("the target has no Python");
     };
     let mut run_dir = RunDir::new(&facts.scratch_dir);
     let files = [("client.py", CLIENT), ("caller.py", include_str!("caller.py"))];

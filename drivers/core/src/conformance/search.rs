@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::site::{Site, soon};
-use crate::{ErrorKind, Result, SearchMode, SearchRequest, SearchResult};
+use crate::{ErrorKind, Miss, Result, SearchMode, SearchRequest, SearchResult};
 
 cases!("search":
     lines_come_in_path_order_with_true_totals,
@@ -14,7 +14,12 @@ cases!("search":
     long_lines_and_large_files_keep_their_numbers,
     odd_names_work_and_special_files_are_skipped,
     ignore_files_apply,
+    a_named_path_is_searched,
     globs_choose_files,
+    a_glob_is_read_as_it_was_meant,
+    line_ends_and_latin1_hide_no_match,
+    a_long_line_shows_its_match,
+    an_empty_result_has_examples_of_what_was_left_out,
     a_tree_past_one_budget_is_whole,
     bad_requests_are_errors,
     what_cannot_be_read_is_counted,
@@ -208,6 +213,131 @@ async fn globs_choose_files(site: &Site) {
     assert_eq!(paths(&found.await.expect("a search")), ["deep/d.py"]);
 }
 
+async fn a_named_path_is_searched(site: &Site) {
+    plant(site, "r/venv/lib/pkg/a r/build/a r/dep/p/dist/a r/only/a.py r/only/b r/src/a.log").await;
+    site.sh(r"
+        cd r; mkdir .git; echo '*' >venv/.gitignore; printf '*\n!*.py\n' >only/.gitignore
+        printf '%s\n' 'build/*' dep/ dist '*.log' >.gitignore
+        { echo hit; seq 30000; printf 'a\0b hit\nhit\n'; } >late; printf '\0\0\nhit' >early
+    ")
+        .await;
+    let cases: [(&str, &[&str]); 7] = [
+        ("r", &["only/a.py"]),
+        ("r/venv/lib/pkg", &["a"]),
+        ("r/venv", &["lib/pkg/a"]),
+        ("r/build", &["a"]),
+        ("r/dep/p", &["dist/a"]),
+        ("r/only", &["a.py"]),
+        ("r/src", &[]),
+    ];
+    for (path, expected) in cases {
+        assert_eq!(paths(&search(site, path, "hit", LINES).await), expected, "{path}");
+    }
+    for pattern in ["hit", r"\pL{3}"] {
+        let expected = [":1:hit", ":30002:a\0b hit", ":30003:hit"];
+        assert_eq!(rows(&search(site, "r/late", pattern, LINES).await), expected);
+        assert_eq!(rows(&search(site, "r/early", pattern, LINES).await), [":2:hit"]);
+    }
+}
+
+async fn a_glob_is_read_as_it_was_meant(site: &Site) {
+    site.sh(r#"
+        for f in 'app/[id]/a.ts' 'app/[user-id]/b.tsx' app/i/c.js '{{name}}/d' 'e, f' "$(printf 'e\314\201.md')"; do
+            mkdir -p "$(dirname "$f")"; echo hit >"$f"
+        done
+    "#)
+        .await;
+    let typescript = &["app/[id]/a.ts", "app/[user-id]/b.tsx"];
+    let cases: [(&str, &[&str]); 9] = [
+        ("app/[id]/*.ts", &typescript[..1]),
+        ("app/[id]/*.js", &["app/i/c.js"]),
+        ("**/[user-id]/*", &typescript[1..]),
+        ("{{name}}/*", &["{{name}}/d"]),
+        ("*.ts,*.tsx", typescript),
+        ("*.{c,ts} *.tsx", typescript),
+        ("!*.ts, !*.tsx, *.js, *.md", &["e, f", "{{name}}/d"]),
+        ("*, *", &["e, f"]),
+        ("\u{e9}.md", &["e\u{301}.md"]),
+    ];
+    for (glob, expected) in cases {
+        assert_eq!(paths(&search(site, "", glob, SearchMode::Names).await), expected, "{glob}");
+        let found = attempt(site, ("", "hit", LINES), |request| request.glob = Some(glob.into()));
+        assert_eq!(paths(&found.await.expect("a search")), expected, "{glob}");
+    }
+}
+
+async fn line_ends_and_latin1_hide_no_match(site: &Site) {
+    site.sh(r"printf 'is 15\r\n\r\ncaf\351 \200\nblank \r\n' >small; cp small large; seq 20000 29000 | tr 0-9 _ >>large")
+        .await;
+    let cases: [(&str, &[u64]); 10] = [
+        ("15$", &[1]),
+        (r"is[^\r\n]*$", &[1]),
+        (r"15\r?$", &[1]),
+        (r"\r$", &[1, 2, 4]),
+        ("^$", &[2]),
+        (r"\s+$", &[4]),
+        ("café €", &[3]),
+        (r"(?i)\bCAFÉ\b", &[3]),
+        ("^caf. .$", &[3]),
+        (r"(?-u:\xE9)", &[3]),
+    ];
+    for (pattern, expected) in cases {
+        let found = search(site, "", pattern, LINES).await;
+        let lines = found.files.iter().flat_map(|file| &file.lines);
+        assert_eq!(Vec::from_iter(lines.map(|line| line.number)), expected.repeat(2), "{pattern}");
+    }
+    assert_eq!(rows(&search(site, "large", "café", LINES).await), [":3:café €"]);
+}
+
+async fn a_long_line_shows_its_match(site: &Site) {
+    site.sh(r"
+        pad() { printf %0$1d 0 | sed s/0/é/g; }
+        { pad 495; printf edge12345; pad 40000; printf middle; pad 900; printf 'last\r\n'; } >line
+    ")
+        .await;
+    for (pattern, shown, cuts) in [
+        ("^é", "éé", (false, true)),
+        (r"edge\d+", "éedge12345é", (true, true)),
+        ("middle", "émiddleé", (true, true)),
+        (r"^.*middle.*$", "émiddleé", (true, true)),
+        ("middleé{400}", &format!("middle{}", "é".repeat(400)), (true, true)),
+        (r"last\b", "élast", (true, false)),
+    ] {
+        let found = search(site, "", pattern, LINES).await;
+        let line = &found.files[0].lines[0];
+        assert!(
+            line.text.contains(shown) && !line.text.contains('\u{fffd}'),
+            "{pattern}: {line:?}"
+        );
+        assert_eq!(line.text.chars().count(), SearchRequest::MAX_SHOWN, "{pattern}");
+        assert_eq!((line.starts_late, line.ends_early), cuts, "{pattern}");
+    }
+}
+
+async fn an_empty_result_has_examples_of_what_was_left_out(site: &Site) {
+    plant(site, "out/a .a .b s/.c .d").await;
+    site.sh(r"
+        echo out >.gitignore; ln -s s link; mkfifo fifo; printf '\377\376a\0' >b-utf16
+        { seq 30000; printf '\351\0'; } >c-late; printf '\0' >d; printf '\223\372\n' >e-legacy
+        { seq 9000; echo 'é(x)'; } >verbatim
+    ")
+        .await;
+    let expected = [
+        (Miss::Ignored, "out/"),
+        (Miss::Hidden, ".a"),
+        (Miss::Hidden, ".b"),
+        (Miss::Hidden, ".d"),
+        (Miss::NotRegular, "fifo"),
+        (Miss::NotRegular, "link/"),
+        (Miss::Binary, "c-late"),
+        (Miss::Encoding, "e-legacy"),
+        (Miss::Verbatim, "verbatim"),
+    ];
+    let found = search(site, "", "é(x)", LINES).await;
+    assert_eq!(found.misses, expected.map(|(miss, path)| (miss, path.to_owned())));
+    assert_eq!(search(site, "", "9000", LINES).await.misses, []);
+}
+
 async fn a_tree_past_one_budget_is_whole(site: &Site) {
     site.sh(r"
         mkdir -p a/deep b/deep/er c/deep; echo a/ >.gitignore; echo 7 >b/deep/.gitignore
@@ -245,7 +375,7 @@ async fn what_cannot_be_read_is_counted(site: &Site) {
     let found = search(site, "", "hit", LINES).await;
     if site.holds("cat shut").await {
         assert_eq!((found.total_files, found.unreadable), (3, 0));
-        return;
+        return site.skip(super::site::AS_ROOT);
     }
     assert_eq!((paths(&found), found.unreadable), (vec!["open"], 2));
     for path in ["shut", "locked", "locked/a"] {

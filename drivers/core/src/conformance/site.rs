@@ -1,19 +1,27 @@
 //! Where a case runs, and the steps that cases share.
 
-use std::sync::Arc;
+use std::fmt::Debug;
+use std::io::Cursor;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use tokio::io::AsyncReadExt;
 
-use crate::{Backend, ExecRequest, Exit, Outcome, Process, Reader, quote, random_hex};
+use crate::{
+    Backend, ErrorKind, ExecRequest, Exit, Outcome, Process, ReadRequest, Reader, Result,
+    WriteRequest, Written, quote, random_hex,
+};
 
 /// Long enough for a slow target under load.
 const CEILING: Duration = Duration::from_secs(60);
+
+pub(super) const AS_ROOT: &str = "modes do not bind this user";
 
 /// A backend, and an empty directory on it.
 pub(super) struct Site {
     pub backend: Arc<dyn Backend>,
     pub dir: String,
+    skipped: OnceLock<&'static str>,
 }
 
 /// All that a process gave.
@@ -31,18 +39,23 @@ impl Ran {
 }
 
 impl Site {
-    pub async fn new(backend: Arc<dyn Backend>) -> Self {
+    /// Runs `case` in a new directory, and gives the reason if it was skipped.
+    pub async fn visit(
+        backend: Arc<dyn Backend>,
+        case: impl AsyncFn(&Self),
+    ) -> Option<&'static str> {
         let dir = format!("{}/case-{}", backend.facts().scratch_dir, random_hex(8));
-        let site = Self { backend, dir };
+        let site = Self { backend, dir, skipped: OnceLock::new() };
         site.check(ExecRequest::new(["mkdir", &site.dir])).await;
-        site
+        case(&site).await;
+        let remove = ["sh", "-c", r#"chmod -R u+rwx "$0"; rm -rf "$0""#, &site.dir];
+        site.check(ExecRequest::new(remove)).await;
+        site.skipped.into_inner()
     }
 
-    pub async fn remove(self) {
-        let mut request = self.script(r#"chmod -R u+rwx "$0"; rm -rf "$0""#);
-        request.argv.push(self.dir.clone());
-        request.cwd = None;
-        self.check(request).await;
+    /// Records that what the case is named for cannot be checked on this backend.
+    pub fn skip(&self, why: &'static str) {
+        let _ = self.skipped.set(why);
     }
 
     /// The absolute path of `name` in the directory.
@@ -144,4 +157,26 @@ pub(super) fn noise(length: usize) -> Vec<u8> {
     }
     bytes.truncate(length);
     bytes
+}
+
+pub(super) async fn fails<T: Debug>(call: impl Future<Output = Result<T>>) -> ErrorKind {
+    let error = soon("the refusal", call).await.expect_err("a refusal");
+    assert!(!error.may_have_started(), "{error}");
+    error.kind()
+}
+
+pub(super) async fn get(site: &Site, name: &str) -> Vec<u8> {
+    read_all(site.backend.read(ReadRequest::new(site.path(name))).await.expect("it opens").data)
+        .await
+}
+
+pub(super) async fn put(
+    site: &Site,
+    name: &str,
+    content: &[u8],
+    adjust: impl FnOnce(&mut WriteRequest),
+) -> Result<Written> {
+    let mut request = WriteRequest::new(site.path(name), content.len() as u64);
+    adjust(&mut request);
+    soon("the write", site.backend.write(request, Box::pin(Cursor::new(content.to_vec())))).await
 }

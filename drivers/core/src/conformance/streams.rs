@@ -136,6 +136,7 @@ async fn on_terminal(site: &Site, mut request: ExecRequest) -> Option<Process> {
     }
     let refused = site.backend.exec(request).await.err().expect("a refusal");
     assert_eq!(refused.kind(), ErrorKind::Unsupported);
+    site.skip("the backend has no terminal");
     None
 }
 

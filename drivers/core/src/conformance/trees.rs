@@ -178,7 +178,7 @@ async fn an_unreadable_file_is_named(site: &Site) {
     let outcome = down(site, "", back.path()).await;
     if site.holds("cat shut").await {
         assert_eq!(outcome.expect("root's download").files, 2);
-        return;
+        return site.skip(super::site::AS_ROOT);
     }
     let error = outcome.expect_err("a refusal");
     assert!(error.kind() == ErrorKind::Permission && error.to_string().contains("shut"), "{error}");

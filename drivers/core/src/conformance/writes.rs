@@ -1,12 +1,9 @@
 //! Writing files: whole or not at all, and with nothing changed but the content.
 
-use std::io::Cursor;
-
 use tokio::io::AsyncWriteExt;
 
-use super::files::{fails, get};
-use super::site::{Site, noise, soon};
-use crate::{Condition, ErrorKind, Result, WriteRequest, Written};
+use super::site::{AS_ROOT, Site, fails, get, noise, put};
+use crate::{Condition, ErrorKind, WriteRequest};
 
 cases!("writes":
     a_new_file_gets_its_parents_and_the_usual_mode,
@@ -19,17 +16,6 @@ cases!("writes":
     a_condition_that_fails_changes_nothing,
     of_racing_conditional_writes_one_wins,
 );
-
-pub(super) async fn put(
-    site: &Site,
-    name: &str,
-    content: &[u8],
-    adjust: impl FnOnce(&mut WriteRequest),
-) -> Result<Written> {
-    let mut request = WriteRequest::new(site.path(name), content.len() as u64);
-    adjust(&mut request);
-    soon("the write", site.backend.write(request, Box::pin(Cursor::new(content.to_vec())))).await
-}
 
 async fn tree(site: &Site) -> String {
     site.sh("find . | sort").await
@@ -95,6 +81,7 @@ async fn the_modes_of_a_file_and_its_directory_are_respected(site: &Site) {
     put(site, "d/f", b"new", |_| {}).await.expect("a write in place");
     assert_eq!(site.sh("ls -A d; cat d/f").await, "f\nnew");
     if site.holds(": >>fixed").await {
+        site.skip(AS_ROOT);
         put(site, "fixed", b"new", |_| {}).await.expect("root writes any file");
     } else {
         assert_eq!(fails(put(site, "fixed", b"new", |_| {})).await, ErrorKind::Permission);

@@ -15,18 +15,17 @@ use crate::Result;
 
 /// An operation under way. It is cancelled once both `reply` and `download` are dropped.
 pub(crate) struct Call {
-    /// What the function returns. A function that writes more than a window waits for
-    /// `download` to be read or dropped.
+    /// What the function returns. A function that writes more than one flow-control window blocks
+    /// until `download` is read or dropped.
     pub reply: Reply,
     /// What the function gives to `call.write()`. If the operation fails, so does the last
     /// read, with an [`io::Error`](std::io::Error) that wraps the [`Error`](crate::Error).
     pub download: Download,
-    /// What the function gets from `call.read()`. Only `shutdown` is a proper end: after a mere
-    /// drop, `call.read()` raises. Writes fail once the function has ended; `reply` says why.
+    /// What the function gets from `call.read()`. End it with `shutdown`: if it is only dropped,
+    /// `call.read()` raises. Writes fail once the function has ended; `reply` says why.
     pub upload: Upload,
 }
 
-/// The result of an operation.
 pub(crate) struct Reply {
     stream: Arc<Stream>,
     _cancel: Arc<CancelOnDrop>,

@@ -6,7 +6,9 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 
 use super::call::Call;
 use super::link::Link;
-use crate::files::exchange::{MAX_LISTING, condition_word, garbled, parse_names, parse_stat, send};
+use crate::contract::files::exchange::{
+    MAX_LISTING, condition_word, garbled, parse_names, parse_stat, send,
+};
 use crate::{
     Condition, Download, Error, LinesRequest, Links, MAX_NAMES, Page, ReadRequest, Reader, Result,
     Stat, WriteRequest, Written, validate_file_path, validate_path,
@@ -15,9 +17,9 @@ use crate::{
 /// The most bytes of the line that describes a file.
 const MAX_HEADER: u64 = 128;
 
-/// All of a download, which an honest guest keeps within `most` bytes.
+/// Reads a whole download. Fails if the guest sends more than `most` bytes.
 async fn gather(download: impl AsyncRead + Unpin, most: usize, path: &str) -> Result<Bytes> {
-    // Enough for most, which then need not grow step by step.
+    // Large enough for most downloads, so that the buffer seldom has to grow.
     let mut bytes = Vec::with_capacity(most.min(32 << 10));
     let read = download.take(most as u64 + 1).read_to_end(&mut bytes).await;
     if read.map_err(|error| Error::io(path, &error))? > most {
@@ -56,7 +58,7 @@ pub(super) async fn read_lines(link: &Link, request: LinesRequest) -> Result<Pag
         return Err(garbled(path));
     }
     let head = bytes.split_to(head_bytes);
-    // A line that was cut is as long as a line can be, so it needs no mark.
+    // A truncated line has no newline, but is exactly `line_bytes` long, which marks its end.
     let next = || {
         let most = &bytes[..bytes.len().min(line_bytes)];
         let length = memchr::memchr(b'\n', most).map_or(most.len(), |at| at + 1);

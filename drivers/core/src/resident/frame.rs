@@ -9,16 +9,16 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 const HEADER: usize = 10;
 
-/// The most bytes in one `Data` frame, which is how long one stream can hold up another.
+/// The most bytes in one `Data` frame. This bounds how long one stream can delay another.
 pub(crate) const MAX_DATA: usize = 64 << 10;
 
 /// The most bytes in any frame from the guest.
 const MAX_PAYLOAD: usize = 1 << 20;
 
-/// The window of each lane of a process.
+/// The flow-control window of each lane of a process, in bytes.
 pub(crate) const PROCESS_WINDOW: usize = 256 << 10;
 
-/// The window of an operation.
+/// The flow-control window of an operation, in bytes.
 pub(crate) const BULK_WINDOW: usize = 2 << 20;
 
 /// What a frame means. The guest sends only those up to `Fail`.
@@ -32,7 +32,7 @@ pub(crate) enum Kind {
     Credit,
     /// Nobody reads this lane any more.
     Unwanted,
-    /// A sign of life. The guest sends one for each that it gets.
+    /// A heartbeat. The guest answers each one with its own.
     Ping,
     /// The process runs, with this pid.
     Started,

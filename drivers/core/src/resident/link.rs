@@ -1,17 +1,18 @@
 //! The connection to the guest. Nothing that comes from it is trusted.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{BufMut, BytesMut};
+use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::frame::{self, Frame, Kind, Lane, MAX_DATA, Violation};
-use super::outbox::{Outbox, lock};
+use super::outbox::Outbox;
 use super::stream::Stream;
 use crate::{Channel, Error, ErrorKind, OpenRequest, Reader, Result, Writer};
 
@@ -19,11 +20,10 @@ use crate::{Channel, Error, ErrorKind, OpenRequest, Reader, Result, Writer};
 const MAX_REQUEST: usize = 256 << 20;
 
 /// How long a guest gets to end its processes and exit.
-const FAREWELL: Duration = Duration::from_secs(7);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(7);
 
 const CLOSED: &str = "it was closed";
 
-/// A handle on the connection.
 #[derive(Clone)]
 pub(crate) struct Link(Arc<Shared>);
 
@@ -31,7 +31,7 @@ pub(crate) struct Link(Arc<Shared>);
 struct Shared {
     outbox: Arc<Outbox>,
     state: Mutex<State>,
-    /// Fires once the connection has gone and every stream knows it.
+    /// Cancelled once the connection has ended and every stream has been failed.
     gone: CancellationToken,
 }
 
@@ -49,13 +49,13 @@ impl Link {
     pub(super) fn start(channel: Channel, environment: &[u8], request: &OpenRequest) -> Self {
         let link = Self(Arc::default());
         link.0.outbox.send(0, Kind::Hello, Lane::Main, environment);
-        let (patience, lease) = (request.patience, request.lease);
+        let (silence_limit, lease) = (request.patience, request.lease);
         let (reader, writer) = (link.clone(), link.clone());
         tokio::spawn(async move {
             let shared = &reader.0;
             tokio::select! {
                 why = shared.read(channel.stdout) => shared.lose(&why),
-                why = shared.watch(patience, lease) => shared.lose(&why),
+                why = shared.watch(silence_limit, lease) => shared.lose(&why),
                 () = shared.gone.cancelled() => {}
             }
         });
@@ -64,7 +64,7 @@ impl Link {
     }
 
     pub fn is_lost(&self) -> bool {
-        lock(&self.0.state).lost.is_some()
+        self.0.state.lock().lost.is_some()
     }
 
     /// Asks the guest to start something.
@@ -89,7 +89,7 @@ impl Link {
             payload.put_slice(part);
         }
 
-        let mut state = lock(&self.0.state);
+        let mut state = self.0.state.lock();
         if let Some(why) = &state.lost {
             return Err(lost(why));
         }
@@ -105,18 +105,18 @@ impl Link {
     }
 
     /// Tells the guest to end what runs and to exit.
-    pub(super) fn say_goodbye(&self) {
-        let mut state = lock(&self.0.state);
+    pub(super) fn send_bye(&self) {
+        let mut state = self.0.state.lock();
         if state.lost.is_none() {
             state.lost = Some(CLOSED.into());
             self.0.outbox.send(0, Kind::Bye, Lane::Main, &[]);
         }
     }
 
-    /// Says goodbye, and waits for the guest to go.
+    /// Tells the guest to exit, and waits until it has.
     pub(super) async fn close(&self) {
-        self.say_goodbye();
-        let _ = timeout(FAREWELL, self.0.gone.cancelled()).await;
+        self.send_bye();
+        let _ = timeout(CLOSE_TIMEOUT, self.0.gone.cancelled()).await;
         self.0.lose(CLOSED);
     }
 
@@ -127,7 +127,7 @@ impl Link {
 }
 
 impl Shared {
-    /// Routes frames until there are no more, and says why.
+    /// Routes frames until the connection ends, and returns the reason.
     async fn read(&self, mut output: Reader) -> String {
         let mut buffer = BytesMut::new();
         loop {
@@ -145,7 +145,7 @@ impl Shared {
     }
 
     fn route_all(&self, buffer: &mut BytesMut) -> Result<(), Violation> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         while let Some(frame) = frame::decode(buffer)? {
             state.route(frame)?;
         }
@@ -161,30 +161,30 @@ impl Shared {
             std::io::Result::Ok(())
         };
         if let Some(Err(error)) = self.gone.run_until_cancelled(pump).await {
-            // What the guest sent before it went is still on its way.
+            // Give the reader time to deliver what the guest sent before the connection broke.
             let _ = timeout(Duration::from_secs(1), self.gone.cancelled()).await;
             self.lose(&format!("its connection failed: {error}"));
         }
         let _ = timeout(Duration::from_secs(1), input.shutdown()).await;
     }
 
-    /// Pings, and returns once the guest has been silent for too long. It counts ticks and not
-    /// time, so that a host that was asleep or stopped does not blame the guest.
-    async fn watch(&self, patience: Duration, lease: Duration) -> String {
-        let tick = (patience.min(lease) / 4).max(Duration::from_millis(1));
+    /// Pings, and returns once the guest has been silent for too long. It counts ticks, not elapsed
+    /// time, so that time for which the host was suspended does not count as silence.
+    async fn watch(&self, silence_limit: Duration, lease: Duration) -> String {
+        let tick = (silence_limit.min(lease) / 4).max(Duration::from_millis(1));
         let mut silence = Duration::ZERO;
-        while silence < patience {
-            lock(&self.state).unanswered_pings += 1;
+        while silence < silence_limit {
+            self.state.lock().unanswered_pings += 1;
             self.outbox.send(0, Kind::Ping, Lane::Main, &[]);
             sleep(tick).await;
-            let heard = std::mem::take(&mut lock(&self.state).heard);
+            let heard = std::mem::take(&mut self.state.lock().heard);
             silence = if heard { Duration::ZERO } else { silence + tick };
         }
-        format!("it was silent for {} s (terminal.silence_seconds)", patience.as_secs_f64())
+        format!("it was silent for {} s (terminal.silence_seconds)", silence_limit.as_secs_f64())
     }
 
     fn lose(&self, why: &str) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let error = lost(state.lost.get_or_insert_with(|| why.into())).after_start();
         for (_, stream) in state.streams.drain() {
             stream.finish(Err(error.clone()));

@@ -16,7 +16,7 @@ use crate::mailbox::{Letter, MAX_REQUEST};
 /// The most bytes of letters that await their replies.
 const BUDGET: usize = 2 * MAX_REQUEST;
 
-/// What even the smallest letter takes of the budget, which bounds their number.
+/// The least that a letter is charged against the budget. This bounds the number of letters.
 const LEAST_COST: usize = BUDGET / 128;
 
 /// Delivers the letters of `stream` until its process exits.
@@ -48,7 +48,7 @@ async fn deliver(link: &Link, stream: &Arc<Stream>, to: mpsc::Sender<Letter>) ->
         let mut request = vec![0; length];
         lane.read_exact(&mut request).await?;
         let (letter, answer) = Letter::new(request.into());
-        // With nobody to take it, the letter is dropped, and so refused.
+        // If the receiver is gone, the letter is dropped, which sends an empty reply: a refusal.
         let _ = to.send(letter).await;
 
         while in_flight.try_join_next().is_some() {}

@@ -1,9 +1,9 @@
 //! Frames that wait to be written. Streams take turns, so that bulk does not starve a small call.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::frame::{self, Kind, Lane, MAX_DATA};
@@ -21,15 +21,10 @@ struct Queues {
     closed: bool,
 }
 
-/// Locks `mutex`. Nothing in this layer leaves its data half changed, so poison means nothing.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Outbox {
     pub fn send(&self, stream: u32, kind: Kind, lane: Lane, payload: &[u8]) {
         let frame = frame::encode(stream, kind, lane, payload);
-        let Queues { frames, turns, closed: false } = &mut *lock(&self.queues) else { return };
+        let Queues { frames, turns, closed: false } = &mut *self.queues.lock() else { return };
         let queue = frames.entry(stream).or_insert_with(|| {
             turns.push_back(stream);
             VecDeque::new()
@@ -38,13 +33,13 @@ impl Outbox {
         self.filled.notify_one();
     }
 
-    /// Drops what waits, and takes no more.
+    /// Drops the queued frames, and ignores any that are sent later.
     pub fn close(&self) {
-        *lock(&self.queues) = Queues { closed: true, ..Queues::default() };
+        *self.queues.lock() = Queues { closed: true, ..Queues::default() };
         self.filled.notify_one();
     }
 
-    /// Waits for frames, and gives as many as make one write; nothing, once closed.
+    /// Waits for frames, and returns enough for one write. Returns `None` once closed.
     pub async fn next_batch(&self) -> Option<Vec<u8>> {
         loop {
             match self.take() {
@@ -55,7 +50,7 @@ impl Outbox {
     }
 
     fn take(&self) -> Option<Vec<u8>> {
-        let Queues { frames, turns, closed: false } = &mut *lock(&self.queues) else { return None };
+        let Queues { frames, turns, closed: false } = &mut *self.queues.lock() else { return None };
         let mut batch = Vec::new();
         while batch.len() < MAX_DATA
             && let Some(stream) = turns.pop_front()

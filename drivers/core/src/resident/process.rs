@@ -30,6 +30,7 @@ struct Job<'a> {
     side: bool,
     timeout: Option<f64>,
     end_leftovers: bool,
+    expendable: bool,
 }
 
 pub(super) async fn start(link: &Link, facts: &Facts, request: ExecRequest) -> Result<Process> {
@@ -52,16 +53,17 @@ pub(super) async fn start(link: &Link, facts: &Facts, request: ExecRequest) -> R
         side: request.side.is_some(),
         timeout: request.timeout.map(|timeout| timeout.as_secs_f64()),
         end_leftovers: request.leftovers == Leftovers::End,
+        expendable: facts.limits.memory.is_some(),
     };
     let attachments: Vec<&[u8]> =
         files.map(|(_, content)| &content[..]).chain(request.side.as_deref()).collect();
     let stream = link.open("exec", &job, &attachments, PROCESS_WINDOW)?;
 
-    // These exist before the wait, so that abandoning it ends the process and frees its output.
+    // Create these before the wait, so that cancelling it kills the process and drops its output.
     let terminal = job.pty.is_some();
-    let levers = Levers { stream: stream.clone(), terminal, _kill: CancelOnDrop(stream.clone()) };
+    let handle = Handle { stream: stream.clone(), terminal, _kill: CancelOnDrop(stream.clone()) };
     let output = |lane| Box::pin(Download::of_process(stream.clone(), lane));
-    let mut process = Process::new(0, output(Lane::Main), Arc::new(levers));
+    let mut process = Process::new(0, output(Lane::Main), Arc::new(handle));
     if !terminal && !job.merged {
         process.stderr = output(Lane::Errors);
     }
@@ -73,14 +75,14 @@ pub(super) async fn start(link: &Link, facts: &Facts, request: ExecRequest) -> R
     Ok(process)
 }
 
-struct Levers {
+struct Handle {
     stream: Arc<Stream>,
     terminal: bool,
     _kill: CancelOnDrop,
 }
 
 #[async_trait]
-impl Control for Levers {
+impl Control for Handle {
     async fn signal(&self, signal: Signal) -> Result<()> {
         self.stream.send(Kind::Signal, Lane::Main, &[signal.number() as u8]);
         Ok(())
@@ -92,10 +94,7 @@ impl Control for Levers {
 
     async fn resize(&self, size: PtySize) -> Result<()> {
         if !self.terminal {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                "the process has no terminal to resize",
-            ));
+            return Err(Error::new(ErrorKind::Invalid, "the process has no terminal to resize"));
         }
         let size = [size.rows.to_be_bytes(), size.cols.to_be_bytes()];
         self.stream.send(Kind::Resize, Lane::Main, size.as_flattened());

@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 
 use super::link::Link;
-use crate::search::remote::{IGNORE_FILES, MAX_IGNORE_FILE, Scan, Target, Walk};
+use crate::contract::search::remote::{IGNORE_FILES, MAX_IGNORE_FILE, Scan, Target, Walk};
 use crate::{Reader, Result, SearchRequest};
 
 #[async_trait]
 impl Target for Link {
-    async fn walk(&self, walk: Walk<'_>) -> Result<Reader> {
+    async fn walk(&self, walk: Walk) -> Result<Reader> {
         let args = json!({
             "is_first": walk.is_first,
             "budget": walk.budget,
@@ -20,16 +20,19 @@ impl Target for Link {
         ask(self, "search.walk", args, terminated(walk.dirs)).await
     }
 
-    async fn scan(&self, scan: Scan<'_>) -> Result<Reader> {
-        let literals = scan.literals.map_or(&[][..], |found| &found.strings);
+    async fn scan(&self, scan: Scan) -> Result<Reader> {
+        let literals = scan.literals.as_ref().map_or(&[][..], |found| &found.strings);
         let args = json!({
             "literals": literals.len(),
-            "fold": scan.literals.is_some_and(|found| found.fold),
+            "fold": scan.literals.as_ref().is_some_and(|found| found.fold),
             "context": scan.context,
             "max_line": SearchRequest::MAX_LINE,
             "mark": scan.mark,
+            "is_named": scan.is_named,
+            "seeks_binary": scan.seeks_binary,
+            "seeks_encoding": scan.seeks_encoding,
         });
-        ask(self, "search.scan", args, terminated(literals.iter().chain(scan.files))).await
+        ask(self, "search.scan", args, terminated(literals.iter().chain(&scan.files))).await
     }
 }
 

@@ -1,4 +1,4 @@
-//! The guest's code, and the form in which it travels.
+//! The guest's source code, and the bundle in which it is sent to the target.
 
 /// What `python3 -c` runs. It shows in the target's process list, so it is short.
 pub(crate) const BOOT: &str = include_str!("guest/boot.py");
@@ -11,12 +11,12 @@ const MODULES: &[(&str, &str)] = &[
     ("codec", include_str!("guest/codec.py")),
     ("events", include_str!("guest/events.py")),
     ("files", include_str!("guest/files.py")),
-    ("keeper", include_str!("guest/keeper.py")),
+    ("supervisor", include_str!("guest/supervisor.py")),
     ("lanes", include_str!("guest/lanes.py")),
-    ("nursery", include_str!("guest/nursery.py")),
-    ("offspring", include_str!("guest/offspring.py")),
+    ("fork_server", include_str!("guest/fork_server.py")),
+    ("process_tree", include_str!("guest/process_tree.py")),
     ("process", include_str!("guest/process.py")),
-    ("relay", include_str!("../mailbox/relay.py")),
+    ("relay", include_str!("../contract/mailbox/relay.py")),
     ("scratch", include_str!("guest/scratch.py")),
     ("search", include_str!("guest/search.py")),
     ("server", include_str!("guest/server.py")),

@@ -2,16 +2,17 @@
 
 use std::io;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use bytes::{Buf, Bytes, BytesMut};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::Notify;
 
 use super::frame::{Frame, Kind, Lane, MAX_DATA, Violation};
-use super::outbox::{Outbox, lock};
+use super::outbox::Outbox;
 use crate::{Error, ErrorKind, ExecRequest, Exit, Outcome, Result};
 
 pub(super) struct Stream {
@@ -19,7 +20,7 @@ pub(super) struct Stream {
     window: usize,
     outbox: Arc<Outbox>,
     state: Mutex<State>,
-    /// Rings when the pid, the outcome or the result comes.
+    /// Notified when the pid, the outcome or the result arrives.
     progressed: Notify,
 }
 
@@ -35,7 +36,7 @@ struct State {
 #[derive(Default)]
 struct Incoming {
     unread: BytesMut,
-    /// Received, and not yet granted again.
+    /// Bytes received for which no credit has been returned yet.
     debt: usize,
     ended: bool,
     unwanted: bool,
@@ -44,7 +45,7 @@ struct Incoming {
 
 #[derive(Default)]
 struct Outgoing {
-    /// Sent, and not yet granted again.
+    /// Bytes sent for which the guest has returned no credit yet.
     debt: usize,
     unwanted: bool,
     writer: Option<Waker>,
@@ -63,19 +64,19 @@ impl Stream {
 
     /// Sends a frame, unless the guest is done with this stream.
     pub fn send(&self, kind: Kind, lane: Lane, payload: &[u8]) {
-        if lock(&self.state).result.is_none() {
+        if self.state.lock().result.is_none() {
             self.outbox.send(self.id, kind, lane, payload);
         }
     }
 
-    /// Takes a frame from the guest. Every kind is bounded, in size or in number.
+    /// Handles a frame from the guest. Each kind is limited in size or count, which bounds memory.
     pub fn accept(&self, frame: &Frame) -> Result<(), Violation> {
         let mut payload = &frame.payload[..];
         match frame.kind {
             Kind::Reply => self.finish(Ok(Bytes::copy_from_slice(payload))),
             Kind::Fail => self.finish(Err(failure(payload))),
             Kind::Started | Kind::Exited => {
-                let mut state = lock(&self.state);
+                let mut state = self.state.lock();
                 match (frame.kind, state.pid, &state.outcome) {
                     (Kind::Started, None, _) => state.pid = Some(payload.get_u32()),
                     (Kind::Exited, Some(_), None) => {
@@ -94,7 +95,7 @@ impl Stream {
     }
 
     fn accept_on_lane(&self, frame: &Frame) -> Result<(), Violation> {
-        let State { incoming, outgoing, .. } = &mut *lock(&self.state);
+        let State { incoming, outgoing, .. } = &mut *self.state.lock();
         let incoming = &mut incoming[frame.lane as usize];
         let outgoing = &mut outgoing[frame.lane as usize];
         let mut payload = &frame.payload[..];
@@ -130,7 +131,7 @@ impl Stream {
     }
 
     pub fn finish(&self, result: Result<Bytes>) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.result = Some(result);
         state.incoming.iter_mut().for_each(|lane| wake(&mut lane.reader));
         state.outgoing.iter_mut().for_each(|lane| wake(&mut lane.writer));
@@ -161,7 +162,7 @@ impl Stream {
     async fn until<T>(&self, look: impl Fn(&State) -> Option<T>) -> T {
         loop {
             let progressed = self.progressed.notified();
-            if let Some(found) = look(&lock(&self.state)) {
+            if let Some(found) = look(&self.state.lock()) {
                 return found;
             }
             progressed.await;
@@ -169,7 +170,7 @@ impl Stream {
     }
 }
 
-/// Reads the guest's JSON, in which a name that is not UTF-8 keeps its own bytes.
+/// Parses the guest's JSON. File names in it may not be UTF-8, so it is decoded lossily.
 pub(super) fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     serde_json::from_str(&String::from_utf8_lossy(json)).map_err(|why| {
         Error::new(ErrorKind::Other, format!("the target's reply makes no sense: {why}"))
@@ -214,7 +215,7 @@ impl Drop for CancelOnDrop {
 pub(crate) struct Download {
     stream: Arc<Stream>,
     lane: Lane,
-    /// An operation's download keeps it going, and fails if it fails. A process's just ends.
+    /// Set for an operation: keeps it from being cancelled, and makes reads fail if it fails.
     call: Option<Arc<CancelOnDrop>>,
 }
 
@@ -235,7 +236,7 @@ impl AsyncRead for Download {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let stream = &self.stream;
-        let State { incoming, result, .. } = &mut *lock(&stream.state);
+        let State { incoming, result, .. } = &mut *stream.state.lock();
         let lane = &mut incoming[self.lane as usize];
         if lane.unread.is_empty() {
             return match result {
@@ -268,7 +269,7 @@ impl AsyncRead for Download {
 
 impl Drop for Download {
     fn drop(&mut self) {
-        let mut state = lock(&self.stream.state);
+        let mut state = self.stream.state.lock();
         let lane = &mut state.incoming[self.lane as usize];
         lane.unwanted = true;
         lane.unread = BytesMut::new();
@@ -284,17 +285,17 @@ impl Drop for Download {
 pub(crate) struct Upload {
     stream: Arc<Stream>,
     lane: Lane,
-    /// What the `End` frame carries if this is dropped; nothing, once it is shut down.
-    parting: Option<&'static [u8]>,
+    /// The payload of the `End` frame that is sent on drop. `None` after a shutdown.
+    end_payload: Option<&'static [u8]>,
 }
 
 impl Upload {
     pub(super) fn of_process(stream: Arc<Stream>, lane: Lane) -> Self {
-        Self { stream, lane, parting: Some(b"") }
+        Self { stream, lane, end_payload: Some(b"") }
     }
 
     pub(super) fn of_call(stream: Arc<Stream>) -> Self {
-        Self { stream, lane: Lane::Main, parting: Some(b"cut") }
+        Self { stream, lane: Lane::Main, end_payload: Some(b"cut") }
     }
 }
 
@@ -305,12 +306,12 @@ impl AsyncWrite for Upload {
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
         let stream = &self.stream;
-        let State { outgoing, result, .. } = &mut *lock(&stream.state);
+        let State { outgoing, result, .. } = &mut *stream.state.lock();
         let lane = &mut outgoing[self.lane as usize];
         if let Some(Err(error)) = result {
             return Poll::Ready(Err(io::Error::new(io::ErrorKind::BrokenPipe, error.clone())));
         }
-        if result.is_some() || lane.unwanted || self.parting.is_none() {
+        if result.is_some() || lane.unwanted || self.end_payload.is_none() {
             return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
         }
         let count = data.len().min(stream.window - lane.debt).min(MAX_DATA);
@@ -329,7 +330,7 @@ impl AsyncWrite for Upload {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.parting.take().is_some() {
+        if self.end_payload.take().is_some() {
             self.stream.send(Kind::End, self.lane, &[]);
         }
         Poll::Ready(Ok(()))
@@ -338,8 +339,8 @@ impl AsyncWrite for Upload {
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        if let Some(parting) = self.parting {
-            self.stream.send(Kind::End, self.lane, parting);
+        if let Some(end_payload) = self.end_payload {
+            self.stream.send(Kind::End, self.lane, end_payload);
         }
     }
 }

@@ -28,7 +28,7 @@ pub fn add(suite: &mut Suite) {
         closing_ends_the_tree_and_the_scratch_dir,
         the_guests_sigkill_ends_the_tree_and_the_scratch_dir,
         the_guest_survives_a_commands_sigterm,
-        a_killed_keeper_costs_only_its_command,
+        a_killed_supervisor_costs_only_its_command,
         leftovers_outlive_the_guest,
         the_lease_ends_a_guest_that_hears_nothing,
         a_reconnect_ends_the_old_guest_and_no_other,
@@ -54,7 +54,7 @@ fn signal(pid: &str, signal: Signal) {
     kill_process(pid, signal).expect("the test started it");
 }
 
-/// The keeper, the nursery and the guest above a process.
+/// The supervisor, the fork server and the guest above a process.
 fn ancestors(process: &Process) -> [String; 3] {
     let mut pid = process.pid.to_string();
     ["errand-keeper\n", "errand-keeper\n", "errand-guest\n"].map(|name| {
@@ -97,7 +97,7 @@ async fn the_guest_survives_a_commands_sigterm() {
     assert_eq!(process.control.wait().await.exit, Exit::Signal(15));
 }
 
-async fn a_killed_keeper_costs_only_its_command() {
+async fn a_killed_supervisor_costs_only_its_command() {
     let backend = open(transport(), &request()).await;
     let (process, child) = start(&*backend, "setsid sleep 300 & echo $!; wait").await;
     signal(&ancestors(&process)[0], Signal::KILL);
@@ -209,7 +209,7 @@ async fn a_removed_scratch_dir_is_made_again() {
 async fn many_commands_leave_no_descriptor_and_no_zombie() {
     let backend = open(transport(), &request()).await;
     let (process, _) = start(&*backend, "echo; exec sleep 300").await;
-    let [_, nursery, guest] = ancestors(&process);
+    let [_, fork_server, guest] = ancestors(&process);
     let descriptors = || std::fs::read_dir(format!("/proc/{guest}/fd")).expect("/proc").count();
     let before = descriptors();
     for round in 0..120 {
@@ -219,12 +219,13 @@ async fn many_commands_leave_no_descriptor_and_no_zombie() {
         request.run_dir.insert(RunDir::new(&backend.facts().scratch_dir)).mailbox = true;
         drop(backend.exec(request).await);
     }
-    // Up to four keepers stay as spares, each with a socket.
+    // Up to four supervisors stay as spares, each with a socket.
     eventually("the descriptors are back", async || descriptors() <= before + 4).await;
     let pids = std::fs::read_dir("/proc").expect("/proc").flatten();
     let pids: Vec<_> = pids.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    let keepers = || pids.iter().filter(|pid| stat(pid, 1).as_ref() == Some(&nursery)).count();
-    eventually("the keepers are collected", async || keepers() <= 5).await;
+    let supervisors =
+        || pids.iter().filter(|pid| stat(pid, 1).as_ref() == Some(&fork_server)).count();
+    eventually("the supervisors are collected", async || supervisors() <= 5).await;
     let entries = || std::fs::read_dir(&backend.facts().scratch_dir).expect("it exists").count();
     eventually("only the stop FIFO is left", async || entries() == 1).await;
 }

@@ -29,8 +29,11 @@ fn main() -> ExitCode {
     let mut suite = Suite::new();
     conform(&mut suite, "resident", None, transport(), request());
     bare::add(&mut suite);
+    suite.permission_cases_as_a_plain_user("resident");
+    suite.permission_cases_as_a_plain_user("bare_on_bash");
     let old_python = cache_dir().join("python36/bin");
-    let missing = (!old_python.exists()).then(|| "Python 3.6: run scripts/test".to_owned());
+    let missing = (!old_python.exists())
+        .then(|| "Python 3.6: scripts/test gets it with micromamba".to_owned());
     conform(&mut suite, "python36", missing, with_programs_of(&old_python), request());
     guest::add(&mut suite);
     hostile::add(&mut suite);
@@ -100,7 +103,7 @@ fn conform(
                 at_exit(async move { closing.close().await.expect("it closes") });
                 backend
             };
-            (case.run)(shared.get_or_init(opening).await.clone()).await;
+            errand_fixtures::check(case, shared.get_or_init(opening).await.clone()).await;
         });
     }
 }

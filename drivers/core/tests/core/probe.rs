@@ -18,6 +18,8 @@ pub fn add(suite: &mut Suite) {
         the_scratch_dir_is_private_and_in_a_usable_tmpdir,
         a_target_with_no_home_variable_has_a_home,
         a_broken_python_gives_way_to_the_shell,
+        a_python_that_hangs_gives_way_to_the_shell,
+        a_closed_session_does_not_wait_for_the_target,
         a_target_with_no_shell_is_a_clear_error,
         a_target_that_never_answers_is_a_clear_error,
         a_target_that_prints_without_end_is_refused,
@@ -79,6 +81,25 @@ async fn a_broken_python_gives_way_to_the_shell() {
     assert!(!backend.capabilities().resident);
     assert_says(&backend.facts().notices[0], "Python 3.6 or later");
     assert_eq!(start(&*backend, "echo served").await.1, "served");
+}
+
+async fn a_python_that_hangs_gives_way_to_the_shell() {
+    let mut request = request();
+    request.patience = Duration::from_secs(1);
+    let pid = scratch_dir("hung").join("pid");
+    let hang = format!("trap '' TERM; sleep 600 & echo $! >{}; wait", pid.display());
+    let backend = open(with_python(&hang), &request).await;
+    assert_says(&backend.facts().notices[0], "python3 hung as it started");
+    let ended =
+        format!("! grep -s '^State:.[^Z]' /proc/$(cat {})/status && echo ended", pid.display());
+    assert_eq!(start(&*backend, &ended).await.1, "ended");
+}
+
+async fn a_closed_session_does_not_wait_for_the_target() {
+    let (request, silent) = (request(), Command::new(["sh", "-c", "cat >/dev/null; :"]));
+    let (opened, ()) =
+        tokio::join!(connect(Arc::new(silent), &request), async { request.closing.cancel() });
+    assert_says(opened.err().expect("a refusal"), "the session closed");
 }
 
 async fn a_target_with_no_shell_is_a_clear_error() {

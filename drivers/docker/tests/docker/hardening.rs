@@ -38,7 +38,7 @@ async fn the_defaults_confine_the_container() {
             &["CapEff:\t00000000000000cb", "CapBnd:\t00000000000000cb", "NoNewPrivs:\t1"],
         );
         assert_says(&sh(&backend, "cat /proc/1/comm").await, &["init"]);
-        assert_eq!(sh(&backend, LIMITS).await, "256 5368709120 100000 100000");
+        assert_eq!(sh(&backend, LIMITS).await, "2048 5368709120 100000 100000");
 
         sh(&backend, "for d in ~ /workspace /tmp; do cp /bin/true $d/t; $d/t; done").await;
         for dir in ["/var/tmp", "/run"] {
@@ -70,7 +70,7 @@ async fn the_limits_that_were_set_hold() {
     assert_says(&backend.facts().notices.join("\n"), &["container_disk is not applied"]);
 
     assert_says(&fails(&backend, "python3 -c 'b\"x\" * (200 << 20)' || exit 1").await, &["Killed"]);
-    // The container's keeper wakes each second, and must outlive a time when it cannot fork.
+    // The container's main process wakes each second, and must outlive a time when it cannot fork.
     let name = &backend.facts().id;
     let crowd = "(for i in $(seq 60); do sleep 3 & done; wait) || exit 1";
     assert_says(&fails(&backend, crowd).await, &["fork"]);

@@ -22,6 +22,7 @@ pub fn add(suite: &mut Suite) {
         a_private_image_is_pulled_with_progress,
         a_credential_helper_is_asked,
         a_missing_image_is_one_clear_error,
+        closing_the_session_stops_a_pull,
     );
 }
 
@@ -140,5 +141,20 @@ async fn a_missing_image_is_one_clear_error() {
 
     registry.process.kill().await.expect("the registry stops");
     assert_says(&sandbox.refusal().await, &["/absent", "refused", "check terminal.docker_image"]);
+    sandbox.assert_nothing_is_left().await;
+}
+
+async fn closing_the_session_stops_a_pull() {
+    let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.expect("a port");
+    let image = format!("{}/slow", silent.local_addr().expect("its address"));
+    let sandbox = Sandbox::new("pull-closed").with("docker_image", image);
+    let (provider, request) = (sandbox.provider(), sandbox.request());
+    let registry = async {
+        let (mut engine, _) = silent.accept().await.expect("the engine connects");
+        request.closing.cancel();
+        let _ = tokio::io::copy(&mut engine, &mut tokio::io::sink()).await;
+    };
+    let (opened, ()) = tokio::join!(provider.open(&request), registry);
+    assert_says(&opened.err().expect("a refusal").to_string(), &["the session closed"]);
     sandbox.assert_nothing_is_left().await;
 }

@@ -14,7 +14,8 @@ pub fn missing(programs: &[&str]) -> Option<String> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let found = |name: &str| std::env::split_paths(&path).any(|dir| dir.join(name).is_file());
     let absent = programs.iter().find(|name| !found(name));
-    no_engine().or(absent.map(|name| format!("{name}: it is not installed; run scripts/test")))
+    no_engine()
+        .or(absent.map(|name| format!("{name}: it is not installed; run scripts/test --all")))
 }
 
 pub fn free_port() -> u16 {

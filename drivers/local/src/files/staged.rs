@@ -1,5 +1,4 @@
-//! A write that is whole or not at all: the content gathers in a file of its own, and then takes
-//! the old content's place.
+//! Atomic writes: the content is written to a temporary file, which then replaces the old content.
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Read, Seek, Write};
@@ -20,8 +19,8 @@ const MAX_LINKS: usize = 40;
 /// The kernel's limit on an extended attribute, and on the list of their names.
 const MAX_ATTRIBUTE: usize = 64 << 10;
 
-/// A write holds its directory's lock for a moment, so who holds it this long is something else.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+/// Our writes hold the directory lock briefly. After this long, assume another program has it.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The parents that an operation made. Dropping this removes them again.
 #[derive(Default)]
@@ -55,7 +54,7 @@ impl Drop for NewDirs {
     }
 }
 
-/// Keeps other writes, in any process, out from the check of a condition to the commit.
+/// Locks out other writes, in any process, between the condition check and the commit.
 struct Lock(File);
 
 impl Lock {
@@ -64,7 +63,7 @@ impl Lock {
         loop {
             match file.try_lock() {
                 Ok(()) => return Some(Self(file)),
-                Err(fs::TryLockError::WouldBlock) if began.elapsed() < LOCK_PATIENCE => {
+                Err(fs::TryLockError::WouldBlock) if began.elapsed() < LOCK_TIMEOUT => {
                     std::thread::sleep(Duration::from_micros(200));
                 }
                 Err(_) => return None,
@@ -82,11 +81,14 @@ impl Drop for Lock {
 
 /// A write in progress. Dropping it leaves no trace.
 pub(super) struct Staged {
-    /// The file to write, past any links.
+    /// The file to write, with symlinks resolved.
     target: PathBuf,
     old: Option<Metadata>,
     file: File,
     stage: TempPath,
+    _draft: Option<TempPath>,
+    /// Where to note that the target is being overwritten.
+    overwriting: PathBuf,
     dirs: NewDirs,
 }
 
@@ -110,13 +112,19 @@ impl Staged {
             check(request)?;
             dirs = NewDirs::above(path)?;
         }
-        let name = format!(".errand-{}.tmp", random_hex(12));
+        let (unique, scratch_dir) = (random_hex(12), Path::new(scratch_dir));
+        let name = format!(".errand-{unique}.tmp");
         let mode = if old.is_some() || request.mode.is_some() { 0o600 } else { 0o666 };
-        let (file, stage) = match create(target.with_file_name(&name), mode) {
-            Err(_) if old.is_some() => create(Path::new(scratch_dir).join(name), mode),
-            created => created,
+        let start = |stage: PathBuf| {
+            let draft = note(scratch_dir.join(format!("draft-x{unique}")), &stage);
+            io::Result::Ok((create(stage, mode)?, draft))
+        };
+        let ((file, stage), _draft) = match start(target.with_file_name(&name)) {
+            Err(_) if old.is_some() => start(scratch_dir.join(name)),
+            started => started,
         }?;
-        Ok(Self { target, old, file, stage, dirs })
+        let overwriting = scratch_dir.join(format!("overwriting-x{unique}"));
+        Ok(Self { target, old, file, stage, _draft, overwriting, dirs })
     }
 
     pub(super) fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -169,8 +177,9 @@ impl Staged {
         let mut target = File::options().read(true).write(true).open(&self.target)?;
         let (mut recovery, mut recovery_path) = create(self.stage.with_extension("old"), 0o600)?;
         io::copy(&mut target, &mut recovery)?;
+        let _noted = note(self.overwriting.clone(), &self.target);
         if let Err(error) = fill(&mut target, &mut self.file) {
-            // The staged content's space may be what the old content needs.
+            // Free the staged copy first: restoring the old content may need its space.
             let _ = self.file.set_len(0);
             if fill(&mut target, &mut recovery).is_err() {
                 recovery_path.disable_cleanup(true);
@@ -179,13 +188,13 @@ impl Staged {
             }
             return Err(error);
         }
-        // Only the owner may do this, and only a set-id bit or a new mode needs it.
+        // Only the owner may chmod. It matters only for a new mode or a cleared set-id bit.
         let _ = mode.map(|mode| target.set_permissions(mode));
         Ok(())
     }
 }
 
-/// Truncates last, so that the old content keeps its blocks on a full disk.
+/// Copies `source` over `target`. Truncates last, so a full disk cannot take the old blocks.
 fn fill(target: &mut File, source: &mut File) -> io::Result<()> {
     source.rewind()?;
     target.rewind()?;
@@ -196,6 +205,11 @@ fn fill(target: &mut File, source: &mut File) -> io::Result<()> {
 fn create(path: PathBuf, mode: u32) -> io::Result<(File, TempPath)> {
     let file = File::options().read(true).write(true).create_new(true).mode(mode).open(&path)?;
     Ok((file, TempPath::try_from_path(path)?))
+}
+
+/// Tells the cleaner what to undo if errand is killed. `drafts.sh` in errand-core has the format.
+fn note(link: PathBuf, path: &Path) -> Option<TempPath> {
+    std::os::unix::fs::symlink(path, &link).and_then(|()| TempPath::try_from_path(link)).ok()
 }
 
 /// Where the links at `path` lead, whether or not anything is there.

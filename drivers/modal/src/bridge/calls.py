@@ -18,11 +18,11 @@ from sandboxes import Sandboxes
 # The most input in one request. The SDK buffers several times as much.
 CHUNK = 512 << 10
 
-# How long processes get to see the end of their input and clean up, before the sandbox is saved.
-FAREWELL = 5
+# Seconds that processes get to see EOF on stdin and clean up, before the sandbox is saved.
+EOF_GRACE = 5
 
-# How long the bridge works on once errand has gone.
-AFTERLIFE = 600
+# Seconds that the bridge may spend finishing its work after errand has gone.
+SHUTDOWN_TIMEOUT = 600
 
 ACTIONS = {
     "open": "start the Modal sandbox",
@@ -83,7 +83,7 @@ async def relay(process: ContainerProcess[bytes], streams: list[socket.socket]) 
         except Exception as error:
             log.warning("a process's output broke off: %r", error)
             # errand will now drop its end of the input, and the process should learn of that.
-            await asyncio.wait([feeding], timeout=FAREWELL)
+            await asyncio.wait([feeding], timeout=EOF_GRACE)
 
     feeding = asyncio.create_task(feed())
     await asyncio.gather(drain(process.stdout, stdout), drain(process.stderr, stderr))
@@ -101,21 +101,21 @@ class Session:
         self.name = name
         self.persistent = persistent
         self.relays = Tasks()
-        self.chores = Tasks()
+        self.periodic = Tasks()
         self.leaving = asyncio.Event()
-        self.chores.start(self.every(min(sandboxes.plan.lifetime / 3, 60), self.keep_alive))
+        self.periodic.start(self.every(min(sandboxes.plan.lifetime / 3, 60), self.keep_alive))
         if persistent:
-            self.chores.start(self.every(sandboxes.plan.snapshot_seconds, self.save))
+            self.periodic.start(self.every(sandboxes.plan.snapshot_seconds, self.save))
 
-    async def every(self, seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+    async def every(self, seconds: float, action: Callable[[], Awaitable[None]]) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.leaving.wait(), seconds)
                 return
             try:
-                await chore()
+                await action()
             except Exception as error:
-                log.warning("%s failed: %r", chore.__name__, error)
+                log.warning("%s failed: %r", action.__name__, error)
 
     async def keep_alive(self) -> None:
         # A running command keeps a sandbox from being idle. Without the guest there may be none.
@@ -137,8 +137,8 @@ class Session:
     async def release(self) -> None:
         self.leaving.set()
         if self.persistent:
-            await self.relays.finish(FAREWELL)
-            await self.chores.finish()
+            await self.relays.finish(EOF_GRACE)
+            await self.periodic.finish()
         await self.sandboxes.release(self.name, self.sandbox.object_id, self.persistent)
 
 
@@ -190,8 +190,8 @@ class Bridge:
             for each in sockets:
                 each.setblocking(False)
             calls.start(self.answer(*sockets))
-        # errand has let go or died. An open that is under way must end before it can be undone.
-        async with asyncio.timeout(AFTERLIFE):
+        # errand has closed the socket or died. Let any open finish, so its sandbox can be released.
+        async with asyncio.timeout(SHUTDOWN_TIMEOUT):
             await calls.finish()
             await self.release()
 
@@ -213,5 +213,5 @@ def main() -> None:
     except BaseException:
         log.exception("the bridge failed")
         os._exit(1)
-    # Streams that are still open would hold an orderly exit up.
+    # Exit at once, since streams that are still open would block a normal shutdown.
     os._exit(0)

@@ -1,4 +1,4 @@
-"""Turns what goes wrong in the bridge into an error kind of errand's, a cause and a remedy."""
+"""Maps the bridge's exceptions to errand's error kinds, each with a cause and a remedy."""
 
 import contextlib
 import logging
@@ -49,7 +49,7 @@ def describe(error: BaseException, action: str) -> dict[str, str]:
 
 
 def masked(text: str) -> str:
-    """A server's error may quote a credential, be it from a variable or from the profile."""
+    """Hides Modal's credentials in `text`, since a server's error may quote them."""
     for name in ("token_secret", "access_token", "oauth_refresh_token"):
         with contextlib.suppress(KeyError):
             if secret := config.get(name):

@@ -63,7 +63,7 @@ class Records:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self.path(name))
-        # The snapshot that this replaces is about to be deleted, so the rename has to last.
+        # Sync the directory: the old snapshot is deleted next, so the rename must be durable.
         directory = os.open(self.directory, os.O_RDONLY)
         try:
             os.fsync(directory)

@@ -22,7 +22,7 @@ FORMAT = {"errand.format": "1"}
 DAY = 24 * 3600
 SNAPSHOT_TIME = 300
 
-# What is reserved, and billed even when idle: Modal's least, since the settings are limits.
+# Reserve Modal's minimum: reservations are billed even when idle, and the settings are only limits.
 LEAST_CPU = 0.125
 LEAST_MEMORY = 128
 
@@ -144,7 +144,7 @@ class Sandboxes:
                 memory=(min(LEAST_MEMORY, plan.memory), plan.memory) if plan.memory else None,
             )
         except AlreadyExistsError:
-            # The name is ours alone: a reply was lost, and the SDK asked again.
+            # The name is unique to us, so this was the SDK's retry after a lost reply.
             if sandbox := await named(unique):
                 return sandbox
             raise
@@ -156,7 +156,7 @@ class Sandboxes:
             raise Failure(CONFIG, f"{why}: {remedy}") from error
 
     async def touch(self, name: str) -> None:
-        """Notes that a session is still at work, whatever another has saved meanwhile."""
+        """Marks the sandbox as unsaved again, in case another session has saved it meanwhile."""
         record = self.records.read(name)
         if record and not record.unsaved:
             async with self.records.lock(name):
@@ -179,7 +179,7 @@ class Sandboxes:
         record.snapshot, record.unsaved = image.object_id, not leaving
         self.records.write(name, record)
         if previous and previous not in (record.snapshot, *record.bases):
-            # The files are safe by now, and a snapshot too many does no harm.
+            # The new snapshot is recorded, so failing to delete the old one is harmless.
             with contextlib.suppress(modal.Error):
                 await delete_snapshot(previous)
 

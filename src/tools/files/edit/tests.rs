@@ -2,9 +2,21 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::super::encoding::decode;
-use super::super::v4a::{Operation, parse};
+use super::super::v4a::{self, Fault, Hunk, Operation};
 use super::Strategy::*;
-use super::{Refusal, Scope, apply_hunks, replace};
+use super::{Edited, Refusal, Scope};
+
+fn replace(text: &str, old: &str, new: &str, scope: Scope) -> Result<Edited, Refusal> {
+    super::replace(text, old, new, scope, &|| false)
+}
+
+fn apply_hunks(text: &str, hunks: &[Hunk]) -> Result<Edited, Refusal> {
+    super::apply_hunks(text, hunks, &|| false)
+}
+
+fn parse(patch: &str) -> Result<Vec<Operation<'_>>, Fault> {
+    v4a::parse(patch, &Default::default())
+}
 
 #[test]
 fn each_step_matches_and_writes_in_the_manner_of_the_file() {
@@ -29,6 +41,11 @@ fn each_step_matches_and_writes_in_the_manner_of_the_file() {
         (WhitespaceNormalized, "a  b  c\n", " b c", " d c", "a  d  c\n"),
         (IndentationFlexible, "x = f(a,\n      b) + 1\n", "f(a,\nb)", "f(a,\nc)", "x = f(a,\n      c) + 1\n"),
         (EscapeNormalized, "a\n\tb\n", r"a\n\tb", r"a\n\tc", "a\n\tc\n"),
+        (EscapeNormalized, "a\n\tb\n", "a\n\\tb", "a\n\\tc\n\\td", "a\n\tc\n\td\n"),
+        (EscapeNormalized, "\tp(\"\\n\")\nb", "\\tp(\"\\\\n\")\nb", "\\tq(\"\\\\t\")\nb", "\tq(\"\\t\")\nb"),
+        (EscapeNormalized, "a\\\\b\nc", r"a\\b\nc", r"a\\b\nd", "a\\\\b\nd"),
+        (EscapeNormalized, "a\nb", r"a\nb", "a\nc", "a\nc"),
+        (Exact, "a\n", "a", r"\t\\", "\\t\\\\\n"),
         (TrimmedBoundary, "x\na\ny", "\n\na\n\n", "\n\nb\n\n", "x\nb\ny"),
         (UnicodeNormalized, "“It’s” — a\u{a0}b… one\n", "\"It's\" -- a b... one", "\"It's\" -- a b... two", "“It’s” — a\u{a0}b… two\n"),
         (UnicodeNormalized, "Zoe\u{308} = 1\n", "Zoë = 1", "Zoë = 2", "Zoe\u{308} = 2\n"),
@@ -62,6 +79,40 @@ fn different_words_never_match() {
     ] {
         assert!(matches!(replace(text, old, "z", Scope::One), Err(Refusal::NoMatch(_))), "{old:?}");
     }
+}
+
+#[test]
+fn escapes_that_may_be_meant_as_written_are_refused() {
+    for (text, old, new) in [
+        ("a\n\tb\n", "a\n\\tb", "a\n\\tprint(\"\\n\")"),
+        ("a\n\tb\n", r"a\n\tb", "a\n\tprint(\"\\n\")"),
+        ("\tb\n", r"\tb", "\tprint(\"\\t\")"),
+        ("\tb\n", r"\tb", r"\tmatch(\d\\)"),
+    ] {
+        assert!(matches!(replace(text, old, new, Scope::One), Err(Refusal::Other(_))), "{new:?}");
+    }
+    assert_eq!(patched("a\n\tb\n", " a\n-\\tb\n+\\tc\n").unwrap(), "a\n\tc\n");
+    assert!(patched("\tb\n", "-\\tb\n+\\tprint(\"\\n\")\n").is_err());
+}
+
+#[test]
+fn a_loose_match_is_found_at_any_offset() {
+    for filler in ["x", " ", "é", " \r\n", "a  b\t…\n"] {
+        for count in 0..70 {
+            let file = |word: &str| format!("{}\n“a”  {word} \r\nz", filler.repeat(count));
+            let edited = replace(&file("b"), "\"a\" b", "\"a\" c", Scope::One).unwrap();
+            assert_eq!(edited.text, file("c"));
+        }
+    }
+}
+
+#[test]
+fn no_hunk_is_tried_once_nobody_waits() {
+    let patch = format!("*** Update File: f\n{}", "@@\n+a\n".repeat(1000));
+    let Operation::Update { hunks, .. } = parse(&patch).unwrap().remove(0) else { panic!() };
+    let asked = std::cell::Cell::new(0);
+    let stop = || asked.replace(asked.get() + 1) >= 10;
+    assert!(super::apply_hunks("", &hunks, &stop).unwrap().text.lines().count() <= 10);
 }
 
 #[test]
@@ -140,6 +191,14 @@ fn a_patch_that_would_lose_a_change_is_refused() {
         "*** Add File:\n+a",
         "*** Update File: f\n a",
         "*** Move to: g",
+        "** Delete File: g\n*** Delete File: f",
+        "*** Delete File g\n*** Delete File: f",
+        "*** Delete: g\n*** Delete File: f",
+        "*** Delete File: f\n### Delete File: g",
+        "*** Delete File: f\nDelete file: g",
+        "*** Delete File: f\n\u{200b}*** Delete File: g",
+        "*** Delete File: f\n*** End Patch\n> *** Move to: g",
+        "*** Delete File: f\n  *** Remove File: g",
         "*** Move File: f",
         "*** Update File: f\n+a\n*** Rename File: g",
         "*** Update File: f\n+a\n*** End Patch\n+b",

@@ -40,17 +40,17 @@ def operation(name: str) -> "Callable[[Operation], Operation]":
 
 
 class Call(wire.Stream):
-    """One run of an operation. Long work that neither reads nor writes calls `check`."""
+    """One run of an operation. Long work that neither reads nor writes must call `check`."""
 
     def __init__(self, link: wire.Wire, number: int, name: str, args: "Any") -> None:
         super().__init__(link, number)
         self.name = name
         self.args = args
         self.cancelled = False
-        self._changed = wire.Bell()
+        self._changed = wire.Notifier()
         self._chunks: "list[bytes]" = []
         self._ended = self._broken = self._unwanted = False
-        # The loop counts what is granted and the worker what is sent, so neither needs a lock.
+        # Only the loop changes `_granted` and only the worker `_sent`, so neither needs a lock.
         self._granted = wire.BULK_WINDOW
         self._sent = self._owed = 0
 
@@ -60,7 +60,7 @@ class Call(wire.Stream):
             raise Cancelled
 
     def read(self) -> bytes:
-        """The next piece of the upload, or nothing at its proper end."""
+        """The next piece of the upload, or empty bytes once the upload is complete."""
         while not (self._chunks or self._ended or self.cancelled):
             self._changed.wait()
         self.check()
@@ -77,8 +77,8 @@ class Call(wire.Stream):
         return chunk
 
     def write(self, data: "bytes | bytearray | memoryview", last: bool = False) -> None:
-        """Sends all of `data`, at the pace at which the host reads. Each call is a system call,
-        but the `last` before the return shares the reply's, and wakes all on the way only once."""
+        """Sends all of `data`, as fast as the host reads it. Pass `last` for the final write: its
+        data is then sent with the reply, which saves a system call and the wake-ups it causes."""
         rest = memoryview(data)
         while rest:
             while self._sent == self._granted and not (self.cancelled or self._unwanted):
@@ -106,7 +106,7 @@ class Call(wire.Stream):
             self._unwanted = True
         elif kind == wire.CANCEL:
             self.cancelled = True
-        self._changed.ring()
+        self._changed.notify()
 
     def run(self) -> None:
         try:
@@ -127,13 +127,13 @@ class Workers:
     def __init__(self) -> None:
         self.lock = _thread.allocate_lock()
         self.waiting: "list[Call]" = []
-        self.idle: "list[wire.Bell]" = []
+        self.idle: "list[wire.Notifier]" = []
         self.count = 0
 
     def submit(self, call: Call) -> None:
         with self.lock:
             if self.idle:
-                self.idle.pop().ring()
+                self.idle.pop().notify()
             elif self.count < MAX_WORKERS:
                 try:
                     _thread.start_new_thread(self.work, ())
@@ -145,7 +145,7 @@ class Workers:
             self.waiting.append(call)
 
     def work(self) -> None:
-        bell = wire.Bell()
+        notifier = wire.Notifier()
         while True:
             with self.lock:
                 call = self.waiting.pop(0) if self.waiting else None
@@ -153,8 +153,8 @@ class Workers:
                     if len(self.idle) >= MAX_IDLE_WORKERS:
                         self.count -= 1
                         return
-                    self.idle.append(bell)
+                    self.idle.append(notifier)
             if call is None:
-                bell.wait()
+                notifier.wait()
             else:
                 call.run()

@@ -1,4 +1,4 @@
-"""JSON through CPython's accelerator alone, since importing `json` doubles Python's start."""
+"""JSON through CPython's `_json` alone, since importing `json` doubles Python's startup time."""
 
 import os
 
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 class Dialect:
-    """What the accelerator asks of a decoder."""
+    """The attributes that `_json.make_scanner` reads from a decoder."""
 
     strict = False
     object_hook = object_pairs_hook = None

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Loop:
-    """Each descriptor is watched in one direction. A callback may be called in vain."""
+    """Each descriptor is watched in one direction. Callbacks must tolerate spurious wake-ups."""
 
     def __init__(self) -> None:
         self.watched: "dict[int, tuple[bool, Callback]]" = {}

@@ -18,7 +18,7 @@ UTF16 = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}
 
 
 def on_path(name: str) -> "Callable[[Operation], Operation]":
-    """Registers an operation whose failures name what the host asked about, not our own files."""
+    """Registers an operation whose errors name the requested path, never a temporary file."""
 
     def register(function: "Operation") -> "Operation":
         def run(call: Call) -> object:
@@ -52,7 +52,7 @@ class Opened:
     """A regular file, open for reading while the block lasts."""
 
     def __init__(self, path: str) -> None:
-        # Merely opening a device can act on it. The second look is for a swap in between.
+        # Check first, as opening a device has side effects. Check again in case it was swapped.
         need_regular(os.stat(path))
         self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
@@ -90,16 +90,16 @@ def look(call: Call) -> object:
 
 @on_path("read")
 def read(call: Call) -> object:
-    """Writes the description as a line, and then the bytes."""
+    """Sends one line with the mode, size and mtime, and then the file's bytes."""
     with Opened(call.args["path"]) as file:
         header, length = b"%x %d %d\n" % describe(file.about), call.args["length"]
         try:
             if call.args["offset"]:
                 os.lseek(file.fd, call.args["offset"], os.SEEK_SET)
         except (OSError, OverflowError):
-            # That is past the largest file that the filesystem can have.
+            # The offset is past the largest file that the filesystem supports.
             length = 0
-        # Each piece waits until the next is read, so that a small file goes with the reply.
+        # Hold each piece until the next is read, so that the last can be sent with the reply.
         pieces = file.pieces(length)
         held = header + next(pieces, b"")
         for piece in pieces:
@@ -134,7 +134,7 @@ class Lines:
         self.is_open = not piece.endswith(b"\n")
 
     def keep(self, lines: "list[bytes]") -> None:
-        """Keeps what fits of `lines`, each with its end."""
+        """Keeps as many of `lines` as fit the page, each with its newline."""
         self.count -= len(lines)
         block = b"\n".join(lines) + b"\n"
         if len(block) <= self.room and max(map(len, lines)) < self.line_bytes:

@@ -76,7 +76,7 @@ class Output(Outgoing):
         return len(data)
 
     def release(self, adopt: "Callable[[int], None]") -> None:
-        """Takes what is written so far. If a descendant still writes, `adopt` gets the pipe."""
+        """Reads what is buffered. If a descendant still has the pipe open, `adopt` gets it."""
         room = MAX_PIPE
         while self.fd >= 0 and room > 0:
             room -= self.take(min(room, wire.MAX_DATA)) or room
@@ -156,7 +156,7 @@ class Input:
 
 
 class Mail(Outgoing):
-    """Letters up and replies down, each as a ticket, a length and that many bytes."""
+    """Carries letters to the host and replies back, each as a ticket, a length and the bytes."""
 
     def __init__(self, stream: wire.Stream, relay: "Relay") -> None:
         super().__init__(stream, wire.MAIL)
@@ -165,7 +165,7 @@ class Mail(Outgoing):
         self.owed = 0
         self.forward()
 
-    def rung(self) -> None:
+    def on_bell(self) -> None:
         self.relay.listen()
         self.forward()
 
@@ -177,7 +177,7 @@ class Mail(Outgoing):
             ticket, request = letter
             self.put((ticket << 32 | len(request)).to_bytes(8, "big") + request)
         if self.relay.is_listening():
-            self.stream.link.loop.watch(self.relay.bell, self.rung)
+            self.stream.link.loop.watch(self.relay.bell, self.on_bell)
         else:
             self.stream.link.loop.forget(self.relay.bell)
 

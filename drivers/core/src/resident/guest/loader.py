@@ -32,14 +32,14 @@ class Embedded:
 
 def start() -> None:
     sys.meta_path.insert(0, Embedded())
-    # The fork comes first: no thread exists yet, and the two halves then load side by side.
-    from nursery import Nursery
+    # Fork first: no thread exists yet, and both processes can then import in parallel.
+    from fork_server import ForkServer
 
-    nursery = Nursery()
+    fork_server = ForkServer()
 
     from server import Server
 
-    Server(nursery, scratch_dir=sys.argv[1], lease=float(sys.argv[2])).serve()
+    Server(fork_server, scratch_dir=sys.argv[1], lease=float(sys.argv[2])).serve()
 
 
 start()

@@ -1,4 +1,4 @@
-"""One process, as the guest sees it: its descriptors, its run directory and its keeper."""
+"""One process, as the guest sees it: its descriptors, its run directory and its supervisor."""
 
 import os
 
@@ -10,19 +10,21 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from nursery import Line, Nursery
+    from fork_server import Channel, ForkServer
 
-# How long after the exit a descendant's output still counts.
+# Seconds for which descendants' output is still collected after the process exits.
 LINGER = 0.05
 SIGKILL = 9
 
 
 class Process(wire.Stream):
-    def __init__(self, link: wire.Wire, number: int, nursery: "Nursery", scratch_dir: str) -> None:
+    def __init__(
+        self, link: wire.Wire, number: int, fork_server: "ForkServer", scratch_dir: str
+    ) -> None:
         super().__init__(link, number)
-        self.nursery = nursery
+        self.fork_server = fork_server
         self.scratch_dir = scratch_dir
-        self.keeper: "Line | None" = None
+        self.supervisor: "Channel | None" = None
         self.pid = 0
         self.exited = False
         self.run_dir = ""
@@ -52,10 +54,11 @@ class Process(wire.Stream):
                 "terminal": bool(args["pty"]),
                 "timeout": args["timeout"],
                 "end_leftovers": args["end_leftovers"],
+                "expendable": args["expendable"],
                 "run_dir": self.run_dir,
             }
-            self.keeper = self.nursery.assign(job, theirs)
-            self.link.loop.watch(self.keeper.fd, self.hear)
+            self.supervisor = self.fork_server.assign(job, theirs)
+            self.link.loop.watch(self.supervisor.fd, self.read_reports)
         except (OSError, ValueError) as error:
             self.refuse(error)
         finally:
@@ -63,7 +66,7 @@ class Process(wire.Stream):
                 os.close(fd)
 
     def make_run_dir(self, path: str, files: "Any", mailbox: bool) -> None:
-        # A cleaner of temp files, or a command, may have removed it.
+        # A command, or the system's temp file cleanup, may have removed the scratch directory.
         if not os.path.isdir(self.scratch_dir):
             os.mkdir(self.scratch_dir, 0o700)
         os.mkdir(path, 0o700)
@@ -135,47 +138,50 @@ class Process(wire.Stream):
             self.outputs[lane].receive(kind, payload)
 
     def order(self, order: "str | int") -> None:
-        if self.keeper:
+        if self.supervisor:
             try:
-                self.keeper.send(order)
+                self.supervisor.send(order)
             except OSError:
-                # The keeper has gone, which `hear` is about to learn.
+                # The supervisor has died. `read_reports` will see the EOF and handle it.
                 return
 
-    def hear(self) -> None:
-        while self.keeper:
+    def read_reports(self) -> None:
+        while self.supervisor:
             try:
-                message = self.keeper.poll()
+                message = self.supervisor.poll()
             except BlockingIOError:
                 return
             if message is None:
-                self.dismiss_keeper(reusable=False)
+                self.dismiss_supervisor(reusable=False)
                 self.orphaned()
             elif message[0] == "started":
                 self.pid = message[1]
                 self.send(wire.STARTED, wire.MAIN, self.pid.to_bytes(4, "big"))
             elif message[0] == "refused":
-                self.dismiss_keeper(reusable=True)
+                self.dismiss_supervisor(reusable=True)
                 self.refuse(OSError(*message[1:]))
+            elif message[0] == "unforked":
+                self.dismiss_supervisor(reusable=False)
+                self.refuse(wire.Failure("failed", "the target could not start a process"))
             elif message[0] == "exited":
-                self.dismiss_keeper(reusable=message[3])
+                self.dismiss_supervisor(reusable=message[3])
                 self.exit(message[1], message[2])
 
-    def dismiss_keeper(self, reusable: bool) -> None:
-        if self.keeper:
-            self.link.loop.forget(self.keeper.fd)
-            self.nursery.take_back(self.keeper, reusable)
-            self.keeper = None
+    def dismiss_supervisor(self, reusable: bool) -> None:
+        if self.supervisor:
+            self.link.loop.forget(self.supervisor.fd)
+            self.fork_server.take_back(self.supervisor, reusable)
+            self.supervisor = None
 
     def orphaned(self) -> None:
-        """The keeper was killed, or could not be forked."""
+        """The supervisor was killed."""
         if not self.pid:
-            why = "the process's keeper died: the target may be out of memory or of processes"
+            why = "the process's supervisor was killed: the target may be out of memory"
             self.refuse(wire.Failure("in_doubt", why))
             return
-        from offspring import Offspring
+        from process_tree import ProcessTree
 
-        Offspring(self.pid, None).signal(SIGKILL)
+        ProcessTree(self.pid, None).signal(SIGKILL)
         if self.run_dir:
             scratch.remove(self.run_dir)
         self.exit(SIGKILL, timed_out=False)
@@ -203,7 +209,7 @@ class Process(wire.Stream):
 
     def release(self) -> None:
         for output in self.outputs.values():
-            output.release(self.nursery.discard_output)
+            output.release(self.fork_server.discard_output)
 
     def conclude(self) -> None:
         if self.exited and all(output.ended for output in self.outputs.values()):

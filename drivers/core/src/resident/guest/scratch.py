@@ -1,4 +1,4 @@
-"""The guest's private directory, and what earlier guests of the same session left."""
+"""The guest's scratch directory, and cleanup after earlier guests of the same session."""
 
 import os
 import select
@@ -6,8 +6,8 @@ import stat
 
 # How long an earlier guest gets to end its processes.
 HANDOVER_SECONDS = 6
-# A directory with a path this much longer than its tree's is moved up, or the paths below it
-# could outgrow what the system takes.
+# While a tree is removed, a directory whose path is this much longer than the root's is moved up to
+# the root. Otherwise the paths below it could exceed PATH_MAX.
 MAX_DESCENT = 256
 
 
@@ -41,6 +41,16 @@ def remove(path: str) -> None:
             return
 
 
+def remove_if_settled(scratch_dir: str) -> None:
+    """Leaves the directory to its probe if a write is noted there, which the probe then undoes."""
+    try:
+        if any(name.startswith("draft-") for name in os.listdir(scratch_dir)):
+            return
+    except OSError:
+        pass
+    remove(scratch_dir)
+
+
 def nameless_file(scratch_dir: str) -> int:
     try:
         return os.memfd_create("errand")
@@ -72,7 +82,7 @@ def end_predecessors(scratch_dir: str) -> None:
             continue
         if stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid():
             stop_guest(path)
-            remove(path)
+            remove_if_settled(path)
 
 
 def stop_guest(scratch_dir: str) -> None:

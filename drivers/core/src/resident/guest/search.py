@@ -61,7 +61,7 @@ def add_ignores(answer: Answer, directory: bytes) -> None:
 
 
 def verdict_on(root: bytes) -> bytes:
-    """The record that ends the answer, unless the root is a directory."""
+    """The record that ends the answer for a root that is not a directory. Empty for a directory."""
     try:
         mode = os.stat(root).st_mode
     except OSError as error:
@@ -75,7 +75,7 @@ def add_listing(answer: Answer, directory: bytes, queue: "list[bytes]") -> int:
     """Lists one directory, and says how many entries it saw."""
     answer.add(b"D%s\0" % directory)
     try:
-        # The dot makes it fail on a directory that can be read and not entered.
+        # The trailing dot makes this fail on a directory that is readable but not searchable.
         entries = os.scandir(directory + b".")
     except OSError:
         answer.add(b"U\0")
@@ -92,6 +92,8 @@ def add_listing(answer: Answer, directory: bytes, queue: "list[bytes]") -> int:
                 answer.add(b"d%s\0" % name)
                 if not is_hidden:
                     queue.append(directory + name + b"/")
+            else:
+                answer.add((b"l%s\0" if os.path.isdir(entry.path) else b"o%s\0") % name)
     if has_hidden:
         add_ignores(answer, directory)
     return count
@@ -120,12 +122,20 @@ def walk(call: Call) -> None:
         answer.add(b"Z\0")
 
 
+def is_utf8(text: bytes) -> bool:
+    try:
+        text.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
 class Binary(Exception):
     """The file holds a NUL."""
 
 
 class Scanner:
-    """Answers for one file after another."""
+    """Scans files one at a time, and adds each one's section to the answer."""
 
     def __init__(self, answer: Answer, literals: "list[bytes]") -> None:
         self.answer = answer
@@ -134,6 +144,10 @@ class Scanner:
         self.fold: bool = answer.call.args["fold"]
         self.context: int = answer.call.args["context"]
         self.max_line: int = answer.call.args["max_line"]
+        self.is_named: bool = answer.call.args["is_named"]
+        self.seeks_binary: bool = answer.call.args["seeks_binary"]
+        self.seeks_encoding: bool = answer.call.args["seeks_encoding"]
+        self.overlap = max(map(len, literals), default=0)
         self.index = 0
         self.is_in_section = False
 
@@ -146,7 +160,8 @@ class Scanner:
             finally:
                 os.close(descriptor)
         except Binary:
-            if self.is_in_section:
+            if self.is_in_section or self.seeks_binary:
+                self.seeks_binary = False
                 self.end()
                 self.add(b"B", b"")
         except OSError:
@@ -168,20 +183,35 @@ class Scanner:
     def send(self, descriptor: int) -> None:
         first = os.read(descriptor, CHUNK)
         is_utf16 = first.startswith(UTF16_MARKS)
-        chunks = self.chunks(descriptor, first, is_utf16)
-        if is_utf16 or not self.literals or (len(first) <= SMALL and self.holds_literal(first)):
+        chunks = self.chunks(descriptor, first, is_utf16 or self.is_named)
+        # The host says of a named file if it looks like UTF-16 with no mark.
+        is_odd = is_utf16 or (self.is_named and first[:2].count(0) == 1)
+        if is_odd or not self.literals or (len(first) <= SMALL and self.holds_literal(first)):
             for chunk in chunks:
                 self.add(b"W", chunk)
+        elif self.seeks_encoding:
+            self.send_lines(self.checked(self.blocks(chunks)))
         else:
             self.send_lines(self.blocks(chunks))
 
-    def chunks(self, descriptor: int, chunk: bytes, is_utf16: bool) -> "Iterator[bytes]":
+    def chunks(self, descriptor: int, chunk: bytes, may_hold_nul: bool) -> "Iterator[bytes]":
         while chunk:
             self.answer.call.check()
-            if not is_utf16 and b"\0" in chunk:
+            if not may_hold_nul and b"\0" in chunk:
                 raise Binary
             yield chunk
             chunk = os.read(descriptor, CHUNK)
+
+    def checked(self, blocks: "Iterator[bytes]") -> "Iterator[bytes]":
+        """Passes the blocks on, and after the last tells the host if they were not UTF-8."""
+        is_valid = True
+        for block in blocks:
+            is_valid = is_valid and is_utf8(block)
+            yield block
+        if not is_valid:
+            self.seeks_encoding = False
+            self.end()
+            self.add(b"E", b"")
 
     def blocks(self, chunks: "Iterator[bytes]") -> "Iterator[bytes]":
         """Whole lines, with no newline after the last."""
@@ -197,10 +227,22 @@ class Scanner:
             yield bytes(partial)
 
     def holds_literal(self, text: bytes) -> bool:
-        return any(map((text.lower() if self.fold else text).__contains__, self.literals))
+        """Looks at a piece at a time, since no other thread runs during one `in`."""
+        if len(text) > self.max_line:
+            # The host must see a line that was cut, to say so.
+            return True
+        for start in range(0, len(text), CHUNK):
+            self.answer.call.check()
+            piece = text[start : start + CHUNK + self.overlap]
+            if self.fold:
+                piece = piece.lower()
+            for literal in self.literals:
+                if literal in piece:
+                    return True
+        return False
 
     def send_lines(self, blocks: "Iterator[bytes]") -> None:
-        # `before` ends with the line `seen`; lines up to `owed` are the last hit's context.
+        # `before` holds the context lines up to line `seen`. The last hit's context ends at `owed`.
         before: "list[bytes]" = []
         seen = sent = owed = 0
         context = self.context
@@ -222,10 +264,12 @@ class Scanner:
 
     def hits(self, block: bytes, first: int) -> "list[int]":
         """The numbers of the lines that hold a literal."""
-        lines = (block.lower() if self.fold else block).split(b"\n")
-        numbers: "set[int]" = set()
+        # Only the first line of a block can be longer than a chunk.
+        head, _, rest = block.partition(b"\n")
+        lines = (rest.lower() if self.fold else rest).split(b"\n")
+        numbers = {first} if self.holds_literal(head) else set()
         for literal in self.literals:
-            numbers.update([n for n, line in enumerate(lines, first) if literal in line])
+            numbers.update([n for n, line in enumerate(lines, first + 1) if literal in line])
         return sorted(numbers)
 
 

@@ -12,16 +12,16 @@ from process import Process
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from calls import Workers
-    from nursery import Nursery
+    from fork_server import ForkServer
 
 GREETING = b"guest\0"
-# How long processes and operations get to end once the guest is leaving.
-LAST_ORDERS = 5.0
+# Seconds that processes and operations get to end when the guest shuts down.
+SHUTDOWN_TIMEOUT = 5.0
 
 
 class Server:
-    def __init__(self, nursery: "Nursery", scratch_dir: str, lease: float) -> None:
-        self.nursery = nursery
+    def __init__(self, fork_server: "ForkServer", scratch_dir: str, lease: float) -> None:
+        self.fork_server = fork_server
         self.scratch_dir = scratch_dir
         self.lease = lease
         self.env: "dict[bytes, bytes]" = {}
@@ -36,26 +36,26 @@ class Server:
 
     def serve(self) -> None:
         allow_more_descriptors()
-        # The nursery never writes, so its line is readable only once it is dead.
-        for fd in (self.stop, self.nursery.line.fd):
-            self.loop.watch(fd, self.desert)
+        # The fork server never writes, so its socket becomes readable only when it dies.
+        for fd in (self.stop, self.fork_server.channel.fd):
+            self.loop.watch(fd, self.abandon_host)
         self.check_lease()
-        while not (self.leaving or self.link.deaf):
+        while not (self.leaving or self.link.disconnected):
             self.loop.turn()
             self.link.flush()
-        self.wind_up()
+        self.shut_down()
         os._exit(0)
 
-    def desert(self) -> None:
-        """Leaves without another word, so that for the host whatever still ran is lost."""
-        self.link.deaf = True
+    def abandon_host(self) -> None:
+        """Stops sending and shuts down, so the host reports whatever was running as lost."""
+        self.link.disconnected = True
 
     def check_lease(self) -> None:
         left = self.heard + self.lease - time.monotonic()
         if left > 0:
             self.loop.after(left, self.check_lease)
         else:
-            self.desert()
+            self.abandon_host()
 
     def receive(self, number: int, kind: int, lane: int, payload: bytes) -> None:
         self.heard = time.monotonic()
@@ -73,7 +73,7 @@ class Server:
             self.leaving = True
 
     def adopt_environment(self, block: bytes) -> None:
-        """Takes the probe's view, which neither Python nor a launcher of it has altered."""
+        """Uses the environment that the probe saw, since Python or its launcher may alter ours."""
         entries = (entry.partition(b"=") for entry in block.split(b"\0"))
         self.env = {name: value for name, _, value in entries if name}
         for name in set(os.environb) - set(self.env) - {b""}:
@@ -88,7 +88,7 @@ class Server:
             at = end
         name, args = parts[0].decode(), codec.decode(parts[1])
         if name == "exec":
-            Process(self.link, number, self.nursery, self.scratch_dir).start(
+            Process(self.link, number, self.fork_server, self.scratch_dir).start(
                 args, parts[2:], self.env
             )
             return
@@ -101,24 +101,24 @@ class Server:
         except wire.Failure as failure:
             call.fail(failure)
 
-    def wind_up(self) -> None:
-        for fd in (self.stop, self.nursery.line.fd, self.link.input):
+    def shut_down(self) -> None:
+        for fd in (self.stop, self.fork_server.channel.fd, self.link.input):
             self.loop.forget(fd)
         for stream in list(self.link.streams.values()):
             for lane in (wire.MAIN, wire.ERRORS):
                 stream.receive(wire.UNWANTED, lane, b"")
             stream.receive(wire.CANCEL, wire.MAIN, b"")
-        deadline = time.monotonic() + LAST_ORDERS
+        deadline = time.monotonic() + SHUTDOWN_TIMEOUT
         while self.link.streams and time.monotonic() < deadline:
             # Workers end without waking the loop.
             self.loop.after(0.01, self.link.flush)
             self.loop.turn()
         self.link.flush()
-        scratch.remove(self.scratch_dir)
+        scratch.remove_if_settled(self.scratch_dir)
 
 
 def allow_more_descriptors() -> None:
-    """Each process costs the guest a few. Keepers were forked earlier, and keep the old limit."""
+    """Raises the guest's descriptor limit. Supervisors keep the fork server's lower one."""
     try:
         import resource
 

@@ -1,7 +1,7 @@
-"""Changes to files that are whole or not at all.
+"""Atomic changes to files.
 
-New content gathers in a file of its own, and then takes the old content's place: by a rename
-where that keeps the file's identity, and else by overwriting it while a recovery copy exists.
+New content goes to a temporary file first, which is renamed over the target if that keeps its
+owner, attributes and hard links. Otherwise the target is overwritten, with a recovery copy.
 """
 
 import errno
@@ -19,18 +19,18 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
 MAX_LINKS = 40
-# A write holds its directory's lock for a moment, so who holds it this long is something else.
-LOCK_PATIENCE = 2.0
+# Our writes hold the directory lock briefly. After this long, assume another program has it.
+LOCK_TIMEOUT = 2.0
 
 
-class Traces:
-    """What an operation has made. Leaving the block takes all of it back, the latest first."""
+class Rollback:
+    """Records what an operation creates. Leaving the block undoes it all, newest first."""
 
     def __init__(self) -> None:
         self.undo: "list[tuple[Callable[[Any], object], object]]" = []
         self.dirs: "list[str]" = []
 
-    def __enter__(self) -> "Traces":
+    def __enter__(self) -> "Rollback":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -68,12 +68,20 @@ class Traces:
         self.undo.append((os.unlink, path))
         return fd
 
+    def note(self, link: str, path: str) -> None:
+        """Tells the probe what to undo if the guest is killed. See drafts.sh."""
+        try:
+            os.symlink(path, link)
+        except OSError:
+            return
+        self.undo.append((os.unlink, link))
+
     def keep(self, path: str) -> None:
         self.undo.remove((os.unlink, path))
 
     def lock(self, directory: str) -> None:
-        """Keeps other writes, in any process, out from the check of a condition to the commit."""
-        deadline = time.monotonic() + LOCK_PATIENCE
+        """Locks out other writes, in any process, between the condition check and the commit."""
+        deadline = time.monotonic() + LOCK_TIMEOUT
         try:
             fd = self.open(directory, os.O_RDONLY)
             while time.monotonic() < deadline:
@@ -136,7 +144,7 @@ def append(fd: int, data: bytes) -> int:
 
 
 def fill(target: int, source: int) -> None:
-    """Truncates last, so that the old content keeps its blocks on a full disk."""
+    """Copies `source` over `target`. Truncates last, so a full disk cannot take the old blocks."""
     os.lseek(source, 0, os.SEEK_SET)
     os.lseek(target, 0, os.SEEK_SET)
     pieces = iter(lambda: os.read(source, CHUNK), b"")
@@ -155,7 +163,7 @@ def attributes(path: str) -> "dict[str, bytes]":
 
 
 def replace(target: str, old: os.stat_result, stage: str, mode: int) -> bool:
-    """Gives the staged file the old one's identity and its place, if that can be done."""
+    """Renames `stage` over `target` with the same owner and attributes, or returns False."""
     if old.st_nlink != 1 or os.path.dirname(stage) != os.path.dirname(target):
         return False
     try:
@@ -174,60 +182,69 @@ def replace(target: str, old: os.stat_result, stage: str, mode: int) -> bool:
     return True
 
 
-def overwrite(traces: Traces, target: str, staged: int, recovery: str, mode: int) -> None:
-    fd = traces.open(target, os.O_RDWR)
-    copy = traces.create(recovery, 0o600)
+def overwrite(
+    rollback: Rollback, target: str, staged: int, recovery: str, mode: int, note: str
+) -> None:
+    fd = rollback.open(target, os.O_RDWR)
+    copy = rollback.create(recovery, 0o600)
     fill(copy, fd)
+    rollback.note(note, target)
     try:
         fill(fd, staged)
     except OSError:
         try:
-            # The staged content's space may be what the old content needs.
+            # Free the staged copy first: restoring the old content may need its space.
             os.ftruncate(staged, 0)
             fill(fd, copy)
         except OSError:
-            traces.keep(recovery)
+            rollback.keep(recovery)
             why = f"the write failed part way: the old content is in {recovery}"
             raise Failure("in_doubt", why) from None
         raise
     try:
         os.fchmod(fd, mode)
     except OSError:
-        # Only the owner may do this, and only a set-id bit or a new mode needs it.
+        # Only the owner may chmod. It matters only for a new mode or a cleared set-id bit.
         return
 
 
 def write(call: Call) -> int:
     """Writes the upload, and returns how many parents it made."""
     args = call.args
-    path, mode, name = args["path"], args["mode"], ".errand-" + os.urandom(6).hex()
+    path, mode, unique = args["path"], args["mode"], os.urandom(6).hex()
+    name, scratch_dir = ".errand-" + unique, args["scratch_dir"]
+    draft, overwriting = scratch_dir + "/draft-x" + unique, scratch_dir + "/overwriting-x" + unique
     if args["condition"] == "absent":
         check(args)
     target = follow(path)
     stage = os.path.join(os.path.dirname(target), name + ".tmp")
-    with Traces() as traces:
+    with Rollback() as rollback:
         try:
             old = os.stat(target)
         except FileNotFoundError:
             old = None
         if old is None:
             check(args)
-            traces.make_parents(path)
-            fd = traces.create(stage, 0o666 if mode is None else 0o600)
+            rollback.make_parents(path)
+            rollback.note(draft, stage)
+            fd = rollback.create(stage, 0o666 if mode is None else 0o600)
         else:
             need_regular(old)
             # A rename would replace even a file that its owner has made read-only.
             if not os.access(target, os.W_OK):
-                traces.open(target, os.O_WRONLY)
+                rollback.open(target, os.O_WRONLY)
+            rollback.note(draft, stage)
             try:
-                fd = traces.create(stage, 0o600)
+                fd = rollback.create(stage, 0o600)
             except OSError:
-                stage = os.path.join(args["scratch_dir"], name + ".tmp")
-                fd = traces.create(stage, 0o600)
+                stage = os.path.join(scratch_dir, name + ".tmp")
+                rollback.note(draft + "x", stage)
+                overwriting += "x"
+                fd = rollback.create(stage, 0o600)
         if sum(append(fd, piece) for piece in iter(call.read, b"")) != args["length"]:
             raise Failure("failed", "the data ended early, so nothing was written")
         if args["condition"] not in ("always", "plain"):
-            traces.lock(os.path.dirname(target))
+            rollback.lock(os.path.dirname(target))
         check(args)
         if old is None:
             if mode is not None:
@@ -236,18 +253,18 @@ def write(call: Call) -> int:
         else:
             mode = stat.S_IMODE(old.st_mode) if mode is None else mode
             if not replace(target, old, stage, mode):
-                overwrite(traces, target, fd, stage[:-3] + "old", mode)
-        return traces.keep_parents()
+                overwrite(rollback, target, fd, stage[:-3] + "old", mode, overwriting)
+        return rollback.keep_parents()
 
 
-def copy_across(traces: Traces, source: str, to: str, about: os.stat_result) -> None:
+def copy_across(rollback: Rollback, source: str, to: str, about: os.stat_result) -> None:
     """As `mv` does between filesystems, this keeps the owner only if it may."""
     if stat.S_ISLNK(about.st_mode):
         os.symlink(os.readlink(source), to)
-        traces.undo.append((os.unlink, to))
+        rollback.undo.append((os.unlink, to))
         return
-    fd = traces.create(to, 0o600)
-    fill(fd, traces.open(source, os.O_RDONLY))
+    fd = rollback.create(to, 0o600)
+    fill(fd, rollback.open(source, os.O_RDONLY))
     os.utime(fd, ns=(about.st_atime_ns, about.st_mtime_ns))
     try:
         os.fchown(fd, about.st_uid, about.st_gid)
@@ -264,14 +281,14 @@ def move(source: str, to: str) -> int:
         need_regular(about)
     if os.path.lexists(to):
         raise refusal(errno.EEXIST)
-    with Traces() as traces:
-        traces.make_parents(to)
+    with Rollback() as rollback:
+        rollback.make_parents(to)
         try:
             os.rename(source, to)
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
-            copy_across(traces, source, to, about)
+            copy_across(rollback, source, to, about)
             os.unlink(source)
-            traces.keep(to)
-        return traces.keep_parents()
+            rollback.keep(to)
+        return rollback.keep_parents()

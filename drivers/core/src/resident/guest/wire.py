@@ -23,7 +23,7 @@ MAX_PAYLOAD = 1 << 20
 PROCESS_WINDOW = 256 << 10
 BULK_WINDOW = 2 << 20
 MAX_SIDE = 8 << 20
-# Workers wait while this much is unsent, so that a small reply never queues behind a window.
+# Workers block while this much is unsent, so that bulk data cannot delay a small reply for long.
 MAX_BACKLOG = 128 << 10
 WIDE_PIPE = 512 << 10
 F_SETPIPE_SZ = 1031
@@ -49,8 +49,8 @@ def as_failure(error: Exception) -> Failure:
     return Failure(kind, f"{type(error).__name__} on the target: {error}")
 
 
-class Bell:
-    """Wakes one thread. A ring that comes before the wait is kept."""
+class Notifier:
+    """Wakes one thread. If `notify` comes first, the next `wait` returns at once."""
 
     def __init__(self) -> None:
         self.lock = _thread.allocate_lock()
@@ -59,7 +59,7 @@ class Bell:
     def wait(self) -> None:
         self.lock.acquire()
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         if self.lock.locked():
             self.lock.release()
 
@@ -74,36 +74,36 @@ class Wire:
         self.lock = _thread.allocate_lock()
         self.unsent = bytearray()
         self.unparsed = bytearray()
-        # A new buffer of this size for each read would be mapped and unmapped each time.
-        self.landing = memoryview(bytearray(256 << 10))
-        self.blocked: "list[Bell]" = []
-        self.deaf = False
+        # Reused, since a new buffer of this size would cost an mmap and a munmap on every read.
+        self.read_buffer = memoryview(bytearray(256 << 10))
+        self.blocked: "list[Notifier]" = []
+        self.disconnected = False
         self.widened: "set[int]" = set()
-        # Off the standard descriptors, no stray print or child process can reach the stream.
+        # Move the stream off descriptors 0 and 1, so that no stray print or child can touch it.
         self.input, self.output = os.dup(0), os.dup(1)
         null = os.open(os.devnull, os.O_RDWR)
         os.dup2(null, 0)
         os.dup2(null, 1)
         os.close(null)
-        self.alarm, self.alarm_button = os.pipe()
-        for fd in (self.input, self.output, self.alarm, self.alarm_button):
+        self.wakeup_reader, self.wakeup_writer = os.pipe()
+        for fd in (self.input, self.output, self.wakeup_reader, self.wakeup_writer):
             os.set_blocking(fd, False)
         loop.watch(self.input, self.read)
-        loop.watch(self.alarm, self.hush)
+        loop.watch(self.wakeup_reader, self.clear_wakeup)
 
     def read(self) -> None:
         try:
-            count = os.readv(self.input, [self.landing])
+            count = os.readv(self.input, [self.read_buffer])
         except BlockingIOError:
             return
         except OSError:
             count = 0
         if not count:
-            self.deaf = True
+            self.disconnected = True
         elif count >= MAX_DATA:
             self.widen(self.input)
         buffer = self.unparsed
-        buffer += self.landing[:count]
+        buffer += self.read_buffer[:count]
         while len(buffer) >= HEADER:
             end = HEADER + int.from_bytes(buffer[:4], "big")
             if len(buffer) < end:
@@ -114,7 +114,7 @@ class Wire:
             self.receive(number, kind, lane, payload)
 
     def send(self, number: int, kind: int, lane: int, payload: "bytes | memoryview") -> None:
-        """Queues a frame. Nothing follows a stream's last frame."""
+        """Queues a frame, or drops it if its stream has already ended."""
         header = (len(payload) << 48 | number << 16 | kind << 8 | lane).to_bytes(HEADER, "big")
         with self.lock:
             if number and number not in self.streams:
@@ -125,27 +125,27 @@ class Wire:
             self.unsent += payload
 
     def write(self) -> bool:
-        """Writes what the stream takes at once, and says whether that was all."""
+        """Writes as much as possible without blocking, and returns whether all was written."""
         with self.lock:
             try:
                 if len(self.unsent) >= MAX_DATA:
                     self.widen(self.output)
-                if self.unsent and not self.deaf:
+                if self.unsent and not self.disconnected:
                     del self.unsent[: os.write(self.output, self.unsent)]
             except BlockingIOError:
                 pass
             except OSError:
-                self.deaf = True
-            if self.deaf:
+                self.disconnected = True
+            if self.disconnected:
                 self.unsent.clear()
             while self.blocked and len(self.unsent) < MAX_BACKLOG:
-                self.blocked.pop().ring()
+                self.blocked.pop().notify()
             return not self.unsent
 
     def widen(self, fd: int) -> None:
-        """A frame of bulk does not fit a pipe of the usual size, so each would wait for its reader.
+        """Enlarges a pipe, since a full data frame does not fit the default size and would block.
 
-        Wide pipes count against a quota of the user's, so this waits until there is bulk.
+        Large pipes count against a per-user quota, so this is done only once bulk data flows.
         """
         if fd not in self.widened and sys.platform == "linux":
             self.widened.add(fd)
@@ -156,7 +156,7 @@ class Wire:
                 return
 
     def flush(self) -> None:
-        """For the loop, which calls it once a turn, so that frames share a write."""
+        """Called by the loop once per turn, so that several frames share one write."""
         if self.write():
             self.loop.forget(self.output)
         else:
@@ -166,13 +166,13 @@ class Wire:
         """For workers: writes now, and leaves the rest to the loop."""
         if not self.write():
             try:
-                os.write(self.alarm_button, b"!")
+                os.write(self.wakeup_writer, b"!")
             except BlockingIOError:
                 return
 
-    def hush(self) -> None:
+    def clear_wakeup(self) -> None:
         try:
-            os.read(self.alarm, 4096)
+            os.read(self.wakeup_reader, 4096)
         except BlockingIOError:
             return
 
@@ -180,9 +180,9 @@ class Wire:
         with self.lock:
             if len(self.unsent) < MAX_BACKLOG:
                 return
-            bell = Bell()
-            self.blocked.append(bell)
-        bell.wait()
+            notifier = Notifier()
+            self.blocked.append(notifier)
+        notifier.wait()
 
 
 class Stream:

@@ -1,0 +1,108 @@
+//! An open sandbox.
+
+use async_trait::async_trait;
+use futures::future::BoxFuture;
+
+use super::{posix, trees};
+use crate::{
+    Capabilities, Copied, Download, ExecRequest, Facts, LinesRequest, Links, Page, Process,
+    ReadRequest, Reader, Result, SearchRequest, SearchResult, Stat, TreeRequest, WriteRequest,
+    Written,
+};
+
+/// An open sandbox: it runs processes and moves files. Every path is absolute and the target's.
+///
+/// Dropping the future of a call abandons it without harm to other calls. Dropping the backend
+/// ends its running processes, as [`close`](Self::close) does, without waiting.
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// What the probe of the target found.
+    fn facts(&self) -> &Facts;
+
+    /// What this backend can do.
+    fn capabilities(&self) -> Capabilities;
+
+    /// Whether the connection is known to be gone. A lost backend never recovers: open another.
+    fn is_lost(&self) -> bool {
+        false
+    }
+
+    /// Starts a process, and returns once it runs.
+    ///
+    /// A missing program is `NotFound`; a working directory that is missing or is no directory
+    /// is `NotDirectory`. Neither starts anything.
+    async fn exec(&self, request: ExecRequest) -> Result<Process>;
+
+    /// Describes what is at `path`.
+    async fn stat(&self, path: &str, links: Links) -> Result<Stat> {
+        posix::files::stat(self, path, links).await
+    }
+
+    /// Opens a regular file. A FIFO or a device is `NotRegular`, at once.
+    async fn read(&self, request: ReadRequest) -> Result<Download> {
+        posix::files::read(self, request).await
+    }
+
+    /// Gives some lines of a regular file, and its totals, in bounded memory.
+    async fn read_lines(&self, request: LinesRequest) -> Result<Page> {
+        posix::files::read_lines(self, request).await
+    }
+
+    /// Replaces the content of a regular file with `data`, whole or not at all.
+    ///
+    /// The file keeps its mode, its owner and the links to it. It is replaced by a rename where
+    /// that keeps them, and else overwritten while a recovery copy exists.
+    async fn write(&self, request: WriteRequest, data: Reader) -> Result<Written> {
+        posix::files::write(self, request, data).await
+    }
+
+    /// The names in a directory, sorted. More than [`MAX_NAMES`](crate::MAX_NAMES) is `TooLarge`.
+    async fn list(&self, path: &str) -> Result<Vec<String>> {
+        posix::files::list(self, path).await
+    }
+
+    /// Removes a file, a symbolic link or an empty directory.
+    async fn remove(&self, path: &str) -> Result<()> {
+        posix::files::remove(self, path).await
+    }
+
+    /// Moves a regular file or a symbolic link to a name that is free, and makes its parents.
+    async fn rename(&self, from: &str, to: &str) -> Result<Written> {
+        posix::files::rename(self, from, to).await
+    }
+
+    /// Finds lines or files. The answer is the same on every backend.
+    async fn search(&self, request: SearchRequest) -> Result<SearchResult> {
+        posix::search::search(self, request).await
+    }
+
+    /// Copies a tree from the host. A broken transfer changes nothing.
+    async fn upload_tree(&self, request: TreeRequest) -> Result<Copied> {
+        trees::upload(self, request).await
+    }
+
+    /// Copies a tree to the host. A broken transfer changes nothing, and whatever the target
+    /// sends, nothing is written outside the destination.
+    async fn download_tree(&self, request: TreeRequest) -> Result<Copied> {
+        trees::download(self, request).await
+    }
+
+    /// Hands over the transport of a lost backend, which then no longer closes it.
+    #[doc(hidden)]
+    fn take_transport(&self) -> Option<std::sync::Arc<dyn crate::Transport>> {
+        None
+    }
+
+    /// Ends what still runs and removes the scratch directory. What is persistent stays.
+    async fn close(&self) -> Result<()>;
+}
+
+impl<B: Backend + ?Sized> posix::Executor for B {
+    fn facts(&self) -> &Facts {
+        Backend::facts(self)
+    }
+
+    fn exec(&self, request: ExecRequest) -> BoxFuture<'_, Result<Process>> {
+        Backend::exec(self, request)
+    }
+}

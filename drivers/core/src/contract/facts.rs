@@ -1,0 +1,58 @@
+//! What is known of a backend once it is open.
+
+use std::collections::BTreeMap;
+
+/// What a backend can do. Code above the trait asks this, never which driver it has.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// Processes run on the host itself, and share its files and environment.
+    pub host: bool,
+    /// A process can have a terminal.
+    pub pty: bool,
+    /// The resident guest serves it.
+    pub resident: bool,
+    /// The service buffers output up to a limit, so a process does not block when nobody reads.
+    pub buffers_output: bool,
+}
+
+/// What one probe of the target found.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Facts {
+    /// The name of the sandbox at its provider. It may change across a restart.
+    pub id: String,
+    /// The kernel's name, as `uname -s` gives it.
+    pub os: String,
+    /// The account's home directory.
+    pub home: String,
+    /// Where a session starts unless `terminal.cwd` says otherwise.
+    pub cwd: String,
+    /// The path of bash, if the target has it.
+    pub bash: Option<String>,
+    /// The path of the first `python3` on the target's `PATH`, if there is one.
+    pub python: Option<String>,
+    /// A private directory of this connection, in the target's `TMPDIR` if that is usable and
+    /// else in `/tmp`. It goes when the backend closes or errand dies.
+    pub scratch_dir: String,
+    /// The environment that the target gives a process.
+    pub env: BTreeMap<String, String>,
+    /// What the owner should know of how the sandbox started, such as a limit not applied.
+    pub notices: Vec<String>,
+    /// A hint to add to read-only filesystem errors, if the driver made the filesystem read-only.
+    pub read_only_hint: Option<String>,
+    #[doc(hidden)]
+    pub limits: Limits,
+}
+
+/// The limits that the driver has put on the sandbox, for the errors that they cause.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The name of the setting.
+    pub memory: Option<&'static str>,
+    /// The name of the setting.
+    pub processes: Option<&'static str>,
+    /// What to say when a write finds no space.
+    pub disk: Option<&'static str>,
+}

@@ -1,0 +1,16 @@
+//! Files and search through the target's `sh`: the defaults of a backend that can only run
+//! processes.
+
+pub(super) mod files;
+pub(super) mod filter;
+pub(super) mod search;
+
+use futures::future::BoxFuture;
+
+use crate::{ExecRequest, Facts, Process, Result};
+
+/// The part of a backend that its defaults are built on.
+pub(crate) trait Executor: Sync {
+    fn facts(&self) -> &Facts;
+    fn exec(&self, request: ExecRequest) -> BoxFuture<'_, Result<Process>>;
+}

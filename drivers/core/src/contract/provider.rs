@@ -1,0 +1,129 @@
+//! Drivers, and the providers that open, list and destroy their sandboxes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio_util::sync::CancellationToken;
+
+use crate::{Backend, Error, ErrorKind, Key, ProgressSink, Result, Settings, keys};
+
+/// One value of `terminal.backend`.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Driver {
+    /// The value that selects it.
+    pub name: &'static str,
+    /// The settings that it reads.
+    pub keys: &'static [&'static Key],
+    /// Checks the settings and makes the provider, without reaching for the target.
+    pub build: fn(&Settings) -> Result<Arc<dyn Provider>>,
+}
+
+impl Driver {
+    /// Describes a driver.
+    pub const fn new(
+        name: &'static str,
+        keys: &'static [&'static Key],
+        build: fn(&Settings) -> Result<Arc<dyn Provider>>,
+    ) -> Self {
+        Self { name, keys, build }
+    }
+}
+
+/// Opens, lists and destroys the sandboxes of one configured backend.
+#[async_trait]
+pub trait Provider: Send + Sync {
+    /// Connects to the sandbox, starting it if need be. A failure leaves nothing behind.
+    async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>>;
+
+    /// Where the sandboxes are, for a person: an engine's socket, or `user@host:port`.
+    async fn endpoint(&self) -> Result<String>;
+
+    /// What an owner should know before relying on this driver.
+    fn caveat(&self) -> Option<String> {
+        None
+    }
+
+    /// The sandboxes and the persistent data that errand made here.
+    async fn list(&self) -> Result<Vec<SandboxInfo>> {
+        Ok(Vec::new())
+    }
+
+    /// Stops and removes something that [`list`](Self::list) gave.
+    async fn destroy(&self, sandbox: &SandboxInfo, _removal: Removal) -> Result<()> {
+        Err(Error::new(ErrorKind::NotFound, format!("there is no sandbox {}", sandbox.id)))
+    }
+}
+
+/// How much [`Provider::destroy`] removes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Removal {
+    /// The sandbox, but not its persistent data.
+    KeepData,
+    /// The sandbox and its persistent data.
+    WithData,
+}
+
+/// A sandbox, or the persistent data that one left.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct SandboxInfo {
+    /// Its name at the provider.
+    pub id: String,
+    /// The `terminal.sandbox` that it serves.
+    pub name: String,
+    /// The provider's word for its state, such as `running`, `stopped` or `data only`.
+    pub state: String,
+    /// The image that it runs.
+    pub image: String,
+    /// Whether a session may be using it. Pruning leaves these alone.
+    pub in_use: bool,
+    /// Whether it has persistent data.
+    pub has_data: bool,
+}
+
+/// One session's request for its sandbox.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct OpenRequest {
+    /// The sandbox's name: letters, digits, `.`, `_` and `-`.
+    pub sandbox: String,
+    /// Whether sessions share the sandbox by name, and its data outlives them.
+    pub persistent: bool,
+    /// Hexadecimal digits that identify the session. They stay the same when it reconnects.
+    pub owner: String,
+    /// Whether to use the resident layer.
+    pub resident: bool,
+    /// How long the guest keeps its processes running after it last heard from the host.
+    pub lease: Duration,
+    /// How long the target may be silent before the host treats the backend as lost.
+    pub patience: Duration,
+    /// Where to report slow work.
+    pub progress: ProgressSink,
+    /// Fires when the session closes. A slow start should then give up, and clean up.
+    pub closing: CancellationToken,
+}
+
+impl OpenRequest {
+    /// The request that `settings` describe, for a new owner.
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let sandbox: String = settings.get(&keys::SANDBOX)?;
+        let plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+        let starts_well = sandbox.starts_with(|c: char| c.is_ascii_alphanumeric());
+        if !starts_well || sandbox.len() > 40 || !sandbox.chars().all(plain) {
+            let why = "use up to 40 letters, digits, '.', '_' and '-', and start with a letter or a digit";
+            return Err(settings.invalid(&keys::SANDBOX, why));
+        }
+        Ok(Self {
+            sandbox,
+            persistent: settings.get(&keys::PERSISTENT)?,
+            owner: crate::random_hex(12),
+            resident: settings.get(&keys::RESIDENT)?,
+            lease: settings.seconds(&keys::LEASE)?,
+            patience: settings.seconds(&keys::PATIENCE)?,
+            progress: Arc::new(|_| {}),
+            closing: CancellationToken::new(),
+        })
+    }
+}

@@ -1,0 +1,38 @@
+//! The settings that several drivers share.
+
+/// Defines a `Key` for each entry, and the list of them all under the name that comes first.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! define_keys {
+    ($all:ident: $($constant:ident =
+        $name:literal, $kind:ident $(($words:expr))?, $default:literal, $help:literal;)*) => {
+        $(#[doc = $help] pub const $constant: $crate::Key =
+            $crate::Key::new($name, $crate::KeyKind::$kind $(($words))?, $default, $help);)*
+
+        /// All of this module's keys.
+        pub const $all: &[&$crate::Key] = &[$(&$constant),*];
+    };
+}
+
+define_keys! { ALL:
+    CWD = "terminal.cwd", Text, ".",
+        "Where a session starts. `.` is the launch directory on the local backend, and the home directory elsewhere.";
+    SANDBOX = "terminal.sandbox", Text, "default",
+        "The sandbox's name. With `container_persistent`, sessions that use one name share its files.";
+    SANDBOX_DIR = "terminal.sandbox_dir", Path, "",
+        "Where state on the host lives; by default `$XDG_STATE_HOME/errand`.";
+    PERSISTENT = "terminal.container_persistent", Flag, "true",
+        "Whether the sandbox's files outlive the session. If not, the sandbox is the session's alone.";
+    CPU = "terminal.container_cpu", Number, "1", "The sandbox's CPU limit, in cores; 0 for none.";
+    MEMORY = "terminal.container_memory", Integer, "5120", "The sandbox's memory limit, in MB; 0 for none.";
+    DISK = "terminal.container_disk", Integer, "51200",
+        "The sandbox's disk limit, in MB, where the backend can apply one; 0 for none.";
+    LIFETIME = "terminal.lifetime_seconds", Number, "300",
+        "How long a sandbox runs on with no errand attached and nothing left running.";
+    RESIDENT = "terminal.resident", Flag, "true",
+        "Whether to run the resident guest on a target that has Python. Without it, calls are slower.";
+    LEASE = "terminal.lease_seconds", Number, "3600",
+        "How long the resident guest keeps its processes when it hears nothing from errand.";
+    PATIENCE = "terminal.silence_seconds", Number, "30",
+        "How long errand hears nothing from the resident guest before it reports the backend as lost.";
+}

@@ -1,0 +1,169 @@
+//! Whole trees, up and down, as tar streams.
+//!
+//! Either way the tree is first unpacked into a private stage beside its destination, and moves
+//! into place by renames only once all of it has arrived.
+
+mod pack;
+mod place;
+mod unpack;
+
+use std::io::{self, BufWriter};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tokio::io::AsyncReadExt;
+use tokio_util::io::SyncIoBridge;
+
+use self::place::Stage;
+use super::blocking::blocking;
+use super::commit::{Commit, committing};
+use super::posix::Executor;
+use super::posix::filter::filter;
+use crate::{Error, ErrorKind, Progress, ProgressSink, Result, validate_path};
+
+const SCRIPT: &str = include_str!("trees/trees.sh");
+/// Stands in for `tar` on a target that has Python and no tar.
+const PYTHON_TAR: &str = include_str!("trees/tar.py");
+const CHUNK: usize = 256 << 10;
+/// The bits of a mode that are copied: all but set-user-id and set-group-id.
+const MODE: u32 = 0o1777;
+
+/// A copy of a directory's contents between the host and the target.
+///
+/// The destination and its parents are made if they are missing. What it already holds stays,
+/// unless a file or a link of the same name replaces it; a directory and something else of one
+/// name is `AlreadyExists`, and then nothing changes. Modes, times and symlinks are copied, and
+/// owners are not. Nothing is written through a symlink below the destination.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct TreeRequest {
+    /// The directory on the host.
+    pub host: PathBuf,
+    /// The directory on the target.
+    pub target: String,
+    /// Where to report the bytes of files that have been copied.
+    pub progress: ProgressSink,
+    /// Begins when all of the tree has been sent or received.
+    #[doc(hidden)]
+    pub commit: Commit,
+}
+
+impl TreeRequest {
+    /// A request with no progress reporting.
+    pub fn new(host: impl Into<PathBuf>, target: impl Into<String>) -> Self {
+        let (progress, commit) = (Arc::new(|_| {}), Commit::default());
+        Self { host: host.into(), target: target.into(), progress, commit }
+    }
+}
+
+/// What a copy moved.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Copied {
+    /// How many files and links.
+    pub files: u64,
+    /// How many bytes the files hold.
+    pub bytes: u64,
+    /// How many FIFOs and devices it left out. Sockets are left out and not counted.
+    pub skipped: u64,
+}
+
+/// Counts what is copied, and reports it now and then.
+struct Meter {
+    copied: Copied,
+    reported: u64,
+    total: Option<u64>,
+    task: String,
+    sink: ProgressSink,
+}
+
+impl Meter {
+    fn new(request: &TreeRequest) -> Self {
+        let (task, sink) = (format!("copying {}", request.target), request.progress.clone());
+        Self { copied: Copied::default(), reported: 0, total: None, task, sink }
+    }
+
+    fn advance(&mut self, bytes: usize) {
+        self.copied.bytes += bytes as u64;
+        if self.copied.bytes - self.reported >= CHUNK as u64 {
+            self.reported = self.copied.bytes;
+            (self.sink)(Progress::new(&self.task, self.reported, self.total));
+        }
+    }
+
+    fn finish(self) -> Copied {
+        (self.sink)(Progress::new(self.task, self.copied.bytes, Some(self.copied.bytes)));
+        self.copied
+    }
+}
+
+pub(crate) async fn upload<B: Executor + ?Sized>(
+    backend: &B,
+    request: TreeRequest,
+) -> Result<Copied> {
+    let target = request.target.as_str();
+    validate_path(target)?;
+    let (mut meter, source) = (Meter::new(&request), request.host.clone());
+    meter.total = Some(blocking(move || pack::size(&source)).await?);
+
+    let stage = place::stage_name();
+    let (near, far) = tokio::io::duplex(2 * CHUNK);
+    let arguments = ["-c", SCRIPT, "sh", PYTHON_TAR, "unpack", target, &stage];
+    let mut answer = filter(backend, target, &arguments, Some(Box::pin(far))).await?;
+    let (source, archive) = (request.host.clone(), SyncIoBridge::new(near));
+    let commit = request.commit.clone();
+    let packing = blocking(move || {
+        let archive = BufWriter::with_capacity(CHUNK, archive);
+        pack::pack(&source, &stage, archive, &mut meter, &commit).map(|()| meter)
+    });
+    let unpacking = async move {
+        let mut clash = Vec::new();
+        let read = (&mut answer).take(8192).read_to_end(&mut clash).await;
+        read.map_err(|why| match Error::io(target, &why) {
+            error if error.kind() == ErrorKind::AlreadyExists && !clash.is_empty() => {
+                place::clash(String::from_utf8_lossy(&clash))
+            }
+            error => error,
+        })
+    };
+    match tokio::join!(packing, unpacking) {
+        (Ok(meter), Ok(_)) => Ok(meter.finish()),
+        // Prefer the host's error: the target only saw that the archive was cut short.
+        (Err(error), _) if error.kind() != ErrorKind::Lost => Err(error),
+        (_, Err(error)) | (Err(error), _) => Err(error),
+    }
+}
+
+pub(crate) async fn download<B: Executor + ?Sized>(
+    backend: &B,
+    request: TreeRequest,
+) -> Result<Copied> {
+    let target = request.target.clone();
+    validate_path(&target)?;
+    let stage = Stage::new(&request.host)?;
+    let arguments = ["-c", SCRIPT, "sh", PYTHON_TAR, "pack", &target];
+    let mut archive = filter(backend, &target, &arguments, None).await?;
+
+    let (mut near, far) = tokio::io::duplex(2 * CHUNK);
+    let (mut meter, tree, far) = (Meter::new(&request), stage.tree(), SyncIoBridge::new(far));
+    let shown = request.host.clone();
+    let unpacking = blocking(move || {
+        let archive = io::BufReader::with_capacity(CHUNK, far);
+        unpack::unpack(archive, &tree, &shown, &mut meter).map(|dirs| (dirs, meter))
+    });
+    let receiving = async move {
+        let mut archive = tokio::io::BufReader::with_capacity(CHUNK, &mut archive);
+        match tokio::io::copy_buf(&mut archive, &mut near).await {
+            Err(why) if why.kind() != io::ErrorKind::BrokenPipe => Err(Error::io(target, &why)),
+            _ => Ok(()),
+        }
+    };
+    let (received, unpacked) = tokio::join!(receiving, unpacking);
+    request.commit.begin();
+    // After a failure, too, since removing the stage may take long.
+    blocking(move || {
+        let (dirs, meter) = received.and(unpacked)?;
+        committing(|| stage.commit(&dirs)).map(|()| meter.finish())
+    })
+    .await
+}

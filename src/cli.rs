@@ -1,0 +1,115 @@
+//! The commands: each parses its arguments, calls the library and prints.
+
+mod args;
+mod call;
+mod cp;
+mod doctor;
+mod exec;
+mod failure;
+mod progress;
+mod run;
+mod sandbox;
+mod tools;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+use errand::backend::internal::finish_commits;
+use errand::{CancellationToken, Session};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use self::args::{Args, Command};
+use self::failure::{Failure, Outcome, print, warn};
+
+pub fn main() -> ExitCode {
+    let args = Args::parse();
+    if args.verbose > 0 {
+        let level = if args.verbose == 1 { Level::INFO } else { Level::DEBUG };
+        let lines = tracing_subscriber::fmt::layer()
+            .with_writer(std::io::stderr)
+            .with_target(false)
+            .without_time();
+        let lines = lines.with_ansi(std::io::stderr().is_terminal());
+        tracing_subscriber::registry()
+            .with(lines)
+            .with(Targets::new().with_target("errand", level))
+            .init();
+    }
+    // One thread has the least latency and memory use, and the backend does the real work.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = runtime.map_err(Failure::from).and_then(|runtime| {
+        let outcome = runtime.block_on(start(args));
+        // A read of stdin cannot be cancelled, and must not be waited for.
+        runtime.shutdown_background();
+        finish_commits();
+        outcome
+    });
+    outcome.unwrap_or_else(Failure::report)
+}
+
+async fn start(args: Args) -> Outcome {
+    if let Command::Completions { shell } = args.command {
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut Args::command(), "errand", &mut script);
+        print(String::from_utf8_lossy(&script).trim_end())?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    if let Command::Doctor = args.command {
+        return doctor::run(args.config()).await;
+    }
+    let config = args.config()?;
+    let session = Session::new(config.clone())?;
+    session.warnings().iter().for_each(warn);
+    progress::show(&session);
+    let outcome = match args.command {
+        Command::Run(options) => run::run(&session, options).await,
+        Command::Exec(options) => exec::run(&session, options).await,
+        Command::Call(options) => call::run(&session, options).await,
+        Command::Tools(options) => tools::run(&session, &config, options),
+        Command::Mcp => {
+            async {
+                tokio::spawn(keep_a_thread());
+                crate::serve::mcp::serve(&session, interruption()?).await.map_err(Failure::new)?;
+                Ok(ExitCode::SUCCESS)
+            }
+            .await
+        }
+        Command::Cp(options) => cp::run(&session, options).await,
+        Command::Sandbox(action) => sandbox::run(&session, action).await,
+        Command::Completions { .. } | Command::Doctor => Ok(ExitCode::SUCCESS),
+    };
+    if let Err(error) = session.close().await {
+        warn(format!("the backend did not close cleanly: {error}"));
+    }
+    outcome
+}
+
+/// At a limit on processes no thread can be made, and tokio panics if it has none for blocking work.
+/// It ends a thread that has been idle for ten seconds.
+async fn keep_a_thread() {
+    while tokio::task::spawn_blocking(|| ()).await.is_ok() {
+        tokio::time::sleep(std::time::Duration::from_secs(8)).await;
+    }
+}
+
+/// Fires at the first INT, TERM or HUP. The second ends errand, and so its work, as soon as no file
+/// of the host is half written.
+fn interruption() -> Result<CancellationToken, Failure> {
+    let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
+    let token = CancellationToken::new();
+    for kind in kinds {
+        let (mut signals, token) = (signal(kind)?, token.clone());
+        tokio::spawn(async move {
+            while signals.recv().await.is_some() && !token.is_cancelled() {
+                token.cancel();
+            }
+            finish_commits();
+            std::process::exit(130);
+        });
+    }
+    Ok(token)
+}

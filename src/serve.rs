@@ -1,0 +1,3 @@
+//! The ways in which other programs reach a session.
+
+pub mod mcp;

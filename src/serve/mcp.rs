@@ -1,0 +1,164 @@
+//! `errand mcp`: one session, served on stdio.
+
+// Newer MCP revisions drop log messages, but clients have no other way to get job events yet.
+#![expect(deprecated)]
+
+mod lines;
+mod requests;
+mod wire;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use errand::{CancellationToken, Event, Output, Session, ToolSpec};
+use futures::StreamExt;
+use rmcp::model::{
+    CallToolRequestParams, CallToolResponse, CallToolResult, Implementation, ListToolsResult,
+    LoggingLevel, LoggingMessageNotificationParam, PaginatedRequestParams,
+    ProgressNotificationParam, ProgressToken, ServerCapabilities, ServerConfig,
+    SetLevelRequestParams, Tool, ToolAnnotations,
+};
+use rmcp::service::{RequestContext, ServerInitializeError};
+use rmcp::{ErrorData, Peer, RoleServer, ServerHandler, ServiceExt};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+use self::requests::Requests;
+use self::wire::Wire;
+
+/// Live output goes out at most this often, and only this much of its end each time.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+const MAX_PROGRESS: usize = 4096;
+
+struct Server {
+    session: Session,
+    requests: Arc<Requests>,
+    /// Whether the client's log level is too high for job notifications.
+    quiet: Arc<AtomicBool>,
+}
+
+/// Serves until the client leaves or `interrupt` fires.
+pub async fn serve(session: &Session, interrupt: CancellationToken) -> Result<(), String> {
+    let mut events = session.events();
+    let quiet = Arc::new(AtomicBool::new(false));
+    let requests = Arc::new(Requests::new(session.tools()));
+    let transport = Wire::on_stdio(requests.clone());
+    let server = Server { session: session.clone(), requests, quiet: quiet.clone() };
+    let running = match server.serve_with_ct(transport, interrupt.child_token()).await {
+        Ok(running) => running,
+        Err(ServerInitializeError::ConnectionClosed(_) | ServerInitializeError::Cancelled) => {
+            return Ok(());
+        }
+        Err(error) => return Err(format!("the MCP handshake failed: {error}")),
+    };
+    let peer = running.peer().clone();
+    tokio::spawn(async move {
+        while let Some(event) = events.next().await {
+            if let (Event::Job(job), false) = (event, quiet.load(Ordering::Relaxed)) {
+                let mut message = LoggingMessageNotificationParam::new(LoggingLevel::Notice, job);
+                message.logger = Some("errand.jobs".into());
+                // A failure is fine: the next tool result carries the notification too.
+                let _ = peer.notify_logging_message(message).await;
+            }
+        }
+    });
+    let ended = interrupt.run_until_cancelled(running.waiting()).await;
+    ended.transpose().map(drop).map_err(|why| why.to_string())
+}
+
+/// A tool as MCP lists it.
+pub fn listing(spec: ToolSpec) -> Tool {
+    Tool::new(spec.name, spec.description, spec.input_schema)
+        .annotate(ToolAnnotations::new().read_only(spec.read_only))
+}
+
+impl ServerHandler for Server {
+    fn get_info(&self) -> ServerConfig {
+        let capabilities = ServerCapabilities::builder().enable_logging().enable_tools().build();
+        ServerConfig::new(capabilities)
+            .with_server_info(Implementation::new("errand", env!("CARGO_PKG_VERSION")))
+    }
+
+    async fn set_level(
+        &self,
+        request: SetLevelRequestParams,
+        _: RequestContext<RoleServer>,
+    ) -> Result<(), ErrorData> {
+        let wanted = matches!(
+            request.level,
+            LoggingLevel::Debug | LoggingLevel::Info | LoggingLevel::Notice
+        );
+        self.quiet.store(!wanted, Ordering::Relaxed);
+        Ok(())
+    }
+
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
+        Ok(ListToolsResult::with_all_items(self.session.tools().into_iter().map(listing).collect()))
+    }
+
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        context.ct.run_until_cancelled(self.requests.take_turn(&context.id, &request.name)).await;
+        let call = self
+            .session
+            .call(&request.name, request.arguments.unwrap_or_default())
+            .cancel_on(&context.ct);
+        let result = match context.meta.get_progress_token() {
+            Some(token) => {
+                let (sender, receiver) = mpsc::channel(4);
+                tokio::join!(
+                    call.stream_to(sender).into_future(),
+                    report(receiver, token, &context.peer)
+                )
+                .0
+            }
+            None => call.await,
+        };
+        let build = if result.is_error() {
+            CallToolResult::structured_error
+        } else {
+            CallToolResult::structured
+        };
+        let mut result = result.into_json();
+        self.requests.finish(&context.id, &request.name, &mut result);
+        Ok(build(result).into())
+    }
+}
+
+/// Sends live output as progress. The number is the bytes so far, and the message the newest.
+async fn report(
+    mut receiver: mpsc::Receiver<Output>,
+    token: ProgressToken,
+    peer: &Peer<RoleServer>,
+) {
+    let (mut total, mut pending, mut due) = (0, Vec::new(), Instant::now());
+    loop {
+        tokio::select! {
+            biased;
+            () = tokio::time::sleep_until(due), if !pending.is_empty() => {
+                let mut progress = ProgressNotificationParam::new(token.clone(), total as f64);
+                progress.message = Some(String::from_utf8_lossy(&std::mem::take(&mut pending)).into_owned());
+                // The result has the output in any case.
+                let _ = peer.notify_progress(progress).await;
+                due = Instant::now() + PROGRESS_INTERVAL;
+            }
+            output = receiver.recv() => match output {
+                Some(Output::Stdout(bytes) | Output::Stderr(bytes)) => {
+                    total += bytes.len();
+                    pending.extend_from_slice(&bytes);
+                    pending.drain(..pending.len().saturating_sub(MAX_PROGRESS));
+                }
+                Some(_) => {}
+                None => return,
+            },
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! The requests that await a reply: how many there may be, and what outlives a cancelled one.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use errand::ToolSpec;
+use parking_lot::Mutex;
+use rmcp::model::RequestId;
+use serde_json::{Map, Value};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// The bytes of all unanswered requests, of which each counts for at least [`LEAST_SIZE`].
+const ROOM: usize = 64 << 20;
+const LEAST_SIZE: usize = 16 << 10;
+/// How many calls of one tool may run or have a reply waiting. A read is quick and its reply large;
+/// a command may wait for another.
+const TURNS_TO_READ: usize = 32;
+const TURNS: usize = 256;
+/// A cancellation that comes this soon after the reply may have crossed it, and the client then
+/// ignores the reply.
+const CROSSING: Duration = Duration::from_secs(2);
+/// How many notices, and how many notifications, wait for the next result.
+const MAX_CARRIED: usize = 128;
+
+pub struct Requests {
+    room: Arc<Semaphore>,
+    /// By tool: whether it only reads, and its turns.
+    tools: HashMap<String, (bool, Arc<Semaphore>)>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    open: HashMap<RequestId, (Vec<OwnedSemaphorePermit>, News)>,
+    just_sent: VecDeque<(Instant, RequestId, News)>,
+    carried: News,
+}
+
+/// What the model must learn even if it never sees the reply.
+#[derive(Default)]
+struct News {
+    notices: Vec<String>,
+    notifications: Vec<Value>,
+}
+
+impl News {
+    fn is_empty(&self) -> bool {
+        self.notices.is_empty() && self.notifications.is_empty()
+    }
+
+    fn add(&mut self, more: Self) {
+        self.notices.extend(more.notices);
+        self.notifications.extend(more.notifications);
+        self.notices.drain(..self.notices.len().saturating_sub(MAX_CARRIED));
+        self.notifications.drain(..self.notifications.len().saturating_sub(MAX_CARRIED));
+    }
+}
+
+impl Requests {
+    pub fn new(tools: Vec<ToolSpec>) -> Self {
+        let tools = tools.into_iter().map(|tool| {
+            let turns = Semaphore::new(if tool.read_only { TURNS_TO_READ } else { TURNS });
+            (tool.name, (tool.read_only, Arc::new(turns)))
+        });
+        Self { room: Semaphore::new(ROOM).into(), tools: tools.collect(), state: Mutex::default() }
+    }
+
+    /// Waits until there is room for a request of this many bytes.
+    pub async fn admit(&self, id: &RequestId, size: usize) {
+        let room = self.room.clone().acquire_many_owned(size.clamp(LEAST_SIZE, ROOM) as u32).await;
+        self.state.lock().open.insert(id.clone(), (Vec::from_iter(room), News::default()));
+    }
+
+    /// Waits until a call of `tool` may start.
+    pub async fn take_turn(&self, id: &RequestId, tool: &str) {
+        let Some((_, turns)) = self.tools.get(tool) else { return };
+        let turn = turns.clone().acquire_owned().await;
+        if let Some((held, _)) = self.state.lock().open.get_mut(id) {
+            held.extend(turn);
+        }
+    }
+
+    /// Takes note of a call's result, and adds to it what cancelled calls left untold.
+    pub fn finish(&self, id: &RequestId, tool: &str, result: &mut Value) {
+        let Some(result) = result.as_object_mut() else { return };
+        let mut state = self.state.lock();
+        let mut news = std::mem::take(&mut state.carried);
+        news.notices.extend(result.get("notice").and_then(Value::as_str).map(String::from));
+        let own = result.get("notifications").and_then(Value::as_array);
+        news.notifications.extend(own.into_iter().flatten().cloned());
+        if !news.notifications.is_empty() {
+            result.insert("notifications".into(), news.notifications.clone().into());
+        }
+        if !news.notices.is_empty() {
+            result.insert("notice".into(), news.notices.join(" ").into());
+        }
+        if self.tools.get(tool).is_some_and(|(only_reads, _)| !only_reads) {
+            news.notices.extend(too_late(tool, result));
+        }
+        match state.open.get_mut(id) {
+            Some((_, untold)) => *untold = news,
+            None => state.carried.add(news),
+        }
+    }
+
+    /// The reply is about to be written. Its room is free once the returned value is dropped.
+    pub fn reply(&self, id: RequestId) -> Option<Vec<OwnedSemaphorePermit>> {
+        let mut state = self.state.lock();
+        state.forget_old_replies();
+        let (held, news) = state.open.remove(&id)?;
+        if !news.is_empty() {
+            state.just_sent.push_back((Instant::now(), id, news));
+        }
+        Some(held)
+    }
+
+    pub fn cancel(&self, id: &RequestId) {
+        let mut state = self.state.lock();
+        state.forget_old_replies();
+        let news = state.open.remove(id).map(|(_, news)| news).or_else(|| {
+            let place = state.just_sent.iter().rposition(|(_, sent, _)| sent == id)?;
+            Some(state.just_sent.remove(place)?.2)
+        });
+        state.carried.add(news.unwrap_or_default());
+    }
+}
+
+impl State {
+    fn forget_old_replies(&mut self) {
+        let old = self.just_sent.partition_point(|(sent, ..)| sent.elapsed() > CROSSING);
+        self.just_sent.drain(..old);
+    }
+}
+
+/// What to say if the call is cancelled and this is its result all the same.
+fn too_late(tool: &str, result: &Map<String, Value>) -> Option<String> {
+    let says = |key| result.get(key).is_some_and(|value| value == "interrupted");
+    if says("error_kind")
+        || says("status")
+        || result.get("exit_code").is_some_and(|code| code == 130)
+    {
+        return None;
+    }
+    let is_short = |value: &Value| match value {
+        Value::String(text) => text.len() <= 100,
+        value => value.is_number() || value.is_boolean(),
+    };
+    let short = result.iter().filter(|(key, value)| *key != "notice" && is_short(value));
+    let short: Value = short.map(|(key, value)| (key.clone(), value.clone())).collect();
+    Some(format!("A `{tool}` call that was cancelled had already finished, with {short}."))
+}

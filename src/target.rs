@@ -1,0 +1,111 @@
+//! One machine, and all that errand holds for it: the connection, the shell's state, the jobs, the
+//! persistent interpreter, the saved output and the versions of files that were seen.
+
+mod command;
+mod connection;
+mod context;
+pub(crate) mod drivers;
+pub(crate) mod jobs;
+pub(crate) mod locks;
+pub(crate) mod offload;
+mod oom_kills;
+mod reading;
+mod saved;
+pub(crate) mod scripts;
+pub(crate) mod seen;
+pub(crate) mod shell;
+mod transfer;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use errand_core::{Backend, Exit, OpenRequest, Outcome, Provider, Result, Settings};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use self::connection::Connection;
+pub use self::context::Output;
+pub(crate) use self::context::{Context, Failure, Report, Reporter, Secrets};
+use self::jobs::Jobs;
+use self::oom_kills::OomKills;
+pub(crate) use self::saved::{Saved, Series};
+use self::scripts::Persistent;
+use self::seen::Seen;
+use self::shell::Shell;
+
+pub(crate) struct Target {
+    pub connection: Connection,
+    pub shell: Shell,
+    pub jobs: Jobs,
+    pub saved: Saved,
+    pub oom_kills: OomKills,
+    pub seen: Seen,
+    interpreter: Persistent,
+    report: Reporter,
+    closing: CancellationToken,
+    /// One for each running job.
+    tasks: TaskTracker,
+}
+
+impl Target {
+    /// Checks the settings, and does not connect yet. When `closing` fires, the jobs end.
+    pub(crate) fn new(
+        provider: Arc<dyn Provider>,
+        settings: &Settings,
+        config_file: Option<&Path>,
+        report: Reporter,
+        closing: CancellationToken,
+    ) -> Result<Self> {
+        errand_core::internal::raise_descriptor_limit();
+        let (mut request, reporter) = (OpenRequest::new(settings)?, report.clone());
+        request.progress = Arc::new(move |step| reporter(Report::Progress(step)));
+        request.closing = closing.clone();
+        Ok(Self {
+            connection: Connection::new(provider, request, report.clone()),
+            shell: Shell::new(settings, config_file, report.clone())?,
+            jobs: Jobs::default(),
+            saved: Saved::default(),
+            oom_kills: OomKills::default(),
+            seen: Seen::default(),
+            interpreter: Persistent::default(),
+            report,
+            closing,
+            tasks: TaskTracker::new(),
+        })
+    }
+
+    /// The backend, opened if need be.
+    pub(crate) async fn backend(&self, context: &Context) -> Result<Arc<dyn Backend>, Failure> {
+        Ok(context.unless_cancelled(self.connection.backend()).await??)
+    }
+
+    /// Ends the jobs, and lets go of the sandbox.
+    pub(crate) async fn close(&self) -> Result<()> {
+        self.closing.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+        self.connection.close().await
+    }
+}
+
+/// How a command or a script ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// With this code, or minus the number of a signal.
+    Code(i32),
+    TimedOut,
+    Interrupted,
+    Lost,
+}
+
+impl Ending {
+    fn of(outcome: &Outcome, interrupted: bool) -> Self {
+        match outcome.exit {
+            Exit::Lost => Self::Lost,
+            _ if interrupted => Self::Interrupted,
+            _ if outcome.timed_out => Self::TimedOut,
+            Exit::Code(code) => Self::Code(code),
+            Exit::Signal(signal) => Self::Code(signal.saturating_neg()),
+        }
+    }
+}

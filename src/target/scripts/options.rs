@@ -1,0 +1,34 @@
+//! How scripts are run.
+
+use std::time::Duration;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Project,
+    /// Strict, with confinement turned off.
+    Strict,
+    Confined,
+}
+
+impl Mode {
+    /// As `_errand_run.py` knows it.
+    pub(super) fn word(self) -> &'static str {
+        match self {
+            Self::Project => "project",
+            Self::Strict => "strict",
+            Self::Confined => "confined",
+        }
+    }
+}
+
+pub(crate) struct Options {
+    pub mode: Mode,
+    pub python: Option<String>,
+    pub persistent: bool,
+    pub timeout: Duration,
+    pub max_calls: usize,
+    /// The error that a request past `max_calls` gets.
+    pub over_budget: String,
+    pub max_stdout: usize,
+    pub max_stderr: usize,
+}

@@ -1,0 +1,140 @@
+"""Runs script.py as the main module.
+
+Arguments: the umask in octal or "-", the mode ("project", "strict" or "confined"), and the
+directories that a confined script must not see.
+"""
+
+import builtins
+import gc
+import os
+import select  # noqa: F401  The mailbox needs it, and a project may have a file of that name.
+import sys
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType, TracebackType
+
+RUN_DIR = os.path.dirname(__file__)
+IMPORTABLE = ("hermes_tools", "_errand_mailbox")
+
+# Since 3.14 a pool's workers start by running the script again, with its calls.
+FORK_WAS_THE_DEFAULT = sys.hexversion >= 0x030E0000 and sys.platform == "linux"
+
+
+def default_to_fork(multiprocessing: "ModuleType") -> None:
+    """The script may still choose another start method."""
+    import functools
+
+    choose = functools.partial(multiprocessing.set_start_method, force=True)
+    choose("fork")
+    vars(multiprocessing)["set_start_method"] = choose
+
+
+class ForkingLoader(SourceFileLoader):
+    def exec_module(self, module: "ModuleType") -> None:
+        super().exec_module(module)
+        if hasattr(module, "set_start_method"):
+            default_to_fork(module)
+
+
+class Finder:
+    """Finds errand's modules before any of the project's that have their names.
+
+    It also adjusts multiprocessing, which is too slow to import for every script.
+    """
+
+    @staticmethod
+    def find_spec(name: str, path: object, target: object = None) -> "ModuleSpec | None":
+        if name in IMPORTABLE:
+            spec = PathFinder.find_spec(name, [RUN_DIR])
+            if spec is None:
+                why = f"The script's temp dir, {RUN_DIR}, was removed, so it can call no tool."
+                raise ModuleNotFoundError(why, name=name)
+            return spec
+        if name == "multiprocessing" and FORK_WAS_THE_DEFAULT:
+            spec = PathFinder.find_spec(name)
+            if spec and isinstance(spec.loader, SourceFileLoader):
+                spec.loader = ForkingLoader(name, spec.loader.path)
+                return spec
+        return None
+
+
+def add_builtin(name: str) -> None:
+    """Makes a hermes_tools helper a builtin, which imports the module only when called."""
+
+    def helper(*args: object, **kwargs: object) -> object:
+        return getattr(__import__("hermes_tools"), name)(*args, **kwargs)
+
+    setattr(builtins, name, helper)
+
+
+def prepare() -> "tuple[dict[str, object], bool]":
+    """Returns the script's globals, and whether it is confined."""
+    umask, mode, *hidden = sys.argv[1:]
+    if umask != "-":
+        os.umask(int(umask, 8))
+    if mode == "project":
+        sys.path.insert(0, os.getcwd())
+    confined = mode == "confined" and __import__("_errand_confine").confine(RUN_DIR, hidden)
+    sys.meta_path.insert(0, Finder)
+    if FORK_WAS_THE_DEFAULT and "multiprocessing" in sys.modules:
+        default_to_fork(sys.modules["multiprocessing"])
+    for name in ("json_parse", "shell_quote", "retry"):
+        add_builtin(name)
+    # Speeds up exit: the collector skips the objects made during startup. 3.6 lacks this.
+    if hasattr(gc, "freeze"):
+        gc.freeze()
+    main = sys.modules["__main__"] = type(sys)("__main__")
+    return vars(main), confined
+
+
+def without_ours(entry: "TracebackType | None") -> "TracebackType | None":
+    ours, kept = (RUN_DIR + "/_errand_", RUN_DIR + "/hermes_tools.py"), []
+    while entry:
+        if not entry.tb_frame.f_code.co_filename.startswith(ours):
+            kept.append(entry)
+        entry = entry.tb_next
+    try:
+        for entry, following in zip(kept, [*kept[1:], None]):
+            entry.tb_next = following
+    except AttributeError:  # Before Python 3.7, only the leading frames can go.
+        pass
+    return kept[0] if kept else None
+
+
+def report(error: BaseException) -> None:
+    seen = set()
+    link: "BaseException | None" = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        link.__traceback__ = without_ours(link.__traceback__)
+        link = link.__cause__ or link.__context__
+    sys.excepthook(type(error), error, error.__traceback__)
+
+
+def execute(path: str, scope: "dict[str, object]") -> bool:
+    """Returns False after an exception, which it reports without errand's frames."""
+    sys.argv = [path]
+    scope.update(__file__=path, __builtins__=builtins)
+    try:
+        with open(path, "rb", 0) as file:
+            source = file.readall().decode()
+        exec(compile(source, path, "exec", dont_inherit=True), scope)
+    except SystemExit:
+        raise
+    except BaseException as error:
+        report(error)
+        return False
+    return True
+
+
+def main() -> None:
+    strict = sys.argv[2] == "confined"
+    scope, confined = prepare()
+    if strict:
+        # The side channel is closed before the script could write to it.
+        os.write(9, b"confined" if confined else b"free")
+        os.closerange(8, 10)
+    if not execute(RUN_DIR + "/script.py", scope):
+        sys.exit(1)

@@ -1,0 +1,299 @@
+//! The shell's state. Each command runs in a fresh shell, and the host holds the state between
+//! them, so it survives a lost sandbox and is never on a disk.
+
+mod aliases;
+mod dump;
+mod environment;
+mod held;
+mod launch;
+pub(crate) mod login;
+mod state;
+mod words;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use errand_core::{Backend, ErrorKind, ExecRequest, Process, Result, Settings, Stdin, keys};
+use parking_lot::Mutex;
+use tokio::io::AsyncReadExt;
+
+use self::held::Held;
+use self::launch::Purpose;
+use self::login::{Attempt, Login};
+use self::state::State;
+use super::offload::offload;
+use super::{Context, Failure, Report, Reporter, Secrets};
+use crate::output::TERMINAL;
+
+/// No system takes a longer path.
+pub(crate) const MAX_PATH: usize = 64 << 10;
+
+errand_core::define_keys! { KEYS:
+    PASSTHROUGH = "terminal.env_passthrough", List, "",
+        "Variables of errand's environment that commands and scripts get on every backend, secret or not.";
+}
+
+pub(crate) struct Shell {
+    start: String,
+    login: Login,
+    /// Held while the login files are read.
+    logging_in: tokio::sync::Mutex<()>,
+    held: Arc<Mutex<Held>>,
+    report: Reporter,
+}
+
+/// A command to start.
+pub(crate) struct Command<'a> {
+    pub text: &'a str,
+    /// An absolute directory, for this command alone.
+    pub workdir: Option<String>,
+    pub pty: bool,
+}
+
+/// What a script inherits from the shell.
+#[derive(Clone)]
+pub(crate) struct Inheritance {
+    pub cwd: String,
+    pub env: BTreeMap<String, String>,
+    pub umask: Option<u32>,
+}
+
+/// Which of the exported variables a script gets. It never gets a secret-named one unadmitted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Share {
+    All,
+    /// The basic ones, what commands set, and what a target other than the host gives a process.
+    Narrow,
+}
+
+impl Shell {
+    pub(crate) fn new(
+        settings: &Settings,
+        config_file: Option<&Path>,
+        report: Reporter,
+    ) -> Result<Self> {
+        let start: String = settings.get(&keys::CWD)?;
+        let shell = Self {
+            start: if matches!(start.as_str(), "auto" | "cwd") { ".".into() } else { start },
+            login: Login::new(settings, config_file)?,
+            logging_in: tokio::sync::Mutex::default(),
+            held: Arc::default(),
+            report,
+        };
+        shell.admit(settings.get(&PASSTHROUGH)?);
+        Ok(shell)
+    }
+
+    pub(crate) fn admit(&self, names: Vec<String>) {
+        self.held.lock().admit(names);
+    }
+
+    /// Whether commands and scripts are kept from the host's variable `name`.
+    pub(crate) fn withholds(&self, name: &str) -> bool {
+        environment::is_secret(name) && !self.held.lock().admitted.contains(name)
+    }
+
+    pub(crate) fn resolve(&self, backend: &dyn Backend, path: &str) -> String {
+        let home = self.login.home(backend);
+        let cwd = match String::from_utf8_lossy(&self.held.lock().state.cwd) {
+            cwd if cwd.is_empty() => {
+                absolute(&self.start, &backend.facts().cwd, &backend.facts().home)
+            }
+            cwd => cwd.into_owned(),
+        };
+        absolute(path, &cwd, &home)
+    }
+
+    pub(crate) async fn inheritance(
+        &self,
+        context: &Context,
+        backend: &Arc<dyn Backend>,
+        share: Share,
+    ) -> Result<Inheritance, Failure> {
+        let mut state = self.snapshot(context, &**backend, Secrets::Hidden).await?;
+        let (size, held, backend) = (state.size(), self.held.clone(), backend.clone());
+        let inherit = move || {
+            let (facts, on_host) = (backend.facts(), backend.capabilities().host);
+            if share == Share::Narrow {
+                let held = held.lock();
+                state.variables.retain(|name, _| {
+                    environment::is_basic(name)
+                        || held.assigned.contains(name)
+                        || held.admitted.contains(name)
+                        || (!on_host && facts.env.contains_key(name))
+                });
+            }
+            let mut env = state.environment();
+            if share == Share::All || !on_host {
+                env.extend(launch::unassignable(facts, Purpose::Job));
+            }
+            Inheritance { env, cwd: String::from_utf8_lossy(&state.cwd).into(), umask: state.umask }
+        };
+        Ok(offload(size, inherit).await)
+    }
+
+    pub(crate) async fn exec(
+        &self,
+        context: &Context,
+        backend: &dyn Backend,
+        mut request: ExecRequest,
+    ) -> Result<Process, Failure> {
+        let mut state = self.snapshot(context, backend, context.secrets).await?;
+        if request.pty.is_some() {
+            // This is interactive use, so drop the variables that suppress pagers and prompts.
+            state
+                .variables
+                .retain(|name, _| !environment::UNATTENDED.iter().any(|(quiet, _)| quiet == name));
+        }
+        request.cwd.get_or_insert_with(|| String::from_utf8_lossy(&state.cwd).into_owned());
+        let mut env = offload(state.size(), move || state.environment()).await;
+        env.extend(launch::unassignable(backend.facts(), Purpose::Job).chain(request.env));
+        request.env = env.into_iter().collect();
+        request.clear_env = true;
+        Ok(backend.exec(request).await?)
+    }
+
+    /// The state now, after the login if that is still to come.
+    async fn snapshot(
+        &self,
+        context: &Context,
+        backend: &dyn Backend,
+        secrets: Secrets,
+    ) -> Result<State, Failure> {
+        context.unless_cancelled(self.log_in(backend)).await??;
+        let (state, admitted) = {
+            let mut held = self.held.lock();
+            (held.current(), held.admitted.clone())
+        };
+        let size = state.size();
+        let copy = move || {
+            let mut state = Arc::unwrap_or_clone(state);
+            if secrets == Secrets::Hidden {
+                state
+                    .variables
+                    .retain(|name, _| admitted.contains(name) || !environment::is_secret(name));
+            }
+            state
+        };
+        Ok(offload(size, copy).await)
+    }
+
+    /// Reads the login files, unless that is done. Requests that wait together share one try.
+    async fn log_in(&self, backend: &dyn Backend) -> Result<()> {
+        let (tries, attempt) = match &*self.held.lock() {
+            Held { logins: 0, .. } => (0, Attempt::First),
+            Held { logins, provisional: Some(_), .. } => (*logins, Attempt::Last),
+            _ => return Ok(()),
+        };
+        let _turn = self.logging_in.lock().await;
+        if self.held.lock().logins > tries {
+            return Ok(());
+        }
+        let mut first = self.login.first_state(backend, attempt).await?;
+        first.notices.into_iter().map(Report::Notice).for_each(&*self.report);
+        first.state.cwd = self.resolve(backend, ".").into();
+        self.held.lock().log_in(first.state, backend.capabilities().host, first.will_retry);
+        Ok(())
+    }
+
+    /// Starts a command: a job if it has no timeout. Returns the state that it starts from.
+    pub(super) async fn start(
+        &self,
+        context: &Context,
+        backend: &Arc<dyn Backend>,
+        command: &Command<'_>,
+        timeout: Option<Duration>,
+    ) -> Result<(Process, State), Failure> {
+        let mut state = self.snapshot(context, &**backend, context.secrets).await?;
+        if let Some(workdir) = &command.workdir {
+            state.cwd = workdir.clone().into();
+        }
+        if command.pty && state.exported("TERM").is_none_or(|term| term == "dumb") {
+            state.export("TERM", "xterm-256color");
+        }
+        let purpose = if timeout.is_some() { Purpose::Command } else { Purpose::Job };
+        if purpose == Purpose::Job && !state.variables.contains_key("PYTHONUNBUFFERED") {
+            state.export("PYTHONUNBUFFERED", "1");
+        }
+        let (size, text) = (state.size() + command.text.len(), command.text.to_owned());
+        let (owner, aliases) = (backend.clone(), self.held.lock().login_aliases.clone());
+        let build =
+            move || (launch::request(owner.facts(), &state, &aliases, &text, purpose), state);
+        let (mut request, state) = offload(size, build).await;
+        request.timeout = timeout;
+        request.pty = command.pty.then_some(TERMINAL);
+        request.stdin = if purpose == Purpose::Job { Stdin::Piped } else { Stdin::Null };
+        match (context.unless_cancelled(backend.exec(request)).await?, &command.workdir) {
+            (Ok(process), _) => Ok((process, state)),
+            (Err(error), _)
+                if !matches!(error.kind(), ErrorKind::NotDirectory | ErrorKind::Permission) =>
+            {
+                Err(error.into())
+            }
+            (Err(_), Some(workdir)) => Err(Failure::NoWorkdir(workdir.clone())),
+            (Err(error), None) => Err(self.leave_lost_directory(&**backend, error).await),
+        }
+    }
+
+    /// Moves the shell to the nearest parent of a working directory that is gone, and returns
+    /// the error for the request that found it so.
+    pub(crate) async fn leave_lost_directory(
+        &self,
+        backend: &dyn Backend,
+        cause: errand_core::Error,
+    ) -> Failure {
+        let lost = self.resolve(backend, ".");
+        let mut request = ExecRequest::new([
+            "/bin/sh",
+            "-c",
+            include_str!("shell/scripts/nearest.sh"),
+            "sh",
+            &lost,
+        ]);
+        request.cwd = Some("/".into());
+        let mut nearest = String::new();
+        if let Ok(mut process) = backend.exec(request).await {
+            let _ =
+                (&mut process.stdout).take(lost.len() as u64).read_to_string(&mut nearest).await;
+        }
+        if nearest == lost || !nearest.starts_with('/') {
+            return cause.into();
+        }
+        Arc::make_mut(&mut self.held.lock().state).cwd = nearest.clone().into();
+        Failure::DirectoryLost { lost, nearest }
+    }
+
+    /// Takes in what a command changed. Returns false if it left no usable dump.
+    pub(super) async fn absorb(&self, command: &Command<'_>, before: State, dump: Bytes) -> bool {
+        let (held, had_workdir) = (self.held.clone(), command.workdir.is_some());
+        let size = before.size() + dump.len();
+        let absorb = move || {
+            let Some(mut after) = dump::parse(&dump) else { return false };
+            if had_workdir || !after.cwd.starts_with(b"/") || after.cwd.len() > MAX_PATH {
+                after.cwd.clone_from(&before.cwd);
+                after.variables.remove("OLDPWD");
+                after.variables.extend(
+                    before.variables.get_key_value("OLDPWD").map(|(k, v)| (k.clone(), v.clone())),
+                );
+            }
+            aliases::put_back(&before, &mut after);
+            held.lock().absorb(&before, after);
+            true
+        };
+        offload(size, absorb).await
+    }
+}
+
+/// `path` made absolute, without empty and `.` parts. `..` stays, since it depends on symlinks.
+fn absolute(path: &str, cwd: &str, home: &str) -> String {
+    let (base, rest) = match path.strip_prefix('~') {
+        Some(rest) if rest.is_empty() || rest.starts_with('/') => (home, rest),
+        _ if path.starts_with('/') => ("", path),
+        _ => (cwd, path),
+    };
+    let parts = base.split('/').chain(rest.split('/')).filter(|part| !matches!(*part, "" | "."));
+    format!("/{}", parts.collect::<Vec<_>>().join("/"))
+}

@@ -1,0 +1,83 @@
+//! What the host holds of a shell between commands, and how logins and commands change it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::aliases::LoginAliases;
+use super::environment::is_secret;
+use super::state::{State, Variable, is_remembered};
+
+#[derive(Default)]
+pub(super) struct Held {
+    /// Its `cwd` is empty until the login.
+    pub state: Arc<State>,
+    pub login_aliases: Arc<LoginAliases>,
+    /// How many times the login files have been tried.
+    pub logins: usize,
+    /// The first state, while the login files are missing from it and are to be tried again.
+    pub provisional: Option<Arc<State>>,
+    /// The host's secret-named variables, kept in case one is admitted later.
+    withheld: BTreeMap<String, Variable>,
+    pub admitted: BTreeSet<String>,
+    /// Admitted names whose values the state does not have yet.
+    newly_admitted: Vec<String>,
+    /// What commands have set.
+    pub assigned: BTreeSet<String>,
+}
+
+impl Held {
+    pub(super) fn admit(&mut self, names: Vec<String>) {
+        for name in names.into_iter().filter(|name| is_remembered(name)) {
+            if self.admitted.insert(name.clone()) {
+                self.newly_admitted.push(name);
+            }
+        }
+    }
+
+    /// The state, with all that has been admitted.
+    pub(super) fn current(&mut self) -> Arc<State> {
+        for name in self.newly_admitted.drain(..) {
+            let of_host = || Some(Variable::exported(&std::env::var(&name).ok()?));
+            if let Some(variable) = self.withheld.remove(&name).or_else(of_host) {
+                Arc::make_mut(&mut self.state).variables.entry(name).or_insert(variable);
+            }
+        }
+        self.state.clone()
+    }
+
+    /// Takes in a login's state. What commands have changed since an earlier try stays on top.
+    pub(super) fn log_in(&mut self, mut login: State, on_host: bool, will_retry: bool) {
+        if on_host {
+            let secret = |name: &String, variable: &mut Variable| {
+                variable.flags.contains('x') && is_secret(name)
+            };
+            self.withheld = login.variables.extract_if(.., secret).collect();
+            let admitted = self.admitted.iter().filter(|name| self.withheld.contains_key(*name));
+            self.newly_admitted.extend(admitted.cloned());
+        }
+        self.login_aliases = Arc::new(LoginAliases::of(&login));
+        if let Some(first) = self.provisional.take() {
+            let paths = [&login, &first, &self.state].map(|state| state.exported("PATH"));
+            login.cwd.clone_from(&first.cwd);
+            login.merge(&first, State::clone(&self.state));
+            // A command that only added to PATH keeps the login's directories too.
+            if let [Some(login_path), Some(first_path), Some(path)] = paths {
+                login.export("PATH", &path.replacen(&first_path, &login_path, 1));
+            }
+        }
+        self.state = Arc::new(login);
+        self.provisional = will_retry.then(|| self.state.clone());
+        self.logins += 1;
+    }
+
+    /// Takes in what one command changed.
+    pub(super) fn absorb(&mut self, before: &State, after: State) {
+        let changed = after
+            .variables
+            .iter()
+            .filter(|(name, variable)| before.variables.get(*name) != Some(variable));
+        self.assigned.extend(changed.map(|(name, _)| name.clone()));
+        Arc::make_mut(&mut self.state).merge(before, after);
+        self.assigned.retain(|name| self.state.variables.contains_key(name));
+    }
+}

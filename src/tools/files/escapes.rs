@@ -1,0 +1,74 @@
+//! Reads an edit whose writer spelled line breaks and tabs with backslashes.
+
+/// The old and new text of an edit, decoded alike.
+pub(super) struct Decoded {
+    pub(super) old: String,
+    pub(super) new: String,
+    /// Whether the new text's escapes may be meant as written. That is so if the edit spells one
+    /// character in both ways, as code with real line breaks and a `"\n"` does.
+    pub(super) is_unclear: bool,
+}
+
+/// What a doubled backslash stands for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Doubled {
+    One,
+    Two,
+}
+
+/// `None` if `old` has nothing to decode.
+pub(super) fn decode(old: &str, new: &str, doubled: Doubled) -> Option<Decoded> {
+    let plain_old = Some(Plain::of(old, doubled)).filter(|plain| plain.text != old)?;
+    let plain_new = Plain::of(new, doubled);
+    let is_mixed = |(at, c): (usize, char)| {
+        let is_real = |text: &str, plain: &Plain| match c {
+            '\\' => plain.has_lone_backslash,
+            // Text with escaped line breaks often still ends in a real one, and a hunk always does.
+            '\n' if plain_old.escaped[at] => text.trim_end_matches(c).contains(c),
+            _ => text.contains(c),
+        };
+        (plain_old.escaped[at] || plain_new.escaped[at])
+            && (is_real(old, &plain_old) || is_real(new, &plain_new))
+    };
+    let meanings = ESCAPES.into_iter().map(|(_, meaning)| meaning);
+    let is_unclear = plain_new.text != new && meanings.enumerate().any(is_mixed);
+    Some(Decoded { old: plain_old.text, new: plain_new.text, is_unclear })
+}
+
+/// What follows the backslash, and what the two stand for.
+const ESCAPES: [(char, char); 4] = [('n', '\n'), ('t', '\t'), ('r', '\r'), ('\\', '\\')];
+
+#[derive(Default)]
+struct Plain {
+    text: String,
+    /// Which of `ESCAPES` were decoded.
+    escaped: [bool; ESCAPES.len()],
+    has_lone_backslash: bool,
+}
+
+impl Plain {
+    fn of(mut rest: &str, doubled: Doubled) -> Self {
+        let mut plain = Self::default();
+        while let Some((before, after)) = rest.split_once('\\') {
+            plain.text.push_str(before);
+            rest = match ESCAPES.iter().position(|(letter, _)| after.starts_with(*letter)) {
+                Some(_) if after.starts_with('\\') && doubled == Doubled::Two => {
+                    plain.text.push_str(r"\\");
+                    &after[1..]
+                }
+                Some(at) => {
+                    plain.text.push(ESCAPES[at].1);
+                    plain.escaped[at] = true;
+                    &after[1..]
+                }
+                None => {
+                    plain.text.push('\\');
+                    plain.has_lone_backslash = true;
+                    after
+                }
+            };
+        }
+        plain.text.push_str(rest);
+        plain
+    }
+}

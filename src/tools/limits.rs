@@ -1,0 +1,134 @@
+//! Names the limit of the target that a call ran into, and the setting that moves it.
+
+use std::sync::Arc;
+
+use errand_core::Backend;
+use futures::FutureExt;
+use serde_json::Value;
+
+use crate::tool::Object;
+use crate::{Call, Tool};
+
+/// How much of the end of a failed command's output is searched.
+const LAST_BYTES: usize = 2000;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Limit {
+    Processes,
+    Descriptors,
+    Memory,
+    Disk,
+}
+
+/// What the C library, shells, Python and errand's own layers say at each limit.
+const SIGNS: &[(&str, Limit)] = &[
+    ("fork: Resource temporarily unavailable", Limit::Processes),
+    ("fork: retry: ", Limit::Processes),
+    ("can't fork", Limit::Processes),
+    ("Cannot fork", Limit::Processes),
+    ("can't start new thread", Limit::Processes),
+    ("allows no more threads", Limit::Processes),
+    ("could not start a process", Limit::Processes),
+    ("BlockingIOError: [Errno 11] Resource temporarily unavailable", Limit::Processes),
+    ("Too many open files", Limit::Descriptors),
+    ("No file descriptors available", Limit::Descriptors),
+    ("No space left on device", Limit::Disk),
+    ("Disk quota exceeded", Limit::Disk),
+];
+
+/// Makes the failures of a tool that works on the target name the limit behind them.
+pub(super) fn named_by(mut tool: Tool) -> Tool {
+    let (handler, runs) =
+        (tool.handler.clone(), ["terminal", "execute_code"].contains(&&*tool.spec.name));
+    tool.handler = Arc::new(move |arguments, call: Call| {
+        let outcome = handler(arguments, call.clone());
+        async move {
+            match outcome.await {
+                Ok(mut result) => {
+                    explain(&call, &mut result).await;
+                    Ok(result)
+                }
+                Err(error) => {
+                    let limit = in_error(error.kind(), &error.to_string());
+                    let advice = limit.zip(call.target.connection.open_backend());
+                    let Some((limit, backend)) = advice else { return Err(error) };
+                    let ran = if runs && error.had_no_effect() { "Nothing ran. " } else { "" };
+                    Err(error.followed_by(&format!("{ran}{}", limit.advice(&*backend))))
+                }
+            }
+        }
+        .boxed()
+    });
+    tool
+}
+
+fn in_error(kind: &str, message: &str) -> Option<Limit> {
+    match kind {
+        "no_space" => Some(Limit::Disk),
+        "failed" if message.ends_with("Resource temporarily unavailable") => Some(Limit::Processes),
+        "failed" if message.ends_with("Cannot allocate memory") => Some(Limit::Memory),
+        "failed" | "backend_unavailable" => in_text(message),
+        _ => None,
+    }
+}
+
+fn in_text(text: &str) -> Option<Limit> {
+    // Python says the same of a descriptor that would block.
+    let is_cause = |sign: &str| {
+        !sign.starts_with("BlockingIOError") || text.contains("fork") || text.contains("subprocess")
+    };
+    SIGNS.iter().find(|(sign, _)| text.contains(sign) && is_cause(sign)).map(|(_, limit)| *limit)
+}
+
+/// Looks at the result of a command, a job or a script that ended by itself, and badly.
+async fn explain(call: &Call, result: &mut Object) {
+    let code = result.get("exit_code").and_then(Value::as_i64).unwrap_or(0);
+    let text = |key| result.get(key).and_then(Value::as_str);
+    if code == 0 || text("completion_reason").is_some_and(|reason| reason != "exited") {
+        return;
+    }
+    let Some(backend) = call.target.connection.open_backend() else { return };
+    let output = text("output").unwrap_or_default();
+    let output = &output[output.floor_char_boundary(output.len().saturating_sub(LAST_BYTES))..];
+    let advice = if matches!(code, -9 | 137)
+        || output.contains("Killed")
+        || output.contains("SIGKILL")
+    {
+        let risen = call.context.unless_cancelled(call.target.oom_kills.have_risen(&*backend));
+        match risen.await {
+            Ok(Some(true)) => Some("It ran until the kernel killed a process for lack of memory."),
+            Ok(None) if backend.facts().limits.memory.is_some() => {
+                Some("It ran until a process was killed, perhaps for lack of memory.")
+            }
+            _ => None,
+        }
+        .map(|cause| format!("{cause} {}", Limit::Memory.advice(&*backend)))
+    } else {
+        None
+    };
+    let Some(advice) = advice.or_else(|| Some(in_text(output)?.advice(&*backend))) else { return };
+    match result.get_mut("error") {
+        Some(Value::String(error)) => *error = format!("{}\n{advice}", error.trim_end()),
+        _ => call.notice(advice),
+    }
+}
+
+impl Limit {
+    fn advice(self, backend: &dyn Backend) -> String {
+        let limits = &backend.facts().limits;
+        match self {
+            Self::Processes => format!(
+                "The limit on processes and threads is reached: end some, or raise {}.",
+                limits.processes.unwrap_or("`ulimit -u` or the cgroup's `pids.max`")
+            ),
+            Self::Descriptors => {
+                "The limit on open files is reached: run less at once, or raise `ulimit -n`.".into()
+            }
+            Self::Memory => format!(
+                "Use less memory, or raise {}.",
+                limits.memory.unwrap_or("the machine's or its cgroup's limit")
+            ),
+            Self::Disk => limits.disk.unwrap_or("The disk is full: remove some files.").into(),
+        }
+    }
+}
