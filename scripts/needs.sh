@@ -66,18 +66,22 @@ need_venv() {
     mark_cached "$name" "$*"
 }
 
+# conda_create DIRECTORY ARGUMENT...: makes an environment of conda-forge's packages.
+conda_create() {
+    have micromamba || give_up "There is no micromamba here. Install it, or else these: ${*:2}"
+    # micromamba keeps its downloads, and a list of environments, in the home directory.
+    mkdir -p "$cache/conda"
+    HOME=$cache/conda XDG_CACHE_HOME=$cache/conda MAMBA_ROOT_PREFIX=$cache/conda \
+        micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$@"
+}
+
 # need_conda NAME PACKAGE=VERSION...: makes the conda-forge environment $cache/NAME.
 need_conda() {
     local name=$1
     shift
     is_cached "$name" "$*" && return
-    have micromamba || give_up "There is no micromamba here. Install it, or else these: $*"
     say "Installing from conda-forge, in $cache/$name: $*"
     rm -rf "${cache:?}/$name"
-    # micromamba keeps its downloads, and a list of environments, in the home directory.
-    mkdir -p "$cache/conda"
-    HOME=$cache/conda XDG_CACHE_HOME=$cache/conda MAMBA_ROOT_PREFIX=$cache/conda \
-        micromamba create --quiet --yes --prefix "$cache/$name" --override-channels \
-        --channel conda-forge "$@"
+    conda_create "$cache/$name" "$@"
     mark_cached "$name" "$*"
 }

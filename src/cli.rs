@@ -25,6 +25,10 @@ use tracing_subscriber::prelude::*;
 use self::args::{Args, Command};
 use self::failure::{Failure, Outcome, print, warn};
 
+/// Clients strip the environment, so a server may not find the config that its owner meant.
+const UNSANDBOXED: &str = "No config chose a backend, so commands run unsandboxed on this machine, \
+    as its user. To choose one, start the server as `errand --config FILE mcp`.";
+
 pub fn main() -> ExitCode {
     let args = Args::parse();
     if args.verbose > 0 {
@@ -73,7 +77,10 @@ async fn start(args: Args) -> Outcome {
         Command::Mcp => {
             async {
                 tokio::spawn(keep_a_thread());
-                crate::serve::mcp::serve(&session, interruption()?).await.map_err(Failure::new)?;
+                let instructions = (!config.chooses_a_backend()).then_some(UNSANDBOXED);
+                instructions.into_iter().for_each(warn);
+                let serving = crate::serve::mcp::serve(&session, instructions, interruption()?);
+                serving.await.map_err(Failure::new)?;
                 Ok(ExitCode::SUCCESS)
             }
             .await

@@ -114,6 +114,12 @@ impl Config {
         self.path.as_deref()
     }
 
+    /// Whether the backend was chosen, and is not the local one for want of a setting.
+    #[doc(hidden)]
+    pub fn chooses_a_backend(&self) -> bool {
+        self.backend().is_some()
+    }
+
     /// The values of `keys`, as drivers and tools read them.
     pub(crate) fn settings(&self, keys: &[&Key]) -> Settings {
         let mut settings = self.variables.clone();

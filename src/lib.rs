@@ -26,7 +26,7 @@ pub use config::Config;
 pub use errand_core as backend;
 pub use errand_core::{Error, ErrorKind};
 pub use session::{
-    CallRequest, Decision, Event, McpServer, PendingCall, Session, SessionBuilder, Toolset,
+    AsUser, CallRequest, Decision, Event, McpServer, PendingCall, Session, SessionBuilder, Toolset,
 };
 pub use target::Output;
 pub use tokio_util::sync::CancellationToken;

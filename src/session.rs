@@ -1,6 +1,7 @@
 //! One agent's view: the tools that are on, the policies, the events, and the target that calls
 //! act on.
 
+mod as_user;
 mod builder;
 mod deny;
 mod dispatch;
@@ -12,13 +13,13 @@ pub(crate) mod toolsets;
 use std::path::Path;
 use std::sync::Arc;
 
-use errand_core::internal::Commit;
 use errand_core::{Backend, Copied, Error, ErrorKind, ExecRequest, Process, Provider, Result};
 use futures::stream::BoxStream;
 use serde_json::Value;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
+pub use self::as_user::AsUser;
 pub use self::builder::SessionBuilder;
 #[cfg(test)]
 pub(crate) use self::builder::all_keys;
@@ -31,7 +32,7 @@ use self::policy::Policy;
 pub use self::policy::{CallRequest, Decision};
 pub use self::toolsets::Toolset;
 use self::toolsets::Toolsets;
-use crate::target::{Context, Secrets, Target};
+use crate::target::Target;
 use crate::tool::Registry;
 use crate::{Config, Origin, Tool, ToolError, ToolSpec};
 
@@ -107,9 +108,7 @@ impl Session {
     /// Starts a program with no shell and no policy, in the directory and the environment that
     /// a `terminal` command would get. The request's own `cwd` and `env` come first.
     pub async fn exec(&self, request: ExecRequest) -> Result<Process, ToolError> {
-        let context = Context::new(self.shared.closing.child_token(), Secrets::Shown);
-        let backend = self.shared.target.backend(&context).await?;
-        Ok(self.shared.target.shell.exec(&context, &*backend, request).await?)
+        self.as_itself().exec(request).await
     }
 
     /// Copies a file or a tree from the host to the backend, and reports as [`Event::Progress`].
@@ -119,27 +118,23 @@ impl Session {
     /// kept. If the transfer breaks or the future is dropped, no file is left half written.
     /// [`close`](Self::close) stops the copy, unless all of it has been sent. No policy sees the copy.
     pub async fn upload(&self, from: impl AsRef<Path>, to: &str) -> Result<Copied> {
-        let commit = Commit::default();
-        self.unless_closed(&commit, self.shared.target.upload(from.as_ref(), to, &commit)).await
+        self.as_itself().upload(from, to).await
     }
 
     /// Copies a file or a tree from the backend to the host, as [`upload`](Self::upload) does the
     /// other way. Whatever the backend sends, nothing is written outside the destination.
     pub async fn download(&self, from: &str, to: impl AsRef<Path>) -> Result<Copied> {
-        let commit = Commit::default();
-        self.unless_closed(&commit, self.shared.target.download(from, to.as_ref(), &commit)).await
+        self.as_itself().download(from, to).await
     }
 
-    async fn unless_closed(
-        &self,
-        commit: &Commit,
-        copy: impl Future<Output = Result<Copied>>,
-    ) -> Result<Copied> {
-        let closed = || {
-            Err(Error::new(ErrorKind::Unavailable, "the session is closed, so nothing was copied"))
-        };
-        let copy = commit.unless_stopped(&self.shared.closing, copy);
-        self.shared.tasks.track_future(copy).await.unwrap_or_else(closed)
+    /// A way to start programs and copy files as another user of the target: `NAME` or `UID`, with
+    /// an optional `:GID`. Where the backend cannot honour that, they fail as `unsupported`.
+    pub fn as_user(&self, user: impl Into<String>) -> AsUser {
+        AsUser::new(self.shared.clone(), Some(user.into()))
+    }
+
+    fn as_itself(&self) -> AsUser {
+        AsUser::new(self.shared.clone(), None)
     }
 
     /// Warnings about the configuration, to show to the user.

@@ -15,11 +15,14 @@ pub(crate) mod scripts;
 pub(crate) mod seen;
 pub(crate) mod shell;
 mod transfer;
+mod users;
 
-use std::path::Path;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use errand_core::{Backend, Exit, OpenRequest, Outcome, Provider, Result, Settings};
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -41,6 +44,10 @@ pub(crate) struct Target {
     pub oom_kills: OomKills,
     pub seen: Seen,
     interpreter: Persistent,
+    /// The same machine for other users, by the name that was asked for.
+    users: Mutex<HashMap<String, Arc<Target>>>,
+    settings: Settings,
+    config_file: Option<PathBuf>,
     report: Reporter,
     closing: CancellationToken,
     /// One for each running job.
@@ -68,6 +75,9 @@ impl Target {
             oom_kills: OomKills::default(),
             seen: Seen::default(),
             interpreter: Persistent::default(),
+            users: Mutex::default(),
+            settings: settings.clone(),
+            config_file: config_file.map(Path::to_owned),
             report,
             closing,
             tasks: TaskTracker::new(),
@@ -84,6 +94,8 @@ impl Target {
         self.closing.cancel();
         self.tasks.close();
         self.tasks.wait().await;
+        let users = std::mem::take(&mut *self.users.lock());
+        futures::future::join_all(users.values().map(|user| user.connection.close())).await;
         self.connection.close().await
     }
 }

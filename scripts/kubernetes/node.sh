@@ -163,6 +163,9 @@ await ctr version
 import pause busybox
 import busybox busybox
 import debian debian
+for image in "$cache"/*.image; do
+    [ ! -e "$image" ] || ctr -n k8s.io images import "$image"
+done
 await kubectl get --raw /readyz
 start kube-controller-manager --kubeconfig="$KUBECONFIG" --leader-elect=false --secure-port=0 \
     --root-ca-file=ca.crt --service-account-private-key-file=tokens.key \

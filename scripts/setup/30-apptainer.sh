@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Gets Apptainer, unless one is installed, and unpacks the test images for it in the cache:
-# debian.dir as a directory, and busybox.sif.
+# debian.dir as a directory, busybox.sif, and a SIF of each built image.
 set -euo pipefail
 # shellcheck source=scripts/needs.sh
 . "$(dirname "$0")/../needs.sh"
@@ -34,3 +34,11 @@ if ! is_cached busybox.sif "$recipe"; then
     rm -rf "$cache/busybox.dir"
     mark_cached busybox.sif "$recipe"
 fi
+for name in dev service testbed; do
+    recipe=$(cat "$cache/$name.image.recipe" 2>/dev/null) || continue
+    is_cached "$name.sif" "$recipe" && continue
+    say "Building $cache/$name.sif"
+    "$program" --silent build --force --disable-cache --mksquashfs-args '-comp lz4' \
+        "$cache/$name.sif" "docker-archive:$cache/$name.image"
+    mark_cached "$name.sif" "$recipe"
+done

@@ -11,6 +11,9 @@ use super::failure::{Failure, Outcome, warn};
 
 #[derive(clap::Args)]
 pub struct Options {
+    /// Read or write as this user of the target: NAME or UID, with an optional :GID
+    #[arg(short, long)]
+    user: Option<String>,
     /// A file or a directory; DIR/. stands for what DIR holds
     #[arg(value_name = "SRC")]
     source: OsString,
@@ -20,11 +23,14 @@ pub struct Options {
 }
 
 pub async fn run(session: &Session, options: Options) -> Outcome {
-    let Options { source, destination } = options;
+    let Options { user, source, destination } = options;
     let (from, to) = (on_backend(&source)?, on_backend(&destination)?);
-    let mut copy = match (from, to) {
-        (None, Some(to)) => session.upload(&source, to).boxed(),
-        (Some(from), None) => session.download(from, &destination).boxed(),
+    let other = user.map(|user| session.as_user(user));
+    let mut copy = match (from, to, &other) {
+        (None, Some(to), None) => session.upload(&source, to).boxed(),
+        (None, Some(to), Some(other)) => other.upload(&source, to).boxed(),
+        (Some(from), None, None) => session.download(from, &destination).boxed(),
+        (Some(from), None, Some(other)) => other.download(from, &destination).boxed(),
         _ => {
             return Err(misuse(
                 "start one of the two paths with ':' to mark the backend's side, as in `errand cp notes.txt :`",

@@ -1,9 +1,11 @@
 //! `errand exec`.
 
 use std::io;
+use std::time::Duration;
 
 use errand::Session;
 use errand::backend::{Control, ExecRequest, Exit, PtySize, Reader, Stdin};
+use futures::FutureExt;
 use rustix::termios::{self, OptionalActions, Termios};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
@@ -12,15 +14,43 @@ use super::failure::{Failure, Outcome, exit_code, warn};
 
 /// The exit code for a failure of errand itself, the same as for `env` and `docker run`.
 const FAILED: u8 = 125;
+/// The exit code after `--timeout`, the same as for `timeout`.
+const TIMED_OUT: u8 = 124;
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Give it a terminal: `errand exec --tty -- bash` is an interactive shell
     #[arg(short, long)]
     tty: bool,
+    /// Run it as this user of the target: NAME or UID, with an optional :GID
+    #[arg(short, long)]
+    user: Option<String>,
+    /// Set a variable; NAME alone copies errand's own, and keeps the value off the command line
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
+    env: Vec<(String, String)>,
+    /// Start it in this directory of the target
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<String>,
+    /// End it and all that it started after this long, and exit with 124
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
     /// The program and its arguments. For pipes and the like, run `sh -c '…'`
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<String>,
+}
+
+fn variable(text: &str) -> Result<(String, String), String> {
+    let own = |name| std::env::var(name).map_err(|why| format!("{why}: write NAME=VALUE"));
+    match text.split_once('=') {
+        Some(("", _)) => Err("the name is empty: write NAME=VALUE".into()),
+        Some((name, value)) => Ok((name.into(), value.into())),
+        None => Ok((text.into(), own(text)?)),
+    }
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| *seconds > 0.0 && *seconds <= 31_536_000.0);
+    seconds.map(Duration::from_secs_f64).ok_or("give a number above 0 and up to 31536000")
 }
 
 pub async fn run(session: &Session, options: Options) -> Outcome {
@@ -33,7 +63,14 @@ pub async fn run(session: &Session, options: Options) -> Outcome {
         request.pty = Some(terminal_size());
         request.env.push(("TERM".into(), std::env::var("TERM").unwrap_or_else(|_| "xterm".into())));
     }
-    let Some(started) = interrupt.run_until_cancelled(session.exec(request)).await else {
+    request.env.extend(options.env);
+    (request.cwd, request.timeout) = (options.cwd, options.timeout);
+    let other = options.user.map(|user| session.as_user(user));
+    let starting = match &other {
+        Some(other) => other.exec(request).boxed(),
+        None => session.exec(request).boxed(),
+    };
+    let Some(started) = interrupt.run_until_cancelled(starting).await else {
         return Ok(130.into());
     };
     let process = started.map_err(|error| {
@@ -75,6 +112,9 @@ pub async fn run(session: &Session, options: Options) -> Outcome {
     stdout.and(stderr)?;
     match outcome.exit {
         _ if interrupt.is_cancelled() => Ok(130.into()),
+        _ if outcome.timed_out => {
+            Err(Failure::new("the program was ended at its --timeout").with_code(TIMED_OUT))
+        }
         Exit::Code(code) => Ok(exit_code(code.into())),
         Exit::Signal(number) => Ok(exit_code(-i64::from(number))),
         Exit::Lost => {

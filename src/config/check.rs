@@ -53,7 +53,7 @@ impl Config {
         if let Some(written) = self.written.iter().rfind(|key| key.name == BACKEND && is_blank) {
             return Err(refusal(&written.origin, BACKEND, "it is empty; name a backend"));
         }
-        warnings.extend(hermes::unenforced_blocklist(self));
+        warnings.extend(hermes::unenforced(self));
         Ok((settings, warnings))
     }
 

@@ -64,9 +64,23 @@ impl Config {
     }
 }
 
-/// A warning for the blocklist. Unlike other ignored keys, it would give a false sense of safety.
-pub(super) fn unenforced_blocklist(config: &Config) -> Option<String> {
-    let origin = config.origin(BLOCKLIST);
-    let why = "errand does not enforce it, so the web tools can reach those sites";
-    config.asks_for(BLOCKLIST).then(|| format!("{origin}: {BLOCKLIST}: {why}"))
+/// A warning for each key that asks for protection which errand does not give. Unlike other ignored
+/// keys, these would give a false sense of safety. What Hermes writes into every config is no request.
+pub(super) fn unenforced(config: &Config) -> impl Iterator<Item = String> {
+    const FAIL_OPEN: &str = "security.tirith_fail_open";
+    let is_manual = config.value("approvals.mode").is_some_and(|mode| mode == "manual");
+    let must_scan = config.value(FAIL_OPEN).is_some() && !config.asks_for(FAIL_OPEN);
+    let protections = [
+        (BLOCKLIST, config.asks_for(BLOCKLIST), "the web tools can reach those sites"),
+        ("proxy.enabled", config.asks_for("proxy.enabled"), "commands can reach any host"),
+        (
+            "approvals.mode",
+            is_manual,
+            "nobody is asked, unless your MCP client or policy hook asks",
+        ),
+        (FAIL_OPEN, must_scan, "commands run without being scanned"),
+    ];
+    protections.into_iter().filter(|(_, is_asked, _)| *is_asked).map(|(name, _, so)| {
+        format!("{}: {name}: errand does not enforce it, so {so}", config.origin(name))
+    })
 }

@@ -15,8 +15,8 @@ use errand::{CancellationToken, Event, Output, Session, ToolSpec};
 use futures::StreamExt;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, Implementation, ListToolsResult,
-    LoggingLevel, LoggingMessageNotificationParam, PaginatedRequestParams,
-    ProgressNotificationParam, ProgressToken, ServerCapabilities, ServerConfig,
+    LoggingLevel, LoggingMessageNotificationParam, MetaObject, PaginatedRequestParams,
+    ProgressNotificationParam, ProgressToken, ProtocolVersion, ServerCapabilities, ServerConfig,
     SetLevelRequestParams, Tool, ToolAnnotations,
 };
 use rmcp::service::{RequestContext, ServerInitializeError};
@@ -31,20 +31,29 @@ use self::wire::Wire;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_PROGRESS: usize = 4096;
 
+/// Claude Code shows a model only the start of a result over 50,000 characters, unless the tool
+/// names a higher limit. This is the highest that it takes; errand's own limits cut first.
+const RESULT_LIMIT: (&str, u32) = ("anthropic/maxResultSizeChars", 500_000);
+
 struct Server {
     session: Session,
+    instructions: Option<&'static str>,
     requests: Arc<Requests>,
     /// Whether the client's log level is too high for job notifications.
     quiet: Arc<AtomicBool>,
 }
 
 /// Serves until the client leaves or `interrupt` fires.
-pub async fn serve(session: &Session, interrupt: CancellationToken) -> Result<(), String> {
+pub async fn serve(
+    session: &Session,
+    instructions: Option<&'static str>,
+    interrupt: CancellationToken,
+) -> Result<(), String> {
     let mut events = session.events();
     let quiet = Arc::new(AtomicBool::new(false));
     let requests = Arc::new(Requests::new(session.tools()));
     let transport = Wire::on_stdio(requests.clone());
-    let server = Server { session: session.clone(), requests, quiet: quiet.clone() };
+    let server = Server { session: session.clone(), instructions, requests, quiet: quiet.clone() };
     let running = match server.serve_with_ct(transport, interrupt.child_token()).await {
         Ok(running) => running,
         Err(ServerInitializeError::ConnectionClosed(_) | ServerInitializeError::Cancelled) => {
@@ -53,6 +62,10 @@ pub async fn serve(session: &Session, interrupt: CancellationToken) -> Result<()
         Err(error) => return Err(format!("the MCP handshake failed: {error}")),
     };
     let peer = running.peer().clone();
+    // From 2026-07-28, a log message belongs to a request that asked for it. A job outlives that.
+    if peer.peer_info().is_none_or(|it| it.protocol_version >= ProtocolVersion::V_2026_07_28) {
+        events = futures::stream::empty().boxed();
+    }
     tokio::spawn(async move {
         while let Some(event) = events.next().await {
             if let (Event::Job(job), false) = (event, quiet.load(Ordering::Relaxed)) {
@@ -69,15 +82,19 @@ pub async fn serve(session: &Session, interrupt: CancellationToken) -> Result<()
 
 /// A tool as MCP lists it.
 pub fn listing(spec: ToolSpec) -> Tool {
+    let limit = serde_json::Map::from_iter([(RESULT_LIMIT.0.into(), RESULT_LIMIT.1.into())]);
     Tool::new(spec.name, spec.description, spec.input_schema)
+        .with_meta(MetaObject(limit))
         .annotate(ToolAnnotations::new().read_only(spec.read_only))
 }
 
 impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
         let capabilities = ServerCapabilities::builder().enable_logging().enable_tools().build();
-        ServerConfig::new(capabilities)
-            .with_server_info(Implementation::new("errand", env!("CARGO_PKG_VERSION")))
+        let mut config = ServerConfig::new(capabilities)
+            .with_server_info(Implementation::new("errand", env!("CARGO_PKG_VERSION")));
+        config.instructions = self.instructions.map(String::from);
+        config
     }
 
     async fn set_level(

@@ -91,6 +91,15 @@ impl Shell {
         self.held.lock().admit(names);
     }
 
+    /// Takes on the directory of `leader`, and what it has admitted.
+    pub(super) fn follow(&self, leader: &Self, of_leader: &dyn Backend) {
+        let cwd = leader.resolve(of_leader, ".");
+        let admitted = leader.held.lock().admitted.iter().cloned().collect();
+        let mut held = self.held.lock();
+        held.admit(admitted);
+        Arc::make_mut(&mut held.state).cwd = cwd.into();
+    }
+
     /// Whether commands and scripts are kept from the host's variable `name`.
     pub(crate) fn withholds(&self, name: &str) -> bool {
         environment::is_secret(name) && !self.held.lock().admitted.contains(name)
@@ -148,7 +157,7 @@ impl Shell {
                 .variables
                 .retain(|name, _| !environment::UNATTENDED.iter().any(|(quiet, _)| quiet == name));
         }
-        request.cwd.get_or_insert_with(|| String::from_utf8_lossy(&state.cwd).into_owned());
+        request.cwd = Some(self.resolve(backend, request.cwd.as_deref().unwrap_or(".")));
         let mut env = offload(state.size(), move || state.environment()).await;
         env.extend(launch::unassignable(backend.facts(), Purpose::Job).chain(request.env));
         request.env = env.into_iter().collect();

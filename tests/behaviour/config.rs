@@ -19,6 +19,10 @@ pub fn add(suite: &mut Suite) {
     suite
         .test("config::a_slip_never_means_the_local_backend", a_slip_never_means_the_local_backend);
     suite.test("config::unknown_keys_warn_with_the_nearest", unknown_keys_warn_with_the_nearest);
+    suite.test(
+        "config::protection_that_errand_does_not_give_is_a_warning",
+        protection_that_errand_does_not_give_is_a_warning,
+    );
     suite.test("config::a_hermes_config_loads_in_silence", a_hermes_config_loads_in_silence);
     suite.test("config::the_dotenv_lies_under_the_file", the_dotenv_lies_under_the_file);
     suite.test("config::oversized_files_are_refused", oversized_files_are_refused);
@@ -199,6 +203,23 @@ async fn unknown_keys_warn_with_the_nearest() {
         "12: toolsets: there is no toolset `fle`; did you mean `file`?",
     ];
     assert_eq!(found, wanted);
+}
+
+async fn protection_that_errand_does_not_give_is_a_warning() {
+    let warnings = |text: &str| {
+        let config = Config::load(saved(text)).expect("it loads");
+        Session::new(config).expect("it only warns").warnings().join("\n")
+    };
+    for (section, on, off) in [
+        ("proxy", "enabled: true", "enabled: false"),
+        ("approvals", "mode: manual", "mode: off"),
+        ("security", "tirith_fail_open: false", "tirith_fail_open: true"),
+    ] {
+        let (said, key) = (warnings(&format!("{section}:\n  {on}\n")), on.split(':').next());
+        let wanted = format!(":2: {section}.{}: errand does not enforce it", key.expect("a key"));
+        assert!(said.contains(&wanted), "{said}");
+        assert_eq!(warnings(&format!("{section}:\n  {off}\n")), "");
+    }
 }
 
 async fn a_hermes_config_loads_in_silence() {

@@ -1,7 +1,8 @@
 //! `errand mcp`, as its clients see it.
 
 use errand_fixtures::{Suite, Target, cache_dir};
-use serde_json::json;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use crate::harness::{FULL, Place, Sleeper, assert_has, on};
 use crate::served::Served;
@@ -20,6 +21,9 @@ pub fn add(suite: &mut Suite) {
         suite,
         &[Target::Local],
         a_jobs_end_is_pushed_to_the_client,
+        the_newest_revision_gets_no_log_message,
+        with_no_config_the_server_says_that_it_is_unsandboxed,
+        the_listing_suits_strict_clients,
         closing_stdin_ends_errand_and_its_work,
         a_line_that_is_not_json_does_not_end_the_server,
         a_request_that_cannot_be_read_gets_an_answer,
@@ -55,6 +59,79 @@ async fn a_cancellation_stops_the_work(target: Target) {
     errand.notify("notifications/cancelled", json!({"requestId": id})).await;
     sleep.gone(&place).await;
     assert_eq!(errand.call("terminal", json!({"command": "echo on"})).await["output"], "on");
+}
+
+/// Sends requests in turn, with no handshake. Gives every message that came, and stderr.
+async fn exchange(
+    errand: &mut tokio::process::Command,
+    requests: &[(&str, Value)],
+) -> (Vec<Value>, String) {
+    let mut child = errand.arg("mcp").stdin(std::process::Stdio::piped()).spawn().expect("errand");
+    let mut input = child.stdin.take().expect("its stdin");
+    let mut lines = BufReader::new(child.stdout.take().expect("its stdout")).lines();
+    let mut messages: Vec<Value> = Vec::new();
+    for (id, (method, params)) in requests.iter().enumerate() {
+        let mut request = json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params});
+        request["params"]["_meta"] = json!({
+            "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+            "io.modelcontextprotocol/clientInfo": {"name": "test", "version": "0"},
+            "io.modelcontextprotocol/clientCapabilities": {},
+        });
+        input.write_all(format!("{request}\n").as_bytes()).await.expect("errand reads");
+        while messages.last().is_none_or(|message| message["id"] != id) {
+            let line = lines.next_line().await.expect("a line").expect("errand still runs");
+            messages.push(serde_json::from_str(&line).expect("JSON"));
+        }
+    }
+    drop(input);
+    let output = child.wait_with_output().await.expect("errand ends");
+    (messages, String::from_utf8_lossy(&output.stderr).into_owned())
+}
+
+async fn the_newest_revision_gets_no_log_message(target: Target) {
+    let call = |arguments| ("tools/call", json!({"name": "terminal", "arguments": arguments}));
+    let job = json!({"command": "touch ran", "background": true, "notify_on_complete": true});
+    let wait = json!({"command": "until [ -e ran ]; do sleep .1; done; sleep 2"});
+    let place = Place::new(target).await;
+    let (messages, _) = exchange(&mut place.errand(), &[call(job), call(wait)]).await;
+    assert_eq!(messages.len(), 2, "{messages:?}");
+    assert!(json!(messages).to_string().contains("completion"), "{messages:?}");
+}
+
+async fn with_no_config_the_server_says_that_it_is_unsandboxed(target: Target) {
+    let (place, discover) = (Place::new(target).await, [("server/discover", json!({}))]);
+    let (messages, said) = exchange(&mut place.errand(), &discover).await;
+    assert_eq!((&messages[0]["result"]["instructions"], &*said), (&Value::Null, ""));
+
+    let mut stripped = place.errand();
+    let (messages, said) = exchange(stripped.env_clear().env("HOME", &place.dir), &discover).await;
+    for text in [&messages[0]["result"]["instructions"], &json!(said)] {
+        assert_has(text, "commands run unsandboxed");
+        assert_has(text, "--config");
+    }
+}
+
+async fn the_listing_suits_strict_clients(target: Target) {
+    fn has_an_open_object(schema: &Value) -> bool {
+        match schema {
+            Value::Object(map) if schema["type"] == "object" && !map.contains_key("properties") => {
+                true
+            }
+            Value::Object(map) => map.values().any(has_an_open_object),
+            Value::Array(items) => items.iter().any(has_an_open_object),
+            _ => false,
+        }
+    }
+    let place = Place::new(target).await;
+    let (messages, _) = exchange(&mut place.errand(), &[("tools/list", json!({}))]).await;
+    let tools = messages[0]["result"]["tools"].as_array().expect("tools");
+    assert!(tools.iter().any(|tool| tool["name"] == "web_extract"));
+    for tool in tools {
+        assert_eq!(tool["_meta"]["anthropic/maxResultSizeChars"], 500_000);
+        assert!(!has_an_open_object(&tool["inputSchema"]), "{tool}");
+        let length = tool["description"].as_str().expect("text").chars().count();
+        assert!(length <= 2048, "{}: {length}", tool["name"]);
+    }
 }
 
 async fn a_jobs_end_is_pushed_to_the_client(target: Target) {

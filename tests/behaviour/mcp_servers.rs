@@ -45,6 +45,7 @@ pub fn add(suite: &mut Suite) {
     );
     suite.test("mcp_servers::a_server_dies_with_errand", a_server_dies_with_errand);
     suite.test("mcp_servers::a_broken_server_says_why", a_broken_server_says_why);
+    suite.test("mcp_servers::a_server_may_lack_initialize", a_server_may_lack_initialize);
 }
 
 const FILES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/behaviour/mcp_servers");
@@ -487,5 +488,16 @@ async fn a_broken_server_says_why() {
         warnings.len() == wanted.len()
             && warnings.iter().zip(wanted).all(|(found, part)| found.contains(part)),
         "{warnings:#?}"
+    );
+}
+
+async fn a_server_may_lack_initialize() {
+    let server = json!({"command": "python3", "args": [format!("{FILES}/newest.py")]});
+    let extra =
+        [("mcp_servers", json!({"new": server})), ("code_execution.mcp_tools", json!(["new.*"]))];
+    let place = Place::with(Target::Local, &extra).await;
+    assert_eq!(
+        place.py("from hermes_tools import new\nprint(new.greet()['text'])").await,
+        "hello\n"
     );
 }

@@ -36,6 +36,7 @@ pub fn add(suite: &mut Suite) {
         &with_bash,
         a_venv_goes_on_and_off,
         functions_and_arrays_are_kept,
+        what_an_old_bash_lists_oddly_is_kept,
         an_exit_keeps_no_local_variable
     );
     on!(
@@ -80,6 +81,14 @@ async fn functions_and_arrays_are_kept(target: Target) {
     assert_eq!(place.sh("declare -F; compgen -v __errand || :").await, "declare -fx f");
     place.sh("shopt -u extglob").await;
     assert_eq!(place.sh("! shopt -q extglob && declare -F").await, "declare -fx f");
+}
+
+async fn what_an_old_bash_lists_oddly_is_kept(target: Target) {
+    let place = Place::new(target).await;
+    place.sh(r"A=$'\001\177\001\001'; export LATER; exec() { echo own; }").await;
+    place.sh("exit").await;
+    let command = "printf %s \"$A\" | od -An -tx1 | xargs; LATER=1; printenv LATER; exec";
+    assert_eq!(place.sh(command).await, "01 7f 01 01\n1\nown");
 }
 
 async fn a_lost_directory_stops_the_next_command(target: Target) {

@@ -190,6 +190,10 @@ impl Backend for Bare {
         Ok(process::follow(target.clone(), &request, started?))
     }
 
+    fn transport(&self) -> Option<Arc<dyn Transport>> {
+        Some(self.target.transport.clone())
+    }
+
     fn take_transport(&self) -> Option<Arc<dyn Transport>> {
         self.target.take_transport()
     }

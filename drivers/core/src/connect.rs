@@ -1,6 +1,7 @@
 //! Turns a transport into a backend.
 
 mod probe;
+mod user;
 
 use std::io;
 use std::pin::pin;
@@ -12,6 +13,7 @@ use tokio::time::timeout;
 use tokio_util::io::InspectReader;
 
 use self::probe::{Probe, Report};
+pub use self::user::User;
 use crate::bare::killing_children_of;
 use crate::internal::{tail, unless_closed};
 use crate::resident::Resident;

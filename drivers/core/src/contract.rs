@@ -11,6 +11,7 @@ pub(crate) mod error;
 pub(crate) mod exec;
 pub(crate) mod facts;
 pub(crate) mod files;
+pub(crate) mod images;
 pub mod internal;
 pub mod mailbox;
 pub(crate) mod names;

@@ -11,9 +11,9 @@ mod connect;
 mod contract;
 mod resident;
 
-#[doc(hidden)]
-pub use connect::attach;
 pub use connect::connect;
+#[doc(hidden)]
+pub use connect::{User, attach};
 pub use contract::backend::Backend;
 pub use contract::command::Command;
 pub use contract::error::{Error, ErrorKind, Result};

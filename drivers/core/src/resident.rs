@@ -101,6 +101,10 @@ impl Backend for Resident {
         crate::contract::search::remote::search(&self.link, &request).await
     }
 
+    fn transport(&self) -> Option<Arc<dyn Transport>> {
+        Some(self.transport.clone())
+    }
+
     fn take_transport(&self) -> Option<Arc<dyn Transport>> {
         (!self.closed.swap(true, Ordering::Relaxed)).then(|| self.transport.clone())
     }

@@ -87,7 +87,8 @@ fn api_key(settings: &Settings) -> Result<String> {
         Some(_) => "DAYTONA_API_KEY holds a space or a character that no key has: copy it again",
         None => {
             "the daytona backend needs DAYTONA_API_KEY: set it in the environment, or in the .env \
-             beside the config file"
+             beside the config file. The driver is experimental: it has never run against the real \
+             service"
         }
     };
     Err(Error::new(ErrorKind::Config, why))

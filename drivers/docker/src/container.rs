@@ -12,7 +12,7 @@ use bollard::models::{
     ContainerInspectResponse, ContainerStateStatusEnum as Status, ContainerUpdateBody, HostConfig,
     SystemInfo,
 };
-use bollard::query_parameters::{AttachContainerOptions, CreateContainerOptions, LogsOptions};
+use bollard::query_parameters::{AttachContainerOptions, LogsOptions};
 use errand_core::{Error, ErrorKind, Result};
 use futures::StreamExt;
 use tokio::sync::Mutex;
@@ -20,7 +20,7 @@ use tokio::sync::Mutex;
 use crate::engine::{CONFLICT, Engine, Force, refusal, status};
 use crate::options::Options;
 use crate::spec::Spec;
-use crate::{inventory, labels, limits, volumes};
+use crate::{creation, inventory, labels, limits, volumes};
 
 /// How long another process may take to create or remove the container.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -39,12 +39,18 @@ pub struct Container {
     pub id: String,
     /// Whom its programs run as; empty for root.
     pub user: String,
+    /// The mount points that this user should own.
+    pub own_dirs: Vec<String>,
+    /// The value of `HOME` in its configuration.
+    pub home: Option<String>,
     pub notices: Vec<String>,
     /// Its limits and mounts, as the engine has them.
     pub host: HostConfig,
     /// Whether this attempt found it stopped, and started it.
     pub started: bool,
     made: Made,
+    /// Whether a container with more limits than the engine admits to has been refused.
+    believes_engine: bool,
     /// The streams of a session's own container, which ends when they close.
     lifeline: Mutex<Option<AttachContainerResults>>,
 }
@@ -54,6 +60,10 @@ pub struct Container {
 struct Made {
     container: bool,
     volumes: Vec<String>,
+    /// What the owner should know of the new container.
+    notices: Option<Vec<String>>,
+    /// Whether it has limits that the engine said that it cannot apply.
+    is_hopeful: bool,
 }
 
 impl Container {
@@ -63,6 +73,9 @@ impl Container {
             spec,
             id: String::new(),
             user: String::new(),
+            own_dirs: Vec::new(),
+            home: None,
+            believes_engine: false,
             notices: Vec::new(),
             host: HostConfig::default(),
             started: false,
@@ -94,12 +107,20 @@ impl Container {
                 }
                 answer => self.engine.found("inspect the container", answer)?,
             };
-            if let Some(found) = found {
-                if self.adopt(found, options).await? {
-                    return Ok(());
+            let is_there = found.is_some();
+            let step = match found {
+                Some(found) => self.adopt(found, options).await,
+                None => self.create(options).await,
+            };
+            match step {
+                Ok(true) if is_there => return Ok(()),
+                Ok(true) => continue,
+                Ok(false) => {}
+                Err(_) if std::mem::take(&mut self.made.is_hopeful) => {
+                    self.believes_engine = true;
+                    self.engine.remove(&self.spec.name, Force::OnlyIfStopped).await?;
                 }
-            } else if self.create(options).await? {
-                continue;
+                Err(error) => return Err(error),
             }
             tokio::time::sleep(PAUSE).await;
         }
@@ -115,11 +136,19 @@ impl Container {
         labels::check(&format!("the container {name}"), &marks)?;
         self.id = found.id.unwrap_or_default();
         self.user = labels::text(&marks, labels::USER).into();
+        self.own_dirs = serde_json::from_str(labels::text(&marks, labels::OWN_DIRS))
+            .unwrap_or_else(|_| self.spec.mounts.own_dirs.clone());
+        let mut env = config.env.iter().flatten();
+        self.home = env.find_map(|variable| variable.strip_prefix("HOME=")).map(String::from);
         let unapplied: Vec<_> =
             labels::text(&marks, labels::UNAPPLIED).split_terminator(',').collect();
         self.host = found.host_config.unwrap_or_default();
         let has_quota = self.host.storage_opt.as_ref().is_some_and(|it| it.contains_key("size"));
         self.notices = options.limits.notices(&unapplied, has_quota)?;
+        self.notices.extend(self.made.notices.iter().flatten().cloned());
+        if found.process_label.is_some_and(|label| !label.is_empty()) {
+            self.notices.extend(closed_by_selinux(options));
+        }
         let pids_limit = self.spec.body.host_config.as_ref().and_then(|host| host.pids_limit);
         if self.host.pids_limit.zip(pids_limit).is_some_and(|(has, wanted)| has > 0 && has < wanted)
         {
@@ -178,26 +207,38 @@ impl Container {
 
     /// Creates the container. False means that another process is doing so.
     async fn create(&mut self, options: &Options) -> Result<bool> {
-        let (engine, spec) = (&self.engine, &self.spec);
-        for name in &spec.volumes {
-            if volumes::ensure(engine, &spec.sandbox, name).await? {
+        let engine = &self.engine;
+        let (spec, info) =
+            tokio::join!(creation::complete(engine, &self.spec, options), engine.api.info());
+        let spec = spec?;
+        if spec.persistent && self.made.notices.is_none() {
+            self.made.notices = Some(creation::notices(engine, &spec, options).await?);
+        }
+        let mut marks = labels::of_sandbox(&spec.sandbox);
+        marks.insert(labels::IMAGE.into(), options.image.as_str().into());
+        marks.insert(labels::IMAGE_ID.into(), spec.body.image.clone().unwrap_or_default());
+        for name in &spec.mounts.volumes {
+            if volumes::ensure(engine, name, &marks).await? {
                 self.made.volumes.push(name.clone());
             }
         }
         // If `info` fails, request every limit, and let the engine refuse what it must.
-        let info = engine.api.info().await.unwrap_or_default();
+        let info = info.unwrap_or_default();
+        let hoped = limits::hoped_for(&info).filter(|_| !self.believes_engine);
+        self.made.is_hopeful = hoped.is_some();
         let mut body = spec.body.clone();
-        let unapplied = limits::fit(body.host_config.get_or_insert_default(), &info);
+        let host = body.host_config.get_or_insert_default();
+        let unapplied = limits::fit(host, hoped.as_ref().unwrap_or(&info));
         let marks = body.labels.get_or_insert_default();
         marks.insert(labels::UNAPPLIED.into(), unapplied.join(","));
         if options.host_user && is_rootless(&info) {
             // Such an engine maps its own user to the container's root.
             marks.insert(labels::USER.into(), String::new());
         }
-        let named = CreateContainerOptions { name: Some(spec.name.clone()), ..Default::default() };
+        let platform = options.platform.as_ref().map(|platform| &*platform.name);
         loop {
-            match engine.api.create_container(Some(named.clone()), body.clone()).await {
-                Ok(_) => break,
+            match engine.create(&spec.name, platform, body.clone()).await {
+                Ok(()) => break,
                 Err(error) if is_name_taken(&error) => return Ok(false),
                 // Storage quotas cannot be detected in advance, so retry without the quota.
                 Err(_) if body.host_config.get_or_insert_default().storage_opt.take().is_some() => {
@@ -207,7 +248,7 @@ impl Container {
         }
         self.made.container = true;
         if options.reaper {
-            inventory::reap(engine, spec).await;
+            inventory::reap(engine, &spec).await;
         }
         Ok(true)
     }
@@ -254,6 +295,24 @@ impl Container {
             let _ = volumes::remove(&self.engine, name).await;
         }
     }
+}
+
+/// A notice for each mount that SELinux will refuse, since it lacks the label for containers.
+fn closed_by_selinux(options: &Options) -> impl Iterator<Item = String> {
+    let is_labelled = |path: &str| {
+        let mut label = [0; 256];
+        let length = rustix::fs::getxattr(path, "security.selinux", &mut label[..]).unwrap_or(0);
+        String::from_utf8_lossy(&label[..length]).contains(":container_")
+    };
+    let closed = options.host_mounts().filter(move |(path, flags)| {
+        !flags.iter().any(|flag| flag.eq_ignore_ascii_case("z")) && !is_labelled(path)
+    });
+    closed.map(|(path, _)| {
+        format!(
+            "SELinux keeps the container out of {path}. Mount it in terminal.docker_volumes with \
+             the option z, or label it with `chcon -R -t container_file_t`."
+        )
+    })
 }
 
 fn is_rootless(engine: &SystemInfo) -> bool {

@@ -17,6 +17,8 @@ const SOCKETS: &[(Option<&str>, &str, &str)] = &[
     (Some("HOME"), "/.docker/desktop/docker.sock", "Docker Desktop"),
     (Some("XDG_RUNTIME_DIR"), "/podman/podman.sock", "rootless Podman"),
     (None, "/run/podman/podman.sock", "Podman"),
+    (Some("TMPDIR"), "/podman/podman-machine-default-api.sock", "Podman machine"),
+    (Some("HOME"), "/.local/share/containers/podman/machine/podman.sock", "Podman machine"),
 ];
 
 /// Where an engine listens.
@@ -62,6 +64,22 @@ pub fn find(settings: &Settings) -> Result<Endpoint> {
         return Ok(Endpoint { address, certificates: None, origin: "from CONTAINER_HOST".into() });
     }
     first_socket(SOCKETS, settings)
+}
+
+/// The variables for the `proxies` that the CLI's configuration gives the containers of an engine.
+pub fn proxies(settings: &Settings, endpoint: &Endpoint) -> Vec<(String, String)> {
+    // Like the CLI, this does without a file that cannot be read.
+    let file = config_dir(settings).and_then(|dir| read_json(&dir.join("config.json")).ok());
+    let all = &file.unwrap_or_default()["proxies"];
+    let chosen = all.get(&endpoint.address).unwrap_or(&all["default"]);
+    let mut variables = Vec::new();
+    for kind in ["http", "https", "ftp", "no", "all"] {
+        let value = chosen[format!("{kind}Proxy")].as_str().filter(|value| !value.is_empty());
+        for name in [format!("{kind}_proxy"), format!("{kind}_proxy").to_uppercase()] {
+            variables.extend(value.map(|value| (name, value.to_owned())));
+        }
+    }
+    variables
 }
 
 fn of_context(config: &Path, name: &str) -> Result<Endpoint> {
@@ -132,6 +150,7 @@ mod tests {
         let mut settings = Settings::default();
         settings.set_variable("HOME", dir.path().to_str().unwrap());
         settings.set_variable("XDG_RUNTIME_DIR", dir.path().to_str().unwrap());
+        settings.set_variable("TMPDIR", dir.path().to_str().unwrap());
         let own: Vec<_> = SOCKETS.iter().copied().filter(|(base, ..)| base.is_some()).collect();
         let listen = |name: &str| {
             let path = dir.path().join(name);
@@ -141,6 +160,8 @@ mod tests {
         let chosen = || first_socket(&own, &settings).map(|endpoint| endpoint.origin);
 
         assert!(chosen().unwrap_err().to_string().contains("start Docker or Podman"));
+        let _machine = listen("podman/podman-machine-default-api.sock");
+        assert_eq!(chosen().unwrap(), "Podman machine");
         let _podman = listen("podman/podman.sock");
         assert_eq!(chosen().unwrap(), "rootless Podman");
         let _desktop = listen(".docker/run/docker.sock");

@@ -3,7 +3,8 @@
 use std::io;
 
 use bollard::errors::Error as ApiError;
-use bollard::query_parameters::RemoveContainerOptions;
+use bollard::models::ContainerCreateBody;
+use bollard::query_parameters::{CreateContainerOptions, RemoveContainerOptions};
 use bollard::{API_DEFAULT_VERSION, Docker};
 use errand_core::{Error, ErrorKind, Result};
 
@@ -73,6 +74,17 @@ impl Engine {
             Err(error) if status(&error) == Some(NOT_FOUND) => Ok(None),
             Err(error) => Err(self.failure(doing, &error)),
         }
+    }
+
+    pub async fn create(
+        &self,
+        name: &str,
+        platform: Option<&str>,
+        body: ContainerCreateBody,
+    ) -> Result<(), ApiError> {
+        let platform = platform.unwrap_or_default().into();
+        let options = CreateContainerOptions { name: Some(name.into()), platform };
+        self.api.create_container(Some(options), body).await.map(drop)
     }
 
     /// Removes a container and its unnamed volumes, and returns once it is gone.

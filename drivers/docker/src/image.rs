@@ -14,6 +14,7 @@ use futures::StreamExt;
 
 use crate::discovery::config_dir;
 use crate::engine::{Engine, refusal};
+use crate::keys;
 
 /// The name under which `docker login` files the credentials of the default registry.
 const DEFAULT_REGISTRY: &str = "https://index.docker.io/v1/";
@@ -53,23 +54,58 @@ impl Reference {
     }
 }
 
+/// `OS/ARCHITECTURE[/VARIANT]`.
+pub struct Platform {
+    pub name: String,
+    /// Whether it comes from the config, and not from the variable of the `docker` CLI.
+    pub is_configured: bool,
+}
+
+impl Platform {
+    pub fn of(settings: &Settings) -> Result<Option<Self>> {
+        let configured: Option<String> = settings.get(&keys::PLATFORM)?;
+        let is_configured = configured.is_some();
+        let Some(name) = configured.or_else(|| settings.variable("DOCKER_DEFAULT_PLATFORM")) else {
+            return Ok(None);
+        };
+        let name = name.to_lowercase().replace("x86_64", "amd64").replace("aarch64", "arm64");
+        let name = if name.contains('/') { name } else { format!("linux/{name}") };
+        let plain = |part: &str| !part.is_empty() && part.chars().all(char::is_alphanumeric);
+        if name.split('/').count() > 3 || !name.is_ascii() || !name.split('/').all(plain) {
+            let why =
+                "write it, or DOCKER_DEFAULT_PLATFORM, as OS/ARCHITECTURE, such as linux/amd64";
+            return Err(settings.invalid(&keys::PLATFORM, why));
+        }
+        Ok(Some(Self { name, is_configured }))
+    }
+
+    fn fits(&self, image: &ImageInspect) -> bool {
+        let found = [&image.os, &image.architecture, &image.variant];
+        let mut pairs = self.name.split('/').zip(found);
+        pairs.all(|(wanted, found)| found.as_ref().is_none_or(|it| it.is_empty() || it == wanted))
+    }
+}
+
 pub async fn obtain(
     engine: &Engine,
     image: &Reference,
+    platform: Option<&Platform>,
     settings: &Settings,
     progress: &ProgressSink,
 ) -> Result<ImageInspect> {
     let doing = format!("use the image {} (terminal.docker_image)", image.0);
-    if let Some(found) = engine.found(&doing, engine.api.inspect_image(&image.0).await)? {
+    let found = engine.found(&doing, engine.api.inspect_image(&image.0).await)?;
+    if let Some(found) = found.filter(|found| platform.is_none_or(|it| it.fits(found))) {
         return Ok(found);
     }
-    pull(engine, image, settings, progress).await?;
+    pull(engine, image, platform, settings, progress).await?;
     engine.api.inspect_image(&image.0).await.map_err(|error| engine.failure(&doing, &error))
 }
 
 async fn pull(
     engine: &Engine,
     image: &Reference,
+    platform: Option<&Platform>,
     settings: &Settings,
     progress: &ProgressSink,
 ) -> Result<()> {
@@ -90,15 +126,24 @@ async fn pull(
     });
     let task = format!("pulling {}", image.0);
     progress(Progress::new(&task, 0, None));
-    let options = CreateImageOptions { from_image: Some(image.exact()), ..Default::default() };
+    let wanted = platform.map(|it| format!(" for {}", it.name)).unwrap_or_default();
+    let platform = platform.map(|it| it.name.clone()).unwrap_or_default();
+    let options =
+        CreateImageOptions { from_image: Some(image.exact()), platform, ..Default::default() };
     let mut events = api.create_image(Some(options), None, credentials);
     let mut layers = Layers::default();
     while let Some(event) = events.next().await {
         let event = event.map_err(|error| {
             let Some(message) = refusal(&error) else { return engine.failure("pull", &error) };
+            let remedy = if message.contains("no matching manifest") || message.contains("platform")
+            {
+                "set terminal.docker_platform to one that it is built for, such as linux/amd64"
+            } else {
+                "check terminal.docker_image, and run `docker login` if the image is private"
+            };
             let why = format!(
-                "the engine lacks the image {} and cannot pull it: {message}{trouble}; check \
-                 terminal.docker_image, and run `docker login` if the image is private",
+                "the engine lacks the image {}{wanted} and cannot pull it: {message}{trouble}; \
+                 {remedy}",
                 image.0
             );
             Error::new(ErrorKind::Unavailable, why)

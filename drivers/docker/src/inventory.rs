@@ -19,12 +19,15 @@ const IDLE_PROCESSES: usize = 3;
 /// A container this old that was never started is assumed abandoned by the errand that made it.
 const ABANDONED: Duration = Duration::from_secs(600);
 
-struct Entry {
+const DATA_ONLY: &str = "data only";
+
+pub struct Entry {
     id: String,
-    name: String,
+    pub name: String,
+    pub image_id: String,
     state: State,
     age: Duration,
-    labels: Labels,
+    pub labels: Labels,
 }
 
 impl Entry {
@@ -35,10 +38,21 @@ impl Entry {
         Self {
             name: name.to_owned(),
             id: summary.id.unwrap_or_default(),
+            image_id: summary.image_id.unwrap_or_default(),
             state: summary.state.unwrap_or(State::EMPTY),
             age: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(created),
             labels: summary.labels.unwrap_or_default(),
         }
+    }
+
+    /// Whether removing it loses what sessions wrote to its root.
+    pub fn holds_files(&self) -> bool {
+        [labels::SHARED, labels::WRITABLE_ROOT].iter().all(|name| labels::flag(&self.labels, name))
+    }
+
+    /// Whether its root is all the persistent data that it has.
+    fn is_the_data(&self) -> bool {
+        self.holds_files() && labels::text(&self.labels, labels::MODE) == "image"
     }
 
     fn is_stopped(&self) -> bool {
@@ -56,7 +70,7 @@ impl Entry {
     }
 }
 
-async fn containers(engine: &Engine, sandbox: Option<&str>) -> Result<Vec<Entry>> {
+pub async fn containers(engine: &Engine, sandbox: Option<&str>) -> Result<Vec<Entry>> {
     let filters = Some(labels::filter(sandbox));
     let options = ListContainersOptions { all: true, filters, ..Default::default() };
     let mut pauses = 0..30;
@@ -94,11 +108,15 @@ pub async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {
         let mut info = SandboxInfo::default();
         info.id = entry.name.clone();
         info.name = labels::text(&entry.labels, labels::SANDBOX).into();
-        info.state = if entry.is_stopped() { "stopped".into() } else { entry.state.to_string() };
+        info.state = match (entry.is_stopped(), entry.is_the_data()) {
+            (true, true) => DATA_ONLY.into(),
+            (true, false) => "stopped".into(),
+            (false, _) => entry.state.to_string(),
+        };
         info.image = labels::text(&entry.labels, labels::IMAGE).into();
         info.in_use = entry.is_in_use(engine).await;
-        info.has_data =
-            labels::flag(&entry.labels, labels::PERSISTENT) && with_data.contains(&*info.name);
+        info.has_data = entry.is_the_data()
+            || labels::flag(&entry.labels, labels::PERSISTENT) && with_data.contains(&*info.name);
         info
     };
     let mut all = Vec::new();
@@ -106,10 +124,14 @@ pub async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {
         all.push(describe(entry).await);
     }
     for &name in &with_data {
-        if !all.iter().any(|info| info.has_data && info.name == name) {
+        let mounts_it = |entry: &Entry| {
+            labels::flag(&entry.labels, labels::PERSISTENT)
+                && labels::text(&entry.labels, labels::SANDBOX) == name
+        };
+        if !containers.iter().any(mounts_it) {
             let mut info = SandboxInfo::default();
             (info.id, info.name) = (format!("errand-{name}"), name.into());
-            (info.state, info.has_data) = ("data only".into(), true);
+            (info.state, info.has_data) = (DATA_ONLY.into(), true);
             all.push(info);
         }
     }
@@ -121,6 +143,13 @@ pub async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {
 pub async fn destroy(engine: &Engine, sandbox: &SandboxInfo, removal: Removal) -> Result<()> {
     let with_data = removal == Removal::WithData && sandbox.has_data;
     let mut to_remove = containers(engine, Some(&sandbox.name)).await?;
+    if let Some(entry) = to_remove.iter().find(|it| it.name == sandbox.id && it.is_the_data()) {
+        if with_data {
+            return engine.remove(&entry.id, Force::EvenIfRunning).await;
+        }
+        let answer = engine.api.stop_container(&entry.id, None).await;
+        return engine.found("stop the container", answer).map(drop);
+    }
     to_remove.retain(|entry| {
         entry.name == sandbox.id || (with_data && labels::flag(&entry.labels, labels::PERSISTENT))
     });
@@ -147,11 +176,9 @@ pub async fn destroy(engine: &Engine, sandbox: &SandboxInfo, removal: Removal) -
 /// Removes the sandbox's other containers that have stopped and hold no files of their own.
 pub async fn reap(engine: &Engine, current: &Spec) {
     for entry in containers(engine, Some(&current.sandbox)).await.unwrap_or_default() {
-        let holds_files =
-            [labels::SHARED, labels::WRITABLE_ROOT].map(|name| labels::flag(&entry.labels, name));
         if entry.name != current.name
             && entry.is_stopped()
-            && holds_files != [true, true]
+            && !entry.holds_files()
             && let Err(error) = engine.remove(&entry.id, Force::OnlyIfStopped).await
         {
             tracing::debug!(container = entry.name, %error, "a stopped container stays");

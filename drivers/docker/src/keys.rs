@@ -3,6 +3,8 @@
 errand_core::define_keys! { KEYS:
     IMAGE = "terminal.docker_image", Text, "nikolaik/python-nodejs:python3.11-nodejs20",
         "The container's image, pulled if the engine lacks it. It needs `/bin/sh`.";
+    PLATFORM = "terminal.docker_platform", Text, "",
+        "The image's platform, such as `linux/amd64`; by default `$DOCKER_DEFAULT_PLATFORM`, or the engine's own.";
     VOLUMES = "terminal.docker_volumes", List, "",
         "More mounts, each written as for `docker run -v`: `~/data:/data:ro`.";
     MOUNT_CWD = "terminal.docker_mount_cwd_to_workspace", Flag, "false",

@@ -12,8 +12,17 @@ const CURRENT_FORMAT: &str = "1";
 
 /// The value of `terminal.sandbox`.
 pub const SANDBOX: &str = "errand.sandbox";
-/// On a container: the image, as the settings name it.
+/// The image, as the settings name it. On a volume, the one whose files it started with.
 pub const IMAGE: &str = "errand.image";
+/// On a volume: the id of that image.
+pub const IMAGE_ID: &str = "errand.image-id";
+/// On a container: `image` if that is its `terminal.container_mode`.
+pub const MODE: &str = "errand.mode";
+/// On a container: the value of `terminal.docker_platform`, if it has one.
+pub const PLATFORM: &str = "errand.platform";
+/// On a container: the mount points that its user should own, as a JSON list. If this is absent,
+/// they are those of errand's at `$HOME` and `/workspace`.
+pub const OWN_DIRS: &str = "errand.own-dirs";
 /// On a container: whom commands run as; empty for root.
 pub const USER: &str = "errand.user";
 /// On a container: `true` if it mounts the sandbox's volumes.

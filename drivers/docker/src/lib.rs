@@ -1,9 +1,11 @@
 //! The errand driver for Docker and Podman.
 //!
 //! Settings become `options`; those and an `image` become the `spec` of a container; `container`
-//! finds or starts it on the `engine`; and `transport` runs programs in it.
+//! finds or starts it on the `engine`; and `transport` runs programs in it. A new container comes
+//! from `creation`, which fits the spec to what a `survey` finds in the image.
 
 mod container;
+mod creation;
 mod discovery;
 mod engine;
 mod image;
@@ -11,9 +13,11 @@ mod inventory;
 mod keys;
 mod labels;
 mod limits;
+mod mounts;
 mod options;
 mod provider;
 mod spec;
+mod survey;
 mod transport;
 mod volumes;
 

@@ -1,6 +1,9 @@
 //! Resource limits, and what happens when the engine cannot apply one.
 
-use bollard::models::{HostConfig, SystemInfo};
+use bollard::models::{
+    HostConfig, SystemInfo, SystemInfoCgroupDriverEnum as CgroupDriver,
+    SystemInfoCgroupVersionEnum as CgroupVersion,
+};
 use errand_core::keys::{CPU, DISK, MEMORY};
 use errand_core::{Error, Key, Result, Settings};
 
@@ -85,6 +88,19 @@ impl Limits {
     }
 }
 
+/// The engine's description with the CPU and swap limits allowed, if it may deny them wrongly.
+/// Podman looks for both only where cgroup v1 has them.
+pub fn hoped_for(engine: &SystemInfo) -> Option<SystemInfo> {
+    let denies = [engine.cpu_cfs_quota, engine.swap_limit].contains(&Some(false));
+    let has_v2 = engine.cgroup_version == Some(CgroupVersion::_2)
+        && engine.cgroup_driver != Some(CgroupDriver::NONE);
+    (denies && has_v2).then(|| SystemInfo {
+        cpu_cfs_quota: Some(true),
+        swap_limit: Some(true),
+        ..engine.clone()
+    })
+}
+
 /// Takes out the limits that the engine says it cannot apply, and names their settings.
 pub fn fit(host: &mut HostConfig, engine: &SystemInfo) -> Vec<&'static str> {
     // The engine refuses a limit above its core count, so lower the limit to that count.
@@ -93,6 +109,16 @@ pub fn fit(host: &mut HostConfig, engine: &SystemInfo) -> Vec<&'static str> {
     }
     if engine.swap_limit == Some(false) || engine.memory_limit == Some(false) {
         host.memory_swap = None;
+    }
+    // The containerd image store accepts a quota, and applies none.
+    if engine
+        .driver_status
+        .iter()
+        .flatten()
+        .flatten()
+        .any(|it| it.contains("containerd.snapshotter"))
+    {
+        host.storage_opt = None;
     }
     let limits = [
         (CPU.name, &mut host.nano_cpus, engine.cpu_cfs_quota),

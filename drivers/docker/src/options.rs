@@ -6,9 +6,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bollard::models::HostConfig;
+use errand_core::internal::Mode;
 use errand_core::{Result, Settings, keys as shared};
 
-use crate::image::Reference;
+use crate::image::{Platform, Reference};
 use crate::keys;
 use crate::limits::Limits;
 
@@ -16,6 +17,8 @@ pub const WORKSPACE: &str = "/workspace";
 
 pub struct Options {
     pub image: Reference,
+    pub platform: Option<Platform>,
+    pub mode: Mode,
     pub limits: Limits,
     pub lifetime: Duration,
     pub read_only_root: bool,
@@ -45,12 +48,14 @@ pub struct RunFlags {
 impl Options {
     pub fn new(settings: &Settings) -> Result<Self> {
         let image: String = settings.get(&keys::IMAGE)?;
-        let run = run_flags(settings)?;
+        let (run, mode) = (run_flags(settings)?, Mode::of(settings)?);
         let mut options = Self {
             image: Reference::parse(&image).map_err(|why| settings.invalid(&keys::IMAGE, why))?,
+            platform: Platform::of(settings)?,
+            mode,
             limits: Limits::new(settings)?,
             lifetime: settings.seconds(&shared::LIFETIME)?,
-            read_only_root: settings.get(&keys::READ_ONLY_ROOT)?,
+            read_only_root: mode.has_read_only_root(settings, &keys::READ_ONLY_ROOT)?,
             reuse: settings.get(&keys::REUSE)?,
             reaper: settings.get(&keys::REAPER)?,
             workspace: None,
@@ -58,6 +63,12 @@ impl Options {
             run,
         };
         let clash = |key, why: &str| Err(settings.invalid(key, format!("{why}: drop one of them")));
+        if mode == Mode::Image && !options.reuse && settings.get(&shared::PERSISTENT)? {
+            let why = "with terminal.container_mode: image the files are in the container, so \
+                they would end with the session: drop this, or set terminal.container_persistent \
+                to false";
+            return Err(settings.invalid(&keys::REUSE, why));
+        }
         if options.host_user {
             let (user, group) = (rustix::process::getuid(), rustix::process::getgid());
             if options.run.user.replace(format!("{}:{}", user.as_raw(), group.as_raw())).is_some() {
@@ -79,6 +90,17 @@ impl Options {
             options.workspace = Some(dir.map_err(|why| settings.invalid(&keys::MOUNT_CWD, why))?);
         }
         Ok(options)
+    }
+
+    /// The host's directories and files that are mounted, each with the options of its mount.
+    pub fn host_mounts(&self) -> impl Iterator<Item = (&str, Vec<&str>)> {
+        let binds = self.run.mounts.values().flatten().filter(|bind| bind.starts_with('/'));
+        let binds = binds.map(|bind| {
+            let mut parts = bind.split(':');
+            let source = parts.next().unwrap_or_default();
+            (source, parts.nth(1).unwrap_or_default().split(',').collect())
+        });
+        self.workspace.iter().map(|dir| (dir.as_str(), Vec::new())).chain(binds)
     }
 }
 

@@ -1,9 +1,10 @@
 //! Opens, lists and destroys the sandboxes on one engine.
 
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use errand_core::internal::unless_closed;
+use errand_core::internal::{Mode, unless_closed};
 use errand_core::{
     Backend, Error, ErrorKind, OpenRequest, Provider, Removal, Result, SandboxInfo, Settings,
 };
@@ -12,7 +13,7 @@ use tokio::io::AsyncReadExt;
 use crate::container::Container;
 use crate::engine::Engine;
 use crate::options::Options;
-use crate::spec::Spec;
+use crate::spec::{Spec, is_root};
 use crate::transport::Exec;
 use crate::{discovery, image, inventory};
 
@@ -39,12 +40,15 @@ impl DockerProvider {
         container: &Arc<Container>,
         request: &OpenRequest,
     ) -> Result<Arc<dyn Backend>> {
-        let exec = Exec::new(container.clone(), self.options.clone());
-        let is_root = matches!(container.user.split(':').next(), Some("" | "0" | "root"));
-        if !is_root && !container.spec.own_dirs.is_empty() {
-            // The engine gives new volumes and tmpfs mounts to root.
-            let command = ["chown", "--", &container.user].map(String::from);
-            let argv = [&command[..], &container.spec.own_dirs].concat();
+        let exec = Exec::new(container.clone(), self.options.clone(), &self.settings);
+        if !is_root(&container.user) {
+            let home = match self.options.mode {
+                Mode::Hardened => &container.home,
+                Mode::Image => &container.spec.named_home,
+            };
+            let (script, home) = (include_str!("user.sh"), home.as_deref().unwrap_or_default());
+            let command = ["/bin/sh", "-c", script, "sh", &container.user, home].map(String::from);
+            let argv = [&command[..], &container.own_dirs].concat();
             let mut channel = exec.start(&argv, "0", false).await?;
             drop((channel.stdin, channel.stdout));
             let mut complaint = String::new();
@@ -65,7 +69,8 @@ impl DockerProvider {
 impl Provider for DockerProvider {
     async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
         let (engine, options) = (self.engine()?, &self.options);
-        let image = image::obtain(&engine, &options.image, &self.settings, &request.progress);
+        let (platform, progress) = (options.platform.as_ref(), &request.progress);
+        let image = image::obtain(&engine, &options.image, platform, &self.settings, progress);
         let image = unless_closed(request, image).await?;
         let spec = Spec::new(options, request, image);
         let mut attempts = 1..ATTEMPTS;
@@ -100,6 +105,24 @@ impl Provider for DockerProvider {
 
     async fn endpoint(&self) -> Result<String> {
         Ok(discovery::find(&self.settings)?.to_string())
+    }
+
+    fn caveat(&self) -> Option<String> {
+        // On a Mac, the engine's file sharing gives new files to the user.
+        if self.options.run.user.is_some() || cfg!(target_os = "macos") {
+            return None;
+        }
+        let mut writable = self.options.host_mounts().filter(|(_, flags)| !flags.contains(&"ro"));
+        writable.find_map(|(path, _)| {
+            let about = std::fs::metadata(path).ok().filter(|about| about.uid() != 0)?;
+            Some(format!(
+                "{path} belongs to the user {uid}, and what commands write there will belong to \
+                 the image's user: set terminal.docker_run_as_host_user, or add --user \
+                 {uid}:{gid} to terminal.docker_extra_args",
+                uid = about.uid(),
+                gid = about.gid()
+            ))
+        })
     }
 
     async fn list(&self) -> Result<Vec<SandboxInfo>> {

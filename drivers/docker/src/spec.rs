@@ -2,45 +2,46 @@
 
 use std::collections::BTreeMap;
 
-use bollard::models::{
-    ContainerCreateBody, HealthConfig, HostConfig, ImageInspect, Mount, MountType,
-};
-use errand_core::internal::DEFAULT_PATH;
+use bollard::models::{ContainerCreateBody, HealthConfig, HostConfig, ImageInspect};
+use errand_core::internal::{DEFAULT_HOME, DEFAULT_PATH, Mode};
 use errand_core::{OpenRequest, random_hex};
 use sha2::{Digest, Sha256};
 
 use crate::labels::{self, Labels};
-use crate::options::{Options, WORKSPACE};
-use crate::volumes;
-
-const DEFAULT_HOME: &str = "/root";
+use crate::mounts::{Layout, Mounts};
+use crate::options::Options;
 
 const MAX_IDLE_CHECK_SECONDS: u64 = 11;
 
 /// The main program of an unshared container. It exits when errand closes its stdin.
 const UNTIL_EOF: &str = "while read -r _; do :; done";
 
+/// All that is known without a look inside the image. The name depends on nothing else.
 #[derive(Clone)]
 pub struct Spec {
     pub name: String,
     pub sandbox: String,
     pub body: ContainerCreateBody,
+    pub mounts: Mounts,
+    pub persistent: bool,
     /// Whether the container outlives its session, for others to find by name.
     pub shared: bool,
-    /// The named volumes of errand's that it mounts.
-    pub volumes: Vec<String>,
-    /// The mount points of errand's that the container's user should own.
-    pub own_dirs: Vec<String>,
+    /// Whom its programs run as; empty for root.
+    pub user: String,
+    /// `$HOME`, if the image or the settings set it.
+    pub named_home: Option<String>,
+    image_path: String,
 }
 
 impl Spec {
     pub fn new(options: &Options, request: &OpenRequest, image: ImageInspect) -> Self {
         let shared = request.persistent && options.reuse;
         let config = image.config.unwrap_or_default();
-        let (env, home) = environment(options, config.env);
-        let mut marks = container_labels(options, request, shared);
-        let user = options.run.user.clone().or(config.user);
-        marks.insert(labels::USER.into(), user.unwrap_or_default());
+        let of_image: BTreeMap<_, _> =
+            config.env.iter().flatten().filter_map(|v| v.split_once('=')).collect();
+        let named = options.run.env.get("HOME").map(String::as_str);
+        let named = named.or(of_image.get("HOME").copied()).map(|it| it.trim_end_matches('/'));
+        let user = options.run.user.clone().or(config.user).unwrap_or_default();
         let host = host_config(options, shared);
         let mut ports: Vec<_> =
             host.port_bindings.iter().flatten().map(|(p, _)| p.clone()).collect();
@@ -49,12 +50,10 @@ impl Spec {
         let body = ContainerCreateBody {
             image: image.id,
             entrypoint: Some(main_program(options, shared)),
-            env: Some(env),
             // Each exec sets the real user. The container's must be root, or no exec would get the
             // capability needed to chown the home directory.
             user: Some("0".into()),
-            working_dir: Some(home.clone()),
-            labels: Some(marks),
+            labels: Some(container_labels(options, request, shared, &user)),
             exposed_ports: Some(ports),
             volumes: Some(unnamed.map(|(target, _)| target.clone()).collect()),
             // An image's health check would count as work, and keep the container up for ever.
@@ -65,73 +64,61 @@ impl Spec {
             stop_signal: Some("SIGTERM".into()),
             open_stdin: Some(!shared),
             stdin_once: Some(!shared),
+            host_config: Some(host),
             ..Default::default()
         };
         let mut spec = Self {
             name: String::new(),
             sandbox: request.sandbox.clone(),
             body,
+            mounts: Mounts::of_the_owner(options),
+            persistent: request.persistent,
             shared,
-            volumes: Vec::new(),
-            own_dirs: Vec::new(),
+            user,
+            named_home: named.filter(|home| home.starts_with('/')).map(String::from),
+            image_path: of_image.get("PATH").unwrap_or(&DEFAULT_PATH).to_string(),
         };
-        spec.body.host_config = Some(spec.with_mounts(host, options, request.persistent, &home));
-        let suffix = if shared { fingerprint(spec.body.clone(), options) } else { random_hex(12) };
+        spec.lay_out(options, None, &[]);
+        let suffix = if shared { spec.fingerprint(options) } else { random_hex(12) };
         spec.name = format!("errand-{}-{suffix}", spec.sandbox);
         spec
     }
 
-    /// Adds the writable places, except where the owner mounts something else.
-    fn with_mounts(
-        &mut self,
-        mut host: HostConfig,
-        options: &Options,
-        persistent: bool,
-        home: &str,
-    ) -> HostConfig {
-        let mount = |typ, source: &str, target: &str| Mount {
-            typ: Some(typ),
-            source: Some(source.into()),
-            target: Some(target.into()),
-            ..Default::default()
-        };
-        let mut mounts = Vec::new();
-        let mut taken: Vec<&str> = options.run.mounts.keys().map(String::as_str).collect();
-        if let Some(dir) = &options.workspace {
-            mounts.push(mount(MountType::BIND, dir, WORKSPACE));
-            taken.push(WORKSPACE);
+    /// Sets the mounts and the environment, given the home in the image's passwd and the
+    /// directories in which the image has files.
+    pub fn lay_out(&mut self, options: &Options, home: Option<&str>, filled: &[String]) {
+        let mut env = options.run.env.clone();
+        if options.mode == Mode::Hardened {
+            let named_home = self.named_home.as_deref().unwrap_or(DEFAULT_HOME);
+            let home = home.unwrap_or(named_home);
+            let sandbox = self.persistent.then_some(&*self.sandbox);
+            self.mounts = Mounts::hardened(options, &Layout { sandbox, named_home, home, filled });
+            self.body.working_dir = Some(home.into());
+            env.insert("HOME".into(), home.into());
+            // With a read-only root, pip installs programs there.
+            env.entry("PATH".into()).or_insert(format!("{}:{home}/.local/bin", self.image_path));
         }
-        let mut tmpfs = vec![
-            ("/tmp", "exec,mode=1777,size=512m"),
-            ("/var/tmp", "noexec,mode=1777,size=256m"),
-            ("/run", "noexec,size=64m"),
-        ];
-        for (target, role, flags) in
-            [(WORKSPACE, "workspace", "exec,size=10g"), (home, "home", "exec,size=1g")]
-        {
-            if taken.contains(&target) || tmpfs.iter().any(|(other, _)| *other == target) {
-                continue;
-            }
-            self.own_dirs.push(target.into());
-            if persistent {
-                let name = volumes::name(&self.sandbox, role);
-                mounts.push(mount(MountType::VOLUME, &name, target));
-                self.volumes.push(name);
-                taken.push(target);
-            } else {
-                tmpfs.push((target, flags));
-            }
-        }
-        if !persistent {
-            tmpfs.push(("/home", "exec,size=1g"));
-        }
-        let free = tmpfs.into_iter().filter(|(target, _)| !taken.contains(target));
-        host.tmpfs =
-            Some(free.map(|(at, flags)| (at.into(), format!("rw,nosuid,nodev,{flags}"))).collect());
-        host.binds = Some(options.run.mounts.values().flatten().cloned().collect());
-        host.mounts = Some(mounts);
-        host
+        self.body.env = Some(env.iter().map(|(name, value)| format!("{name}={value}")).collect());
+        self.mounts.apply(options, self.body.host_config.get_or_insert_default());
     }
+
+    /// A hash of the whole create request, including the image's id.
+    fn fingerprint(&self, options: &Options) -> String {
+        let mut body = self.body.clone();
+        options.limits.for_naming(body.host_config.get_or_insert_default());
+        let mut value = serde_json::json!(body);
+        // Under the plain hash there may be a container that gave this user root's home. With a
+        // read-only root it holds no files, so another can take its place.
+        if options.read_only_root && !is_root(&self.user) && self.named_home.is_none() {
+            value["Home"] = "passwd".into();
+        }
+        value.sort_all_objects();
+        hex::encode(&Sha256::digest(value.to_string())[..6])
+    }
+}
+
+pub fn is_root(user: &str) -> bool {
+    matches!(user.split(':').next(), Some("" | "0" | "root"))
 }
 
 fn host_config(options: &Options, shared: bool) -> HostConfig {
@@ -149,21 +136,6 @@ fn host_config(options: &Options, shared: bool) -> HostConfig {
     host
 }
 
-/// The variables to add to the image's, and the home directory.
-fn environment(options: &Options, of_image: Option<Vec<String>>) -> (Vec<String>, String) {
-    let of_image: BTreeMap<_, _> =
-        of_image.iter().flatten().filter_map(|v| v.split_once('=')).collect();
-    let mut env = options.run.env.clone();
-    let named = env.get("HOME").map(String::as_str).or(of_image.get("HOME").copied());
-    let usable = named.map(|home| home.trim_end_matches('/')).filter(|home| home.starts_with('/'));
-    let home = usable.unwrap_or(DEFAULT_HOME).to_owned();
-    env.insert("HOME".into(), home.clone());
-    // With a read-only root, pip installs programs there.
-    let path = of_image.get("PATH").unwrap_or(&DEFAULT_PATH);
-    env.entry("PATH".into()).or_insert_with(|| format!("{path}:{home}/.local/bin"));
-    (env.iter().map(|(name, value)| format!("{name}={value}")).collect(), home)
-}
-
 fn main_program(options: &Options, shared: bool) -> Vec<String> {
     if !shared {
         return ["/bin/sh", "-c", UNTIL_EOF].map(String::from).into();
@@ -179,24 +151,23 @@ fn main_program(options: &Options, shared: bool) -> Vec<String> {
         .into()
 }
 
-fn container_labels(options: &Options, request: &OpenRequest, shared: bool) -> Labels {
+fn container_labels(options: &Options, request: &OpenRequest, shared: bool, user: &str) -> Labels {
     let mut all = labels::of_sandbox(&request.sandbox);
     all.insert(labels::IMAGE.into(), options.image.as_str().into());
+    all.insert(labels::USER.into(), user.into());
     let flags = [
-        (labels::PERSISTENT, request.persistent),
+        (labels::PERSISTENT, request.persistent && options.mode == Mode::Hardened),
         (labels::SHARED, shared),
         (labels::WRITABLE_ROOT, !options.read_only_root),
     ];
     all.extend(flags.map(|(name, value)| (name.to_owned(), value.to_string())));
+    if options.mode == Mode::Image {
+        all.insert(labels::MODE.into(), "image".into());
+    }
+    if let Some(platform) = options.platform.as_ref().filter(|it| it.is_configured) {
+        all.insert(labels::PLATFORM.into(), platform.name.clone());
+    }
     all
-}
-
-/// A hash of the whole create request, including the image's id.
-fn fingerprint(mut body: ContainerCreateBody, options: &Options) -> String {
-    options.limits.for_naming(body.host_config.get_or_insert_default());
-    let mut value = serde_json::json!(body);
-    value.sort_all_objects();
-    hex::encode(&Sha256::digest(value.to_string())[..6])
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! Runs programs in a container through the engine's exec.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,15 +11,16 @@ use bollard::container::LogOutput;
 use bollard::errors::Error as ApiError;
 use bollard::exec::{ResizeExecOptions, StartExecOptions, StartExecResults};
 use bollard::models::ExecConfig;
-use errand_core::internal::pipe;
+use errand_core::internal::{Mode, pipe, trust_repositories};
 use errand_core::keys::MEMORY;
 use errand_core::{
-    Channel, Error, ErrorKind, Facts, PtySize, Reader, Resize, Result, Transport, Writer,
+    Channel, Error, ErrorKind, Facts, PtySize, Reader, Resize, Result, Settings, Transport, Writer,
 };
 use futures::{Stream, StreamExt};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
 use crate::container::Container;
+use crate::discovery;
 use crate::engine::{Engine, Force};
 use crate::keys::PIDS;
 use crate::options::{Options, WORKSPACE};
@@ -37,17 +39,33 @@ const READ_ONLY_HINT: &str = "the container's root is read-only: write under $HO
 
 const THROWAWAY_IS_FULL: &str = "This sandbox keeps its files in memory: remove some, raise \
     terminal.container_memory, or set terminal.container_persistent to have a disk.";
+const DISK_IS_FULL: &str = "This sandbox keeps its files on the engine's disk, within \
+    terminal.container_disk where that applies. Remove some files.";
 const PERSISTENT_IS_FULL: &str = "/tmp is small and kept in memory, within \
     terminal.container_memory; $HOME and /workspace are on the engine's disk. Remove some files.";
 
+#[derive(Clone)]
 pub struct Exec {
     container: Arc<Container>,
     options: Arc<Options>,
+    user: String,
+    /// What each program gets besides the container's variables. The engine stores none of it.
+    env: BTreeMap<String, String>,
 }
 
 impl Exec {
-    pub fn new(container: Arc<Container>, options: Arc<Options>) -> Self {
-        Self { container, options }
+    pub fn new(container: Arc<Container>, options: Arc<Options>, settings: &Settings) -> Self {
+        let mut env = BTreeMap::new();
+        if options.run.host.network_mode.as_deref() != Some("none") {
+            env.extend(discovery::proxies(settings, &container.engine.endpoint));
+            env.retain(|name, _| !options.run.env.contains_key(name));
+        }
+        // An empty HOME is filled in from passwd. Podman would pass on root's.
+        if options.mode == Mode::Image && container.spec.named_home.is_none() {
+            env.insert("HOME".into(), String::new());
+        }
+        env.extend(options.run.forwarded.clone());
+        Self { user: container.user.clone(), container, options, env }
     }
 
     pub async fn start(&self, argv: &[String], user: &str, tty: bool) -> Result<Channel> {
@@ -56,14 +74,13 @@ impl Exec {
             let doing = format!("run a program in the container {}", spec.name);
             Error::new(ErrorKind::Lost, engine.failure(&doing, &error).to_string())
         };
-        let forwarded = self.options.run.forwarded.iter();
         let config = ExecConfig {
             attach_stdin: Some(true),
             attach_stdout: Some(true),
             attach_stderr: Some(true),
             tty: Some(tty),
             detach_keys: Some(DETACH_KEYS.into()),
-            env: Some(forwarded.map(|(name, value)| format!("{name}={value}")).collect()),
+            env: Some(self.env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
             user: Some(user.into()),
             cmd: Some(argv.to_vec()),
             ..Default::default()
@@ -93,7 +110,7 @@ impl Exec {
 #[async_trait]
 impl Transport for Exec {
     async fn spawn(&self, argv: &[String]) -> Result<Channel> {
-        self.start(argv, &self.container.user, false).await
+        self.start(argv, &self.user, false).await
     }
 
     fn has_pty(&self) -> bool {
@@ -103,7 +120,13 @@ impl Transport for Exec {
     async fn spawn_on_pty(&self, argv: &[String], size: PtySize) -> Result<Channel> {
         let (rows, cols) = (size.rows.to_string(), size.cols.to_string());
         let sized = ["/bin/sh", "-c", SIZED, "sh", &rows, &cols].map(String::from);
-        self.start(&[&sized[..], argv].concat(), &self.container.user, true).await
+        self.start(&[&sized[..], argv].concat(), &self.user, true).await
+    }
+
+    fn as_user(&self, user: &str) -> Option<Arc<dyn Transport>> {
+        let mut other = Self { user: user.into(), ..self.clone() };
+        other.env.insert("HOME".into(), String::new());
+        Some(Arc::new(other))
     }
 
     fn describe(&self, facts: &mut Facts) {
@@ -115,8 +138,15 @@ impl Transport for Exec {
         let host = &self.container.host;
         facts.limits.memory = host.memory.filter(|limit| *limit > 0).map(|_| MEMORY.name);
         facts.limits.processes = host.pids_limit.filter(|limit| *limit > 0).map(|_| PIDS.name);
-        let is_throwaway = host.tmpfs.as_ref().is_some_and(|tmpfs| tmpfs.contains_key("/home"));
-        facts.limits.disk = Some(if is_throwaway { THROWAWAY_IS_FULL } else { PERSISTENT_IS_FULL });
+        facts.limits.disk = Some(match (self.options.mode, self.container.spec.persistent) {
+            (Mode::Image, _) => DISK_IS_FULL,
+            (Mode::Hardened, true) => PERSISTENT_IS_FULL,
+            (Mode::Hardened, false) => THROWAWAY_IS_FULL,
+        });
+        // The ids that own the host's files mean nothing in the container.
+        if self.options.host_mounts().next().is_some() {
+            trust_repositories(facts, "*");
+        }
         if self.options.workspace.is_some() {
             facts.cwd = WORKSPACE.into();
         }

@@ -5,21 +5,21 @@ use bollard::query_parameters::{ListVolumesOptions, RemoveVolumeOptions};
 use errand_core::Result;
 
 use crate::engine::Engine;
-use crate::labels;
+use crate::labels::{self, Labels};
 
 pub fn name(sandbox: &str, role: &str) -> String {
     format!("errand-{sandbox}-{role}")
 }
 
 /// Makes the volume unless it is there, and tells whether it did.
-pub async fn ensure(engine: &Engine, sandbox: &str, name: &str) -> Result<bool> {
+pub async fn ensure(engine: &Engine, name: &str, labels: &Labels) -> Result<bool> {
     let doing = format!("make the volume {name}");
     let check = |volume: Volume| labels::check(&format!("the volume {name}"), &volume.labels);
     let look = async || engine.found(&doing, engine.api.inspect_volume(name).await);
     if let Some(volume) = look().await? {
         return check(volume).map(|()| false);
     }
-    let labels = Some(labels::of_sandbox(sandbox));
+    let labels = Some(labels.clone());
     let request = VolumeCreateRequest { name: Some(name.into()), labels, ..Default::default() };
     match engine.api.create_volume(request).await {
         Ok(volume) => check(volume).map(|()| true),

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use errand_core::internal::causes;
-use errand_core::{Error, ErrorKind, Result};
+use errand_core::{Error, ErrorKind, Result, random_hex};
 use k8s_openapi::NamespaceResourceScope;
 use kube::api::{DeleteParams, ListParams, Preconditions};
 use kube::{Api, Client, Resource, ResourceExt};
@@ -25,6 +25,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 /// Credentials are read again this often, since certificates and tokens rotate.
 const CLIENT_AGE: Duration = Duration::from_secs(300);
 const PAGE: u32 = 500;
+const MAX_CONFLICTS: u32 = 20;
 
 /// A client works only on the runtime that made it.
 static CLUSTERS: Mutex<Vec<(runtime::Id, Weak<Cluster>)>> = Mutex::new(Vec::new());
@@ -166,7 +167,10 @@ impl Namespace {
                         "It takes errand's Role, room in the namespace's quota, and a pod that its policies admit",
                     ),
                     404 => (ErrorKind::NotFound, "Check terminal.kubernetes_namespace"),
-                    409 => (ErrorKind::AlreadyExists, "Try again"),
+                    409 if status.reason == "AlreadyExists" => {
+                        (ErrorKind::AlreadyExists, "Try again")
+                    }
+                    409 => (ErrorKind::Changed, "Try again"),
                     _ => (ErrorKind::Unavailable, "Try again later"),
                 };
                 (kind, format!("{}. {remedy}", status.message.trim().trim_end_matches('.')))
@@ -186,14 +190,24 @@ impl Namespace {
     /// Gives `None` if the name is taken. The server checks `manifest`, and refuses a stray field.
     pub async fn create<K: Object>(&self, manifest: &Value) -> Result<Option<K>> {
         let path = format!("{}?fieldValidation=Strict", K::url_path(&(), Some(&self.name)));
-        let request = http::Request::post(path).header("content-type", "application/json");
-        let create = |client: Client| async move {
-            let request = request.body(manifest.to_string().into_bytes());
-            client.request(request.map_err(kube::Error::HttpError)?).await
-        };
-        match self.call(&format!("create a {}", K::kind(&())), create).await {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(None),
-            created => created.map(Some),
+        let mut conflicts = 0..MAX_CONFLICTS;
+        loop {
+            let request = http::Request::post(&path).header("content-type", "application/json");
+            let create = |client: Client| async move {
+                let request = request.body(manifest.to_string().into_bytes());
+                client.request(request.map_err(kube::Error::HttpError)?).await
+            };
+            match self.call(&format!("create a {}", K::kind(&())), create).await {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(None),
+                // Creates that update one ResourceQuota at once conflict, and nothing was made.
+                Err(error) if error.kind() == ErrorKind::Changed => {
+                    let round = conflicts.next().ok_or(error)?;
+                    let jitter = u32::from_str_radix(&random_hex(2), 16).unwrap_or(0);
+                    tokio::time::sleep(Duration::from_millis(jitter.into()) * (round + 1) / 4)
+                        .await;
+                }
+                created => return created.map(Some),
+            }
         }
     }
 
@@ -224,9 +238,7 @@ impl Namespace {
             Api::<K>::namespaced(client, &self.name).delete(name, &params).await
         };
         match self.call(&format!("delete {name}"), delete).await {
-            Err(error)
-                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AlreadyExists) =>
-            {
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Changed) => {
                 Ok(())
             }
             deleted => deleted.map(drop),

@@ -1,7 +1,8 @@
 //! The errand driver for Kubernetes: one pod a sandbox.
 //!
-//! `manifest` turns the settings into a pod, `pods` starts and removes it, and `exec` carries a
-//! program's streams. `cluster` holds the one API client that a process's sessions share.
+//! `manifest` turns the settings into a pod, to which `preparation` adds the image's own files.
+//! `pods` starts and removes it, and `exec` carries a program's streams.
+//! `cluster` holds the one API client that a process's sessions share.
 
 mod cluster;
 mod credentials;
@@ -10,6 +11,7 @@ mod inventory;
 mod keys;
 mod manifest;
 mod pods;
+mod preparation;
 mod startup;
 
 use std::sync::Arc;

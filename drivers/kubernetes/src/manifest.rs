@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use errand_core::internal::Mode;
 use errand_core::{OpenRequest, Result, Settings, keys as shared, random_hex};
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
@@ -29,6 +30,7 @@ pub(crate) struct PodSettings {
     pub schedule_timeout: Duration,
     pub start_timeout: Duration,
     pub lifetime: u64,
+    pub mode: Mode,
     /// All of the pod's spec that is the same for every sandbox.
     spec: Value,
     template: Value,
@@ -46,6 +48,12 @@ impl PodSettings {
             return Err(settings.invalid(&keys::POD_TEMPLATE, why));
         }
         let size: u64 = settings.get(&keys::VOLUME_SIZE)?;
+        let mode = Mode::of(settings)?;
+        if mode == Mode::Image && size > 0 && settings.get(&shared::PERSISTENT)? {
+            let why = "a claim would cover the image's files, which terminal.container_mode: image \
+                rules out: drop one of them, or mount a claim through the pod template";
+            return Err(settings.invalid(&keys::VOLUME_SIZE, why));
+        }
         let claim_spec = json!({
             "accessModes": ["ReadWriteOnce"],
             "storageClassName": settings.get::<Option<String>>(&keys::STORAGE_CLASS)?,
@@ -55,7 +63,8 @@ impl PodSettings {
             schedule_timeout: settings.seconds(&keys::SCHEDULE_TIMEOUT)?,
             start_timeout: settings.seconds(&keys::START_TIMEOUT)?,
             lifetime: settings.seconds(&shared::LIFETIME)?.as_secs().max(1),
-            spec: spec(settings)?,
+            mode,
+            spec: spec(settings, mode)?,
             template: template.into(),
             claim_spec: (size > 0).then_some(claim_spec),
         })
@@ -71,7 +80,8 @@ impl PodSettings {
     }
 
     /// The name and the manifest of the sandbox's pod. A shared pod is named for its manifest, so
-    /// that sessions which start at once agree on one, and changed settings give a new one.
+    /// that sessions which start at once agree on one, and changed settings give a new one. What
+    /// must not rename a pod that may hold files is added afterwards.
     pub fn pod(&self, request: &OpenRequest) -> (String, Value) {
         let empty = |(name, path): (&str, &str)| {
             (json!({"name": name, "emptyDir": {}}), json!({"name": name, "mountPath": path}))
@@ -88,11 +98,15 @@ impl PodSettings {
                 mounts.push(mount);
             }
         }
+        let mut script = String::from(include_str!("init.sh"));
+        if self.mode == Mode::Image {
+            (volumes, mounts) = (Vec::new(), Vec::new());
+            script = script.split_inclusive('\n').filter(|it| !it.starts_with("chmod")).collect();
+        }
         let command = json!([
             "sh",
             "-c",
-            // The kubelet reads `$(NAME)` and `$$` in a command.
-            include_str!("init.sh").replace('$', "$$"),
+            literal(&script),
             "errand-init",
             self.lifetime.to_string(),
             self.lifetime.min(MAX_IDLE_CHECK_SECONDS).to_string(),
@@ -106,11 +120,41 @@ impl PodSettings {
         let end = if request.persistent { hash(&pod.to_string(), 10) } else { random_hex(10) };
         let name = format!("errand-{}-{end}", slug(&request.sandbox));
         mark(&mut pod, &request.sandbox, &name);
+        self.amend(&mut pod);
         (name, pod)
+    }
+
+    fn amend(&self, pod: &mut Value) {
+        let Some(container) = sandbox_container(pod) else { return };
+        let mut template = self.template.clone();
+        let theirs = sandbox_container(&mut template).and_then(|it| it["env"].as_array());
+        // The runtime then takes HOME from the image.
+        if !theirs.is_some_and(|env| env.iter().any(|it| it["name"] == "HOME"))
+            && let Some(Value::Array(env)) = container.get_mut("env")
+        {
+            env.retain(|variable| variable["name"] != "HOME");
+        }
+        // Whoever can start a process as another user must be able to end it.
+        if let Some(Value::Array(kept)) = container.pointer_mut("/securityContext/capabilities/add")
+            && kept.contains(&"SETUID".into())
+            && !kept.contains(&"KILL".into())
+        {
+            kept.push("KILL".into());
+        }
     }
 }
 
-fn spec(settings: &Settings) -> Result<Value> {
+pub(crate) fn sandbox_container(pod: &mut Value) -> Option<&mut Value> {
+    let containers = pod.pointer_mut("/spec/containers")?.as_array_mut()?;
+    containers.iter_mut().find(|container| container["name"] == CONTAINER)
+}
+
+/// Text as a word of a container's command, in which the kubelet reads `$(NAME)` and `$$`.
+pub(crate) fn literal(text: &str) -> String {
+    text.replace('$', "$$")
+}
+
+fn spec(settings: &Settings, mode: Mode) -> Result<Value> {
     let secrets: Vec<String> = settings.get(&keys::PULL_SECRETS)?;
     Ok(json!({
         "restartPolicy": "Never",
@@ -126,12 +170,12 @@ fn spec(settings: &Settings) -> Result<Value> {
             "name": CONTAINER,
             "image": settings.get::<String>(&keys::IMAGE)?,
             "env": [{"name": "HOME", "value": "/root"}],
-            "workingDir": "/root",
+            "workingDir": (mode == Mode::Hardened).then_some("/root"),
             "resources": resources(settings)?,
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "securityContext": {
                 "allowPrivilegeEscalation": false,
-                "readOnlyRootFilesystem": settings.get::<bool>(&keys::READ_ONLY_ROOT)?,
+                "readOnlyRootFilesystem": mode.has_read_only_root(settings, &keys::READ_ONLY_ROOT)?,
                 "capabilities": {"drop": ["ALL"], "add": CAPABILITIES},
             },
         }],
@@ -177,13 +221,13 @@ fn slug(sandbox: &str) -> String {
     format!("{}-{}", sandbox.chars().map(plain).take(32).collect::<String>(), hash(sandbox, 8))
 }
 
-fn hash(text: &str, digits: usize) -> String {
+pub(crate) fn hash(text: &str, digits: usize) -> String {
     hex::encode(&Sha256::digest(text)[..digits / 2])
 }
 
 /// Maps merge, and a null removes. Lists of mounts merge by path, other lists of named things by
 /// name, and any other value is replaced.
-fn merge(base: &mut Value, patch: &Value) {
+pub(crate) fn merge(base: &mut Value, patch: &Value) {
     let identity = |item: &Value| item.get("mountPath").or_else(|| item.get("name")).cloned();
     match (base, patch) {
         (Value::Object(base), Value::Object(patch)) => {

@@ -4,14 +4,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use errand_core::internal::{Mode, trust_repositories};
 use errand_core::{Channel, Error, ErrorKind, Facts, OpenRequest, PtySize, Result, Transport};
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{Container, PersistentVolumeClaim, Pod};
 use kube::ResourceExt;
 use kube::api::ListParams;
 use serde_json::Value;
 
 use crate::cluster::{Namespace, Object};
 use crate::manifest::{self, CONTAINER, PodSettings};
+use crate::preparation::{self, Findings};
 use crate::{exec, keys, startup};
 
 /// How long the cluster may still report a pod as running after it has ended.
@@ -26,7 +28,8 @@ pub(crate) struct PodHandle {
     owned: AtomicBool,
     reused: bool,
     read_only: bool,
-    notice: Option<String>,
+    findings: Findings,
+    notices: Vec<String>,
 }
 
 /// Gives the sandbox's pod, running.
@@ -66,36 +69,78 @@ async fn start_pod(
         owned: AtomicBool::new(!request.persistent),
         reused: false,
         read_only: false,
-        notice: None,
+        findings: Findings::default(),
+        notices: Vec::new(),
     };
-    let (pod, made) = find_or_make(namespace, &handle.name, &manifest, request.persistent).await?;
-    let running = startup::running(namespace, pod.clone(), pod_settings);
-    let pod = match request.closing.run_until_cancelled(running).await {
-        Some(Ok(pod)) => pod,
-        Some(Err(error)) => {
-            if made {
-                let _ = namespace.delete(&pod).await;
+    let has_claim = pod_settings.claim(request).is_some();
+    let mut home = None;
+    for _ in 0..MAX_ATTEMPTS {
+        let mut manifest = manifest.clone();
+        if pod_settings.mode == Mode::Hardened {
+            preparation::add(&mut manifest, has_claim, home.as_deref());
+        }
+        let pod = handle.run(&manifest, pod_settings, request).await?;
+        // A pod's mounts cannot change, so a home in an unusual place takes a second pod.
+        match handle.findings.unmounted_home(&pod).filter(|_| handle.read_only || has_claim) {
+            Some(found) => home = Some(found.to_owned()),
+            None if request.persistent && !handle.reused => {
+                let earlier = earlier_files(namespace, &handle.name, request, has_claim).await;
+                handle.notices.extend(earlier);
+                handle.notices.extend((!has_claim).then(|| files_will_go(pod_settings)));
+                return Ok(handle);
             }
-            return Err(error);
+            None => return Ok(handle),
         }
-        None => {
-            handle.close().await?;
-            return Err(Error::new(ErrorKind::Unavailable, "the session closed"));
-        }
+        startup::remove(namespace, pod).await?;
+    }
+    Err(keeps_changing(namespace, &handle.name))
+}
+
+fn files_will_go(pod_settings: &PodSettings) -> String {
+    let remedy = match pod_settings.mode {
+        Mode::Hardened => format!("{} keeps them.", keys::VOLUME_SIZE.name),
+        Mode::Image => format!("{} sets that time.", errand_core::keys::LIFETIME.name),
     };
-    let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
-    let mut contexts =
-        containers.filter(|it| it.name == CONTAINER).flat_map(|it| &it.security_context);
-    handle.read_only = contexts.any(|context| context.read_only_root_filesystem == Some(true));
-    handle.reused = !made;
-    handle.notice = (made && request.persistent && pod_settings.claim(request).is_none()).then(|| {
-        format!(
-            "This is a new pod, and its files go when it has been unused for {} s. {} keeps them.",
-            pod_settings.lifetime,
-            keys::VOLUME_SIZE.name
-        )
-    });
-    Ok(handle)
+    let lifetime = pod_settings.lifetime;
+    format!(
+        "This is a new pod, and its files go when it has been unused for {lifetime} s. {remedy}"
+    )
+}
+
+/// A notice, if another pod of the sandbox has files that the new one lacks.
+async fn earlier_files(
+    namespace: &Namespace,
+    new: &str,
+    request: &OpenRequest,
+    has_claim: bool,
+) -> Option<String> {
+    let params = ListParams::default().labels(&manifest::selector(&request.sandbox));
+    let pods = namespace.list::<Pod>(params).await.ok()?;
+    let holds_files = |pod: &&Pod| {
+        let command = sandbox_of(pod).and_then(|it| it.command.as_ref()?.last());
+        let is_other = pod.name_any() != new && command.is_some_and(|kind| kind == "shared");
+        is_other && !startup::has_ended(pod) && !(has_claim && is_read_only(pod))
+    };
+    let old = pods.iter().find(holds_files)?.name_any();
+    Some(format!(
+        "The image or a setting has changed. The files that no claim holds are still in the pod \
+         {old}, until it has been idle for its lifetime: go back to the old settings, or copy them \
+         out with `kubectl cp`."
+    ))
+}
+
+fn sandbox_of(pod: &Pod) -> Option<&Container> {
+    pod.spec.as_ref()?.containers.iter().find(|container| container.name == CONTAINER)
+}
+
+fn is_read_only(pod: &Pod) -> bool {
+    let context = sandbox_of(pod).and_then(|container| container.security_context.as_ref());
+    context.is_some_and(|context| context.read_only_root_filesystem == Some(true))
+}
+
+fn keeps_changing(namespace: &Namespace, name: &str) -> Error {
+    let why = format!("something keeps replacing the pod {name} in {namespace}: try again");
+    Error::new(ErrorKind::Unavailable, why)
 }
 
 /// Also tells whether it made the pod.
@@ -120,8 +165,7 @@ async fn find_or_make(
             return Ok((pod, true));
         }
     }
-    let why = format!("something keeps replacing the pod {name} in {namespace}: try again");
-    Err(Error::new(ErrorKind::Unavailable, why))
+    Err(keeps_changing(namespace, name))
 }
 
 fn check_ours(object: &impl Object) -> Result<()> {
@@ -139,12 +183,49 @@ impl PodHandle {
     pub fn was_reused(&self) -> bool {
         self.reused
     }
+
+    /// Finds or makes the pod, and waits until it runs.
+    async fn run(
+        &mut self,
+        manifest: &Value,
+        pod_settings: &PodSettings,
+        request: &OpenRequest,
+    ) -> Result<Pod> {
+        let namespace = &self.namespace;
+        let (pod, made) = find_or_make(namespace, &self.name, manifest, request.persistent).await?;
+        let running = startup::running(namespace, pod.clone(), pod_settings);
+        let pod = match request.closing.run_until_cancelled(running).await {
+            Some(Ok(pod)) => pod,
+            Some(Err(error)) => {
+                if made {
+                    let _ = namespace.delete(&pod).await;
+                }
+                return Err(error);
+            }
+            None => {
+                self.close().await?;
+                return Err(Error::new(ErrorKind::Unavailable, "the session closed"));
+            }
+        };
+        (self.read_only, self.reused) = (is_read_only(&pod), !made);
+        self.findings = Findings::of(&pod);
+        if made {
+            self.notices.append(&mut self.findings.notices);
+        }
+        Ok(pod)
+    }
+
+    /// `argv`, run with the home that the init container chose.
+    fn at_home(&self, argv: &[String]) -> Vec<String> {
+        let prefix = |home| ["sh", "-c", r#"export HOME="$0"; exec "$@""#, home].map(String::from);
+        self.findings.home.as_deref().into_iter().flat_map(prefix).chain(argv.to_vec()).collect()
+    }
 }
 
 #[async_trait]
 impl Transport for PodHandle {
     async fn spawn(&self, argv: &[String]) -> Result<Channel> {
-        exec::spawn(&self.namespace, &self.name, argv, None).await
+        exec::spawn(&self.namespace, &self.name, &self.at_home(argv), None).await
     }
 
     fn has_pty(&self) -> bool {
@@ -155,12 +236,13 @@ impl Transport for PodHandle {
         // The size that is sent over the stream may come after the program has asked for it.
         let sized = format!(r#"stty rows {} cols {} 2>/dev/null; exec "$@""#, size.rows, size.cols);
         let argv = [&["sh", "-c", &sized, "sh"].map(String::from)[..], argv].concat();
-        exec::spawn(&self.namespace, &self.name, &argv, Some(size)).await
+        exec::spawn(&self.namespace, &self.name, &self.at_home(&argv), Some(size)).await
     }
 
     fn describe(&self, facts: &mut Facts) {
         facts.id.clone_from(&self.name);
-        facts.notices.extend(self.notice.clone());
+        facts.notices.extend_from_slice(&self.notices);
+        self.findings.repositories.iter().for_each(|dir| trust_repositories(facts, dir));
         facts.limits.memory = Some(errand_core::keys::MEMORY.name);
         facts.read_only_hint = self.read_only.then(|| {
             let key = keys::READ_ONLY_ROOT.name;

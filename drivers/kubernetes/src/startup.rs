@@ -77,11 +77,13 @@ enum Stage {
     /// With the scheduler's reason, once it has given one.
     Unscheduled(Option<String>),
     Starting,
+    /// The kubelet has put off the pull, as it does when many pods start at once.
+    Throttled,
     Running,
     Failed(String),
 }
 
-fn stage(pod: &Pod) -> Stage {
+fn stage(pod: &Pod, was_throttled: bool) -> Stage {
     let Some(status) = &pod.status else { return Stage::Unscheduled(None) };
     let said = |reason: &Option<String>, message: &Option<String>| {
         [reason, message]
@@ -104,6 +106,13 @@ fn stage(pod: &Pod) -> Stage {
             state.waiting.as_ref().filter(|it| it.reason.as_deref().is_some_and(hopeless))
         {
             let why = said(&waiting.reason, &waiting.message);
+            if why.contains("pull QPS exceeded") {
+                return Stage::Throttled;
+            }
+            // An older kubelet's back-off does not repeat the cause.
+            if was_throttled && why.contains("BackOff") && !why.contains("ErrImagePull") {
+                return Stage::Throttled;
+            }
             return Stage::Failed(format!(
                 "{why}. Check {} and {}",
                 keys::IMAGE.name,
@@ -140,9 +149,10 @@ pub(crate) async fn running(
 ) -> Result<Pod> {
     let mut watch = Watch { namespace, pod, events: None };
     let (mut refused_since, mut placed_since) = (None, None);
-    let began = Instant::now();
+    let (began, mut was_throttled) = (Instant::now(), false);
     let why = loop {
-        let stage = stage(&watch.pod);
+        let stage = stage(&watch.pod, was_throttled);
+        was_throttled |= matches!(stage, Stage::Throttled);
         let deadline = match &stage {
             Stage::Running => return Ok(watch.pod),
             Stage::Failed(why) => break why.clone(),
@@ -150,7 +160,7 @@ pub(crate) async fn running(
             Stage::Unscheduled(_) => {
                 *refused_since.get_or_insert_with(Instant::now) + pod_settings.schedule_timeout
             }
-            Stage::Starting => {
+            Stage::Starting | Stage::Throttled => {
                 *placed_since.get_or_insert_with(Instant::now) + pod_settings.start_timeout
             }
         };
@@ -202,4 +212,35 @@ pub(crate) async fn remove(namespace: &Namespace, pod: Pod) -> Result<()> {
         );
         Err(Error::new(ErrorKind::Unavailable, why))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The messages are those of the kubelet's image manager.
+    fn is_final(reason: &str, message: &str, was_throttled: bool) -> bool {
+        let state = serde_json::json!({"waiting": {"reason": reason, "message": message}});
+        let status = serde_json::json!({"name": CONTAINER, "image": "a", "imageID": "",
+            "ready": false, "restartCount": 0, "state": state});
+        let pod = serde_json::json!({"metadata": {}, "status": {"containerStatuses": [status]}});
+        matches!(stage(&serde_json::from_value(pod).unwrap(), was_throttled), Stage::Failed(_))
+    }
+
+    #[test]
+    fn a_throttled_pull_is_waited_for_and_a_failed_one_is_not() {
+        let back_off = r#"Back-off pulling image "a""#;
+        assert!(!is_final("ErrImagePull", "pull QPS exceeded", false));
+        assert!(!is_final("ImagePullBackOff", back_off, true));
+        let repeated = format!("{back_off}: ErrImagePull: pull QPS exceeded");
+        assert!(!is_final("ImagePullBackOff", &repeated, false));
+
+        assert!(is_final("ImagePullBackOff", back_off, false));
+        assert!(is_final("ErrImagePull", "not found", true));
+        assert!(is_final(
+            "ImagePullBackOff",
+            &format!("{back_off}: ErrImagePull: not found"),
+            true
+        ));
+    }
 }

@@ -1,8 +1,9 @@
-//! The facts of this machine, found without starting a process.
+//! The facts of this machine, found without starting a process, except on a Mac.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
 use errand_core::Facts;
 use errand_core::internal::DEFAULT_PATH;
@@ -30,7 +31,7 @@ pub(crate) fn gather(env: &Environment, scratch_dir: &str) -> Facts {
     });
     let path = facts.env.get("PATH").map_or(DEFAULT_PATH, String::as_str);
     facts.bash = find("bash", path).or_else(|| find("bash", DEFAULT_PATH));
-    facts.python = find("python3", path);
+    facts.python = find("python3", path).filter(|python| !is_apples_stub(python));
     facts.scratch_dir = scratch_dir.to_owned();
     facts
 }
@@ -40,4 +41,11 @@ fn find(program: &str, path: &str) -> Option<String> {
         .filter(|dir| dir.starts_with('/'))
         .map(|dir| format!("{}/{program}", dir.trim_end_matches('/')))
         .find(|file| Path::new(file).is_file() && rustix::fs::access(file, Access::EXEC_OK).is_ok())
+}
+
+/// On a Mac without the developer tools, Apple's python3 only opens a dialog that offers them.
+fn is_apples_stub(python: &str) -> bool {
+    let selector = Path::new(python).with_file_name("xcode-select");
+    let ask = || Command::new(&selector).arg("-p").stdin(Stdio::null()).output();
+    selector.exists() && ask().is_ok_and(|answer| !answer.status.success())
 }

@@ -3,6 +3,8 @@
 mod backend;
 mod facts;
 mod files;
+#[cfg(target_os = "macos")]
+mod macos;
 mod mailbox;
 mod process;
 mod provider;

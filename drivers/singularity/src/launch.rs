@@ -6,12 +6,14 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
+use errand_core::internal::{Mode, SEED};
 use errand_core::{Error, ErrorKind, OpenRequest, Result, keys, random_hex};
 use tokio::process::Command;
 use tokio::time::{Instant, timeout};
 
 use crate::container::{Container, host_name};
 use crate::options::{Limit, Options};
+use crate::sif::OciConfig;
 use crate::spawner::{MOUNT, SCRIPT, Spawner};
 use crate::store::{self, FORMAT, Layout, Manifest, PAUSE, Store, at, make_dir};
 
@@ -20,6 +22,11 @@ const START_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The longest interval, in seconds, between the spawner's checks for running programs.
 const LONGEST_TICK: u64 = 5;
+
+const EXEC: [&str; 5] = ["--nocolor", "exec", "--containall", "--no-home", "--pwd=/"];
+
+/// The directories of the store that stand in for an overlay, and where the container has them.
+const BOUND: [(&str, &str); 2] = [("home", "/root"), ("workspace", "/workspace")];
 
 pub struct Launch<'a> {
     pub options: &'a Options,
@@ -95,7 +102,7 @@ impl Launch<'_> {
         limits.filter(|limit| on.iter().all(|other| other.argument != limit.argument))
     }
 
-    fn notices(&self, way: &Way) -> Vec<String> {
+    fn notices(&self, way: &Way, config: &OciConfig) -> Vec<String> {
         let mut notices = Vec::new();
         let mut off: Vec<_> = self.left_out(way.limits).map(|limit| limit.key.name).collect();
         off.extend(self.options.disk_limit.then_some(keys::DISK.name));
@@ -117,18 +124,51 @@ impl Launch<'_> {
         if let Some(old) = self.previous.filter(|old| old.image != image) {
             notices.push(format!("the sandbox keeps the files that it got under {}", old.image));
         }
+        if let Some(user) = config.plain_user()
+            && self.previous.is_some_and(|old| old.user.is_none())
+        {
+            notices.push(format!(
+                "the home is that of the image's user, {user}, if you can write there; what earlier \
+                 sessions left in /root is still there"
+            ));
+        }
         notices
+    }
+
+    /// Copies the image's files to the directories that will cover them. Returns any complaint.
+    async fn seed(&self, way: &Way<'_>) -> Result<Option<String>> {
+        let program = self.options.program()?;
+        let mut command = Command::new(&program);
+        self.options.equip(command.env_clear(), &program);
+        command.args(EXEC).args(way.userns.then_some("--userns"));
+        let mut script = SEED.to_owned();
+        for (dir, source) in BOUND {
+            make_dir(&self.store.dir.join(dir))?;
+            command.arg(format!("--bind={}/{dir}:/tmp/{dir}", self.store.dir.display()));
+            script += &format!("errand_seed {source} /tmp/{dir} || exit\n");
+        }
+        command.arg(self.image).args(["/bin/sh", "-c", &script]).stdin(Stdio::null());
+        let output = command.kill_on_drop(true).output().await.map_err(at(&program))?;
+        Ok((!output.status.success())
+            .then(|| String::from_utf8_lossy(&output.stderr).trim().into()))
     }
 
     /// Returns the container, or Apptainer's error output if it did not start.
     async fn attempt(&self, way: &Way<'_>) -> Result<Result<Container, String>> {
+        if way.layout == Layout::Binds
+            && self.previous.is_none()
+            && let Some(complaint) = self.seed(way).await?
+        {
+            return Ok(Err(complaint));
+        }
+        let config = OciConfig::of(self.image).unwrap_or_default();
         let run = format!("run-{}", random_hex(8));
         let run_dir = self.store.dir.join(&run);
         let spawner = Spawner::of(&run_dir);
         spawner.build()?;
         let log_path = run_dir.join("log");
         let mut log = store::create(&log_path)?;
-        let mut command = self.command(way, &run_dir)?;
+        let mut command = self.command(way, &run_dir, &config)?;
         command.stdin(if self.request.persistent { Stdio::null() } else { Stdio::piped() });
         command.stdout(store::lock(&self.store.alive_path()).await?);
         command.stderr(log.try_clone().map_err(at(&log_path))?);
@@ -142,11 +182,12 @@ impl Launch<'_> {
             persistent: self.request.persistent,
             layout: way.layout,
             image: self.options.image.to_string(),
+            user: config.plain_user().map(String::from),
             fingerprint: self.options.fingerprint(self.image),
             host: host_name(),
             wrapper: wrapper.id().unwrap_or_default(),
             run,
-            notices: self.notices(way),
+            notices: self.notices(way, &config),
         };
         let container = Container::new(self.store.clone(), manifest, wrapper.stdin.take());
         let deadline = Instant::now() + START_TIMEOUT;
@@ -168,14 +209,14 @@ impl Launch<'_> {
         Ok(Ok(container))
     }
 
-    fn command(&self, way: &Way, run_dir: &Path) -> Result<Command> {
+    fn command(&self, way: &Way, run_dir: &Path, config: &OciConfig) -> Result<Command> {
         let Self { options, request, store, .. } = self;
         let program = options.program()?;
         let mut command = store::wrapper(if request.persistent { run_dir } else { &store.dir });
         // Its own process group keeps it from receiving a Ctrl-C that is meant for errand.
         command.env_clear().current_dir("/").process_group(0);
         options.equip(&mut command, &program);
-        command.arg(&program).args(["--nocolor", "exec", "--containall", "--no-home", "--pwd=/"]);
+        command.arg(&program).args(EXEC);
         command.args(way.userns.then_some("--userns"));
         command.args(way.limits.iter().map(|limit| &limit.argument));
 
@@ -188,6 +229,7 @@ impl Launch<'_> {
                     make_dir(&store.dir.join("overlay").join(dir))?;
                 }
                 command.arg(format!("--overlay={data}/overlay"));
+                command.args((options.mode == Mode::Image).then_some("--no-mount=tmp"));
                 // If the image's /root is unreadable, it stays so under an overlay. Bind over it.
                 let home = self.image.join("root").read_dir();
                 if home.is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied) {
@@ -196,7 +238,7 @@ impl Launch<'_> {
             }
             Layout::Binds => {
                 command.arg("--writable-tmpfs");
-                for (dir, target) in [("home", "/root"), ("workspace", "/workspace")] {
+                for (dir, target) in BOUND {
                     make_dir(&store.dir.join(dir))?;
                     command.arg(format!("--bind={data}/{dir}:{target}"));
                 }
@@ -208,6 +250,8 @@ impl Launch<'_> {
         command.args(&options.arguments).arg(self.image);
         command.args(["/bin/sh", &format!("{MOUNT}/{SCRIPT}")]);
         command.args([tick.to_string(), idle_ticks.to_string()]);
+        let start = Some(&*config.working_dir).filter(|_| options.mode == Mode::Image);
+        command.args([config.plain_user(), config.home(), start].map(Option::unwrap_or_default));
         Ok(command)
     }
 }

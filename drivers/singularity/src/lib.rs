@@ -11,6 +11,7 @@ mod keys;
 mod launch;
 mod options;
 mod provider;
+mod sif;
 mod spawner;
 mod store;
 

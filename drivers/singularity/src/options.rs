@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
+use errand_core::internal::Mode;
 use errand_core::{Error, ErrorKind, Key, Result, Settings, keys as shared};
 use rustix::fs::{Access, access};
 use sha2::{Digest, Sha256};
@@ -31,6 +32,7 @@ const RUNTIME_VARIABLES: &[&str] = &[
 pub struct Options {
     pub settings: Settings,
     pub image: Image,
+    pub mode: Mode,
     pub scratch_dir: PathBuf,
     /// Binds, the GPU flag and the owner's own options.
     pub arguments: Vec<String>,
@@ -57,6 +59,7 @@ impl Options {
         for bind in settings.get::<Vec<String>>(&keys::BINDS)? {
             arguments.push(format!("--bind={}", checked_bind(settings, &bind)?));
         }
+        let mode = Mode::of(settings)?;
         let gpu: bool = settings.get(&keys::GPU)?;
         arguments.extend(gpu.then(|| "--nv".into()));
         let extra: Vec<String> = settings.get(&keys::EXTRA_ARGS)?;
@@ -89,6 +92,7 @@ impl Options {
         Ok(Self {
             settings: settings.clone(),
             image: Image::new(settings)?,
+            mode,
             scratch_dir,
             arguments,
             limits: limits(settings)?,
@@ -145,7 +149,8 @@ impl Options {
             file.and_then(|file| file.modified().ok()?.duration_since(std::time::UNIX_EPOCH).ok());
         let limits: Vec<_> = self.limits.iter().map(|it| (&it.argument, it.required)).collect();
         let image = image.to_string_lossy();
-        digest(&serde_json::json!([image, modified, self.arguments, limits, self.gpus]).to_string())
+        let all = serde_json::json!([image, modified, self.arguments, limits, self.gpus]);
+        digest(&format!("{all}{}", if self.mode == Mode::Image { " image" } else { "" }))
     }
 }
 

@@ -5,10 +5,20 @@
 # call's FIFOs NAME.in, NAME.out and NAME.err, and its command NAME.sh, beside that FIFO.
 #
 # $1 is the seconds between checks for running programs. The container ends after $2 idle checks in
-# a row or, if $2 is 0, when its stdin ends.
+# a row or, if $2 is 0, when its stdin ends. $3, $4 and $5 are the image's user, its HOME and the
+# directory to start in, if it has them.
 
+errand_home=$4
+if [ -z "$errand_home" ] && [ -n "$3" ]; then
+  # Apptainer replaces the entry that has the id of the host's user.
+  errand_home=/home/$3
+  while IFS=: read -r errand_name _ errand_uid _ _ errand_path _; do
+    case $3 in "$errand_name" | "$errand_uid") [ ! -d "$errand_path" ] || errand_home=$errand_path ;; esac
+  done 2>/dev/null </etc/passwd
+fi
 export HOME=/root
-cd / || exit
+case $errand_home in /?*) [ ! -w "$errand_home/." ] || HOME=$errand_home ;; esac
+cd "${5:-/}" 2>/dev/null || cd / || exit
 exec 3<>/.errand/door 4<&0 </dev/null
 trap : HUP INT TERM
 

@@ -44,6 +44,9 @@ pub struct Manifest {
     pub layout: Layout,
     /// The rest describes the container that ran last.
     pub image: String,
+    /// The image's user, unless that is root.
+    #[serde(default)]
+    pub user: Option<String>,
     pub fingerprint: String,
     pub host: String,
     /// The pid of `wrapper.sh`.

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use errand_core::internal::blocking;
-use errand_core::{Error, ErrorKind, Result};
 use russh::MethodKind;
 use russh::client::{AuthResult, Handle};
 use russh::keys::agent::AgentIdentity;
@@ -199,7 +198,7 @@ pub(crate) async fn log_in(
     handle: &mut Handle<Checker>,
     hop: &Hop,
     keyring: &Keyring,
-) -> Result<()> {
+) -> Result<(), String> {
     let mut login = Login { handle, hop, keyring, agent: None };
     let mut remarks = Vec::new();
     let mut in_agent = Vec::new();
@@ -230,13 +229,12 @@ pub(crate) async fn log_in(
                     break;
                 }
                 if !remaining_methods.contains(&MethodKind::PublicKey) {
-                    remedy = "The server wants a password or a code, which errand never asks for: have it accept a key alone";
+                    remedy = "The server wants a password or a code, which the built-in client never asks for";
                     break;
                 }
             }
             Err(remark) => remarks.push(format!("{label} {remark}")),
         }
     }
-    let why = format!("cannot log in to {hop}: {}. {remedy}", remarks.join("; "));
-    Err(Error::new(ErrorKind::Unavailable, why))
+    Err(format!("cannot log in to {hop}: {}. {remedy}", remarks.join("; ")))
 }

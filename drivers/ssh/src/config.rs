@@ -10,6 +10,7 @@ use std::{fs, io};
 use errand_core::{Error, ErrorKind, Result};
 
 use crate::destination::{Address, Destination};
+use crate::keys::USE_SYSTEM;
 use crate::pattern::matches_list;
 
 const MAX_INCLUDE_DEPTH: usize = 16;
@@ -64,7 +65,7 @@ impl<'a> Options<'a> {
             files_read: 0,
         };
         options.read_all()?;
-        if options.wants_final {
+        if options.wants_final || options.turned_on("canonicalizehostname").is_some() {
             options.final_name = Some(options.host());
             options.read_all()?;
         }
@@ -84,6 +85,11 @@ impl<'a> Options<'a> {
         self.first(keyword).is_some_and(|line| words.contains(&&*line.word().to_lowercase()))
     }
 
+    /// The option's line, unless it says `no` or `none`.
+    pub fn turned_on(&self, keyword: &str) -> Option<&Line> {
+        self.first(keyword).filter(|_| !self.is(keyword, &["no", "false", "none"]))
+    }
+
     pub fn host(&self) -> String {
         let alias = &self.address.host;
         let named = || Some(self.first("hostname")?.word().replace("%h", alias).replace("%%", "%"));
@@ -93,7 +99,12 @@ impl<'a> Options<'a> {
     }
 
     pub fn user(&self) -> String {
-        let named = || Some(self.first("user")?.word().to_owned());
+        // OpenSSH before 10 expands nothing here, so a name that does not expand is plain text.
+        let named = || {
+            let line = self.first("user")?;
+            let expanded = (!line.word().contains("%r")).then(|| self.expand(line, line.word()));
+            Some(expanded.and_then(Result::ok).unwrap_or_else(|| line.word().to_owned()))
+        };
         self.address.user.clone().or_else(named).unwrap_or_else(|| self.destination.local_user())
     }
 
@@ -134,9 +145,9 @@ impl<'a> Options<'a> {
                 Some('u') => self.destination.local_user(),
                 other => {
                     let token = other.map(String::from).unwrap_or_default();
-                    return Err(
-                        line.invalid(format!("errand cannot expand %{token}: spell it out"))
-                    );
+                    return Err(line.invalid(format!(
+                        "errand cannot expand %{token}: spell it out, or {USE_SYSTEM}"
+                    )));
                 }
             };
         }
@@ -145,10 +156,17 @@ impl<'a> Options<'a> {
 
     /// Replaces `~`, `%` tokens and `${VARIABLE}`s in a word of `line`.
     pub fn path(&self, line: &Line, word: &str) -> Result<PathBuf> {
-        let (mut out, mut rest) = match word.strip_prefix("~/") {
-            Some(rest) => (format!("{}/", self.destination.home.display()), rest),
-            None => (String::new(), word),
-        };
+        Ok(match word.strip_prefix("~/") {
+            Some(rest) => {
+                format!("{}/{}", self.destination.home.display(), self.expand(line, rest)?).into()
+            }
+            None => self.expand(line, word)?.into(),
+        })
+    }
+
+    /// Replaces `%` tokens and `${VARIABLE}`s.
+    fn expand(&self, line: &Line, mut rest: &str) -> Result<String> {
+        let mut out = String::new();
         while let Some((before, after)) = rest.split_once("${") {
             let (name, after) =
                 after.split_once('}').ok_or_else(|| line.invalid("close the ${ with a }"))?;
@@ -157,7 +175,7 @@ impl<'a> Options<'a> {
             out += &value.ok_or_else(|| line.invalid(format!("{name} is not set: set it")))?;
             rest = after;
         }
-        Ok((out + &self.tokens(line, rest)?).into())
+        Ok(out + &self.tokens(line, rest)?)
     }
 
     fn read_all(&mut self) -> Result<()> {
@@ -247,7 +265,7 @@ impl<'a> Options<'a> {
                 // Fail rather than guess, which might pick a different machine than `ssh` would.
                 _ if all_hold => {
                     return Err(line.invalid(format!(
-                        "errand cannot evaluate Match {name}: set terminal.ssh_config to a file without it"
+                        "errand cannot evaluate Match {name}: set terminal.ssh_config to a file without it, or {USE_SYSTEM}"
                     )));
                 }
                 _ => return Ok(false),

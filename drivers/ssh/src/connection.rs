@@ -7,21 +7,24 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use errand_core::internal::{Tail, blocking, tail};
-use errand_core::{Error, ErrorKind, Reader, Result, Writer};
+use errand_core::{Error, ErrorKind, ProgressSink, Reader, Result, Writer};
 use futures::FutureExt;
+use russh::Disconnect;
 use russh::client::{self, Handle};
+use russh::keys::HashAlg;
 use russh::keys::ssh_key::public::KeyData;
-use russh::keys::{Algorithm, HashAlg};
-use russh::{Disconnect, Preferred, cipher};
 use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
+use crate::algorithms::preferred;
 use crate::auth::{self, Keyring};
+use crate::banner::Banner;
 use crate::channel;
-use crate::known_hosts::{Checker, Trust};
+use crate::keys::USE_SYSTEM;
+use crate::known_hosts::Checker;
 use crate::route::{Hop, Route};
 use crate::wire::{Throttle, Wire};
 
@@ -69,14 +72,15 @@ impl Drop for Carrier {
 pub(crate) struct Dialer {
     pub route: Route,
     silence_limit: Duration,
+    progress: ProgressSink,
     keyring: Keyring,
     /// A name may stand for several login nodes, and every connection must reach the same one.
     peer: OnceLock<SocketAddr>,
 }
 
 impl Dialer {
-    pub fn new(route: Route, silence_limit: Duration) -> Self {
-        Self { route, silence_limit, keyring: Keyring::default(), peer: OnceLock::new() }
+    pub fn new(route: Route, silence_limit: Duration, progress: ProgressSink) -> Self {
+        Self { route, silence_limit, progress, keyring: Keyring::default(), peer: OnceLock::new() }
     }
 
     /// Logs in to the target, and adds to `notices` what the owner should know.
@@ -103,11 +107,12 @@ impl Dialer {
             keepalive_interval: Some(interval),
             // `Wire` detects silence instead, since it knows when replies are merely unread.
             keepalive_max: 0,
-            preferred: preferred(hop, &trust),
+            preferred: preferred(&hop.host_keys, trust.has_authority(), |key| trust.rank(key)),
             ..client::Config::default()
         });
         let verdict = Arc::new(OnceLock::new());
-        let checker = Checker { trust, verdict: verdict.clone() };
+        let banner = Banner::default();
+        let checker = Checker { trust, verdict: verdict.clone(), banner: banner.clone() };
         let mut carrier = Carrier::default();
         carrier.jump = jump;
         let greet = async {
@@ -126,10 +131,20 @@ impl Dialer {
         if let Some(key) = new_key {
             notices.push(record(hop, key).await?);
         }
-        timeout(LOGIN_TIMEOUT, auth::log_in(&mut handle, hop, &self.keyring)).await.map_err(|_| {
-            let why = format!("the login to {hop} did not end in 60 s: see whether your SSH agent is waiting for you");
-            Error::new(ErrorKind::Unavailable, why)
-        })??;
+        let login = timeout(LOGIN_TIMEOUT, auth::log_in(&mut handle, hop, &self.keyring));
+        let late = |_| {
+            Err(format!(
+                "the login to {hop} did not end in 60 s: see whether your SSH agent is waiting for you"
+            ))
+        };
+        if let Err(mut why) = banner.shown_during(&self.progress, login).await.unwrap_or_else(late)
+        {
+            why += &format!(". If `ssh` gets in, {USE_SYSTEM}");
+            if !banner.text().is_empty() {
+                why += &format!(". The server said: {}", banner.text());
+            }
+            return Err(Error::new(ErrorKind::Unavailable, why));
+        }
         carrier.throttle.watch();
         Ok(Connection { handle, throttle: carrier.throttle.clone(), _carrier: carrier })
     }
@@ -152,7 +167,15 @@ impl Dialer {
         }
         let stream = match self.peer.get() {
             Some(peer) => TcpStream::connect(peer).await,
-            None => TcpStream::connect((&*hop.host, hop.port)).await,
+            None => {
+                let found = tokio::net::lookup_host((&*hop.host, hop.port)).await;
+                let mut addresses = Vec::from_iter(found.map_err(|why| why.to_string())?);
+                addresses.retain(|address| (hop.is_of_family)(address));
+                if addresses.is_empty() {
+                    return Err("it has no address of the config's AddressFamily".into());
+                }
+                TcpStream::connect(&addresses[..]).await
+            }
         };
         let stream = stream.map_err(|why| why.to_string())?;
         stream.set_nodelay(true).map_err(|why| why.to_string())?;
@@ -161,24 +184,6 @@ impl Dialer {
         }
         let (reader, writer) = stream.into_split();
         Ok((Box::pin(BufReader::new(reader)), Box::pin(writer)))
-    }
-}
-
-fn preferred(hop: &Hop, trust: &Trust) -> Preferred {
-    let usual = Preferred::default();
-    let allowed =
-        |algorithm: &&Algorithm| hop.allows_sha1 || **algorithm != Algorithm::Rsa { hash: None };
-    let mut keys: Vec<_> = usual.key.iter().filter(allowed).cloned().collect();
-    keys.sort_by_key(|algorithm| trust.rank(algorithm));
-    let certificates = if trust.has_authority() { keys.clone() } else { Vec::new() };
-    // Processors have instructions for AES-GCM, which makes it the quickest at both ends.
-    let mut ciphers = usual.cipher.to_vec();
-    ciphers.sort_by_key(|name| *name != cipher::AES_256_GCM);
-    Preferred {
-        key: keys.into(),
-        host_key_certificates: certificates.into(),
-        cipher: ciphers.into(),
-        ..usual
     }
 }
 
@@ -212,7 +217,10 @@ async fn unreachable(hop: &Hop, why: impl Display, carrier: &mut Carrier) -> Err
         None => "Check terminal.ssh_host and terminal.ssh_port, and that an SSH server runs there"
             .into(),
     };
-    Error::new(ErrorKind::Unavailable, format!("cannot reach {hop}: {why}. {remedy}"))
+    Error::new(
+        ErrorKind::Unavailable,
+        format!("cannot reach {hop}: {why}. {remedy}. If `ssh` gets in, {USE_SYSTEM}"),
+    )
 }
 
 /// Records a new host's key, and returns a notice for the user.

@@ -14,7 +14,10 @@ use russh::client;
 use russh::keys::ssh_key::public::KeyData;
 use russh::keys::{Algorithm, Certificate, HashAlg, PublicKey, PublicKeyOrCertificate};
 
+use crate::algorithms::Allowed;
+use crate::banner::Banner;
 use crate::config::is_absent;
+use crate::keys::USE_SYSTEM;
 use crate::pattern::matches_list;
 
 /// Where one host's keys are kept, and what to do about a new one.
@@ -26,6 +29,11 @@ pub(crate) struct KnownHosts {
     pub record_in: Option<PathBuf>,
     pub strict: bool,
     pub hash: bool,
+    /// The file of `RevokedHostKeys`.
+    pub revoked: Option<PathBuf>,
+    /// What an authority may sign with.
+    pub authority_algorithms: Allowed,
+    pub least_rsa_bits: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -71,6 +79,7 @@ impl KnownHosts {
                 }
             }
         }
+        entries.extend(self.revoked.as_deref().map(revoked_in).transpose()?.unwrap_or_default());
         Ok(Trust { hosts: self, entries })
     }
 
@@ -124,6 +133,27 @@ impl KnownHosts {
     }
 }
 
+/// As in OpenSSH, a file that cannot be read lets no host in.
+fn revoked_in(file: &Path) -> Result<Vec<Entry>> {
+    let refuse = |why: String| {
+        Error::new(ErrorKind::Config, format!("RevokedHostKeys {}: {why}", file.display()))
+    };
+    let bytes = fs::read(file).map_err(|why| refuse(format!("{why}; make it readable")))?;
+    if bytes.starts_with(b"SSHKRL\n") {
+        return Err(refuse(format!("errand reads a list of keys, and no KRL: {USE_SYSTEM}")));
+    }
+    let text = String::from_utf8_lossy(&bytes);
+    let lines = (1..).zip(text.lines().map(str::trim));
+    let entry = |(line, text): (usize, &str)| {
+        let certified = || Certificate::from_openssh(text).map(|it| it.public_key().clone());
+        let key = PublicKey::from_openssh(text).map(|it| it.key_data().clone());
+        let key = certified().or(key);
+        let key = key.map_err(|_| refuse(format!("line {line} is no public key: mend it")))?;
+        Ok(Entry { marker: Marker::Revoked, key, file: file.to_owned(), line, portless: false })
+    };
+    lines.filter(|(_, text)| !text.is_empty() && !text.starts_with('#')).map(entry).collect()
+}
+
 fn digest(salt: &[u8], name: &str) -> Option<Vec<u8>> {
     let mac = Hmac::<sha1::Sha1>::new_from_slice(salt).ok()?;
     Some(mac.chain_update(name).finalize().into_bytes().to_vec())
@@ -173,6 +203,12 @@ impl Trust {
                 file.display()
             ));
         }
+        let least = self.hosts.least_rsa_bits;
+        if key.rsa().is_some_and(|rsa| (rsa.key_size() as usize) < least) {
+            return refuse(format!(
+                "the host key of {name} ({print}) has under the {least} bits of RequiredRSASize: ask the host's administrator for a new one"
+            ));
+        }
         let flaw = certificate.map(|certificate| self.flaw(certificate));
         if flaw == Some(None) || self.marked(Marker::Plain).any(|entry| entry.key == *key) {
             return Ok(None);
@@ -207,6 +243,12 @@ impl Trust {
         let trusted = self.marked(Marker::Authority).any(|e| e.key == *certificate.signature_key());
         if !trusted || certificate.verify_signature().is_err() {
             Some("is not signed by a known authority")
+        } else if !self
+            .hosts
+            .authority_algorithms
+            .admits(certificate.signature().algorithm().as_str())
+        {
+            Some("is signed in a way that CASignatureAlgorithms does not allow")
         } else if !certificate.cert_type().is_host() || !certificate.critical_options().is_empty() {
             Some("is not made for a host")
         } else if !(certificate.valid_after()..certificate.valid_before()).contains(&now) {
@@ -223,6 +265,7 @@ impl Trust {
 pub(crate) struct Checker {
     pub trust: Trust,
     pub verdict: Arc<OnceLock<Result<Option<KeyData>>>>,
+    pub banner: Banner,
 }
 
 impl client::Handler for Checker {
@@ -236,5 +279,14 @@ impl client::Handler for Checker {
         let accepted = verdict.is_ok();
         let _ = self.verdict.set(verdict);
         Ok(accepted)
+    }
+
+    async fn auth_banner(
+        &mut self,
+        text: &str,
+        _: &mut client::Session,
+    ) -> Result<(), Self::Error> {
+        self.banner.add(text);
+        Ok(())
     }
 }

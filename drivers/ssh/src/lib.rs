@@ -2,9 +2,11 @@
 //!
 //! It speaks the protocol itself, and reads the files that OpenSSH reads. `route` turns the
 //! settings and `~/.ssh/config` into a list of hops, `connection` logs in along them, and
-//! `transport` runs programs on the connections.
+//! `transport` runs programs on the connections. `system` runs the user's own `ssh` in place of all that.
 
+mod algorithms;
 mod auth;
+mod banner;
 mod channel;
 mod config;
 mod connection;
@@ -13,6 +15,7 @@ mod keys;
 mod known_hosts;
 mod pattern;
 mod route;
+mod system;
 mod transport;
 mod wire;
 
@@ -28,7 +31,11 @@ use crate::transport::SshTransport;
 
 /// The driver for `terminal.backend: ssh`.
 pub const DRIVER: Driver = Driver::new("ssh", keys::KEYS, |settings| {
-    Ok(Arc::new(Ssh(Arc::new(Destination::new(settings)?))))
+    let destination = Destination::new(settings)?;
+    if settings.get::<String>(&keys::CLIENT)? == "system" {
+        return Ok(Arc::new(system::System::new(destination)?));
+    }
+    Ok(Arc::new(Ssh(Arc::new(destination))))
 });
 
 struct Ssh(Arc<Destination>);
@@ -44,7 +51,7 @@ impl Ssh {
 #[async_trait]
 impl Provider for Ssh {
     async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
-        let opening = async { SshTransport::open(self.route().await?, request.patience).await };
+        let opening = async { SshTransport::open(self.route().await?, request).await };
         let transport = unless_closed(request, opening).await?;
         errand_core::connect(Arc::new(transport), request).await
     }

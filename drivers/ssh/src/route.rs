@@ -1,14 +1,16 @@
 //! Resolves the settings and the SSH config into a route: the jump hosts and the target.
 
 use std::fmt;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use errand_core::{Error, ErrorKind, Result};
 
+use crate::algorithms::Allowed;
 use crate::config::{Line, Options};
 use crate::destination::{Address, Destination};
-use crate::keys::USER;
+use crate::keys::{USE_SYSTEM, USER};
 use crate::known_hosts::KnownHosts;
 
 const MAX_JUMPS: usize = 8;
@@ -40,8 +42,8 @@ pub(crate) struct Hop {
     pub connect_timeout: Duration,
     pub alive_interval: Option<Duration>,
     pub alive_count: u32,
-    /// Whether the config lets the host sign with SHA-1.
-    pub allows_sha1: bool,
+    pub host_keys: Allowed,
+    pub is_of_family: fn(&SocketAddr) -> bool,
 }
 
 impl fmt::Display for Hop {
@@ -67,11 +69,14 @@ impl Route {
         let options = Options::read(destination, &destination.address)?;
         let target = hop(destination, &options, destination.key.clone())?;
         let mut jumps = Vec::new();
-        let mut next = options.first("proxyjump").cloned();
+        let list_of = |options: &Options| {
+            let line = options.first("proxyjump").filter(|_| !options.is("proxyjump", &["none"]));
+            line.map(|line| Ok((options.tokens(line, line.word())?, line.clone()))).transpose()
+        };
+        let mut next: Result<_> = list_of(&options);
         // Only the first host of a list is reached by its own ProxyJump.
-        while let Some(line) = next.take().filter(|line| !line.word().eq_ignore_ascii_case("none"))
-        {
-            for text in line.word().rsplit(',') {
+        while let Some((list, line)) = std::mem::replace(&mut next, Ok(None))? {
+            for text in list.rsplit(',') {
                 if jumps.len() == MAX_JUMPS {
                     return Err(line.invalid(format!(
                         "there are over {MAX_JUMPS} jumps: see whether a jump host is set to jump through itself"
@@ -81,7 +86,7 @@ impl Route {
                 let address = Address::parse(text).ok_or_else(|| line.invalid(why))?;
                 let options = Options::read(destination, &address)?;
                 jumps.insert(0, hop(destination, &options, None)?);
-                next = options.first("proxyjump").cloned();
+                next = list_of(&options);
             }
         }
         Ok(Self { jumps, target })
@@ -102,11 +107,7 @@ fn hop(destination: &Destination, options: &Options, key: Option<PathBuf>) -> Re
         return Err(Error::new(ErrorKind::Config, why));
     }
     let proxy = options.first("proxycommand").filter(|_| !options.is("proxycommand", &["none"]));
-    let count = |line: &Line| line.word().parse().map_err(|_| line.invalid("give a whole number"));
-    let sha1 = |line: &Line| {
-        let mut names = line.word().trim_start_matches(['+', '^']).split(',');
-        !line.word().starts_with('-') && names.any(|name| name == "ssh-rsa")
-    };
+    refuse_what_is_not_honoured(options, &host, proxy.is_some())?;
     Ok(Hop {
         identities: identities(destination, options, key)?,
         known_hosts: known_hosts(destination, options, &host, port)?,
@@ -114,11 +115,51 @@ fn hop(destination: &Destination, options: &Options, key: Option<PathBuf>) -> Re
         connect_timeout: time(options, "connecttimeout")?.unwrap_or(CONNECT_TIMEOUT),
         alive_interval: time(options, "serveraliveinterval")?,
         alive_count: options.first("serveralivecountmax").map_or(Ok(3), count)?,
-        allows_sha1: options.first("hostkeyalgorithms").is_some_and(sha1),
+        host_keys: allowed(options, "hostkeyalgorithms"),
+        is_of_family: match options.first("addressfamily").map(|it| it.word().to_lowercase()) {
+            Some(family) if family == "inet" => SocketAddr::is_ipv4,
+            Some(family) if family == "inet6" => SocketAddr::is_ipv6,
+            _ => |_| true,
+        },
         host,
         port,
         user,
     })
+}
+
+/// To ignore one of these could reach or trust another machine than `ssh` would.
+fn refuse_what_is_not_honoured(options: &Options, host: &str, has_command: bool) -> Result<()> {
+    let is_on = |keyword: &str| options.turned_on(keyword).is_some();
+    let is_direct = !has_command && !is_on("proxyjump");
+    let most_dots = options.first("canonicalizemaxdots").map_or(Ok(1), count)?;
+    let gets_a_domain = host.parse::<IpAddr>().is_err()
+        && (is_on("canonicaldomains") && host.matches('.').count() <= most_dots as usize
+            || is_on("canonicalizepermittedcnames"))
+        && (is_direct || options.is("canonicalizehostname", &["always"]));
+    let is_loopback = host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
+    for (name, matters) in [
+        ("KnownHostsCommand", true),
+        ("VerifyHostKeyDNS", true),
+        ("CheckHostIP", is_direct),
+        ("NoHostAuthenticationForLocalhost", is_loopback),
+        ("CanonicalizeHostname", gets_a_domain),
+        ("ProxyUseFdpass", has_command),
+        ("BindAddress", is_direct),
+        ("BindInterface", is_direct),
+    ] {
+        if let Some(line) = options.turned_on(&name.to_lowercase()).filter(|_| matters) {
+            return Err(line.invalid(format!("errand's SSH client lacks {name}: {USE_SYSTEM}")));
+        }
+    }
+    Ok(())
+}
+
+fn count(line: &Line) -> Result<u32> {
+    line.word().parse().map_err(|_| line.invalid("give a whole number"))
+}
+
+fn allowed(options: &Options, keyword: &str) -> Allowed {
+    Allowed(options.first(keyword).map(|line| line.word().to_owned()))
 }
 
 fn paths<'a>(options: &Options, lines: impl IntoIterator<Item = &'a Line>) -> Result<Vec<PathBuf>> {
@@ -181,6 +222,9 @@ fn known_hosts(
         files: [own, global].concat(),
         strict: destination.strict.unwrap_or(strict),
         hash: options.is("hashknownhosts", &["yes", "true"]),
+        revoked: paths(options, options.first("revokedhostkeys"))?.pop(),
+        authority_algorithms: allowed(options, "casignaturealgorithms"),
+        least_rsa_bits: options.first("requiredrsasize").map_or(Ok(1024), count)? as usize,
     })
 }
 
@@ -282,6 +326,23 @@ mod tests {
     }
 
     #[test]
+    fn tokens_are_expanded_in_jumps_and_users() {
+        let config = "Host t\n User %u-%n\n ProxyJump %r@gate.%h:%p\n Port 7\nHost p\n User a%z";
+        assert_eq!(route("t", config), "me-t@t:7 through me-t@gate.t:7");
+        assert_eq!(route("p", config), "a%z@p:22", "OpenSSH before 10 reads no tokens there");
+        assert_eq!(route("r", "User x%r"), "x%r@r:22");
+    }
+
+    #[test]
+    fn an_option_that_changes_nothing_for_this_host_is_no_error() {
+        let domains = "CanonicalizeHostname yes\nCanonicalDomains example.org\nProxyUseFdpass yes";
+        assert_eq!(route("a.b.c", domains), "me@a.b.c:22");
+        assert_eq!(route("10.0.0.1", domains), "me@10.0.0.1:22");
+        let again = "CanonicalizeHostname yes\nHost box\n HostName real\nHost real\n Port 5";
+        assert_eq!(route("box", again), "me@real:5");
+    }
+
+    #[test]
     fn a_config_that_cannot_be_followed_names_its_line() {
         for (config, why) in [
             ("Include config", "includes itself"),
@@ -290,6 +351,12 @@ mod tests {
             ("ConnectTimeout soon", "give a time"),
             ("IdentityFile %Z", "cannot expand %Z"),
             ("Match localnetwork 10.0.0.0/8", "cannot evaluate"),
+            ("KnownHostsCommand /bin/keys %H", "lacks KnownHostsCommand: set terminal.ssh_client"),
+            ("VerifyHostKeyDNS ask", "lacks VerifyHostKeyDNS"),
+            ("CheckHostIP yes", "lacks CheckHostIP"),
+            ("BindAddress 10.0.0.1", "lacks BindAddress"),
+            ("CanonicalizeHostname yes\nCanonicalDomains example.org", "lacks Canonicalize"),
+            ("ProxyUseFdpass yes\nProxyCommand helper", "lacks ProxyUseFdpass"),
         ] {
             let error = route("box", config);
             assert!(error.contains("config:1: ") && error.contains(why), "{error}");

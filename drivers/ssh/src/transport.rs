@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use errand_core::{Channel, Error, ErrorKind, Facts, PtySize, Result, Transport};
+use errand_core::{Channel, Error, ErrorKind, Facts, OpenRequest, PtySize, Result, Transport};
 use parking_lot::Mutex;
 use russh::ChannelMsg;
 use russh::client::Msg;
@@ -71,8 +71,8 @@ impl Idle {
 }
 
 impl SshTransport {
-    pub async fn open(route: Route, silence_limit: Duration) -> Result<Self> {
-        let dialer = Dialer::new(route, silence_limit);
+    pub async fn open(route: Route, request: &OpenRequest) -> Result<Self> {
+        let dialer = Dialer::new(route, request.patience, request.progress.clone());
         let mut notices = Vec::new();
         let started = Instant::now();
         let idle = Arc::new(Idle::default());
@@ -189,7 +189,7 @@ impl Transport for SshTransport {
 
 /// `argv` as a line that sh, fish and csh all read alike, since the account's login shell gets
 /// it. Inside single quotes fish still reads `\`, and csh `!`, so those go outside.
-fn command_line(argv: &[String]) -> String {
+pub(crate) fn command_line(argv: &[String]) -> String {
     let mut line = String::from("exec");
     for word in argv {
         line += " '";

@@ -13,11 +13,16 @@ use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use reqwest::header::HeaderMap;
 use reqwest::redirect;
-use rmcp::model::{CallToolRequestParams, ClientCapabilities, ClientConfig, Implementation, Tool};
-use rmcp::service::{NotificationContext, RunningService};
+use rmcp::model::{
+    CallToolRequestParams, ClientCapabilities, ClientConfig, Implementation, ProtocolVersion, Tool,
+};
+use rmcp::service::{
+    ClientInitializeError, ClientLifecycleMode, ClientServiceExt, NotificationContext,
+    RunningService,
+};
 use rmcp::transport::StreamableHttpClientTransport;
 use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
-use rmcp::{ClientHandler, Peer, RoleClient, ServiceError, ServiceExt};
+use rmcp::{ClientHandler, Peer, RoleClient, ServiceError};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use url::Url;
@@ -115,7 +120,25 @@ fn remote(
 }
 
 impl Connection {
+    /// Tries `initialize` first, since some older servers crash on a request that they do not know.
+    /// Only a server that refuses it is asked in the way of the revision 2026-07-28.
     pub async fn open(server: &Definition, settings: &Settings) -> Result<Self, ToolError> {
+        match Self::greet(server, settings, ClientLifecycleMode::Initialize).await? {
+            Ok(connection) => Ok(connection),
+            Err(refusal) => {
+                let preferred_versions = vec![ProtocolVersion::V_2026_07_28];
+                let discover = ClientLifecycleMode::Discover { preferred_versions };
+                Self::greet(server, settings, discover).await?.map_err(|_| refusal)
+            }
+        }
+    }
+
+    /// The inner error is a refusal of the handshake.
+    async fn greet(
+        server: &Definition,
+        settings: &Settings,
+        mode: ClientLifecycleMode,
+    ) -> Result<Result<Self, ToolError>, ToolError> {
         let failed = |detail: &str| {
             let advice = format!("The owner should check mcp_servers.{}.", server.name);
             server.error("mcp_unavailable", "did not start", detail, &advice)
@@ -125,7 +148,7 @@ impl Connection {
         let (child, greeted) = match &server.place {
             Place::Remote { url, headers } => {
                 let transport = remote(settings, url, headers).map_err(|why| failed(&why))?;
-                (None, timeout(limit, client.serve(transport)).await)
+                (None, timeout(limit, client.serve_with_lifecycle(transport, mode)).await)
             }
             Place::Program { argv, env, cwd } => {
                 let mut request = ExecRequest::new(argv);
@@ -136,18 +159,25 @@ impl Connection {
                 (request.stdin, request.leftovers) = (Stdin::Piped, Leftovers::End);
                 let (child, pipes) =
                     Child::start(request).await.map_err(|why| failed(&why.to_string()))?;
-                (Some(child), timeout(limit, client.serve(pipes)).await)
+                (Some(child), timeout(limit, client.serve_with_lifecycle(pipes, mode)).await)
             }
+        };
+        let is_refusal = match &greeted {
+            Ok(Err(ClientInitializeError::JsonRpcError(_))) => true,
+            // Over HTTP, a refusal may be only a status.
+            Ok(Err(_)) => child.is_none(),
+            _ => false,
         };
         let why = match greeted {
             Ok(Ok(service)) => {
                 let (peer, service) = (service.peer().clone(), Mutex::new(Some(service)));
-                return Ok(Self { peer, service, child, tools, lost: AtomicBool::new(false) });
+                return Ok(Ok(Self { peer, service, child, tools, lost: AtomicBool::new(false) }));
             }
             Ok(Err(why)) => web::causes(&why),
             Err(_) => format!("no answer in its connect_timeout of {limit:?}"),
         };
-        Err(failed(&with_stderr(why, child.as_ref()).await))
+        let error = failed(&with_stderr(why, child.as_ref()).await);
+        if is_refusal { Ok(Err(error)) } else { Err(error) }
     }
 
     pub fn is_lost(&self) -> bool {

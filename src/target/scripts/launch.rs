@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use errand_core::{
-    Backend, ErrorKind, ExecRequest, Leftovers, Process, RunDir, mailbox, random_hex,
+    Backend, ErrorKind, ExecRequest, Leftovers, Links, Process, RunDir, mailbox, random_hex,
 };
 
 use super::rpc::Inbox;
@@ -65,7 +65,22 @@ impl Launch {
             let libraries = facts.env.get_key_value("LD_LIBRARY_PATH");
             inherited.env.extend(libraries.map(|(name, value)| (name.clone(), value.clone())));
         }
-        pythons.push(options.python.clone().unwrap_or_else(|| "python3".into()));
+        let facts = backend.facts();
+        match &options.python {
+            Some(python) => pythons.push(python.clone()),
+            // To start the stub in /usr/bin would open a dialog.
+            None if facts.os == "Darwin" && facts.python.is_none() => {
+                let dirs = inherited.env.get("PATH").into_iter().flat_map(|path| path.split(':'));
+                for dir in dirs.filter(|dir| dir.starts_with('/') && *dir != "/usr/bin") {
+                    let python = format!("{dir}/python3");
+                    if backend.stat(&python, Links::Follow).await.is_ok() {
+                        pythons.push(python);
+                        break;
+                    }
+                }
+            }
+            None => pythons.push("python3".into()),
+        }
         Ok(Self { pythons, inherited, backend })
     }
 

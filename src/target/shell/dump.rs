@@ -22,27 +22,31 @@ pub(super) fn parse(dump: &[u8]) -> Option<State> {
         functions: split_functions(names, functions)?,
         ..State::default()
     };
-    for line in lines(variables)?.into_iter().chain(lines(exports)?) {
+    let variables = lines(variables)?;
+    let is_marked = variables.iter().any(|line| line.unquoted.ends_with(b" __errand_one=\x01\x01"));
+    let own =
+        |value: &[u8]| if is_marked { unmarked(value) } else { Bytes::copy_from_slice(value) };
+    for line in variables.into_iter().chain(lines(exports)?) {
         let (words, value) = split_assignment(&line.unquoted);
         let words = String::from_utf8_lossy(words);
         let (flags, name) = match words.splitn(4, ' ').collect::<Vec<_>>()[..] {
             ["declare", flags, name] => {
                 (flags.replace(|c: char| !c.is_ascii_alphabetic(), ""), name)
             }
+            ["shopt", setting, "extglob"] => {
+                state.extglob = setting == "-s";
+                continue;
+            }
             ["export", name] => ("x".into(), name),
             [name] => (String::new(), name),
             _ => continue,
         };
-        if name == "BASHOPTS" {
-            let mut options = value.unwrap_or_default().split(|byte| *byte == b':');
-            state.extglob = options.any(|option| option == b"extglob");
-        }
         if name == "__errand_note" {
             state.note = value.unwrap_or_default().to_vec();
         }
-        let mut variable = Variable { flags, value: value.map(Bytes::copy_from_slice) };
+        let mut variable = Variable { flags, value: value.map(own) };
         if variable.is_array() {
-            variable.value = split_assignment(line.raw).1.map(Bytes::copy_from_slice);
+            variable.value = split_assignment(line.raw).1.map(own);
         }
         if is_remembered(name) {
             state.variables.insert(name.to_owned(), variable);
@@ -54,6 +58,16 @@ pub(super) fn parse(dump: &[u8]) -> Option<State> {
         state.aliases.insert(name.to_vec(), Bytes::copy_from_slice(value?));
     }
     Some(state)
+}
+
+/// Takes out the byte 1 that an old bash puts before each byte 1 and 127.
+fn unmarked(value: &[u8]) -> Bytes {
+    let mut bytes = value.iter().copied().peekable();
+    let next = || match bytes.next()? {
+        1 => bytes.next_if(|next| matches!(next, 1 | 127)).or(Some(1)),
+        byte => Some(byte),
+    };
+    std::iter::from_fn(next).collect()
 }
 
 fn split_assignment(line: &[u8]) -> (&[u8], Option<&[u8]>) {
@@ -110,6 +124,20 @@ mod tests {
         assert_eq!(state.aliases[&b"ll"[..]], "ls -l");
         assert_eq!(state.functions[&b"f"[..]], "f () \n{ \n    :\n}\ndeclare -fx f\n");
         assert_eq!(state.functions[&b"gf"[..]], "gf () \n{ \n    f\n}\n");
+    }
+
+    #[test]
+    fn the_marks_of_bash_3_are_taken_out() {
+        let value = |one: &str| {
+            let listing = format!(
+                "shopt -s extglob\ndeclare -x A=\"\x01\x01\x01\x7f\"\ndeclare -- __errand_one=\"{one}\"\n"
+            );
+            let state = parse(format!("/\x00022\0{listing}\0\0\0\0\0end\0").as_bytes()).unwrap();
+            assert!(state.extglob);
+            state.exported("A").unwrap()
+        };
+        assert_eq!(value("\x01\x01"), "\x01\x7f");
+        assert_eq!(value("\x01"), "\x01\x01\x01\x7f");
     }
 
     #[test]

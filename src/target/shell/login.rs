@@ -16,7 +16,7 @@ errand_core::define_keys! { KEYS:
     INIT_FILES = "terminal.shell_init_files", List, "",
         "Files on the target to source once, before the first command, in place of the usual login files.";
     AUTO_SOURCE = "terminal.auto_source_bashrc", Flag, "true",
-        "Whether to source `/etc/profile`, the user's profile and `~/.bashrc` when `shell_init_files` is empty.";
+        "Whether to source `/etc/profile`, the user's profile and `~/.bashrc`, and to read a zsh user's exported variables, when `shell_init_files` is empty.";
     TIMEOUT = "terminal.login_timeout", Number, "20",
         "The seconds that the login files get. If they take longer, the command runs without them, and the next one tries them once more.";
     HOME_MODE = "terminal.home_mode", Choice(&["auto", "real", "profile"]), "auto",
@@ -182,7 +182,8 @@ impl Login {
         Ok(sourced.ok_or(Unread::ShellGone))
     }
 
-    /// It notes the index of each init file that it cannot read, and `end` if it gets there.
+    /// It notes the index of each init file that it cannot read, `zsh` if that gave nothing, and `end`
+    /// if it gets there.
     fn script(&self, home: &str, exec: Exec) -> String {
         let mut script = String::from(include_str!("scripts/login.sh"));
         if exec == Exec::IsSkipped {
@@ -193,7 +194,7 @@ impl Login {
             script += &format!("if __errand_is_readable {file} {index}; then \\. {file}; fi\n");
         }
         if self.files.is_empty() && self.auto_source {
-            script += "__errand_system_profile\n__errand_find_user_files\n\\. \"$__errand_profile\"\n\\. \"$__errand_rc\"\n";
+            script += "__errand_system_profile\n__errand_find_user_files\n\\. \"$__errand_profile\"\n\\. \"$__errand_rc\"\n__errand_read_zsh\n";
         }
         script + "__errand_note=\"$__errand_note end\"\n__errand_finish\n"
     }
@@ -209,6 +210,12 @@ impl Login {
                 "Skipped these files of terminal.shell_init_files, which are missing or cannot be read: {}.",
                 missing.join(", ")
             ));
+        }
+        if noted("zsh") {
+            notices.push(
+                "A login file of zsh ended or replaced the shell, so its variables are missing."
+                    .into(),
+            );
         }
         if !noted("end") {
             notices.push(

@@ -33,7 +33,10 @@ const DESCRIPTION: &str = "Fetch up to 5 URLs in parallel and return their text:
 #[derive(Deserialize, JsonSchema)]
 struct Arguments {
     /// Up to 5 http or https URLs.
-    #[schemars(extend("items" = {"anyOf": [{"type": "string"}, {"type": "object"}]}))]
+    #[schemars(extend("items" = {"anyOf": [
+        {"type": "string"},
+        {"type": "object", "properties": {"url": {"type": "string"}, "href": {"type": "string"}}},
+    ]}))]
     urls: Vec<Value>,
     /// The most characters to return of each page, from 2000 to 500000.
     char_limit: Option<usize>,

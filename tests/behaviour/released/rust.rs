@@ -12,7 +12,9 @@ const UNPROMISED: &[&str] = &[
     // These say nothing, or repeat the line of a trait's `impl`.
     r"^impl !|^impl \S+$|::(fmt|clone|eq)\(&self",
     // What the crates of this workspace share among themselves.
-    "errand_core::(internal|define_keys|attach|Facts::limits|Backend::take_transport)",
+    "errand_core::(internal|define_keys|attach|Facts::limits|Backend::(take_)?transport)",
+    "errand_core::(.*::)?(User|Mode|OpenRequest::mode|Transport::as_user)\\b",
+    "errand::Config::chooses_a_backend",
 ];
 
 pub fn add(suite: &mut Suite) {

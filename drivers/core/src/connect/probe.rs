@@ -6,6 +6,7 @@ use std::io;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 
 use crate::contract::cleaner::DRAFTS;
+use crate::internal::Mode;
 use crate::resident::sources;
 use crate::{Facts, OpenRequest, quote, random_hex};
 
@@ -44,7 +45,9 @@ impl Probe {
         let dir = quote(&format!("errand-{}-{}", request.owner, random_hex(8)));
         let boot: Vec<_> = sources::BOOT.lines().filter(|line| !line.is_empty()).collect();
         let boot = quote(&if request.resident { boot.join("; ") } else { String::new() });
-        let mut input = format!("set -- {marker} {dir} {boot} {}\n", request.lease.as_secs_f64());
+        let lease = request.lease.as_secs_f64();
+        let start = if request.mode == Mode::Image { "here" } else { "home" };
+        let mut input = format!("set -- {marker} {dir} {boot} {lease} {start}\n");
         let lines = DRAFTS.lines().chain(SCRIPT.lines()).map(str::trim_start);
         for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
             input.extend([line, "\n"]);

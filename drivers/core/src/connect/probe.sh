@@ -3,7 +3,8 @@
 # indentation and comments removed, so no string or command here may continue over a line's end.
 #
 # $1 marks the report's start and end, and $2 names the scratch directory. $3 is the guest's
-# bootstrap, or empty for no guest, and $4 its lease. Fields of the report end with a NUL.
+# bootstrap, or empty for no guest, and $4 its lease. $5 is `home` if sessions start there. Fields of
+# the report end with a NUL.
 
 errand_dir=
 for errand_tmp in "${TMPDIR:-}" /tmp; do
@@ -31,9 +32,13 @@ if [ -z "$errand_home" ] && [ -r /etc/passwd ]; then
   done </etc/passwd
 fi
 errand_cwd=${PWD:-/}
-[ -n "$errand_home" ] && [ -d "$errand_home/." ] && errand_cwd=$errand_home
+[ "$5" = home ] && [ -n "$errand_home" ] && [ -d "$errand_home/." ] && errand_cwd=$errand_home
 { read -r errand_os </proc/sys/kernel/ostype; } 2>/dev/null || errand_os=$(uname -s)
 errand_python=$(command -v python3)
+# On a Mac without the developer tools, Apple's python3 only opens a dialog that offers them.
+if [ -x "${errand_python%/*}/xcode-select" ]; then
+  "${errand_python%/*}/xcode-select" -p >/dev/null 2>&1 || errand_python=
+fi
 
 printf '%s\000' "$1" "$errand_dir" "$errand_os" "${errand_home:-/}" "$errand_cwd" "$errand_python"
 command -v bash

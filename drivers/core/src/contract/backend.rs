@@ -87,6 +87,12 @@ pub trait Backend: Send + Sync {
         trees::download(self, request).await
     }
 
+    /// The transport that it runs over, if it has one.
+    #[doc(hidden)]
+    fn transport(&self) -> Option<std::sync::Arc<dyn crate::Transport>> {
+        None
+    }
+
     /// Hands over the transport of a lost backend, which then no longer closes it.
     #[doc(hidden)]
     fn take_transport(&self) -> Option<std::sync::Arc<dyn crate::Transport>> {

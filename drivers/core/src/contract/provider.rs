@@ -6,6 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
+use super::images::Mode;
 use crate::{Backend, Error, ErrorKind, Key, ProgressSink, Result, Settings, keys};
 
 /// One value of `terminal.backend`.
@@ -91,6 +92,9 @@ pub struct OpenRequest {
     pub sandbox: String,
     /// Whether sessions share the sandbox by name, and its data outlives them.
     pub persistent: bool,
+    /// What `terminal.container_mode` says.
+    #[doc(hidden)]
+    pub mode: Mode,
     /// Hexadecimal digits that identify the session. They stay the same when it reconnects.
     pub owner: String,
     /// Whether to use the resident layer.
@@ -118,6 +122,7 @@ impl OpenRequest {
         Ok(Self {
             sandbox,
             persistent: settings.get(&keys::PERSISTENT)?,
+            mode: Mode::of(settings)?,
             owner: crate::random_hex(12),
             resident: settings.get(&keys::RESIDENT)?,
             lease: settings.seconds(&keys::LEASE)?,

@@ -37,6 +37,13 @@ pub trait Transport: Send + Sync {
         Err(Error::new(ErrorKind::Unsupported, "this backend has no terminal of its own"))
     }
 
+    /// The same sandbox for another user, `NAME` or `UID` with an optional `:GID`, if the provider
+    /// can start programs so. The result is never closed.
+    #[doc(hidden)]
+    fn as_user(&self, _user: &str) -> Option<std::sync::Arc<dyn Transport>> {
+        None
+    }
+
     /// Adds what only the driver knows: `id`, `notices`, `read_only_hint`, or another `cwd`.
     fn describe(&self, facts: &mut Facts);
 

@@ -19,6 +19,7 @@ pub fn add(suite: &mut Suite) {
         a_target_with_no_home_variable_has_a_home,
         a_broken_python_gives_way_to_the_shell,
         a_python_that_hangs_gives_way_to_the_shell,
+        apples_stub_is_not_taken_for_python,
         a_closed_session_does_not_wait_for_the_target,
         a_target_with_no_shell_is_a_clear_error,
         a_target_that_never_answers_is_a_clear_error,
@@ -117,4 +118,17 @@ async fn a_target_that_prints_without_end_is_refused() {
     let error = refusal(&["sh", "-c", "yes"]).await;
     assert_says(&error, "over 4 MiB");
     assert!(error.to_string().len() < 3000);
+}
+
+/// Links to `true` and `false` stand in for a Mac's `xcode-select`.
+async fn apples_stub_is_not_taken_for_python() {
+    for (answer, has_python) in [("true", true), ("false", false)] {
+        let dir = scratch_dir(&format!("apple-{answer}"));
+        let link = |to: &str, name| std::os::unix::fs::symlink(to, dir.join(name)).expect("a link");
+        link("/usr/bin/false", "python3");
+        link(&format!("/usr/bin/{answer}"), "xcode-select");
+        let path = format!("{}:{PATH}", dir.display());
+        let backend = open(Command::new(["env"]).env("PATH", path), &request()).await;
+        assert_eq!(backend.facts().python.is_some(), has_python);
+    }
 }

@@ -24,7 +24,7 @@ pub fn add(suite: &mut Suite) {
     add!(suite, server::missing(&["podman", "runc"]), "engines": podman_serves_too);
 }
 
-async fn engine_socket() -> String {
+pub async fn engine_socket() -> String {
     let address = docker(&["context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]).await;
     address.strip_prefix("unix://").expect("a local engine").to_owned()
 }
@@ -118,6 +118,19 @@ async fn an_engine_is_reached_over_tls() {
     backend.close().await.expect("it closes");
 }
 
+/// The path of an archive of BusyBox with a user `dev`, who has a file.
+async fn with_dev() -> String {
+    let dir = scratch_dir("with-dev");
+    let script = r#"cp "$0" dev.tar; mkdir -p etc srv home/dev; echo built >home/dev/own
+        printf '%s\n' root:x:0:0::/root:/bin/sh dev:x:1000:1000::/home/dev:/bin/sh >etc/passwd
+        tar --delete -f dev.tar ./etc/passwd
+        tar -rf dev.tar --owner=0 --group=0 ./etc/passwd ./srv
+        tar -rf dev.tar --owner=1000 --group=1000 ./home/dev"#;
+    let busybox = cache_dir().join("busybox.tar");
+    host(Command::new("sh").args(["-ec", script]).arg(busybox).current_dir(&dir)).await;
+    dir.join("dev.tar").to_string_lossy().into_owned()
+}
+
 /// A Podman with storage of its own, and no network, so that it changes nothing on the host.
 async fn podman_serves_too() {
     let dir = scratch_dir("podman");
@@ -159,13 +172,33 @@ async fn podman_serves_too() {
     }
     assert_says(&fails(&backend, "touch /bin/x").await, &["Read-only"]);
     let status = sh(&backend, "cat /proc/self/status").await;
-    assert_says(&status, &["CapEff:\t00000000000000cb", "NoNewPrivs:\t1"]);
+    assert_says(&status, &["CapEff:\t00000000000000eb", "NoNewPrivs:\t1"]);
     let [info] = listed(&sandbox).await.try_into().expect("one container");
     assert!(info.in_use && info.has_data);
     drop((backend, other));
     eventually("it is idle", || async { !listed(&sandbox).await[0].in_use }).await;
     sandbox.provider().destroy(&info, Removal::WithData).await.expect("it goes");
     assert!(listed(&sandbox).await.is_empty());
+
+    host(&mut podman(&[
+        "import",
+        "--change=USER=dev",
+        "--change=WORKDIR=/srv",
+        &with_dev().await,
+        "dev",
+    ]))
+    .await;
+    for (mode, cwd) in [("hardened", "/home/dev"), ("image", "/srv")] {
+        let dev = sandbox.with("docker_image", "dev").with("container_mode", mode);
+        let dev = dev.with("container_persistent", false);
+        let backend = dev.open().await;
+        let seen = sh(&backend, "echo more >>~/own; echo $(whoami) $HOME $PWD $(cat ~/own)").await;
+        assert_eq!(seen, format!("dev /home/dev {cwd} built more"));
+        backend.close().await.expect("it closes");
+        let backend = dev.with("docker_extra_args", vec!["--user", "4321"]).open().await;
+        assert_eq!(sh(&backend, "touch ~/a; whoami").await, "user4321");
+        backend.close().await.expect("it closes");
+    }
 
     let (mut errand, _) = sandbox.with("container_persistent", false).open_elsewhere().await;
     assert_eq!(listed(&sandbox).await.len(), 1);

@@ -31,11 +31,11 @@ async fn the_defaults_confine_the_container() {
         );
         assert_says(&fails(&backend, "touch /usr/x").await, &["Read-only file system"]);
 
-        // CHOWN, DAC_OVERRIDE, FOWNER, SETGID and SETUID.
+        // CHOWN, DAC_OVERRIDE, FOWNER, KILL, SETGID and SETUID.
         let status = sh(&backend, "cat /proc/self/status").await;
         assert_says(
             &status,
-            &["CapEff:\t00000000000000cb", "CapBnd:\t00000000000000cb", "NoNewPrivs:\t1"],
+            &["CapEff:\t00000000000000eb", "CapBnd:\t00000000000000eb", "NoNewPrivs:\t1"],
         );
         assert_says(&sh(&backend, "cat /proc/1/comm").await, &["init"]);
         assert_eq!(sh(&backend, LIMITS).await, "2048 5368709120 100000 100000");

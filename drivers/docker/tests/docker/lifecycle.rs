@@ -32,7 +32,7 @@ async fn stops(sandbox: &Sandbox) {
 }
 
 /// Imports an image that goes when the suite ends, once no container has it.
-async fn import(tar: &std::path::Path, tag: &str, changes: &[&str]) -> String {
+pub async fn import(tar: &std::path::Path, tag: &str, changes: &[&str]) -> String {
     let name = format!("errand-test:{}", sandbox_name(tag));
     let label = format!("LABEL {}={}", errand_fixtures::RUN_LABEL, errand_fixtures::run_id());
     let changes =

@@ -9,9 +9,11 @@ macro_rules! add {
 
 mod engines;
 mod hardening;
+mod images;
 mod inventory;
 mod lifecycle;
 mod options;
+mod other_engines;
 mod pulls;
 mod sandbox;
 mod server;
@@ -30,6 +32,8 @@ fn main() -> ExitCode {
     hardening::add(&mut suite);
     options::add(&mut suite);
     inventory::add(&mut suite);
+    images::add(&mut suite);
+    other_engines::add(&mut suite);
     pulls::add(&mut suite);
     engines::add(&mut suite);
     suite.conformance(&[Target::Docker, Target::DockerBare, Target::Busybox], DRIVER);

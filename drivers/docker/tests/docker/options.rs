@@ -86,7 +86,7 @@ async fn extra_arguments_take_effect() {
     fs::write(dir.join("f"), "mounted").expect("a scratch file");
     let mount = format!("{}:/extra", dir.display());
     let flags = "--add-host db:127.0.0.7 --device /dev/zero:/dev/nought --shm-size=128m --cap-add \
-        kill -p 127.0.0.1::7000 -e A=1 --network bridge --runtime runc -v";
+        net_raw -p 127.0.0.1::7000 -e A=1 --network bridge --runtime runc -v";
     let words: Vec<&str> = flags.split(' ').chain([&*mount]).collect();
     let backend = Sandbox::new("extra").with("docker_extra_args", words).open().await;
     assert_says(&sh(&backend, "getent hosts db").await, &["127.0.0.7"]);
@@ -95,7 +95,7 @@ async fn extra_arguments_take_effect() {
         "3\n1\nmounted"
     );
     assert_eq!(sh(&backend, "df -m --output=size /dev/shm | sed 1d").await, "128");
-    assert_says(&sh(&backend, "grep CapEff /proc/self/status").await, &["00000000000000eb"]);
+    assert_says(&sh(&backend, "grep CapEff /proc/self/status").await, &["00000000000020eb"]);
 
     let listen = ExecRequest::new(["sh", "-c", "echo published | nc -N -l 7000"]);
     let _server = backend.exec(listen).await.expect("nc starts");
@@ -166,6 +166,7 @@ async fn a_bad_setting_is_refused_by_name() {
         ("docker_extra_args", json!(["-p", "80"]), "publishes a port"),
         ("docker_volumes", json!(["data"]), "docker_volumes"),
         ("docker_image", json!("a b"), "docker_image"),
+        ("docker_platform", json!("linux/a&b"), "OS/ARCHITECTURE"),
         ("docker_env", json!({"A=B": "c"}), "docker_env"),
         ("container_memory", json!(1), "container_memory"),
         ("container_memory", json!(1u64 << 50), "container_memory"),

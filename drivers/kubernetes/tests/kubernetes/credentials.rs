@@ -16,6 +16,7 @@ crate::tests![
     bad_credentials_and_a_dead_server_are_clear_errors,
     sessions_share_one_client,
     a_request_to_slow_down_is_obeyed,
+    a_create_that_conflicts_on_a_quota_is_made_again,
 ];
 
 fn served_at(owner: &Owner, server: String) -> Owner {
@@ -110,4 +111,27 @@ async fn a_request_to_slow_down_is_obeyed() {
     };
     let (listed, arrivals) = tokio::join!(async { provider.list().await.expect("a list") }, serve);
     assert!(listed.is_empty() && arrivals[1] - arrivals[0] >= Duration::from_secs(2));
+}
+
+/// A stand-in, since it takes several API servers to conflict on a quota.
+async fn a_create_that_conflicts_on_a_quota_is_made_again() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.expect("a free port");
+    let server = format!("http://{}", listener.local_addr().expect("a bound socket"));
+    let owner = served_at(&Owner::new().await, server).with("container_persistent", false);
+    let conflict = (409, "Conflict", "Operation cannot be fulfilled on resourcequotas \"errand\"");
+    let mut refusals = [conflict; 6].into_iter().chain([(403, "Forbidden", "the last reply")]);
+    tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            let (mut stream, mut head) = (BufReader::new(stream), String::new());
+            while stream.read_line(&mut head).await.expect("a request") > 2 {}
+            let refusal = head.starts_with("POST").then(|| refusals.next()).flatten();
+            let (code, reason, message) = refusal.unwrap_or((404, "NotFound", "nothing"));
+            let status = json!({"kind": "Status", "status": "Failure", "code": code, "reason": reason, "message": message});
+            let answer = format!("HTTP/1.1 {code} \r\nConnection: close\r\n\r\n{status}");
+            stream.write_all(answer.as_bytes()).await.expect("the client listens");
+            stream.shutdown().await.expect("the client listens");
+            let _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
+        }
+    });
+    owner.fails_with(&["the last reply"]).await;
 }

@@ -11,6 +11,9 @@ crate::tests![
     placement_secrets_and_the_template_reach_the_cluster,
     the_documented_template_passes_the_restricted_standard,
     busybox_alone_is_enough,
+    a_second_image_is_told_whose_files_the_claim_has,
+    a_changed_setting_names_the_pod_that_has_the_files,
+    a_template_may_fill_the_workspace_itself,
 ];
 
 async fn it_is_hardened_and_limited() {
@@ -18,7 +21,7 @@ async fn it_is_hardened_and_limited() {
     owner.namespace.kubectl("create service clusterip neighbour --tcp=80").await;
     let pod = owner.with("container_cpu", 0.5).with("container_memory", 200).backend().await;
     let status = output(&pod, "grep -E '^(CapEff|NoNewPrivs|Seccomp):' /proc/self/status").await;
-    assert_eq!(status, "CapEff:\t00000000000000cb\nNoNewPrivs:\t1\nSeccomp:\t2");
+    assert_eq!(status, "CapEff:\t00000000000000eb\nNoNewPrivs:\t1\nSeccomp:\t2");
     assert!(output(&pod, "! touch /usr/x").await.contains("Read-only file system"));
     assert!(
         pod.facts()
@@ -76,6 +79,7 @@ async fn the_documented_template_passes_the_restricted_standard() {
     let template = rest.split_once("```").expect("its end").0;
     let pod = owner.with("kubernetes_pod_template", template).backend().await;
     assert_eq!(output(&pod, "touch ~/a /workspace/a; id -u").await, "1000");
+    assert_eq!(output(&pod, "whoami").await, "user1000");
 }
 
 async fn busybox_alone_is_enough() {
@@ -88,4 +92,37 @@ async fn busybox_alone_is_enough() {
         owner.field(&pod, ".status.phase").await == "Succeeded"
     })
     .await;
+}
+
+async fn a_second_image_is_told_whose_files_the_claim_has() {
+    let mut owner = Owner::new().await;
+    owner.config.extend(owner.namespace.offer_volumes(1).await);
+    let first = owner.with("kubernetes_image", "localhost/errand-test:busybox").backend().await;
+    assert_eq!(first.facts().notices, [""; 0]);
+    output(&first, "echo kept >~/a").await;
+    let second = owner.backend().await;
+    assert!(
+        second.facts().notices.concat().contains("another image, localhost/errand-test:busybox")
+    );
+    assert_eq!(output(&second, "ls -A ~").await, "a");
+    owner.with("container_mode", "image").fails_with(&["kubernetes_volume_size"]).await;
+}
+
+async fn a_changed_setting_names_the_pod_that_has_the_files() {
+    let owner = Owner::new().await.with("container_mode", "image");
+    let old = owner.backend().await;
+    let new = owner.with("container_memory", 999).backend().await;
+    assert!(new.facts().notices.concat().contains(&old.facts().id));
+}
+
+async fn a_template_may_fill_the_workspace_itself() {
+    let fill = json!({
+        "name": "fill",
+        "image": "localhost/errand-test:busybox",
+        "command": ["sh", "-c", "echo cloned >/w/own"],
+        "volumeMounts": [{"name": "workspace", "mountPath": "/w"}],
+    });
+    let owner = Owner::new().await;
+    let owner = owner.with("kubernetes_pod_template", json!({"spec": {"initContainers": [fill]}}));
+    assert_eq!(output(&owner.backend().await, "cat /workspace/*").await, "cloned");
 }

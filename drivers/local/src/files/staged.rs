@@ -170,6 +170,8 @@ impl Staged {
         for (name, value) in wanted.iter().filter(|attribute| !present.contains(attribute)) {
             rustix::fs::fsetxattr(&self.file, &name[..], value, XattrFlags::empty())?;
         }
+        #[cfg(target_os = "macos")]
+        crate::macos::copy_access_list(&File::open(&self.target)?, &self.file)?;
         Ok(())
     }
 

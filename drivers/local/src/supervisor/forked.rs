@@ -1,7 +1,6 @@
 //! The code that runs after the fork: the supervisor, and the command's setup before its exec.
 //!
 //! Other threads may have held any lock at the fork, so nothing here allocates, locks or panics.
-//! All of the crate's `unsafe` is in this module.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -15,7 +14,11 @@ use errand_core::Leftovers;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::process::Command;
 
+#[cfg(target_os = "linux")]
+use super::tree::each_group;
 use super::{END_TREE, Plan, report};
+#[cfg(target_os = "macos")]
+use crate::macos::each_group;
 
 /// The time from TERM to KILL.
 const GRACE: Duration = Duration::from_secs(1);
@@ -25,6 +28,10 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How often a dying tree is checked. It is also checked whenever a child dies.
 const RECHECK: Duration = Duration::from_millis(25);
+
+/// Without one, an orphan leaves the tree, and is known only by a group that was seen earlier.
+const HAS_SUBREAPER: bool = cfg!(target_os = "linux");
+const MAX_GROUPS: usize = 512;
 
 /// Where the supervisor holds its lifeline, so that it fits an `fd_set`.
 const LIFELINE: RawFd = 0;
@@ -93,7 +100,7 @@ fn watch(pid: c_int, plan: &Plan) -> (u8, c_int) {
     loop {
         let has_children = reap(pid, &mut status);
         if let Some(status) = status {
-            if plan.leftovers == Leftovers::Keep || !tree_lives(pid, has_children) {
+            if plan.leftovers == Leftovers::Keep || !tree_lives(&[pid], has_children) {
                 return (kind, status);
             }
             break;
@@ -109,11 +116,12 @@ fn watch(pid: c_int, plan: &Plan) -> (u8, c_int) {
             }
         }
     }
-    let began = Instant::now();
-    signal_tree(pid, libc::SIGTERM);
-    while tree_lives(pid, reap(pid, &mut status)) && began.elapsed() < KILL_TIMEOUT {
+    let (began, mut groups) = (Instant::now(), [0; MAX_GROUPS]);
+    groups[0] = pid;
+    signal_tree(&mut groups, libc::SIGTERM);
+    while tree_lives(&groups, reap(pid, &mut status)) && began.elapsed() < KILL_TIMEOUT {
         if began.elapsed() >= GRACE {
-            signal_tree(pid, libc::SIGKILL);
+            signal_tree(&mut groups, libc::SIGKILL);
         }
         pause(false, Some(RECHECK));
     }
@@ -134,28 +142,28 @@ fn reap(pid: c_int, status: &mut Option<c_int>) -> bool {
     }
 }
 
-fn tree_lives(group: c_int, has_children: bool) -> bool {
-    // SAFETY: signal 0 sends nothing. Without a subreaper, orphans are known only by their group.
-    has_children || (!cfg!(target_os = "linux") && unsafe { libc::killpg(group, 0) } == 0)
+/// `groups` ends at the first 0.
+fn tree_lives(groups: &[c_int], has_children: bool) -> bool {
+    // SAFETY: signal 0 sends nothing.
+    let lives = |group: &c_int| unsafe { libc::killpg(*group, 0) } == 0;
+    has_children || !HAS_SUBREAPER && groups.iter().take_while(|group| **group != 0).any(lives)
 }
 
 /// Finds all of the tree's process groups first, and then signals each once. Otherwise a shell
-/// could see its child die and run its next command.
-fn signal_tree(pid: c_int, signal: c_int) {
+/// could see its child die and run its next command. The command's own group is the first.
+fn signal_tree(groups: &mut [c_int; MAX_GROUPS], signal: c_int) {
     let send = |group| {
         signal_group(group, signal);
         signal_group(group, libc::SIGCONT);
     };
-    let mut groups = [0; 512];
-    groups[0] = pid;
-    #[cfg(target_os = "linux")]
-    super::tree::each_group(|group| {
-        match groups.iter_mut().find(|known| **known == group || **known == 0) {
-            Some(place) => *place = group,
-            None => send(group),
-        }
+    if HAS_SUBREAPER {
+        groups[1..].fill(0);
+    }
+    each_group(|group| match groups.iter_mut().find(|known| **known == group || **known == 0) {
+        Some(place) => *place = group,
+        None => send(group),
     });
-    groups.into_iter().take_while(|group| *group != 0).for_each(send);
+    groups.iter().copied().take_while(|group| *group != 0).for_each(send);
 }
 
 fn signal_group(group: c_int, signal: c_int) {
@@ -325,6 +333,13 @@ unsafe fn close_range(_first: c_int, _flags: c_int) -> bool {
 /// Where to stop when descriptors must be tried one by one.
 fn descriptor_limit() -> RawFd {
     const MOST: u64 = 1 << 16;
+    #[cfg(target_os = "macos")]
+    if let Some(size) = crate::macos::descriptor_table_size() {
+        return size;
+    }
     let limit = getrlimit(Resource::Nofile).current;
     limit.unwrap_or(MOST).min(MOST) as RawFd
 }
+
+#[cfg(not(any(target_os = "linux", target_os = "macos")))]
+fn each_group(_visit: impl FnMut(c_int)) {}

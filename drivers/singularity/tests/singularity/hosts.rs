@@ -59,6 +59,7 @@ async fn without_an_overlay_home_and_workspace_are_still_kept() {
     let site = Site::new().await;
     let backend = site.behind(&refusing("--overlay")).open().await;
     assert_says(&backend.facts().notices[0], "no overlay");
+    assert_eq!(sh(&*backend, "ls -A ~").await, ".bashrc\n.profile", "the image's own");
     assert_eq!(sh(&*backend, "echo 1 >~/a; echo 2 >/workspace/b; echo 3 >/opt/c").await, "");
     let provider = site.provider();
     let listed = provider.list().await.expect("a list");

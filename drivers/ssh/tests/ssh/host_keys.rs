@@ -10,6 +10,8 @@ crate::tests![
     strict_checking_refuses_a_new_host,
     every_form_of_entry_is_recognised,
     a_revoked_key_is_refused,
+    a_file_of_revoked_keys_is_honoured_or_refused,
+    the_configs_limits_on_trust_hold,
     an_authority_vouches_only_for_the_names_that_it_signed,
     an_expired_host_certificate_is_refused,
 ];
@@ -98,6 +100,35 @@ async fn a_revoked_key_is_refused() {
         client.write("known_hosts", &known);
         client.fails_with(&["is revoked", "known_hosts:2"]).await;
     }
+}
+
+async fn a_file_of_revoked_keys_is_honoured_or_refused() {
+    let client = Client::of(server().await);
+    client.write("config", "RevokedHostKeys ~/.ssh/revoked");
+    let refusal = async || client.open().await.err().expect("a refusal").to_string();
+    assert!(refusal().await.contains("make it readable"));
+    client.write("revoked", &server().await.run("cat /users.pub").await);
+    client.logs_in().await;
+    client.write("revoked", &format!("# stolen\n{}", host_key("ed25519").await));
+    client.fails_with(&["is revoked", "revoked:2"]).await;
+    client.sh("mv revoked keys; ssh-keygen -q -k -f revoked keys").await;
+    assert!(refusal().await.contains("terminal.ssh_client"));
+}
+
+async fn the_configs_limits_on_trust_hold() {
+    let client = Client::of(server().await);
+    client.write("config", "HostKeyAlgorithms rsa-sha2-*\nRequiredRSASize 3072");
+    client.fails_with(&["RequiredRSASize"]).await;
+    client.write("config", "HostKeyAlgorithms ecdsa-sha2-nistp256");
+    client.logs_in().await;
+    assert!(client.read("known_hosts").contains(" ecdsa-sha2-nistp256 "));
+    client.write("config", "AddressFamily inet6");
+    client.fails_with(&["AddressFamily"]).await;
+
+    let authority = server().await.run("cat /ca.pub").await;
+    client.write("known_hosts", &format!("@cert-authority * {authority}"));
+    client.write("config", "CASignatureAlgorithms -ssh-ed25519");
+    client.fails_with(&["CASignatureAlgorithms"]).await;
 }
 
 async fn an_authority_vouches_only_for_the_names_that_it_signed() {

@@ -6,8 +6,9 @@ mod identities;
 mod network;
 mod routes;
 mod servers;
+mod system;
 
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
 use errand_fixtures::{Suite, Target};
 
@@ -23,15 +24,15 @@ macro_rules! tests {
 }
 
 fn missing() -> Option<String> {
-    static NO_CLIENT: std::sync::LazyLock<bool> =
-        std::sync::LazyLock::new(|| Command::new("ssh").arg("-V").output().is_err());
-    let why = NO_CLIENT.then(|| "OpenSSH's client is not installed".to_owned());
-    Target::Ssh.missing().or(why).map(|why| format!("ssh: {why}"))
+    Target::SshSystem.missing().map(|why| format!("ssh: {why}"))
 }
 
 fn main() -> ExitCode {
     let mut suite = Suite::new();
     suite.conformance(&[Target::Ssh, Target::SshBare], errand_ssh::DRIVER);
+    let through_ssh = [Target::SshSystem, Target::SshSystemBare, Target::SshMaster];
+    suite.conformance(&through_ssh, errand_ssh::DRIVER);
+    system::add(&mut suite);
     host_keys::add(&mut suite);
     identities::add(&mut suite);
     network::add(&mut suite);

@@ -14,6 +14,7 @@ crate::tests![
     the_login_shell_may_be_csh,
     rc_files_may_print,
     dropbear_serves,
+    a_server_may_insist_on_one_algorithm,
     two_sessions_serve_fifty_parallel_calls,
     a_server_with_no_sessions_is_an_error,
 ];
@@ -80,6 +81,18 @@ async fn rc_files_may_print() {
 
 async fn dropbear_serves() {
     works(&Sshd::start_dropbear().await).await;
+}
+
+async fn a_server_may_insist_on_one_algorithm() {
+    for kex in [
+        "ecdh-sha2-nistp256",
+        "ecdh-sha2-nistp384",
+        "ecdh-sha2-nistp521",
+        "sntrup761x25519-sha512@openssh.com",
+    ] {
+        let config = vec![format!("KexAlgorithms {kex}"), "Ciphers aes128-gcm@openssh.com".into()];
+        Client::of(&Sshd::start(SshdOptions { config, shell: None }).await).logs_in().await;
+    }
 }
 
 async fn two_sessions_serve_fifty_parallel_calls() {

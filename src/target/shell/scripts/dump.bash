@@ -10,9 +10,14 @@
   \builtin printf '%s\0' "${PWD-}";
   \builtin umask;
   \builtin printf '\0';
+  \builtin shopt -p extglob;
+  # Older versions put a byte 1 before each byte 1 and 127. This shows the host whether to undo that.
+  __errand_one=$'\001';
   if ((BASH_VERSINFO[0] > 3)); then
     \builtin declare -p;
   else
+    # Only this lists a variable that is exported and has no value.
+    \builtin export -p;
     \builtin compgen -v | while IFS= \builtin read -r __errand_name; do
       \builtin declare -p "$__errand_name";
     done;
@@ -24,5 +29,7 @@
   \builtin printf '\0';
   \builtin declare -f;
   \builtin printf '\0end\0';
+  \builtin unset -f exec;
 } 2>/dev/null >&9;
-\command exec 9>&-;
+# After `command exec`, bash 3.2 never exits.
+\exec 9>&-;

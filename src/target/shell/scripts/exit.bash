@@ -14,6 +14,7 @@
       \builtin eval '\builtin false';
     ) 9>&10;
     # Descriptor 9 may be the command's own too, and must not get the dump that follows.
-    \command exec 9>&-;
+    \builtin unset -f exec;
+    \exec 9>&-;
   fi;
 } </dev/null >/dev/null 2>&1;

@@ -18,6 +18,8 @@ __errand_extend_path() {
 __errand_system_profile() {
   [ -r /etc/profile ] || return 0
   . /etc/profile
+  # What a Mac's Dock gives a program is nobody's choice, and must not beat Homebrew.
+  [ "$__errand_path" != /usr/bin:/bin:/usr/sbin:/sbin ] || return 0
   __errand_profile_path=$PATH
   PATH=$__errand_path
   __errand_extend_path "$__errand_profile_path"
@@ -44,14 +46,34 @@ __errand_find_user_files() {
   __errand_rc=$HOME/.bashrc
 }
 
+# Prints its input up to the line `: end`. A daemon that a login file started may keep it open.
+__errand_until_end() {
+  while IFS= read -r line; do
+    printf '%s\n' "$line"
+    [ "$line" != ': end' ] || break
+  done
+}
+
+# If the user's shell is zsh, takes on what its login files export.
+__errand_read_zsh() {
+  case ${SHELL-} in */zsh) [ -x "$SHELL" ] || return 0 ;; *) return 0 ;; esac
+  __errand_exports=$("$SHELL" -l -i -c '/bin/sh -c "export -p; echo : end" >&7' \
+    7>&1 </dev/null >/dev/null 2>&1 | __errand_until_end)
+  case $__errand_exports in
+    *': end') eval "$__errand_exports" ;;
+    *) __errand_note="$__errand_note zsh" ;;
+  esac
+}
+
 # Completion is of no use here, and restoring its functions would slow every command.
 __errand_drop_completion() {
   [ -n "${BASH_VERSION-}" ] || return 0
   [ -n "${BASH_COMPLETION_VERSINFO-}" ] || return 0
   shopt -s extdebug
+  # Inside `$( )`, bash 3.2 needs the parenthesis that opens a pattern.
   # shellcheck disable=SC2046
   unset -f $(declare -F $(compgen -A function) | while read -r name _ file; do
-    case $file in *completion*) echo "$name" ;; esac
+    case $file in (*completion*) echo "$name" ;; esac
   done)
   shopt -u extdebug
 }

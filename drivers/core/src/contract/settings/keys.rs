@@ -23,6 +23,8 @@ define_keys! { ALL:
         "Where state on the host lives; by default `$XDG_STATE_HOME/errand`.";
     PERSISTENT = "terminal.container_persistent", Flag, "true",
         "Whether the sandbox's files outlive the session. If not, the sandbox is the session's alone.";
+    MODE = "terminal.container_mode", Choice(&["hardened", "image"]), "hardened",
+        "`image` runs the image as it was built: sessions start in its WORKDIR, its root is writable, and no mount of errand's covers its files.";
     CPU = "terminal.container_cpu", Number, "1", "The sandbox's CPU limit, in cores; 0 for none.";
     MEMORY = "terminal.container_memory", Integer, "5120", "The sandbox's memory limit, in MB; 0 for none.";
     DISK = "terminal.container_disk", Integer, "51200",

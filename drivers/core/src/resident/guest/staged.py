@@ -152,8 +152,6 @@ def fill(target: int, source: int) -> None:
 
 
 def attributes(path: str) -> "dict[str, bytes]":
-    if not hasattr(os, "listxattr"):
-        return {}
     try:
         return {name: os.getxattr(path, name) for name in os.listxattr(path)}
     except OSError as error:
@@ -165,6 +163,9 @@ def attributes(path: str) -> "dict[str, bytes]":
 def replace(target: str, old: os.stat_result, stage: str, mode: int) -> bool:
     """Renames `stage` over `target` with the same owner and attributes, or returns False."""
     if old.st_nlink != 1 or os.path.dirname(stage) != os.path.dirname(target):
+        return False
+    # A Mac's Python can copy neither attributes nor access lists.
+    if not hasattr(os, "listxattr"):
         return False
     try:
         new = os.stat(stage)

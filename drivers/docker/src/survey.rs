@@ -1,0 +1,128 @@
+//! Looks inside an image, through a container that is never started.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::sync::Arc;
+
+use bollard::models::{ContainerCreateBody, HostConfig};
+use bollard::query_parameters::DownloadFromContainerOptions;
+use errand_core::internal::{DEFAULT_HOME, NO_HOMES};
+use errand_core::{Result, random_hex};
+use futures::StreamExt;
+use futures::future::try_join_all;
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+
+use crate::engine::{Engine, Force};
+use crate::labels;
+use crate::mounts::Mounts;
+use crate::options::Options;
+use crate::spec::Spec;
+
+const MAX_PASSWD: usize = 4 << 20;
+/// Room for the archive of an empty directory, with its extended attributes.
+const MAX_LISTING: usize = 64 << 10;
+const MAX_REMEMBERED: usize = 64;
+
+/// An image's id names its content, so sessions that start together share one survey.
+static KNOWN: Mutex<BTreeMap<String, Arc<OnceCell<Survey>>>> = Mutex::new(BTreeMap::new());
+
+#[derive(Clone)]
+pub struct Survey {
+    /// Whether the user is in the image's passwd.
+    pub has_account: bool,
+    pub home: String,
+    /// Those of [`Mounts::places`] in which the image has files. Empty for a persistent sandbox.
+    pub filled: Vec<String>,
+}
+
+impl Survey {
+    pub async fn of(engine: &Engine, spec: &Spec, options: &Options) -> Result<Self> {
+        let key =
+            format!("{:?}", (&spec.body.image, &spec.user, &spec.named_home, spec.persistent));
+        let cell = {
+            let mut known = KNOWN.lock();
+            if known.len() >= MAX_REMEMBERED {
+                known.clear();
+            }
+            known.entry(key).or_default().clone()
+        };
+        cell.get_or_try_init(|| Self::take(engine, spec, options)).await.cloned()
+    }
+
+    async fn take(engine: &Engine, spec: &Spec, options: &Options) -> Result<Self> {
+        // If errand dies here, the labels let the reaper find the container.
+        let body = ContainerCreateBody {
+            image: spec.body.image.clone(),
+            entrypoint: Some(vec!["/bin/sh".into()]),
+            user: Some("0".into()),
+            labels: Some(labels::of_sandbox(&spec.sandbox)),
+            host_config: Some(HostConfig {
+                network_mode: Some("none".into()),
+                ..Default::default()
+            }),
+            ..Default::default()
+        };
+        let name = format!("errand-survey-{}", random_hex(12));
+        let made = engine.create(&name, options.platform.as_ref().map(|it| &*it.name), body).await;
+        made.map_err(|error| {
+            engine.failure("look into the image (terminal.docker_image)", &error)
+        })?;
+        let survey = Self::read(engine, &name, spec).await;
+        engine.remove(&name, Force::EvenIfRunning).await?;
+        survey
+    }
+
+    async fn read(engine: &Engine, container: &str, spec: &Spec) -> Result<Self> {
+        let archive = download(engine, container, "/etc/passwd", MAX_PASSWD).await?;
+        let mut passwd = Vec::new();
+        if let Some(mut entry) =
+            tar::Archive::new(&archive[..]).entries().into_iter().flatten().flatten().next()
+        {
+            let _ = entry.read_to_end(&mut passwd);
+        }
+        let passwd = String::from_utf8_lossy(&passwd);
+        let listed = home_of(&spec.user, &passwd);
+        let usable = listed.filter(|home| home.starts_with('/') && !NO_HOMES.contains(home));
+        let home = spec.named_home.as_deref().or(usable).unwrap_or(DEFAULT_HOME);
+
+        let places = Mounts::places(home).into_iter().filter(|_| !spec.persistent);
+        let if_filled = |dir: &str| {
+            let dir = dir.to_owned();
+            async move {
+                let start = download(engine, container, &format!("{dir}/."), MAX_LISTING).await?;
+                let mut archive = tar::Archive::new(&start[..]);
+                let mut entries = archive.entries().into_iter().flatten().flatten();
+                // Podman leaves out the directory's own entry.
+                let is_inside = |path: &[u8]| !path.iter().all(|byte| b"./".contains(byte));
+                Result::<_>::Ok(entries.any(|entry| is_inside(&entry.path_bytes())).then_some(dir))
+            }
+        };
+        let filled = try_join_all(places.map(if_filled)).await?.into_iter().flatten().collect();
+        Ok(Self { has_account: listed.is_some(), home: home.into(), filled })
+    }
+}
+
+/// The start of a tar archive of `path`, which is empty if there is no such thing.
+async fn download(engine: &Engine, container: &str, path: &str, most: usize) -> Result<Vec<u8>> {
+    let options = DownloadFromContainerOptions { path: path.into() };
+    let mut pieces = engine.api.download_from_container(container, Some(options));
+    let mut start = Vec::new();
+    while start.len() < most
+        && let Some(piece) = pieces.next().await
+    {
+        start.extend(engine.found(&format!("read the image's {path}"), piece)?.unwrap_or_default());
+    }
+    Ok(start)
+}
+
+/// The home of `NAME[:GROUP]` or `UID[:GROUP]`. No user is root.
+fn home_of<'a>(user: &str, passwd: &'a str) -> Option<&'a str> {
+    let user = user.split(':').next().filter(|user| !user.is_empty()).unwrap_or("0");
+    passwd.lines().find_map(|line| match line.split(':').collect::<Vec<_>>()[..] {
+        [name, _, uid, _, _, home, ..] if name == user || uid == user => {
+            Some(home.trim_end_matches('/'))
+        }
+        _ => None,
+    })
+}

@@ -1,0 +1,57 @@
+//! Reads what a SIF file remembers of the OCI image that it was built from. Apptainer itself applies
+//! only the variables.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use serde::Deserialize;
+
+/// Where the header has the number of descriptors, and their offset.
+const COUNT_AT: usize = 88;
+const TABLE_AT: usize = 96;
+const DESCRIPTOR: usize = 585;
+/// Where a descriptor has its object's offset, size and name.
+const OFFSET_AT: usize = 17;
+const SIZE_AT: usize = 25;
+const NAME_AT: usize = 73;
+
+const MAX_DESCRIPTORS: u64 = 1024;
+const MAX_CONFIG: u64 = 1 << 20;
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct OciConfig {
+    pub user: String,
+    pub working_dir: String,
+    env: Option<Vec<String>>,
+}
+
+impl OciConfig {
+    /// A directory, and a SIF from a definition file alone, have none.
+    pub fn of(image: &Path) -> Option<Self> {
+        let file = File::open(image).ok()?;
+        let read = |offset: u64, size: usize| {
+            let mut bytes = vec![0; size];
+            file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
+        };
+        let number =
+            |bytes: &[u8], at: usize| Some(u64::from_le_bytes(*bytes.get(at..)?.first_chunk()?));
+        let header = read(0, 128).filter(|header| header[32..].starts_with(b"SIF_MAGIC"))?;
+        let count = number(&header, COUNT_AT)?.min(MAX_DESCRIPTORS) as usize;
+        let table = read(number(&header, TABLE_AT)?, count * DESCRIPTOR)?;
+        let mut descriptors = table.chunks_exact(DESCRIPTOR);
+        let found = descriptors.find(|it| it[NAME_AT..].starts_with(b"oci-config.json\0"))?;
+        let size = number(found, SIZE_AT)?.min(MAX_CONFIG) as usize;
+        serde_json::from_slice(&read(number(found, OFFSET_AT)?, size)?).ok()
+    }
+
+    /// The name or the id of the image's user, unless that is root.
+    pub fn plain_user(&self) -> Option<&str> {
+        self.user.split(':').next().filter(|user| !matches!(*user, "" | "0" | "root"))
+    }
+
+    pub fn home(&self) -> Option<&str> {
+        self.env.iter().flatten().find_map(|variable| variable.strip_prefix("HOME="))
+    }
+}

@@ -1,0 +1,68 @@
+//! What the owner of a session does past the tools: starting programs, and copying files.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use errand_core::internal::Commit;
+use errand_core::{Copied, Error, ErrorKind, ExecRequest, Process, Result};
+
+use super::Shared;
+use crate::ToolError;
+use crate::target::{Context, Secrets, Target};
+
+/// A session's backend, as the user that [`Session::as_user`](crate::Session::as_user) names.
+///
+/// That user has its own home and login environment, and starts in the session's directory.
+#[derive(Clone)]
+pub struct AsUser {
+    shared: Arc<Shared>,
+    /// `None` is the session's own.
+    user: Option<String>,
+}
+
+impl AsUser {
+    pub(super) fn new(shared: Arc<Shared>, user: Option<String>) -> Self {
+        Self { shared, user }
+    }
+
+    /// As [`Session::exec`](crate::Session::exec).
+    pub async fn exec(&self, request: ExecRequest) -> Result<Process, ToolError> {
+        let context = Context::new(self.shared.closing.child_token(), Secrets::Shown);
+        let target = context.unless_cancelled(self.target()).await??;
+        let backend = target.backend(&context).await?;
+        Ok(target.shell.exec(&context, &*backend, request).await?)
+    }
+
+    /// As [`Session::upload`](crate::Session::upload). The user owns the new files.
+    pub async fn upload(&self, from: impl AsRef<Path>, to: &str) -> Result<Copied> {
+        let (from, commit) = (from.as_ref(), Commit::default());
+        let copy = async { self.target().await?.upload(from, to, &commit).await };
+        self.unless_closed(&commit, copy).await
+    }
+
+    /// As [`Session::download`](crate::Session::download).
+    pub async fn download(&self, from: &str, to: impl AsRef<Path>) -> Result<Copied> {
+        let (to, commit) = (to.as_ref(), Commit::default());
+        let copy = async { self.target().await?.download(from, to, &commit).await };
+        self.unless_closed(&commit, copy).await
+    }
+
+    async fn target(&self) -> Result<Arc<Target>> {
+        match &self.user {
+            Some(user) => self.shared.target.for_user(user).await,
+            None => Ok(self.shared.target.clone()),
+        }
+    }
+
+    async fn unless_closed(
+        &self,
+        commit: &Commit,
+        copy: impl Future<Output = Result<Copied>>,
+    ) -> Result<Copied> {
+        let closed = || {
+            Err(Error::new(ErrorKind::Unavailable, "the session is closed, so nothing was copied"))
+        };
+        let copy = commit.unless_stopped(&self.shared.closing, copy);
+        self.shared.tasks.track_future(copy).await.unwrap_or_else(closed)
+    }
+}
