@@ -38,7 +38,8 @@ for name in dev service testbed; do
     recipe=$(cat "$cache/$name.image.recipe" 2>/dev/null) || continue
     is_cached "$name.sif" "$recipe" && continue
     say "Building $cache/$name.sif"
-    "$program" --silent build --force --disable-cache --mksquashfs-args '-comp lz4' \
+    # As in a plain user's build, the files have one owner.
+    "$program" --silent build --force --disable-cache --mksquashfs-args '-comp lz4 -all-root' \
         "$cache/$name.sif" "docker-archive:$cache/$name.image"
     mark_cached "$name.sif" "$recipe"
 done

@@ -111,10 +111,6 @@ async fn fix_the_bug(place: &Place, image: &str) {
 
 async fn a_bug_is_fixed(target: Target, image: &str) {
     let place = open(config(target, image).await, &[("container_mode", json!("image"))]);
-    if target == Target::Singularity {
-        // Apptainer runs as the host's user, who does not own the image's repository.
-        place.sh("git config --global safe.directory '*'").await;
-    }
     fix_the_bug(&place, image).await;
     remove(place).await;
 }

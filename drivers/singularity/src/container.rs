@@ -4,6 +4,7 @@ use std::fs::File;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use errand_core::internal::DEFAULT_HOME;
 use errand_core::keys::MEMORY;
 use errand_core::{Channel, Error, ErrorKind, Facts, Result, Transport};
 use parking_lot::Mutex;
@@ -95,6 +96,13 @@ impl Transport for Container {
     fn describe(&self, facts: &mut Facts) {
         facts.id.clone_from(&self.store.id);
         facts.notices.extend_from_slice(&self.manifest.notices);
+        if let Some(user) = self.manifest.user.as_ref().filter(|_| facts.home == DEFAULT_HOME) {
+            facts.notices.push(format!(
+                "Apptainer runs commands as you, and you cannot write to the home of the image's \
+                 user, {user}, so the home is {DEFAULT_HOME}: build the image without root, or add \
+                 --fakeroot to terminal.singularity_extra_args"
+            ));
+        }
         let is_unapplied = self.manifest.notices.iter().any(|it| it.contains(MEMORY.name));
         facts.limits.memory = (!is_unapplied).then_some(MEMORY.name);
     }
