@@ -190,7 +190,7 @@ impl Sleeper {
     /// Whether one runs, as `observer` sees it.
     pub async fn runs(&self, observer: &Place) -> bool {
         let pattern = self.0.replace('.', "[.]");
-        let listing = r"cat /proc/[0-9]*/cmdline | tr '\0' '\n'";
+        let listing = r"{ cat /proc/[0-9]*/cmdline; [ -d /proc ] || ps -Ao args= | tr ' ' '\n'; } | tr '\0' '\n'";
         observer.holds(&format!("{listing} | grep -qx '{pattern}'")).await
     }
 

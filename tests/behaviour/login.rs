@@ -42,13 +42,13 @@ async fn no_login_alias_hides_a_program(target: Target) {
     let aliases = "alias cat='cat -n' cd=false tool='echo alias' two='echo a\nls=b; echo b'";
     let place = with_init(target, aliases, &[]).await;
     assert_eq!(
-        place.sh("cat >f <<E\nline\nE\ncd . && head f; tool; two").await,
+        place.sh("cat >f <<E\nline\nE\ncd . && head f; tool; { two; }").await,
         "line\nalias\na\nb"
     );
 
     place.sh("mkdir bin; printf '#!/bin/sh\\necho program' >bin/tool; chmod +x bin/tool").await;
     place.sh("OLD=$PATH; PATH=$PWD/bin:$PATH").await;
-    assert_eq!(place.sh("tool; two").await, "program\na\nb");
+    assert_eq!(place.sh("tool; { two; }").await, "program\na\nb");
     place.sh("PATH=$OLD").await;
     assert_eq!(place.sh("tool").await, "alias");
 

@@ -234,11 +234,16 @@ async fn the_command_runs_as_written(target: Target) {
     assert!(place.sh("set -x; echo a").await.ends_with("+ echo a\na"));
     assert_eq!(place.sh(&format!("echo {} | wc -c", "x".repeat(300_000))).await, "300001");
     let result = place.ok("terminal", json!({"command": "echo \"open"})).await;
-    assert_eq!(result["exit_code"], 2);
+    // 2, but 1 in bash before 5.
+    let own = place.sh("\"$0\" -c 'echo \"open' 2>/dev/null || echo $?").await;
+    assert_eq!(result["exit_code"].to_string(), own);
     assert_has(
         &result["output"],
-        if target == Target::Busybox { "unterminated" } else { "line 1: unexpected EOF" },
+        if target == Target::Busybox { "unterminated" } else { "unexpected EOF" },
     );
+    if target != Target::Busybox {
+        assert_eq!(place.sh("echo $LINENO").await, place.sh("bash -c 'echo $LINENO'").await);
+    }
 }
 
 async fn parallel_commands_merge_only_their_changes(target: Target) {

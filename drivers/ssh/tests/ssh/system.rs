@@ -83,7 +83,9 @@ async fn a_banner_shows_while_a_login_waits() {
     sshd.run("echo To log in, visit https://login.example/a1 >/banner").await;
     // OpenSSH sends the banner with its first refusal, so the wait comes with a second key.
     let built_in = Client::of(&sshd);
-    built_in.sh("ssh-keygen -q -N '' -t ed25519 -f second; echo IdentityFile ~/.ssh/second >config").await;
+    built_in
+        .sh("ssh-keygen -q -N '' -t ed25519 -f second; echo IdentityFile ~/.ssh/second >config")
+        .await;
     for client in [built_in, through_ssh(&sshd)] {
         let (settings, shown) = (settings_from(client.config), Arc::new(Mutex::new(String::new())));
         let (mut request, sink) = (OpenRequest::new(&settings).expect("valid"), shown.clone());
