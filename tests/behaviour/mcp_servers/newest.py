@@ -5,7 +5,11 @@ import sys
 
 CACHE = {"ttlMs": 0, "cacheScope": "private"}
 RESULTS = {
-    "server/discover": {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}, **CACHE},
+    "server/discover": {
+        "supportedVersions": ["2026-07-28"],
+        "capabilities": {"tools": {}},
+        **CACHE,
+    },
     "tools/list": {"tools": [{"name": "greet", "inputSchema": {"type": "object"}}], **CACHE},
     "tools/call": {"content": [{"type": "text", "text": "hello"}]},
 }
