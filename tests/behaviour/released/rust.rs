@@ -13,7 +13,7 @@ const UNPROMISED: &[&str] = &[
     r"^impl !|^impl \S+$|::(fmt|clone|eq)\(&self",
     // What the crates of this workspace share among themselves.
     "errand_core::(internal|define_keys|attach|Facts::limits|Backend::(take_)?transport)",
-    "errand_core::(.*::)?(User|Mode|OpenRequest::mode|Transport::as_user)\\b",
+    r#"errand_core::(.*::)?(User|Mode|OpenRequest::mode|(Transport|Command)::as_user)\b|^"Mode" "#,
     "errand::Config::chooses_a_backend",
 ];
 
@@ -23,19 +23,20 @@ pub fn add(suite: &mut Suite) {
     suite.test_if(missing, "released::rust_items_stay", async move || {
         let files = std::fs::read_dir(dir.expect("a directory")).expect("rustdoc's output");
         let files = files.map(|file| file.expect("a file").path());
-        assert_released(
-            "rust",
-            files.flat_map(|file| [signatures(&file), closed_sets(&file)].concat()),
-        );
+        let unpromised = Regex::new(&UNPROMISED.join("|")).expect("a pattern");
+        let lines = files.flat_map(|file| {
+            let sets = closed_sets(&file).into_iter().filter(|line| !unpromised.is_match(line));
+            signatures(&file, &unpromised).into_iter().chain(sets)
+        });
+        assert_released("rust", lines);
     });
 }
 
-fn signatures(file: &Path) -> Vec<String> {
+fn signatures(file: &Path, unpromised: &Regex) -> Vec<String> {
     let api = public_api::Builder::from_rustdoc_json(file).omit_blanket_impls(true);
     let api = api.include_function_parameter_names(false).build().expect("rustdoc's JSON");
     // A type is named by the module that defines it, which may be private and is free to move.
     let private = Regex::new(r"\b(\w+)::(?:[a-z_0-9]+::)+([A-Z])").expect("a pattern");
-    let unpromised = Regex::new(&UNPROMISED.join("|")).expect("a pattern");
     let lines = api.items().map(ToString::to_string).filter(|line| !unpromised.is_match(line));
     // An item's own path comes first, and is the public one.
     let own = Regex::new(r"^(?:#\[\S+\] )?pub (?:\w+ )*[\w:]+").expect("a pattern");
