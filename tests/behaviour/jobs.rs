@@ -109,7 +109,10 @@ async fn a_repl_can_be_driven(target: Target) {
     // Python misses an interrupt that comes between its prompt and its read.
     eventually("Ctrl-C is seen", || async {
         job.with("write", json!({"data": "\u{3}"})).await;
-        job.with("wait", json!({"pattern": "KeyboardInterrupt\n>>> ", "timeout": 2})).await["status"] == "matched"
+        let seen =
+            job.with("wait", json!({"pattern": "KeyboardInterrupt\n>>> ", "timeout": 2})).await;
+        assert!(seen["status"] == "matched" || seen["status"] == "timeout", "{seen}");
+        seen["status"] == "matched"
     })
     .await;
     job.act("close").await;

@@ -10,7 +10,6 @@ use bollard::container::AttachContainerResults;
 use bollard::errors::Error as ApiError;
 use bollard::models::{
     ContainerInspectResponse, ContainerStateStatusEnum as Status, ContainerUpdateBody, HostConfig,
-    SystemInfo,
 };
 use bollard::query_parameters::{AttachContainerOptions, LogsOptions};
 use errand_core::{Error, ErrorKind, Result};
@@ -208,9 +207,9 @@ impl Container {
     /// Creates the container. False means that another process is doing so.
     async fn create(&mut self, options: &Options) -> Result<bool> {
         let engine = &self.engine;
-        let (spec, info) =
-            tokio::join!(creation::complete(engine, &self.spec, options), engine.api.info());
-        let spec = spec?;
+        // If `info` fails, request every limit, and let the engine refuse what it must.
+        let info = engine.api.info().await.unwrap_or_default();
+        let spec = creation::complete(engine, &self.spec, options, &info).await?;
         if spec.persistent && self.made.notices.is_none() {
             self.made.notices = Some(creation::notices(engine, &spec, options).await?);
         }
@@ -222,8 +221,6 @@ impl Container {
                 self.made.volumes.push(name.clone());
             }
         }
-        // If `info` fails, request every limit, and let the engine refuse what it must.
-        let info = info.unwrap_or_default();
         let hoped = limits::hoped_for(&info).filter(|_| !self.believes_engine);
         self.made.is_hopeful = hoped.is_some();
         let mut body = spec.body.clone();
@@ -231,10 +228,6 @@ impl Container {
         let unapplied = limits::fit(host, hoped.as_ref().unwrap_or(&info));
         let marks = body.labels.get_or_insert_default();
         marks.insert(labels::UNAPPLIED.into(), unapplied.join(","));
-        if options.host_user && is_rootless(&info) {
-            // Such an engine maps its own user to the container's root.
-            marks.insert(labels::USER.into(), String::new());
-        }
         let platform = options.platform.as_ref().map(|platform| &*platform.name);
         loop {
             match engine.create(&spec.name, platform, body.clone()).await {
@@ -313,10 +306,6 @@ fn closed_by_selinux(options: &Options) -> impl Iterator<Item = String> {
              the option z, or label it with `chcon -R -t container_file_t`."
         )
     })
-}
-
-fn is_rootless(engine: &SystemInfo) -> bool {
-    engine.security_options.iter().flatten().any(|option| option == "name=rootless")
 }
 
 /// Docker reports a taken name as 409. Podman has no distinct status, so match its message.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use bollard::models::SystemInfo;
 use errand_core::Result;
 use errand_core::internal::{DEFAULT_HOME, Mode};
 
@@ -12,8 +13,18 @@ use crate::survey::Survey;
 use crate::{inventory, labels, volumes};
 
 /// Fits `spec` to what is in the image. Its name stays.
-pub async fn complete(engine: &Engine, spec: &Spec, options: &Options) -> Result<Spec> {
+pub async fn complete(
+    engine: &Engine,
+    spec: &Spec,
+    options: &Options,
+    info: &SystemInfo,
+) -> Result<Spec> {
     let mut spec = spec.clone();
+    if options.host_user && info.security_options.iter().flatten().any(|it| it == "name=rootless") {
+        // Such an engine maps its own user to the container's root.
+        spec.user.clear();
+        spec.body.labels.get_or_insert_default().insert(labels::USER.into(), String::new());
+    }
     if options.mode == Mode::Hardened {
         let survey = Survey::of(engine, &spec, options).await?;
         spec.lay_out(options, Some(&survey.home), &survey.filled);
