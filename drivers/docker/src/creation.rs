@@ -68,7 +68,7 @@ pub async fn notices(engine: &Engine, spec: &Spec, options: &Options) -> Result<
         notices.push(format!(
             "terminal.container_mode is image, so the sandbox's volumes are not mounted. Its \
              earlier files are still in {}, which `hardened` shows.",
-            Vec::from_iter(names).join(" and ")
+            Vec::from_iter(names).join(", ")
         ));
     }
     // A volume may be older than its label, but then the containers that mounted it tell.

@@ -23,8 +23,11 @@ impl Banner {
         kept.drain(..surplus);
     }
 
+    /// It leaves out the line by which `ssh` confirms an answer that the user has just given.
     pub fn text(&self) -> String {
-        self.0.lock().trim().to_owned()
+        let kept = self.0.lock();
+        let lines = kept.lines().filter(|line| !line.starts_with("Warning: Permanently added"));
+        Vec::from_iter(lines).join("\n").trim().to_owned()
     }
 
     /// Awaits `login`, and shows the text for as long as that keeps the user waiting.
