@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use bollard::models::SystemInfo;
 use errand_core::Result;
-use errand_core::internal::{DEFAULT_HOME, Mode};
+use errand_core::internal::{DEFAULT_HOME, Mode, plain_user};
 
 use crate::engine::Engine;
 use crate::options::Options;
-use crate::spec::{Spec, is_root};
+use crate::spec::Spec;
 use crate::survey::Survey;
 use crate::{inventory, labels, volumes};
 
@@ -28,7 +28,7 @@ pub async fn complete(
     if options.mode == Mode::Hardened {
         let survey = Survey::of(engine, &spec, options).await?;
         spec.lay_out(options, Some(&survey.home), &survey.filled);
-        if !survey.has_account && !is_root(&spec.user) && options.read_only_root {
+        if !survey.has_account && plain_user(&spec.user).is_some() && options.read_only_root {
             // `user.sh` adds the account.
             spec.mounts.make_writable(options, "/etc");
             spec.mounts.apply(options, spec.body.host_config.get_or_insert_default());

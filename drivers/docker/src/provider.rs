@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use errand_core::internal::{Mode, unless_closed};
+use errand_core::internal::{Mode, plain_user, unless_closed};
 use errand_core::{
     Backend, Error, ErrorKind, OpenRequest, Provider, Removal, Result, SandboxInfo, Settings,
 };
@@ -13,7 +13,7 @@ use tokio::io::AsyncReadExt;
 use crate::container::Container;
 use crate::engine::Engine;
 use crate::options::Options;
-use crate::spec::{Spec, is_root};
+use crate::spec::Spec;
 use crate::transport::Exec;
 use crate::{discovery, image, inventory};
 
@@ -41,7 +41,7 @@ impl DockerProvider {
         request: &OpenRequest,
     ) -> Result<Arc<dyn Backend>> {
         let exec = Exec::new(container.clone(), self.options.clone(), &self.settings);
-        if !is_root(&container.user) {
+        if plain_user(&container.user).is_some() {
             let home = match self.options.mode {
                 Mode::Hardened => &container.home,
                 Mode::Image => &container.spec.named_home,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bollard::models::{ContainerCreateBody, HealthConfig, HostConfig, ImageInspect};
-use errand_core::internal::{DEFAULT_HOME, DEFAULT_PATH, Mode};
+use errand_core::internal::{DEFAULT_HOME, DEFAULT_PATH, Mode, plain_user};
 use errand_core::{OpenRequest, random_hex};
 use sha2::{Digest, Sha256};
 
@@ -109,16 +109,12 @@ impl Spec {
         let mut value = serde_json::json!(body);
         // Under the plain hash there may be a container that gave this user root's home. With a
         // read-only root it holds no files, so another can take its place.
-        if options.read_only_root && !is_root(&self.user) && self.named_home.is_none() {
+        if options.read_only_root && plain_user(&self.user).is_some() && self.named_home.is_none() {
             value["Home"] = "passwd".into();
         }
         value.sort_all_objects();
         hex::encode(&Sha256::digest(value.to_string())[..6])
     }
-}
-
-pub fn is_root(user: &str) -> bool {
-    matches!(user.split(':').next(), Some("" | "0" | "root"))
 }
 
 fn host_config(options: &Options, shared: bool) -> HostConfig {

@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use kube::api::ListParams;
 
 use crate::cluster::{Namespace, Object};
-use crate::manifest::{self, CONTAINER, OURS};
+use crate::manifest::{self, OURS, container_of};
 use crate::startup::{self, has_ended};
 
 fn sandbox_of(object: &impl Object) -> String {
@@ -42,14 +42,10 @@ pub(crate) async fn list(namespace: &Namespace) -> Result<Vec<SandboxInfo>> {
     let (pods, claims) = find(namespace, OURS).await?;
     let mut all = Vec::new();
     for pod in &pods {
-        let mut containers = pod.spec.iter().flat_map(|spec| &spec.containers);
         let mut info = SandboxInfo::default();
         (info.id, info.name) = (pod.name_any(), sandbox_of(pod));
         info.state = startup::phase(pod).to_lowercase();
-        info.image = containers
-            .find(|it| it.name == CONTAINER)
-            .and_then(|it| it.image.clone())
-            .unwrap_or_default();
+        info.image = container_of(pod).and_then(|it| it.image.clone()).unwrap_or_default();
         // A pod that nobody uses ends itself.
         info.in_use = !has_ended(pod);
         info.has_data = claims.iter().any(|claim| mounts(pod, claim));

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use errand_core::internal::Mode;
 use errand_core::{OpenRequest, Result, Settings, keys as shared, random_hex};
+use k8s_openapi::api::core::v1::{Container, Pod};
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
@@ -144,6 +145,11 @@ impl PodSettings {
     }
 }
 
+pub(crate) fn container_of(pod: &Pod) -> Option<&Container> {
+    pod.spec.as_ref()?.containers.iter().find(|container| container.name == CONTAINER)
+}
+
+/// As [`container_of`], in a manifest.
 pub(crate) fn sandbox_container(pod: &mut Value) -> Option<&mut Value> {
     let containers = pod.pointer_mut("/spec/containers")?.as_array_mut()?;
     containers.iter_mut().find(|container| container["name"] == CONTAINER)

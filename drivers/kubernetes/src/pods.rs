@@ -6,13 +6,13 @@ use std::time::Duration;
 use async_trait::async_trait;
 use errand_core::internal::{Mode, trust_repositories};
 use errand_core::{Channel, Error, ErrorKind, Facts, OpenRequest, PtySize, Result, Transport};
-use k8s_openapi::api::core::v1::{Container, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::ResourceExt;
 use kube::api::ListParams;
 use serde_json::Value;
 
 use crate::cluster::{Namespace, Object};
-use crate::manifest::{self, CONTAINER, PodSettings};
+use crate::manifest::{self, PodSettings, container_of};
 use crate::preparation::{self, Findings};
 use crate::{exec, keys, startup};
 
@@ -117,7 +117,7 @@ async fn earlier_files(
     let params = ListParams::default().labels(&manifest::selector(&request.sandbox));
     let pods = namespace.list::<Pod>(params).await.ok()?;
     let holds_files = |pod: &&Pod| {
-        let command = sandbox_of(pod).and_then(|it| it.command.as_ref()?.last());
+        let command = container_of(pod).and_then(|it| it.command.as_ref()?.last());
         let is_other = pod.name_any() != new && command.is_some_and(|kind| kind == "shared");
         is_other && !startup::has_ended(pod) && !(has_claim && is_read_only(pod))
     };
@@ -129,12 +129,8 @@ async fn earlier_files(
     ))
 }
 
-fn sandbox_of(pod: &Pod) -> Option<&Container> {
-    pod.spec.as_ref()?.containers.iter().find(|container| container.name == CONTAINER)
-}
-
 fn is_read_only(pod: &Pod) -> bool {
-    let context = sandbox_of(pod).and_then(|container| container.security_context.as_ref());
+    let context = container_of(pod).and_then(|container| container.security_context.as_ref());
     context.is_some_and(|context| context.read_only_root_filesystem == Some(true))
 }
 

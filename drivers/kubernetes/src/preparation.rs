@@ -5,7 +5,7 @@ use errand_core::internal::{NO_HOMES, SEED};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
-use crate::manifest::{CONTAINER, hash, literal, merge, sandbox_container};
+use crate::manifest::{container_of, hash, literal, merge, sandbox_container};
 
 const NAME: &str = "errand-prepare";
 const PASSWD: &str = "errand-passwd";
@@ -109,8 +109,7 @@ impl Findings {
     /// The home, if no mount of the sandbox's container holds it.
     pub fn unmounted_home(&self, pod: &Pod) -> Option<&str> {
         let home = self.home.as_deref()?;
-        let container = pod.spec.as_ref()?.containers.iter().find(|it| it.name == CONTAINER)?;
-        let mut mounts = container.volume_mounts.iter().flatten();
+        let mut mounts = container_of(pod)?.volume_mounts.iter().flatten();
         let holds = |path: &str| std::path::Path::new(home).starts_with(path);
         (!mounts.any(|mount| holds(&mount.mount_path))).then_some(home)
     }

@@ -48,7 +48,7 @@ impl OciConfig {
 
     /// The name or the id of the image's user, unless that is root.
     pub fn plain_user(&self) -> Option<&str> {
-        self.user.split(':').next().filter(|user| !matches!(*user, "" | "0" | "root"))
+        errand_core::internal::plain_user(&self.user)
     }
 
     pub fn home(&self) -> Option<&str> {

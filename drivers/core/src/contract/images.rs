@@ -39,6 +39,11 @@ impl Mode {
     }
 }
 
+/// The name or the id in an image's `USER[:GROUP]`, unless that is root.
+pub fn plain_user(user: &str) -> Option<&str> {
+    user.split(':').next().filter(|user| !matches!(*user, "" | "0" | "root"))
+}
+
 /// Lets git work on the repository at `directory`, or with `*` on any, whoever owns it.
 pub fn trust_repositories(facts: &mut Facts, directory: &str) {
     let env = &mut facts.env;
