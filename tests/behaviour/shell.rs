@@ -234,13 +234,18 @@ async fn the_command_runs_as_written(target: Target) {
     assert!(place.sh("set -x; echo a").await.ends_with("+ echo a\na"));
     assert_eq!(place.sh(&format!("echo {} | wc -c", "x".repeat(300_000))).await, "300001");
     let result = place.ok("terminal", json!({"command": "echo \"open"})).await;
-    // 2, but 1 in bash before 5.
-    let own = place.sh("\"$0\" -c 'echo \"open' 2>/dev/null || echo $?").await;
-    assert_eq!(result["exit_code"].to_string(), own);
-    assert_has(
-        &result["output"],
-        if target == Target::Busybox { "unterminated" } else { "unexpected EOF" },
-    );
+    if target != Target::Busybox && place.sh("echo $((BASH_VERSINFO < 5))").await == "1" {
+        // An old bash has its own exit code and line number for this.
+        let own = place.sh("bash -c 'echo \"open' 2>/dev/null || echo $?").await;
+        assert_eq!(result["exit_code"].to_string(), own);
+        assert_has(&result["output"], "unexpected EOF");
+    } else {
+        assert_eq!(result["exit_code"], 2);
+        assert_has(
+            &result["output"],
+            if target == Target::Busybox { "unterminated" } else { "line 1: unexpected EOF" },
+        );
+    }
     if target != Target::Busybox {
         assert_eq!(place.sh("echo $LINENO").await, place.sh("bash -c 'echo $LINENO'").await);
     }
