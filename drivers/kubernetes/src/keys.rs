@@ -8,7 +8,7 @@ errand_core::define_keys! { ALL:
     NAMESPACE = "terminal.kubernetes_namespace", Text, "",
         "Where the pods go; by default the namespace of the context or of the service account.";
     IMAGE = "terminal.kubernetes_image", Text, "nikolaik/python-nodejs:python3.11-nodejs20",
-        "The pod's image. It needs `sh` and `sleep`.";
+        "The pod's image. It needs `sh` and the usual commands.";
     PULL_SECRETS = "terminal.kubernetes_pull_secrets", List, "",
         "The names of Secrets with which to pull the image.";
     CPU_REQUEST = "terminal.kubernetes_cpu_request", Number, "0.05",
