@@ -14,7 +14,7 @@ from pathlib import Path
 
 LAYERS = {
     "src/main.rs": ["cli", "serve"],
-    "src/lib.rs": ["session", "tools", "tool", "target", "config", "output", "json"],
+    "src/lib.rs": ["session", "tools", "tool", "target", "parser", "config", "output", "json"],
     "drivers/core/src/lib.rs": ["conformance", "connect", "resident", "bare", "contract"],
 }
 

@@ -6,6 +6,7 @@ mod cp;
 mod doctor;
 mod exec;
 mod failure;
+mod mcp;
 mod progress;
 mod run;
 mod sandbox;
@@ -24,10 +25,6 @@ use tracing_subscriber::prelude::*;
 
 use self::args::{Args, Command};
 use self::failure::{Failure, Outcome, print, warn};
-
-/// Clients strip the environment, so a server may not find the config that its owner meant.
-const UNSANDBOXED: &str = "No config chose a backend, so commands run unsandboxed on this machine, \
-    as its user. To choose one, start the server as `errand --config FILE mcp`.";
 
 pub fn main() -> ExitCode {
     let args = Args::parse();
@@ -74,17 +71,7 @@ async fn start(args: Args) -> Outcome {
         Command::Exec(options) => exec::run(&session, options).await,
         Command::Call(options) => call::run(&session, options).await,
         Command::Tools(options) => tools::run(&session, &config, options),
-        Command::Mcp => {
-            async {
-                tokio::spawn(keep_a_thread());
-                let instructions = (!config.chooses_a_backend()).then_some(UNSANDBOXED);
-                instructions.into_iter().for_each(warn);
-                let serving = crate::serve::mcp::serve(&session, instructions, interruption()?);
-                serving.await.map_err(Failure::new)?;
-                Ok(ExitCode::SUCCESS)
-            }
-            .await
-        }
+        Command::Mcp(options) => mcp::run(&session, &config, options).await,
         Command::Cp(options) => cp::run(&session, options).await,
         Command::Sandbox(action) => sandbox::run(&session, action).await,
         Command::Completions { .. } | Command::Doctor => Ok(ExitCode::SUCCESS),
@@ -93,14 +80,6 @@ async fn start(args: Args) -> Outcome {
         warn(format!("the backend did not close cleanly: {error}"));
     }
     outcome
-}
-
-/// At a limit on processes no thread can be made, and tokio panics if it has none for blocking work.
-/// It ends a thread that has been idle for ten seconds.
-async fn keep_a_thread() {
-    while tokio::task::spawn_blocking(|| ()).await.is_ok() {
-        tokio::time::sleep(std::time::Duration::from_secs(8)).await;
-    }
 }
 
 /// Fires at the first INT, TERM or HUP. The second ends errand, and so its work, as soon as no file

@@ -14,6 +14,7 @@
 mod config;
 mod json;
 mod output;
+mod parser;
 #[cfg(test)]
 mod reference;
 mod session;
@@ -25,9 +26,11 @@ pub use config::Config;
 /// The `Backend` trait and all else that a driver needs.
 pub use errand_core as backend;
 pub use errand_core::{Error, ErrorKind};
+pub use parser::Image;
 pub use session::{
     AsUser, CallRequest, Decision, Event, McpServer, PendingCall, Session, SessionBuilder, Toolset,
 };
 pub use target::Output;
 pub use tokio_util::sync::CancellationToken;
 pub use tool::{Call, Origin, Tool, ToolError, ToolResult, ToolSpec};
+pub use tools::Compact;

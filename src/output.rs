@@ -2,40 +2,55 @@
 
 mod excerpt;
 mod overwrite;
+mod redraws;
 mod tokens;
 mod transcript;
 
-pub(crate) use self::excerpt::{ByteExcerpt, TextExcerpt, last_chars};
+pub(crate) use self::excerpt::{ByteExcerpt, TextExcerpt, last_chars, plain};
 use self::overwrite::Rows;
+pub(crate) use self::redraws::REDRAWN;
+use self::redraws::Redraws;
 pub(crate) use self::tokens::{Token, Tokenizer};
 pub(crate) use self::transcript::{Form, Transcript};
 
 /// The size of the terminal that `pty` gives.
 pub(crate) const TERMINAL: errand_core::PtySize = errand_core::PtySize { rows: 30, cols: 120 };
 
-/// Drops escape sequences. On a terminal it also plays out what they and carriage returns
-/// overwrite, so that a progress bar leaves one line.
-pub(crate) struct Renderer {
-    rows: Option<Rows>,
+/// Drops escape sequences, and what was overwritten, so that a progress bar leaves one line.
+pub(crate) enum Renderer {
+    Terminal(Rows),
+    Pipe(Redraws),
 }
 
 impl Renderer {
     pub(crate) fn new(terminal: bool) -> Self {
-        Self { rows: terminal.then(Rows::default) }
+        if terminal { Self::Terminal(Rows::default()) } else { Self::Pipe(Redraws::default()) }
     }
 
     /// Renders `token`, and appends to `settled` the text that can no longer be overwritten.
     pub(crate) fn feed(&mut self, token: Token<'_>, settled: &mut String) {
-        match (&mut self.rows, token) {
-            (Some(rows), token) => rows.feed(token, settled),
-            (None, Token::Text(text)) => settled.push_str(text),
-            (None, Token::Escape(_)) => {}
+        match (self, token) {
+            (Self::Terminal(rows), token) => rows.feed(token, settled),
+            (Self::Pipe(redraws), Token::Text(text)) => {
+                redraws.feed(text.as_bytes(), |piece| {
+                    *settled += str::from_utf8(piece).unwrap_or_default()
+                });
+            }
+            (Self::Pipe(_), Token::Escape(_)) => {}
         }
     }
 
     /// The text that follows the settled text, and may still be overwritten.
     pub(crate) fn unsettled(&self) -> String {
-        self.rows.as_ref().map(Rows::text).unwrap_or_default()
+        match self {
+            Self::Terminal(rows) => rows.text(),
+            Self::Pipe(redraws) => String::from_utf8_lossy(redraws.unfinished()).into(),
+        }
+    }
+
+    /// Whether text was dropped from a pipe, where a carriage return may have been data.
+    pub(crate) fn has_dropped(&self) -> bool {
+        matches!(self, Self::Pipe(redraws) if redraws.has_dropped())
     }
 }
 
@@ -60,6 +75,11 @@ mod tests {
     fn a_pipe_loses_its_escapes_and_nothing_else() {
         let text = render(false, &[b"\x1b[1;31mred\x1b[0m\r\n\x1b]0;title\x07a\tb\x1b(B\0"]);
         assert_eq!(text, "red\r\na\tb\0");
+    }
+
+    #[test]
+    fn a_pipe_keeps_the_last_state_of_a_line() {
+        assert_eq!(render(false, &[b"a\n1%\r50%\r", b"done\r", b"\r\nb\r"]), "a\ndone\r\r\nb\r");
     }
 
     #[test]

@@ -1,3 +1,4 @@
 //! The ways in which other programs reach a session.
 
 pub mod mcp;
+pub mod schemas;

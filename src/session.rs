@@ -6,6 +6,7 @@ mod builder;
 mod deny;
 mod dispatch;
 mod events;
+mod instructions;
 mod mcp_servers;
 mod policy;
 pub(crate) mod toolsets;
@@ -32,6 +33,7 @@ use self::policy::Policy;
 pub use self::policy::{CallRequest, Decision};
 pub use self::toolsets::Toolset;
 use self::toolsets::Toolsets;
+use crate::parser::Parser;
 use crate::target::Target;
 use crate::tool::Registry;
 use crate::{Config, Origin, Tool, ToolError, ToolSpec};
@@ -51,6 +53,9 @@ pub(crate) struct Shared {
     pub tools: Vec<Tool>,
     warnings: Vec<String>,
     target: Arc<Target>,
+    parser: Parser,
+    /// Where commands run, for a model.
+    place: String,
     toolsets: Arc<Toolsets>,
     servers: Servers,
     policies: Vec<Policy>,
@@ -80,6 +85,12 @@ impl Session {
             None => tool.spec.clone(),
         };
         self.shared.offered().into_iter().map(spec).collect()
+    }
+
+    /// What a model should be told before it starts: where its commands run, and what is closed
+    /// there. It comes from the config, and does not open the backend.
+    pub fn instructions(&self) -> String {
+        instructions::write(&self.shared.place, &self.shared.offered())
     }
 
     /// Calls a tool, once awaited. `arguments` is a JSON object, or a string that holds one.

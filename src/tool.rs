@@ -16,6 +16,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+pub(crate) use self::arguments::coerce;
 pub(crate) use self::call::Registry;
 pub use self::call::{Call, Origin};
 pub use self::result::{ToolError, ToolResult};
@@ -50,6 +51,8 @@ pub struct Tool {
     /// In the order of the argument struct's fields, which is the order of the stub's.
     pub(crate) parameters: Vec<Parameter>,
     pub(crate) handler: Arc<Handler>,
+    /// Another name that reaches it, and is not advertised.
+    pub(crate) alias: Option<&'static str>,
     pub(crate) toolset: String,
     pub(crate) in_scripts: bool,
     pub(crate) stops_itself: bool,
@@ -107,6 +110,7 @@ impl Tool {
             },
             parameters,
             handler: Arc::new(handler),
+            alias: None,
             toolset: "custom".into(),
             in_scripts: true,
             stops_itself: false,

@@ -1,6 +1,8 @@
 //! The built-in tools. They hold their settings, and whatever changes is held by the target.
 
+mod compact;
 mod execute_code;
+mod exit_codes;
 mod files;
 mod limits;
 mod process;
@@ -13,6 +15,7 @@ use std::sync::Arc;
 
 use errand_core::{Key, Result, Settings};
 
+pub use self::compact::Compact;
 use self::files::guard::Guard;
 use crate::Tool;
 
@@ -25,9 +28,14 @@ pub(crate) const KEYS: &[&[&Key]] = &[
     web::KEYS,
 ];
 
-pub(crate) fn built_in(settings: &Settings, config_file: Option<&Path>) -> Result<Vec<Tool>> {
-    let mut tools = terminal::tools(settings)?;
-    tools.push(execute_code::tool(settings)?);
+/// `place` says where commands run.
+pub(crate) fn built_in(
+    settings: &Settings,
+    config_file: Option<&Path>,
+    place: &str,
+) -> Result<Vec<Tool>> {
+    let mut tools = terminal::tools(settings, place)?;
+    tools.push(execute_code::tool(settings, place)?);
     let guard = Arc::new(Guard::new(settings, config_file)?);
     tools.extend(files::tools(settings, guard.clone())?);
     tools.push(search::tool(settings, guard)?);

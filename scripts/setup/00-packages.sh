@@ -27,6 +27,7 @@ want docker runc
 want docker podman podman catatonit
 want ssh ssh-agent openssh-client
 want mcp git
+want jobs nano
 want web searx-run searx
 want cloud ip iproute2
 want fuzz c++ g++

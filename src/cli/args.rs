@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{ArgAction, Parser, Subcommand};
 use errand::Config;
 
-use super::{call, cp, exec, run, sandbox, tools};
+use super::{call, cp, exec, mcp, run, sandbox, tools};
 
 /// The execution runtime for AI agents: a terminal, scripts that call tools, and file and web
 /// tools, on the backend that you configure.
@@ -44,7 +44,7 @@ pub enum Command {
     /// List the toolsets and tools, print their schemas, or switch one on or off
     Tools(tools::Options),
     /// Serve the tools over MCP on stdin and stdout
-    Mcp,
+    Mcp(mcp::Options),
     /// Try the configured backend for real, and say what to mend
     Doctor,
     /// List and remove the sandboxes that errand made

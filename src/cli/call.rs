@@ -3,9 +3,9 @@
 use std::io::Read;
 use std::process::ExitCode;
 
-use errand::Session;
+use errand::{Compact, Session, ToolResult};
 
-use super::failure::{Failure, Outcome, print};
+use super::failure::{Failure, Outcome, print, warn};
 
 /// The most bytes that are read as a script or as a call's arguments.
 const MAX_INPUT: u64 = 64 << 20;
@@ -17,13 +17,27 @@ pub struct Options {
     /// Its arguments as a JSON object, or - to read them from stdin
     #[arg(value_name = "JSON", default_value = "{}")]
     arguments: String,
+    /// Print the plain text that `errand mcp --compact` gives a model
+    #[arg(long)]
+    compact: bool,
 }
 
 pub async fn run(session: &Session, options: Options) -> Outcome {
     let arguments = if options.arguments == "-" { read_text("-")? } else { options.arguments };
     let result = session.call(&options.tool, arguments).cancel_on(&super::interruption()?).await;
-    print(&result)?;
+    if options.compact {
+        print(Compact::of(&options.tool, &result).text)?;
+    } else {
+        print(&result)?;
+    }
+    tell_of_images(&result);
     Ok(if result.is_error() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+pub fn tell_of_images(result: &ToolResult) {
+    if let count @ 1.. = result.images().len() {
+        warn(format!("pictures that a model would see are not printed: {count}"));
+    }
 }
 
 /// The text of a file of the host, or of stdin for `-`.

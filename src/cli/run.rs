@@ -13,6 +13,9 @@ use super::failure::{Failure, Outcome, exit_code, print, warn};
 pub struct Options {
     /// The script's file on this machine, or - for stdin
     script: String,
+    /// The script's arguments; put -- before them if errand has an option of the same name
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<String>,
     /// Print the result that a model would get, in place of the live output
     #[arg(long)]
     json: bool,
@@ -21,16 +24,20 @@ pub struct Options {
 pub async fn run(session: &Session, options: Options) -> Outcome {
     let code = super::call::read_text(&options.script)?;
     let interrupt = super::interruption()?;
-    let call = session.call("execute_code", json!({"code": code})).cancel_on(&interrupt);
+    let call = session
+        .call("execute_code", json!({"code": code, "argv": options.arguments}))
+        .cancel_on(&interrupt);
     if options.json {
         let result = call.await;
         print(&result)?;
+        super::call::tell_of_images(&result);
         return Ok(code_of(&result));
     }
     let (sender, receiver) = mpsc::channel(4);
     let (result, shown) =
         tokio::join!(call.stream_to(sender).into_future(), show(receiver, &interrupt));
     shown?;
+    super::call::tell_of_images(&result);
     result["notice"].as_str().into_iter().for_each(warn);
     if let (Some(calls), Some(saved)) =
         (result["tool_calls_made"].as_u64(), result["tool_bytes_saved"].as_u64())

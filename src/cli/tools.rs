@@ -2,10 +2,11 @@
 
 use std::process::ExitCode;
 
-use errand::{Config, Session, ToolSpec};
-use serde_json::{Value, json};
+use errand::{Config, Session};
+use serde_json::Value;
 
 use super::failure::{Failure, Outcome, print, warn};
+use crate::serve::schemas::{Format, schema};
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -13,15 +14,11 @@ pub struct Options {
     /// Print the schemas of the tools that are on, as this API takes them
     #[arg(long, value_enum)]
     format: Option<Format>,
+    /// With --format openai: give schemas for strict function calling
+    #[arg(long, requires = "format")]
+    strict: bool,
     #[command(subcommand)]
     switch: Option<Switch>,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Mcp,
-    Openai,
-    Anthropic,
 }
 
 #[derive(clap::Subcommand)]
@@ -42,9 +39,15 @@ pub fn run(session: &Session, config: &Config, options: Options) -> Outcome {
     match (options.switch, options.format) {
         (Some(Switch::Enable { name }), _) => save(config, &name, true)?,
         (Some(Switch::Disable { name }), _) => save(config, &name, false)?,
+        (None, Some(format)) if options.strict && format != Format::Openai => {
+            return Err(Failure::new("--strict is for --format openai; leave it out").with_code(2));
+        }
         (None, Some(format)) => {
-            let schemas: Value =
-                session.tools().into_iter().map(|tool| schema(tool, format)).collect();
+            let schemas: Value = session
+                .tools()
+                .into_iter()
+                .map(|tool| schema(tool, format, options.strict))
+                .collect();
             print(format_args!("{schemas:#}"))?;
         }
         (None, None) => print(listing(session))?,
@@ -83,19 +86,6 @@ fn every_tool(session: &Session) -> Vec<String> {
 fn servers(session: &Session) -> Vec<(String, Option<String>)> {
     let servers = session.mcp_servers().into_iter();
     servers.map(|server| (format!("mcp-{}", server.name.to_lowercase()), server.why_off)).collect()
-}
-
-fn schema(tool: ToolSpec, format: Format) -> Value {
-    match format {
-        Format::Mcp => json!(crate::serve::mcp::listing(tool)),
-        Format::Openai => json!({
-            "type": "function",
-            "function": {"name": tool.name, "description": tool.description, "parameters": tool.input_schema},
-        }),
-        Format::Anthropic => {
-            json!({"name": tool.name, "description": tool.description, "input_schema": tool.input_schema})
-        }
-    }
 }
 
 fn listing(session: &Session) -> String {

@@ -17,6 +17,7 @@ pub(crate) const LEFT_OUT: &[(&str, &str)] = &[
     ("terminal.sudo_password", "no password is given to sudo"),
     ("terminal.credential_files", "no file enters a sandbox unasked; copy it with `errand cp`"),
     ("terminal.daemon_term_grace_seconds", "what is stopped gets TERM, then KILL after 1 s"),
+    ("code_execution.kernel_idle_timeout", "the interpreter lives as long as the session"),
     (BLOCKLIST, "the web tools do not enforce it"),
     ("web.extract_backend", "errand fetches and reads pages itself"),
     ("security.redact_secrets", "output is not masked"),
@@ -26,6 +27,8 @@ pub(crate) const LEFT_OUT: &[(&str, &str)] = &[
 /// Keys in our sections that concern only Hermes's own workings.
 pub(crate) const IGNORED: &[&str] = &[
     "terminal.persistent_shell",
+    "terminal.degraded_mode",
+    "code_execution.max_session_kernels",
     "approvals.mcp_reload_confirm",
     "approvals.destructive_slash_confirm",
     "security.tirith_path",

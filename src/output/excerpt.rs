@@ -1,5 +1,7 @@
 //! The head and the tail of a stream, with a count of what lay between.
 
+use super::redraws::Redraws;
+
 /// The last `count` characters of `text`.
 pub(crate) fn last_chars(text: &str, count: usize) -> &str {
     let start = text.char_indices().rev().take(count).last().map_or(text.len(), |(index, _)| index);
@@ -76,8 +78,12 @@ impl TextExcerpt {
     }
 }
 
-/// Bytes that are cut to a number of bytes, 40% head and 60% tail, plus a marker.
+/// Bytes that are cut to a number of bytes, 40% head and 60% tail, plus a marker. Redrawn lines
+/// collapse first.
 pub(crate) struct ByteExcerpt {
+    redraws: Redraws,
+    /// How many bytes came, before that.
+    received: u64,
     limit: usize,
     head: Vec<u8>,
     tail: Vec<u8>,
@@ -86,10 +92,25 @@ pub(crate) struct ByteExcerpt {
 
 impl ByteExcerpt {
     pub(crate) fn new(limit: usize) -> Self {
-        Self { limit, head: Vec::new(), tail: Vec::new(), total: 0 }
+        let redraws = Redraws::default();
+        Self { redraws, received: 0, limit, head: Vec::new(), tail: Vec::new(), total: 0 }
     }
 
     pub(crate) fn push(&mut self, bytes: &[u8]) {
+        self.received += bytes.len() as u64;
+        let mut redraws = std::mem::take(&mut self.redraws);
+        redraws.feed(bytes, |piece| self.keep(piece));
+        self.redraws = redraws;
+    }
+
+    /// Call this after the last bytes. Returns whether redrawn text was dropped.
+    pub(crate) fn finish(&mut self) -> bool {
+        let mut redraws = std::mem::take(&mut self.redraws);
+        redraws.finish(|piece| self.keep(piece));
+        redraws.has_dropped()
+    }
+
+    fn keep(&mut self, bytes: &[u8]) {
         self.total += bytes.len() as u64;
         let (first, rest) = bytes.split_at(bytes.len().min(self.limit / 5 * 2 - self.head.len()));
         self.head.extend_from_slice(first);
@@ -100,7 +121,7 @@ impl ByteExcerpt {
     }
 
     pub(crate) fn total(&self) -> u64 {
-        self.total
+        self.received
     }
 
     /// The text, and how many bytes it leaves out. No character is cut in two.
@@ -117,7 +138,8 @@ impl ByteExcerpt {
     }
 }
 
-fn plain(bytes: &[u8]) -> String {
+/// The text of `bytes`, without escape sequences.
+pub(crate) fn plain(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
     let mut keep = |token: super::Token<'_>| {
         if let super::Token::Text(piece) = token {
@@ -162,6 +184,7 @@ mod tests {
     fn cut_bytes_keep_whole_characters() {
         let mut excerpt = ByteExcerpt::new(20);
         (0..100).for_each(|_| excerpt.push("日".as_bytes()));
+        excerpt.finish();
         let (text, omitted) = excerpt.text();
         assert_eq!(text, format!("日日{}日日日日", marker(282, 300, "bytes")));
         assert_eq!(omitted, 282);

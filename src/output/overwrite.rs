@@ -10,7 +10,7 @@ use super::{TERMINAL, Token};
 const MAX_ROW: usize = 4096;
 
 #[derive(Default)]
-pub(super) struct Rows {
+pub(crate) struct Rows {
     above: VecDeque<Vec<char>>,
     current: Vec<char>,
     /// The rows under the cursor, the nearest last.
@@ -78,7 +78,12 @@ impl Rows {
                 self.current.drain(self.column..self.current.len().min(self.column + columns));
             }
             // After a cursor jump, start a new line. `screen` shows the real layout.
-            "H" | "f" if !self.current.is_empty() => self.put('\n', settled),
+            "H" | "f" | "d" => {
+                (0..self.below.len()).for_each(|_| self.down(settled));
+                if !self.current.is_empty() {
+                    self.put('\n', settled);
+                }
+            }
             _ => {}
         }
         match action {

@@ -6,9 +6,10 @@ use super::{Renderer, TextExcerpt, Tokenizer};
 /// How a command's output is shown.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Form {
-    /// With no escape sequences, and no line ends at its start or its end.
+    /// With no escape sequences, no earlier states of a redrawn line, and no line ends at its start
+    /// or its end.
     Plain,
-    /// As `Plain`, and without what was overwritten.
+    /// As `Plain`, and without all else that a terminal would overwrite.
     Terminal,
     /// As it was written.
     Raw,
@@ -30,6 +31,8 @@ pub(crate) struct Text {
     pub full: Option<String>,
     /// Whether raw output held bytes that text cannot.
     pub is_inexact: bool,
+    /// Whether lines on a pipe lost their earlier states.
+    pub was_redrawn: bool,
 }
 
 impl Transcript {
@@ -59,10 +62,12 @@ impl Transcript {
 
     pub(crate) fn finish(self) -> Text {
         let Self { filter, mut excerpt } = self;
+        let mut was_redrawn = false;
         let (shown, is_inexact) = match filter {
             Filter::Rendered(mut tokenizer, mut renderer) => {
                 let mut rest = String::new();
                 tokenizer.finish(|token| renderer.feed(token, &mut rest));
+                was_redrawn = renderer.has_dropped();
                 excerpt.push(&(rest + &renderer.unsettled()));
                 (excerpt.text().trim_matches(['\n', '\r']).to_owned(), false)
             }
@@ -71,6 +76,6 @@ impl Transcript {
                 (excerpt.text(), decoder.has_replaced)
             }
         };
-        Text { shown, full: excerpt.is_cut().then(|| excerpt.kept()), is_inexact }
+        Text { shown, full: excerpt.is_cut().then(|| excerpt.kept()), is_inexact, was_redrawn }
     }
 }

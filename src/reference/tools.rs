@@ -48,7 +48,8 @@ fn row(parameter: &Parameter) -> String {
     };
     let help =
         schema["description"].as_str().unwrap_or_else(|| panic!("{name} has no doc comment"));
-    let limit = if *direct_only { " Not in scripts." } else { "" };
+    let remarks = [(*direct_only, " Not in scripts."), (parameter.hidden, " Not advertised.")];
+    let limit: String = remarks.iter().filter(|(applies, _)| *applies).map(|(_, it)| *it).collect();
     format!("| `{name}` | `{kind}` | {default} | {}{limit} |\n", help.replace('|', "\\|"))
 }
 

@@ -11,13 +11,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use errand::{CancellationToken, Event, Output, Session, ToolSpec};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use errand::{CancellationToken, Compact, Event, Image, Output, Session, ToolSpec};
 use futures::StreamExt;
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, Implementation, ListToolsResult,
-    LoggingLevel, LoggingMessageNotificationParam, MetaObject, PaginatedRequestParams,
-    ProgressNotificationParam, ProgressToken, ProtocolVersion, ServerCapabilities, ServerConfig,
-    SetLevelRequestParams, Tool, ToolAnnotations,
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation,
+    ListToolsResult, LoggingLevel, LoggingMessageNotificationParam, MetaObject,
+    PaginatedRequestParams, ProgressNotificationParam, ProgressToken, ProtocolVersion,
+    ServerCapabilities, ServerConfig, SetLevelRequestParams, Tool, ToolAnnotations,
 };
 use rmcp::service::{RequestContext, ServerInitializeError};
 use rmcp::{ErrorData, Peer, RoleServer, ServerHandler, ServiceExt};
@@ -35,9 +36,20 @@ const MAX_PROGRESS: usize = 4096;
 /// names a higher limit. This is the highest that it takes; errand's own limits cut first.
 const RESULT_LIMIT: (&str, u32) = ("anthropic/maxResultSizeChars", 500_000);
 
+/// A silent call still sends progress this often, since clients give up on one after a minute.
+const HEARTBEAT: Duration = Duration::from_secs(10);
+
+/// How results are sent.
+#[derive(Clone, Copy)]
+pub enum Rendering {
+    Json,
+    Compact,
+}
+
 struct Server {
     session: Session,
-    instructions: Option<&'static str>,
+    instructions: String,
+    rendering: Rendering,
     requests: Arc<Requests>,
     /// Whether the client's log level is too high for job notifications.
     quiet: Arc<AtomicBool>,
@@ -46,14 +58,21 @@ struct Server {
 /// Serves until the client leaves or `interrupt` fires.
 pub async fn serve(
     session: &Session,
-    instructions: Option<&'static str>,
+    instructions: String,
+    rendering: Rendering,
     interrupt: CancellationToken,
 ) -> Result<(), String> {
     let mut events = session.events();
     let quiet = Arc::new(AtomicBool::new(false));
     let requests = Arc::new(Requests::new(session.tools()));
     let transport = Wire::on_stdio(requests.clone());
-    let server = Server { session: session.clone(), instructions, requests, quiet: quiet.clone() };
+    let server = Server {
+        session: session.clone(),
+        instructions,
+        rendering,
+        requests,
+        quiet: quiet.clone(),
+    };
     let running = match server.serve_with_ct(transport, interrupt.child_token()).await {
         Ok(running) => running,
         Err(ServerInitializeError::ConnectionClosed(_) | ServerInitializeError::Cancelled) => {
@@ -93,7 +112,7 @@ impl ServerHandler for Server {
         let capabilities = ServerCapabilities::builder().enable_logging().enable_tools().build();
         let mut config = ServerConfig::new(capabilities)
             .with_server_info(Implementation::new("errand", env!("CARGO_PKG_VERSION")));
-        config.instructions = self.instructions.map(String::from);
+        config.instructions = Some(self.instructions.clone());
         config
     }
 
@@ -139,14 +158,23 @@ impl ServerHandler for Server {
             }
             None => call.await,
         };
-        let build = if result.is_error() {
-            CallToolResult::structured_error
-        } else {
-            CallToolResult::structured
+        let block = |image: &Image| {
+            ContentBlock::image(BASE64_STANDARD.encode(image.data()), image.media_type())
         };
-        let mut result = result.into_json();
+        let images: Vec<_> = result.images().iter().map(block).collect();
+        let (has_error, mut result) = (result.is_error(), result.into_json());
         self.requests.finish(&context.id, &request.name, &mut result);
-        Ok(build(result).into())
+        let mut reply = match self.rendering {
+            Rendering::Json if has_error => CallToolResult::structured_error(result),
+            Rendering::Json => CallToolResult::structured(result),
+            Rendering::Compact => {
+                let Compact { text, is_error, .. } = Compact::of(&request.name, &result);
+                let build = if is_error { CallToolResult::error } else { CallToolResult::success };
+                build(vec![ContentBlock::text(text)])
+            }
+        };
+        reply.content.extend(images);
+        Ok(reply.into())
     }
 }
 
@@ -157,9 +185,17 @@ async fn report(
     peer: &Peer<RoleServer>,
 ) {
     let (mut total, mut pending, mut due) = (0, Vec::new(), Instant::now());
+    let mut beats = 0.0;
     loop {
         tokio::select! {
             biased;
+            () = tokio::time::sleep_until(due + HEARTBEAT), if pending.is_empty() => {
+                // The number must rise each time, so it creeps toward the next byte.
+                beats += 1.0;
+                let number = total as f64 + beats / (beats + 1000.0);
+                let _ = peer.notify_progress(ProgressNotificationParam::new(token.clone(), number)).await;
+                due = Instant::now();
+            }
             () = tokio::time::sleep_until(due), if !pending.is_empty() => {
                 let mut progress = ProgressNotificationParam::new(token.clone(), total as f64);
                 progress.message = Some(String::from_utf8_lossy(&std::mem::take(&mut pending)).into_owned());

@@ -9,7 +9,8 @@ use tokio_util::task::TaskTracker;
 
 use super::mcp_servers::{self, Servers};
 use super::toolsets::{self, Toolsets};
-use super::{CallRequest, Decision, Events, Policy, Session, Shared, deny};
+use super::{CallRequest, Decision, Events, Policy, Session, Shared, deny, instructions};
+use crate::parser::{self, Parser};
 use crate::target::{Target, drivers, shell};
 use crate::{Config, Tool, tools};
 
@@ -66,8 +67,10 @@ impl SessionBuilder {
     pub fn build(self) -> Result<Session> {
         let (settings, mut warnings) =
             self.config.check(&all_keys(&self.drivers), drivers::OPTIONAL)?;
-        let provider = (drivers::select(&self.drivers, &settings)?.build)(&settings)?;
-        let mut tools = tools::built_in(&settings, self.config.path())?;
+        let driver = drivers::select(&self.drivers, &settings)?;
+        let provider = (driver.build)(&settings)?;
+        let place = instructions::place(&*provider, driver.name);
+        let mut tools = tools::built_in(&settings, self.config.path(), &place)?;
         for tool in self.tools {
             check_name(&tool.spec.name, &tools)?;
             tools.push(tool);
@@ -87,6 +90,8 @@ impl SessionBuilder {
         )?;
         let shared = Shared {
             target: Arc::new(target),
+            parser: Parser::new(&settings)?,
+            place,
             toolsets,
             servers,
             policies,
@@ -107,6 +112,7 @@ pub(crate) fn all_keys(drivers: &[Driver]) -> Vec<&'static Key> {
         keys::ALL,
         shell::KEYS,
         shell::login::KEYS,
+        parser::KEYS,
         toolsets::KEYS,
         deny::KEYS,
         mcp_servers::KEYS,

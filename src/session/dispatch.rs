@@ -31,8 +31,14 @@ impl PendingCall {
     pub(super) fn new(session: Arc<Shared>, tool: &str, arguments: Value, origin: Origin) -> Self {
         let secrets = if origin == Origin::Script { Secrets::Hidden } else { Secrets::Shown };
         let context = Context::new(session.closing.child_token(), secrets);
-        let call =
-            Call { origin, context, target: session.target.clone(), registry: session.clone() };
+        let call = Call {
+            origin,
+            context,
+            target: session.target.clone(),
+            registry: session.clone(),
+            parser: session.parser,
+            images: Arc::default(),
+        };
         Self {
             session,
             call,
@@ -81,7 +87,8 @@ impl PendingCall {
         let failure = object.get("error_kind").and_then(Value::as_str);
         let ms = started.elapsed().as_micros() as f64 / 1000.0;
         tracing::info!(parent: &span, ms, failure, "finished");
-        ToolResult::new(object)
+        let images = std::mem::take(&mut *call.images.lock());
+        ToolResult::new(object, images)
     }
 }
 
@@ -154,7 +161,9 @@ fn find<'a>(session: &'a Shared, origin: Origin, name: &str) -> Result<Cow<'a, T
         return session.servers.tool(name).map(Cow::Owned);
     }
     let reachable = |tool: &&Tool| origin == Origin::Direct || tool.in_scripts;
-    let Some(tool) = session.tools.iter().find(|tool| tool.spec.name == name) else {
+    let named = session.tools.iter().find(|tool| tool.spec.name == name);
+    let Some(tool) = named.or_else(|| session.tools.iter().find(|tool| tool.alias == Some(name)))
+    else {
         let names: Vec<_> =
             session.offered().into_iter().filter(reachable).map(|tool| &*tool.spec.name).collect();
         let message = format!("There is no tool `{name:.64}`. Use one of: {}.", names.join(", "));

@@ -136,7 +136,7 @@ impl Servers {
             "\n\nMCP servers, to import from hermes_tools: {}. `{finder}(\"word\")` returns the \
              signatures of their tools that match; `help({first})` lists one server's, and \
              `help({first}.TOOL)` explains one. Call as `{first}.TOOL(name=value)`. A result has \
-             `text` and `data` (its JSON, or None), or else `error`.",
+             `text`, `data` (its JSON, or None) and `attachments` for show_image, or else `error`.",
             names.join(", ")
         )
     }
@@ -155,7 +155,7 @@ impl Servers {
         };
         let listed = stop.run_until_cancelled(listing).await;
         let listed = listed.unwrap_or_else(|| Err(ToolError::interrupted()));
-        ToolResult::new(listed.unwrap_or_else(|why| why.into_object(Value::Null)))
+        ToolResult::new(listed.unwrap_or_else(|why| why.into_object(Value::Null)), Vec::new())
     }
 
     /// The tool that `server.tool` names. It starts no server, so the policy can refuse first.

@@ -6,7 +6,7 @@ use super::offload::offload;
 use super::reading::Chunks;
 use super::shell::Command;
 use super::{Context, Ending, Failure, Output, Series, Target};
-use crate::output::{Form, TextExcerpt, Transcript};
+use crate::output::{Form, REDRAWN, TextExcerpt, Transcript};
 
 /// How much of the start of a cut output goes into its file, besides the end.
 const MAX_SAVED: usize = 8 << 20;
@@ -59,6 +59,9 @@ impl Target {
         missing.into_iter().for_each(|notice| context.notice(notice));
         if text.is_inexact {
             context.notice("Bytes that are not UTF-8 became U+FFFD. To get them, pipe the output through base64.");
+        }
+        if text.was_redrawn {
+            context.notice(format!("{REDRAWN} `raw` keeps them all."));
         }
         if let Some(full) = text.full {
             match context.unless_cancelled(self.saved.add(&*backend, OUTPUTS, full)).await {

@@ -34,6 +34,15 @@ impl Context {
         self.notices.lock().push(text.into());
     }
 
+    /// For what may happen any number of times in one request.
+    pub(crate) fn notice_once(&self, text: String) {
+        const MOST: usize = 16;
+        let mut notices = self.notices.lock();
+        if notices.len() < MOST && !notices.contains(&text) {
+            notices.push(text);
+        }
+    }
+
     pub(crate) async fn unless_cancelled<F: Future>(&self, work: F) -> Result<F::Output, Failure> {
         self.cancel.run_until_cancelled(work).await.ok_or(Failure::Interrupted)
     }

@@ -1,5 +1,6 @@
 //! A target's background jobs.
 
+mod input;
 mod job;
 mod log;
 mod watch;
@@ -10,7 +11,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-pub(crate) use self::job::{End, Job, Progress, Reason};
+pub(crate) use self::job::{End, Job, Progress, Reason, Scope};
 pub(crate) use self::watch::Alerts;
 use self::watch::Flood;
 use super::shell::Command;
@@ -50,7 +51,14 @@ impl Target {
         let backend = self.backend(context).await?;
         let (mut process, state) = self.shell.start(context, &backend, command, None).await?;
         let cwd = String::from_utf8_lossy(&state.cwd).into_owned();
-        let job = Arc::new(Job::new(command, cwd, &mut process, alerts, self.report.clone()));
+        let job = Arc::new(Job::new(
+            command,
+            cwd,
+            &backend.facts().os,
+            &mut process,
+            alerts,
+            self.report.clone(),
+        ));
         let following = job.clone().follow(process, self.jobs.flood.clone(), self.closing.clone());
         self.tasks.spawn(async move {
             following.await;

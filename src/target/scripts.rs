@@ -15,7 +15,7 @@ use self::launch::{Launch, Program};
 pub(crate) use self::options::{Mode, Options};
 pub(super) use self::persistent::Persistent;
 use self::rpc::Tally;
-pub(crate) use self::rpc::{Dispatcher, LOOKUP, Served};
+pub(crate) use self::rpc::{Dispatcher, LOOKUP, SHOW, Served};
 use self::streams::Stream;
 use super::{Context, Ending, Failure, Output, Target};
 use crate::output::ByteExcerpt;
@@ -31,6 +31,8 @@ pub(crate) struct Script<'a> {
     pub read_only: Vec<String>,
     /// Whether a persistent interpreter starts afresh.
     pub reset: bool,
+    /// Its arguments. None holds a NUL.
+    pub argv: &'a [String],
 }
 
 /// What a script that started did.

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use errand_core::{Backend, ErrorKind, ExecRequest, Process, Result, Settings, Stdin, keys};
+use errand_core::{Backend, ErrorKind, ExecRequest, Facts, Process, Result, Settings, Stdin, keys};
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 
@@ -156,6 +156,7 @@ impl Shell {
             state
                 .variables
                 .retain(|name, _| !environment::UNATTENDED.iter().any(|(quiet, _)| quiet == name));
+            ensure_a_locale(&mut state, backend.facts());
         }
         request.cwd = Some(self.resolve(backend, request.cwd.as_deref().unwrap_or(".")));
         let mut env = offload(state.size(), move || state.environment()).await;
@@ -220,10 +221,18 @@ impl Shell {
         if let Some(workdir) = &command.workdir {
             state.cwd = workdir.clone().into();
         }
-        if command.pty && state.exported("TERM").is_none_or(|term| term == "dumb") {
-            state.export("TERM", "xterm-256color");
-        }
         let purpose = if timeout.is_some() { Purpose::Command } else { Purpose::Job };
+        if command.pty {
+            if state.exported("TERM").is_none_or(|term| term == "dumb") {
+                state.export("TERM", "xterm-256color");
+            }
+            ensure_a_locale(&mut state, backend.facts());
+            // A job's terminal can be typed into, so there git may open an editor.
+            let (name, no_editor) = environment::NO_EDITOR;
+            if purpose == Purpose::Job && state.exported(name).is_some_and(|it| it == no_editor) {
+                state.variables.remove(name);
+            }
+        }
         if purpose == Purpose::Job && !state.variables.contains_key("PYTHONUNBUFFERED") {
             state.export("PYTHONUNBUFFERED", "1");
         }
@@ -293,6 +302,16 @@ impl Shell {
             true
         };
         offload(size, absorb).await
+    }
+}
+
+/// With no locale, programs on a terminal show text that is not ASCII as escapes.
+fn ensure_a_locale(state: &mut State, facts: &Facts) {
+    if ["LC_ALL", "LC_CTYPE", "LANG"]
+        .iter()
+        .all(|name| state.exported(name).is_none_or(|it| it.is_empty()))
+    {
+        state.export("LANG", if facts.os == "Darwin" { "en_US.UTF-8" } else { "C.UTF-8" });
     }
 }
 

@@ -61,7 +61,7 @@ fn from_text(text: &str) -> Result<Value, String> {
 }
 
 /// On failure, says what was wanted.
-fn coerce(value: Value, schema: &Value) -> Result<Value, String> {
+pub(crate) fn coerce(value: Value, schema: &Value) -> Result<Value, String> {
     let parsed = |value: Value| match &value {
         Value::String(text) => from_text(text.trim()).unwrap_or(value),
         _ => value,

@@ -2,14 +2,19 @@
 
 use std::sync::Arc;
 
-use errand_core::Backend;
+use errand_core::{Backend, ErrorKind};
 use futures::future::BoxFuture;
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use super::{Tool, ToolError, ToolResult};
+use crate::parser::{Image, Parser};
 use crate::target::shell::MAX_PATH;
 use crate::target::{Context, Target};
+
+/// The most pictures in one result.
+const MAX_IMAGES: usize = 10;
 
 /// Who made a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +52,8 @@ pub struct Call {
     pub(crate) context: Context,
     pub(crate) target: Arc<Target>,
     pub(crate) registry: Arc<dyn Registry>,
+    pub(crate) parser: Parser,
+    pub(crate) images: Arc<Mutex<Vec<Image>>>,
 }
 
 impl Call {
@@ -63,6 +70,22 @@ impl Call {
     /// Adds a sentence to the result's `notice`.
     pub fn notice(&self, text: impl Into<String>) {
         self.context.notice(text);
+    }
+
+    /// Adds a PNG, JPEG, GIF or WebP to the result, scaled down if need be. If a script made the
+    /// call, the picture comes with the script's result. A result holds up to ten.
+    pub async fn show_image(&self, data: &[u8]) -> Result<(), ToolError> {
+        room_in(&self.images.lock())?;
+        let image = self.parser.picture(data).await;
+        self.attach(
+            image
+                .map_err(|why| ToolError::invalid(format!("The picture was not shown: {why}.")))?,
+        )
+    }
+
+    pub(crate) fn attach(&self, image: Image) -> Result<(), ToolError> {
+        let mut images = self.images.lock();
+        room_in(&images).map(|()| images.push(image))
     }
 
     /// The session's backend, which the first use opens.
@@ -86,4 +109,13 @@ impl Call {
         let backend = self.backend().await?;
         Ok(self.target.shell.resolve(&*backend, path))
     }
+}
+
+fn room_in(images: &[Image]) -> Result<(), ToolError> {
+    if images.len() < MAX_IMAGES {
+        return Ok(());
+    }
+    let why =
+        format!("Only the first {MAX_IMAGES} pictures are shown. Get the rest in another call.");
+    Err(ToolError::new(ErrorKind::TooLarge.as_str(), why))
 }

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
     T = TypeVar("T")
 
-__all__ = ["json_parse", "retry", "shell_quote"]
+__all__ = ["json_parse", "retry", "shell_quote", "show_image"]
 
 # The host adds a stub for each tool after this text. One may be named `open`.
 _fd = os.open(os.path.dirname(__file__) + "/_errand_token", os.O_RDONLY)
@@ -43,6 +43,13 @@ def retry(fn: "Callable[[], T]", max_attempts: int = 3, delay: float = 2) -> "T"
         except Exception:
             time.sleep(delay * 2**attempt)
     return fn()
+
+
+def show_image(path_or_bytes: "Any") -> "dict[str, Any]":
+    """Shows a PNG, JPEG, GIF or WebP to the model, with the script's result. It also takes a
+    matplotlib figure, a PIL image, or one of the attachments of an MCP tool's result."""
+    shown: "dict[str, Any]" = __import__("_errand_show").show_image(path_or_bytes)
+    return shown
 
 
 def _plain(value: object) -> object:

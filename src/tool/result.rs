@@ -9,16 +9,23 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::Object;
+use crate::parser::Image;
 use crate::target::Failure;
 
-/// A tool's JSON object. It dereferences to that value, and displays as one line of JSON.
+/// A tool's JSON object, and its pictures. It dereferences to the object, and displays as one line
+/// of JSON.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(transparent)]
-pub struct ToolResult(Value);
+pub struct ToolResult(Value, #[serde(skip)] Vec<Image>);
 
 impl ToolResult {
-    pub(crate) fn new(object: Object) -> Self {
-        Self(Value::Object(object))
+    pub(crate) fn new(object: Object, images: Vec<Image>) -> Self {
+        Self(Value::Object(object), images)
+    }
+
+    /// The pictures to hand to the model with it. They are never in the JSON.
+    pub fn images(&self) -> &[Image] {
+        &self.1
     }
 
     /// Whether the tool failed. A command that ran and exited non-zero is no failure of the tool.

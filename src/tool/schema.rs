@@ -22,6 +22,7 @@ pub(crate) struct Parameter {
     pub schema: Value,
     pub required: bool,
     pub direct_only: bool,
+    pub hidden: bool,
     pub sent_only_if_given: bool,
 }
 
@@ -37,12 +38,20 @@ pub(super) fn of<A: JsonSchema>() -> (Object, Vec<Parameter>) {
         let mut schema = if let Value::Object(schema) = schema { schema } else { Object::new() };
         let direct_only = schema.shift_remove(DIRECT).is_some();
         let sent_only_if_given = schema.shift_remove(OMITTED).is_some();
-        if schema.shift_remove(HIDDEN).is_none() {
+        let hidden = schema.shift_remove(HIDDEN).is_some();
+        if !hidden {
             advertised.insert(name.clone(), schema.clone().into());
         }
         let required = required.iter().any(|item| *item == name);
         let schema = schema.into();
-        parameters.push(Parameter { name, schema, required, direct_only, sent_only_if_given });
+        parameters.push(Parameter {
+            name,
+            schema,
+            required,
+            direct_only,
+            hidden,
+            sent_only_if_given,
+        });
     }
     let mut schema = Object::from_iter([
         ("type".into(), json!("object")),

@@ -28,7 +28,7 @@ fn stub(tool: &Tool) -> String {
     let mut arguments = Vec::new();
     for parameter in in_scripts(tool) {
         let variable = identifier(&parameter.name);
-        if let Some(help) = parameter.schema["description"].as_str() {
+        if let Some(help) = parameter.schema["description"].as_str().filter(|_| !parameter.hidden) {
             doc += &format!("\n{variable}: {help}");
         }
         arguments.push(format!("{}: {variable}", literal(&parameter.name.as_str().into())));
@@ -48,9 +48,16 @@ fn in_scripts(tool: &Tool) -> impl Iterator<Item = &Parameter> {
 
 fn parameter_list(tool: &Tool, typed: bool) -> String {
     let mut parts = Vec::new();
-    let (mut after_optional, mut by_keyword) = (false, false);
+    let (mut after_optional, mut after_hidden, mut by_keyword) = (false, false, false);
     for parameter in in_scripts(tool) {
-        if parameter.required && after_optional && !std::mem::replace(&mut by_keyword, true) {
+        // The outline leaves a hidden argument out, so those after it can be given only by name.
+        if parameter.hidden && !typed {
+            after_hidden = true;
+            continue;
+        }
+        if (after_hidden || parameter.required && after_optional)
+            && !std::mem::replace(&mut by_keyword, true)
+        {
             parts.push("*".to_owned());
         }
         after_optional |= !parameter.required;

@@ -6,6 +6,7 @@ pub(super) mod settings;
 use std::sync::Arc;
 use std::time::Instant;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use errand_core::{Error, ErrorKind, Result, Settings};
 use futures::FutureExt;
 use schemars::JsonSchema;
@@ -14,9 +15,10 @@ use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use crate::target::Ending;
-use crate::target::scripts::{Mode, Options, Run, Script, Served};
+use crate::target::offload::offload;
+use crate::target::scripts::{Mode, Options, Run, SHOW, Script, Served};
 use crate::tool::stubs;
-use crate::{Call, Tool, ToolError, ToolResult};
+use crate::{Call, Tool, ToolError};
 
 /// The most bytes of a script.
 const MAX_CODE: usize = 4 << 20;
@@ -28,6 +30,10 @@ struct Arguments {
     /// Forget the variables and imports of earlier scripts first.
     #[serde(default)]
     reset: bool,
+    /// What follows the script's name in `sys.argv`. `errand run` sets it.
+    #[serde(default)]
+    #[schemars(extend("x-hidden" = true))]
+    argv: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -45,6 +51,8 @@ struct Reply {
     tool_calls_refused: usize,
     #[serde(skip_serializing_if = "is_zero")]
     tool_results_cut: usize,
+    #[serde(skip_serializing_if = "is_zero")]
+    images_shown: usize,
     tool_bytes_saved: usize,
     duration_seconds: f64,
     stdout_truncated: bool,
@@ -63,7 +71,7 @@ fn is_zero(count: &usize) -> bool {
     *count == 0
 }
 
-pub(super) fn tool(settings: &Settings) -> Result<Tool> {
+pub(super) fn tool(settings: &Settings, place: &str) -> Result<Tool> {
     let options = Arc::new(settings::options(settings)?);
     let handling = options.clone();
     let mut tool = Tool::new("execute_code", "", move |arguments, call| {
@@ -80,7 +88,9 @@ pub(super) fn tool(settings: &Settings) -> Result<Tool> {
     if let Some(Value::Object(properties)) = tool.spec.input_schema.get_mut("properties") {
         properties.retain(|name, _| name != "reset" || options.persistent);
     }
-    tool.describe = Some(Arc::new(move |registry| description::describe(&options, registry)));
+    let place = place.to_owned();
+    tool.describe =
+        Some(Arc::new(move |registry| description::describe(&options, &place, registry)));
     Ok(tool)
 }
 
@@ -96,9 +106,12 @@ async fn run(options: Arc<Options>, arguments: Arguments, call: Call) -> Result<
         );
         return Err(ToolError::new(ErrorKind::TooLarge.as_str(), message));
     }
-    let registry = call.registry.clone();
+    if arguments.argv.iter().any(|word| word.contains('\0')) {
+        return Err(ToolError::invalid("An argument of the script holds a NUL. Remove it."));
+    }
+    let caller = call.clone();
     let dispatch = move |tool: &str, arguments: Value, stop: &CancellationToken| {
-        registry.clone().serve_script(tool, arguments, stop).map(served).boxed()
+        serve(caller.clone(), tool.to_owned(), arguments, stop.clone()).boxed()
     };
     let tools = call.registry.offered().into_iter().filter(|tool| tool.in_scripts);
     let read_only = tools
@@ -114,17 +127,43 @@ async fn run(options: Arc<Options>, arguments: Arguments, call: Call) -> Result<
         dispatch: &dispatch,
         read_only,
         reset: arguments.reset,
+        argv: &arguments.argv,
     };
     let run = call.target.run_script(&call.context, &script).await?;
     let was_stopped = !matches!(run.ending, Ending::Code(_));
     run.tally.shortfall.notices(was_stopped).into_iter().for_each(|notice| call.notice(notice));
-    Ok(reply(&run, &options, started))
+    let images_shown = call.images.lock().len();
+    Ok(Reply { images_shown, ..reply(&run, &options, started) })
 }
 
-fn served(result: ToolResult) -> Served {
+/// Serves one request of a script. The pictures that it brings go to the script's own result.
+async fn serve(call: Call, tool: String, arguments: Value, stop: CancellationToken) -> Served {
+    if tool == SHOW {
+        let shown = stop.run_until_cancelled(show(&call, arguments)).await;
+        let result = match shown.unwrap_or_else(|| Err(ToolError::interrupted())) {
+            Ok(()) => json!({"success": true}),
+            Err(why) => {
+                call.context.notice_once(why.to_string());
+                why.into_object(json!({"success": false})).into()
+            }
+        };
+        return Served { result, turned_away: false };
+    }
+    let result = call.registry.clone().serve_script(&tool, arguments, &stop).await;
+    for why in result.images().iter().filter_map(|image| call.attach(image.clone()).err()) {
+        call.context.notice_once(why.to_string());
+    }
     let kind = result["error_kind"].as_str();
     let turned_away = matches!(kind, Some("refused" | "unknown_tool" | "tool_disabled"));
     Served { result: result.into_json(), turned_away }
+}
+
+async fn show(call: &Call, mut arguments: Value) -> Result<(), ToolError> {
+    let Some(Value::String(text)) = arguments.get_mut("data").map(Value::take) else {
+        return Err(ToolError::invalid("show_image got no picture. Give a path or bytes."));
+    };
+    let data = offload(text.len(), move || BASE64_STANDARD.decode(text)).await;
+    call.show_image(&data.unwrap_or_default()).await
 }
 
 fn reply(run: &Run, options: &Options, started: Instant) -> Reply {
@@ -173,6 +212,7 @@ fn reply(run: &Run, options: &Options, started: Instant) -> Reply {
         tool_calls_made: run.tally.calls,
         tool_calls_refused: run.tally.shortfall.refused(),
         tool_results_cut: run.tally.shortfall.cut().values().sum(),
+        images_shown: 0,
         tool_bytes_saved,
         duration_seconds: started.elapsed().as_millis() as f64 / 1000.0,
         stdout_truncated: omitted > 0,

@@ -5,6 +5,7 @@ mod diff;
 mod edit;
 mod encoding;
 mod escapes;
+mod extracted;
 mod fold;
 pub(super) mod guard;
 mod indent;

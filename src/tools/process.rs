@@ -8,15 +8,16 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::output::last_chars;
-use crate::target::jobs::{End, Job, Progress, Reason};
+use crate::output::{TextExcerpt, last_chars};
+use crate::target::jobs::{End, Job, Progress, Reason, Scope};
 use crate::tool::Seconds;
 use crate::{Call, Tool, ToolError};
 
 const DESCRIPTION: &str = "Follow and drive the jobs that `terminal` started with `background`. `list` shows them. \
 `poll` gives the status and `new_output`, and for a job with `pty` the `screen`. `log` pages through the output. \
 `wait` blocks until the job ends or its output holds `pattern`. `write` sends `data` to its input (\\u0003 is Ctrl-C \
-on a pty), `submit` adds a newline, and `close` sends EOF. `kill` ends the job and all that it started.";
+on a pty), `submit` also presses Enter, and `close` sends EOF. `kill` ends the job and all that it started. To drive a \
+REPL or an editor, `submit`, then `wait` for its prompt with `since_input`. Jobs end with the session.";
 
 #[derive(Clone, Copy, Deserialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "snake_case")]
@@ -43,6 +44,9 @@ struct Arguments {
     timeout: Option<Seconds>,
     /// For `wait`: return once the output holds this exact text, even if it came earlier.
     pattern: Option<String>,
+    /// For `wait`: match and give only what was printed after the last input, and add the `screen`.
+    #[serde(default)]
+    since_input: bool,
     /// For `log`: how many lines to skip. 0 gives the last lines; -1 starts at the first.
     #[serde(default)]
     offset: i64,
@@ -68,6 +72,8 @@ struct Reply {
     end: Option<End>,
     #[serde(flatten)]
     detail: Option<Detail>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    screen: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -97,8 +103,6 @@ enum Detail {
         uptime_seconds: u64,
         output_preview: String,
         new_output: String,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        screen: Option<String>,
     },
     Log {
         output: String,
@@ -136,7 +140,9 @@ pub(super) fn tool(max_wait: Duration, max_chars: usize) -> Tool {
         status @ ("not_found" | "already_exited") => json!({"status": status}),
         _ => json!({"status": "error"}),
     };
-    Tool::new("process", DESCRIPTION, move |arguments, call| processes.run(arguments, call))
+    let tool =
+        Tool::new("process", DESCRIPTION, move |arguments, call| processes.run(arguments, call));
+    Tool { alias: Some("process_manage"), ..tool }
         .toolset("terminal")
         .direct_only()
         .stops_itself()
@@ -148,6 +154,9 @@ impl Processes {
         let action = arguments.action;
         if arguments.pattern.is_some() && action != Action::Wait {
             call.notice("`pattern` applies only to `wait`.");
+        }
+        if arguments.since_input && action != Action::Wait {
+            call.notice("`since_input` applies only to `wait`.");
         }
         if arguments.data.as_ref().is_some_and(|data| !data.is_empty())
             && !matches!(action, Action::Write | Action::Submit)
@@ -172,7 +181,10 @@ impl Processes {
             Action::Wait => Ok(self.wait(&*job()?, &arguments, &call).await),
             Action::Kill => kill(&*job()?).await,
             Action::Write => send(&*job()?, Some(data), &call).await,
-            Action::Submit => send(&*job()?, Some(&format!("{data}\n")), &call).await,
+            Action::Submit => {
+                let job = job()?;
+                send(&job, Some(&job.entered(data)), &call).await
+            }
             Action::Close => send(&*job()?, None, &call).await,
         };
         if matches!(action, Action::Poll | Action::Log | Action::Wait | Action::Kill)
@@ -209,8 +221,8 @@ impl Processes {
             uptime_seconds: uptime(job, now),
             output_preview: now.tail(1000),
             new_output: new_output.to_owned(),
-            screen: now.screen(),
         }));
+        reply.screen = job.look(Progress::screen);
         reply
     }
 
@@ -231,30 +243,39 @@ impl Processes {
         }
         let page: Vec<&str> =
             lines.into_iter().skip(wanted.saturating_sub(dropped)).take(limit).collect();
-        let mut excerpt = crate::output::TextExcerpt::new(self.max_chars, 0);
-        excerpt.push(&page.join("\n"));
         reply.detail = Some(Detail::Log {
-            output: excerpt.text(),
+            output: self.excerpt(&page.join("\n")),
             total_lines,
             showing: format!("{} lines", page.len()),
         });
         shown(job, reply)
     }
 
+    fn excerpt(&self, text: &str) -> String {
+        let mut excerpt = TextExcerpt::new(self.max_chars, 0);
+        excerpt.push(text);
+        excerpt.text()
+    }
+
     async fn wait(&self, job: &Job, arguments: &Arguments, call: &Call) -> Reply {
         let asked = arguments.timeout.and_then(Seconds::duration).unwrap_or(self.max_wait);
         let limit = asked.min(self.max_wait);
         let pattern = arguments.pattern.as_deref().filter(|pattern| !pattern.is_empty());
+        let scope = if arguments.since_input { Scope::SinceInput } else { Scope::All };
         let waited = call
             .cancellation()
-            .run_until_cancelled(tokio::time::timeout(limit, job.wait(pattern)))
+            .run_until_cancelled(tokio::time::timeout(limit, job.wait(pattern, scope)))
             .await;
         let seconds = limit.as_secs_f64();
         let clamped = format!(
             "`timeout` was lowered to {seconds} s, the most that `terminal.timeout` allows."
         );
         let reply = job.look(|now| {
-            let output = now.tail(2000);
+            let shown = |chars| match scope {
+                Scope::All => now.tail(chars),
+                Scope::SinceInput => self.excerpt(&now.text(scope)),
+            };
+            let output = shown(2000);
             let (status, detail) = match waited {
                 Some(Ok(true)) if asked > limit => {
                     ("matched", Detail::Waited { output, timeout_note: clamped })
@@ -274,10 +295,11 @@ impl Processes {
                 Some(_) => {
                     let why = if asked > limit { clamped + " " } else { String::new() };
                     let timeout_note = format!("{why}The job still runs after {seconds} s.");
-                    ("timeout", Detail::Waited { output: now.tail(1000), timeout_note })
+                    ("timeout", Detail::Waited { output: shown(1000), timeout_note })
                 }
             };
-            Reply { status, ..reply(job, now, Some(detail)) }
+            let screen = if arguments.since_input { now.screen() } else { now.full_screen() };
+            Reply { status, screen, ..reply(job, now, Some(detail)) }
         });
         shown(job, reply)
     }
@@ -286,7 +308,7 @@ impl Processes {
 async fn kill(job: &Job) -> Result<Reply, ToolError> {
     let was_running = job.end().is_none();
     job.kill("process.kill");
-    job.wait(None).await;
+    job.wait(None, Scope::All).await;
     if was_running && job.end().is_some_and(|end| end.completion_reason == Reason::Lost) {
         let why = "The backend did not confirm the job's end, so it may still run. Look for it with `ps`.";
         return Err(ToolError::new(errand_core::ErrorKind::Lost.as_str(), why));
@@ -314,10 +336,13 @@ async fn send(job: &Job, data: Option<&str>, call: &Call) -> Result<Reply, ToolE
     let sending = async {
         match data {
             Some(data) => job
-                .write(data.as_bytes())
+                .send(&call.context, data)
                 .await
                 .map(|()| Detail::Written { bytes_written: data.len() }),
-            None => job.close_input().await.map(|()| Detail::Closed { message: "EOF was sent." }),
+            None => job
+                .close_input(&call.context)
+                .await
+                .map(|()| Detail::Closed { message: "EOF was sent." }),
         }
     };
     let detail = call.context.unless_cancelled(sending).await??;
@@ -331,6 +356,7 @@ fn reply(job: &Job, now: &Progress, detail: Option<Detail>) -> Reply {
         job: Some(Identity { session_id: job.id.clone(), command: job.command.clone() }),
         end: now.end,
         detail,
+        screen: None,
     }
 }
 

@@ -1,5 +1,6 @@
 //! `search_files`.
 
+mod newest;
 mod zero;
 
 use std::path::Path;
@@ -62,6 +63,15 @@ struct Arguments {
     /// How many lines to add on each side of a match. They are marked `is_context`.
     #[serde(default)]
     context: usize,
+    /// "modified" lists files newest first; "discovery" is the usual order.
+    order: Option<Order>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum Order {
+    Discovery,
+    Modified,
 }
 
 fn here() -> String {
@@ -156,7 +166,14 @@ async fn search(
     request.limit = if arguments.limit == 0 { default_limit() } else { arguments.limit };
     request.skip = Some(Arc::new(move |path| unreadable.covers(Path::new(path))));
     request.timeout = timeout;
-    let found = backend.search(request).await?;
+    let found = match (arguments.order, mode) {
+        (Some(Order::Modified), SearchMode::Lines { .. }) => {
+            call.notice("`order` was ignored: it is for a search that lists files, not lines.");
+            backend.search(request).await?
+        }
+        (Some(Order::Modified), _) => newest::search(&call, &*backend, request).await?,
+        _ => backend.search(request).await?,
+    };
 
     if found.unreadable > 0 {
         let count = found.unreadable;
@@ -236,8 +253,8 @@ impl Arguments {
                 (found.total_lines, Rows::Matches(rows))
             }
         };
-        let next_offset =
-            Some(self.offset.saturating_add(shown as u64)).filter(|next| *next < pageable);
+        let next_offset = Some(self.offset.saturating_add(shown as u64))
+            .filter(|next| *next < pageable && shown > 0);
         Answer {
             total_count,
             rows,

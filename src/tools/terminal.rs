@@ -5,14 +5,15 @@ use std::time::Duration;
 use errand_core::{Error, ErrorKind, Result, Settings};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::exit_codes::meaning;
 use super::process;
 use crate::output::Form;
 use crate::target::Ending;
 use crate::target::jobs::Alerts;
 use crate::target::shell::Command;
-use crate::tool::Seconds;
+use crate::tool::{Seconds, coerce};
 use crate::{Call, Tool, ToolError};
 
 errand_core::define_keys! { KEYS:
@@ -26,13 +27,13 @@ errand_core::define_keys! { KEYS:
 
 const MAX_PATTERNS: usize = 64;
 
-/// What ends one program's part of a command.
-const SEPARATORS: [char; 4] = [';', '|', '&', '\n'];
+const LEAST_HEARTBEAT: Duration = Duration::from_secs(60);
 
 const DESCRIPTION: &str = "Run a shell command. The working directory, variables, functions, aliases and umask \
 carry over to the next call, so `cd` and an activated venv last. stderr is merged into `output`, and stdin is empty. \
 Long output is cut, and `full_output_path` then names a file with more of it. For a server or anything long or \
-interactive, set `background` and follow it with `process`. To read, search or edit files, prefer the file tools.";
+interactive, set `background` and follow it with `process`; jobs end with the session. Git opens an editor only in a job with `pty`. \
+To read, search or edit files, prefer the file tools.";
 
 #[derive(Deserialize, JsonSchema)]
 struct Arguments {
@@ -60,6 +61,57 @@ struct Arguments {
     /// Give the exact output, with its first and last line ends and its escape sequences.
     #[serde(default)]
     raw: bool,
+    /// With `background`: report new output every this many seconds (60 or more), and the job's end.
+    #[schemars(extend("x-direct" = true))]
+    heartbeat: Option<Seconds>,
+    /// Another name: `true` is `notify_on_complete`, and a list is `watch_patterns`.
+    #[serde(default)]
+    #[schemars(extend("x-direct" = true, "x-hidden" = true))]
+    notify: Value,
+}
+
+impl Arguments {
+    fn alerts(&mut self, call: &Call) -> Result<Alerts, ToolError> {
+        let mut patterns = self.watch_patterns.take().unwrap_or_default();
+        let mut on_complete = self.notify_on_complete;
+        let notify = self.notify.take();
+        if !notify.is_null() {
+            match coerce(notify.clone(), &json!({"type": "boolean"})) {
+                Ok(flag) => on_complete |= flag == true,
+                Err(_) => {
+                    let list =
+                        coerce(notify, &json!({"type": "array", "items": {"type": "string"}}));
+                    let list = list.map_err(|_| {
+                        ToolError::invalid("`notify` must be true, false or a list of texts.")
+                    })?;
+                    patterns
+                        .extend(serde_json::from_value::<Vec<String>>(list).into_iter().flatten());
+                }
+            }
+        }
+        patterns.retain(|pattern| !pattern.is_empty());
+        if patterns.len() > MAX_PATTERNS {
+            return Err(ToolError::new(
+                ErrorKind::TooLarge.as_str(),
+                format!("Give {MAX_PATTERNS} `watch_patterns` at most."),
+            ));
+        }
+        let heartbeat = self.heartbeat.and_then(Seconds::duration);
+        match heartbeat {
+            Some(_) if !self.background => {
+                call.notice("`heartbeat` applies only with `background`.")
+            }
+            Some(period) if period < LEAST_HEARTBEAT => {
+                call.notice("`heartbeat` is 60 s, the least that is allowed.")
+            }
+            _ => {}
+        }
+        if !self.background && (on_complete || !patterns.is_empty()) {
+            call.notice("`notify_on_complete` and `watch_patterns` apply only with `background`.");
+        }
+        let heartbeat = heartbeat.map(|period| period.max(LEAST_HEARTBEAT));
+        Ok(Alerts { on_complete: on_complete || heartbeat.is_some(), patterns, heartbeat })
+    }
 }
 
 #[derive(Default, Serialize)]
@@ -96,7 +148,7 @@ struct Terminal {
     max_output: usize,
 }
 
-pub(super) fn tools(settings: &Settings) -> Result<Vec<Tool>> {
+pub(super) fn tools(settings: &Settings, place: &str) -> Result<Vec<Tool>> {
     let max_output: usize = settings.get(&MAX_OUTPUT)?;
     if !(200..=64 << 20).contains(&max_output) {
         return Err(settings.invalid(&MAX_OUTPUT, "give a number from 200 to 67108864"));
@@ -108,7 +160,7 @@ pub(super) fn tools(settings: &Settings) -> Result<Vec<Tool>> {
     };
     let process = process::tool(terminal.timeout, max_output);
     let description = format!(
-        "{DESCRIPTION} `timeout` is {} s by default, and {} s at most.",
+        "{DESCRIPTION} `timeout` is {} s by default, and {} s at most. {place}",
         terminal.timeout.as_secs_f64(),
         terminal.max_timeout.as_secs_f64()
     );
@@ -121,17 +173,9 @@ pub(super) fn tools(settings: &Settings) -> Result<Vec<Tool>> {
 }
 
 impl Terminal {
-    async fn run(self, arguments: Arguments, call: Call) -> Result<Reply, ToolError> {
-        let Arguments {
-            command,
-            timeout,
-            workdir,
-            background,
-            pty,
-            notify_on_complete,
-            watch_patterns,
-            raw,
-        } = arguments;
+    async fn run(self, mut arguments: Arguments, call: Call) -> Result<Reply, ToolError> {
+        let alerts = arguments.alerts(&call)?;
+        let Arguments { command, timeout, workdir, background, pty, raw, .. } = arguments;
         if command.contains('\0') {
             return Err(ToolError::invalid(
                 r"The command holds a NUL, which no shell can take. Write it as printf '\0'.",
@@ -143,14 +187,6 @@ impl Terminal {
             return Err(ToolError::invalid(format!(
                 "`timeout` may be {most} s at most. For longer work, set `background`."
             )));
-        }
-        let mut patterns = watch_patterns.unwrap_or_default();
-        patterns.retain(|pattern| !pattern.is_empty());
-        if patterns.len() > MAX_PATTERNS {
-            return Err(ToolError::new(
-                ErrorKind::TooLarge.as_str(),
-                format!("Give {MAX_PATTERNS} `watch_patterns` at most."),
-            ));
         }
         let workdir = match workdir.filter(|workdir| !workdir.is_empty()) {
             Some(workdir) => Some(call.resolve(&workdir).await?),
@@ -166,15 +202,7 @@ impl Terminal {
             if raw {
                 call.notice("`raw` does not apply to a job.");
             }
-            return Self::in_background(
-                &call,
-                &command,
-                Alerts { on_complete: notify_on_complete, patterns },
-            )
-            .await;
-        }
-        if notify_on_complete || !patterns.is_empty() {
-            call.notice("`notify_on_complete` and `watch_patterns` apply only with `background`.");
+            return Self::in_background(&call, &command, alerts).await;
         }
         let form = match (raw, pty) {
             (true, _) => Form::Raw,
@@ -213,6 +241,7 @@ impl Terminal {
                 .ok()
                 .and_then(|backend| backend.facts().read_only_hint.clone());
         }
+        let exit_code_meaning = meaning(command.text, exit_code, &finished.output);
         let mut output = finished.output;
         if !(last_line.is_empty() || output.is_empty() || output.ends_with('\n')) {
             output.push('\n');
@@ -223,7 +252,7 @@ impl Terminal {
             exit_code,
             timed_out: finished.ending == Ending::TimedOut,
             full_output_path: finished.full_output_path,
-            exit_code_meaning: meaning(command.text, exit_code),
+            exit_code_meaning,
             hint,
             ..Reply::default()
         })
@@ -246,43 +275,5 @@ impl Terminal {
                 .then_some("`notify_on_complete` is set; ask for one or the other."),
             ..Reply::default()
         })
-    }
-}
-
-/// What a well-known code of the command's last program means. It is a remark beside the result,
-/// and has no bearing on how the command runs.
-fn meaning(command: &str, exit_code: i32) -> Option<&'static str> {
-    // The command may be megabytes long. What is left of a part that this cuts is not looked at.
-    let start = command.ceil_char_boundary(command.len().saturating_sub(64 << 10));
-    let end = if start == 0 { command } else { command[start..].split_once(SEPARATORS)?.1 };
-    let last = end
-        .rsplit(SEPARATORS)
-        .find(|part| part.trim().parse::<u8>().is_err() && !part.trim().is_empty())?;
-    let program = last.split_whitespace().find(|word| !word.contains('='))?.rsplit('/').next()?;
-    Some(match (program, exit_code) {
-        ("grep" | "egrep" | "fgrep" | "rg", 1) => "No line matched; this is not a failure.",
-        ("diff", 1) => "The files differ; this is not a failure.",
-        ("find", 1) => "Some paths could not be read; the rest of the output holds.",
-        ("test" | "[", 1) => "The condition is false; this is not a failure.",
-        ("git", 1) => "git also exits with 1 when it finds differences or no match.",
-        ("curl", 6) => "The host name did not resolve.",
-        ("curl", 7) => "The connection failed.",
-        ("curl", 22) => "The server answered with an HTTP error.",
-        ("curl", 28) => "The transfer timed out.",
-        _ => return None,
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::meaning;
-
-    #[test]
-    fn only_the_last_program_gives_a_code_its_meaning() {
-        assert!(meaning("cat a | LC_ALL=C /bin/grep b 2>&1\n", 1).unwrap().starts_with("No line"));
-        assert_eq!(meaning("grep b a; false", 1), None);
-        assert_eq!(meaning("grep b a", 2), None);
-        assert!(meaning(&format!("echo {}; grep b a", "é".repeat(99_999)), 1).is_some());
-        assert_eq!(meaning(&format!("echo{}grep", " ".repeat(99_999)), 1), None);
     }
 }

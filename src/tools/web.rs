@@ -5,8 +5,6 @@ mod document;
 mod extract;
 mod fetch;
 mod http;
-mod isolate;
-mod parse;
 mod providers;
 mod search;
 
@@ -22,10 +20,6 @@ errand_core::define_keys! { KEYS:
         "A search provider that beats `web.backend`, if its variable is set.";
     CHAR_LIMIT = "web.extract_char_limit", Integer, "15000",
         "How many characters of a page `web_extract` returns unless the call says, from 2000 to 500000.";
-    MAX_BYTES = "web.max_bytes", Integer, "20000000",
-        "The largest page that `web_extract` takes, after decompression.";
-    TIMEOUT = "web.timeout", Number, "30",
-        "The seconds allowed for a search, for fetching a page, and again for converting it.";
     PRIVATE_HOSTS = "web.private_hosts", List, "",
         "Host names and addresses, as URLs spell them, that `web_extract` may fetch though they are private.";
     ALLOW_PRIVATE = "security.allow_private_urls", Flag, "false",

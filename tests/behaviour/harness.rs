@@ -14,6 +14,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 pub const FULL: &[Target] =
     &[Target::Local, Target::Docker, Target::Ssh, Target::Singularity, Target::Kubernetes];
 
+/// One target of each kind: this machine, a container and a host.
+pub const SPINE: &[Target] = &[Target::Local, Target::Docker, Target::Ssh];
+
 /// The targets with bash and Python but no resident layer.
 pub const BARE: &[Target] = &[Target::DockerBare, Target::SshBare];
 

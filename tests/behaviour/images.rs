@@ -118,8 +118,9 @@ async fn a_bug_is_fixed(target: Target, image: &str) {
 async fn twenty_at_once() {
     for image in IMAGES {
         let one = async |_| {
-            let place =
-                open(config(Target::Docker, image).await, &[("container_mode", json!("image"))]);
+            // Twenty activations of conda take most of the default on two idle cores.
+            let extra = [("container_mode", json!("image")), ("login_timeout", json!(200))];
+            let place = open(config(Target::Docker, image).await, &extra);
             fix_the_bug(&place, image).await;
             place
         };

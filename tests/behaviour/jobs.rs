@@ -33,13 +33,13 @@ pub fn add(suite: &mut Suite) {
     );
 }
 
-struct Job<'a> {
+pub struct Job<'a> {
     place: &'a Place,
-    id: Value,
+    pub id: Value,
 }
 
 impl<'a> Job<'a> {
-    async fn start(place: &'a Place, command: &str, mut arguments: Value) -> Self {
+    pub async fn start(place: &'a Place, command: &str, mut arguments: Value) -> Self {
         arguments["command"] = json!(command);
         arguments["background"] = json!(true);
         let result = place.ok("terminal", arguments).await;
@@ -47,17 +47,17 @@ impl<'a> Job<'a> {
         Self { place, id: result["session_id"].clone() }
     }
 
-    async fn with(&self, action: &str, mut arguments: Value) -> ToolResult {
+    pub async fn with(&self, action: &str, mut arguments: Value) -> ToolResult {
         arguments["action"] = json!(action);
         arguments["session_id"] = self.id.clone();
         self.place.call("process", arguments).await
     }
 
-    async fn act(&self, action: &str) -> ToolResult {
+    pub async fn act(&self, action: &str) -> ToolResult {
         self.with(action, json!({})).await
     }
 
-    async fn expect(&self, pattern: &str) {
+    pub async fn expect(&self, pattern: &str) {
         let result = self.with("wait", json!({"pattern": pattern, "timeout": 60})).await;
         assert_eq!(result["status"], "matched", "{pattern}: {result}");
     }

@@ -23,6 +23,7 @@ mod login;
 mod losing;
 mod mcp;
 mod mcp_servers;
+mod model;
 mod other_shells;
 mod owner;
 mod pythons;
@@ -62,6 +63,7 @@ fn main() -> ExitCode {
     web::add(&mut suite);
     cli::add(&mut suite);
     mcp::add(&mut suite);
+    model::add(&mut suite);
     examples::add(&mut suite);
     mcp_servers::add(&mut suite);
     scripts::add(&mut suite);

@@ -4,10 +4,8 @@ use errand_fixtures::{Suite, Target, cache_dir};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
-use crate::harness::{FULL, Place, Sleeper, assert_has, on};
+use crate::harness::{FULL, Place, SPINE, Sleeper, assert_has, on, text};
 use crate::served::Served;
-
-const SPINE: &[Target] = &[Target::Local, Target::Docker, Target::Ssh];
 
 pub fn add(suite: &mut Suite) {
     let python = cache_dir().join("mcp-client/bin/python");
@@ -21,6 +19,7 @@ pub fn add(suite: &mut Suite) {
         suite,
         &[Target::Local],
         a_jobs_end_is_pushed_to_the_client,
+        a_silent_call_has_a_heartbeat,
         the_newest_revision_gets_no_log_message,
         with_no_config_the_server_says_that_it_is_unsandboxed,
         the_listing_suits_strict_clients,
@@ -101,7 +100,7 @@ async fn the_newest_revision_gets_no_log_message(target: Target) {
 async fn with_no_config_the_server_says_that_it_is_unsandboxed(target: Target) {
     let (place, discover) = (Place::new(target).await, [("server/discover", json!({}))]);
     let (messages, said) = exchange(&mut place.errand(), &discover).await;
-    assert_eq!((&messages[0]["result"]["instructions"], &*said), (&Value::Null, ""));
+    assert!(!text(&messages[0]["result"]["instructions"]).contains("--config") && said.is_empty());
 
     let mut stripped = place.errand();
     let (messages, said) = exchange(stripped.env_clear().env("HOME", &place.dir), &discover).await;
@@ -232,4 +231,22 @@ async fn replies_that_are_not_taken_hold_up_further_calls(target: Target) {
         assert_eq!(errand.next().await["result"]["isError"], false);
     }
     assert!(errand.peak_mb() < 100, "{} MB", errand.peak_mb());
+}
+
+async fn a_silent_call_has_a_heartbeat(target: Target) {
+    let place = Place::new(target).await;
+    let mut errand = Served::start(place.errand()).await;
+    let arguments = json!({"command": "until [ -e go ]; do sleep .1; done"});
+    let call = json!({"name": "terminal", "arguments": arguments, "_meta": {"progressToken": "t"}});
+    let id = errand.request("tools/call", call).await;
+    let mut last = 0.0;
+    for _ in 0..2 {
+        let beat = errand.next().await;
+        assert_eq!(beat["params"]["progressToken"], "t", "{beat}");
+        let number = beat["params"]["progress"].as_f64().expect("a number");
+        assert!(last < number && number < 1.0, "{beat}");
+        last = number;
+    }
+    place.raw("touch go", b"").await;
+    assert_eq!(errand.next().await["id"], id);
 }

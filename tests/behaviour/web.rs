@@ -1,6 +1,6 @@
 //! The web tools, against servers on loopback that the tests start.
 
-mod extract;
+pub mod extract;
 mod parser;
 mod search;
 

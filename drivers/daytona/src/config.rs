@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use errand_core::internal::describe_sandbox;
 use errand_core::{Error, ErrorKind, Key, Result, Settings, keys};
 use reqwest::Url;
 use serde::Serialize;
@@ -25,6 +26,7 @@ pub(crate) struct Config {
     /// Whole seconds that a sandbox runs on after errand last renewed it.
     pub lifetime: u64,
     pub notices: Vec<String>,
+    pub description: String,
 }
 
 /// A sandbox's limits, under the API's names. Daytona applies its own cap to any left out.
@@ -56,6 +58,7 @@ impl Config {
         }
         let cpu: f64 = settings.get(&keys::CPU)?;
         let cores = (cpu * 2.0).ceil() / 2.0;
+        let description = describe_sandbox(settings, "a Daytona sandbox", &image, false)?;
         let mut notices = Vec::new();
         if cores > cpu {
             notices.push(format!("Daytona counts in half cores, so the CPU limit is {cores}"));
@@ -77,6 +80,7 @@ impl Config {
             limits,
             lifetime,
             notices,
+            description,
         })
     }
 }

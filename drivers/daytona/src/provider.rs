@@ -230,6 +230,10 @@ impl Provider for Daytona {
         result
     }
 
+    fn description(&self) -> Option<String> {
+        Some(self.config.description.clone())
+    }
+
     async fn endpoint(&self) -> Result<String> {
         Ok(self.config.url.as_str().trim_end_matches('/').to_owned())
     }

@@ -20,6 +20,8 @@ errand_core::define_keys! { KEYS:
         "Whether the image's files are read-only. Turn it off to use `apt` and the like.";
     PIDS = "terminal.docker_pids_limit", Integer, "2048",
         "The most processes and threads in the container; 0 for no limit.";
+    SHM_SIZE = "terminal.docker_shm_size", Text, "",
+        "The size of `/dev/shm`, such as `1g`; by default, or with 0, the engine's. `--shm-size` comes first.";
     EXTRA_ARGS = "terminal.docker_extra_args", List, "",
         "Flags of `docker run`, a word to an item: `--gpus`, `--network`, `--add-host`, `--device`, `--shm-size`, `--cap-add`, `-p`, `-v`, `-e`, `--user` and `--runtime`.";
     REUSE = "terminal.docker_persist_across_processes", Flag, "true",

@@ -24,6 +24,8 @@ pub struct Options {
     pub read_only_root: bool,
     pub reuse: bool,
     pub reaper: bool,
+    /// What `terminal.docker_shm_size` says, in bytes.
+    pub shm_size: Option<i64>,
     /// The host's directory to mount at [`WORKSPACE`].
     pub workspace: Option<String>,
     /// Whether `run.user` stands for the user who runs errand.
@@ -49,7 +51,12 @@ impl Options {
     pub fn new(settings: &Settings) -> Result<Self> {
         let image: String = settings.get(&keys::IMAGE)?;
         let (run, mode) = (run_flags(settings)?, Mode::of(settings)?);
+        let shm_size = settings.get::<Option<String>>(&keys::SHM_SIZE)?.filter(|size| size != "0");
+        let shm_size = shm_size.as_deref().map(flags::size).transpose();
+        let shm_size =
+            shm_size.map_err(|_| settings.invalid(&keys::SHM_SIZE, "write it like 512m or 2g"))?;
         let mut options = Self {
+            shm_size,
             image: Reference::parse(&image).map_err(|why| settings.invalid(&keys::IMAGE, why))?,
             platform: Platform::of(settings)?,
             mode,

@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use errand_core::internal::{Mode, plain_user, unless_closed};
+use errand_core::internal::{Mode, describe_sandbox, plain_user, unless_closed};
 use errand_core::{
     Backend, Error, ErrorKind, OpenRequest, Provider, Removal, Result, SandboxInfo, Settings,
 };
@@ -12,7 +12,7 @@ use tokio::io::AsyncReadExt;
 
 use crate::container::Container;
 use crate::engine::Engine;
-use crate::options::Options;
+use crate::options::{Options, WORKSPACE};
 use crate::spec::Spec;
 use crate::transport::Exec;
 use crate::{discovery, image, inventory};
@@ -101,6 +101,26 @@ impl Provider for DockerProvider {
             );
             return Err(Error::new(ErrorKind::Unavailable, why));
         }
+    }
+
+    fn description(&self) -> Option<String> {
+        let Options { image, read_only_root, workspace, run, .. } = &*self.options;
+        let what = "a Docker container";
+        let mut text =
+            describe_sandbox(&self.settings, what, image.as_str(), *read_only_root).ok()?;
+        if run.host.network_mode.as_deref() == Some("none") {
+            text += " It has no network, so nothing can be downloaded.";
+        }
+        let mounts = run.mounts.iter().filter_map(|(target, bind)| {
+            let flags = bind.as_ref()?.split(':').nth(2).unwrap_or_default();
+            let is_read_only = flags.split(',').any(|flag| flag == "ro");
+            Some(format!("{target}{}", if is_read_only { " (read-only)" } else { "" }))
+        });
+        let mounts = Vec::from_iter(workspace.iter().map(|_| WORKSPACE.to_owned()).chain(mounts));
+        Some(match mounts.join(", ") {
+            none if none.is_empty() => text + " The user's own files are not in it.",
+            mounts => format!("{text} The user's files are mounted at {mounts}."),
+        })
     }
 
     async fn endpoint(&self) -> Result<String> {

@@ -105,7 +105,12 @@ impl Spec {
     /// A hash of the whole create request, including the image's id.
     fn fingerprint(&self, options: &Options) -> String {
         let mut body = self.body.clone();
-        options.limits.for_naming(body.host_config.get_or_insert_default());
+        let host = body.host_config.get_or_insert_default();
+        options.limits.for_naming(host);
+        // A container that holds files may have been made by a release that ignored this setting.
+        if !options.read_only_root {
+            host.shm_size = options.run.host.shm_size;
+        }
         let mut value = serde_json::json!(body);
         // Under the plain hash there may be a container that gave this user root's home. With a
         // read-only root it holds no files, so another can take its place.
@@ -126,6 +131,7 @@ fn host_config(options: &Options, shared: bool) -> HostConfig {
     host.cap_drop = Some(vec!["ALL".into()]);
     host.security_opt = Some(vec!["no-new-privileges".into()]);
     host.readonly_rootfs = Some(options.read_only_root);
+    host.shm_size = host.shm_size.or(options.shm_size);
     host.init = Some(true);
     host.auto_remove = Some(!shared);
     options.limits.apply(&mut host);
@@ -177,6 +183,7 @@ mod tests {
     fn a_released_container_keeps_its_name() {
         let mut settings = Settings::default();
         settings.set("terminal.docker_read_only_root", false, "test");
+        settings.set("terminal.docker_shm_size", "1g", "test");
         let (options, request) = (Options::new(&settings), OpenRequest::new(&settings));
         let image = ImageInspect { id: Some("sha256:1".into()), ..Default::default() };
         let spec = Spec::new(&options.unwrap(), &request.unwrap(), image);

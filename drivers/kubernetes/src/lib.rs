@@ -17,6 +17,7 @@ mod startup;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use errand_core::internal::describe_sandbox;
 use errand_core::{Backend, Driver, OpenRequest, Provider, Removal, Result, SandboxInfo, Settings};
 use tokio::sync::OnceCell;
 
@@ -32,6 +33,7 @@ struct Kubernetes {
     source: Source,
     namespace: Option<String>,
     pod_settings: PodSettings,
+    description: String,
     cluster: OnceCell<Arc<Cluster>>,
 }
 
@@ -43,7 +45,10 @@ impl Kubernetes {
             return Err(settings.invalid(&keys::NAMESPACE, why));
         }
         let (source, pod_settings) = (Source::new(settings)?, PodSettings::new(settings)?);
-        Ok(Self { source, namespace, pod_settings, cluster: OnceCell::new() })
+        let image: String = settings.get(&keys::IMAGE)?;
+        let is_read_only = pod_settings.mode.has_read_only_root(settings, &keys::READ_ONLY_ROOT)?;
+        let description = describe_sandbox(settings, "a Kubernetes pod", &image, is_read_only)?;
+        Ok(Self { source, namespace, pod_settings, description, cluster: OnceCell::new() })
     }
 
     async fn namespace(&self) -> Result<Namespace> {
@@ -72,6 +77,10 @@ impl Provider for Kubernetes {
                 outcome => return outcome,
             }
         }
+    }
+
+    fn description(&self) -> Option<String> {
+        Some(self.description.clone())
     }
 
     async fn endpoint(&self) -> Result<String> {

@@ -16,4 +16,4 @@ mod supervisor;
 use errand_core::Driver;
 
 /// The driver for `terminal.backend: local`.
-pub const DRIVER: Driver = Driver::new("local", &[], provider::build);
+pub const DRIVER: Driver = Driver::new("local", provider::KEYS, provider::build);

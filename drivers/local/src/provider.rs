@@ -1,5 +1,6 @@
 //! The provider whose one sandbox is this machine.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -7,8 +8,17 @@ use errand_core::{Backend, OpenRequest, Provider, Result, Settings};
 
 use crate::backend::Local;
 
+errand_core::define_keys! { KEYS:
+    TEMP_DIR = "terminal.temp_dir", Path, "",
+        "On the local backend, an existing directory that stands in for `TMPDIR`: for scripts, saved output and commands.";
+}
+
 pub(crate) fn build(settings: &Settings) -> Result<Arc<dyn Provider>> {
-    let (home, temp_dir) = (settings.variable("HOME"), settings.variable("TMPDIR"));
+    let temp_dir: Option<String> = settings.get(&TEMP_DIR)?;
+    // As with `TMPDIR`, one that cannot be used gives way.
+    let temp_dir = temp_dir.filter(|dir| dir.starts_with('/') && Path::new(dir).is_dir());
+    let (home, temp_dir) =
+        (settings.variable("HOME"), temp_dir.or_else(|| settings.variable("TMPDIR")));
     Ok(Arc::new(ThisMachine { home, temp_dir }))
 }
 
@@ -21,6 +31,13 @@ struct ThisMachine {
 impl Provider for ThisMachine {
     async fn open(&self, _request: &OpenRequest) -> Result<Arc<dyn Backend>> {
         Ok(Arc::new(Local::open(self.home.as_deref(), self.temp_dir.as_deref())?))
+    }
+
+    fn description(&self) -> Option<String> {
+        let system = if cfg!(target_os = "macos") { "macOS" } else { "Linux" };
+        Some(format!(
+            "Commands run on the user's own {system} machine, as the user, with no sandbox."
+        ))
     }
 
     async fn endpoint(&self) -> Result<String> {

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use errand_core::internal::describe_sandbox;
 use errand_core::{Result, Settings, keys};
 use serde::Serialize;
 
@@ -36,6 +37,7 @@ pub(crate) struct Config {
     pub account: Vec<(&'static str, Option<String>)>,
     pub plan: Plan,
     pub notices: Vec<String>,
+    pub description: String,
 }
 
 /// What the bridge is told of the settings: `Plan` in `sandboxes.py`.
@@ -61,6 +63,7 @@ impl Config {
         if !image.chars().all(|c| c.is_ascii_graphic()) || image.starts_with('-') {
             return Err(settings.invalid(&IMAGE, "give one image reference, such as python:3.12"));
         }
+        let description = describe_sandbox(settings, "a Modal sandbox", &image, false)?;
         let mut notices = Vec::new();
         if settings.is_set(&keys::DISK) && settings.get::<u64>(&keys::DISK)? > 0 {
             notices
@@ -83,7 +86,7 @@ impl Config {
             state_dir: state_dir.ok_or_else(|| settings.invalid(&keys::SANDBOX_DIR, why))?,
         };
         let account = ACCOUNT.map(|name| (name, settings.variable(name))).into();
-        Ok(Self { python: settings.get(&PYTHON)?, account, plan, notices })
+        Ok(Self { python: settings.get(&PYTHON)?, account, plan, notices, description })
     }
 
     pub fn variable(&self, name: &str) -> Option<&str> {

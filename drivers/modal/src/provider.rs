@@ -40,6 +40,10 @@ impl Provider for Modal {
         result
     }
 
+    fn description(&self) -> Option<String> {
+        Some(self.config.description.clone())
+    }
+
     async fn endpoint(&self) -> Result<String> {
         let server = self.config.variable("MODAL_SERVER_URL").unwrap_or("Modal");
         Ok(format!("{server}, through the SDK of {}", self.config.python.display()))

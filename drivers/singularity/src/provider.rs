@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use errand_core::internal::describe_sandbox;
 use errand_core::{
     Backend, Error, ErrorKind, OpenRequest, Provider, Removal, Result, SandboxInfo, connect,
     random_hex,
@@ -143,6 +144,24 @@ impl Provider for Singularity {
         opening
             .await
             .map_err(|why| Error::new(ErrorKind::Other, format!("the start failed: {why}")))?
+    }
+
+    fn description(&self) -> Option<String> {
+        let Options { settings, image, arguments, .. } = &*self.0;
+        let text =
+            describe_sandbox(settings, "an Apptainer container", &image.to_string(), false).ok()?;
+        let binds = arguments.iter().filter_map(|word| word.strip_prefix("--bind="));
+        let targets = binds.map(|bind| bind.split_once(':').map_or(bind, |(_, target)| target));
+        Some(
+            match Vec::from_iter(targets)
+                .join(", ")
+                .replace(":ro", " (read-only)")
+                .replace(":rw", "")
+            {
+                none if none.is_empty() => text,
+                mounts => format!("{text} The user's files are mounted at {mounts}."),
+            },
+        )
     }
 
     async fn endpoint(&self) -> Result<String> {

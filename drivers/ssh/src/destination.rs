@@ -33,6 +33,13 @@ impl Address {
     }
 }
 
+/// What a model is told of where its commands run.
+pub(crate) fn describe(host: &str) -> String {
+    format!(
+        "Commands run on the host {host}, over SSH, with all the rights of that account and no sandbox."
+    )
+}
+
 /// Whether `name` is safe unquoted in the shell commands of `ProxyCommand` and `Match exec`.
 fn is_plain(name: &str, marks: &str) -> bool {
     let plain = name.chars().all(|c| c.is_alphanumeric() || marks.contains(c));

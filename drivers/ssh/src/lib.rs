@@ -56,6 +56,10 @@ impl Provider for Ssh {
         errand_core::connect(Arc::new(transport), request).await
     }
 
+    fn description(&self) -> Option<String> {
+        Some(destination::describe(&self.0.address.host))
+    }
+
     async fn endpoint(&self) -> Result<String> {
         Ok(self.route().await?.to_string())
     }

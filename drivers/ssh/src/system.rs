@@ -236,6 +236,10 @@ impl Provider for System {
         errand_core::connect(Arc::new(login), request).await
     }
 
+    fn description(&self) -> Option<String> {
+        Some(crate::destination::describe(&self.host))
+    }
+
     async fn endpoint(&self) -> Result<String> {
         Ok(format!("{}, through ssh", describe(&self.options().await?)))
     }

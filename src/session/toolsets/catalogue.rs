@@ -34,6 +34,7 @@ const FOREIGN: &str = "x_search vision video image_gen video_gen computer_use sk
 fn canonical(name: &str) -> &str {
     match name {
         "browser" => "search",
+        "process_manage" => "process",
         "hermes-webhook" => "safe",
         "*" => "all",
         _ if name.starts_with("hermes-") => "all",

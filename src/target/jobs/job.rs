@@ -11,19 +11,31 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::log::Log;
+use super::input::{self, LastInput};
+use super::log::{Log, Mark};
 use super::watch::{Alerts, Flood, Watch};
-use crate::output::{Token, Tokenizer};
+use crate::output::{Token, Tokenizer, last_chars};
 use crate::target::offload::offload;
 use crate::target::reading::Chunks;
 use crate::target::shell::Command;
-use crate::target::{Failure, Report, Reporter};
+use crate::target::{Context, Failure, Report, Reporter};
 
 /// How much of a command's text a job keeps, for its results.
 const MAX_COMMAND: usize = 2000;
 
 /// How long a job may leave its input unread before a write gives up.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Until a job on a terminal is this old, its input waits for its first output. Typed sooner, it
+/// would come before the first prompt, which would then look like its answer.
+const START: Duration = Duration::from_secs(1);
+
+/// Which of a job's output is looked at.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Scope {
+    All,
+    SinceInput,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -46,6 +58,7 @@ pub(crate) struct End {
 /// What changes while a job runs.
 pub(crate) struct Progress {
     log: Log,
+    input: LastInput,
     pub end: Option<End>,
     pub alerts: Alerts,
     pub watch_hit: bool,
@@ -57,6 +70,25 @@ pub(crate) struct Progress {
 impl Progress {
     pub(crate) fn tail(&self, chars: usize) -> String {
         self.log.tail(chars)
+    }
+
+    pub(crate) fn text(&self, scope: Scope) -> String {
+        match scope {
+            Scope::All => self.log.text(),
+            Scope::SinceInput => self.input.answer(&self.log),
+        }
+    }
+
+    fn shows(&self, pattern: &str, scope: Scope) -> bool {
+        let on_screen = self.log.full_screen().is_some_and(|screen| match scope {
+            Scope::All => screen.contains(pattern),
+            Scope::SinceInput => self.input.changed_rows(&screen).contains(pattern),
+        });
+        on_screen || self.text(scope).contains(pattern)
+    }
+
+    pub(crate) fn full_screen(&self) -> Option<String> {
+        self.log.full_screen()
     }
 
     /// The log, and how many lines have fallen off its front.
@@ -84,6 +116,9 @@ pub(crate) struct Job {
     pub started_at: SystemTime,
     pub started: Instant,
     terminal: bool,
+    os: String,
+    /// Fires at the first text, or at the end of the output.
+    has_begun: CancellationToken,
     /// Each request that waits holds a receiver.
     progress: watch::Sender<Progress>,
     stdin: tokio::sync::Mutex<Option<Writer>>,
@@ -95,12 +130,14 @@ impl Job {
     pub(super) fn new(
         command: &Command<'_>,
         cwd: String,
+        os: &str,
         process: &mut Process,
         alerts: Alerts,
         report: Reporter,
     ) -> Self {
         let progress = Progress {
             log: Log::new(command.pty),
+            input: LastInput::default(),
             end: None,
             alerts,
             watch_hit: false,
@@ -120,6 +157,8 @@ impl Job {
             started_at: SystemTime::now(),
             started: Instant::now(),
             terminal: command.pty,
+            os: os.into(),
+            has_begun: CancellationToken::new(),
             progress: watch::Sender::new(progress),
             stdin: tokio::sync::Mutex::new(process.stdin.take()),
             control: Mutex::new(Some(process.control.clone())),
@@ -143,10 +182,10 @@ impl Job {
     }
 
     /// Returns at the end, or once the log holds `pattern`; says whether it does.
-    pub(crate) async fn wait(&self, pattern: Option<&str>) -> bool {
+    pub(crate) async fn wait(&self, pattern: Option<&str>, scope: Scope) -> bool {
         let mut matched = false;
         let over = |progress: &Progress| {
-            matched = pattern.is_some_and(|pattern| progress.log.text().contains(pattern));
+            matched = pattern.is_some_and(|pattern| progress.shows(pattern, scope));
             matched || progress.end.is_some()
         };
         // The sender is this job's own, so it cannot go away.
@@ -166,7 +205,31 @@ impl Job {
         self.control.lock().iter().for_each(|control| control.kill_tree());
     }
 
-    pub(crate) async fn write(&self, data: &[u8]) -> Result<(), Failure> {
+    /// `line` as it is typed and entered: on a terminal the Enter key sends a carriage return.
+    pub(crate) fn entered(&self, line: &str) -> String {
+        match self.terminal {
+            true => line.replace("\r\n", "\r").replace('\n', "\r") + "\r",
+            false => format!("{line}\n"),
+        }
+    }
+
+    /// Sends input. What the job prints from now on is its answer.
+    pub(crate) async fn send(&self, context: &Context, data: &str) -> Result<(), Failure> {
+        if self.terminal {
+            drop(
+                tokio::time::timeout_at((self.started + START).into(), self.has_begun.cancelled())
+                    .await,
+            );
+        }
+        let mut longest = 0;
+        self.progress.send_modify(|Progress { log, input, .. }| {
+            longest = input.note(log, if self.terminal { data } else { "" });
+        });
+        input::too_long(longest, &self.os).into_iter().for_each(|notice| context.notice(notice));
+        self.write(data.as_bytes()).await
+    }
+
+    async fn write(&self, data: &[u8]) -> Result<(), Failure> {
         let mut stdin = self.stdin.lock().await;
         let stdin = stdin.as_mut().ok_or(Failure::InputClosed(None))?;
         let mut written = 0;
@@ -183,10 +246,11 @@ impl Job {
     }
 
     /// Sends EOF. On a terminal that is only a key, so the job can be written to again.
-    pub(crate) async fn close_input(&self) -> Result<(), Failure> {
+    pub(crate) async fn close_input(&self, context: &Context) -> Result<(), Failure> {
         if self.terminal {
-            return self.write(b"\x04").await;
+            return self.send(context, "\x04").await;
         }
+        self.progress.send_modify(|Progress { log, input, .. }| _ = input.note(log, ""));
         self.stdin.lock().await.take();
         Ok(())
     }
@@ -200,8 +264,11 @@ impl Job {
     ) {
         let control = process.control.clone();
         let ending = async {
-            if closing.run_until_cancelled(control.wait()).await.is_none() {
-                self.kill("session.close");
+            tokio::select! {
+                biased;
+                _ = control.wait() => {}
+                () = closing.cancelled() => self.kill("session.close"),
+                () = self.beat() => {}
             }
             control.wait().await
         };
@@ -241,6 +308,24 @@ impl Job {
         self.stdin.lock().await.take();
     }
 
+    /// Reports the new output at each heartbeat, for ever.
+    async fn beat(&self) {
+        let period = self.look(|progress| progress.alerts.heartbeat).unwrap_or(Duration::MAX);
+        let mut mark = Mark::default();
+        loop {
+            tokio::time::sleep(period).await;
+            let output;
+            (output, mark) = self.look(|it| (it.log.lines_since(&mark), it.log.mark()));
+            let shown = last_chars(&output, 2000);
+            let uptime = self.started.elapsed().as_secs();
+            let mut event = json!({"type": "heartbeat", "uptime_seconds": uptime, "output": shown});
+            if shown.len() < output.len() {
+                event["notice"] = "This is only the end of the new output; `log` has more.".into();
+            }
+            self.announce(event);
+        }
+    }
+
     async fn record(self: &Arc<Self>, output: Reader, flood: Arc<Mutex<Flood>>) {
         let watch = Watch::new(self.look(|progress| progress.alerts.patterns.clone()));
         let mut recorder =
@@ -251,6 +336,9 @@ impl Job {
             let cost = chunks.cost(&chunk) + chunk.len() * recorder.watch.pattern_count() * 4;
             let answer;
             (answer, recorder) = offload(cost, move || (recorder.feed(&chunk), recorder)).await;
+            if !self.has_begun.is_cancelled() && self.look(|it| !it.tail(1).is_empty()) {
+                self.has_begun.cancel();
+            }
             if let Some(answer) = answer {
                 // Line editors wait for this before they show a prompt.
                 let _ =
@@ -258,6 +346,7 @@ impl Job {
                         .await;
             }
         }
+        self.has_begun.cancel();
         self.progress.send_modify(|progress| {
             recorder.tokenizer.finish(|token| progress.log.feed(token));
             progress.missing = chunks.missing("the job's output");

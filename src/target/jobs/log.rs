@@ -16,9 +16,16 @@ pub(super) struct Log {
     /// What has fallen off the front.
     dropped_lines: usize,
     dropped_unread: usize,
-    /// How much of `settled` earlier polls returned, and the unsettled text that the last one did.
-    read: usize,
-    read_unsettled: String,
+    /// How many bytes have fallen off the front.
+    dropped_bytes: usize,
+    polled: Mark,
+}
+
+/// A place in a log: how much was settled, and the text after that.
+#[derive(Default)]
+pub(super) struct Mark {
+    settled: usize,
+    unsettled: String,
 }
 
 impl Log {
@@ -32,8 +39,8 @@ impl Log {
             held: 0,
             dropped_lines: 0,
             dropped_unread: 0,
-            read: 0,
-            read_unsettled: String::new(),
+            dropped_bytes: 0,
+            polled: Mark::default(),
         }
     }
 
@@ -54,8 +61,9 @@ impl Log {
             let cut = self.settled.len() - kept;
             self.dropped_lines +=
                 memchr::memchr_iter(b'\n', &self.settled.as_bytes()[..cut]).count();
-            self.dropped_unread += self.settled[self.read.min(cut)..cut].chars().count();
-            self.read = self.read.saturating_sub(cut);
+            self.dropped_unread +=
+                self.settled[self.start_of(&self.polled).min(cut)..cut].chars().count();
+            self.dropped_bytes += cut;
             self.settled.drain(..cut);
             self.held = MAX_CHARS;
         }
@@ -74,27 +82,53 @@ impl Log {
         self.dropped_lines
     }
 
-    /// The text since the last poll, and how many characters before it were dropped unread. A line
-    /// that was overwritten is returned again in full.
+    pub(super) fn mark(&self) -> Mark {
+        Mark {
+            settled: self.dropped_bytes + self.settled.len(),
+            unsettled: self.renderer.unsettled(),
+        }
+    }
+
+    fn start_of(&self, mark: &Mark) -> usize {
+        mark.settled.saturating_sub(self.dropped_bytes)
+    }
+
+    /// The text from `mark` on, and how many of its bytes are as they were then.
+    fn after(&self, mark: &Mark) -> (String, usize) {
+        let text = self.settled[self.start_of(mark)..].to_owned() + &self.renderer.unsettled();
+        let pairs = text.chars().zip(mark.unsettled.chars());
+        let same = pairs.take_while(|(new, old)| new == old).map(|(new, _)| new.len_utf8()).sum();
+        (text, same)
+    }
+
+    /// The text that came after `mark`. What was only drawn again, as a prompt is, does not count.
+    pub(super) fn since(&self, mark: &Mark) -> String {
+        let (mut text, same) = self.after(mark);
+        text.split_off(same)
+    }
+
+    /// The same, but a line that was overwritten is given again in full.
+    pub(super) fn lines_since(&self, mark: &Mark) -> String {
+        let (mut text, same) = self.after(mark);
+        let line_start = || text[..same].rfind('\n').map_or(0, |at| at + 1);
+        let start = if same == mark.unsettled.len() { same } else { line_start() };
+        text.split_off(start)
+    }
+
+    /// The text since the last poll, and how many characters before it were dropped unread.
     pub(super) fn take_unread(&mut self) -> (String, usize) {
-        let unsettled = self.renderer.unsettled();
-        let text = self.settled[self.read..].to_owned() + &unsettled;
-        let seen = std::mem::replace(&mut self.read_unsettled, unsettled);
-        let start = if text.starts_with(&seen) {
-            seen.len()
-        } else {
-            let same = seen
-                .split_inclusive('\n')
-                .zip(text.split_inclusive('\n'))
-                .take_while(|(old, new)| old == new);
-            same.map(|(line, _)| line.len()).sum()
-        };
-        self.read = self.settled.len();
-        (text[start..].to_owned(), std::mem::take(&mut self.dropped_unread))
+        let text = self.lines_since(&self.polled);
+        self.polled = self.mark();
+        (text, std::mem::take(&mut self.dropped_unread))
     }
 
     pub(super) fn screen(&self) -> Option<String> {
         Some(self.screen.as_ref()?.screen().contents())
+    }
+
+    /// The screen, if a program such as an editor has taken it over. The log then has only scraps.
+    pub(super) fn full_screen(&self) -> Option<String> {
+        self.screen.as_ref().filter(|it| it.screen().alternate_screen()).and_then(|_| self.screen())
     }
 
     /// What a terminal answers when a program asks where its cursor is.

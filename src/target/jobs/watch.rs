@@ -25,6 +25,8 @@ const MAX_CHARS: usize = 2000;
 pub(crate) struct Alerts {
     pub on_complete: bool,
     pub patterns: Vec<String>,
+    /// How often to report new output.
+    pub heartbeat: Option<Duration>,
 }
 
 pub(super) struct Watch {

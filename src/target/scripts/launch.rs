@@ -136,6 +136,8 @@ impl Launch {
         place("_errand_mailbox.py", mailbox::CLIENT.into());
         place("_errand_start.py", include_str!("python/_errand_start.py").into());
         place("_errand_run.py", include_str!("python/_errand_run.py").into());
+        place("_errand_show.py", include_str!("python/_errand_show.py").into());
+        place("_errand_await.py", include_str!("python/_errand_await.py").into());
         if options.mode == Mode::Confined {
             place("_errand_confine.py", include_str!("python/_errand_confine.py").into());
         }
@@ -143,6 +145,9 @@ impl Launch {
         let main = match program {
             Program::Script => {
                 place("script.py", Bytes::copy_from_slice(code.as_bytes()));
+                if !script.argv.is_empty() {
+                    place("_errand_argv", script.argv.join("\0").into());
+                }
                 request.timeout = Some(options.timeout);
                 request.side = (options.mode == Mode::Confined).then(Bytes::new);
                 "_errand_run"

@@ -25,6 +25,8 @@ pub(crate) struct Options {
     pub mode: Mode,
     pub python: Option<String>,
     pub persistent: bool,
+    /// Whether the persistent interpreter prints a last expression.
+    pub echo: bool,
     pub timeout: Duration,
     pub max_calls: usize,
     /// The error that a request past `max_calls` gets.

@@ -126,6 +126,8 @@ impl Interpreter {
         self.module.clone_from(&script.module);
         json!({
             "code": script.code,
+            "argv": script.argv,
+            "echo": script.options.echo,
             "marker": marker,
             "cwd": launch.inherited.cwd,
             "umask": launch.inherited.umask,

@@ -25,6 +25,9 @@ const MAX_VALUES_IN_FLIGHT: usize = crate::json::MAX_VALUES / 2;
 /// The prefix of a request that only lists what is available. It does not count against the budget.
 pub(crate) const LOOKUP: char = '?';
 
+/// The request that shows a picture. Like printing, it does not count either.
+pub(crate) const SHOW: &str = "!show";
+
 const TOO_LARGE: &str = "The call is over 16 MiB. Send less at once.";
 const RERUN: &str = "A multiprocessing worker ran the script's top level again, which would repeat this call. Put it under `if __name__ == \"__main__\":`.";
 
@@ -108,7 +111,7 @@ impl Inbox {
                 () = stop.cancelled() => break,
                 Some(letter) = self.letters.recv(), if has_room => {
                     let Some((request, asked, answer)) = self.open(letter, &mut tally).await else { continue };
-                    let asked = (!request.name.starts_with(LOOKUP)).then_some(asked);
+                    let asked = (!request.name.starts_with(LOOKUP) && request.name != SHOW).then_some(asked);
                     if request.next {
                         self.idle = Some(answer);
                     } else if let Some((kind, why)) = asked.as_ref().and(refusal(&request, script, &tally)) {
@@ -174,7 +177,7 @@ fn refusal<'a>(
     }
 }
 
-/// `asked` is `None` for a lookup.
+/// `asked` is `None` for a request that is no call.
 async fn settle(answer: Answer, served: Served, asked: Option<Asked>, tally: &mut Tally) {
     let is_call = asked.is_some();
     asked.into_iter().for_each(|asked| tally.shortfall.note(asked, &served.result));

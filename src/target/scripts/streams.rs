@@ -3,7 +3,7 @@
 use bytes::{Buf, Bytes, BytesMut};
 use errand_core::Reader;
 
-use crate::output::ByteExcerpt;
+use crate::output::{ByteExcerpt, REDRAWN};
 use crate::target::reading::Chunks;
 use crate::target::{Context, Output};
 
@@ -29,6 +29,19 @@ impl Stream {
 
     /// Returns the fence's status, or `None` if the stream ended first.
     pub(super) async fn drain(
+        &mut self,
+        marker: Option<&[u8]>,
+        into: &mut ByteExcerpt,
+        context: &Context,
+    ) -> Option<Bytes> {
+        let status = self.read(marker, into, context).await;
+        if into.finish() {
+            context.notice_once(REDRAWN.into());
+        }
+        status
+    }
+
+    async fn read(
         &mut self,
         marker: Option<&[u8]>,
         into: &mut ByteExcerpt,

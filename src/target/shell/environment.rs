@@ -66,6 +66,8 @@ pub(super) fn is_basic(name: &str) -> bool {
     by_prefix || NAMES.split(' ').any(|basic| basic == name)
 }
 
+pub(super) const NO_EDITOR: (&str, &str) = ("GIT_EDITOR", "true");
+
 /// What keeps pagers, git's editor and credential prompts from waiting for a person.
 pub(super) const UNATTENDED: &[(&str, &str)] = &[
     ("PAGER", "cat"),
@@ -74,7 +76,7 @@ pub(super) const UNATTENDED: &[(&str, &str)] = &[
     ("SYSTEMD_PAGER", "cat"),
     ("GH_PAGER", "cat"),
     ("AWS_PAGER", ""),
-    ("GIT_EDITOR", "true"),
+    NO_EDITOR,
     ("GIT_TERMINAL_PROMPT", "0"),
     ("GCM_INTERACTIVE", "never"),
     ("SSH_ASKPASS_REQUIRE", "never"),

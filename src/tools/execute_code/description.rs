@@ -3,11 +3,17 @@
 use crate::target::scripts::{Mode, Options};
 use crate::tool::{Registry, stubs};
 
-const PURPOSE: &str = "Run a Python script that calls tools. Only what it prints comes back, so it saves turns and \
-context. Use it for three or more tool calls, for loops, branches or retries, and to filter large results. For a \
-single call, or when you must read a whole result, call the tool directly.";
+const PURPOSE: &str = "Run a Python script that calls tools. Only what it prints comes back. Use it for \
+three or more tool calls, for loops or branches, and to filter large results; else call the tool directly.";
 
-const HELPERS: &str = "Built in, with no import: json_parse(text), shell_quote(s), retry(fn, max_attempts=3, delay=2).";
+const IMPORT: &str = "Import these from `hermes_tools`. Each returns a dict, as the tool of that name does; a \
+failure is returned with an `error`, not raised. Calls from threads run in parallel.";
+
+const HELPERS: &str = "Built in, with no import: json_parse(text), shell_quote(s), retry(fn, max_attempts=3, delay=2), \
+show_image(path_or_bytes). You see what show_image and matplotlib's show() show.";
+
+/// Some clients cut a longer description.
+const MAX_CHARS: usize = 2048;
 
 /// Each example, after the tools that it needs.
 const EXAMPLES: &[(&[&str], &str)] = &[
@@ -15,38 +21,54 @@ const EXAMPLES: &[(&[&str], &str)] = &[
     (&["terminal"], include_str!("parallel.py")),
 ];
 
-pub(super) fn describe(options: &Options, registry: &dyn Registry) -> String {
+/// `place` says where commands run. If the whole is too long, examples go, and then signatures.
+pub(super) fn describe(options: &Options, place: &str, registry: &dyn Registry) -> String {
     let tools: Vec<_> = registry.offered().into_iter().filter(|tool| tool.in_scripts).collect();
-    let mut text = format!("{PURPOSE}\n\n");
-    if !tools.is_empty() {
-        text += "Import these from `hermes_tools`. Each returns a dict, as the tool of that name does; a failure is \
-            returned with an `error`, not raised. Calls from threads run in parallel.\n";
-    }
-    for tool in &tools {
-        text += &format!("  {}\n", stubs::outline(tool));
-    }
-    let place = match options.mode {
-        Mode::Project => "It runs in the session's directory and active Python environment.",
+    let directory = match options.mode {
+        Mode::Project => {
+            "Scripts run there, in the session's directory and active Python environment."
+        }
         Mode::Strict | Mode::Confined => {
-            "It runs in a temp dir: reach the project's files through tools, not open()."
+            "Scripts run there, in a temp dir: reach the project's files through tools, not open()."
         }
     };
-    let memory = if options.persistent {
-        "Variables and imports survive to the next script, until `reset`."
-    } else {
-        "Each script is a fresh process."
+    let memory = match (options.persistent, options.echo) {
+        (true, true) => {
+            "Variables and imports survive until `reset`, and a last expression is printed."
+        }
+        (true, false) => "Variables and imports survive to the next script, until `reset`.",
+        (false, _) => "Each script is a fresh process.",
     };
-    text += &format!(
-        "{HELPERS}{}\n\n{place} {memory} Limits: {} s, {} tool calls, {} bytes of output. It cannot start background jobs.\n",
+    let rest = format!(
+        "{HELPERS}{}\n\n{place} {directory} {memory} Limits: {} s, {} tool calls, {} bytes of output, no background jobs.",
         registry.describe_servers(),
         options.timeout.as_secs_f64(),
         options.max_calls,
         options.max_stdout,
     );
+    let with = |listing: String| match tools.len() {
+        0 => format!("{PURPOSE}\n\n{rest}"),
+        _ => format!("{PURPOSE}\n\n{IMPORT}\n{listing}\n{rest}"),
+    };
+    let fits = |text: &String| text.chars().count() <= MAX_CHARS;
+    let outlines = |count: usize| {
+        let lines = tools[..count].iter().map(|tool| format!("  {}", stubs::outline(tool)));
+        let more = (count < tools.len()).then(|| {
+            format!(
+                "  and {} more, with the names and arguments of your other tools",
+                tools.len() - count
+            )
+        });
+        with(lines.chain(more).collect::<Vec<_>>().join("\n"))
+    };
+    let mut text = (1..=tools.len()).rev().map(outlines).find(fits).unwrap_or_else(|| outlines(0));
     for (needed, example) in EXAMPLES {
-        if needed.iter().all(|name| tools.iter().any(|tool| tool.spec.name == *name)) {
-            text += &format!("\nExample:\n```python\n{example}```\n");
+        let longer = format!("{text}\n\nExample:\n```python\n{example}```");
+        if fits(&longer)
+            && needed.iter().all(|name| tools.iter().any(|tool| tool.spec.name == *name))
+        {
+            text = longer;
         }
     }
-    text.trim_end().to_owned()
+    text
 }

@@ -13,6 +13,8 @@ errand_core::define_keys! { KEYS:
         "The target's Python for scripts, in place of `python3`. In project mode an active venv or conda environment comes first.";
     PERSISTENT = "code_execution.persistent", Flag, "false",
         "Whether variables and imports survive from one script to the next.";
+    ECHO = "code_execution.echo", Flag, "false",
+        "Whether the persistent interpreter prints the value of a script's last expression, as a notebook does.";
     TIMEOUT = "code_execution.timeout", Number, "300",
         "The seconds that a script gets.";
     MAX_CALLS = "code_execution.max_tool_calls", Integer, "50",
@@ -34,6 +36,7 @@ pub(super) fn options(settings: &Settings) -> Result<Options> {
         mode,
         python: settings.get(&PYTHON)?,
         persistent: settings.get(&PERSISTENT)?,
+        echo: settings.get(&ECHO)?,
         timeout: settings.seconds(&TIMEOUT)?,
         max_calls,
         over_budget: format!(

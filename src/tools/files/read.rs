@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use errand_core::{Backend, Error, ErrorKind, Key, LinesRequest, Page, Result, Settings};
+use errand_core::{Backend, Error, ErrorKind, Key, LinesRequest, Page, Pager, Result, Settings};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -10,16 +10,20 @@ use serde_json::json;
 use super::content::get;
 use super::edit::has_cr_lines;
 use super::encoding::{BOM, PageDecoder, is_binary, raw_text, whole_characters};
+use super::extracted::{self, Extracted, Kind, has_ending};
 use super::guard::{Access, Guard};
 use super::names::missing;
 use super::work::offload_large;
 use super::{MAX_CHARS, MAX_LINE_LENGTH, MAX_LINES, explain};
+use crate::parser::Document;
 use crate::target::seen::{Version, Whole};
 use crate::{Call, Origin, Tool, ToolError};
 
 const DESCRIPTION: &str = "Read a page of a text file. Each line comes as `NUMBER|text`; the \
     number and the bar are not part of the file. When `truncated` is true, go on from \
-    `next_offset`. Set `raw` for the exact text; in a script, with no `limit`, it is the whole file.";
+    `next_offset`. Set `raw` for the exact text; in a script, with no `limit`, it is the whole file. \
+    A PNG, JPEG, GIF or WebP comes as a picture. A PDF or a notebook comes as extracted text, which \
+    must not be written back; `raw` gives a notebook's JSON.";
 
 const DEFAULT_LINES: i64 = 500;
 const CUT_MARK: &str = "... [truncated]";
@@ -43,6 +47,10 @@ struct Arguments {
     /// Return the exact text, with no line numbers and no cut lines.
     #[serde(default)]
     raw: bool,
+    /// Show a picture to the model though a script asks. `show_image` sets it.
+    #[serde(default)]
+    #[schemars(extend("x-hidden" = true))]
+    show: bool,
 }
 
 fn first_line() -> i64 {
@@ -57,12 +65,22 @@ struct Reply {
     truncated: bool,
     is_binary: bool,
     is_image: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    extracted_document: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     truncated_by: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     next_offset: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     hint: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Text {
+    Numbered,
+    Raw,
+    /// Numbered, and not the file's own.
+    Extracted,
 }
 
 #[derive(Clone, Copy)]
@@ -117,14 +135,77 @@ async fn read(
         Ok(page) => page,
         Err(error) => return Err(failure(&*backend, &path, error).await),
     };
+    let may_show = arguments.show || call.origin() == Origin::Direct;
+    let kind = Kind::of(&path, &page.head).filter(|kind| may_show || *kind != Kind::Picture);
+    if let Some(kind) = kind.filter(|_| !arguments.raw) {
+        let file_size = page.size;
+        match kind.read(&call, &*backend, &path, &page).await? {
+            Extracted::Picture(image) => {
+                let hint =
+                    Some(format!("The picture comes with this result: {}.", image.summary()));
+                call.attach(image)?;
+                return Ok(Reply {
+                    file_size,
+                    is_binary: true,
+                    is_image: true,
+                    hint,
+                    ..Reply::default()
+                });
+            }
+            Extracted::Text(document) => {
+                let reply = page_of(document, kind, request, limits, &call).await;
+                return Ok(Reply { file_size, extracted_document: true, ..reply });
+            }
+            Extracted::Unreadable(why) if kind == Kind::Notebook => {
+                call.notice(format!(
+                    "This is the file's own text, since its cells cannot be read: {why}."
+                ));
+            }
+            Extracted::Unreadable(why) => {
+                let why =
+                    format!("{path} cannot be read: {why}. Convert or inspect it with terminal.");
+                return Err(binary(why, file_size, kind == Kind::Picture));
+            }
+        }
+    }
     need_text(&path, &page.head, page.size)?;
+    let form = if arguments.raw { Text::Raw } else { Text::Numbered };
     let (bytes, reader) = (page.lines.iter().map(|line| line.len()).sum(), call.clone());
     let (reply, version) = offload_large(bytes, move || {
-        (render(&page, &request, limits, arguments.raw, &reader), Version::of_page(&request, &page))
+        (render(&page, &request, limits, form, &reader), Version::of_page(&request, &page))
     })
     .await;
     call.target.seen.record(&path, version);
     Ok(reply)
+}
+
+async fn page_of(
+    document: Document,
+    kind: Kind,
+    request: LinesRequest,
+    limits: Limits,
+    call: &Call,
+) -> Reply {
+    let Document { text, gap, pictures, .. } = document;
+    call.notice(match kind {
+        Kind::Notebook => "This is extracted text: do not write it back. To edit, read with `raw`.",
+        _ => "This is extracted text: do not write it back.",
+    });
+    gap.into_iter().for_each(|gap| call.notice(gap));
+    let (first, reader) = (request.skip + 1, call.clone());
+    let reply = offload_large(text.len(), move || {
+        let mut pager = Pager::new(&request);
+        pager.feed(text.as_bytes());
+        render(&pager.finish(), &request, limits, Text::Extracted, &reader)
+    })
+    .await;
+    let shown = first..reply.next_offset.unwrap_or(u64::MAX);
+    if call.origin() == Origin::Direct {
+        for (_, picture) in pictures.iter().filter(|(line, _)| shown.contains(line)) {
+            extracted::show(call, picture).await;
+        }
+    }
+    reply
 }
 
 /// All the text after the first `skip` lines. A script would take one page for that, and lose the
@@ -177,12 +258,22 @@ fn need_text(path: &str, head: &[u8], size: u64) -> Result<(), ToolError> {
     if !is_binary(head) {
         return Ok(());
     }
-    let ending = path.rsplit('.').next().unwrap_or_default().to_ascii_lowercase();
-    let why = format!("{path} is not text. Inspect it with terminal, as with `file` or `od`.");
-    Err(ToolError::new("binary_file", why)
+    let advice = match Kind::of(path, head) {
+        Some(Kind::Picture) => {
+            "To see it, read it directly with no `raw`, or call show_image in a script."
+        }
+        Some(Kind::Pdf) => "Read it with no `raw` for the text of its pages.",
+        _ => "Inspect it with terminal, as with `file` or `od`.",
+    };
+    let is_image = IMAGE_ENDINGS.iter().any(|ending| has_ending(path, ending));
+    Err(binary(format!("{path} is not text. {advice}"), size, is_image))
+}
+
+fn binary(why: String, size: u64, is_image: bool) -> ToolError {
+    ToolError::new("binary_file", why)
         .with("file_size", size)
         .with("is_binary", true)
-        .with("is_image", IMAGE_ENDINGS.contains(&ending.as_str())))
+        .with("is_image", is_image)
 }
 
 fn past_the_end(skip: u64, total: u64) -> Option<String> {
@@ -190,7 +281,8 @@ fn past_the_end(skip: u64, total: u64) -> Option<String> {
         .then(|| format!("The offset is past the end: the file has {total} lines."))
 }
 
-fn render(page: &Page, request: &LinesRequest, limits: Limits, raw: bool, call: &Call) -> Reply {
+fn render(page: &Page, request: &LinesRequest, limits: Limits, form: Text, call: &Call) -> Reply {
+    let raw = form == Text::Raw;
     let whole = |line| match line {
         line if <[u8]>::len(line) == request.line_bytes => whole_characters(line),
         line => line,
@@ -232,7 +324,7 @@ fn render(page: &Page, request: &LinesRequest, limits: Limits, raw: bool, call: 
     }
     if let Some(first) = cut.first() {
         let (count, most) = (cut.len(), limits.line_chars);
-        let remedy = if raw { "terminal" } else { "`raw`" };
+        let remedy = if form != Text::Numbered { "terminal" } else { "`raw`" };
         call.notice(format!(
             "Lines cut at {most} characters: {count}, the first being line {first}. Use {remedy} for more."
         ));

@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::content::{Content, get, put};
 use super::encoding::{BOM, Encoding, is_binary};
+use super::extracted::is_extracted;
 use super::guard::{Access, Guard};
 use super::numbered::is_numbered;
 use super::work::{offload, offload_large};
@@ -70,9 +71,13 @@ async fn write(
     }
     let (backend, size) = (call.backend().await?, content.len());
     let prepare = async {
-        let unless_numbered =
-            move || (raw || !is_numbered(&content)).then(|| Content::new(content));
-        let content = offload_large(size, unless_numbered).await.ok_or_else(numbered)?;
+        let name = path.to_owned();
+        let check = move || match raw {
+            false if is_numbered(&content) => Err(numbered()),
+            false if is_extracted(&name, &content) => Err(extracted()),
+            _ => Ok(Content::new(content)),
+        };
+        let content = offload_large(size, check).await?;
         guard.admit(&backend, vec![(Access::Write, path.to_owned())]).await?;
         let twin = names::respelled(&*backend, path).await;
         Ok::<_, ToolError>((content, twin, locks::take(&*backend, [path].into()).await))
@@ -96,6 +101,14 @@ fn numbered() -> ToolError {
         "The content looks like read_file's numbered lines, so nothing was written. Take the `N|` \
          off each line, or read with `raw: true`. If the numbers belong in the file, write with \
          `raw: true`.",
+    )
+}
+
+fn extracted() -> ToolError {
+    ToolError::invalid(
+        "The content looks like the text that read_file extracts, and would destroy the file, so \
+         nothing was written. To edit a notebook, read its JSON with `raw: true`. To write this \
+         text all the same, write with `raw: true`.",
     )
 }
 

@@ -1,20 +1,18 @@
 //! Turns what a server sent into text.
 
 use std::sync::LazyLock;
-use std::time::Duration;
 
 use encoding_rs::Encoding;
 use regex::bytes::Regex;
 
 use super::fetch::Fetched;
-use super::isolate;
-use super::parse::{Document, Format, decode};
 use crate::ToolError;
+use crate::parser::{Document, Format, Parser, decode};
 
 /// How far into a page its charset may be declared.
 const PROLOGUE: usize = 16 << 10;
 
-pub(super) async fn read(page: Fetched, limit: Duration) -> Result<Document, ToolError> {
+pub(super) async fn read(page: Fetched, parser: Parser) -> Result<Document, ToolError> {
     let media = page.content_type.split(';').next().unwrap_or_default().trim();
     let start = &page.body[..page.body.len().min(1024)];
     let opens = |mark: &str| {
@@ -29,7 +27,8 @@ pub(super) async fn read(page: Fetched, limit: Duration) -> Result<Document, Too
         )
     };
     if opens("%pdf-") || (media == "application/pdf" && !opens("<") && !start.is_empty()) {
-        return isolate::parse(Format::Pdf, &page.body, limit)
+        return parser
+            .document(Format::Pdf { with_headings: false }, &page.body)
             .await
             .map_err(|why| unreadable("PDF", why));
     }
@@ -43,9 +42,7 @@ pub(super) async fn read(page: Fetched, limit: Duration) -> Result<Document, Too
     if media.contains("html") || (vague && (opens("<!doctype html") || opens("<html"))) {
         let charset = declared(&page, true).map(|charset| charset.name().to_owned());
         let format = Format::Html { url: page.url.into(), charset };
-        return isolate::parse(format, &page.body, limit)
-            .await
-            .map_err(|why| unreadable("page", why));
+        return parser.document(format, &page.body).await.map_err(|why| unreadable("page", why));
     }
     let charset = declared(&page, media.ends_with("xml"));
     let text = tokio::task::spawn_blocking(move || decode(&page.body, charset)).await;

@@ -1,7 +1,6 @@
 //! `web_extract`.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use errand_core::Settings;
 use schemars::JsonSchema;
@@ -12,7 +11,8 @@ use url::Url;
 
 use super::address::{Guard, credential};
 use super::http::Http;
-use super::{CHAR_LIMIT, MAX_BYTES, TIMEOUT, document, fetch};
+use super::{CHAR_LIMIT, document, fetch};
+use crate::parser::Parser;
 use crate::target::Series;
 use crate::{Call, Tool, ToolError};
 
@@ -76,8 +76,7 @@ struct Cut {
 struct Extractor {
     http: Http,
     char_limit: usize,
-    max_bytes: usize,
-    timeout: Duration,
+    parser: Parser,
     in_flight: Semaphore,
 }
 
@@ -85,8 +84,7 @@ pub(super) fn tool(settings: &Settings) -> errand_core::Result<Tool> {
     let extractor = Arc::new(Extractor {
         http: Http::new(settings, Some(Guard::new(settings)?)),
         char_limit: settings.get(&CHAR_LIMIT)?,
-        max_bytes: settings.get(&MAX_BYTES)?,
-        timeout: settings.seconds(&TIMEOUT)?,
+        parser: Parser::new(settings)?,
         in_flight: Semaphore::new(MAX_IN_FLIGHT),
     });
     let handler = move |arguments: Arguments, call: Call| {
@@ -131,13 +129,14 @@ impl Extractor {
 
     async fn page(&self, url: Url, limit: usize, call: &Call) -> Result<Page, ToolError> {
         let _permit = self.in_flight.acquire().await;
-        let fetching = fetch::fetch(&self.http, url.clone(), self.max_bytes);
-        let fetched = tokio::time::timeout(self.timeout, fetching).await.map_err(|_| {
-            let why = format!("The page did not arrive in {:?}. Try again later.", self.timeout);
+        let Parser { max_bytes, timeout } = self.parser;
+        let fetching = fetch::fetch(&self.http, url.clone(), max_bytes);
+        let fetched = tokio::time::timeout(timeout, fetching).await.map_err(|_| {
+            let why = format!("The page did not arrive in {timeout:?}. Try again later.");
             ToolError::new("timeout", why)
         })??;
         let final_url = (fetched.url != url).then(|| fetched.url.to_string());
-        let document = document::read(fetched, self.timeout).await?;
+        let document = document::read(fetched, self.parser).await?;
         let title = document.title.chars().take(MAX_TITLE_CHARS).collect();
         let page = Page { title, final_url, notice: document.gap, ..Page::default() };
         if document.text.trim().is_empty() {

@@ -14,7 +14,8 @@ use url::Url;
 
 use super::http::{self, Http};
 use super::providers::{ALL, Answer, Hit, Profile, Query, SearchProvider};
-use super::{BACKEND, SEARCH_BACKEND, TIMEOUT};
+use super::{BACKEND, SEARCH_BACKEND};
+use crate::parser::TIMEOUT;
 use crate::{Call, Tool, ToolError};
 
 const MAX_LIMIT: usize = 100;

@@ -140,7 +140,7 @@ async fn text_passes_and_pictures_do_not() {
 }
 
 /// A PDF whose pages draw `contents`. `/F` is a font, and `/X` a form that draws itself.
-fn pdf(contents: &[&str]) -> String {
+pub fn pdf(contents: &[&str]) -> String {
     let stream = |keys: &str, data: &str| {
         format!("<<{keys}/Length {}>>\nstream\n{data}\nendstream", data.len())
     };

@@ -39,6 +39,23 @@ impl Mode {
     }
 }
 
+/// The start of a provider's description. `what` is such as "a Docker container".
+pub fn describe_sandbox(
+    settings: &Settings,
+    what: &str,
+    image: &str,
+    is_read_only: bool,
+) -> Result<String> {
+    let mut text = format!("Commands run in {what} of the image {image:.100}.");
+    if is_read_only {
+        text += " Its root is read-only, so apt fails: write under $HOME, /workspace or /tmp.";
+    }
+    if !settings.get::<bool>(&keys::PERSISTENT)? {
+        text += " It is thrown away when the session ends.";
+    }
+    Ok(text)
+}
+
 /// The name or the id in an image's `USER[:GROUP]`, unless that is root.
 pub fn plain_user(user: &str) -> Option<&str> {
     user.split(':').next().filter(|user| !matches!(*user, "" | "0" | "root"))

@@ -11,7 +11,9 @@ pub use super::blocking::blocking;
 pub use super::cleaner::{Cleaner, DEFAULT_PATH, detached};
 pub use super::commit::{Commit, committing, finish_commits};
 pub use super::descriptors::{original_descriptor_limit, raise_descriptor_limit};
-pub use super::images::{DEFAULT_HOME, Mode, NO_HOMES, SEED, plain_user, trust_repositories};
+pub use super::images::{
+    DEFAULT_HOME, Mode, NO_HOMES, SEED, describe_sandbox, plain_user, trust_repositories,
+};
 pub use super::names::quote_into;
 use crate::{Error, ErrorKind, OpenRequest, Reader, Result};
 

@@ -41,6 +41,12 @@ pub trait Provider: Send + Sync {
     /// Where the sandboxes are, for a person: an engine's socket, or `user@host:port`.
     async fn endpoint(&self) -> Result<String>;
 
+    /// What a model should know, in a few short sentences: where commands run, and what is closed
+    /// there. It comes from the settings alone.
+    fn description(&self) -> Option<String> {
+        None
+    }
+
     /// What an owner should know before relying on this driver.
     fn caveat(&self) -> Option<String> {
         None

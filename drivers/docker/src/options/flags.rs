@@ -168,7 +168,7 @@ fn ports(text: &str) -> Option<RangeInclusive<u16>> {
     Some(first.parse().ok()?..=last.parse().ok()?).filter(|range| !range.is_empty())
 }
 
-fn size(text: &str) -> Parsed<i64> {
+pub(super) fn size(text: &str) -> Parsed<i64> {
     let lower = text.to_ascii_lowercase();
     let bare = lower.trim_end_matches('b').trim_end_matches('i');
     let unit = ['k', 'm', 'g', 't'].into_iter().zip(1..).find(|(unit, _)| bare.ends_with(*unit));

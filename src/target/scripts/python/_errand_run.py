@@ -13,10 +13,15 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import ModuleType, TracebackType
+    from types import CodeType, ModuleType, TracebackType
+    from typing import Any, Callable
 
 RUN_DIR = os.path.dirname(__file__)
-IMPORTABLE = ("hermes_tools", "_errand_mailbox")
+IMPORTABLE = ("hermes_tools", "_errand_mailbox", "_errand_show", "_errand_await")
+
+# Flags of compile(), and of code. Python takes `await` at the top level from 3.8.
+ONLY_AST, COROUTINE = 0x400, 0x80
+MAY_AWAIT = 0x2000 if sys.hexversion >= 0x03080000 else 0
 
 # Since 3.14 a pool's workers start by running the script again, with its calls.
 FORK_WAS_THE_DEFAULT = sys.hexversion >= 0x030E0000 and sys.platform == "linux"
@@ -31,31 +36,43 @@ def default_to_fork(multiprocessing: "ModuleType") -> None:
     vars(multiprocessing)["set_start_method"] = choose
 
 
-class ForkingLoader(SourceFileLoader):
+# What is done to each of these modules once it is imported.
+ADJUSTMENTS: "dict[str, Callable[[ModuleType], None]]" = {
+    "matplotlib.figure": lambda module: __import__("_errand_show").adjust_figure(module),
+    "matplotlib.pyplot": lambda module: __import__("_errand_show").adjust_pyplot(module),
+}
+if FORK_WAS_THE_DEFAULT:
+    ADJUSTMENTS["multiprocessing"] = default_to_fork
+
+
+class AdjustingLoader(SourceFileLoader):
     def exec_module(self, module: "ModuleType") -> None:
         super().exec_module(module)
-        if hasattr(module, "set_start_method"):
-            default_to_fork(module)
+        try:
+            ADJUSTMENTS[self.name](module)
+        except (AttributeError, ModuleNotFoundError):
+            # It is a project's own module of that name, or the temp dir is gone.
+            return
 
 
 class Finder:
     """Finds errand's modules before any of the project's that have their names.
 
-    It also adjusts multiprocessing, which is too slow to import for every script.
+    It also adjusts modules that are too slow to import for every script.
     """
 
     @staticmethod
-    def find_spec(name: str, path: object, target: object = None) -> "ModuleSpec | None":
+    def find_spec(name: str, path: "Any", target: object = None) -> "ModuleSpec | None":
         if name in IMPORTABLE:
             spec = PathFinder.find_spec(name, [RUN_DIR])
             if spec is None:
                 why = f"The script's temp dir, {RUN_DIR}, was removed, so it can call no tool."
                 raise ModuleNotFoundError(why, name=name)
             return spec
-        if name == "multiprocessing" and FORK_WAS_THE_DEFAULT:
-            spec = PathFinder.find_spec(name)
+        if name in ADJUSTMENTS:
+            spec = PathFinder.find_spec(name, path)
             if spec and isinstance(spec.loader, SourceFileLoader):
-                spec.loader = ForkingLoader(name, spec.loader.path)
+                spec.loader = AdjustingLoader(name, spec.loader.path)
                 return spec
         return None
 
@@ -78,9 +95,9 @@ def prepare() -> "tuple[dict[str, object], bool]":
         sys.path.insert(0, os.getcwd())
     confined = mode == "confined" and __import__("_errand_confine").confine(RUN_DIR, hidden)
     sys.meta_path.insert(0, Finder)
-    if FORK_WAS_THE_DEFAULT and "multiprocessing" in sys.modules:
-        default_to_fork(sys.modules["multiprocessing"])
-    for name in ("json_parse", "shell_quote", "retry"):
+    for name in ADJUSTMENTS.keys() & sys.modules.keys():
+        ADJUSTMENTS[name](sys.modules[name])
+    for name in ("json_parse", "shell_quote", "retry", "show_image"):
         add_builtin(name)
     # Speeds up exit: the collector skips the objects made during startup. 3.6 lacks this.
     if hasattr(gc, "freeze"):
@@ -113,14 +130,37 @@ def report(error: BaseException) -> None:
     sys.excepthook(type(error), error, error.__traceback__)
 
 
-def execute(path: str, scope: "dict[str, object]") -> bool:
+def evaluate(code: "CodeType", scope: "dict[str, object]") -> object:
+    value = eval(code, scope)
+    return __import__("_errand_await").run(value) if code.co_flags & COROUTINE else value
+
+
+def run_and_echo(source: str, path: str, scope: "dict[str, object]") -> None:
+    """Prints the value of a last expression, unless it is None or a semicolon follows."""
+    import ast
+
+    tree: "Any" = compile(source, path, "exec", ONLY_AST | MAY_AWAIT, True)
+    is_quiet = source.rstrip().endswith(";")
+    last = tree.body.pop() if tree.body and type(tree.body[-1]) is ast.Expr else None
+    body = compile(tree, path, "exec", MAY_AWAIT, True)
+    result = last and compile(ast.Expression(last.value), path, "eval", MAY_AWAIT, True)
+    evaluate(body, scope)
+    value = result and evaluate(result, scope)
+    if not is_quiet:
+        sys.displayhook(value)
+
+
+def execute(path: str, argv: "list[str]", scope: "dict[str, object]", echo: bool = False) -> bool:
     """Returns False after an exception, which it reports without errand's frames."""
-    sys.argv = [path]
+    sys.argv = [path, *argv]
     scope.update(__file__=path, __builtins__=builtins)
     try:
         with open(path, "rb", 0) as file:
             source = file.readall().decode()
-        exec(compile(source, path, "exec", dont_inherit=True), scope)
+        if echo:
+            run_and_echo(source, path, scope)
+        else:
+            evaluate(compile(source, path, "exec", MAY_AWAIT, True), scope)
     except SystemExit:
         raise
     except BaseException as error:
@@ -136,5 +176,9 @@ def main() -> None:
         # The side channel is closed before the script could write to it.
         os.write(9, b"confined" if confined else b"free")
         os.closerange(8, 10)
-    if not execute(RUN_DIR + "/script.py", scope):
+    argv = []
+    if os.path.exists(RUN_DIR + "/_errand_argv"):
+        with open(RUN_DIR + "/_errand_argv", "rb", 0) as file:
+            argv = file.readall().decode().split("\0")
+    if not execute(RUN_DIR + "/script.py", argv, scope):
         sys.exit(1)

@@ -96,7 +96,7 @@ class Server:
         if order["module"] is not None:
             with open(hermes_tools.__file__, "wb") as file:
                 file.write(order["module"].encode())
-            for name in hermes_tools.__all__:
+            for name in set(hermes_tools.__all__):
                 delattr(hermes_tools, name)
             importlib.reload(hermes_tools)
         if self.project:
@@ -120,7 +120,9 @@ class Server:
         try:
             try:
                 self.running = True
-                return 0 if not self.interrupted and execute(path, self.scope) else 1
+                if self.interrupted:
+                    return 1
+                return 0 if execute(path, order["argv"], self.scope, order["echo"]) else 1
             finally:
                 self.running = False
         except KeyboardInterrupt:

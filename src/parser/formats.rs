@@ -1,7 +1,4 @@
-//! The parsers of HTML and PDFs. Their input decides how deep they recurse and how much they
-//! allocate, so they run only in the process that `isolate` starts.
-
-mod html;
+//! The text of each kind of document.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -9,28 +6,29 @@ use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use encoding_rs::{Encoding, UTF_8};
 use serde::{Deserialize, Serialize};
 
+use super::document::{Document, PAGE_MARK};
+use super::{html, notebook};
+
 #[derive(Serialize, Deserialize)]
-pub(super) enum Format {
-    Pdf,
+pub(crate) enum Format {
+    Pdf { with_headings: bool },
+    Notebook,
     Html { url: String, charset: Option<String> },
 }
 
-#[derive(Default, Serialize, Deserialize)]
-pub(super) struct Document {
-    pub title: String,
-    pub text: String,
-    /// What the reader should know is missing.
-    pub gap: Option<String>,
-}
-
 pub(super) fn parse(format: Format, body: &[u8]) -> Result<Document, String> {
-    let Format::Html { url, charset } = format else { return pdf(body) };
-    let charset = charset.and_then(|name| Encoding::for_label(name.as_bytes()));
-    Ok(html::read(&decode(body, charset), &url.parse().map_err(|_| "its URL is broken")?))
+    match format {
+        Format::Pdf { with_headings } => pdf(body, with_headings),
+        Format::Notebook => notebook::read(body),
+        Format::Html { url, charset } => {
+            let charset = charset.and_then(|name| Encoding::for_label(name.as_bytes()));
+            Ok(html::read(&decode(body, charset), &url.parse().map_err(|_| "its URL is broken")?))
+        }
+    }
 }
 
 /// Decodes by the byte order mark, or else by `declared`, or else by guessing from the bytes.
-pub(super) fn decode(body: &[u8], declared: Option<&'static Encoding>) -> String {
+pub(crate) fn decode(body: &[u8], declared: Option<&'static Encoding>) -> String {
     let encoding = declared.unwrap_or_else(|| {
         let Err(fault) = str::from_utf8(body) else { return UTF_8 };
         let sample = &body[..body.len().min(fault.valid_up_to() + (64 << 10))];
@@ -41,7 +39,7 @@ pub(super) fn decode(body: &[u8], declared: Option<&'static Encoding>) -> String
     encoding.decode(body).0.into_owned()
 }
 
-fn pdf(bytes: &[u8]) -> Result<Document, String> {
+fn pdf(bytes: &[u8], with_headings: bool) -> Result<Document, String> {
     let mut file = pdf_extract::Document::load_mem(bytes).map_err(|why| why.to_string())?;
     if file.is_encrypted() && file.decrypt("").is_err() {
         return Err("it needs a password".into());
@@ -58,7 +56,7 @@ fn pdf(bytes: &[u8]) -> Result<Document, String> {
             )
         }));
         match read {
-            Ok(Ok(())) => pages.push(text.trim().to_owned()),
+            Ok(Ok(())) => pages.push((number, text.trim().to_owned())),
             _ => failed.push(number.to_string()),
         }
     }
@@ -69,10 +67,21 @@ fn pdf(bytes: &[u8]) -> Result<Document, String> {
         let info = file.trailer.get_deref(b"Info", &file).ok()?.as_dict().ok()?;
         pdf_extract::decode_text_string(info.get_deref(b"Title", &file).ok()?).ok()
     };
-    let gap = format!("These pages of the PDF could not be decoded: {:.200}.", failed.join(", "));
+    let gap = if !failed.is_empty() {
+        Some(format!("These pages of the PDF could not be decoded: {:.200}.", failed.join(", ")))
+    } else {
+        let advice = "The PDF has no text. If it is a scan, make pictures of its pages, as with \
+            `pdftoppm -png`, and read those.";
+        pages.iter().all(|(_, text)| text.is_empty()).then(|| advice.into())
+    };
+    let headed = |(number, text)| match with_headings {
+        true => format!("{PAGE_MARK}{number} ---\n{text}"),
+        false => text,
+    };
     Ok(Document {
         title: title().unwrap_or_default(),
-        text: pages.join("\n\n"),
-        gap: (!failed.is_empty()).then_some(gap),
+        text: pages.into_iter().map(headed).collect::<Vec<_>>().join("\n\n"),
+        gap,
+        ..Document::default()
     })
 }

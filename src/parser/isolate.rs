@@ -15,11 +15,14 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 use tokio::sync::Semaphore;
 
-use super::parse::{self, Document, Format};
+use super::formats::{self, Format};
+use super::picture;
 
 /// Set in a parser's process, to its seconds of CPU time. Its stdin is a socket to its parent.
 const VARIABLE: &str = "ERRAND_INTERNAL_PARSER";
@@ -40,12 +43,27 @@ static PARSERS: Semaphore = Semaphore::const_new(4);
 #[cfg_attr(not(target_vendor = "apple"), unsafe(link_section = ".init_array"))]
 static BEFORE_MAIN: extern "C" fn() = serve_if_asked;
 
+#[derive(Serialize, Deserialize)]
+pub(super) enum Task {
+    Document(Format),
+    Picture,
+}
+
+impl Task {
+    fn run(self, body: &[u8]) -> serde_json::Result<Vec<u8>> {
+        match self {
+            Self::Document(format) => serde_json::to_vec(&formats::parse(format, body)),
+            Self::Picture => serde_json::to_vec(&picture::fit(body)),
+        }
+    }
+}
+
 /// Dropping the future kills the parser.
-pub(super) async fn parse(
-    format: Format,
+pub(super) async fn parse<T: DeserializeOwned>(
+    task: Task,
     body: &[u8],
     limit: Duration,
-) -> Result<Document, String> {
+) -> Result<T, String> {
     let _permit = PARSERS.acquire().await;
     let not_started = |why| format!("no process could be started for it ({why})");
     let (_child, mut socket) = start(limit).map_err(not_started)?;
@@ -53,7 +71,7 @@ pub(super) async fn parse(
         if socket.read_u8().await.ok() != Some(READY) {
             return Err(not_started(io::Error::other("this program did not become a parser")));
         }
-        let header = format!("{}\n", serde_json::json!([format, body.len()]));
+        let header = format!("{}\n", serde_json::json!([task, body.len()]));
         let mut reply = Vec::new();
         // If the parser dies on the way, its reply is not whole.
         let _ = socket.write_all_buf(&mut bytes::Buf::chain(header.as_bytes(), body)).await;
@@ -124,11 +142,11 @@ fn serve() -> io::Result<()> {
     socket.write_all(&[READY])?;
     let (mut input, mut header) = (BufReader::new(socket.try_clone()?), String::new());
     input.read_line(&mut header)?;
-    let (format, length): (Format, usize) = serde_json::from_str(&header)?;
+    let (task, length): (Task, usize) = serde_json::from_str(&header)?;
     let mut body = vec![0; length];
     input.read_exact(&mut body)?;
     std::thread::Builder::new().stack_size(STACK).spawn(move || {
-        let reply = std::panic::catch_unwind(|| serde_json::to_vec(&parse::parse(format, &body)));
+        let reply = std::panic::catch_unwind(|| task.run(&body));
         let _ = socket.write_all(&reply.ok().and_then(Result::ok).unwrap_or_default());
         exit();
     })?;

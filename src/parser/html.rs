@@ -3,7 +3,7 @@
 use dom_smoothie::{Config, Readability, TextMode};
 use url::Url;
 
-use super::Document;
+use super::document::Document;
 
 const UNSEEN: &str = "script, style, template, svg, [hidden], img[src^='data:']";
 
@@ -25,7 +25,7 @@ pub(super) fn read(html: &str, url: &Url) -> Document {
     } else {
         Some(whole(&page, url))
     };
-    Document { title, text: unescape_names(text.unwrap_or_default().trim()), gap: None }
+    Document { title, text: unescape_names(text.unwrap_or_default().trim()), ..Document::default() }
 }
 
 fn whole(page: &Readability, url: &Url) -> String {

@@ -1,0 +1,54 @@
+//! Keeps only the last state of a line that a program redraws with carriage returns, on a pipe.
+
+/// A longer line is final as far as it has come.
+const MAX_LINE: usize = 16 << 10;
+
+/// What a result says if it left any state out.
+pub(crate) const REDRAWN: &str =
+    "Lines that were redrawn after a carriage return show only their last state.";
+
+#[derive(Default)]
+pub(crate) struct Redraws {
+    /// The unfinished line, with any carriage returns that follow it. Before a newline they stay.
+    line: Vec<u8>,
+    has_dropped: bool,
+}
+
+impl Redraws {
+    /// Passes on what can no longer be redrawn. It cuts only at line ends and at the end of `bytes`.
+    pub(crate) fn feed(&mut self, mut bytes: &[u8], mut emit: impl FnMut(&[u8])) {
+        while let [first, ..] = bytes {
+            if self.line.ends_with(b"\r") && !matches!(first, b'\r' | b'\n') {
+                self.has_dropped |= self.line[0] != b'\r';
+                self.line.clear();
+            }
+            let piece;
+            let end = memchr::memchr(b'\r', bytes).map_or(bytes.len(), |at| at + 1);
+            (piece, bytes) = bytes.split_at(end);
+            let (ended, open) =
+                piece.split_at(memchr::memrchr(b'\n', piece).map_or(0, |at| at + 1));
+            if !ended.is_empty() {
+                self.finish(&mut emit);
+                emit(ended);
+            }
+            self.line.extend_from_slice(open);
+            if self.line.len() > MAX_LINE {
+                self.finish(&mut emit);
+            }
+        }
+    }
+
+    /// Passes the unfinished line on.
+    pub(crate) fn finish(&mut self, mut emit: impl FnMut(&[u8])) {
+        emit(&self.line);
+        self.line.clear();
+    }
+
+    pub(super) fn unfinished(&self) -> &[u8] {
+        &self.line
+    }
+
+    pub(crate) fn has_dropped(&self) -> bool {
+        self.has_dropped
+    }
+}

@@ -1,0 +1,180 @@
+//! Checks a picture, and brings it within what models' APIs take. They refuse a whole conversation
+//! for one picture that is broken or too large, so each is decoded even if it is sent as it is.
+
+use std::fmt;
+use std::io::Cursor;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use image::codecs::gif::GifDecoder;
+use image::codecs::jpeg::JpegEncoder;
+use image::codecs::webp::WebPDecoder;
+use image::metadata::Orientation;
+use image::{
+    AnimationDecoder, DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader,
+    ImageResult, Rgb, RgbImage,
+};
+use serde::{Deserialize, Serialize};
+
+/// The longest side that is sent. APIs scale larger pictures down, or refuse them.
+const MAX_SIDE: u32 = 1568;
+/// The most bytes that are sent, which is a million in base64.
+const MAX_BYTES: usize = 750_000;
+const MAX_PIXELS: u64 = 100_000_000;
+
+/// A picture for a model, of at most 1,568 pixels a side and 750,000 bytes.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Image {
+    data: Bytes,
+    about: About,
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+struct About {
+    media_type: String,
+    size: (u32, u32),
+    original_size: (u32, u32),
+    was_animated: bool,
+}
+
+/// An [`Image`] on its way from the parser.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Fitted(String, About);
+
+impl Image {
+    /// The bytes of its file.
+    pub fn data(&self) -> &[u8] {
+        &self.data
+    }
+
+    /// `image/png`, `image/jpeg`, `image/gif` or `image/webp`.
+    pub fn media_type(&self) -> &str {
+        &self.about.media_type
+    }
+
+    /// Its size in pixels, and what was lost of the original.
+    pub(crate) fn summary(&self) -> String {
+        let About { size, original_size, was_animated, .. } = self.about;
+        let mut text = format!("{}x{}", size.0, size.1);
+        if size != original_size {
+            text += &format!(", scaled down from {}x{}", original_size.0, original_size.1);
+        }
+        text + if was_animated { ", the first frame of an animation" } else { "" }
+    }
+}
+
+impl fmt::Debug for Image {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Image({}, {})", self.media_type(), self.summary())
+    }
+}
+
+impl TryFrom<Fitted> for Image {
+    type Error = String;
+
+    fn try_from(Fitted(data, about): Fitted) -> Result<Self, String> {
+        let data = BASE64_STANDARD.decode(data).map_err(|why| why.to_string())?;
+        Ok(Self { data: data.into(), about })
+    }
+}
+
+/// Whether a file that starts with `head` claims to be a picture that can be shown.
+pub(crate) fn is_picture(head: &[u8]) -> bool {
+    use ImageFormat::{Gif, Jpeg, Png, WebP};
+    match image::guess_format(head) {
+        // RIFF is the start of sounds and films too.
+        Ok(WebP) => head.get(8..12) == Some(b"WEBP"),
+        format => matches!(format, Ok(Png | Jpeg | Gif)),
+    }
+}
+
+pub(super) fn fit(body: &[u8]) -> Result<Fitted, String> {
+    let format = image::guess_format(body).map_err(broken)?;
+    let mut decoder =
+        ImageReader::with_format(Cursor::new(body), format).into_decoder().map_err(broken)?;
+    let (width, height) = decoder.dimensions();
+    if !(1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))) {
+        return Err(format!(
+            "it has {width}x{height} pixels, and the limit is {MAX_PIXELS} in all"
+        ));
+    }
+    // The decoder would fill in what a cut file lacks.
+    if format == ImageFormat::Jpeg && !has_its_end(body) {
+        return Err("it is cut short".into());
+    }
+    let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+    let mut picture = DynamicImage::from_decoder(decoder).map_err(broken)?;
+    let was_animated = is_animated(body, format).map_err(broken)?;
+    picture.apply_orientation(orientation);
+    let original_size = (picture.width(), picture.height());
+    let fits = width.max(height) <= MAX_SIDE && body.len() <= MAX_BYTES;
+    let (data, format, size) = if fits && !was_animated && orientation == Orientation::NoTransforms
+    {
+        (body.to_vec(), format, original_size)
+    } else {
+        shrink(picture, format).map_err(broken)?
+    };
+    let media_type = format.to_mime_type().into();
+    Ok(Fitted(
+        BASE64_STANDARD.encode(data),
+        About { media_type, size, original_size, was_animated },
+    ))
+}
+
+fn broken(why: ImageError) -> String {
+    match why {
+        ImageError::Limits(_) => "it needs too much memory".into(),
+        why => format!("it is malformed ({:.200})", why.to_string().trim()),
+    }
+}
+
+/// Whether a JPEG's end marker comes after the start of a scan. A preview in its head has both, so
+/// the head's segments are passed over.
+fn has_its_end(jpeg: &[u8]) -> bool {
+    let mut rest = jpeg.get(2..).unwrap_or_default();
+    while let [0xff, 0xe0..=0xef, high, low, ..] = rest {
+        rest = rest.get(2 + usize::from(u16::from_be_bytes([*high, *low]))..).unwrap_or_default();
+    }
+    memchr::memmem::find(rest, b"\xff\xd9").is_some()
+}
+
+fn is_animated(body: &[u8], format: ImageFormat) -> ImageResult<bool> {
+    Ok(match format {
+        ImageFormat::Gif => GifDecoder::new(Cursor::new(body))?.into_frames().nth(1).is_some(),
+        ImageFormat::WebP => WebPDecoder::new(Cursor::new(body))?.has_animation(),
+        _ => false,
+    })
+}
+
+/// PNG keeps small print sharp, so JPEG is for photographs and for what is too large as a PNG.
+fn shrink(
+    mut picture: DynamicImage,
+    source: ImageFormat,
+) -> ImageResult<(Vec<u8>, ImageFormat, (u32, u32))> {
+    let mut side = picture.width().max(picture.height()).min(MAX_SIDE);
+    loop {
+        picture = picture.thumbnail(side, side);
+        let (mut data, size) = (Vec::new(), (picture.width(), picture.height()));
+        if source != ImageFormat::Jpeg {
+            picture.write_to(Cursor::new(&mut data), ImageFormat::Png)?;
+            if data.len() <= MAX_BYTES {
+                return Ok((data, ImageFormat::Png, size));
+            }
+            data.clear();
+        }
+        on_white(&picture).write_with_encoder(JpegEncoder::new_with_quality(&mut data, 85))?;
+        if data.len() <= MAX_BYTES {
+            return Ok((data, ImageFormat::Jpeg, size));
+        }
+        side = side * 3 / 4;
+    }
+}
+
+/// JPEG has no transparency, and what lies under it is often black, like the text.
+fn on_white(picture: &DynamicImage) -> RgbImage {
+    let picture = picture.to_rgba8();
+    RgbImage::from_fn(picture.width(), picture.height(), |x, y| {
+        let [red, green, blue, alpha] = picture.get_pixel(x, y).0.map(u16::from);
+        Rgb([red, green, blue].map(|part| (255 - (255 - part) * alpha / 255) as u8))
+    })
+}

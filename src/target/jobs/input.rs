@@ -1,0 +1,99 @@
+//! What was last sent to a job, and what a terminal does with it.
+
+use super::log::{Log, Mark};
+
+/// The bytes of a line that a terminal keeps in line mode, on Linux and on macOS.
+const LINE_LIMIT: usize = 4095;
+const LINE_LIMIT_ON_MACOS: usize = 1023;
+
+/// An echo is looked for in this much of the input.
+const MAX_ECHO: usize = 64 << 10;
+
+#[derive(Default)]
+pub(super) struct LastInput {
+    /// Where the log stood.
+    mark: Mark,
+    /// What a full-screen program showed.
+    screen: String,
+    /// The lines that a terminal will show again.
+    echo: String,
+    /// How many bytes have been typed since the last line end.
+    column: usize,
+}
+
+impl LastInput {
+    /// `typed` is what goes to a terminal, if the job has one. Returns the length of its longest line.
+    pub(super) fn note(&mut self, log: &Log, typed: &str) -> usize {
+        (self.mark, self.screen) = (log.mark(), log.full_screen().unwrap_or_default());
+        let is_entered = typed.ends_with(['\r', '\n']) && typed.len() <= MAX_ECHO;
+        self.echo = if is_entered { typed.replace('\r', "\n") } else { String::new() };
+        let mut longest = 0;
+        for byte in typed.bytes() {
+            let ends_the_line = matches!(byte, b'\r' | b'\n' | 3 | 4 | 21);
+            self.column = if ends_the_line { 0 } else { self.column + 1 };
+            longest = longest.max(self.column);
+        }
+        longest
+    }
+
+    /// The rows of a full screen that have changed since the input.
+    pub(super) fn changed_rows(&self, screen: &str) -> String {
+        let old = self.screen.lines().chain(std::iter::repeat(""));
+        let changed = screen.lines().zip(old).filter(|(new, old)| new != old);
+        changed.map(|(new, _)| new).collect::<Vec<_>>().join("\n")
+    }
+
+    /// The output since the input, less the input's echo.
+    pub(super) fn answer(&self, log: &Log) -> String {
+        let mut text = log.since(&self.mark);
+        let mut start = 0;
+        for (shown, typed) in text.split_inclusive('\n').zip(self.echo.lines()) {
+            let is_echo = match shown.strip_suffix('\n') {
+                Some(line) => line.trim() == typed.trim(),
+                None => typed.trim().starts_with(shown.trim()),
+            };
+            if !is_echo {
+                break;
+            }
+            start += shown.len();
+        }
+        text.split_off(start)
+    }
+}
+
+/// A notice, if a terminal may have cut a line of this length.
+pub(super) fn too_long(length: usize, os: &str) -> Option<String> {
+    let limit = if os == "Darwin" { LINE_LIMIT_ON_MACOS } else { LINE_LIMIT };
+    (length > limit).then(|| {
+        format!(
+            "A line had {length} bytes, and a terminal drops what is past {limit} unless the program \
+             reads single keys, as editors and most REPLs do. If it was cut, put the text in a file, \
+             or run the job without `pty`."
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::output::Token;
+
+    #[test]
+    fn an_old_prompt_its_redrawing_and_the_echo_are_no_answer() {
+        let (mut log, mut input) = (Log::new(true), LastInput::default());
+        log.feed(Token::Text("hello\r\n>>> "));
+        input.note(&log, "print('>>> ')\r");
+        for (output, answer) in
+            [("", ""), ("\r>>> print('>>> ", ""), ("')\r\n", ""), ("42\r\n>>> ", "42\n>>> ")]
+        {
+            log.feed(Token::Text(output));
+            assert_eq!(input.answer(&log), answer);
+        }
+    }
+
+    #[test]
+    fn a_line_is_counted_over_several_writes() {
+        let (log, mut input) = (Log::new(true), LastInput::default());
+        assert_eq!(["abc", "de\rf", "\x03g"].map(|typed| input.note(&log, typed)), [3, 5, 1]);
+    }
+}
