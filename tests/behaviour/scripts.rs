@@ -416,7 +416,7 @@ def parameters(name):
 print(json.dumps({name: parameters(name) for name in hermes_tools.__all__}))
 "#;
     let stubs: serde_json::Value = serde_json::from_str(&place.py(code).await).expect("JSON");
-    let direct = ["background", "pty", "notify_on_complete", "watch_patterns"];
+    let direct = ["background", "pty", "notify_on_complete", "watch_patterns", "heartbeat"];
     for spec in
         place.tools().iter().filter(|spec| !["execute_code", "process"].contains(&&*spec.name))
     {

@@ -162,8 +162,9 @@ async fn read(
                 ));
             }
             Extracted::Unreadable(why) => {
-                let why =
-                    format!("{path} cannot be read: {why}. Convert or inspect it with terminal.");
+                let why = format!(
+                    "{path} is not text, and cannot be read: {why}. Convert or inspect it with terminal."
+                );
                 return Err(binary(why, file_size, kind == Kind::Picture));
             }
         }

@@ -80,6 +80,9 @@ async fn documents_that_cannot_be_read_say_why(target: Target) {
     assert_has(&torn["notice"], "its cells cannot be read");
     assert_has(&read("scan.pdf", &pdf(&[""])).await["notice"], "has no text");
     for endless_or_cut in [&pdf(&["/X Do"]), &pdf(&["BT ET"])[..90]] {
-        assert_has(&read("b.pdf", endless_or_cut).await["error"], "b.pdf cannot be read");
+        assert_has(
+            &read("b.pdf", endless_or_cut).await["error"],
+            "b.pdf is not text, and cannot be read",
+        );
     }
 }
