@@ -19,6 +19,7 @@ import bulk
 import chart
 import distance
 import pings
+import python
 import report
 import resident
 import table
@@ -26,7 +27,7 @@ from measure import Failure, Row, say
 from sites import MAKERS, ROOT, Bench
 
 SECTIONS: dict[str, Callable[[Bench], list[Row]]] = {
-    module.__name__: module.section for module in (table, resident, distance, bulk, pings)
+    module.__name__: module.section for module in (table, resident, distance, bulk, pings, python)
 }
 PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/performance.svg"
 

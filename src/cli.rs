@@ -10,6 +10,7 @@ mod mcp;
 mod progress;
 mod run;
 mod sandbox;
+mod serve;
 mod tools;
 
 use std::io::IsTerminal;
@@ -59,6 +60,9 @@ async fn start(args: Args) -> Outcome {
         print(String::from_utf8_lossy(&script).trim_end())?;
         return Ok(ExitCode::SUCCESS);
     }
+    if let Command::Serve { protocol } = args.command {
+        return serve::run(protocol).await;
+    }
     if let Command::Doctor = args.command {
         return doctor::run(args.config()).await;
     }
@@ -74,12 +78,22 @@ async fn start(args: Args) -> Outcome {
         Command::Mcp(options) => mcp::run(&session, &config, options).await,
         Command::Cp(options) => cp::run(&session, options).await,
         Command::Sandbox(action) => sandbox::run(&session, action).await,
-        Command::Completions { .. } | Command::Doctor => Ok(ExitCode::SUCCESS),
+        Command::Completions { .. } | Command::Doctor | Command::Serve { .. } => {
+            Ok(ExitCode::SUCCESS)
+        }
     };
     if let Err(error) = session.close().await {
         warn(format!("the backend did not close cleanly: {error}"));
     }
     outcome
+}
+
+/// At a limit on processes no thread can be made, and tokio panics if it has none for blocking work.
+/// It ends a thread that has been idle for ten seconds.
+async fn keep_a_thread() {
+    while tokio::task::spawn_blocking(|| ()).await.is_ok() {
+        tokio::time::sleep(std::time::Duration::from_secs(8)).await;
+    }
 }
 
 /// Fires at the first INT, TERM or HUP. The second ends errand, and so its work, as soon as no file

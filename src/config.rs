@@ -101,6 +101,13 @@ impl Config {
         self
     }
 
+    /// As [`set`](Self::set), unless the setting has a value.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn set_default(self, name: &str, value: impl Into<Value>) -> Self {
+        if self.value(name).is_some() { self } else { self.set(name, value) }
+    }
+
     /// Gives errand a variable, such as a provider's API key, as the `.env` file would. Commands
     /// and scripts do not see it.
     #[must_use]

@@ -6,7 +6,7 @@ mod redraws;
 mod tokens;
 mod transcript;
 
-pub(crate) use self::excerpt::{ByteExcerpt, TextExcerpt, last_chars, plain};
+pub(crate) use self::excerpt::{ByteExcerpt, TextExcerpt, last_chars};
 use self::overwrite::Rows;
 pub(crate) use self::redraws::REDRAWN;
 use self::redraws::Redraws;
@@ -52,6 +52,18 @@ impl Renderer {
     pub(crate) fn has_dropped(&self) -> bool {
         matches!(self, Self::Pipe(redraws) if redraws.has_dropped())
     }
+}
+
+/// What a reader sees of text that went down a pipe.
+pub(crate) fn rendered(text: &str) -> String {
+    let (mut renderer, mut settled) = (Renderer::new(false), String::new());
+    Tokenizer::default().feed(text.as_bytes(), |token| renderer.feed(token, &mut settled));
+    settled + &renderer.unsettled()
+}
+
+/// Without white space, to compare text however a terminal broke its lines.
+pub(crate) fn squeezed(text: &str) -> String {
+    text.split_whitespace().collect()
 }
 
 #[cfg(test)]

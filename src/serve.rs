@@ -1,4 +1,5 @@
 //! The ways in which other programs reach a session.
 
 pub mod mcp;
+pub mod rpc;
 pub mod schemas;

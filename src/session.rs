@@ -13,6 +13,7 @@ pub(crate) mod toolsets;
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use errand_core::{Backend, Copied, Error, ErrorKind, ExecRequest, Process, Provider, Result};
 use futures::stream::BoxStream;
@@ -53,6 +54,7 @@ pub(crate) struct Shared {
     pub tools: Vec<Tool>,
     warnings: Vec<String>,
     target: Arc<Target>,
+    driver: &'static str,
     parser: Parser,
     /// Where commands run, for a model.
     place: String,
@@ -60,6 +62,8 @@ pub(crate) struct Shared {
     servers: Servers,
     policies: Vec<Policy>,
     events: Events,
+    /// The number of the next call.
+    calls: AtomicU64,
     closing: CancellationToken,
     /// One for each call or copy under way.
     tasks: TaskTracker,
@@ -144,7 +148,8 @@ impl Session {
         AsUser::new(self.shared.clone(), Some(user.into()))
     }
 
-    fn as_itself(&self) -> AsUser {
+    #[doc(hidden)]
+    pub fn as_itself(&self) -> AsUser {
         AsUser::new(self.shared.clone(), None)
     }
 
@@ -162,6 +167,12 @@ impl Session {
             ));
         }
         self.shared.target.connection.backend().await
+    }
+
+    /// The values of `terminal.backend` and `terminal.sandbox`.
+    #[doc(hidden)]
+    pub fn names(&self) -> (&str, &str) {
+        (self.shared.driver, self.shared.target.connection.sandbox())
     }
 
     /// The provider of the configured backend, which lists and destroys sandboxes.

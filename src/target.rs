@@ -89,6 +89,11 @@ impl Target {
         Ok(context.unless_cancelled(self.connection.backend()).await??)
     }
 
+    /// The absolute form of a directory's path, if the backend is open.
+    pub(crate) fn directory(&self, path: &str) -> Option<String> {
+        Some(self.shell.resolve(&*self.connection.open_backend()?, path))
+    }
+
     /// Ends the jobs, and lets go of the sandbox.
     pub(crate) async fn close(&self) -> Result<()> {
         self.closing.cancel();

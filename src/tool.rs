@@ -7,8 +7,10 @@ pub(crate) mod schema;
 mod seconds;
 pub(crate) mod stubs;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
+use errand_core::{Error, ErrorKind};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use schemars::JsonSchema;
@@ -120,6 +122,37 @@ impl Tool {
             describe: None,
             script_description: None,
         }
+    }
+
+    /// Defines a tool whose arguments are known only at run time. `schema` is a JSON schema of an
+    /// object. The handler gets the properties that were given, with the types that the schema names.
+    pub fn with_schema<R, F>(
+        name: impl Into<String>,
+        description: impl Into<String>,
+        schema: Value,
+        handler: impl Fn(Map<String, Value>, Call) -> F + Send + Sync + 'static,
+    ) -> errand_core::Result<Self>
+    where
+        R: Serialize,
+        F: Future<Output = Result<R, ToolError>> + Send + 'static,
+    {
+        let mut tool = Self::new(name, description, handler);
+        let is_object =
+            schema["type"] == "object" && schema.get("properties").is_none_or(Value::is_object);
+        (tool.spec.input_schema, tool.parameters) = schema::read(schema);
+        let names: HashSet<_> =
+            tool.parameters.iter().map(|it| stubs::identifier(&it.name)).collect();
+        let why = if !is_object {
+            r#"give a schema with "type": "object", and a map of `properties`"#
+        } else if names.len() < tool.parameters.len() {
+            "two of its arguments would have one name in Python, so rename one"
+        } else {
+            return Ok(tool);
+        };
+        Err(Error::new(
+            ErrorKind::Invalid,
+            format!("cannot define the tool {:?}: {why}", tool.spec.name),
+        ))
     }
 
     /// Marks that it changes nothing.

@@ -36,6 +36,7 @@ jobs:
           python3 -m venv venv
           venv/bin/pip install --no-index wheels/*.whl
           venv/bin/errand run examples/rename.py
+          venv/bin/python -c 'import errand; assert errand.Session({}).exec(["true"]).exit_code == 0'
           mkdir dist
           cp wheels/*.whl dist
           tar -czf "dist/errand-$TARGET.tar.gz" LICENSE-* -C venv/bin errand

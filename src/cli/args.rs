@@ -50,6 +50,8 @@ pub enum Command {
     /// List and remove the sandboxes that errand made
     #[command(subcommand)]
     Sandbox(sandbox::Action),
+    #[command(hide = true)]
+    Serve { protocol: u32 },
     /// Print a completion script
     Completions {
         /// The shell to complete in
@@ -113,7 +115,10 @@ mod tests {
                 lines.extend(facts.iter().map(|fact| format!("{path} {name}: {fact}")));
             }
         }
-        for inner in command.get_subcommands().filter(|inner| inner.get_name() != "help") {
+        for inner in command
+            .get_subcommands()
+            .filter(|inner| inner.get_name() != "help" && !inner.is_hide_set())
+        {
             for name in inner.get_all_aliases().chain([inner.get_name()]) {
                 spellings(inner, &format!("{path} {name}"), lines);
             }

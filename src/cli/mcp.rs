@@ -19,7 +19,7 @@ pub struct Options {
 }
 
 pub async fn run(session: &Session, config: &Config, options: Options) -> Outcome {
-    tokio::spawn(keep_a_thread());
+    tokio::spawn(super::keep_a_thread());
     let mut instructions = session.instructions();
     if !config.chooses_a_backend() {
         warn(UNSANDBOXED);
@@ -28,12 +28,4 @@ pub async fn run(session: &Session, config: &Config, options: Options) -> Outcom
     let rendering = if options.compact { Rendering::Compact } else { Rendering::Json };
     serve(session, instructions, rendering, super::interruption()?).await.map_err(Failure::new)?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// At a limit on processes no thread can be made, and tokio panics if it has none for blocking work.
-/// It ends a thread that has been idle for ten seconds.
-async fn keep_a_thread() {
-    while tokio::task::spawn_blocking(|| ()).await.is_ok() {
-        tokio::time::sleep(std::time::Duration::from_secs(8)).await;
-    }
 }

@@ -138,8 +138,7 @@ impl ByteExcerpt {
     }
 }
 
-/// The text of `bytes`, without escape sequences.
-pub(crate) fn plain(bytes: &[u8]) -> String {
+fn plain(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
     let mut keep = |token: super::Token<'_>| {
         if let super::Token::Text(piece) = token {

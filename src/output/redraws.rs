@@ -18,6 +18,16 @@ impl Redraws {
     /// Passes on what can no longer be redrawn. It cuts only at line ends and at the end of `bytes`.
     pub(crate) fn feed(&mut self, mut bytes: &[u8], mut emit: impl FnMut(&[u8])) {
         while let [first, ..] = bytes {
+            // A colour or an erasure is no text, and would be dropped later.
+            if self.line.ends_with(b"\r")
+                && let Some(rest) = bytes.strip_prefix(b"\x1b[")
+                && let Some(end) =
+                    rest.iter().take(32).position(|byte| !(b' '..b'@').contains(byte))
+                && rest[end].is_ascii_alphabetic()
+            {
+                bytes = &rest[end + 1..];
+                continue;
+            }
             if self.line.ends_with(b"\r") && !matches!(first, b'\r' | b'\n') {
                 self.has_dropped |= self.line[0] != b'\r';
                 self.line.clear();

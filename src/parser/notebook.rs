@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::document::{CELL_MARK, Document};
-use crate::output::plain;
+use crate::output::rendered;
 
 const PICTURES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 /// The first of these that an output has is shown.
@@ -67,13 +67,17 @@ impl Writer {
                     format!("{}: {}", joined(&output["ename"]), joined(&output["evalue"]));
                 ("error", if trace.is_empty() { summary } else { trace })
             }
-            _ => (
-                "output",
-                TEXTS.iter().find_map(|kind| data.get(kind)).map(joined).unwrap_or_default(),
-            ),
+            _ => {
+                // IPython gives a rich object's own name as its plain text.
+                let texts = TEXTS.iter().filter_map(|kind| data.get(kind)).map(joined);
+                (
+                    "output",
+                    texts.min_by_key(|text| text.starts_with("<IPython.")).unwrap_or_default(),
+                )
+            }
         };
         self.put(&format!("--- {name} ---"));
-        self.put(&plain(text.as_bytes()));
+        self.put(&rendered(&text));
         if let Some(kind) = PICTURES.iter().find(|kind| data.get(kind).is_some()) {
             self.put(&format!("[{kind}]"));
             self.document

@@ -8,6 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use image::codecs::gif::GifDecoder;
 use image::codecs::jpeg::JpegEncoder;
+use image::codecs::png::PngDecoder;
 use image::codecs::webp::WebPDecoder;
 use image::metadata::Orientation;
 use image::{
@@ -141,6 +142,7 @@ fn has_its_end(jpeg: &[u8]) -> bool {
 fn is_animated(body: &[u8], format: ImageFormat) -> ImageResult<bool> {
     Ok(match format {
         ImageFormat::Gif => GifDecoder::new(Cursor::new(body))?.into_frames().nth(1).is_some(),
+        ImageFormat::Png => PngDecoder::new(Cursor::new(body))?.is_apng()?,
         ImageFormat::WebP => WebPDecoder::new(Cursor::new(body))?.has_animation(),
         _ => false,
     })

@@ -3,7 +3,8 @@
 use errand::ToolSpec;
 use serde_json::{Value, json};
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Format {
     Mcp,
     Openai,

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use errand_core::internal::Commit;
-use errand_core::{Copied, Error, ErrorKind, ExecRequest, Process, Result};
+use errand_core::{Backend, Copied, Error, ErrorKind, ExecRequest, Process, Result};
 
 use super::Shared;
 use crate::ToolError;
@@ -45,6 +45,12 @@ impl AsUser {
         let (to, commit) = (to.as_ref(), Commit::default());
         let copy = async { self.target().await?.download(from, to, &commit).await };
         self.unless_closed(&commit, copy).await
+    }
+
+    /// The user's backend, and the absolute form of `path` there.
+    #[doc(hidden)]
+    pub async fn locate(&self, path: &str) -> Result<(Arc<dyn Backend>, String)> {
+        self.target().await?.locate(path).await
     }
 
     async fn target(&self) -> Result<Arc<Target>> {

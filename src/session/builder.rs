@@ -19,6 +19,7 @@ use crate::{Config, Tool, tools};
 pub struct SessionBuilder {
     config: Config,
     tools: Vec<Tool>,
+    replacements: Vec<Tool>,
     policies: Vec<Policy>,
     drivers: Vec<Driver>,
     platform: String,
@@ -29,6 +30,7 @@ impl SessionBuilder {
         Self {
             config,
             tools: Vec::new(),
+            replacements: Vec::new(),
             policies: Vec::new(),
             drivers: drivers::BUILT_IN.to_vec(),
             platform: toolsets::DEFAULT_PLATFORM.into(),
@@ -38,6 +40,12 @@ impl SessionBuilder {
     /// Adds a tool of your own, for the model and for its scripts.
     pub fn tool(mut self, tool: Tool) -> Self {
         self.tools.push(tool);
+        self
+    }
+
+    /// Puts a tool of your own in the place of the built-in one that has its name.
+    pub fn replace_tool(mut self, tool: Tool) -> Self {
+        self.replacements.push(tool);
         self
     }
 
@@ -71,6 +79,14 @@ impl SessionBuilder {
         let provider = (driver.build)(&settings)?;
         let place = instructions::place(&*provider, driver.name);
         let mut tools = tools::built_in(&settings, self.config.path(), &place)?;
+        for tool in self.replacements {
+            let Some(old) = tools.iter_mut().find(|old| old.spec.name == tool.spec.name) else {
+                let why =
+                    format!("no built-in tool is named {:?}: add it as a new one", tool.spec.name);
+                return Err(Error::new(ErrorKind::Invalid, why));
+            };
+            *old = tool.toolset(old.toolset.clone());
+        }
         for tool in self.tools {
             check_name(&tool.spec.name, &tools)?;
             tools.push(tool);
@@ -92,6 +108,8 @@ impl SessionBuilder {
             target: Arc::new(target),
             parser: Parser::new(&settings)?,
             place,
+            driver: driver.name,
+            calls: 1.into(),
             toolsets,
             servers,
             policies,

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use futures::FutureExt;
@@ -32,6 +33,7 @@ impl PendingCall {
         let secrets = if origin == Origin::Script { Secrets::Hidden } else { Secrets::Shown };
         let context = Context::new(session.closing.child_token(), secrets);
         let call = Call {
+            id: format!("call_{}", session.calls.fetch_add(1, Ordering::Relaxed)).into(),
             origin,
             context,
             target: session.target.clone(),
@@ -46,6 +48,12 @@ impl PendingCall {
             arguments,
             interrupt: CancellationToken::new(),
         }
+    }
+
+    /// Gives the call an id, such as the model's own, for policies and tools to see.
+    pub fn id(mut self, id: impl Into<String>) -> Self {
+        self.call.id = id.into().into();
+        self
     }
 
     /// Interrupts the call when `token` fires. It still gives a result, with the output so far.
@@ -116,12 +124,14 @@ impl Registry for Shared {
 
     fn serve_script(
         self: Arc<Self>,
+        id: String,
         name: &str,
         arguments: Value,
         stop: &CancellationToken,
     ) -> BoxFuture<'static, ToolResult> {
         let Some(server) = name.strip_prefix(LOOKUP) else {
             return PendingCall::new(self, name, arguments, Origin::Script)
+                .id(id)
                 .cancel_on(stop)
                 .into_future();
         };
@@ -189,11 +199,15 @@ async fn attempt(
     arguments: Value,
 ) -> Result<Object, ToolError> {
     let arguments = tool.accept(arguments, call)?;
+    let workdir =
+        arguments.get("workdir").filter(|_| tool.spec.name == "terminal").and_then(Value::as_str);
     for policy in &session.policies {
         let request = CallRequest {
             tool: tool.spec.name.clone(),
             arguments: arguments.clone(),
             origin: call.origin,
+            id: call.id.to_string(),
+            cwd: session.target.directory(workdir.unwrap_or(".")),
         };
         if let Some(Decision::Deny(reason)) =
             call.context.cancel.run_until_cancelled(policy(request)).await

@@ -17,6 +17,12 @@ pub struct CallRequest {
     pub arguments: Map<String, Value>,
     /// Who made the call.
     pub origin: Origin,
+    /// What [`PendingCall::id`](crate::PendingCall::id) set, or else one that is new in the session.
+    /// A script's call has the id of the script, a dot and a number.
+    pub id: String,
+    /// The directory on the backend in which the call works. It is `None` until the backend is open,
+    /// which [`Session::backend`](crate::Session::backend) can bring about first.
+    pub cwd: Option<String>,
 }
 
 /// A policy's answer.

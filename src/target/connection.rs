@@ -92,6 +92,10 @@ impl Connection {
         opening.await
     }
 
+    pub(crate) fn sandbox(&self) -> &str {
+        &self.request.sandbox
+    }
+
     /// The backend, if it is open now.
     pub(crate) fn open_backend(&self) -> Option<Arc<dyn Backend>> {
         self.state.lock().current.as_ref()?.peek()?.clone().ok()

@@ -69,7 +69,7 @@ impl Target {
         Ok(self.copied_file(&source, bytes))
     }
 
-    async fn locate(&self, path: &str) -> Result<(Arc<dyn Backend>, String)> {
+    pub(crate) async fn locate(&self, path: &str) -> Result<(Arc<dyn Backend>, String)> {
         let backend = self.connection.backend().await?;
         let path = self.shell.resolve(&*backend, if path.is_empty() { "." } else { path });
         Ok((backend, path))

@@ -36,9 +36,10 @@ pub(crate) trait Registry: Send + Sync {
     /// What `execute_code`'s description says of the MCP servers; empty if there is none.
     fn describe_servers(&self) -> String;
 
-    /// Serves one request of a script, until `stop` fires.
+    /// Serves one request of a script as the call `id`, until `stop` fires.
     fn serve_script(
         self: Arc<Self>,
+        id: String,
         name: &str,
         arguments: Value,
         stop: &CancellationToken,
@@ -48,6 +49,7 @@ pub(crate) trait Registry: Send + Sync {
 /// The call that a handler serves.
 #[derive(Clone)]
 pub struct Call {
+    pub(crate) id: Arc<str>,
     pub(crate) origin: Origin,
     pub(crate) context: Context,
     pub(crate) target: Arc<Target>,
@@ -57,6 +59,11 @@ pub struct Call {
 }
 
 impl Call {
+    /// Its id, as [`CallRequest::id`](crate::CallRequest::id) gives it.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
     /// Who made the call.
     pub fn origin(&self) -> Origin {
         self.origin

@@ -90,9 +90,9 @@ impl ToolError {
         &self.kind
     }
 
-    /// Whether the backend said that the operation did not start.
-    pub(crate) fn had_no_effect(&self) -> bool {
-        self.had_no_effect
+    /// Whether the operation may have taken effect. It is false only if the backend said so.
+    pub fn may_have_started(&self) -> bool {
+        !self.had_no_effect
     }
 
     pub(crate) fn followed_by(mut self, advice: &str) -> Self {

@@ -28,7 +28,11 @@ pub(crate) struct Parameter {
 
 pub(super) fn of<A: JsonSchema>() -> (Object, Vec<Parameter>) {
     let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
-    let mut root = settings.into_generator().into_root_schema_for::<A>().to_value();
+    read(settings.into_generator().into_root_schema_for::<A>().to_value())
+}
+
+/// The schema to advertise, and the arguments, of the schema of an object.
+pub(super) fn read(mut root: Value) -> (Object, Vec<Parameter>) {
     flatten(&mut root);
     let required = root.get("required").and_then(Value::as_array).cloned().unwrap_or_default();
     let properties = root.get("properties").and_then(Value::as_object).cloned().unwrap_or_default();
@@ -61,8 +65,8 @@ pub(super) fn of<A: JsonSchema>() -> (Object, Vec<Parameter>) {
         schema.insert("required".into(), required.into());
     }
     // Only a recursive type cannot be inlined.
-    if let Some(definitions) = root.get("definitions") {
-        schema.insert("definitions".into(), definitions.clone());
+    for key in ["definitions", "$defs"] {
+        schema.extend(root.get(key).map(|definitions| (key.into(), definitions.clone())));
     }
     (schema, parameters)
 }

@@ -4,6 +4,7 @@ mod description;
 pub(super) mod settings;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -109,9 +110,10 @@ async fn run(options: Arc<Options>, arguments: Arguments, call: Call) -> Result<
     if arguments.argv.iter().any(|word| word.contains('\0')) {
         return Err(ToolError::invalid("An argument of the script holds a NUL. Remove it."));
     }
-    let caller = call.clone();
+    let (caller, count) = (call.clone(), AtomicUsize::new(1));
     let dispatch = move |tool: &str, arguments: Value, stop: &CancellationToken| {
-        serve(caller.clone(), tool.to_owned(), arguments, stop.clone()).boxed()
+        let id = format!("{}.{}", caller.id, count.fetch_add(1, Ordering::Relaxed));
+        serve(caller.clone(), id, tool.to_owned(), arguments, stop.clone()).boxed()
     };
     let tools = call.registry.offered().into_iter().filter(|tool| tool.in_scripts);
     let read_only = tools
@@ -137,7 +139,13 @@ async fn run(options: Arc<Options>, arguments: Arguments, call: Call) -> Result<
 }
 
 /// Serves one request of a script. The pictures that it brings go to the script's own result.
-async fn serve(call: Call, tool: String, arguments: Value, stop: CancellationToken) -> Served {
+async fn serve(
+    call: Call,
+    id: String,
+    tool: String,
+    arguments: Value,
+    stop: CancellationToken,
+) -> Served {
     if tool == SHOW {
         let shown = stop.run_until_cancelled(show(&call, arguments)).await;
         let result = match shown.unwrap_or_else(|| Err(ToolError::interrupted())) {
@@ -149,7 +157,7 @@ async fn serve(call: Call, tool: String, arguments: Value, stop: CancellationTok
         };
         return Served { result, turned_away: false };
     }
-    let result = call.registry.clone().serve_script(&tool, arguments, &stop).await;
+    let result = call.registry.clone().serve_script(id, &tool, arguments, &stop).await;
     for why in result.images().iter().filter_map(|image| call.attach(image.clone()).err()) {
         call.context.notice_once(why.to_string());
     }

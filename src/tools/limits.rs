@@ -52,7 +52,7 @@ pub(super) fn named_by(mut tool: Tool) -> Tool {
                     let limit = in_error(error.kind(), &error.to_string());
                     let advice = limit.zip(call.target.connection.open_backend());
                     let Some((limit, backend)) = advice else { return Err(error) };
-                    let ran = if runs && error.had_no_effect() { "Nothing ran. " } else { "" };
+                    let ran = if runs && !error.may_have_started() { "Nothing ran. " } else { "" };
                     Err(error.followed_by(&format!("{ran}{}", limit.advice(&*backend))))
                 }
             }

@@ -11,6 +11,13 @@ use serde_json::{Value, json};
 use crate::harness::{FULL, Place, assert_has, on};
 
 pub fn add(suite: &mut Suite) {
+    crate::harness::on!(
+        suite,
+        crate::harness::SPINE,
+        a_tool_takes_its_schema_at_run_time,
+        a_policy_sees_the_id_and_the_directory,
+        a_process_gives_all_its_output
+    );
     on!(suite, FULL, a_host_tool_has_a_stub_the_budget_and_the_policy);
     on!(
         suite,
@@ -123,4 +130,62 @@ async fn sessions_on_different_backends_share_a_process(target: Target) {
         tokio::join!(here.sh(&look), there.sh(&look)),
         ("here\nmark".into(), "there".into())
     );
+}
+
+async fn a_tool_takes_its_schema_at_run_time(target: Target) {
+    let define = |name: &str, schema| {
+        Tool::with_schema(name, "", schema, async |arguments, _| Ok(arguments))
+    };
+    let schema = json!({"type": "object", "properties": {"n": {"type": "integer", "default": 2}}});
+    let tools = ["echo", "web_extract"].map(|name| define(name, schema.clone()).expect("a tool"));
+    let [echo, fetch] = tools;
+    let place =
+        Place::built(target.config().await, &[], |builder| builder.tool(echo).replace_tool(fetch))
+            .await;
+    assert_eq!(place.ok("echo", json!({"n": "7"})).await["n"], 7);
+    assert_eq!(
+        place.py("import hermes_tools as t; print(t.echo(), t.web_extract(3))").await,
+        "{'n': 2} {'n': 3}\n"
+    );
+    for wrong in [json!([]), json!({"type": "object", "properties": {"a-b": {}, "a_b": {}}})] {
+        assert_eq!(define("t", wrong).err().expect("a refusal").kind(), errand::ErrorKind::Invalid);
+    }
+}
+
+async fn a_policy_sees_the_id_and_the_directory(target: Target) {
+    let (sender, seen) = std::sync::mpsc::channel();
+    let policy = move |request: errand::CallRequest| {
+        sender.send((request.id, request.cwd.expect("an open backend"))).expect("the test listens");
+        async { Decision::Allow }
+    };
+    let place = Place::built(target.config().await, &[], |builder| builder.policy(policy)).await;
+    place.sh("mkdir -p a/b; cd a").await;
+    let code = "import hermes_tools; hermes_tools.terminal('true', workdir='b')";
+    assert!(!place.call("execute_code", json!({"code": code})).id("own").await.is_error());
+    let expected = [("call_1", ""), ("own", "/a"), ("own.1", "/a/b")];
+    assert_eq!(
+        Vec::from_iter(seen.try_iter()),
+        expected.map(|(id, below)| (id.into(), place.dir.clone() + below))
+    );
+}
+
+async fn a_process_gives_all_its_output(target: Target) {
+    use errand::backend::{ExecRequest, Exit, Stdin};
+    let place = Place::new(target).await;
+    let mut request = ExecRequest::new([
+        "sh",
+        "-c",
+        r"cat; head -c 3000000 /dev/zero >&2; printf '\377'; exit 3",
+    ]);
+    request.stdin = Stdin::Piped;
+    let done = place.exec(request).await.expect("it starts").output().await.expect("it ends");
+    assert_eq!(
+        (done.exit, &done.stdout[..], done.stderr.len()),
+        (Exit::Code(3), &[255][..], 3_000_000)
+    );
+    if target == Target::Local {
+        let endless =
+            place.exec(ExecRequest::new(["yes"])).await.expect("it starts").output().await;
+        assert_eq!(endless.expect_err("a refusal").kind(), errand::ErrorKind::TooLarge);
+    }
 }

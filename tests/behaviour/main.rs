@@ -26,6 +26,7 @@ mod mcp_servers;
 mod model;
 mod other_shells;
 mod owner;
+mod python;
 mod pythons;
 mod released;
 mod script_calls;
@@ -47,6 +48,7 @@ fn main() -> ExitCode {
     let mut suite = Suite::new();
     faults::add(&mut suite);
     load::add(&mut suite);
+    python::add(&mut suite);
     images::add(&mut suite);
     users::add(&mut suite);
     other_shells::add(&mut suite);

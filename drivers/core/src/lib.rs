@@ -18,8 +18,8 @@ pub use contract::backend::Backend;
 pub use contract::command::Command;
 pub use contract::error::{Error, ErrorKind, Result};
 pub use contract::exec::{
-    Control, ExecRequest, Exit, Leftovers, Outcome, Process, PtySize, Reader, RunDir, Signal,
-    Stderr, Stdin, Writer,
+    Control, ExecRequest, Exit, Leftovers, Outcome, Process, ProcessOutput, PtySize, Reader,
+    RunDir, Signal, Stderr, Stdin, Writer,
 };
 pub use contract::facts::{Capabilities, Facts};
 pub use contract::files::{

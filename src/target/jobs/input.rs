@@ -1,6 +1,10 @@
 //! What was last sent to a job, and what a terminal does with it.
 
 use super::log::{Log, Mark};
+use crate::output::squeezed;
+
+/// What a terminal puts round pasted text, if the program has asked for that.
+pub(super) const PASTE: [&str; 2] = ["\x1b[200~", "\x1b[201~"];
 
 /// The bytes of a line that a terminal keeps in line mode, on Linux and on macOS.
 const LINE_LIMIT: usize = 4095;
@@ -15,7 +19,7 @@ pub(super) struct LastInput {
     mark: Mark,
     /// What a full-screen program showed.
     screen: String,
-    /// The lines that a terminal will show again.
+    /// What a terminal will show again, [`bare`].
     echo: String,
     /// How many bytes have been typed since the last line end.
     column: usize,
@@ -26,7 +30,8 @@ impl LastInput {
     pub(super) fn note(&mut self, log: &Log, typed: &str) -> usize {
         (self.mark, self.screen) = (log.mark(), log.full_screen().unwrap_or_default());
         let is_entered = typed.ends_with(['\r', '\n']) && typed.len() <= MAX_ECHO;
-        self.echo = if is_entered { typed.replace('\r', "\n") } else { String::new() };
+        let entered = typed.replace(PASTE[0], "").replace(PASTE[1], "");
+        self.echo = if is_entered { bare(&entered) } else { String::new() };
         let mut longest = 0;
         for byte in typed.bytes() {
             let ends_the_line = matches!(byte, b'\r' | b'\n' | 3 | 4 | 21);
@@ -46,19 +51,22 @@ impl LastInput {
     /// The output since the input, less the input's echo.
     pub(super) fn answer(&self, log: &Log) -> String {
         let mut text = log.since(&self.mark);
-        let mut start = 0;
-        for (shown, typed) in text.split_inclusive('\n').zip(self.echo.lines()) {
-            let is_echo = match shown.strip_suffix('\n') {
-                Some(line) => line.trim() == typed.trim(),
-                None => typed.trim().starts_with(shown.trim()),
-            };
-            if !is_echo {
-                break;
+        let (mut start, mut expected) = (0, self.echo.as_str());
+        for line in text.split_inclusive('\n') {
+            // Python's prompt for a further line comes before that line's echo.
+            let shown = bare(line.strip_prefix("... ").filter(|_| start > 0).unwrap_or(line));
+            match expected.strip_prefix(&shown).filter(|_| !expected.is_empty()) {
+                Some(rest) => (start, expected) = (start + line.len(), rest),
+                None => break,
             }
-            start += shown.len();
         }
         text.split_off(start)
     }
+}
+
+/// Without what a line editor adds where it wraps a line.
+fn bare(text: &str) -> String {
+    squeezed(text).replace('\\', "")
 }
 
 /// A notice, if a terminal may have cut a line of this length.

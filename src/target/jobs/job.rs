@@ -207,10 +207,16 @@ impl Job {
 
     /// `line` as it is typed and entered: on a terminal the Enter key sends a carriage return.
     pub(crate) fn entered(&self, line: &str) -> String {
-        match self.terminal {
-            true => line.replace("\r\n", "\r").replace('\n', "\r") + "\r",
-            false => format!("{line}\n"),
+        if !self.terminal {
+            return format!("{line}\n");
         }
+        let typed = line.replace("\r\n", "\r").replace('\n', "\r");
+        // A REPL may indent what is typed, but leaves what is pasted as it is.
+        let is_indented = typed.contains("\r ") || typed.contains("\r\t");
+        if is_indented && self.look(|progress| progress.log.takes_pastes()) {
+            return format!("{}{typed}{}\r", input::PASTE[0], input::PASTE[1]);
+        }
+        typed + "\r"
     }
 
     /// Sends input. What the job prints from now on is its answer.

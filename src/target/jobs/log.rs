@@ -131,6 +131,13 @@ impl Log {
         self.screen.as_ref().filter(|it| it.screen().alternate_screen()).and_then(|_| self.screen())
     }
 
+    /// Whether a line editor has asked to be told which text is pasted.
+    pub(super) fn takes_pastes(&self) -> bool {
+        self.screen
+            .as_ref()
+            .is_some_and(|it| it.screen().bracketed_paste() && !it.screen().alternate_screen())
+    }
+
     /// What a terminal answers when a program asks where its cursor is.
     pub(super) fn cursor_report(&self) -> Option<String> {
         let (row, column) = self.screen.as_ref()?.screen().cursor_position();

@@ -1,7 +1,7 @@
 //! The compact results of `process`, and jobs' events.
 
 use super::text::Text;
-use crate::output::TERMINAL;
+use crate::output::squeezed;
 
 pub(super) fn process(text: &mut Text) {
     if text.has("processes") {
@@ -16,9 +16,9 @@ pub(super) fn process(text: &mut Text) {
     if ends_alike(if is_poll { &preview } else { &output }, &screen) {
         text.body(&output);
     } else {
-        if output.lines().count() > TERMINAL.rows.into() {
-            text.body(&output);
-        }
+        let shown = squeezed(&screen);
+        let gone = output.lines().filter(|line| !shown.contains(&squeezed(line)));
+        text.body(&gone.collect::<Vec<_>>().join("\n"));
         text.remark("screen");
         text.body(&screen);
     }
@@ -41,7 +41,7 @@ pub(super) fn process(text: &mut Text) {
 
 /// Whether one text ends with the other, however their lines are broken.
 fn ends_alike(log: &str, screen: &str) -> bool {
-    let [log, screen] = [log, screen].map(|text| text.split_whitespace().collect::<String>());
+    let [log, screen] = [log, screen].map(squeezed);
     screen.is_empty() || log.ends_with(&screen) || !log.is_empty() && screen.ends_with(&log)
 }
 

@@ -163,7 +163,7 @@ async fn read(
             }
             Extracted::Unreadable(why) => {
                 let why = format!(
-                    "{path} is not text, and cannot be read: {why}. Convert or inspect it with terminal."
+                    "{path} is not text, and cannot be read: {why}. Convert or inspect it with terminal, or try `raw`."
                 );
                 return Err(binary(why, file_size, kind == Kind::Picture));
             }

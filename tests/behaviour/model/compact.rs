@@ -199,10 +199,10 @@ async fn jobs_and_their_events_are_told(target: Target) {
     assert_eq!(next, format!("on\n[job {id} exited with code 2: {command}]\nbuilt\n"));
     assert_eq!(process(job.act("log").await), "built\n[exited with code 2; 1 lines of 1]");
 
-    let draws = r"printf '\033[2J\033[2;3Hlow\033[1;1Htop'; read x";
+    let draws = r"printf 'old\n\033[2J\033[2;3Hlow\033[1;1Htop'; read x";
     let job = Job::start(&place, draws, json!({"pty": true})).await;
     job.expect("top").await;
-    assert_eq!(process(job.act("poll").await), "[screen]\ntop\n  low\n[running]");
+    assert_eq!(process(job.act("poll").await), "old\n[screen]\ntop\n  low\n[running]");
     assert!(process(job.act("kill").await).ends_with("[killed with code -15]"));
 }
 

@@ -44,7 +44,7 @@ async fn a_notebook_gives_its_cells(target: Target) {
     let file = json!({"nbformat": 4, "cells": [
         {"cell_type": "markdown", "source": "# Café"},
         {"cell_type": "code", "execution_count": 7, "source": ["print(1)\n", "f()"], "outputs": [
-            {"output_type": "stream", "name": "stdout", "text": ["1\n"]},
+            {"output_type": "stream", "name": "stdout", "text": ["\r0%", "\r1\n"]},
             {"output_type": "error", "ename": "E", "evalue": "no", "traceback": ["\u{1b}[31mE\u{1b}[0m: no"]},
             {"output_type": "display_data", "data": plot},
         ]},

@@ -1,7 +1,7 @@
 //! Programs on a terminal, driven as a model drives them, and lines that are redrawn.
 
 use errand::{Compact, ToolResult};
-use errand_fixtures::{Suite, Target};
+use errand_fixtures::{Suite, Target, cache_dir};
 use serde_json::json;
 
 use crate::harness::{Place, SPINE, assert_has, on, text};
@@ -19,6 +19,13 @@ pub fn add(suite: &mut Suite) {
         redraws_collapse_before_the_cut,
         a_terminal_shows_any_name,
         a_hint_is_true_of_its_command,
+    );
+    let no_python = (!cache_dir().join("python315/bin").exists())
+        .then(|| "python315: scripts/test gets it with micromamba".into());
+    suite.test_if(
+        no_python,
+        "model::interactive::the_newest_repl_takes_long_and_indented_lines",
+        the_newest_repl_takes_long_and_indented_lines,
     );
     let has_nano = std::process::Command::new("nano")
         .arg("--version")
@@ -60,6 +67,22 @@ async fn a_wait_can_skip_what_came_before_the_input(target: Target) {
         Job::start(&place, "echo ok; while read x; do sleep .3; echo $x ok; done", json!({})).await;
     job.expect("ok\n").await;
     assert_eq!(ask(&job, "submit", "a", "ok\n").await["output"], "a ok\n");
+}
+
+async fn the_newest_repl_takes_long_and_indented_lines() {
+    let place = Place::new(Target::Local).await;
+    let python = cache_dir().join("python315/bin/python3");
+    let job = on_a_pty(&place, &format!("PYTHON_HISTORY=history '{}' -q", python.display())).await;
+    job.expect(">>> ").await;
+    let long =
+        format!("import time; x = '{}'; time.sleep(1); print('DONE', len(x))", "a".repeat(150));
+    assert_has(&ask(&job, "submit", &long, "DONE").await["output"], "DONE");
+    assert!(
+        !text(&job.with("wait", json!({"pattern": ">>> ", "since_input": true})).await["output"])
+            .contains("aaa")
+    );
+    ask(&job, "submit", "def f():\n    a = 6\n    return a * 7\n", ">>> ").await;
+    ask(&job, "submit", "f()", "42\n").await;
 }
 
 async fn pdb_can_be_driven(target: Target) {
@@ -127,6 +150,7 @@ async fn redraws_collapse_before_the_cut(target: Target) {
     assert_eq!((text(&result["output"]), result.get("full_output_path")), (&*last, None));
     assert_has(&result["notice"], "only their last state");
     assert_eq!(place.py(code).await.trim_end(), last);
+    assert_eq!(place.py(r#"print("kept", end="\r\x1b[0m\n")"#).await, "kept\r\n");
     let job = Job::start(&place, &command, json!({})).await;
     assert_eq!(text(&job.act("wait").await["output"]).trim_end(), last);
 

@@ -31,7 +31,8 @@ async fn a_last_expression_is_printed_if_asked(target: Target) {
     for (code, printed) in [
         ("x = 'a'; 1\nx * 2", "'aa'\n"),
         ("print(x)", "a\n"),
-        ("x;", ""),
+        ("x;  # quiet", ""),
+        ("6  # a;", "6\n"),
         ("if x:\n    x", ""),
         ("import asyncio\nawait asyncio.sleep(0, 7)", "7\n"),
         ("# nothing", ""),
@@ -58,6 +59,7 @@ async fn a_script_may_await(target: Target) {
         .call("execute_code", json!({"code": "await asyncio.sleep(0)\nraise SystemExit(3)"}))
         .await;
     assert_eq!((&left["exit_code"], &left["stderr"]), (&json!(3), &json!("")));
+    place.py("asyncio.get_event_loop().close()").await;
     assert_eq!(place.py("print(await asyncio.sleep(0, 6))").await, "6\n");
 }
 

@@ -163,6 +163,8 @@ for _ in range(11): show_image(open('b.png', 'rb').read())
     assert_eq!(result["images_shown"], 10);
     assert_has(&result["notice"], "not a PNG");
     assert_has(&result["notice"], "Only the first 10");
+    let text_file = json!({"code": "open('t', 'w').write('text'); show_image('t')"});
+    assert_has(&place.call("execute_code", text_file).await["error"], "OSError: cannot show t");
     let missing = place.call("execute_code", json!({"code": "show_image('none.png')"})).await;
     assert_has(&missing["error"], "FileNotFoundError: cannot show none.png");
 }
@@ -244,7 +246,7 @@ figure, axes = plt.subplots(); axes.bar([1], [1], color='#ff0000'); figure.show(
             .collect()
     };
     assert_has(&seen["results"][0]["content"][0]["text"], "drawn");
-    assert_eq!(colours(0), [[true, false], [false, true]]);
+    assert_eq!(colours(0), [[true, false], [true, false], [false, true]]);
     assert_eq!([colours(1), colours(2)], [[[true, false]]; 2]);
     if target == Target::Docker {
         assert!(!text(&seen["results"][3]["content"][0]["text"]).contains("eth"));

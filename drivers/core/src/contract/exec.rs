@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::sync::mpsc;
 
 use crate::mailbox::Letter;
@@ -242,4 +242,45 @@ impl Process {
         let stderr = Box::pin(tokio::io::empty());
         Self { pid, stdin: None, stdout, stderr, letters: None, control }
     }
+
+    /// Closes its input, and waits for its end and all its output. If a stream has over 256 MiB,
+    /// that ends the process and is `TooLarge`. A lost backend is an error too.
+    pub async fn output(self) -> Result<ProcessOutput> {
+        const MOST: usize = 256 << 20;
+        let Self { stdin, stdout, stderr, control, .. } = self;
+        drop(stdin);
+        let collect = async |stream: Reader| {
+            let mut bytes = Vec::new();
+            let read = stream.take(MOST as u64 + 1).read_to_end(&mut bytes).await;
+            read.map_err(|why| Error::io("the process's output", &why))?;
+            let why =
+                "the process wrote over 256 MiB, and was ended: read its streams as they come";
+            if bytes.len() > MOST { Err(Error::new(ErrorKind::TooLarge, why)) } else { Ok(bytes) }
+        };
+        let streams = tokio::try_join!(collect(stdout), collect(stderr));
+        if streams.is_err() {
+            control.kill_tree();
+        }
+        let Outcome { exit, timed_out, .. } = control.wait().await;
+        if exit == Exit::Lost {
+            return Err(Error::new(ErrorKind::Lost, "the backend was lost while the process ran")
+                .after_start());
+        }
+        let (stdout, stderr) = streams.map_err(Error::after_start)?;
+        Ok(ProcessOutput { exit, timed_out, stdout, stderr })
+    }
+}
+
+/// How a process ended, and all that it wrote.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ProcessOutput {
+    /// Its code or its signal.
+    pub exit: Exit,
+    /// Whether the request's timeout ended it.
+    pub timed_out: bool,
+    /// Its output.
+    pub stdout: Vec<u8>,
+    /// Its errors.
+    pub stderr: Vec<u8>,
 }

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any, Coroutine
 
 # One loop serves all the scripts of an interpreter, so that what one opened works in the next.
-LOOP = asyncio.new_event_loop()
+loop = asyncio.new_event_loop()
 
 
 async def attempt(script: "Coroutine[Any, Any, Any]") -> "tuple[Any, Exception | None]":
@@ -16,16 +16,19 @@ async def attempt(script: "Coroutine[Any, Any, Any]") -> "tuple[Any, Exception |
 
 
 def run(script: "Coroutine[Any, Any, Any]") -> Any:
-    asyncio.set_event_loop(LOOP)
+    global loop
+    if loop.is_closed():
+        loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
     try:
-        value, error = LOOP.run_until_complete(attempt(script))
+        value, error = loop.run_until_complete(attempt(script))
     except KeyboardInterrupt:
         # Its tasks would otherwise go on during the next script that awaits.
-        tasks = asyncio.all_tasks(LOOP)
+        tasks = asyncio.all_tasks(loop)
         for task in tasks:
             task.cancel()
         if tasks:
-            LOOP.run_until_complete(asyncio.wait(tasks))
+            loop.run_until_complete(asyncio.wait(tasks))
         raise KeyboardInterrupt from None
     if error is not None:
         raise error

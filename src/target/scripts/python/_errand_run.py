@@ -140,13 +140,15 @@ def run_and_echo(source: str, path: str, scope: "dict[str, object]") -> None:
     import ast
 
     tree: "Any" = compile(source, path, "exec", ONLY_AST | MAY_AWAIT, True)
-    is_quiet = source.rstrip().endswith(";")
-    last = tree.body.pop() if tree.body and type(tree.body[-1]) is ast.Expr else None
+    last: "Any" = tree.body.pop() if tree.body and type(tree.body[-1]) is ast.Expr else None
     body = compile(tree, path, "exec", MAY_AWAIT, True)
     result = last and compile(ast.Expression(last.value), path, "eval", MAY_AWAIT, True)
     evaluate(body, scope)
     value = result and evaluate(result, scope)
-    if not is_quiet:
+    after = source.encode().rstrip()[-1:]
+    if hasattr(last, "end_col_offset"):
+        after = source.encode().splitlines()[last.end_lineno - 1][last.end_col_offset :]
+    if not after.lstrip().startswith(b";"):
         sys.displayhook(value)
 
 

@@ -5,12 +5,16 @@ import functools
 import io
 import os
 import sys
+import weakref
 from typing import Any, Callable
 
 import hermes_tools
 
 # What fits a call, in base64.
 MAX_BYTES = 12 * 10**6
+
+# The functions of pyplot that change a plot, and start none.
+TOUCHES_UP = "annotate axis grid legend text title xlabel xlim xticks ylabel ylim yticks".split()
 
 
 def show_image(image: Any) -> "dict[str, Any]":
@@ -20,9 +24,9 @@ def show_image(image: Any) -> "dict[str, Any]":
         block = image.get("resource", image)
         return send(block.get("data") or block.get("blob"))
     if hasattr(image, "savefig"):
-        return show_figure(image)
+        return show_image(render(image))
     if hasattr(image, "_repr_png_"):
-        image = image._repr_png_()
+        image = image._repr_png_() or image.convert("RGB")._repr_png_()
     elif isinstance(image, io.BytesIO):
         image = image.getvalue()
     if not isinstance(image, (bytes, bytearray, memoryview)):
@@ -42,7 +46,10 @@ def show_file(path: str) -> "dict[str, Any]":
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) <= MAX_BYTES:
-            return show_image(data)
+            shown = show_image(data)
+            if shown.get("error_kind") == "invalid_argument":
+                raise OSError(f"cannot show {path}: {shown['error']}")
+            return shown
         path = os.path.abspath(path)
     except (FileNotFoundError, PermissionError):
         pass
@@ -53,10 +60,10 @@ def show_file(path: str) -> "dict[str, Any]":
     raise kind(f"cannot show {path}: {result.get('error', 'it is not a picture')}")
 
 
-def show_figure(figure: Any) -> "dict[str, Any]":
+def render(figure: Any) -> bytes:
     png = io.BytesIO()
     figure.savefig(png, format="png", bbox_inches="tight")
-    return show_image(png)
+    return png.getvalue()
 
 
 def replacing(owner: Any) -> "Callable[[Callable[..., Any]], None]":
@@ -70,25 +77,45 @@ def replacing(owner: Any) -> "Callable[[Callable[..., Any]], None]":
 def adjust_figure(module: Any) -> None:
     @replacing(module.Figure)
     def show(self: Any, warn: bool = True) -> None:
-        show_figure(self)
+        show_image(render(self))
 
 
 def adjust_pyplot(pyplot: Any) -> None:
-    """Replacing show() works whichever backend the script chooses, and leaves its children alone."""
-    last_shown: "list[Any]" = []
-    save_current = pyplot.savefig
+    """Replacing show() works whichever backend the script chooses, and leaves its children alone.
+
+    A window would close its figure, but with no display matplotlib closes nothing, and scripts save
+    after show(). So figures stay, and only the next plot starts a new one, as in a notebook.
+    """
+    figures = sys.modules["matplotlib._pylab_helpers"].Gcf
+    shown: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+    finished: "weakref.WeakSet[Any]" = weakref.WeakSet()
+    own = {"gca": pyplot.gca, "subplot": pyplot.subplot}
 
     @replacing(pyplot)
     def show(*args: Any, block: "bool | None" = None) -> None:
-        managers = sys.modules["matplotlib._pylab_helpers"].Gcf.get_all_fig_managers()
-        for manager in sorted(managers, key=lambda manager: manager.num):
-            show_figure(manager.canvas.figure)
-        if managers and block is not False:
-            last_shown[:] = [pyplot.gcf()]
-            pyplot.close("all")
+        if sys._getframe(1).f_code.co_name == "pause":
+            return
+        for manager in sorted(figures.get_all_fig_managers(), key=lambda manager: manager.num):
+            figure = manager.canvas.figure
+            if figure not in shown or figure.stale:
+                png = render(figure)
+                if shown.get(figure) != hash(png):
+                    show_image(png)
+                shown[figure], figure.stale = hash(png), False
+            if block is not False:
+                finished.add(figure)
 
-    # With no display, matplotlib's own show() closes nothing, and so scripts save after it.
+    def leave_a_finished_figure() -> None:
+        if figures.get_active() and pyplot.gcf() in finished:
+            pyplot.figure()
+
     @replacing(pyplot)
-    def savefig(*args: Any, **kwargs: Any) -> Any:
-        save = last_shown[0].savefig if last_shown and not pyplot.get_fignums() else save_current
-        return save(*args, **kwargs)
+    def gca(*args: Any, **kwargs: Any) -> Any:
+        if sys._getframe(1).f_code.co_name not in TOUCHES_UP:
+            leave_a_finished_figure()
+        return own["gca"](*args, **kwargs)
+
+    @replacing(pyplot)
+    def subplot(*args: Any, **kwargs: Any) -> Any:
+        leave_a_finished_figure()
+        return own["subplot"](*args, **kwargs)

@@ -1,0 +1,40 @@
+"""The request that holds a session open, and that brings its events and its questions."""
+
+from typing import Any
+
+from . import _link
+from ._callbacks import Callbacks
+from ._exchange import Exchange
+from ._inbox import Inbox
+from ._link import Frame, Kind, encode
+
+# How many events wait for a reader.
+MAX_EVENTS = 128
+
+
+class Channel(Exchange):
+    def __init__(self, options: dict[str, Any], callbacks: Callbacks, blocking: bool) -> None:
+        self.callbacks = callbacks
+        self.events: Inbox[dict[str, Any]] = Inbox(blocking, MAX_EVENTS)
+        # It gets the session's description, unless errand refuses the options.
+        self.opened: Inbox[dict[str, Any]] = Inbox(blocking=True)
+        request = encode({"open": options})
+        with _link.lock:
+            super().__init__(_link.shared_link(), blocking)
+            self.link.request(self.receive, self.id, request, b"")
+
+    def receive(self, frame: Frame) -> None:
+        if frame.kind == Kind.ASK:
+            self.callbacks.start(self.link, frame)
+        elif frame.kind != Kind.EVENT:
+            super().receive(frame)
+            self.opened.close()
+            self.events.close()
+        elif self.opened.closed:
+            self.events.put(frame.json)
+        else:
+            self.opened.put(frame.json)
+            self.opened.close()
+
+    def cancel(self) -> None:
+        self.link.send(Kind.CANCEL, self.id)

@@ -1,0 +1,217 @@
+"""The errand process that sessions share, and the frames to and from it.
+
+`src/serve/rpc/` is the other end. One thread reads and one writes, so that an interrupt can never
+leave half a frame, and no caller blocks on the socket.
+"""
+
+import atexit
+import contextlib
+import enum
+import itertools
+import json
+import os
+import queue
+import socket
+import struct
+import subprocess
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ._types import Error
+
+PROTOCOL = "1"
+HEADER = struct.Struct(">BIII")
+MAX_FRAME = 80 << 20
+# The seconds that errand gets to release its sandboxes when Python exits.
+LAST_WAIT = 30
+
+
+class Kind(enum.IntEnum):
+    REQUEST = 0
+    REPLY = 1
+    FAILURE = 2
+    CANCEL = 3
+    DATA = 4
+    ERRORS = 5
+    MORE = 6
+    EVENT = 7
+    ASK = 8
+    ANSWER = 9
+    WITHDRAW = 10
+
+
+class Frame(NamedTuple):
+    kind: int
+    id: int
+    json: Any
+    data: bytes
+
+
+def encode(value: object) -> bytes:
+    return json.dumps(value, allow_nan=False, default=os.fspath).encode()
+
+
+def find_binary() -> str:
+    if named := os.environ.get("ERRAND_BINARY"):
+        return named
+    from importlib import metadata
+
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        for file in metadata.files("errand-runtime") or []:
+            # `pip install --target` moves the binary, and does not say so.
+            for path in map(str, (file.locate(), os.path.dirname(__file__) + "/../bin/errand")):
+                if file.name == "errand" and os.path.isfile(path):
+                    return path
+    why = "the errand binary is missing: reinstall errand-runtime, or set ERRAND_BINARY"
+    raise Error(why, "backend_unavailable")
+
+
+class Link:
+    def __init__(self) -> None:
+        self.surroundings = surroundings()
+        binary = find_binary()
+        self.socket, theirs = socket.socketpair()
+        self.socket.settimeout(None)
+        try:
+            # In a session of its own, so that the terminal's Ctrl-C reaches only Python.
+            self.process = subprocess.Popen(
+                [binary, "serve", PROTOCOL],
+                stdin=theirs,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        except OSError as why:
+            self.socket.close()
+            raise Error(f"cannot start {binary}: {why}", "backend_unavailable") from why
+        finally:
+            theirs.close()
+        self.ids = itertools.count(1)
+        # What takes the frames of each open request. It runs on the reader thread.
+        self.receivers: dict[int, Callable[[Frame], None]] = {}
+        # What withdraws each question that a tool or a policy has yet to answer.
+        self.asked: dict[int, Callable[[], None]] = {}
+        self.outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self.why_gone = ""
+        self.is_shared = True
+        for work in (self.read, self.write):
+            threading.Thread(target=work, name=f"errand-{work.__name__}", daemon=True).start()
+
+    def send(self, kind: Kind, number: int, text: bytes = b"", data: bytes = b"") -> None:
+        if len(text) + len(data) > MAX_FRAME:
+            raise Error("the message is over 80 MiB: move data with write_bytes", "too_large")
+        self.outbox.put(b"".join((HEADER.pack(kind, number, len(text), len(data)), text, data)))
+
+    def request(self, receiver: Callable[[Frame], None], number: int, text: bytes, data: bytes) -> None:
+        """The receiver's last frame is a reply or a failure, whatever becomes of errand."""
+        self.receivers[number] = receiver
+        try:
+            if self.why_gone:
+                raise Error(self.why_gone, "backend_lost")
+            self.send(Kind.REQUEST, number, text, data)
+        except Error:
+            self.receivers.pop(number, None)
+            raise
+
+    def write(self) -> None:
+        with contextlib.suppress(OSError):
+            while (frame := self.outbox.get()) is not None:
+                self.socket.sendall(frame, getattr(socket, "MSG_NOSIGNAL", 0))
+            self.socket.shutdown(socket.SHUT_WR)
+
+    def read(self) -> None:
+        # Not `makefile`, which would keep a forked child from closing the socket.
+        stream = open(self.socket.fileno(), "rb", 1 << 16, closefd=False)
+        try:
+            while len(header := stream.read(HEADER.size)) == HEADER.size:
+                kind, number, text_size, data_size = HEADER.unpack(header)
+                text, data = stream.read(text_size), stream.read(data_size)
+                if len(data) < data_size:
+                    break
+                self.deliver(Frame(kind, number, json.loads(text), data))
+        except (OSError, ValueError):
+            pass
+        finally:
+            self.end()
+
+    def deliver(self, frame: Frame) -> None:
+        receiver: Callable[[Frame], None] | None
+        if frame.kind == Kind.WITHDRAW:
+            return self.asked.pop(frame.id, lambda: None)()
+        if frame.kind in (Kind.REPLY, Kind.FAILURE):
+            receiver = self.receivers.pop(frame.id, None)
+        else:
+            owner = frame.json["session"] if frame.kind == Kind.ASK else frame.id
+            receiver = self.receivers.get(owner)
+        if receiver:
+            receiver(frame)
+        self.leave_if_unused()
+
+    def leave_if_unused(self) -> None:
+        if not self.is_shared and not self.receivers:
+            self.outbox.put(None)
+
+    def end(self) -> None:
+        self.outbox.put(None)
+        try:
+            how = f" with code {self.process.wait(1)}"
+        except subprocess.TimeoutExpired:
+            how = ""
+        self.why_gone = f"the errand process has ended{how}, and its work with it: open a new session"
+        failure = {"kind": "backend_lost", "message": self.why_gone, "may_have_started": True}
+        for number in list(self.receivers):
+            self.deliver(Frame(Kind.FAILURE, number, failure, b""))
+        for number in list(self.asked):
+            self.deliver(Frame(Kind.WITHDRAW, number, None, b""))
+        self.process.wait()
+        self.socket.close()
+        with contextlib.suppress(ValueError):
+            links.remove(self)
+
+
+def surroundings() -> tuple[str, dict[str, str]]:
+    try:
+        return os.getcwd(), dict(os.environ)
+    except FileNotFoundError:
+        return "", dict(os.environ)
+
+
+# The last is the one that new sessions share.
+links: list[Link] = []
+lock = threading.Lock()
+
+
+def shared_link() -> Link:
+    """Hold `lock`. A session must see the directory and the variables of now, which a process that
+    started before a change does not have."""
+    last = links[-1] if links else None
+    if last and last.is_shared and not last.why_gone and last.surroundings == surroundings():
+        return last
+    if last:
+        last.is_shared = False
+        last.leave_if_unused()
+    links.append(link := Link())
+    return link
+
+
+@atexit.register
+def leave() -> None:
+    remaining = links[:]
+    for link in remaining:
+        link.outbox.put(None)
+    for link in remaining:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            link.process.wait(LAST_WAIT)
+
+
+def forget_after_fork() -> None:
+    """The socket's end tells errand that its parent has gone, so a child must not hold it."""
+    global lock
+    lock = threading.Lock()
+    for link in links:
+        link.why_gone = "this session belongs to the process that forked this one: open a new one"
+        link.socket.close()
+    links.clear()
+
+
+os.register_at_fork(after_in_child=forget_after_fork)

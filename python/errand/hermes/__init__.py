@@ -1,0 +1,27 @@
+"""A plug-in of Hermes Agent that puts errand behind its terminal, script and file tools."""
+
+import sys
+from importlib import metadata
+from typing import Any
+
+__all__ = ["register"]
+
+# It calls Hermes's own approval checks, which are not a public interface.
+UNDERSTOOD = ("0.19.0",)
+
+
+def register(ctx: Any) -> None:
+    """Hermes calls this. If it raises, Hermes keeps its own tools."""
+    try:
+        if (version := metadata.version("hermes-agent")) not in UNDERSTOOD:
+            raise RuntimeError(
+                f"it works with Hermes Agent {', '.join(UNDERSTOOD)}, and this is {version}. "
+                "Install that release, or use `errand mcp` as one of its MCP servers."
+            )
+        from ._plugin import install
+
+        install(ctx)
+    except Exception as why:
+        # Hermes would only log it.
+        print(f"errand's plug-in is off, and Hermes runs its own tools: {why}", file=sys.stderr)
+        raise

@@ -1,0 +1,103 @@
+//! The requests that move bytes and describe files.
+
+use std::path::PathBuf;
+
+use errand::backend::{Backend, Copied, FileKind, Links, ReadRequest, Stat, WriteRequest};
+use errand::{AsUser, Error, ErrorKind};
+use futures::{StreamExt, TryStreamExt};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::frames::Kind;
+use super::peer::Exchange;
+
+/// How many entries of a directory are described at once.
+const PARALLEL: usize = 16;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    Read { max_bytes: u64 },
+    Write { length: u64 },
+    Stat { follow: bool },
+    List {},
+    Resolve {},
+    Upload { host: PathBuf },
+    Download { host: PathBuf },
+}
+
+pub async fn run(
+    user: AsUser,
+    path: &str,
+    action: Action,
+    exchange: &mut Exchange,
+) -> Result<Value, Error> {
+    let copied = |it: Copied| json!({"files": it.files, "bytes": it.bytes, "skipped": it.skipped});
+    match action {
+        Action::Upload { host } => user.upload(host, path).await.map(copied),
+        Action::Download { host } => user.download(path, host).await.map(copied),
+        Action::Read { max_bytes } => {
+            let (backend, path) = user.locate(path).await?;
+            let mut request = ReadRequest::new(&path);
+            // The client refuses a file that grows past its limit, or that claims no size.
+            request.length = Some(max_bytes.saturating_add(1));
+            let file = backend.read(request).await?;
+            if file.stat.size > max_bytes {
+                let why =
+                    format!("{path} has over {max_bytes} bytes: raise max_bytes, or use download");
+                return Err(Error::new(ErrorKind::TooLarge, why));
+            }
+            exchange
+                .output_all(Kind::Data, file.data)
+                .await
+                .map_err(|why| Error::io(&path, &why))?;
+            Ok(Value::Null)
+        }
+        Action::Write { length } => {
+            let (backend, path) = user.locate(path).await?;
+            backend
+                .write(WriteRequest::new(path, length), exchange.input())
+                .await
+                .map(|_| Value::Null)
+        }
+        Action::Stat { follow } => {
+            let (backend, path) = user.locate(path).await?;
+            let links = if follow { Links::Follow } else { Links::Keep };
+            Ok(describe(&path, backend.stat(&path, links).await?))
+        }
+        Action::Resolve {} => Ok(user.locate(path).await?.1.into()),
+        Action::List {} => {
+            let (backend, path) = user.locate(path).await?;
+            let paths = backend.list(&path).await?.into_iter();
+            let paths: Vec<_> =
+                paths.map(|name| format!("{}/{name}", path.trim_end_matches('/'))).collect();
+            let entries = futures::stream::iter(paths).map(|path| entry(&*backend, path));
+            let entries: Vec<_> = entries.buffered(PARALLEL).try_collect().await?;
+            Ok(entries.into_iter().flatten().collect())
+        }
+    }
+}
+
+/// A link that leads nowhere is described itself. An entry that has just gone is left out.
+async fn entry(backend: &dyn Backend, path: String) -> Result<Option<Value>, Error> {
+    let stat = match backend.stat(&path, Links::Follow).await {
+        Err(_) => backend.stat(&path, Links::Keep).await,
+        found => found,
+    };
+    match stat {
+        // A name that is not UTF-8 is there, but cannot be asked about.
+        Err(_) if path.contains('\u{fffd}') => Ok(Some(describe(&path, Stat::new(0, 0, 0)))),
+        Err(why) if why.kind() == ErrorKind::NotFound => Ok(None),
+        stat => Ok(Some(describe(&path, stat?))),
+    }
+}
+
+fn describe(path: &str, stat: Stat) -> Value {
+    let kind = match stat.kind {
+        FileKind::File => "file",
+        FileKind::Directory => "directory",
+        FileKind::Symlink => "symlink",
+        FileKind::Other => "other",
+    };
+    json!({"path": path, "kind": kind, "size": stat.size, "mode": stat.mode, "modified": stat.modified})
+}

@@ -1,0 +1,84 @@
+//! Makes a session from what a client asks for.
+
+use std::path::PathBuf;
+
+use errand::{Config, Error, Session};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::callbacks::{Client, Definition};
+
+type Settings = Map<String, Value>;
+
+#[derive(Deserialize)]
+pub struct Options {
+    config: Option<Source>,
+    defaults: Settings,
+    overrides: Settings,
+    tools: Vec<Definition>,
+    has_policy: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Source {
+    File(PathBuf),
+    Settings(Settings),
+}
+
+#[derive(Clone)]
+pub struct Held {
+    pub session: Session,
+    /// Whether it has a policy, and if so the tools for whose calls that needs no directory.
+    without_directory: Option<Vec<String>>,
+}
+
+impl Held {
+    pub fn new(options: Options, client: &Client) -> Result<Self, Error> {
+        let (mut config, own) = match options.config {
+            None => (Config::discover()?, Settings::new()),
+            Some(Source::File(path)) => (Config::load(path)?, Settings::new()),
+            Some(Source::Settings(settings)) => (Config::default(), settings),
+        };
+        for (name, value) in by_name(own).chain(by_name(options.overrides)) {
+            config = config.set(&name, value);
+        }
+        for (name, value) in by_name(options.defaults) {
+            config = config.set_default(&name, value);
+        }
+        let mut builder = Session::builder(config);
+        let mut on_the_host = vec!["web_search".to_owned(), "web_extract".to_owned()];
+        for definition in options.tools {
+            on_the_host.push(definition.name.clone());
+            builder = match definition.replace {
+                true => builder.replace_tool(client.tool(definition)?),
+                false => builder.tool(client.tool(definition)?),
+            };
+        }
+        if options.has_policy {
+            let client = client.clone();
+            builder = builder.policy(move |request| client.clone().decide(request));
+        }
+        Ok(Self {
+            session: builder.build()?,
+            without_directory: options.has_policy.then_some(on_the_host),
+        })
+    }
+
+    /// Whether the backend must be open before a call of `tool`, so that the policy sees its directory.
+    pub fn needs_directory(&self, tool: &str) -> bool {
+        self.without_directory.as_ref().is_some_and(|tools| tools.iter().all(|name| name != tool))
+    }
+}
+
+/// Each key of a section under its dotted name, so that it is checked and replaces only itself.
+fn by_name(settings: Settings) -> impl Iterator<Item = (String, Value)> {
+    settings.into_iter().flat_map(|(name, value)| match value {
+        Value::Object(section)
+            if !name.contains('.') && section.keys().all(|key| !key.contains('.')) =>
+        {
+            section.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)).collect()
+        }
+        value => vec![(name, value)],
+    })
+}

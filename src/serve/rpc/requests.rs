@@ -1,0 +1,223 @@
+//! What a client can ask for.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use errand::backend::{ExecRequest, Exit, Removal, Stderr, Stdin};
+use errand::{AsUser, Compact, Error, ErrorKind, Event, Output, Session};
+use futures::StreamExt;
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+use tokio::sync::mpsc;
+
+use super::callbacks::Client;
+use super::files::{self, Action};
+use super::frames::{Frame, Kind};
+use super::open::{Held, Options};
+use super::peer::{Exchange, Failure, Outcome};
+use crate::serve::schemas::{Format, schema};
+
+/// By the id of the request that holds each open.
+pub type Sessions = Mutex<HashMap<u32, Held>>;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Request {
+    /// It lasts as long as the session: its first event describes that, and its cancellation closes it.
+    Open(Options),
+    In(u32, Work),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Work {
+    /// The frame's bytes are the arguments.
+    Call(CallOptions),
+    Exec(Option<String>, Program),
+    File(Option<String>, String, Action),
+    Tools(Format, bool),
+    Sandboxes {},
+    Destroy {},
+}
+
+#[derive(Deserialize)]
+struct CallOptions {
+    tool: String,
+    id: String,
+    live: bool,
+    /// What the results of cancelled calls would have told.
+    notices: Vec<String>,
+    notifications: Vec<Value>,
+}
+
+#[derive(Deserialize)]
+struct Program {
+    argv: Vec<String>,
+    cwd: Option<String>,
+    env: BTreeMap<String, String>,
+    has_input: bool,
+    merge_stderr: bool,
+    timeout: Option<f64>,
+}
+
+pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) -> Outcome {
+    let invalid =
+        |why| Error::new(ErrorKind::Invalid, format!("an argument cannot be used: {why:.300}"));
+    let request = serde_json::from_slice(&frame.json).map_err(|why| invalid(why.to_string()))?;
+    let (held, work) = match request {
+        Request::Open(options) => return hold(&sessions, options, &exchange).await,
+        Request::In(id, work) => (sessions.lock().get(&id).cloned(), work),
+    };
+    let held = held.ok_or_else(|| {
+        Error::new(ErrorKind::Unavailable, "the session is closed; open a new one")
+    })?;
+    let (session, cancel) = (&held.session, exchange.cancel.clone());
+    let user = |name: Option<String>| {
+        name.map_or_else(|| session.as_itself(), |name| session.as_user(name))
+    };
+    let value = match work {
+        Work::Call(options) => return Ok(call(&held, options, &frame.data, &exchange).await),
+        Work::Exec(name, program) => exec(user(name), program, exchange).await?,
+        Work::File(name, path, action) => {
+            let work = files::run(user(name), &path, action, &mut exchange);
+            cancel
+                .run_until_cancelled(work)
+                .await
+                .filter(|_| !cancel.is_cancelled())
+                .ok_or_else(Failure::interrupted)??
+        }
+        Work::Tools(format, strict) => {
+            session.tools().into_iter().map(|tool| schema(tool, format, strict)).collect()
+        }
+        Work::Sandboxes {} => {
+            session.provider().list().await?.into_iter().map(|it| it.name).collect()
+        }
+        Work::Destroy {} => destroy(session).await.map(|()| Value::Null)?,
+    };
+    Ok((value, Bytes::new()))
+}
+
+async fn hold(sessions: &Sessions, options: Options, exchange: &Exchange) -> Outcome {
+    let (id, peer) = (exchange.id, &exchange.peer);
+    let held = Held::new(options, &Client { peer: peer.clone(), session: id })?;
+    let (session, mut events) = (held.session.clone(), held.session.events());
+    sessions.lock().insert(id, held);
+    let about = json!({"backend": session.names().0, "warnings": session.warnings(), "instructions": session.instructions()});
+    peer.send(Kind::Event, id, &about, Bytes::new());
+    while let Some(Some(event)) = exchange.cancel.run_until_cancelled(events.next()).await {
+        if let Event::Job(job) = event {
+            peer.send(Kind::Event, id, &job, Bytes::new());
+        }
+    }
+    sessions.lock().remove(&id);
+    session.close().await?;
+    Ok(Default::default())
+}
+
+async fn destroy(session: &Session) -> Result<(), Error> {
+    let (provider, name) = (session.provider(), session.names().1);
+    // A sandbox that is in trouble must be removed all the same.
+    let _ = session.close().await;
+    for sandbox in provider.list().await?.iter().filter(|sandbox| sandbox.name == name) {
+        match provider.destroy(sandbox, Removal::WithData).await {
+            Err(why) if why.kind() != ErrorKind::NotFound => return Err(why),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// The reply's bytes are the pictures, and then the compact text.
+async fn call(
+    held: &Held,
+    options: CallOptions,
+    arguments: &[u8],
+    exchange: &Exchange,
+) -> (Value, Bytes) {
+    let CallOptions { tool, id, live, mut notices, mut notifications } = options;
+    if held.needs_directory(&tool) {
+        // If this fails, so does the call.
+        exchange.cancel.run_until_cancelled(held.session.backend()).await;
+    }
+    let arguments = String::from_utf8_lossy(arguments).into_owned();
+    let mut call = held.session.call(&tool, arguments).id(id).cancel_on(&exchange.cancel);
+    let (sender, mut receiver) = mpsc::channel(4);
+    if let Some(sender) = Some(sender).filter(|_| live) {
+        call = call.stream_to(sender);
+    }
+    let passing = async {
+        while let Some(output) = receiver.recv().await {
+            match output {
+                Output::Stdout(piece) => exchange.output(Kind::Data, piece).await,
+                Output::Stderr(piece) => exchange.output(Kind::Errors, piece).await,
+                _ => {}
+            }
+        }
+    };
+    let (result, ()) = tokio::join!(call.into_future(), passing);
+    let mut data: BytesMut = BytesMut::new();
+    result.images().iter().for_each(|image| data.extend_from_slice(image.data()));
+    let images: Vec<_> =
+        result.images().iter().map(|it| json!([it.media_type(), it.data().len()])).collect();
+    let mut result = result.into_json();
+    if !notices.is_empty() {
+        notices.extend(result["notice"].as_str().map(String::from));
+        result["notice"] = notices.join(" ").into();
+    }
+    if !notifications.is_empty() {
+        notifications.extend(result["notifications"].as_array().into_iter().flatten().cloned());
+        result["notifications"] = notifications.into();
+    }
+    data.extend_from_slice(Compact::of(&tool, &result).text.as_bytes());
+    (Value::Array(vec![result, images.into()]), data.freeze())
+}
+
+async fn exec(user: AsUser, program: Program, mut exchange: Exchange) -> Result<Value, Failure> {
+    let mut request = ExecRequest::new(program.argv);
+    (request.cwd, request.env) = (program.cwd, program.env.into_iter().collect());
+    request.stdin = if program.has_input { Stdin::Piped } else { Stdin::Null };
+    request.stderr = if program.merge_stderr { Stderr::Merged } else { Stderr::Separate };
+    request.timeout = program.timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let starting = exchange.cancel.run_until_cancelled(user.exec(request));
+    let process = starting.await.ok_or_else(Failure::interrupted)??;
+    let (mut input, control) = (exchange.input(), &process.control);
+    let mut stdin = process.stdin;
+    let feeding = async {
+        // The program need not read all of its input. Input that was cancelled must not look whole.
+        if let Some(pipe) = &mut stdin
+            && tokio::io::copy(&mut input, pipe).await.is_ok()
+        {
+            let _ = pipe.shutdown().await;
+            stdin = None;
+        }
+        std::future::pending::<()>().await;
+    };
+    let supervising = async {
+        tokio::select! {
+            outcome = control.wait() => return outcome,
+            () = exchange.cancel.cancelled() => control.kill_tree(),
+            () = feeding => {}
+        }
+        control.wait().await
+    };
+    let (outcome, stdout, stderr) = tokio::join!(
+        supervising,
+        exchange.output_all(Kind::Data, process.stdout),
+        exchange.output_all(Kind::Errors, process.stderr),
+    );
+    let exit_code = match outcome.exit {
+        _ if exchange.cancel.is_cancelled() => return Err(Failure::interrupted()),
+        Exit::Code(code) => code,
+        Exit::Signal(number) => number.saturating_neg(),
+        Exit::Lost => {
+            let why = "the backend was lost, or the session closed, while the program ran";
+            return Err(Error::new(ErrorKind::Lost, why).after_start().into());
+        }
+    };
+    stdout.and(stderr).map_err(|why| Error::io("the program's output", &why).after_start())?;
+    Ok(json!({"exit_code": exit_code, "timed_out": outcome.timed_out}))
+}

@@ -1,0 +1,124 @@
+//! The Python package: runs the files of `tests/python/` with pytest, on the targets.
+
+use std::time::Duration;
+
+use errand_fixtures::{Config, Sshd, SshdOptions, Suite, Target, cache_dir, scratch_dir};
+use serde_json::json;
+
+use crate::harness::{FULL, Place, SPINE, errand};
+use crate::images;
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+/// Each framework's file, and how its run must end on Docker and on SSH, where no test can add an account.
+const FRAMEWORKS: &[(&str, &str, &str)] = &[
+    ("inspect_suite", "50 passed", "47 passed, 3 deselected"),
+    ("deepagents_suite", "86 passed", "86 passed"),
+    ("pydantic_suite", "47 passed, 1 skipped", "47 passed, 1 skipped"),
+];
+
+pub fn add(suite: &mut Suite) {
+    let lacks = |name: &str| {
+        let is_there = [name, "package-metadata"]
+            .iter()
+            .all(|it| cache_dir().join(format!("{it}.recipe")).exists());
+        (!is_there).then(|| format!("the venv {name}: run scripts/test --all"))
+    };
+    let own: [(&str, &[Target]); 4] = [
+        ("session", SPINE),
+        ("tools", &[FULL, &[Target::DockerBare]].concat()),
+        ("schemas", &[Target::Local]),
+        ("process", &[Target::Local, Target::Docker]),
+    ];
+    suite.test_if(lacks("pytest"), "python::the_released_api_stays", the_released_api_stays);
+    suite.allowing(Duration::from_secs(600), |suite| {
+        for (file, targets) in own {
+            for &target in targets {
+                let name = format!("python::{file}::{}", target.name());
+                suite.test_if(target.missing().or(lacks("pytest")), &name, move || async move {
+                    let place = Place::new(target).await;
+                    pytest("pytest", file, &place.entries, &[]).await;
+                });
+            }
+        }
+        let no_image = || images::missing(Target::Docker, "dev");
+        for &(file, on_docker, on_ssh) in FRAMEWORKS {
+            suite.test_if(
+                no_image().or(lacks("frameworks")),
+                &format!("python::{file}::docker"),
+                move || async move {
+                    let mut config = images::config(Target::Docker, "dev").await;
+                    config.push(("terminal.container_mode".into(), json!("image")));
+                    assert_eq!(pytest("frameworks", file, &config, &[]).await, on_docker);
+                },
+            );
+            suite.test_if(
+                Target::Ssh.missing().or(lacks("frameworks")),
+                &format!("python::{file}::ssh"),
+                move || async move {
+                    let server = Sshd::start(SshdOptions::default()).await;
+                    server.run("ln -s /usr/bin/python3 /usr/local/bin/python").await;
+                    let flags = ["-k", "not _as_user"];
+                    assert_eq!(pytest("frameworks", file, &server.config(), &flags).await, on_ssh);
+                },
+            );
+        }
+        suite.test_if(no_image().or(lacks("frameworks")), "python::agents", || async {
+            pytest("frameworks", "agents", &images::config(Target::Docker, "dev").await, &[]).await;
+        });
+        suite.test_if(Target::Docker.missing().or(lacks("hermes")), "python::hermes", || async {
+            let mut config = Target::Docker.config().await;
+            config
+                .push(("terminal.sandbox".into(), errand_fixtures::sandbox_name("hermes").into()));
+            pytest("pytest", "hermes", &config, &[]).await;
+        });
+    });
+}
+
+async fn the_released_api_stays() {
+    let mut python = tokio::process::Command::new(cache_dir().join("pytest/bin/python"));
+    python
+        .args(["-B", &format!("{ROOT}/tests/python/released.py")])
+        .env("PYTHONPATH", format!("{ROOT}/python"));
+    let output = python.output().await.expect("it runs");
+    assert!(output.status.success(), "{output:?}");
+    errand_fixtures::assert_released(
+        "python",
+        String::from_utf8_lossy(&output.stdout).lines().map(String::from),
+    );
+}
+
+/// Gives the counts of its last line. The config is the one that a session finds by itself.
+async fn pytest(venv: &str, file: &str, config: &Config, flags: &[&str]) -> String {
+    let errand = errand(config);
+    let scratch = scratch_dir(&format!("pytest-{}", errand::backend::random_hex(8)));
+    let metadata = cache_dir().join("package-metadata");
+    let output = tokio::process::Command::new(cache_dir().join(venv).join("bin/python"))
+        .args([
+            "-B",
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=short",
+            "-p",
+            "no:cacheprovider",
+            "--basetemp=temp",
+        ])
+        .arg(format!("{ROOT}/tests/python/test_{file}.py"))
+        .args(flags)
+        .current_dir(&scratch)
+        .envs(errand.as_std().get_envs().filter_map(|(name, value)| Some((name, value?))))
+        .env("ERRAND_BINARY", errand.as_std().get_program())
+        .env("ERRAND_TEST_CACHE", cache_dir())
+        .env("PYTHONPATH", format!("{ROOT}/python:{}", metadata.display()))
+        .env("PYTHONDONTWRITEBYTECODE", "1")
+        .env("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+        .kill_on_drop(true)
+        .output()
+        .await
+        .expect("pytest runs");
+    let said = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success(), "{said}{}", String::from_utf8_lossy(&output.stderr));
+    let counts = said.lines().last().and_then(|line| line.split(" in ").next()).expect("a summary");
+    counts.split(", ").filter(|count| !count.contains("warning")).collect::<Vec<_>>().join(", ")
+}

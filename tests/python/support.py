@@ -1,0 +1,33 @@
+"""Waits on conditions, sleeps that can be found among a target's processes, and a picture."""
+
+import random
+import struct
+import time
+import zlib
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 120
+    while not (value := holds()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return value
+
+
+class Sleeper:
+    def __init__(self, observer):
+        self.observer = observer
+        self.seconds = f"600.{random.randrange(10**9)}"
+        self.command = f"echo up; setsid sleep {self.seconds} & wait"
+
+    def runs(self):
+        listing = self.observer.exec(["sh", "-c", "cat /proc/[0-9]*/cmdline"]).stdout
+        return f"sleep\0{self.seconds}\0".encode() in listing
+
+
+def png():
+    """One black pixel."""
+    head, pixels = struct.pack(">IIBBBBB", 1, 1, 8, 0, 0, 0, 0), zlib.compress(b"\0\0")
+    chunks = (b"IHDR" + head, b"IDAT" + pixels, b"IEND")
+    framed = (struct.pack(">I", len(it) - 4) + it + struct.pack(">I", zlib.crc32(it)) for it in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
