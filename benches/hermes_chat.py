@@ -42,7 +42,13 @@ class Chat:
         return {"role": "assistant", "content": None, "tool_calls": [call]}
 
 
-def chat(venv: Path, home: Path, config: Object, env: Mapping[str, str], calls: Sequence[tuple[str, Object]]) -> Chat:
+def chat(
+    venv: Path,
+    home: Path,
+    config: Object,
+    env: Mapping[str, str],
+    calls: Sequence[tuple[str, Object]],
+) -> Chat:
     record = Chat(calls)
 
     class Model(BaseHTTPRequestHandler):
@@ -72,7 +78,9 @@ def chat(venv: Path, home: Path, config: Object, env: Mapping[str, str], calls: 
         env = {**env, **OFFLINE, **proxies, "HERMES_HOME": str(home)}
         argv: list[str | Path] = [venv / "bin/hermes", "chat", "-Q", "-q", "Go."]
         argv += ["-t", "terminal,file,code_execution,web"]
-        done = subprocess.run(argv, env=env, cwd=home, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        done = subprocess.run(
+            argv, env=env, cwd=home, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
         server.shutdown()
     record.stderr = done.stderr
     if len(record.results) < len(calls):

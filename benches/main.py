@@ -18,8 +18,8 @@ from pathlib import Path
 import bulk
 import chart
 import distance
+import package
 import pings
-import python
 import report
 import resident
 import table
@@ -27,7 +27,7 @@ from measure import Failure, Row, say
 from sites import MAKERS, ROOT, Bench
 
 SECTIONS: dict[str, Callable[[Bench], list[Row]]] = {
-    module.__name__: module.section for module in (table, resident, distance, bulk, pings, python)
+    module.__name__: module.section for module in (table, resident, distance, bulk, pings, package)
 }
 PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/performance.svg"
 

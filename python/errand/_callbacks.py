@@ -46,7 +46,9 @@ class Callbacks:
 
     def start(self, link: Link, frame: Frame) -> None:
         call_id = frame.json["id"]
-        caller = self.callers.get(call_id.rpartition(".")[0] if frame.json["from_script"] else call_id)
+        caller = self.callers.get(
+            call_id.rpartition(".")[0] if frame.json["from_script"] else call_id
+        )
         if caller is None:
             return link.send(Kind.ANSWER, frame.id, failure("interrupted", "The call has ended."))
         question = Question(self, link, frame, caller[1])

@@ -39,7 +39,7 @@ class Exchange:
         on_output: OnOutput | None = None,
         stop_when: Callable[[], object] | None = None,
     ) -> Frame:
-        """Returns the reply, or raises the failure. If the caller is interrupted, so is the work."""
+        """Returns the reply, or raises the failure. An interrupt stops the work too."""
         text = encode(request)
         try:
             self.link.request(self.receive, self.id, text, data)

@@ -47,9 +47,11 @@ def schema_of(hint: Any, within: tuple[Any, ...] = ()) -> Json:
     if hint is Any or hint is object:
         return {}
     if origin is Annotated:
-        helps = [getattr(it, "description", it) for it in parts[1:]]
-        described = {"description": text for text in helps if isinstance(text, str)}
-        return {**schema_of(parts[0], within), **described}
+        schema = schema_of(parts[0], within)
+        for extra in parts[1:]:
+            if isinstance(text := getattr(extra, "description", extra), str):
+                schema["description"] = text
+        return schema
     if origin in UNIONS:
         options = [schema_of(part, within) for part in parts if part is not type(None)]
         return options[0] if len(options) == 1 else {"anyOf": options}
@@ -66,7 +68,10 @@ def schema_of(hint: Any, within: tuple[Any, ...] = ()) -> Json:
         return {"type": "array", "items": {"anyOf": items} if items[1:] else next(iter(items), {})}
     if origin in MAPS or hint in within:
         values_schema = schema_of(parts[1], within) if parts else {}
-        return {"type": "object", **({"additionalProperties": values_schema} if values_schema else {})}
+        return {
+            "type": "object",
+            **({"additionalProperties": values_schema} if values_schema else {}),
+        }
     if hasattr(hint, "model_json_schema"):
         whole = hint.model_json_schema()
         inlined: Json = inline(whole, whole.pop("$defs", {}), ())
@@ -74,7 +79,9 @@ def schema_of(hint: Any, within: tuple[Any, ...] = ()) -> Json:
     if found := fields_of(hint):
         properties = {name: schema_of(it, (*within, hint)) for name, it in found[0].items()}
         return {"type": "object", "properties": properties, "required": found[1]}
-    raise TypeError(f"{hint!r} has no form in JSON: use plain types, a dataclass or a Pydantic model")
+    raise TypeError(
+        f"{hint!r} has no form in JSON: use plain types, a dataclass or a Pydantic model"
+    )
 
 
 def inline(node: Any, definitions: Json, within: tuple[str, ...]) -> Any:
@@ -125,7 +132,9 @@ def from_json(hint: Any, value: Any) -> Any:
         return origin(items) if origin in (set, frozenset, tuple) else items
     if origin in MAPS and isinstance(value, dict):
         key, each = parts or (str, Any)
-        return {int(name) if key is int else name: from_json(each, it) for name, it in value.items()}
+        return {
+            int(name) if key is int else name: from_json(each, it) for name, it in value.items()
+        }
     if isinstance(value, dict) and (found := fields_of(hint)):
         if wrong := (value.keys() - found[0].keys()) | (set(found[1]) - value.keys()):
             raise ValueError(f"these keys are unknown or missing: {', '.join(sorted(wrong))}")

@@ -102,7 +102,9 @@ class Link:
             raise Error("the message is over 80 MiB: move data with write_bytes", "too_large")
         self.outbox.put(b"".join((HEADER.pack(kind, number, len(text), len(data)), text, data)))
 
-    def request(self, receiver: Callable[[Frame], None], number: int, text: bytes, data: bytes) -> None:
+    def request(
+        self, receiver: Callable[[Frame], None], number: int, text: bytes, data: bytes
+    ) -> None:
         """The receiver's last frame is a reply or a failure, whatever becomes of errand."""
         self.receivers[number] = receiver
         try:
@@ -157,7 +159,9 @@ class Link:
             how = f" with code {self.process.wait(1)}"
         except subprocess.TimeoutExpired:
             how = ""
-        self.why_gone = f"the errand process has ended{how}, and its work with it: open a new session"
+        self.why_gone = (
+            f"the errand process has ended{how}, and its work with it: open a new session"
+        )
         failure = {"kind": "backend_lost", "message": self.why_gone, "may_have_started": True}
         for number in list(self.receivers):
             self.deliver(Frame(Kind.FAILURE, number, failure, b""))

@@ -93,7 +93,7 @@ class AsyncSession:
             channel.outcome()
 
     async def destroy(self) -> None:
-        """Closes the session, and removes the sandbox that `terminal.sandbox` names, with its data."""
+        """Closes the session, and removes the sandbox named in `terminal.sandbox`, data and all."""
         await self._request({"destroy": {}})
         await self.close()
 
@@ -104,7 +104,7 @@ class AsyncSession:
     async def tools(
         self, format: Literal["openai", "anthropic", "mcp"] = "openai", *, strict: bool = False
     ) -> list[dict[str, Any]]:
-        """The schemas of the tools, as that API takes them. `strict` is for OpenAI's strict mode."""
+        """The tools' schemas, as that API takes them. `strict` is for OpenAI's strict mode."""
         if format not in ("openai", "anthropic", "mcp") or (strict and format != "openai"):
             raise ValueError("format is openai, anthropic or mcp, and only openai can be strict")
         return list((await self._request({"tools": [format, strict]})).json)
@@ -139,7 +139,9 @@ class AsyncSession:
             with self._channel.callbacks.during(call_id, self._blocking):
                 reply = await exchange.run(request, data, None, on_output, stop_when)
         except BaseException as why:
-            if isinstance(why, Error) and (exchange.last is None or exchange.last.kind == Kind.FAILURE):
+            if isinstance(why, Error) and (
+                exchange.last is None or exchange.last.kind == Kind.FAILURE
+            ):
                 failure = Result(error=str(why), error_kind=why.kind)
                 failure.compact = f"[error {why.kind}: {why}]"
                 return failure
@@ -168,7 +170,8 @@ class AsyncSession:
 
     async def events(self, timeout: float | None = None) -> AsyncIterator[dict[str, Any]]:
         """The jobs' events, each once, of which the last 128 wait to be read. The next result's
-        `notifications` has them too. It ends with the session, or after `timeout` seconds with none."""
+        `notifications` has them too. It ends with the session, or after `timeout` seconds with
+        none."""
         while event := await self._channel.events.get(timeout):
             yield event
 
@@ -229,13 +232,15 @@ class AsyncSession:
         end = (await self._request({"exec": [user, program]}, data, collect)).json
         stdout, stderr = bytes(streams["stdout"]), bytes(streams["stderr"])
         if end["timed_out"]:
-            raise ExecTimeout(f"the program was ended at its timeout of {timeout} s", stdout, stderr)
+            raise ExecTimeout(
+                f"the program was ended at its timeout of {timeout} s", stdout, stderr
+            )
         return Completed(end["exit_code"], stdout, stderr, truncated)
 
     async def read_bytes(
         self, path: Path, *, user: str | None = None, max_bytes: int = MAX_BYTES
     ) -> bytes:
-        """A regular file's content. One of over `max_bytes` raises `Error`, of the kind `too_large`."""
+        """A regular file's content. Past `max_bytes` it raises `Error`, of the kind `too_large`."""
         pieces: list[bytes] = []
         request = {"file": [user, path, {"read": {"max_bytes": max_bytes}}]}
         await self._request(request, on_output=lambda _, piece: pieces.append(piece))
@@ -276,7 +281,7 @@ class AsyncSession:
         return Copied(**await self._file(user, dst, "upload", host=on_the_host(src)))
 
     async def download(self, src: Path, dst: Path, *, user: str | None = None) -> Copied:
-        """The same, to this machine. Nothing is written outside `dst`, whatever the backend sends."""
+        """The same, to this machine. The backend cannot make it write outside `dst`."""
         return Copied(**await self._file(user, src, "download", host=on_the_host(dst)))
 
     async def _change(self, words: list[str], path: Path, user: str | None) -> None:

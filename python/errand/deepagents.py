@@ -36,9 +36,13 @@ class ErrandSandbox(BaseSandbox):
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         seconds = (self._timeout if timeout is None else timeout) or None
         try:
-            done = self.session.exec(in_a_shell(command), timeout=seconds, merge_stderr=True, keep_last=MAX_OUTPUT)
+            done = self.session.exec(
+                in_a_shell(command), timeout=seconds, merge_stderr=True, keep_last=MAX_OUTPUT
+            )
         except ExecTimeout as late:
-            return ExecuteResponse(f"{text(late.stdout)}\n[Command timed out after {seconds}s]", 124)
+            return ExecuteResponse(
+                f"{text(late.stdout)}\n[Command timed out after {seconds}s]", 124
+            )
         except Error as why:
             if why.kind not in ("invalid_argument", "too_large"):
                 raise

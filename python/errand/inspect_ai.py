@@ -67,7 +67,9 @@ class ErrandSandbox(SandboxEnvironment):
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
         async with open_session(config) as session:
             if session.backend in SHARED_BACKENDS:
-                log.warning("errand: samples are not isolated. %s", session.instructions.split(". ")[0])
+                log.warning(
+                    "errand: samples are not isolated. %s", session.instructions.split(". ")[0]
+                )
 
     @classmethod
     async def sample_init(
@@ -120,28 +122,42 @@ class ErrandSandbox(SandboxEnvironment):
                     cmd, directory, env, input, user, timeout or None, keep_last=most
                 )
         except ExecTimeout as late:
-            raise SandboxTimeoutError(str(late), text(late.stdout + late.stderr), reason="command") from None
+            raise SandboxTimeoutError(
+                str(late), text(late.stdout + late.stderr), reason="command"
+            ) from None
         except (FileNotFoundError, NotADirectoryError) as missing:
             return ExecResult(False, 127, "", f"{missing.strerror}\n")
         stdout, stderr = text(done.stdout), text(done.stderr)
         if done.truncated:
-            raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR, stdout + stderr)
+            raise OutputLimitExceededError(
+                SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR, stdout + stderr
+            )
         return ExecResult(done.exit_code == 0, shell_code(done), stdout, stderr)
 
-    async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
+    async def write_file(
+        self, file: str, contents: str | bytes, *, user: str | None = None
+    ) -> None:
         data = contents.encode() if isinstance(contents, str) else contents
         with translated(user, file):
             await self.session.write_bytes(self._path(file), data, user=user)
 
     @overload
-    async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
+    async def read_file(
+        self, file: str, text: Literal[True] = True, *, user: str | None = None
+    ) -> str: ...
     @overload
-    async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
-    async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
+    async def read_file(
+        self, file: str, text: Literal[False], *, user: str | None = None
+    ) -> bytes: ...
+    async def read_file(
+        self, file: str, text: bool = True, *, user: str | None = None
+    ) -> str | bytes:
         limits = SandboxEnvironmentLimits
         try:
             with translated(user, file):
-                data = await self.session.read_bytes(self._path(file), user=user, max_bytes=limits.MAX_READ_FILE_SIZE)
+                data = await self.session.read_bytes(
+                    self._path(file), user=user, max_bytes=limits.MAX_READ_FILE_SIZE
+                )
         except Error as why:
             if why.kind == "too_large":
                 raise OutputLimitExceededError(limits.MAX_READ_FILE_SIZE_STR, None) from None
@@ -167,7 +183,11 @@ def translated(user: str | None, file: str | None = None) -> Iterator[None]:
         with unreachable_as(SandboxUnavailableError):
             yield
     except Error as why:
-        if user is not None and why.kind in ("unsupported", "invalid_argument") and user in str(why):
+        if (
+            user is not None
+            and why.kind in ("unsupported", "invalid_argument")
+            and user in str(why)
+        ):
             raise SandboxUserUnsupportedError(str(why)) from why
         raise
     except OSError as why:

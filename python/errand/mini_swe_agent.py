@@ -40,7 +40,9 @@ class ErrandEnvironment:
         # A sandbox that cannot start is the owner's to mend, and so must fail here.
         self.session.stat("/")
 
-    def execute(self, action: dict[str, Any], cwd: str = "", *, timeout: int | None = None) -> dict[str, Any]:
+    def execute(
+        self, action: dict[str, Any], cwd: str = "", *, timeout: int | None = None
+    ) -> dict[str, Any]:
         config = self.config
         forwarded = {name: os.environ[name] for name in config.forward_env if name in os.environ}
         try:

@@ -41,7 +41,9 @@ class ErrandWorkspace(AbstractCapability[Any]):
 
     config: Config = None
 
-    def get_workspace(self, ctx: RunContext[Any], *, ref: WorkspaceRef | None) -> "ErrandWorkspaceBackend | None":
+    def get_workspace(
+        self, ctx: RunContext[Any], *, ref: WorkspaceRef | None
+    ) -> "ErrandWorkspaceBackend | None":
         is_ours = ref is None or ref.provider == PROVIDER
         return ErrandWorkspaceBackend(self.config, ref=ref) if is_ours else None
 
@@ -91,14 +93,20 @@ class ErrandWorkspaceBackend:
             try:
                 done = await session.exec(argv, root, env, timeout=timeout, keep_last=MAX_OUTPUT)
             except ExecTimeout as late:
-                raise WorkspaceTimeoutError(str(late), stdout=text(late.stdout), stderr=text(late.stderr)) from None
+                raise WorkspaceTimeoutError(
+                    str(late), stdout=text(late.stdout), stderr=text(late.stderr)
+                ) from None
             except (FileNotFoundError, PermissionError) as why:
                 code = 127 if isinstance(why, FileNotFoundError) else 126
                 return CommandResult(exit_code=code, stdout="", stderr=f"{why.strerror}\n")
             await self._check(session)
         if done.truncated:
-            raise WorkspaceOutputLimitError(f"the output is over {MAX_OUTPUT} bytes", limit=MAX_OUTPUT)
-        return CommandResult(exit_code=shell_code(done), stdout=text(done.stdout), stderr=text(done.stderr))
+            raise WorkspaceOutputLimitError(
+                f"the output is over {MAX_OUTPUT} bytes", limit=MAX_OUTPUT
+            )
+        return CommandResult(
+            exit_code=shell_code(done), stdout=text(done.stdout), stderr=text(done.stderr)
+        )
 
     async def read_bytes(self, path: str) -> bytes:
         async with self._entered() as (session, _):
@@ -140,7 +148,9 @@ class ErrandWorkspaceBackend:
 
     async def copy(self, src: str, dst: str) -> None:
         beside = '"${2%/*}/.errand-$$"'
-        await self._transfer(f'cp -RPp "$1" {beside} && mv -f {beside} "$2" || ! rm -rf {beside}', src, dst)
+        await self._transfer(
+            f'cp -RPp "$1" {beside} && mv -f {beside} "$2" || ! rm -rf {beside}', src, dst
+        )
 
     async def _transfer(self, script: str, src: str, dst: str) -> None:
         await self.make_dir(posixpath.dirname(dst))

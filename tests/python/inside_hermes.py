@@ -54,11 +54,16 @@ def jobs_notify_and_can_be_stopped():
     seen = call("terminal", command="true", background=True, notify_on_complete=True)
     call("process", action="wait", session_id=seen["session_id"])
     eventually(lambda: process_registry.get(seen["session_id"]).exited)
-    job = call("terminal", command="echo ready; sleep 600", background=True, watch_patterns=["ready"])
+    job = call(
+        "terminal", command="echo ready; sleep 600", background=True, watch_patterns=["ready"]
+    )
     [told] = eventually(notifications)
     assert 'matched watch pattern "ready"' in told, told
     assert process_registry.kill_all() == 1
-    assert call("process", action="poll", session_id=job["session_id"])["completion_reason"] == "killed"
+    assert (
+        call("process", action="poll", session_id=job["session_id"])["completion_reason"]
+        == "killed"
+    )
 
 
 def a_scripts_command_reaches_the_approval_prompt():
@@ -75,9 +80,13 @@ def a_scripts_command_reaches_the_approval_prompt():
 def pictures_are_sent_and_tools_that_are_off_are_refused():
     with open("a.png", "wb") as file:
         file.write(png())
-    assert call("read_file", path="a.png")["content"][1]["image_url"]["url"].startswith("data:image/png")
+    assert call("read_file", path="a.png")["content"][1]["image_url"]["url"].startswith(
+        "data:image/png"
+    )
     arguments = {"code": "import hermes_tools; print(hermes_tools.terminal('true')['error'])"}
-    result = handle_function_call("execute_code", arguments, task_id="a", enabled_tools=["read_file"])
+    result = handle_function_call(
+        "execute_code", arguments, task_id="a", enabled_tools=["read_file"]
+    )
     assert "switched off" in json.loads(result)["output"]
 
 

@@ -29,5 +29,7 @@ def png():
     """One black pixel."""
     head, pixels = struct.pack(">IIBBBBB", 1, 1, 8, 0, 0, 0, 0), zlib.compress(b"\0\0")
     chunks = (b"IHDR" + head, b"IDAT" + pixels, b"IEND")
-    framed = (struct.pack(">I", len(it) - 4) + it + struct.pack(">I", zlib.crc32(it)) for it in chunks)
+    framed = (
+        struct.pack(">I", len(it) - 4) + it + struct.pack(">I", zlib.crc32(it)) for it in chunks
+    )
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)

@@ -39,9 +39,19 @@ def test_mini_swe_agent_submits_a_fix():
     commands.append("echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT; git diff")
     model = DeterministicModel(outputs=[make_output("", [{"command": it}]) for it in commands])
     environment = get_environment(
-        {"environment_class": "errand.mini_swe_agent.ErrandEnvironment", "image": "errand-test:dev", "timeout": 20}
+        {
+            "environment_class": "errand.mini_swe_agent.ErrandEnvironment",
+            "image": "errand-test:dev",
+            "timeout": 20,
+        }
     )
-    agent = DefaultAgent(model, environment, system_template="On {{system}}.", instance_template="{{task}}", cost_limit=0)
+    agent = DefaultAgent(
+        model,
+        environment,
+        system_template="On {{system}}.",
+        instance_template="{{task}}",
+        cost_limit=0,
+    )
     end = agent.run("Mend it.")
     environment.cleanup()
     assert end["exit_status"] == "Submitted" and "+    return sum(prices)" in end["submission"]

@@ -92,7 +92,10 @@ def test_interrupts_notifications_approvals_and_tasks_work(tmp_path, env):
 
 @pytest.mark.parametrize(
     "version, plugins, said",
-    [("0.23.5", PLUG_IN, "this is 0.23.5"), ("0.19.0", {"enabled": ["errand"]}, "allow_tool_override")],
+    [
+        ("0.23.5", PLUG_IN, "this is 0.23.5"),
+        ("0.19.0", {"enabled": ["errand"]}, "allow_tool_override"),
+    ],
 )
 def test_a_refusal_is_clear_and_leaves_hermes_working(tmp_path, env, version, plugins, said):
     # Only this release can be installed, so metadata that comes first stands in for another.
@@ -100,7 +103,13 @@ def test_a_refusal_is_clear_and_leaves_hermes_working(tmp_path, env, version, pl
     metadata.mkdir(parents=True)
     (metadata / "METADATA").write_text(f"Name: hermes-agent\nVersion: {version}\n")
     env["PYTHONPATH"] += f":{metadata.parent}"
-    record = chat(VENV, tmp_path, {"terminal": LOCAL, "plugins": plugins}, env, [("terminal", {"command": "echo on"})])
+    record = chat(
+        VENV,
+        tmp_path,
+        {"terminal": LOCAL, "plugins": plugins},
+        env,
+        [("terminal", {"command": "echo on"})],
+    )
     assert "errand's plug-in is off" in record.stderr and said in record.stderr
     assert json.loads(record.results[0])["output"] == "on"
     assert "Commands run on the user's own" not in record.tools["terminal"]["description"]

@@ -66,7 +66,11 @@ def test_errands_death_is_an_error_and_no_hang(session, monkeypatch):
         eventually(sleeper.runs)
         process_of(doomed).kill()
         failure = running.exception()
-        assert (failure.kind, failure.may_have_started, events.result()) == ("backend_lost", True, [])
+        assert (failure.kind, failure.may_have_started, events.result()) == (
+            "backend_lost",
+            True,
+            [],
+        )
     assert "errand process has ended" in doomed.call("terminal", {"command": "true"})["error"]
     doomed.close()
     eventually(lambda: not sleeper.runs())
@@ -119,5 +123,7 @@ def test_the_readmes_example_runs(tmp_path):
     readme = (Path(__file__).parents[2] / "README.md").read_text()
     code = readme.partition("```python\n")[2].partition("```")[0]
     assert code.count("\n") <= 10
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ)
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=os.environ
+    )
     assert done.stdout.strip() == code.rstrip().rpartition("# ")[2], done.stderr

@@ -58,24 +58,40 @@ def test_arguments_arrive_as_their_types():
     with errand.Session(tools=[take]) as session:
         schema = session.tools("anthropic")[-1]["input_schema"]
         assert schema["required"] == list(arguments)
-        assert schema["properties"]["path"] == {"type": "string", "description": "Where.", "default": "a"}
-        assert schema["properties"]["mode"] == {"type": "string", "enum": ["r", "w"], "default": "r"}
+        assert schema["properties"]["path"] == {
+            "type": "string",
+            "description": "Where.",
+            "default": "a",
+        }
+        assert schema["properties"]["mode"] == {
+            "type": "string",
+            "enum": ["r", "w"],
+            "default": "r",
+        }
         assert "title" in schema["properties"]["tree"]["properties"] and "$ref" not in str(schema)
 
         result = session.call("take", arguments)["result"]
         assert (result[:2], result[3]) == (["red", {"x": 1.0, "tags": ["a"]}], "2020-01-02")
         assert got["points"] == [Point(1.0, {"a"})] and got["tree"].children == [Tree(title="b")]
         assert (got["colour"], got["maybe"], got["path"]) == (Colour.RED, None, Path("a"))
-        for wrong in [{"colour": "blue"}, {"mode": "x"}, {"points": [{"y": 1}]}, {"counts": {"a": "b"}}]:
+        for wrong in [
+            {"colour": "blue"},
+            {"mode": "x"},
+            {"points": [{"y": 1}]},
+            {"counts": {"a": "b"}},
+        ]:
             failed = session.call("take", arguments | wrong)
-            assert failed["error_kind"] == "invalid_argument" and next(iter(wrong)) in failed["error"]
+            assert (
+                failed["error_kind"] == "invalid_argument" and next(iter(wrong)) in failed["error"]
+            )
 
 
 @pytest.mark.parametrize(
     "helps",
     [
         "Args:\n    a (int): The first,\n        note: long.\n    b: The second.",
-        "Parameters\n----------\na : int\n    The first,\n    note: long.\nb : int\n    The second.",
+        "Parameters\n----------\na : int\n    The first,\n    note: long.\n"
+        "b : int\n    The second.",
         ":param int a: The first,\n    note: long.\n:param b: The second.",
     ],
 )
@@ -128,7 +144,11 @@ def test_a_config_is_a_dict_or_a_file_and_is_checked(tmp_path, caplog):
     assert errand.Session(file, overrides={"terminal.backend": "local"}).backend == "local"
     errand.Session({"terminal": {"timout": 5}})
     assert "timout" in caplog.text and "--set" not in caplog.text
-    for wrong in [{"terminal": {"backend": "dokcer"}}, {"termnal": {"backend": "docker"}}, tmp_path / "none"]:
+    for wrong in [
+        {"terminal": {"backend": "dokcer"}},
+        {"termnal": {"backend": "docker"}},
+        tmp_path / "none",
+    ]:
         with pytest.raises(errand.Error) as failure:
             errand.Session(wrong)
         assert failure.value.kind == "invalid_config"

@@ -56,7 +56,10 @@ def test_live_output_is_whole_and_a_call_can_be_stopped(session):
 
     code = "import sys, time; print('x' * 5_000_000); print('up', file=sys.stderr); time.sleep(600)"
     result = session.call(
-        "execute_code", {"code": code}, on_output=take, stop_when=lambda: all(b"\n" in it for it in pieces.values())
+        "execute_code",
+        {"code": code},
+        on_output=take,
+        stop_when=lambda: all(b"\n" in it for it in pieces.values()),
     )
     assert result["status"] == "interrupted"
     assert pieces == {"stdout": b"x" * 5_000_000 + b"\n", "stderr": b"up\n"}
@@ -64,7 +67,9 @@ def test_live_output_is_whole_and_a_call_can_be_stopped(session):
 
 def test_events_arrive_and_outlive_a_cancelled_call(session):
     command = "until [ -e go ]; do sleep .1; done"
-    job = session.call("terminal", {"command": command, "background": True, "notify_on_complete": True})
+    job = session.call(
+        "terminal", {"command": command, "background": True, "notify_on_complete": True}
+    )
     assert list(session.events(timeout=0)) == []
 
     def give_up(*_):
@@ -132,7 +137,12 @@ def test_files_and_trees_move(session, tmp_path):
     session.exec(["ln", "-s", "nowhere", "tree/link"])
     assert session.read_bytes("tree/-a b") == data
     listed = [(it.name, it.kind) for it in session.list_dir("tree")]
-    assert listed == [("-a b", "file"), ("empty", "file"), ("link", "symlink"), ("sub", "directory")]
+    assert listed == [
+        ("-a b", "file"),
+        ("empty", "file"),
+        ("link", "symlink"),
+        ("sub", "directory"),
+    ]
     about = session.stat("tree/-a b")
     assert (about.size, about.path) == (len(data), session.stat(".").path + "/tree/-a b")
 

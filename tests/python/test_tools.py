@@ -14,7 +14,9 @@ WHO = contextvars.ContextVar("who")
 
 
 def script(session, code, **options):
-    result = session.call("execute_code", {"code": f"from hermes_tools import *\n{code}"}, **options)
+    result = session.call(
+        "execute_code", {"code": f"from hermes_tools import *\n{code}"}, **options
+    )
     assert result["status"] == "success", result
     return result["output"].strip()
 
@@ -42,7 +44,9 @@ def test_a_function_is_a_tool_and_a_typed_stub():
         WHO.set("ann")
         expected = {"ids": [0], "pid": os.getpid(), "who": "ann"}
         assert session.call("orders", {"customer": "a", "limit": "1"}) == expected
-        assert script(session, "print(orders('a', 1), double(n=4))") == f"{expected} {{'result': 8}}"
+        assert (
+            script(session, "print(orders('a', 1), double(n=4))") == f"{expected} {{'result': 8}}"
+        )
         assert script(session, "print(orders('none')['error_kind'])") == "not_found"
         shown = script(session, "import inspect; print(inspect.signature(orders), orders.__doc__)")
         assert shown.startswith("(customer: 'str', limit: 'int' = 2) -> 'dict[str, Any]' Find a")
@@ -61,7 +65,11 @@ def test_a_tool_may_fail_show_pictures_and_call_its_session():
         return {"chart": errand.Image(png())}
 
     def nested(depth: int):
-        return session.call("nested", {"depth": depth - 1}) if depth else session.exec(["true"]).exit_code
+        return (
+            session.call("nested", {"depth": depth - 1})
+            if depth
+            else session.exec(["true"]).exit_code
+        )
 
     with errand.Session(tools=[broken, odd, draw, nested]) as session:
         assert session.call("broken")["error"] == "The tool broken failed: SystemExit: no"
@@ -113,13 +121,18 @@ def test_a_policy_sees_every_call_with_its_directory_and_id():
     def policy(call):
         seen.append((call.tool, call.id, call.from_script, call.cwd))
         command = call.arguments.get("command")
-        return 1 / 0 if command == "crash" else {"touch no": "Not that.", "false": False}.get(command)
+        return (
+            1 / 0 if command == "crash" else {"touch no": "Not that.", "false": False}.get(command)
+        )
 
     with errand.Session(policy=policy) as session:
         code = "print(terminal('touch no', workdir='/')['error'])"
         assert script(session, code, id="toolu_1") == "Not that."
         here = session.stat(".").path
-        assert seen == [("execute_code", "toolu_1", False, here), ("terminal", "toolu_1.1", True, "/")]
+        assert seen == [
+            ("execute_code", "toolu_1", False, here),
+            ("terminal", "toolu_1.1", True, "/"),
+        ]
         for command in ("touch no", "false", "crash"):
             assert session.call("terminal", {"command": command})["error_kind"] == "denied"
         with pytest.raises(FileNotFoundError):

@@ -16,7 +16,9 @@ from tools.thread_context import propagate_context_to_thread
 from .. import CallRequest
 
 # What may be a header of a V4A patch, however it is indented.
-HEADER = re.compile(r"^\s*\*\*\*\s*(?:(?:update|add|delete|move)\s+file|move\s+to)\s*:(.*)", re.I | re.M)
+HEADER = re.compile(
+    r"^\s*\*\*\*\s*(?:(?:update|add|delete|move)\s+file|move\s+to)\s*:(.*)", re.I | re.M
+)
 WEB_TOOLS = ("web_search", "web_extract")
 
 
@@ -49,7 +51,9 @@ class Caller:
             if tool in ("read_file", "search_files"):
                 why = file_safety.get_read_block_error(path)
             else:
-                why = file_tools._check_sensitive_path(path, self.task_id) or file_safety.get_write_denied_error(path)
+                why = file_tools._check_sensitive_path(
+                    path, self.task_id
+                ) or file_safety.get_write_denied_error(path)
                 if not why and not arguments.get("cross_profile"):
                     why = file_tools._check_cross_profile_path(path, self.task_id)
             if why:
@@ -114,5 +118,13 @@ def redact(tool: str, arguments: Mapping[str, Any], value: Any) -> None:
             redact(tool, arguments, item)
         elif key == "content":
             value[key] = redact_sensitive_text(item, file_read=True)
-        elif key in ("output", "new_output", "output_preview", "screen", "stderr", "error", "command"):
+        elif key in (
+            "output",
+            "new_output",
+            "output_preview",
+            "screen",
+            "stderr",
+            "error",
+            "command",
+        ):
             value[key] = redact_terminal_output(item, command)

@@ -53,9 +53,15 @@ def handle(tool: str, arguments: Json, **given: Any) -> str | Json:
     text = json.dumps(result, ensure_ascii=False)
     if not result.images:
         return text
-    urls = (f"data:{it.media_type};base64,{base64.b64encode(it.data).decode()}" for it in result.images)
+    urls = (
+        f"data:{it.media_type};base64,{base64.b64encode(it.data).decode()}" for it in result.images
+    )
     pictures = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-    return {"_multimodal": True, "content": [{"type": "text", "text": text}, *pictures], "text_summary": text}
+    return {
+        "_multimodal": True,
+        "content": [{"type": "text", "text": text}, *pictures],
+        "text_summary": text,
+    }
 
 
 def run(task: _tasks.Task, tool: str, arguments: Json, caller: _checks.Caller) -> Result:

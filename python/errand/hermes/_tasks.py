@@ -53,12 +53,18 @@ def open_session(task_id: str | None, off: frozenset[str] = frozenset()) -> Sess
     if is_isolated(task_id):
         terminal["sandbox"] = f"hermes-{hashlib.sha256(str(task_id).encode()).hexdigest()[:16]}"
     volumes = config["docker_volumes"]
-    if config["host_cwd"] not in (None, os.getcwd()) and not any(":/workspace" in it for it in volumes):
+    if config["host_cwd"] not in (None, os.getcwd()) and not any(
+        ":/workspace" in it for it in volumes
+    ):
         terminal["docker_volumes"] = [*volumes, f"{config['host_cwd']}:/workspace"]
     file = get_hermes_home() / "config.yaml"
     return Session(
         file if file.exists() else os.devnull,
-        overrides={"terminal": terminal, "toolsets": ["all"], "agent.disabled_toolsets": sorted(off)},
+        overrides={
+            "terminal": terminal,
+            "toolsets": ["all"],
+            "agent.disabled_toolsets": sorted(off),
+        },
         tools=map(web_tool, (web_tools.WEB_SEARCH_SCHEMA, web_tools.WEB_EXTRACT_SCHEMA)),
         policy=_checks.policy,
     )
@@ -81,10 +87,12 @@ class Task:
         self.events: deque[dict[str, Any]] = deque(maxlen=128)
         self.has_listener = False
         # Hermes reads this. Without it, it cleans up after each turn.
-        self._persistent = not is_isolated(task_id) or terminal_tool._get_env_config()["container_persistent"]
+        self._persistent = (
+            not is_isolated(task_id) or terminal_tool._get_env_config()["container_persistent"]
+        )
 
     def add_news(self, result: Result) -> None:
-        """Job events come through Hermes, and only those that it cannot deliver come in a result."""
+        """Job events come through Hermes. Only those that it cannot deliver come in a result."""
         notices = [*drain(self.notices), *filter(None, [result.get("notice")])]
         result.pop("notifications", None)
         if notices:
@@ -93,7 +101,13 @@ class Task:
             result["notifications"] = events
 
     def execute(
-        self, command: str, cwd: str = "", *, timeout: float | None = None, stdin_data: str | None = None, **_: object
+        self,
+        command: str,
+        cwd: str = "",
+        *,
+        timeout: float | None = None,
+        stdin_data: str | None = None,
+        **_: object,
     ) -> dict[str, Any]:
         """Hermes saves long results in the sandbox, and fetches pictures from it, with this."""
         run = functools.partial(self.session.exec, merge_stderr=True, keep_last=4 * MAX_OUTPUT)
@@ -135,7 +149,7 @@ def all_tasks() -> list[Task]:
 
 @contextlib.contextmanager
 def using(task_id: str, task: Task | None = None) -> Iterator[Task]:
-    """Tasks share one sandbox, as in Hermes. If it is a throwaway one, they must share its session."""
+    """Tasks share one sandbox, as in Hermes. If it is a throwaway, they must share its session."""
     config = terminal_tool._get_env_config()
     is_throwaway = config["env_type"] not in SHARED_BACKENDS and not config["container_persistent"]
     name = "default" if is_throwaway and not is_isolated(task_id) else task_id

@@ -49,13 +49,18 @@ def calls(bench: Bench, place: Site, backend: str) -> Iterator[Row]:
                 def over_mcp(tool: str = tool, arguments: dict[str, Any] = arguments) -> float:
                     return agent.call(tool, **arguments)[1]
 
-                ours, theirs = Series("Python").fill(0, from_python), Series("MCP").fill(0, over_mcp)
+                ours, theirs = (
+                    Series("Python").fill(0, from_python),
+                    Series("MCP").fill(0, over_mcp),
+                )
                 for _ in range(bench.rounds * 2):
                     ours.take(from_python)
                     theirs.take(over_mcp)
                 extra = ours.median - theirs.median
                 goal = f"≤ MCP + {MOST_EXTRA_MS} ms"
-                verdict = Verdict(goal, f"{'+' * (extra >= 0)}{figure(extra)} ms", extra <= MOST_EXTRA_MS)
+                verdict = Verdict(
+                    goal, f"{'+' * (extra >= 0)}{figure(extra)} ms", extra <= MOST_EXTRA_MS
+                )
                 yield Row(f"`{tool}`", backend, ours, theirs, verdict)
 
 
@@ -65,7 +70,11 @@ def in_hermes(bench: Bench, place: Site, has_plug_in: bool, rounds: int) -> Seri
     reads = [{"code": script("reads", turn, "/root/project")} for turn in range(rounds + 1)]
     terminal = {**place.settings, "sandbox": place.new_sandbox()}
     terminal |= {"docker_persist_across_processes": "false", "docker_orphan_reaper": "false"}
-    config = {"terminal": terminal, "approvals": {"mode": "off"}, "plugins": PLUG_IN if has_plug_in else {}}
+    config = {
+        "terminal": terminal,
+        "approvals": {"mode": "off"},
+        "plugins": PLUG_IN if has_plug_in else {},
+    }
     path = f"{ROOT}/python:{bench.cache}/package-metadata"
     env = {**bench.env, "PYTHONPATH": path, "ERRAND_BINARY": str(bench.binary)}
     steps = [("terminal", seed), *(("execute_code", arguments) for arguments in reads)]
@@ -85,7 +94,13 @@ def measure(bench: Bench, backend: str) -> Iterator[Row]:
             need(f"need_venv hermes {HERMES}; scripts/setup/45-python-package.sh")
             ours = in_hermes(bench, place, True, min(bench.rounds, 20))
             theirs = in_hermes(bench, place, False, min(bench.rounds, 3))
-            yield Row("Hermes's script with 20 reads", backend, ours, theirs, faster(ours, PLUG_IN_GOAL, theirs))
+            yield Row(
+                "Hermes's script with 20 reads",
+                backend,
+                ours,
+                theirs,
+                faster(ours, PLUG_IN_GOAL, theirs),
+            )
 
 
 def section(bench: Bench) -> list[Row]:
