@@ -77,7 +77,7 @@ class Link:
             # In a session of its own, so that the terminal's Ctrl-C reaches only Python.
             self.process = subprocess.Popen(
                 [binary, "serve", PROTOCOL],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )

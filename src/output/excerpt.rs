@@ -120,7 +120,7 @@ impl ByteExcerpt {
         }
     }
 
-    pub(crate) fn total(&self) -> u64 {
+    pub(crate) fn received(&self) -> u64 {
         self.received
     }
 

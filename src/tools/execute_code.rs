@@ -224,8 +224,8 @@ fn reply(run: &Run, options: &Options, started: Instant) -> Reply {
         tool_bytes_saved,
         duration_seconds: started.elapsed().as_millis() as f64 / 1000.0,
         stdout_truncated: omitted > 0,
-        stdout_bytes_captured: run.stdout.total() - omitted,
-        stdout_bytes_total: run.stdout.total(),
+        stdout_bytes_captured: run.stdout.received() - omitted,
+        stdout_bytes_total: run.stdout.received(),
         stdout_bytes_omitted: omitted,
         warning: (omitted > 0)
             .then_some("The middle of the output was cut. Print less, or write it to a file."),

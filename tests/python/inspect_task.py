@@ -2,7 +2,7 @@
 
 from inspect_ai import Task, task
 from inspect_ai.dataset import Sample
-from inspect_ai.model import ModelOutput, get_model
+from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from inspect_ai.scorer import Score, accuracy, scorer
 from inspect_ai.solver import generate, use_tools
 from inspect_ai.tool import bash
@@ -14,8 +14,12 @@ FIX = "! python -m unittest && [ $(ls sample-* | wc -l) = 1 ] && sed -i 's/\\[1:
 
 def reply(messages, *_):
     if messages[-1].role == "tool":
-        return ModelOutput.from_content("mockllm", "Done.")
-    return ModelOutput.for_tool_call("mockllm", "bash", {"command": FIX})
+        output = ModelOutput.from_content("mockllm", "Done.")
+    else:
+        output = ModelOutput.for_tool_call("mockllm", "bash", {"command": FIX})
+    # Otherwise the mock model downloads a tokenizer.
+    output.usage = ModelUsage()
+    return output
 
 
 @scorer(metrics=[accuracy()])

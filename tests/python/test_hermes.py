@@ -98,11 +98,11 @@ def test_interrupts_notifications_approvals_and_tasks_work(tmp_path, env):
     ],
 )
 def test_a_refusal_is_clear_and_leaves_hermes_working(tmp_path, env, version, plugins, said):
-    # Only this release can be installed, so metadata that comes first stands in for another.
-    metadata = tmp_path / f"path/hermes_agent-{version}.dist-info"
-    metadata.mkdir(parents=True)
-    (metadata / "METADATA").write_text(f"Name: hermes-agent\nVersion: {version}\n")
-    env["PYTHONPATH"] += f":{metadata.parent}"
+    # Only this release can be installed, so it poses as another.
+    (tmp_path / "path").mkdir()
+    posing = f"import hermes_cli; hermes_cli.__version__ = {version!r}"
+    (tmp_path / "path/sitecustomize.py").write_text(posing)
+    env["PYTHONPATH"] += f":{tmp_path}/path"
     record = chat(
         VENV,
         tmp_path,

@@ -1,7 +1,6 @@
 """A plug-in of Hermes Agent that puts errand behind its terminal, script and file tools."""
 
 import sys
-from importlib import metadata
 from typing import Any
 
 __all__ = ["register"]
@@ -13,7 +12,10 @@ UNDERSTOOD = ("0.19.0",)
 def register(ctx: Any) -> None:
     """Hermes calls this. If it raises, Hermes keeps its own tools."""
     try:
-        if (version := metadata.version("hermes-agent")) not in UNDERSTOOD:
+        # Not the package's metadata, which a checkout that was updated in place leaves behind.
+        from hermes_cli import __version__ as version
+
+        if version not in UNDERSTOOD:
             raise RuntimeError(
                 f"it works with Hermes Agent {', '.join(UNDERSTOOD)}, and this is {version}. "
                 "Install that release, or use `errand mcp` as one of its MCP servers."

@@ -232,7 +232,17 @@ impl Job {
             longest = input.note(log, if self.terminal { data } else { "" });
         });
         input::too_long(longest, &self.os).into_iter().for_each(|notice| context.notice(notice));
-        self.write(data.as_bytes()).await
+        let paste =
+            data.strip_suffix('\r').filter(|it| self.terminal && it.ends_with(input::PASTE[1]));
+        let Some(paste) = paste else { return self.write(data.as_bytes()).await };
+        // Python's REPL takes an Enter that comes with a paste for a part of it, so wait for the echo.
+        let (mark, began) = (self.look(|progress| progress.log.mark()), Instant::now());
+        self.write(paste.as_bytes()).await?;
+        while self.look(|progress| progress.log.since(&mark).is_empty()) && began.elapsed() < START
+        {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        self.write(b"\r").await
     }
 
     async fn write(&self, data: &[u8]) -> Result<(), Failure> {

@@ -37,7 +37,8 @@ def show_image(image: Any) -> "dict[str, Any]":
 
 
 def send(data: object) -> "dict[str, Any]":
-    return hermes_tools._send({"tool": "!show", "args": {"data": data}})
+    reply: "dict[str, Any]" = hermes_tools._send({"tool": "!show", "args": {"data": data}})
+    return reply
 
 
 def show_file(path: str) -> "dict[str, Any]":
