@@ -17,6 +17,7 @@ from pathlib import Path
 
 import bulk
 import chart
+import confinement
 import distance
 import package
 import pings
@@ -27,7 +28,8 @@ from measure import Failure, Row, say
 from sites import MAKERS, ROOT, Bench
 
 SECTIONS: dict[str, Callable[[Bench], list[Row]]] = {
-    module.__name__: module.section for module in (table, resident, distance, bulk, pings, package)
+    module.__name__: module.section
+    for module in (table, resident, distance, bulk, pings, package, confinement)
 }
 PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/performance.svg"
 
@@ -54,7 +56,7 @@ def arguments() -> argparse.Namespace:
         names = ",".join(known)
         add(flag, type=some_of(known), default=names, metavar="A,B", help=f"some of {names}")
     add("--rounds", type=count, default=40, help="samples of a quick workload (default: 40)")
-    add("--scale", type=count, default=1, help="multiplies the sizes of the bulk section")
+    add("--scale", type=count, default=1, help="multiplies the sizes of copies and downloads")
     add("--binary", type=Path, help="an errand to measure, in place of a new build")
     add("--no-hermes", action="store_true", help="leaves out Hermes Agent and the goals it sets")
     add("--docs", action="store_true", help="writes the tables and the chart into docs/")

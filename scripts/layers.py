@@ -14,7 +14,7 @@ from pathlib import Path
 
 LAYERS = {
     "src/main.rs": ["cli", "serve"],
-    "src/lib.rs": ["session", "tools", "tool", "target", "parser", "config", "output", "json"],
+    "src/lib.rs": "session tools tool target parser network config output json".split(),
     "drivers/core/src/lib.rs": ["conformance", "connect", "resident", "bare", "contract"],
 }
 

@@ -6,6 +6,7 @@ mod cp;
 mod doctor;
 mod exec;
 mod failure;
+mod forward;
 mod mcp;
 mod progress;
 mod run;
@@ -77,6 +78,7 @@ async fn start(args: Args) -> Outcome {
         Command::Tools(options) => tools::run(&session, &config, options),
         Command::Mcp(options) => mcp::run(&session, &config, options).await,
         Command::Cp(options) => cp::run(&session, options).await,
+        Command::Forward(options) => forward::run(&session, options).await,
         Command::Sandbox(action) => sandbox::run(&session, action).await,
         Command::Completions { .. } | Command::Doctor | Command::Serve { .. } => {
             Ok(ExitCode::SUCCESS)

@@ -13,6 +13,7 @@
 
 mod config;
 mod json;
+mod network;
 mod output;
 mod parser;
 #[cfg(test)]
@@ -30,7 +31,7 @@ pub use parser::Image;
 pub use session::{
     AsUser, CallRequest, Decision, Event, McpServer, PendingCall, Session, SessionBuilder, Toolset,
 };
-pub use target::Output;
+pub use target::{Forward, Output};
 pub use tokio_util::sync::CancellationToken;
 pub use tool::{Call, Origin, Tool, ToolError, ToolResult, ToolSpec};
 pub use tools::Compact;

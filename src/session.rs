@@ -37,7 +37,7 @@ use self::toolsets::Toolsets;
 use crate::parser::Parser;
 use crate::target::Target;
 use crate::tool::Registry;
-use crate::{Config, Origin, Tool, ToolError, ToolSpec};
+use crate::{Config, Forward, Origin, Tool, ToolError, ToolSpec};
 
 /// One agent's tools on one backend. Clones share it, and calls may run in parallel.
 ///
@@ -140,6 +140,13 @@ impl Session {
     /// other way. Whatever the backend sends, nothing is written outside the destination.
     pub async fn download(&self, from: &str, to: impl AsRef<Path>) -> Result<Copied> {
         self.as_itself().download(from, to).await
+    }
+
+    /// Opens a port on the host's loopback that leads to `port` on the backend's, even if the
+    /// sandbox has no network. The server there may start later. A bare target is `unsupported`.
+    pub async fn forward(&self, port: u16) -> Result<Forward> {
+        self.backend().await?;
+        self.shared.target.forward(port).await
     }
 
     /// A way to start programs and copy files as another user of the target: `NAME` or `UID`, with

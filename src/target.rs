@@ -1,10 +1,12 @@
 //! One machine, and all that errand holds for it: the connection, the shell's state, the jobs, the
-//! persistent interpreter, the saved output and the versions of files that were seen.
+//! persistent interpreter, the egress proxy, the saved output and the versions of files that were seen.
 
 mod command;
 mod connection;
 mod context;
 pub(crate) mod drivers;
+mod egress;
+mod forward;
 pub(crate) mod jobs;
 pub(crate) mod locks;
 pub(crate) mod offload;
@@ -14,11 +16,11 @@ mod saved;
 pub(crate) mod scripts;
 pub(crate) mod seen;
 pub(crate) mod shell;
+mod sockets;
 mod transfer;
 mod users;
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use errand_core::{Backend, Exit, OpenRequest, Outcome, Provider, Result, Settings};
@@ -29,6 +31,9 @@ use tokio_util::task::TaskTracker;
 use self::connection::Connection;
 pub use self::context::Output;
 pub(crate) use self::context::{Context, Failure, Report, Reporter, Secrets};
+pub(crate) use self::egress::Egress;
+use self::egress::Gate;
+pub use self::forward::Forward;
 use self::jobs::Jobs;
 use self::oom_kills::OomKills;
 pub(crate) use self::saved::{Saved, Series};
@@ -47,10 +52,9 @@ pub(crate) struct Target {
     /// The same machine for other users, by the name that was asked for.
     users: Mutex<HashMap<String, Arc<Target>>>,
     settings: Settings,
-    config_file: Option<PathBuf>,
     report: Reporter,
     closing: CancellationToken,
-    /// One for each running job.
+    /// One for each running job and each forward.
     tasks: TaskTracker,
 }
 
@@ -59,7 +63,7 @@ impl Target {
     pub(crate) fn new(
         provider: Arc<dyn Provider>,
         settings: &Settings,
-        config_file: Option<&Path>,
+        egress: Option<Arc<Egress>>,
         report: Reporter,
         closing: CancellationToken,
     ) -> Result<Self> {
@@ -67,9 +71,11 @@ impl Target {
         let (mut request, reporter) = (OpenRequest::new(settings)?, report.clone());
         request.progress = Arc::new(move |step| reporter(Report::Progress(step)));
         request.closing = closing.clone();
+        let gate =
+            egress.map(|egress| Arc::new(Gate::new(egress, report.clone(), closing.clone())));
         Ok(Self {
-            connection: Connection::new(provider, request, report.clone()),
-            shell: Shell::new(settings, config_file, report.clone())?,
+            connection: Connection::new(provider, request, gate.clone(), report.clone()),
+            shell: Shell::new(settings, gate, report.clone())?,
             jobs: Jobs::default(),
             saved: Saved::default(),
             oom_kills: OomKills::default(),
@@ -77,7 +83,6 @@ impl Target {
             interpreter: Persistent::default(),
             users: Mutex::default(),
             settings: settings.clone(),
-            config_file: config_file.map(Path::to_owned),
             report,
             closing,
             tasks: TaskTracker::new(),

@@ -18,6 +18,7 @@ use errand_core::{Key, Result, Settings};
 pub use self::compact::Compact;
 use self::files::guard::Guard;
 use crate::Tool;
+use crate::network::Rules;
 
 pub(crate) const KEYS: &[&[&Key]] = &[
     terminal::KEYS,
@@ -33,11 +34,12 @@ pub(crate) fn built_in(
     settings: &Settings,
     config_file: Option<&Path>,
     place: &str,
+    egress: Option<Arc<Rules>>,
 ) -> Result<Vec<Tool>> {
     let mut tools = terminal::tools(settings, place)?;
     tools.push(execute_code::tool(settings, place)?);
     let guard = Arc::new(Guard::new(settings, config_file)?);
     tools.extend(files::tools(settings, guard.clone())?);
     tools.push(search::tool(settings, guard)?);
-    Ok(tools.into_iter().map(limits::named_by).chain(web::tools(settings)?).collect())
+    Ok(tools.into_iter().map(limits::named_by).chain(web::tools(settings, egress)?).collect())
 }

@@ -11,6 +11,7 @@ if sys.hexversion < 0x030A0000:
     raise ImportError("`import errand` needs Python 3.10 or later. The errand command works here.")
 
 from ._blocking import Session
+from ._forward import Forward
 from ._session import AsyncSession
 from ._tools import Tool, tool
 from ._types import (
@@ -33,6 +34,7 @@ __all__ = [
     "Error",
     "ExecTimeout",
     "FileInfo",
+    "Forward",
     "Image",
     "Result",
     "Session",

@@ -74,3 +74,4 @@ class Session:
     remove = blocking(AsyncSession.remove)
     upload = blocking(AsyncSession.upload)
     download = blocking(AsyncSession.download)
+    forward = blocking(AsyncSession.forward)

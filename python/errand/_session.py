@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar
 from ._callbacks import Callbacks, Policy
 from ._channel import Channel
 from ._exchange import Exchange, OnOutput
+from ._forward import Forward, open_forward
 from ._hints import to_json
 from ._inbox import run_blocking
 from ._link import Frame, Kind
@@ -283,6 +284,12 @@ class AsyncSession:
     async def download(self, src: Path, dst: Path, *, user: str | None = None) -> Copied:
         """The same, to this machine. The backend cannot make it write outside `dst`."""
         return Copied(**await self._file(user, src, "download", host=on_the_host(dst)))
+
+    async def forward(self, port: int) -> Forward:
+        """Opens a port on this machine's loopback that leads to `port` on the backend's, even if
+        the sandbox has no network. The server there may start later."""
+        exchange = Exchange(self._channel.link, self._blocking)
+        return await open_forward(exchange, self._channel.id, port)
 
     async def _change(self, words: list[str], path: Path, user: str | None) -> None:
         absolute = await self._file(user, path, "resolve")

@@ -19,6 +19,9 @@ want() {
 python3 -c 'import ensurepip' 2>/dev/null || wanted+=(python3-venv)
 # Without apt, the images are built in the Docker engine.
 ! have apt-get || want images mmdebstrap mmdebstrap debian-archive-keyring
+want confined bwrap bubblewrap
+want confined curl
+want confined openssl
 want docker docker-registry
 want docker socat
 want docker openssl

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{ArgAction, Parser, Subcommand};
 use errand::Config;
 
-use super::{call, cp, exec, mcp, run, sandbox, tools};
+use super::{call, cp, exec, forward, mcp, run, sandbox, tools};
 
 /// The execution runtime for AI agents: a terminal, scripts that call tools, and file and web
 /// tools, on the backend that you configure.
@@ -15,7 +15,7 @@ pub struct Args {
     /// The config file [default: $ERRAND_CONFIG, ~/.config/errand/config.yaml, ~/.hermes/config.yaml]
     #[arg(long, global = true, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// Where commands run: local, docker, ssh, singularity, kubernetes, daytona or modal
+    /// Where commands run: local, confined, docker, ssh, singularity, kubernetes, daytona or modal
     #[arg(long, global = true, value_name = "NAME")]
     pub backend: Option<String>,
     /// Set one config key, such as terminal.timeout=60
@@ -41,6 +41,8 @@ pub enum Command {
     Call(call::Options),
     /// Copy a file or a tree to or from the backend; a leading ':' marks the backend's side
     Cp(cp::Options),
+    /// Make a port of the backend reachable here, until Ctrl-C; print the address to connect to
+    Forward(forward::Options),
     /// List the toolsets and tools, print their schemas, or switch one on or off
     Tools(tools::Options),
     /// Serve the tools over MCP on stdin and stdout

@@ -11,6 +11,7 @@ use super::{BACKEND, Config, OLD_BACKEND, Written, hermes, is_within};
 pub(crate) const SHARED_SECTION: &str = "agent";
 /// A section whose entries are checked only when used, since most never are.
 const LAZY_SECTION: &str = "mcp_servers";
+const EGRESS: &str = "egress";
 
 impl Config {
     /// Checks every value against `keys`, which are all the settings that exist, and returns the
@@ -28,6 +29,7 @@ impl Config {
         let sections: BTreeSet<&str> = keys.iter().map(|key| section_of(key.name)).collect();
         for written in &self.written {
             self.check_backend_is_meant(written, keys, backends)?;
+            check_protection_is_meant(written, keys)?;
             let remark = self.remark(&written.name, keys, &sections);
             warnings
                 .extend(remark.map(|why| format!("{}: {}: {why}", written.origin, written.name)));
@@ -55,6 +57,11 @@ impl Config {
         }
         warnings.extend(hermes::unenforced(self));
         Ok((settings, warnings))
+    }
+
+    /// Whether there is an `egress` section. An empty one allows nothing.
+    pub(crate) fn has_egress(&self) -> bool {
+        self.value(EGRESS).is_some()
     }
 
     /// Whether `name` belongs to a backend other than the chosen one.
@@ -151,6 +158,32 @@ impl Config {
         !self.is_overridden(name)
             && name.rsplit_once('.').is_some_and(|(parent, _)| self.origins.contains_key(parent))
     }
+}
+
+/// A misspelt key that would have closed something is an error.
+fn check_protection_is_meant(written: &Written, keys: &[&Key]) -> Result<()> {
+    let name = written.name.as_str();
+    let protective = || {
+        let names = keys.iter().map(|key| key.name);
+        names.filter(|key| section_of(key) == EGRESS || key.starts_with("terminal.confined_"))
+    };
+    if name == "terminal"
+        || keys.iter().any(|key| is_within(name, key.name) || is_within(key.name, name))
+    {
+        return Ok(());
+    }
+    let is_ours = section_of(name) == EGRESS
+        || is_within(name, "terminal.egress")
+        || name.starts_with("terminal.confined");
+    // `ingress.allow` is another program's.
+    let is_slip = |key: &str| strsim::osa_distance(&letters(name), &letters(key)) <= 1;
+    if !is_ours && !protective().any(is_slip) {
+        return Ok(());
+    }
+    let meant = nearest(name, protective()).unwrap_or("egress.allow");
+    let why =
+        format!("unknown key; did you mean `{meant}`? Ignoring it could leave the sandbox open");
+    Err(refusal(&written.origin, name, &why))
 }
 
 fn unknown(meant: Option<&str>) -> String {

@@ -75,7 +75,11 @@ pub(super) fn unenforced(config: &Config) -> impl Iterator<Item = String> {
     let must_scan = config.value(FAIL_OPEN).is_some() && !config.asks_for(FAIL_OPEN);
     let protections = [
         (BLOCKLIST, config.asks_for(BLOCKLIST), "the web tools can reach those sites"),
-        ("proxy.enabled", config.asks_for("proxy.enabled"), "commands can reach any host"),
+        (
+            "proxy.enabled",
+            config.asks_for("proxy.enabled") && !config.has_egress(),
+            "commands can reach any host; `egress.allow` limits them",
+        ),
         (
             "approvals.mode",
             is_manual,

@@ -11,8 +11,8 @@ use super::mcp_servers::{self, Servers};
 use super::toolsets::{self, Toolsets};
 use super::{CallRequest, Decision, Events, Policy, Session, Shared, deny, instructions};
 use crate::parser::{self, Parser};
-use crate::target::{Target, drivers, shell};
-use crate::{Config, Tool, tools};
+use crate::target::{Egress, Target, drivers, shell};
+use crate::{Config, Tool, network, tools};
 
 /// Builds a [`Session`].
 #[must_use]
@@ -73,12 +73,19 @@ impl SessionBuilder {
 
     /// Checks the configuration and the tools. It does not connect to the backend.
     pub fn build(self) -> Result<Session> {
-        let (settings, mut warnings) =
+        let (mut settings, mut warnings) =
             self.config.check(&all_keys(&self.drivers), drivers::OPTIONAL)?;
         let driver = drivers::select(&self.drivers, &settings)?;
-        let provider = (driver.build)(&settings)?;
-        let place = instructions::place(&*provider, driver.name);
-        let mut tools = tools::built_in(&settings, self.config.path(), &place)?;
+        settings.boundary.config_file = self.config.path().map(Into::into);
+        let egress = self.config.has_egress().then(|| Egress::new(&mut settings)).transpose()?;
+        let (egress, provider) = (egress.map(Arc::new), (driver.build)(&settings)?);
+        let mut place = instructions::place(&*provider, driver.name);
+        if let Some(egress) = &egress {
+            egress.check(&*provider, driver.name)?;
+            place = format!("{place} {}", egress.description());
+        }
+        let rules = egress.as_ref().map(|egress| egress.rules.clone());
+        let mut tools = tools::built_in(&settings, self.config.path(), &place, rules)?;
         for tool in self.replacements {
             let Some(old) = tools.iter_mut().find(|old| old.spec.name == tool.spec.name) else {
                 let why =
@@ -97,13 +104,8 @@ impl SessionBuilder {
         let servers =
             Servers::new(&self.config, &settings, &tools, &toolsets, &events, &mut warnings)?;
         let policies = deny::policy(&settings)?.into_iter().chain(self.policies).collect();
-        let target = Target::new(
-            provider,
-            &settings,
-            self.config.path(),
-            events.reporter(),
-            closing.child_token(),
-        )?;
+        let target =
+            Target::new(provider, &settings, egress, events.reporter(), closing.child_token())?;
         let shared = Shared {
             target: Arc::new(target),
             parser: Parser::new(&settings)?,
@@ -131,6 +133,7 @@ pub(crate) fn all_keys(drivers: &[Driver]) -> Vec<&'static Key> {
         shell::KEYS,
         shell::login::KEYS,
         parser::KEYS,
+        network::KEYS,
         toolsets::KEYS,
         deny::KEYS,
         mcp_servers::KEYS,

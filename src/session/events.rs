@@ -15,6 +15,8 @@ use crate::target::{Report, Reporter};
 
 /// How many events a slow reader, or the next result, may have waiting.
 const BACKLOG: usize = 128;
+/// How many of the egress proxy's refusals one result names.
+const MAX_REFUSALS: usize = 8;
 
 /// Something that happened in a session.
 #[derive(Clone, Debug)]
@@ -39,6 +41,7 @@ pub(super) struct Undelivered {
     pub notices: Vec<String>,
     pub notifications: VecDeque<Value>,
     dropped: usize,
+    refusals: Vec<String>,
 }
 
 impl Events {
@@ -51,6 +54,13 @@ impl Events {
         let events = self.clone();
         Arc::new(move |report| match report {
             Report::Notice(text) => events.notice(text),
+            Report::Refusal(text) => {
+                let refusals = &mut events.undelivered.lock().refusals;
+                if refusals.len() <= MAX_REFUSALS && !refusals.contains(&text) {
+                    let more = "The egress proxy refused or failed more connections.";
+                    refusals.push(if refusals.len() < MAX_REFUSALS { text } else { more.into() });
+                }
+            }
             Report::Progress(step) => events.send(Event::Progress(step)),
             Report::Job { id, command, mut event } => {
                 event["session_id"] = id.into();
@@ -88,6 +98,7 @@ impl Events {
 
     pub(super) fn take_undelivered(&self) -> Undelivered {
         let mut taken = std::mem::take(&mut *self.undelivered.lock());
+        taken.notices.append(&mut taken.refusals);
         if taken.dropped > 0 {
             taken.notices.push(format!("{} older job notifications were dropped.", taken.dropped));
         }

@@ -9,6 +9,7 @@ use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
+use super::egress::Gate;
 use super::{Report, Reporter};
 
 type Opening = Shared<BoxFuture<'static, Result<Arc<dyn Backend>>>>;
@@ -18,6 +19,7 @@ const ATTEMPTS: usize = 3;
 
 pub(crate) struct Connection {
     pub provider: Arc<dyn Provider>,
+    pub(super) gate: Option<Arc<Gate>>,
     request: OpenRequest,
     report: Reporter,
     state: Mutex<State>,
@@ -66,8 +68,13 @@ struct State {
 }
 
 impl Connection {
-    pub(super) fn new(provider: Arc<dyn Provider>, request: OpenRequest, report: Reporter) -> Self {
-        Self { provider, request, report, state: Mutex::default(), stranded: Arc::default() }
+    pub(super) fn new(
+        provider: Arc<dyn Provider>,
+        request: OpenRequest,
+        gate: Option<Arc<Gate>>,
+        report: Reporter,
+    ) -> Self {
+        Self { provider, gate, request, report, state: Mutex::default(), stranded: Arc::default() }
     }
 
     pub(crate) async fn backend(&self) -> Result<Arc<dyn Backend>> {
@@ -92,6 +99,14 @@ impl Connection {
         opening.await
     }
 
+    /// What to say when a program finds no network, if `egress` took that away.
+    pub(crate) fn network_hint(&self) -> Option<&'static str> {
+        self.gate.as_ref().filter(|gate| gate.egress.is_enforced).map(|_| {
+            "The sandbox has no DNS and no direct network. Only a program that uses $HTTPS_PROXY \
+             gets out, to the hosts in egress.allow."
+        })
+    }
+
     pub(crate) fn sandbox(&self) -> &str {
         &self.request.sandbox
     }
@@ -106,7 +121,7 @@ impl Connection {
         let (provider, request, report) =
             (self.provider.clone(), self.request.clone(), self.report.clone());
         let stranded = self.stranded.clone();
-        let task = tokio::spawn(async move {
+        let connect = async move {
             if let Some(lost) = lost {
                 *stranded.0.lock() = lost.take_transport().map(|transport| (transport, 0));
                 let _ = timeout(request.patience, lost.close()).await;
@@ -127,6 +142,17 @@ impl Connection {
                 )));
             }
             backend.facts().notices.iter().cloned().map(Report::Notice).for_each(&*report);
+            Ok::<_, Error>(backend)
+        };
+        let gate = self.gate.clone();
+        let task = tokio::spawn(async move {
+            let backend = connect.await?;
+            if let Some(gate) = gate
+                && let Err(error) = gate.open(&*backend).await
+            {
+                let _ = backend.close().await;
+                return Err(error);
+            }
             Ok(backend)
         });
         let failed =

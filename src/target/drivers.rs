@@ -15,6 +15,7 @@ macro_rules! backends {
 }
 
 backends! {
+    "confined" => errand_confined,
     "docker" => errand_docker,
     "ssh" => errand_ssh,
     "singularity" => errand_singularity,

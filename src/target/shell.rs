@@ -11,7 +11,6 @@ mod state;
 mod words;
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,6 +23,7 @@ use self::held::Held;
 use self::launch::Purpose;
 use self::login::{Attempt, Login};
 use self::state::State;
+use super::egress::Gate;
 use super::offload::offload;
 use super::{Context, Failure, Report, Reporter, Secrets};
 use crate::output::TERMINAL;
@@ -39,6 +39,9 @@ errand_core::define_keys! { KEYS:
 pub(crate) struct Shell {
     start: String,
     login: Login,
+    gate: Option<Arc<Gate>>,
+    /// The variables of `egress.secrets`, which nothing admits.
+    kept_out: Vec<String>,
     /// Held while the login files are read.
     logging_in: tokio::sync::Mutex<()>,
     held: Arc<Mutex<Held>>,
@@ -70,15 +73,17 @@ pub(crate) enum Share {
 }
 
 impl Shell {
-    pub(crate) fn new(
+    pub(super) fn new(
         settings: &Settings,
-        config_file: Option<&Path>,
+        gate: Option<Arc<Gate>>,
         report: Reporter,
     ) -> Result<Self> {
         let start: String = settings.get(&keys::CWD)?;
         let shell = Self {
             start: if matches!(start.as_str(), "auto" | "cwd") { ".".into() } else { start },
-            login: Login::new(settings, config_file)?,
+            login: Login::new(settings, settings.boundary.config_file.as_deref())?,
+            gate,
+            kept_out: settings.boundary.secrets.clone(),
             logging_in: tokio::sync::Mutex::default(),
             held: Arc::default(),
             report,
@@ -87,7 +92,8 @@ impl Shell {
         Ok(shell)
     }
 
-    pub(crate) fn admit(&self, names: Vec<String>) {
+    pub(crate) fn admit(&self, mut names: Vec<String>) {
+        names.retain(|name| !self.kept_out.contains(name));
         self.held.lock().admit(names);
     }
 
@@ -125,13 +131,14 @@ impl Shell {
         let mut state = self.snapshot(context, &**backend, Secrets::Hidden).await?;
         let (size, held, backend) = (state.size(), self.held.clone(), backend.clone());
         let inherit = move || {
-            let (facts, on_host) = (backend.facts(), backend.capabilities().host);
+            let (facts, on_host) = (backend.facts(), backend.capabilities().has_host_environment());
             if share == Share::Narrow {
                 let held = held.lock();
                 state.variables.retain(|name, _| {
                     environment::is_basic(name)
                         || held.assigned.contains(name)
                         || held.admitted.contains(name)
+                        || held.given.contains_key(name)
                         || (!on_host && facts.env.contains_key(name))
                 });
             }
@@ -174,17 +181,22 @@ impl Shell {
         secrets: Secrets,
     ) -> Result<State, Failure> {
         context.unless_cancelled(self.log_in(backend)).await??;
-        let (state, admitted) = {
+        let (state, admitted, given) = {
             let mut held = self.held.lock();
-            (held.current(), held.admitted.clone())
+            if let Some(gate) = &self.gate {
+                held.give(gate.variables());
+            }
+            (held.current(), held.admitted.clone(), held.given.clone())
         };
         let size = state.size();
         let copy = move || {
             let mut state = Arc::unwrap_or_clone(state);
             if secrets == Secrets::Hidden {
-                state
-                    .variables
-                    .retain(|name, _| admitted.contains(name) || !environment::is_secret(name));
+                state.variables.retain(|name, _| {
+                    admitted.contains(name)
+                        || given.contains_key(name)
+                        || !environment::is_secret(name)
+                });
             }
             state
         };
@@ -205,7 +217,8 @@ impl Shell {
         let mut first = self.login.first_state(backend, attempt).await?;
         first.notices.into_iter().map(Report::Notice).for_each(&*self.report);
         first.state.cwd = self.resolve(backend, ".").into();
-        self.held.lock().log_in(first.state, backend.capabilities().host, first.will_retry);
+        let on_host = backend.capabilities().has_host_environment();
+        self.held.lock().log_in(first.state, on_host, first.will_retry);
         Ok(())
     }
 

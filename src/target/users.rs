@@ -22,7 +22,7 @@ impl Target {
                 let other = Self::new(
                     Arc::new(Through { target: Arc::downgrade(self), user }),
                     &self.settings,
-                    self.config_file.as_deref(),
+                    self.connection.gate.as_ref().map(|gate| gate.egress.clone()),
                     self.report.clone(),
                     self.closing.child_token(),
                 )?;

@@ -1,4 +1,4 @@
-//! Names the limit of the target that a call ran into, and the setting that moves it.
+//! Names the limit or the wall of the target that a call ran into, and the setting that moves it.
 
 use std::sync::Arc;
 
@@ -36,6 +36,18 @@ const SIGNS: &[(&str, Limit)] = &[
     ("Disk quota exceeded", Limit::Disk),
 ];
 
+/// What resolvers and the kernel say where there is no network.
+const OFFLINE: &[&str] = &[
+    "Could not resolve host",
+    "Couldn't resolve host",
+    "failure in name resolution",
+    "Temporary failure resolving",
+    "Name or service not known",
+    "EAI_AGAIN",
+    "ENETUNREACH",
+    "etwork is unreachable",
+];
+
 /// Makes the failures of a tool that works on the target name the limit behind them.
 pub(super) fn named_by(mut tool: Tool) -> Tool {
     let (handler, runs) =
@@ -49,9 +61,20 @@ pub(super) fn named_by(mut tool: Tool) -> Tool {
                     Ok(result)
                 }
                 Err(error) => {
-                    let limit = in_error(error.kind(), &error.to_string());
-                    let advice = limit.zip(call.target.connection.open_backend());
-                    let Some((limit, backend)) = advice else { return Err(error) };
+                    let Some(backend) = call.target.connection.open_backend() else {
+                        return Err(error);
+                    };
+                    let message = error.to_string();
+                    let Some(limit) = in_error(error.kind(), &message) else {
+                        return Err(
+                            match refusal(&call, &*backend, &message)
+                                .filter(|it| !message.contains(it))
+                            {
+                                Some(hint) => error.followed_by(&hint),
+                                None => error,
+                            },
+                        );
+                    };
                     let ran = if runs && !error.may_have_started() { "Nothing ran. " } else { "" };
                     Err(error.followed_by(&format!("{ran}{}", limit.advice(&*backend))))
                 }
@@ -60,6 +83,15 @@ pub(super) fn named_by(mut tool: Tool) -> Tool {
         .boxed()
     });
     tool
+}
+
+/// The setting behind what a sandbox refused, if the text shows a refusal.
+fn refusal(call: &Call, backend: &dyn Backend, text: &str) -> Option<String> {
+    let limits = &backend.facts().limits;
+    if OFFLINE.iter().any(|sign| text.contains(sign)) {
+        return call.target.connection.network_hint().or(limits.network).map(String::from);
+    }
+    limits.refusal.as_ref()?.0(text)
 }
 
 fn in_error(kind: &str, message: &str) -> Option<Limit> {
@@ -106,7 +138,10 @@ async fn explain(call: &Call, result: &mut Object) {
     } else {
         None
     };
-    let Some(advice) = advice.or_else(|| Some(in_text(output)?.advice(&*backend))) else { return };
+    let advice = advice.or_else(|| Some(in_text(output)?.advice(&*backend)));
+    let advice =
+        advice.or_else(|| refusal(call, &*backend, output).filter(|it| text("hint") != Some(it)));
+    let Some(advice) = advice else { return };
     match result.get_mut("error") {
         Some(Value::String(error)) => *error = format!("{}\n{advice}", error.trim_end()),
         _ => call.notice(advice),

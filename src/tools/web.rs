@@ -8,10 +8,13 @@ mod http;
 mod providers;
 mod search;
 
+use std::sync::Arc;
+
 use errand_core::{Result, Settings};
 
 pub(crate) use self::http::{Http, causes};
 use crate::Tool;
+use crate::network::Rules;
 
 errand_core::define_keys! { KEYS:
     BACKEND = "web.backend", Text, "",
@@ -20,12 +23,10 @@ errand_core::define_keys! { KEYS:
         "A search provider that beats `web.backend`, if its variable is set.";
     CHAR_LIMIT = "web.extract_char_limit", Integer, "15000",
         "How many characters of a page `web_extract` returns unless the call says, from 2000 to 500000.";
-    PRIVATE_HOSTS = "web.private_hosts", List, "",
-        "Host names and addresses, as URLs spell them, that `web_extract` may fetch though they are private.";
     ALLOW_PRIVATE = "security.allow_private_urls", Flag, "false",
-        "Whether `web_extract` may fetch any private, loopback or link-local address.";
+        "Whether `web_extract` may fetch any private, loopback or link-local address. With `egress` it has no effect.";
 }
 
-pub(super) fn tools(settings: &Settings) -> Result<Vec<Tool>> {
-    Ok(vec![search::tool(settings)?, extract::tool(settings)?])
+pub(super) fn tools(settings: &Settings, egress: Option<Arc<Rules>>) -> Result<Vec<Tool>> {
+    Ok(vec![search::tool(settings)?, extract::tool(settings, egress)?])
 }

@@ -11,11 +11,17 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 /// The targets that have every capability.
-pub const FULL: &[Target] =
-    &[Target::Local, Target::Docker, Target::Ssh, Target::Singularity, Target::Kubernetes];
+pub const FULL: &[Target] = &[
+    Target::Local,
+    Target::Confined,
+    Target::Docker,
+    Target::Ssh,
+    Target::Singularity,
+    Target::Kubernetes,
+];
 
-/// One target of each kind: this machine, a container and a host.
-pub const SPINE: &[Target] = &[Target::Local, Target::Docker, Target::Ssh];
+/// One target of each kind: this machine, the same confined, a container and a host.
+pub const SPINE: &[Target] = &[Target::Local, Target::Confined, Target::Docker, Target::Ssh];
 
 /// The targets with bash and Python but no resident layer.
 pub const BARE: &[Target] = &[Target::DockerBare, Target::SshBare];
@@ -54,8 +60,8 @@ impl Place {
         extra: Extra<'_>,
         adjust: impl FnOnce(SessionBuilder) -> SessionBuilder,
     ) -> Self {
-        let dir = if entries.contains(&("terminal.backend".into(), json!("local"))) {
-            scratch_dir("place").join(random_hex(8)).to_string_lossy().into_owned()
+        let dir = if is_on_the_host(&entries) {
+            scratch_dir(&format!("place/{}", random_hex(8))).to_string_lossy().into_owned()
         } else {
             format!("/tmp/place-{}", random_hex(12))
         };
@@ -125,6 +131,17 @@ impl Place {
     }
 }
 
+fn is_on_the_host(entries: &errand_fixtures::Config) -> bool {
+    ["local", "confined"]
+        .iter()
+        .any(|name| entries.contains(&("terminal.backend".into(), json!(name))))
+}
+
+/// The built `errand`, or a copy of it for a user who cannot reach that.
+pub fn binary() -> String {
+    std::env::var("ERRAND_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_errand").into())
+}
+
 pub fn config_of(entries: &errand_fixtures::Config) -> Config {
     entries.iter().fold(Config::default(), |config, (name, value)| match name.strip_prefix('$') {
         Some(variable) => config.set_variable(variable, text(value)),
@@ -146,7 +163,7 @@ pub fn config_file(entries: &errand_fixtures::Config) -> PathBuf {
 
 /// The real binary with a config file of `entries`, no stdin, and piped output.
 pub fn errand(entries: &errand_fixtures::Config) -> tokio::process::Command {
-    let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_errand"));
+    let mut command = tokio::process::Command::new(binary());
     command.env("ERRAND_CONFIG", config_file(entries));
     for (name, value) in entries {
         if let Some(variable) = name.strip_prefix('$') {
@@ -190,11 +207,17 @@ impl Sleeper {
         Self(format!("600.{digits:09}"))
     }
 
-    /// Whether one runs, as `observer` sees it.
+    /// Whether one runs, on the target of `observer`.
     pub async fn runs(&self, observer: &Place) -> bool {
         let pattern = self.0.replace('.', "[.]");
         let listing = r"{ cat /proc/[0-9]*/cmdline; [ -d /proc ] || ps -Ao args= | tr ' ' '\n'; } | tr '\0' '\n'";
-        observer.holds(&format!("{listing} | grep -qx '{pattern}'")).await
+        let condition = format!("{listing} | grep -qx '{pattern}'");
+        if !is_on_the_host(&observer.entries) {
+            return observer.holds(&condition).await;
+        }
+        // A confined session sees no other's processes, and the host sees them all.
+        let mut shell = tokio::process::Command::new("sh");
+        shell.args(["-c", &condition]).output().await.expect("sh runs").status.success()
     }
 
     pub async fn started(&self, observer: &Place) {

@@ -5,7 +5,10 @@ mod cli;
 mod cloud;
 mod commits;
 mod config;
+#[cfg(feature = "confined")]
+mod confined;
 mod cp;
+mod egress;
 mod embedding;
 mod examples;
 mod faults;
@@ -49,6 +52,9 @@ fn main() -> ExitCode {
     faults::add(&mut suite);
     load::add(&mut suite);
     python::add(&mut suite);
+    #[cfg(feature = "confined")]
+    confined::add(&mut suite);
+    egress::add(&mut suite);
     images::add(&mut suite);
     users::add(&mut suite);
     other_shells::add(&mut suite);

@@ -1,6 +1,8 @@
 """Calls, programs and files."""
 
 import asyncio
+import http.client
+import socket
 import errno
 import inspect
 import os
@@ -219,3 +221,17 @@ def test_the_two_sessions_have_the_same_documented_methods():
     for name, method in plain.items():
         assert inspect.signature(method).parameters == inspect.signature(awaited[name]).parameters
         assert method.__doc__
+
+
+def test_a_forward_reaches_a_server_until_it_is_closed(session):
+    session.write_bytes("page", b"served")
+    command = "python3 -m http.server -b 127.0.0.1 0"
+    job = session.call("terminal", {"command": command, "background": True})
+    wait = {"action": "wait", "session_id": job["session_id"], "pattern": "/) ..."}
+    port = int(session.call("process", wait)["output"].split(" port ")[1].split()[0])
+    with session.forward(port) as forward:
+        connection = http.client.HTTPConnection(forward.address)
+        connection.request("GET", "/page")
+        assert connection.getresponse().read() == b"served"
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", forward.port))

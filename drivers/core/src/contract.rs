@@ -3,6 +3,7 @@
 
 pub(crate) mod backend;
 mod blocking;
+pub(crate) mod boundary;
 pub(crate) mod cleaner;
 pub(crate) mod command;
 pub(crate) mod commit;
@@ -20,5 +21,6 @@ pub(crate) mod progress;
 pub(crate) mod provider;
 pub(crate) mod search;
 pub(crate) mod settings;
+pub(crate) mod sockets;
 pub(crate) mod transport;
 pub(crate) mod trees;

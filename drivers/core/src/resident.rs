@@ -2,7 +2,8 @@
 //! every process and file operation.
 //!
 //! [`frame`] is the format, [`link`] the connection and [`stream`] one conversation on it.
-//! [`process`] and [`call`] are the two kinds of conversation. The guest's code is in `guest/`.
+//! [`process`], [`call`] and [`sockets`] are the kinds of conversation.
+//! The guest's code is in `guest/`.
 
 mod call;
 mod files;
@@ -12,6 +13,7 @@ mod mail;
 mod outbox;
 mod process;
 mod search;
+mod sockets;
 pub(crate) mod sources;
 mod stream;
 
@@ -23,6 +25,7 @@ use async_trait::async_trait;
 use self::link::Link;
 #[cfg(feature = "conformance")]
 pub use self::link::accepts_frames;
+use crate::contract::sockets::{Listener, Socket};
 use crate::{
     Backend, Capabilities, Channel, Download, ExecRequest, Facts, LinesRequest, Links, OpenRequest,
     Page, Process, ReadRequest, Reader, Result, SearchRequest, SearchResult, Stat, Transport,
@@ -58,7 +61,8 @@ impl Backend for Resident {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { pty: true, resident: true, ..Capabilities::default() }
+        let mirrors_host = self.transport.mirrors_host();
+        Capabilities { pty: true, resident: true, mirrors_host, ..Capabilities::default() }
     }
 
     fn is_lost(&self) -> bool {
@@ -99,6 +103,14 @@ impl Backend for Resident {
 
     async fn search(&self, request: SearchRequest) -> Result<SearchResult> {
         crate::contract::search::remote::search(&self.link, &request).await
+    }
+
+    async fn dial(&self, port: u16) -> Result<Socket> {
+        sockets::dial(&self.link, port).await
+    }
+
+    async fn listen(&self, wanted_port: u16) -> Result<Listener> {
+        sockets::listen(&self.link, wanted_port).await
     }
 
     fn transport(&self) -> Option<Arc<dyn Transport>> {

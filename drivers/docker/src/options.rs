@@ -30,6 +30,8 @@ pub struct Options {
     pub workspace: Option<String>,
     /// Whether `run.user` stands for the user who runs errand.
     pub host_user: bool,
+    /// The digest of what the proxy lets through, if that is the only way out.
+    pub egress: Option<String>,
     pub run: RunFlags,
 }
 
@@ -67,6 +69,7 @@ impl Options {
             reaper: settings.get(&keys::REAPER)?,
             workspace: None,
             host_user: settings.get(&keys::HOST_USER)?,
+            egress: settings.boundary.egress.clone(),
             run,
         };
         let clash = |key, why: &str| Err(settings.invalid(key, format!("{why}: drop one of them")));
@@ -82,13 +85,18 @@ impl Options {
                 return clash(&keys::HOST_USER, "docker_extra_args also has --user");
             }
         }
-        if !settings.get::<bool>(&keys::NETWORK)? {
+        let is_off = !settings.get::<bool>(&keys::NETWORK)?;
+        if is_off || options.egress.is_some() {
             let host = &mut options.run.host;
+            let (key, since) = match is_off {
+                true => (&keys::NETWORK, "it is off, and docker_extra_args"),
+                false => (&keys::EXTRA_ARGS, "`egress` takes the network away, and this"),
+            };
             if host.network_mode.replace("none".into()).is_some_and(|mode| mode != "none") {
-                return clash(&keys::NETWORK, "it is off, and docker_extra_args has --network");
+                return clash(key, &format!("{since} has --network"));
             }
             if host.port_bindings.is_some() {
-                return clash(&keys::NETWORK, "it is off, and docker_extra_args publishes a port");
+                return clash(key, &format!("{since} publishes a port"));
             }
         }
         // An explicit mount at /workspace takes precedence over mounting the launch directory.

@@ -108,7 +108,7 @@ impl Provider for DockerProvider {
         let what = "a Docker container";
         let mut text =
             describe_sandbox(&self.settings, what, image.as_str(), *read_only_root).ok()?;
-        if run.host.network_mode.as_deref() == Some("none") {
+        if run.host.network_mode.as_deref() == Some("none") && self.options.egress.is_none() {
             text += " It has no network, so nothing can be downloaded.";
         }
         let mounts = run.mounts.iter().filter_map(|(target, bind)| {
@@ -121,6 +121,10 @@ impl Provider for DockerProvider {
             none if none.is_empty() => text + " The user's own files are not in it.",
             mounts => format!("{text} The user's files are mounted at {mounts}."),
         })
+    }
+
+    fn can_close_network(&self) -> bool {
+        true
     }
 
     async fn endpoint(&self) -> Result<String> {

@@ -117,6 +117,11 @@ impl Spec {
         if options.read_only_root && plain_user(&self.user).is_some() && self.named_home.is_none() {
             value["Home"] = "passwd".into();
         }
+        // Sessions in one container can reach each other's proxies. But one with a writable root
+        // holds files, which a change of the list must not leave behind.
+        if let Some(egress) = options.egress.as_deref().filter(|_| options.read_only_root) {
+            value["Egress"] = egress.into();
+        }
         value.sort_all_objects();
         hex::encode(&Sha256::digest(value.to_string())[..6])
     }

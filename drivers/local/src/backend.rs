@@ -1,15 +1,16 @@
 //! This machine, as a backend.
 
 use async_trait::async_trait;
+use errand_core::internal::{Listener, Socket};
 use errand_core::{
     Backend, Capabilities, Download, ExecRequest, Facts, LinesRequest, Links, Page, Process,
     ReadRequest, Reader, Result, SearchRequest, SearchResult, Stat, WriteRequest, Written,
 };
 
 use crate::facts::{self, Environment};
-use crate::files;
 use crate::process::Launcher;
 use crate::scratch::Scratch;
+use crate::{files, sockets};
 
 pub(crate) struct Local {
     facts: Facts,
@@ -44,6 +45,14 @@ impl Backend for Local {
 
     async fn exec(&self, request: ExecRequest) -> Result<Process> {
         self.launcher.start(request)
+    }
+
+    async fn dial(&self, port: u16) -> Result<Socket> {
+        sockets::dial(port).await
+    }
+
+    async fn listen(&self, wanted_port: u16) -> Result<Listener> {
+        sockets::listen(wanted_port).await
     }
 
     async fn stat(&self, path: &str, links: Links) -> Result<Stat> {

@@ -67,6 +67,14 @@ impl Options {
             let why = "start with an option, and name the image in terminal.singularity_image";
             return Err(settings.invalid(&keys::EXTRA_ARGS, why));
         }
+        if settings.boundary.egress.is_some() {
+            let is_about_network = |word: &&String| word.starts_with("--net") || *word == "-n";
+            if let Some(word) = extra.iter().find(is_about_network) {
+                let why = format!("`egress` takes the network away, and this has {word}: drop one");
+                return Err(settings.invalid(&keys::EXTRA_ARGS, why));
+            }
+            arguments.extend(["--net", "--network=none"].map(String::from));
+        }
         arguments.extend(extra);
 
         let scratch_dir = match settings.get::<Option<PathBuf>>(&keys::SCRATCH_DIR)? {
@@ -150,7 +158,9 @@ impl Options {
         let limits: Vec<_> = self.limits.iter().map(|it| (&it.argument, it.required)).collect();
         let image = image.to_string_lossy();
         let all = serde_json::json!([image, modified, self.arguments, limits, self.gpus]);
-        digest(&format!("{all}{}", if self.mode == Mode::Image { " image" } else { "" }))
+        let mode = if self.mode == Mode::Image { " image" } else { "" };
+        let egress = self.settings.boundary.egress.as_deref().unwrap_or_default();
+        digest(&format!("{all}{mode}{egress}"))
     }
 }
 

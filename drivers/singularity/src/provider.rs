@@ -164,6 +164,10 @@ impl Provider for Singularity {
         )
     }
 
+    fn can_close_network(&self) -> bool {
+        true
+    }
+
     async fn endpoint(&self) -> Result<String> {
         let (program, data) = (self.0.program()?, self.0.scratch_dir.display());
         Ok(format!("{}, with its data in {data}", program.display()))

@@ -40,6 +40,8 @@ enum Work {
     Exec(Option<String>, Program),
     File(Option<String>, String, Action),
     Tools(Format, bool),
+    /// Its one event is the host's port, and its cancellation closes that.
+    Forward(u16),
     Sandboxes {},
     Destroy {},
 }
@@ -92,6 +94,15 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
         }
         Work::Tools(format, strict) => {
             session.tools().into_iter().map(|tool| schema(tool, format, strict)).collect()
+        }
+        Work::Forward(port) => {
+            let opening = cancel.run_until_cancelled(session.forward(port));
+            let forward = opening.await.ok_or_else(Failure::interrupted)??;
+            exchange.peer.send(Kind::Event, exchange.id, &forward.address().port(), Bytes::new());
+            // The events end with the session.
+            cancel.run_until_cancelled(session.events().count()).await;
+            forward.close().await;
+            Value::Null
         }
         Work::Sandboxes {} => {
             session.provider().list().await?.into_iter().map(|it| it.name).collect()

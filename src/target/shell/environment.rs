@@ -1,44 +1,6 @@
 //! Which variables commands and scripts may see, judged by name alone.
 
-/// Whether the name suggests a credential.
-pub(crate) fn is_secret(name: &str) -> bool {
-    const HARMLESS: &[&str] = &[
-        "SSH_AUTH_SOCK",
-        "XAUTHORITY",
-        "AUTHOR_",
-        "KEYBOARD",
-        "KEYMAP",
-        "KEYRING_BACKEND",
-        "KEYRING_CONTROL",
-        "KEYTIMEOUT",
-        "TOKENIZERS_",
-        "GIT_CONFIG_KEY_",
-    ];
-    const TELLING: &[&str] = &[
-        "KEY",
-        "TOKEN",
-        "SECRET",
-        "PASSWORD",
-        "PASSWD",
-        "PASSPHRASE",
-        "CREDENTIAL",
-        "CREDS",
-        "AUTH",
-        "DSN",
-        "WEBHOOK",
-        "BEARER",
-        "_PASS_",
-        "_PWD_",
-        "TERMINAL_DOCKER_ENV",
-    ];
-    let mut name = name.to_ascii_uppercase() + "_";
-    for word in HARMLESS {
-        if name.contains(word) {
-            name = name.replace(word, "_");
-        }
-    }
-    TELLING.iter().any(|word| name.contains(word))
-}
+pub(crate) use errand_core::internal::is_secret;
 
 /// Whether a strict script gets this variable of the host without being asked.
 pub(super) fn is_basic(name: &str) -> bool {

@@ -21,6 +21,8 @@ pub(super) struct Held {
     pub admitted: BTreeSet<String>,
     /// Admitted names whose values the state does not have yet.
     newly_admitted: Vec<String>,
+    /// The egress proxy's variables and the secrets' placeholders, as they were last exported.
+    pub given: Arc<BTreeMap<String, String>>,
     /// What commands have set.
     pub assigned: BTreeSet<String>,
 }
@@ -32,6 +34,14 @@ impl Held {
                 self.newly_admitted.push(name);
             }
         }
+    }
+
+    /// Exports those of `variables` that have changed, over what the login or a command set.
+    pub(super) fn give(&mut self, variables: Arc<BTreeMap<String, String>>) {
+        for (name, value) in variables.iter().filter(|it| self.given.get(it.0) != Some(it.1)) {
+            Arc::make_mut(&mut self.state).export(name, value);
+        }
+        self.given = variables;
     }
 
     /// The state, with all that has been admitted.
@@ -67,6 +77,7 @@ impl Held {
         }
         self.state = Arc::new(login);
         self.provisional = will_retry.then(|| self.state.clone());
+        self.given = Arc::default();
         self.logins += 1;
     }
 

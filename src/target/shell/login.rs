@@ -92,7 +92,7 @@ impl Login {
     /// directory of that name under the account's home.
     pub(super) fn home(&self, backend: &dyn Backend) -> String {
         let real = &backend.facts().home;
-        match (self.home_mode.as_str(), backend.capabilities().host) {
+        match (self.home_mode.as_str(), backend.capabilities().has_all_host_files()) {
             ("profile" | "auto", true) => self.profile.join("home").to_string_lossy().into_owned(),
             ("profile", false) => {
                 let name = self.profile.file_name().unwrap_or("default".as_ref()).to_string_lossy();

@@ -14,11 +14,11 @@ use crate::ToolError;
 
 errand_core::define_keys! { KEYS:
     UNREADABLE = "security.unreadable_paths", List, r#"[".env", ".env.local", ".env.development", ".env.production", ".env.test", ".env.staging", ".envrc", "$HERMES_HOME/auth.*", "$HERMES_HOME/auth", "$HERMES_HOME/*oauth*", "$HERMES_HOME/*token*", "/proc/*/environ", "/proc/*/cmdline", "/proc/*/maps", "/proc/*/mem", "/proc/*/task/*/environ", "/proc/*/task/*/cmdline", "/proc/*/task/*/maps", "/proc/*/task/*/mem"]"#,
-        "What the file tools refuse to read on the local backend. A bare name stands for a file of that name anywhere, and a path for itself and all under it. `*` matches within a name; a path may start with `~` or `$HERMES_HOME`.";
+        "What the file tools refuse to read on the local and confined backends. A bare name stands for a file of that name anywhere, and a path for itself and all under it. `*` matches within a name; a path may start with `~` or `$HERMES_HOME`.";
     UNWRITABLE = "security.unwritable_paths", List, r#"["~/.ssh", "~/.aws", "~/.gnupg", "~/.kube", "~/.docker", "~/.azure", "~/.config/gh", "~/.config/gcloud", "~/.netrc", "~/.pgpass", "~/.npmrc", "~/.pypirc", "~/.git-credentials", "~/.config/errand/config.yaml", "$HERMES_HOME/config.yaml", "$HERMES_HOME/.env", "/etc", "/boot", "/usr/lib/systemd"]"#,
-        "What the file tools refuse to change on the local backend, written as in `security.unreadable_paths`. The config file in use and the `.env` beside it are always refused.";
+        "What the file tools refuse to change on the local and confined backends, written as in `security.unreadable_paths`. The config file in use and the `.env` beside it are always refused.";
     SAFE_ROOT = "security.write_safe_root", Path, "",
-        "If set, the file tools change nothing outside this directory on the local backend. By default `$HERMES_WRITE_SAFE_ROOT`.";
+        "If set, the file tools change nothing outside this directory on the local and confined backends. By default `$HERMES_WRITE_SAFE_ROOT`.";
 }
 
 /// The user's deny lists. They apply only to a backend that uses the host's files.
@@ -67,7 +67,8 @@ impl Guard {
 
     /// What may not be read on `backend`, for testing many paths against.
     pub(crate) fn unreadable(&self, backend: &dyn Backend) -> Places {
-        let entries = if backend.capabilities().host { &self.unreadable[..] } else { &[] };
+        let entries =
+            if backend.capabilities().has_host_paths() { &self.unreadable[..] } else { &[] };
         Places::new(entries, &mut Resolver::default())
     }
 
@@ -77,7 +78,7 @@ impl Guard {
         backend: &Arc<dyn Backend>,
         paths: Vec<(Access, String)>,
     ) -> Result<(), ToolError> {
-        if !backend.capabilities().host {
+        if !backend.capabilities().has_host_paths() {
             return Ok(());
         }
         let (guard, backend) = (self.clone(), backend.clone());
@@ -92,7 +93,7 @@ impl Guard {
 
     /// Refuses a read of the absolute `path`, also through a link.
     pub(crate) fn check_read(&self, backend: &dyn Backend, path: &str) -> Result<(), ToolError> {
-        if !backend.capabilities().host {
+        if !backend.capabilities().has_host_paths() {
             return Ok(());
         }
         let mut links = Resolver::default();

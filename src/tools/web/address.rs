@@ -1,6 +1,6 @@
 //! Which URLs a model may have the host fetch.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, LazyLock};
 
 use errand_core::{Result, Settings};
@@ -8,62 +8,90 @@ use regex::Regex;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use url::{Host, Url};
 
-use super::{ALLOW_PRIVATE, PRIVATE_HOSTS};
+use super::ALLOW_PRIVATE;
+use crate::network::{Destination, PrivateHosts, Rules, is_public};
 
 /// A refusal, which travels through the HTTP client as an error's source.
 #[derive(Debug, thiserror::Error)]
-#[error(
-    "{0} is a private or reserved address. The owner can allow it with web.private_hosts or \
-     security.allow_private_urls."
-)]
-pub(super) struct Private(String);
+#[error("{0}")]
+pub(super) struct Refusal(String);
 
 /// A DNS resolver that refuses private addresses, so it checks exactly what the client connects to.
 #[derive(Clone)]
 pub(super) struct Guard {
     allow_all: bool,
-    allowed: Arc<[String]>,
+    allowed: PrivateHosts,
+    egress: Option<Arc<Rules>>,
+    /// A resolver is not told the port, so with `egress` each port needs a client of its own.
+    port: u16,
 }
 
 impl Guard {
-    pub fn new(settings: &Settings) -> Result<Self> {
-        let allowed: Vec<String> = settings.get(&PRIVATE_HOSTS)?;
-        Ok(Self { allow_all: settings.get(&ALLOW_PRIVATE)?, allowed: allowed.into() })
+    pub fn new(settings: &Settings, egress: Option<Arc<Rules>>) -> Result<Self> {
+        let (allow_all, allowed) = (settings.get(&ALLOW_PRIVATE)?, PrivateHosts::new(settings)?);
+        Ok(Self { allow_all, allowed, egress, port: 0 })
     }
 
-    /// Checks a URL whose host is an IP address, since those bypass the resolver.
-    pub fn check_literal(&self, url: &Url) -> Result<(), Private> {
+    /// The guard for one URL, unless that is refused as it is written. An IP address is checked
+    /// here, since it bypasses the resolver.
+    pub fn admit(&self, url: &Url) -> Result<Self, Refusal> {
+        let mut guard = self.clone();
+        if let Some(rules) = &self.egress {
+            guard.port = url.port_or_known_default().unwrap_or_default();
+            rules
+                .check(&guard.destination(url.host_str().unwrap_or_default())?)
+                .map_err(Refusal)?;
+        }
         let address = match url.host() {
             Some(Host::Ipv4(address)) => IpAddr::from(address),
             Some(Host::Ipv6(address)) => address.into(),
-            _ => return Ok(()),
+            _ => return Ok(guard),
         };
-        self.check(&address.to_string(), [address])
+        guard.check(url.host_str().unwrap_or_default(), [address]).map(|()| guard)
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port
     }
 
     /// Checks a name that a proxy will resolve. One that does not resolve here is allowed.
-    pub async fn check_name(&self, url: &Url) -> Result<(), Private> {
-        let Some(name) = url.domain().filter(|name| !self.allows(name)) else { return Ok(()) };
+    pub async fn check_name(&self, url: &Url) -> Result<(), Refusal> {
+        let is_checked = |name: &&str| self.egress.is_some() || !self.allows(name);
+        let Some(name) = url.domain().filter(is_checked) else { return Ok(()) };
         let found = tokio::net::lookup_host((name, 0)).await.into_iter().flatten();
         self.check(name, found.map(|address| address.ip()))
     }
 
+    fn destination(&self, host: &str) -> Result<Destination, Refusal> {
+        let invalid = || Refusal(format!("{host:.100} is no host that egress.allow can admit."));
+        Destination::new(host, self.port).ok_or_else(invalid)
+    }
+
     fn allows(&self, host: &str) -> bool {
-        let is_host =
-            |allowed: &String| allowed.trim_matches(['[', ']']).eq_ignore_ascii_case(host);
-        self.allow_all || self.allowed.iter().any(is_host)
+        self.allow_all || self.allowed.has(host)
     }
 
     fn check(
         &self,
         host: &str,
         addresses: impl IntoIterator<Item = IpAddr>,
-    ) -> Result<(), Private> {
-        match addresses.into_iter().find(|address| !is_public(*address) && !self.allows(host)) {
-            Some(address) if address.to_string() == host => Err(Private(host.into())),
-            Some(address) => Err(Private(format!("{host} ({address})"))),
-            None => Ok(()),
+    ) -> Result<(), Refusal> {
+        let mut addresses = addresses.into_iter();
+        if let Some(rules) = &self.egress {
+            let to = self.destination(host)?;
+            return addresses.try_for_each(|it| rules.check_address(&to, it)).map_err(Refusal);
         }
+        let is_literal = host.starts_with('[') || host.parse::<IpAddr>().is_ok();
+        let name = |address: IpAddr| if is_literal { address.to_string() } else { host.into() };
+        let subject = match addresses.find(|it| !is_public(*it) && !self.allows(&name(*it))) {
+            Some(address) if is_literal => address.to_string(),
+            Some(address) => format!("{host} ({address})"),
+            None => return Ok(()),
+        };
+        Err(Refusal(format!(
+            "{subject} is a private or reserved address. The owner can allow it with \
+             web.private_hosts or security.allow_private_urls."
+        )))
     }
 }
 
@@ -75,38 +103,6 @@ impl Resolve for Guard {
             guard.check(name.as_str(), found.iter().map(SocketAddr::ip))?;
             Ok(Box::new(found.into_iter()) as Addrs)
         })
-    }
-}
-
-/// Whether an address is an ordinary one of the internet.
-fn is_public(address: IpAddr) -> bool {
-    match address {
-        IpAddr::V4(address) => is_public_v4(address),
-        IpAddr::V6(address) => is_public_v6(address),
-    }
-}
-
-fn is_public_v4(address: Ipv4Addr) -> bool {
-    let reserved = matches!(
-        address.octets(),
-        [0 | 224.., ..] | [100, 64..=127, ..] | [192, 0, 0, _] | [198, 18 | 19, ..]
-    );
-    !(reserved
-        || address.is_private()
-        || address.is_loopback()
-        || address.is_link_local()
-        || address.is_documentation())
-}
-
-fn is_public_v6(address: Ipv6Addr) -> bool {
-    let v4 = |high: u16, low: u16| Ipv4Addr::from(u32::from(high) << 16 | u32::from(low));
-    match address.segments() {
-        // Mapped, NAT64 and 6to4 addresses lead to the IPv4 address within.
-        [0, 0, 0, 0, 0, 0xffff, high, low]
-        | [0x64, 0xff9b, 0, 0, 0, 0, high, low]
-        | [0x2002, high, low, ..] => is_public_v4(v4(high, low)),
-        [0x2001, 0..0x200 | 0xdb8, ..] | [0x3fff, 0..0x1000, ..] => false,
-        [first, ..] => (0x2000..0x4000).contains(&first),
     }
 }
 
@@ -135,8 +131,8 @@ mod tests {
     use super::*;
 
     fn passes(host: &str) -> bool {
-        let guard = Guard::new(&Settings::default()).unwrap();
-        guard.check_literal(&format!("http://{host}/").parse().unwrap()).is_ok()
+        let guard = Guard::new(&Settings::default(), None).unwrap();
+        guard.admit(&format!("http://{host}/").parse().unwrap()).is_ok()
     }
 
     #[test]
@@ -154,7 +150,7 @@ mod tests {
     #[test]
     fn a_name_with_any_private_address_is_refused() {
         let addresses = [[1, 2, 3, 4], [10, 0, 0, 1]].map(IpAddr::from);
-        let refusal = Guard::new(&Settings::default()).unwrap().check("a.test", addresses);
+        let refusal = Guard::new(&Settings::default(), None).unwrap().check("a.test", addresses);
         assert!(refusal.unwrap_err().to_string().starts_with("a.test (10.0.0.1) is a private"));
     }
 

@@ -12,6 +12,7 @@ use url::Url;
 use super::address::{Guard, credential};
 use super::http::Http;
 use super::{CHAR_LIMIT, document, fetch};
+use crate::network::Rules;
 use crate::parser::Parser;
 use crate::target::Series;
 use crate::{Call, Tool, ToolError};
@@ -80,9 +81,9 @@ struct Extractor {
     in_flight: Semaphore,
 }
 
-pub(super) fn tool(settings: &Settings) -> errand_core::Result<Tool> {
+pub(super) fn tool(settings: &Settings, egress: Option<Arc<Rules>>) -> errand_core::Result<Tool> {
     let extractor = Arc::new(Extractor {
-        http: Http::new(settings, Some(Guard::new(settings)?)),
+        http: Http::new(settings, Some(Guard::new(settings, egress)?)),
         char_limit: settings.get(&CHAR_LIMIT)?,
         parser: Parser::new(settings)?,
         in_flight: Semaphore::new(MAX_IN_FLIGHT),

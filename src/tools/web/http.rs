@@ -1,15 +1,16 @@
-//! HTTP clients, each built at its first use, and the proxy variables that choose among them.
+//! HTTP clients, each built at its first use.
 
+use std::collections::HashMap;
 use std::error::Error;
-use std::sync::OnceLock;
 
 use errand_core::Settings;
-use hyper_util::client::proxy::matcher::Matcher;
+use parking_lot::Mutex;
 use reqwest::{Client, ClientBuilder, Proxy, Response, redirect};
 use url::Url;
 
-use super::address::{Guard, Private};
+use super::address::{Guard, Refusal};
 use crate::ToolError;
+use crate::network::{Upstream, Upstreams};
 
 const USER_AGENT: &str =
     concat!("Mozilla/5.0 (compatible; errand/", env!("CARGO_PKG_VERSION"), ")");
@@ -25,18 +26,14 @@ fn client(adjust: impl Fn(ClientBuilder) -> ClientBuilder) -> reqwest::Result<Cl
     builder().build().or_else(|_| builder().tls_certs_only([]).build())
 }
 
-pub(crate) struct Http {
-    /// Direct, then by proxy for `http`, then for `https`.
-    routes: [Route; 3],
-    no_proxy: String,
-    guard: Option<Guard>,
-}
+/// How many clients are kept for reuse.
+const MAX_CLIENTS: usize = 16;
 
-#[derive(Default)]
-struct Route {
-    /// The variable's name and value.
-    proxy: Option<(String, String)>,
-    client: OnceLock<Result<Client, String>>,
+pub(crate) struct Http {
+    upstreams: Upstreams,
+    guard: Option<Guard>,
+    /// By the proxy's variable and the guard's port.
+    clients: Mutex<HashMap<(Option<String>, u16), Client>>,
 }
 
 impl Http {
@@ -46,71 +43,55 @@ impl Http {
         url: &Url,
         adjust: impl Fn(ClientBuilder) -> ClientBuilder,
     ) -> Result<Client, String> {
-        let http = Self::new(settings, None);
-        http.build(http.route(url), adjust)
+        build(Upstreams::new(settings).to(&url.origin().ascii_serialization()), None, adjust)
     }
 
     pub(super) fn new(settings: &Settings, guard: Option<Guard>) -> Self {
-        let variable = |name: &str| {
-            let mut names = [name.to_owned(), name.to_ascii_uppercase()].into_iter();
-            names.find_map(|name| settings.variable(&name).map(|value| (name, value)))
-        };
-        let by =
-            |name| Route { proxy: variable(name).or(variable("all_proxy")), ..Route::default() };
-        let no_proxy = variable("no_proxy").map(|(_, hosts)| hosts).unwrap_or_default();
-        Self { routes: [Route::default(), by("http_proxy"), by("https_proxy")], no_proxy, guard }
+        Self { upstreams: Upstreams::new(settings), guard, clients: Mutex::default() }
     }
 
     /// The client for `url`, if the guard lets it be fetched.
-    pub(super) async fn client_for(&self, url: &Url) -> Result<&Client, ToolError> {
-        let route = self.route(url);
-        if let Some(guard) = &self.guard {
-            guard.check_literal(url).map_err(|why| refusal(&why))?;
-            if route.proxy.is_some() {
-                guard.check_name(url).await.map_err(|why| refusal(&why))?;
-            }
+    pub(super) async fn client_for(&self, url: &Url) -> Result<Client, ToolError> {
+        let proxy = self.upstreams.to(&url.origin().ascii_serialization());
+        let guard = self.guard.as_ref().map(|guard| guard.admit(url)).transpose();
+        let guard = guard.map_err(|why| refusal(&why))?;
+        if let (Some(guard), Some(_)) = (&guard, proxy) {
+            guard.check_name(url).await.map_err(|why| refusal(&why))?;
         }
-        let client = route.client.get_or_init(|| self.build(route, |builder| builder)).as_ref();
-        client.map_err(|why| ToolError::new("invalid_config", why))
+        let key = (proxy.map(|it| it.variable.clone()), guard.as_ref().map_or(0, Guard::port));
+        let mut clients = self.clients.lock();
+        if let Some(client) = clients.get(&key) {
+            return Ok(client.clone());
+        }
+        let client = build(proxy, guard, |builder| builder);
+        let client = client.map_err(|why| ToolError::new("invalid_config", why))?;
+        if clients.len() < MAX_CLIENTS {
+            clients.insert(key, client.clone());
+        }
+        Ok(client)
     }
+}
 
-    fn route(&self, url: &Url) -> &Route {
-        let proxied = &self.routes[if url.scheme() == "https" { 2 } else { 1 }];
-        if proxied.proxy.is_none() || self.is_exempt(url) { &self.routes[0] } else { proxied }
-    }
-
-    fn is_exempt(&self, url: &Url) -> bool {
-        let matcher = Matcher::builder().all("http://proxy").no(self.no_proxy.clone()).build();
-        let origin = url.origin().ascii_serialization().parse();
-        self.no_proxy.trim() == "*"
-            || origin.is_ok_and(|origin| matcher.intercept(&origin).is_none())
-    }
-
-    fn build(
-        &self,
-        route: &Route,
-        adjust: impl Fn(ClientBuilder) -> ClientBuilder,
-    ) -> Result<Client, String> {
-        let built = match (&route.proxy, &self.guard) {
-            (Some((name, value)), _) => {
-                // reqwest would ignore a proxy with an unknown scheme, and connect directly.
-                let schemes = ["http", "https", "socks4", "socks4a", "socks5", "socks5h"];
-                let known =
-                    value.split_once("://").is_none_or(|(scheme, _)| schemes.contains(&scheme));
-                let proxy = Proxy::all(value).ok().filter(|_| known).ok_or_else(|| {
-                    format!(
-                        "{name} is not a proxy's URL. Set it like http://host:3128, or unset it."
-                    )
-                })?;
-                client(|builder| adjust(builder).proxy(proxy.clone()))
-            }
-            (None, Some(guard)) => {
-                client(|builder| adjust(builder).no_proxy().dns_resolver(guard.clone()))
-            }
-            (None, None) => client(|builder| adjust(builder).no_proxy()),
-        };
-        built.map_err(|why| format!("No HTTP client could be made: {}.", causes(&why)))
-    }
+fn build(
+    proxy: Option<&Upstream>,
+    guard: Option<Guard>,
+    adjust: impl Fn(ClientBuilder) -> ClientBuilder,
+) -> Result<Client, String> {
+    let built = match (proxy, guard) {
+        (Some(upstream), _) => {
+            // reqwest would ignore a proxy with an unknown scheme, and connect directly.
+            let schemes = ["http", "https", "socks4", "socks4a", "socks5", "socks5h"];
+            let url = &upstream.url;
+            let known = url.split_once("://").is_none_or(|(scheme, _)| schemes.contains(&scheme));
+            let proxy = Proxy::all(url).ok().filter(|_| known).ok_or_else(|| upstream.fault())?;
+            client(|builder| adjust(builder).proxy(proxy.clone()))
+        }
+        (None, Some(guard)) => {
+            client(|builder| adjust(builder).no_proxy().dns_resolver(guard.clone()))
+        }
+        (None, None) => client(|builder| adjust(builder).no_proxy()),
+    };
+    built.map_err(|why| format!("No HTTP client could be made: {}.", causes(&why)))
 }
 
 /// The decompressed body, given up as soon as it passes `limit` bytes.
@@ -133,7 +114,7 @@ pub(super) async fn body(mut response: Response, limit: usize) -> Result<Vec<u8>
     Ok(body)
 }
 
-fn refusal(why: &Private) -> ToolError {
+fn refusal(why: &Refusal) -> ToolError {
     ToolError::new("refused", why.to_string())
 }
 

@@ -189,7 +189,7 @@ impl Service {
         let client = self.http.client_for(&self.url).await?;
         let mut retries = 0;
         loop {
-            let request = self.provider.request(client, self.url.as_str(), query);
+            let request = self.provider.request(&client, self.url.as_str(), query);
             let response =
                 request.header(ACCEPT, "application/json").send().await.map_err(http::failure)?;
             let (status, wait) = (response.status(), wait_of(response.headers()));

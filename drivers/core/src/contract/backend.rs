@@ -3,6 +3,7 @@
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 
+use super::sockets::{Listener, Socket, no_sockets};
 use super::{posix, trees};
 use crate::{
     Capabilities, Copied, Download, ExecRequest, Facts, LinesRequest, Links, Page, Process,
@@ -85,6 +86,18 @@ pub trait Backend: Send + Sync {
     /// sends, nothing is written outside the destination.
     async fn download_tree(&self, request: TreeRequest) -> Result<Copied> {
         trees::download(self, request).await
+    }
+
+    /// Connects to a port of the target's loopback. If nothing listens there, it is `NotFound`.
+    #[doc(hidden)]
+    async fn dial(&self, _port: u16) -> Result<Socket> {
+        Err(no_sockets())
+    }
+
+    /// Opens a port of the target's 127.0.0.1: the wanted one if that is free and not 0, or else any.
+    #[doc(hidden)]
+    async fn listen(&self, _wanted_port: u16) -> Result<Listener> {
+        Err(no_sockets())
     }
 
     /// The transport that it runs over, if it has one.

@@ -1,6 +1,9 @@
 //! What is known of a backend once it is open.
 
 use std::collections::BTreeMap;
+use std::fmt;
+use std::panic::RefUnwindSafe;
+use std::sync::Arc;
 
 /// What a backend can do. Code above the trait asks this, never which driver it has.
 #[derive(Clone, Copy, Debug, Default)]
@@ -14,6 +17,28 @@ pub struct Capabilities {
     pub resident: bool,
     /// The service buffers output up to a limit, so a process does not block when nobody reads.
     pub buffers_output: bool,
+    /// It is a sandbox that shows some of the host's files at their own paths, and starts from the
+    /// host's environment.
+    #[doc(hidden)]
+    pub mirrors_host: bool,
+}
+
+#[doc(hidden)]
+impl Capabilities {
+    /// Whether its variables come from the host's, and so must be filtered.
+    pub fn has_host_environment(self) -> bool {
+        self.host || self.mirrors_host
+    }
+
+    /// Whether a path may name the host's file of that name, and so must be guarded.
+    pub fn has_host_paths(self) -> bool {
+        self.host || self.mirrors_host
+    }
+
+    /// Whether it can use any directory of the host, such as a profile's home.
+    pub fn has_all_host_files(self) -> bool {
+        self.host
+    }
 }
 
 /// What one probe of the target found.
@@ -55,4 +80,20 @@ pub struct Limits {
     pub processes: Option<&'static str>,
     /// What to say when a write finds no space.
     pub disk: Option<&'static str>,
+    /// What to say when a host cannot be reached.
+    pub network: Option<&'static str>,
+    /// Finds a refusal of the sandbox in a failure's text, and says which setting lifts it.
+    pub refusal: Option<Refusal>,
+}
+
+/// See [`Limits::refusal`].
+#[derive(Clone)]
+pub struct Refusal(pub Arc<Explain>);
+
+type Explain = dyn Fn(&str) -> Option<String> + Send + Sync + RefUnwindSafe;
+
+impl fmt::Debug for Refusal {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Refusal")
+    }
 }

@@ -8,13 +8,16 @@ use tokio::sync::mpsc;
 use tokio_util::io::StreamReader;
 
 pub use super::blocking::blocking;
+pub use super::boundary::{Boundary, is_secret};
 pub use super::cleaner::{Cleaner, DEFAULT_PATH, detached};
 pub use super::commit::{Commit, committing, finish_commits};
 pub use super::descriptors::{original_descriptor_limit, raise_descriptor_limit};
+pub use super::facts::Refusal;
 pub use super::images::{
     DEFAULT_HOME, Mode, NO_HOMES, SEED, describe_sandbox, plain_user, trust_repositories,
 };
 pub use super::names::quote_into;
+pub use super::sockets::{Duplex, Listener, Socket, no_sockets};
 use crate::{Error, ErrorKind, OpenRequest, Reader, Result};
 
 /// The end of what a program wrote to stderr, for the error that says why it failed.

@@ -52,6 +52,12 @@ pub trait Provider: Send + Sync {
         None
     }
 
+    /// Whether its sandboxes have no network when the settings' boundary asks for that.
+    #[doc(hidden)]
+    fn can_close_network(&self) -> bool {
+        false
+    }
+
     /// The sandboxes and the persistent data that errand made here.
     async fn list(&self) -> Result<Vec<SandboxInfo>> {
         Ok(Vec::new())

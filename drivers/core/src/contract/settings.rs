@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use self::coerce::Misfit;
+use super::boundary::Boundary;
 use crate::{Error, ErrorKind, Result};
 
 /// The type of a setting.
@@ -69,6 +70,8 @@ impl Key {
 pub struct Settings {
     values: BTreeMap<String, (Value, String)>,
     variables: BTreeMap<String, String>,
+    #[doc(hidden)]
+    pub boundary: Boundary,
 }
 
 impl Settings {

@@ -44,6 +44,12 @@ pub trait Transport: Send + Sync {
         None
     }
 
+    /// Whether the sandbox shows the host's files at their own paths, and has its variables.
+    #[doc(hidden)]
+    fn mirrors_host(&self) -> bool {
+        false
+    }
+
     /// Adds what only the driver knows: `id`, `notices`, `read_only_hint`, or another `cwd`.
     fn describe(&self, facts: &mut Facts);
 

@@ -34,7 +34,7 @@ pub(crate) enum Kind {
     Unwanted,
     /// A heartbeat. The guest answers each one with its own.
     Ping,
-    /// The process runs, with this pid.
+    /// The process runs, with this pid; or the socket is open, with a listener's port.
     Started,
     /// Three bytes: whether a signal ended the process, its code or signal, whether it timed out.
     Exited,

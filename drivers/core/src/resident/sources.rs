@@ -20,6 +20,7 @@ const MODULES: &[(&str, &str)] = &[
     ("scratch", include_str!("guest/scratch.py")),
     ("search", include_str!("guest/search.py")),
     ("server", include_str!("guest/server.py")),
+    ("sockets", include_str!("guest/sockets.py")),
     ("staged", include_str!("guest/staged.py")),
     ("wire", include_str!("guest/wire.py")),
 ];

@@ -16,7 +16,7 @@ use super::outbox::Outbox;
 use crate::{Error, ErrorKind, ExecRequest, Exit, Outcome, Result};
 
 pub(super) struct Stream {
-    id: u32,
+    pub id: u32,
     window: usize,
     outbox: Arc<Outbox>,
     state: Mutex<State>,
@@ -296,6 +296,17 @@ impl Upload {
 
     pub(super) fn of_call(stream: Arc<Stream>) -> Self {
         Self { stream, lane: Lane::Main, end_payload: Some(b"cut") }
+    }
+
+    /// Ready once the guest takes no more.
+    pub(super) fn poll_unwanted(&self, context: &Context<'_>) -> Poll<()> {
+        let State { outgoing, result, .. } = &mut *self.stream.state.lock();
+        let lane = &mut outgoing[self.lane as usize];
+        if lane.unwanted || result.is_some() {
+            return Poll::Ready(());
+        }
+        lane.writer = Some(context.waker().clone());
+        Poll::Pending
     }
 }
 

@@ -92,6 +92,8 @@ def confine(run_dir: str, hidden: "list[str]") -> bool:
     for path in around("/dev/shm", hidden) if os.path.isdir("/dev/shm") else []:
         allow(path, READ_FILE | WRITE_FILE | TRUNCATE | MAKE_REG | REMOVE_FILE)
     allow(run_dir, every)
+    # The certificates of the egress proxy.
+    allow(os.path.dirname(run_dir) + "/ca.pem", READ_FILE)
 
     flags = (ctypes.c_ulong(value) for value in (1, 0, 0, 0))
     done = libc.prctl(PR_SET_NO_NEW_PRIVS, *flags) == 0 and syscall(RESTRICT_SELF, ruleset, 0) == 0

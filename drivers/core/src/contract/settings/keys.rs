@@ -16,7 +16,7 @@ macro_rules! define_keys {
 
 define_keys! { ALL:
     CWD = "terminal.cwd", Text, ".",
-        "Where a session starts. `.` is the launch directory on the local backend, and the home directory elsewhere.";
+        "Where a session starts. `.` is the launch directory on the local and confined backends, and the home directory elsewhere.";
     SANDBOX = "terminal.sandbox", Text, "default",
         "The sandbox's name. With `container_persistent`, sessions that use one name share its files.";
     SANDBOX_DIR = "terminal.sandbox_dir", Path, "",

@@ -92,6 +92,11 @@ class Server:
                 args, parts[2:], self.env
             )
             return
+        if name in ("listen", "accept", "dial"):
+            import sockets
+
+            sockets.start(self.link, number, name, args)
+            return
         from calls import Call, Workers
 
         self.workers = self.workers or Workers()

@@ -1,0 +1,63 @@
+//! The variables that enter the sandbox, where any process can read them in `/proc`.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use errand_core::internal::{DEFAULT_PATH, is_secret};
+
+use crate::options::Options;
+use crate::toolchains;
+
+/// These name what is not there: the host's sockets, its temporary files and its proxies.
+const OF_THE_HOST: &str = "SSH_AUTH_SOCK SSH_AGENT_PID GPG_AGENT_INFO DBUS_SESSION_BUS_ADDRESS DISPLAY \
+    WAYLAND_DISPLAY XAUTHORITY XDG_RUNTIME_DIR XDG_CACHE_HOME XDG_STATE_HOME TMUX STY DOCKER_HOST \
+    TMPDIR TMP TEMP HTTP_PROXY HTTPS_PROXY ALL_PROXY FTP_PROXY NO_PROXY GIT_CONFIG_GLOBAL ERRAND_CONFIG";
+
+/// Whether the text has a URL with something before an `@`, other than a bare name for SSH.
+pub fn has_a_password(text: &str) -> bool {
+    text.match_indices("://").any(|(at, _)| {
+        let authority = text[at + 3..].split(['/', ' ']).next().unwrap_or_default();
+        authority
+            .split_once('@')
+            .is_some_and(|(user, _)| user.contains(':') || !text[..at].ends_with("ssh"))
+    })
+}
+
+pub fn variables(options: &Options, home: &Path) -> BTreeMap<OsString, OsString> {
+    let mut variables: BTreeMap<_, _> = std::env::vars_os().collect();
+    variables.retain(|name, value| {
+        let name = name.to_string_lossy();
+        !is_secret(&name)
+            && !name.is_empty()
+            && !name.contains('=')
+            && !OF_THE_HOST.split_whitespace().any(|it| it.eq_ignore_ascii_case(&name))
+            && !options.settings.boundary.secrets.iter().any(|it| *it == name)
+            && !has_a_password(&value.to_string_lossy())
+    });
+    // git refuses a count whose entries are missing, as one with a credential now is.
+    let is_gits = |name: &OsString| name.to_string_lossy().starts_with("GIT_CONFIG_");
+    variables.retain(|name, _| !is_gits(name));
+    variables.insert("HOME".into(), home.into());
+    variables.insert(
+        "PATH".into(),
+        std::env::join_paths(path(options)).unwrap_or_else(|_| DEFAULT_PATH.into()),
+    );
+    variables
+}
+
+pub fn path_of_the_host(options: &Options) -> Vec<PathBuf> {
+    std::env::split_paths(&options.settings.variable("PATH").unwrap_or_else(|| DEFAULT_PATH.into()))
+        .collect()
+}
+
+/// Toolchains go ahead of the system's directories, and behind an activated environment.
+fn path(options: &Options) -> Vec<PathBuf> {
+    let mut path = path_of_the_host(options);
+    let is_system = |dir: &PathBuf| std::env::split_paths(DEFAULT_PATH).any(|it| it == *dir);
+    let place = path.iter().position(is_system).unwrap_or(path.len());
+    let mut missing = toolchains::programs(options);
+    missing.retain(|dir| !path.contains(dir));
+    path.splice(place..place, missing);
+    path
+}

@@ -1,0 +1,344 @@
+//! What the sandbox sees. Every mount is at its real path, with links resolved.
+//!
+//! An earlier session may have left any link in a writable directory, so no path that passes
+//! through one can add to what is visible.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use errand_core::{Error, ErrorKind, Result};
+
+use crate::options::{Options, READABLE, WRITABLE};
+use crate::placeholder::Placeholder;
+
+const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /sys /nix/store /snap \
+    /home/linuxbrew/.linuxbrew /var/lib/dpkg /var/cache/fontconfig /run/current-system";
+/// Under the home. They matter only where the user has made that visible.
+const CREDENTIALS: &str = ".ssh .gnupg .aws .azure .kube .docker .netrc .pgpass .npmrc .pypirc \
+    .git-credentials .config/gh .config/gcloud .config/git/credentials";
+/// An empty directory in the sandbox.
+pub const EMPTY: &str = "/dev/.errand/empty";
+const NO_DOTENV: &str =
+    "# errand keeps this file while a confined session runs, so that no command can make one.\n";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Mount {
+    /// The host's own.
+    Writable,
+    ReadOnly,
+    /// An empty directory, or a file that cannot be opened.
+    Hidden,
+    /// This directory of the session's.
+    Private(PathBuf),
+    /// This path of the host, read-only.
+    Elsewhere(PathBuf),
+    Link(PathBuf),
+}
+
+#[derive(Default)]
+pub struct Layout {
+    /// A parent sorts before what is under it.
+    pub mounts: BTreeMap<PathBuf, Mount>,
+    /// What lies over a part of a visible directory, whether that exists now or not.
+    pub covers: BTreeMap<PathBuf, Mount>,
+    pub placeholders: Vec<Placeholder>,
+    pub notices: Vec<String>,
+    pub home: PathBuf,
+    pub project: PathBuf,
+    /// What the user listed as writable or readable, which no default covers.
+    listed: Vec<PathBuf>,
+    /// Other spellings of visible paths.
+    links: Vec<(PathBuf, PathBuf)>,
+}
+
+/// With links resolved, as far as it exists.
+pub fn real(path: &Path) -> PathBuf {
+    fs::canonicalize(path).unwrap_or_else(|_| match (path.parent(), path.file_name()) {
+        (Some(parent), Some(name)) => real(parent).join(name),
+        _ => path.into(),
+    })
+}
+
+impl Layout {
+    /// Starts with what is writable and readable. `private` is the session's directory on the host.
+    pub fn new(options: &Options, private: &Path) -> Result<Self> {
+        let (home, project) = (real(&options.home), real(&options.project));
+        let mut layout = Self { home, project, ..Self::default() };
+        layout.listed =
+            options.writable.iter().chain(&options.readable).map(|it| real(it)).collect();
+        layout.check_project(options)?;
+        for path in SYSTEM.split_whitespace() {
+            layout.show(path.as_ref(), Mount::ReadOnly);
+        }
+        layout.show(&options.project, Mount::Writable);
+        let mut writable = Vec::from_iter(&options.writable);
+        writable.sort();
+        let readable = options.readable.iter().map(|path| (path, Mount::ReadOnly, &READABLE));
+        for (path, mount, key) in
+            writable.into_iter().map(|path| (path, Mount::Writable, &WRITABLE)).chain(readable)
+        {
+            if layout.leaves_a_writable_directory(path) {
+                let why = format!(
+                    "{} goes through a link that a command could have made: name its target, {}",
+                    path.display(),
+                    real(path).display()
+                );
+                return Err(options.settings.invalid(key, why));
+            } else if !path.exists() {
+                layout.notices.push(format!(
+                    "{} in {} does not exist, so it was left out.",
+                    path.display(),
+                    key.name
+                ));
+            }
+            if mount == Mount::ReadOnly && layout.is_writable(&real(path)) {
+                layout.cover(path, mount);
+            } else {
+                layout.show(path, mount);
+            }
+        }
+        for (path, name) in [
+            (layout.home.clone(), "home"),
+            (real("/tmp".as_ref()), "tmp"),
+            (real("/var/tmp".as_ref()), "var-tmp"),
+        ] {
+            let is_wanted =
+                |it: &PathBuf| if name == "home" { path.starts_with(it) } else { path == *it };
+            if !layout.listed.iter().chain([&layout.project]).any(is_wanted) {
+                layout.mounts.insert(path, Mount::Private(private.join(name)));
+            }
+        }
+        layout.links.insert(0, (options.home.clone(), layout.home.clone()));
+        Ok(layout)
+    }
+
+    fn check_project(&self, options: &Options) -> Result<()> {
+        let shown = self.project.display();
+        let why = if !self.project.is_dir() {
+            format!("the project, {shown}, is no directory: make it, or change terminal.cwd")
+        } else if self.home.starts_with(&self.project)
+            && !options.writable.iter().any(|it| real(it) == self.project)
+        {
+            format!(
+                "the project would be {shown}, which holds all of your files: start errand in a \
+                 project, or name one in terminal.cwd. To allow this, list {shown} in {}",
+                WRITABLE.name
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Config, why))
+    }
+
+    /// The mount that decides what is at a real path.
+    pub fn at(&self, path: &Path) -> Option<&Mount> {
+        path.ancestors().find_map(|ancestor| self.mounts.get(ancestor))
+    }
+
+    pub fn is_writable(&self, path: &Path) -> bool {
+        self.at(path) == Some(&Mount::Writable)
+    }
+
+    fn is_visible(&self, path: &Path) -> bool {
+        matches!(self.at(path), Some(Mount::Writable | Mount::ReadOnly))
+    }
+
+    /// Whether a command can decide where this path leads.
+    pub fn passes_a_writable_directory(&self, path: &Path) -> bool {
+        path.ancestors().any(|ancestor| self.is_writable(&real(ancestor)))
+    }
+
+    fn leaves_a_writable_directory(&self, path: &Path) -> bool {
+        let is_changeable = |link: &Path| {
+            link.is_symlink() && link.parent().is_some_and(|dir| self.is_writable(&real(dir)))
+        };
+        path.ancestors().any(is_changeable) && !self.is_writable(&real(path))
+    }
+
+    /// Makes a path of the host visible, if it exists.
+    pub fn show(&mut self, path: &Path, mount: Mount) {
+        if let Ok(target) = fs::canonicalize(path) {
+            self.links.push((path.into(), target.clone()));
+            if self.at(&target) != Some(&mount) {
+                self.mounts.insert(target, mount);
+            }
+        }
+    }
+
+    /// Shows a default, unless that would go against a setting or show too much.
+    pub fn offer(&mut self, path: &Path, options: &Options) -> bool {
+        let target = real(path);
+        let is_fit = target.exists()
+            && !self.home.starts_with(&target)
+            && !self.passes_a_writable_directory(path)
+            && !options.hidden.iter().any(|hidden| target.starts_with(real(hidden)));
+        if is_fit {
+            self.show(path, Mount::ReadOnly);
+        }
+        is_fit
+    }
+
+    /// Takes access to a visible path away. It never adds any.
+    fn cover(&mut self, path: &Path, mount: Mount) {
+        let path = real(path);
+        if !(self.is_writable(&path) || (mount == Mount::Hidden && self.is_visible(&path))) {
+            return;
+        }
+        // A mount point cannot be renamed, so each directory on the way becomes one.
+        for parent in path.ancestors().skip(1) {
+            if path.exists() && self.is_writable(parent) && !self.mounts.contains_key(parent) {
+                self.mounts.insert(parent.into(), Mount::Writable);
+            }
+        }
+        if path.exists() {
+            self.mounts.insert(path.clone(), mount.clone());
+        }
+        self.covers.insert(path, mount);
+    }
+
+    /// A cover by default, which gives way to a setting that names the same path.
+    pub fn protect(&mut self, path: &Path, mount: Mount) {
+        let target = real(path);
+        if self.listed.contains(&target) || target == self.project {
+            return;
+        }
+        if path.is_symlink() && path.parent().is_some_and(|dir| self.is_writable(&real(dir))) {
+            self.notices.push(format!("{} is a link, which commands can replace. To protect it, put the real thing there.", path.display()));
+        }
+        self.cover(path, mount);
+    }
+
+    /// As [`protect`](Self::protect), for a file whose very creation would do harm.
+    pub fn reserve(&mut self, path: &Path, harmless: &'static str, mount: Mount) {
+        if self.is_writable(&real(path)) && !self.listed.contains(&real(path)) {
+            self.placeholders.extend(Placeholder::hold(path, harmless));
+        }
+        self.protect(path, mount);
+    }
+
+    /// Hides what must not be read, wherever it is visible. This comes last.
+    pub fn finish(&mut self, options: &Options) -> Result<()> {
+        let mut secret = vec![
+            options.settings.state_dir()?,
+            options.directory("XDG_CONFIG_HOME", ".config").join("errand"),
+            options.directory("HERMES_HOME", ".hermes"),
+        ];
+        let cargo = options.directory("CARGO_HOME", ".cargo");
+        secret.extend(["credentials", "credentials.toml"].map(|name| cargo.join(name)));
+        secret.extend(CREDENTIALS.split_whitespace().map(|name| self.home.join(name)));
+        secret.extend(options.settings.boundary.config_file.clone());
+        secret.extend(sockets_of_the_host());
+        if rustix::process::geteuid().is_root() {
+            closed_to_others("/etc".as_ref(), &mut secret);
+        }
+        for path in secret {
+            self.protect(&path, Mount::Hidden);
+        }
+        // errand would take its next settings from it. A directory of that name is a venv.
+        let dotenv =
+            options.settings.boundary.config_file.as_ref().map(|it| it.with_file_name(".env"));
+        if let Some(dotenv) = dotenv {
+            let mount = if dotenv.is_dir() { Mount::Writable } else { Mount::Hidden };
+            self.reserve(&dotenv, NO_DOTENV, mount);
+        }
+        for path in &options.hidden {
+            self.cover(path, Mount::Hidden);
+        }
+        let hidden = Vec::from_iter(
+            self.mounts.iter().filter(|it| *it.1 == Mount::Hidden).map(|it| it.0.clone()),
+        );
+        let is_wanted = |path: &Path, dir: &Path| {
+            self.listed
+                .iter()
+                .chain([&self.project])
+                .any(|it| it.starts_with(dir) && it != dir && path.starts_with(it))
+        };
+        let is_buried = |path: &Path| {
+            hidden.iter().any(|dir| path.starts_with(dir) && path != dir && !is_wanted(path, dir))
+        };
+        self.mounts.retain(|path, _| !is_buried(path));
+        self.covers.retain(|path, _| !is_buried(path));
+
+        for (path, target) in std::mem::take(&mut self.links) {
+            let path = path
+                .strip_prefix(&options.home)
+                .ok()
+                .filter(|_| path != options.home)
+                .map_or(path.clone(), |rest| self.home.join(rest));
+            let is_free = matches!(self.at(&path), None | Some(Mount::Private(_)))
+                && !self.mounts.keys().any(|other| other.starts_with(&path))
+                && !path.iter().any(|part| part == "..");
+            if path != target && is_free {
+                self.mounts.insert(path, Mount::Link(target));
+            }
+        }
+        Ok(())
+    }
+
+    /// bubblewrap's options for all of this.
+    pub fn arguments(&self, start: &Path) -> Vec<OsString> {
+        let (mut words, mut sealed) = (Vec::<OsString>::new(), Vec::new());
+        let mut add = |option: &str, paths: &[&Path]| {
+            words.push(option.into());
+            words.extend(paths.iter().map(Into::into));
+        };
+        let root = Path::new("/");
+        let (of_root, others): (Vec<_>, Vec<_>) = self.mounts.iter().partition(|it| it.0 == root);
+        sealed.extend(of_root.is_empty().then_some(root));
+        for (is_first, mounts) in [(true, of_root), (false, others)] {
+            for (path, mount) in mounts {
+                match mount {
+                    Mount::Writable => add("--bind", &[path, path]),
+                    Mount::ReadOnly => add("--ro-bind", &[path, path]),
+                    Mount::Private(source) => add("--bind", &[source, path]),
+                    Mount::Elsewhere(source) => add("--ro-bind", &[source, path]),
+                    Mount::Link(target) => add("--symlink", &[target, path]),
+                    Mount::Hidden if !path.is_dir() => {
+                        add("--ro-bind", &["/dev/null".as_ref(), path])
+                    }
+                    Mount::Hidden => {
+                        add("--tmpfs", &[path]);
+                        sealed.push(path);
+                    }
+                }
+            }
+            if is_first {
+                add("--proc", &["/proc".as_ref()]);
+                add("--dev", &["/dev".as_ref()]);
+            }
+        }
+        add("--dir", &[EMPTY.as_ref()]);
+        add("--dir", &[start]);
+        sealed.into_iter().for_each(|path| add("--remount-ro", &[path]));
+        add("--chdir", &[start]);
+        words
+    }
+}
+
+/// A read-only mount does not stop a connection to a socket on it.
+fn sockets_of_the_host() -> Vec<PathBuf> {
+    let table = fs::read("/proc/net/unix").unwrap_or_default();
+    let table = String::from_utf8_lossy(&table);
+    let paths = table.lines().filter_map(|line| Some(PathBuf::from(&line[line.find(" /")? + 1..])));
+    let is_socket = |path: &PathBuf| path.metadata().is_ok_and(|it| it.file_type().is_socket());
+    std::collections::BTreeSet::from_iter(paths).into_iter().filter(is_socket).collect()
+}
+
+/// Root owns the system's secrets, and so could read them with no capability.
+fn closed_to_others(directory: &Path, found: &mut Vec<PathBuf>) {
+    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+        match entry
+            .file_type()
+            .ok()
+            .filter(|kind| !kind.is_symlink())
+            .and_then(|_| entry.metadata().ok())
+        {
+            Some(about) if about.mode() & 0o004 == 0 => found.push(entry.path()),
+            Some(about) if about.is_dir() => closed_to_others(&entry.path(), found),
+            _ => {}
+        }
+    }
+}

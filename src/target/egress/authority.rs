@@ -1,0 +1,49 @@
+//! The session's certificate authority. Its key exists only here.
+
+use std::sync::Arc;
+
+use rcgen::{
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose,
+};
+use rustls::ServerConfig;
+use tokio_rustls::TlsAcceptor;
+
+use super::dial::{Fault, crypto};
+
+pub(super) struct Authority {
+    issuer: Issuer<'static, KeyPair>,
+    pem: String,
+}
+
+impl Authority {
+    pub(super) fn new() -> Result<Self, rcgen::Error> {
+        let (mut params, key) = (CertificateParams::default(), KeyPair::generate()?);
+        let name = format!("errand session {}", errand_core::random_hex(12));
+        params.distinguished_name.push(DnType::CommonName, name);
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let pem = params.self_signed(&key)?.pem();
+        Ok(Self { issuer: Issuer::new(params, key), pem })
+    }
+
+    pub(super) fn pem(&self) -> &str {
+        &self.pem
+    }
+
+    /// Ends TLS as `host`, whatever name the client asks for.
+    pub(super) fn acceptor(&self, host: String) -> Result<TlsAcceptor, Fault> {
+        let (mut params, key) = (CertificateParams::new([host])?, KeyPair::generate()?);
+        params.distinguished_name.push(DnType::CommonName, "errand egress proxy");
+        // Python 3.13 refuses a certificate without these.
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let chain = vec![params.signed_by(&key, &self.issuer)?.into()];
+        let builder =
+            ServerConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions()?;
+        let mut config = builder.with_no_client_auth().with_single_cert(chain, key.into())?;
+        config.alpn_protocols = vec![b"http/1.1".into()];
+        Ok(Arc::new(config).into())
+    }
+}

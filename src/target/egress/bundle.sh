@@ -1,0 +1,10 @@
+# shellcheck shell=sh
+# Writes the file $1: the certificate $2, and those that the target trusts or else those on stdin.
+set -e
+exec >"$1"
+printf '%s\n' "$2"
+for file in "${SSL_CERT_FILE:-}" /etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt \
+  /etc/ssl/ca-bundle.pem /etc/ssl/cert.pem; do
+  if [ -f "$file" ] && [ -r "$file" ] && [ -s "$file" ]; then exec cat "$file"; fi
+done
+exec cat
