@@ -171,6 +171,8 @@ async fn the_users_toolchains_work_without_their_credentials(_: Target) {
         "[build]\njobs = 1\n[registry]\n1"
     );
     assert_has(&home.sh("echo >~/.cargo/bin/one").await["hint"], "terminal.confined_writable");
+    home.ok("cp ~/.pyenv/shims/two ~/.pyenv/shims/rehashed").await;
+    assert_eq!(home.outside("ls ~/.pyenv/shims").await, "two");
 
     // Downloads join what the user has, and never reach it.
     home.set("egress.allow", json!(["example.com"]));

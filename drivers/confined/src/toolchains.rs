@@ -43,6 +43,7 @@ pub fn offer(layout: &mut Layout, options: &Options, home: &Path) -> io::Result<
             layout.protect(&path.join(".condarc"), Mount::Hidden);
         }
     }
+    copy_shims(layout, options, &home.with_file_name("shims"))?;
 
     let cargo = options.directory("CARGO_HOME", ".cargo");
     let is_private = matches!(layout.at(&layout.home), Some(Mount::Private(_)));
@@ -77,6 +78,23 @@ pub fn offer(layout: &mut Layout, options: &Options, home: &Path) -> io::Result<
             layout.mounts.insert(shared, Mount::Elsewhere(source));
         }
     }
+    Ok(())
+}
+
+/// pyenv rewrites its shims after each `pip install`, and makes that fail if it cannot.
+fn copy_shims(layout: &mut Layout, options: &Options, own: &Path) -> io::Result<()> {
+    let shims = real(&options.directory("PYENV_ROOT", ".pyenv").join("shims"));
+    if !shims.is_dir() || layout.at(&shims) != Some(&Mount::ReadOnly) {
+        return Ok(());
+    }
+    fs::create_dir(own)?;
+    for shim in fs::read_dir(&shims)?.flatten() {
+        // A name with a dot is the lock of a rewrite that is under way.
+        if !shim.file_name().to_string_lossy().starts_with('.') && shim.file_type()?.is_file() {
+            let _ = fs::copy(shim.path(), own.join(shim.file_name()));
+        }
+    }
+    layout.mounts.insert(shims, Mount::Private(own.into()));
     Ok(())
 }
 
