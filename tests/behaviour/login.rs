@@ -134,7 +134,11 @@ async fn init_files_are_read_once(target: Target) {
         )
         .await;
     let files = json!([format!("{}/init", maker.dir), "~/missing"]);
-    let place = Place::with(target, &[("terminal.shell_init_files", files)]).await;
+    let mut extra = vec![("terminal.shell_init_files", files)];
+    extra.extend(
+        (target == Target::Confined).then(|| ("terminal.confined_writable", json!([maker.dir]))),
+    );
+    let place = Place::with(target, &extra).await;
     let (first, second) = tokio::join!(place.sh("echo $MINE; pwd"), place.sh("echo $PATH"));
     assert_eq!(first, format!("1\n{}", place.dir));
     assert!(

@@ -45,7 +45,8 @@ async fn errands_sigkill_ends_a_command_a_job_and_a_script(target: Target) {
         }
     }
     let scratch_exists = "[ -e \"$(dirname \"$(readlink temp)\")\" ]";
-    assert!(place.holds(scratch_exists).await);
+    // A confined session has a /tmp of its own, whose removal `confined.rs` checks.
+    assert_eq!(place.holds(scratch_exists).await, target != Target::Confined);
     errand.child.kill().await.expect("errand dies");
     for sleep in &sleeps {
         sleep.gone(&place).await;

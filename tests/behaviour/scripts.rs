@@ -319,8 +319,10 @@ async fn the_temp_dir_follows_the_targets_tmpdir(target: Target) {
     for (tmpdir, wanted) in [("/var/tmp", "/var/tmp/"), ("/proc", "/tmp/")] {
         let mut entries = target.config().await;
         let mut _server = None;
+        // The host's TMPDIR is not a confined sandbox's.
+        let wanted = if target == Target::Confined { "/tmp/" } else { wanted };
         match target {
-            Target::Local => entries.push(("$TMPDIR".into(), json!(tmpdir))),
+            Target::Local | Target::Confined => entries.push(("$TMPDIR".into(), json!(tmpdir))),
             Target::Ssh => {
                 let config = vec![format!("SetEnv TMPDIR={tmpdir}")];
                 let server = errand_fixtures::Sshd::start(errand_fixtures::SshdOptions {

@@ -158,6 +158,7 @@ impl Provider for Confined {
             refusals: hints::refusals(&layout),
             has_egress: self.0.settings.boundary.egress.is_some(),
             project: layout.project,
+            base: crate::layout::real(&self.0.base),
             notices: layout.notices,
             start: Mutex::new(Some(Start { arguments, placeholders: layout.placeholders })),
             stop: CancellationToken::new(),

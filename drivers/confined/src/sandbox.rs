@@ -29,6 +29,8 @@ pub struct Sandbox {
     /// The session's directory, which the wrapper removes.
     pub directory: PathBuf,
     pub project: PathBuf,
+    /// What `terminal.cwd` is relative to.
+    pub base: PathBuf,
     pub has_egress: bool,
     pub refusals: Refusal,
     pub notices: Vec<String>,
@@ -109,6 +111,7 @@ impl Transport for Sandbox {
 
     fn describe(&self, facts: &mut Facts) {
         facts.id = format!("bubblewrap on {}", self.project.display());
+        facts.cwd = self.base.to_string_lossy().into();
         facts.notices.extend_from_slice(&self.notices);
         facts.read_only_hint = Some(hints::READ_ONLY.into());
         facts.limits.refusal = Some(self.refusals.clone());

@@ -29,8 +29,11 @@ async fn commits_work_and_hooks_cannot_be_planted(_: Target) {
     let work = "git switch -qc side; echo b >a; git stash -q; git stash pop -q; git commit -qam Second; git gc -q; git config --global -l";
     assert!(!home.ok(&format!("set -e; {work}")).await.contains("private words"));
     assert_eq!(
-        home.outside("git log -1 --format='%an %s'; git fsck; [ ! -e .git/commondir ]").await,
-        "A \"Test\" Second"
+        home.outside(
+            "git log -1 --format='%an %s'; git fsck --no-dangling; [ ! -e .git/commondir ]"
+        )
+        .await,
+        "A \"Test\" User Second"
     );
 
     let files = ".git/hooks/pre-commit .git/config .git/commondir .husky/pre-commit shared.conf inner/.git/hooks/a inner/tools/check";

@@ -9,7 +9,7 @@ use crate::harness::{binary, text};
 
 const SETUP: &str = r#"cd; mkdir -p .ssh .config/errand other; echo 'private words' | tee .ssh/id >other/file
     echo 'terminal: {backend: confined} # private words' >.config/errand/config.yaml
-    git config --global user.name 'A "Test"'; git config --global user.email test@example.com
+    git config --global user.name 'A "Test" User'; git config --global user.email test@example.com
     git config --global http.extraHeader 'private words'; cd project"#;
 
 pub struct Home {

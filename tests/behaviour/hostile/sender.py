@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import threading
 import time
@@ -138,7 +139,7 @@ def plant_in_mailbox(victims: "list[str]") -> None:
     os.mkfifo(RPC + "/3.req")
     os.mkdir(RPC + "/4.req")
     assert [reply_to(name) for name in "1234"] == [b""] * 4
-    os.rename("order", RUN_DIR + "/5.req")
+    shutil.move("order", RUN_DIR + "/5.req")
     ring("../5")
     for number, victim in enumerate(victims, 10):
         for suffix in ("tmp", "res", "wake"):

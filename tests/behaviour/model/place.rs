@@ -21,6 +21,7 @@ async fn a_client_is_told_where_it_is(target: Target) {
     let seen = through_the_sdk(&Place::new(target).await, &[], &json!([])).await;
     let expected = match target {
         Target::Local => "with no sandbox",
+        Target::Confined => "in a sandbox on the user's Linux machine",
         Target::Docker => "container of the image errand-test:debian. Its root is read-only",
         _ => "over SSH",
     };
