@@ -50,7 +50,10 @@ pub fn add(suite: &mut Suite) {
 /// At a real cloud service the binary gets a sandbox of its own, which lacks the place's directory.
 fn errand_in_tmp(place: &Place) -> tokio::process::Command {
     let mut command = place.errand();
-    command.args(["--set", "terminal.cwd=/tmp"]);
+    // A confined session would take all of /tmp for its project.
+    if !place.entries.contains(&("terminal.backend".into(), json!("confined"))) {
+        command.args(["--set", "terminal.cwd=/tmp"]);
+    }
     command
 }
 

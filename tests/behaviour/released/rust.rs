@@ -14,7 +14,8 @@ const UNPROMISED: &[&str] = &[
     // What the crates of this workspace share among themselves.
     "errand_core::(internal|define_keys|attach|Facts::limits|Backend::(take_)?transport)",
     r#"errand_core::(.*::)?(User|Mode|OpenRequest::mode|(Transport|Command)::as_user)\b|^"Mode" "#,
-    "errand::Config::chooses_a_backend",
+    "errand::(Config::chooses_a_backend|Session::(as_itself|names)|AsUser::locate)",
+    r#"::(mirrors_host|has_\w*host_\w+|can_close_network|listen)\b|^"(Duplex|Listener)" "#,
 ];
 
 pub fn add(suite: &mut Suite) {
@@ -42,6 +43,8 @@ fn signatures(file: &Path, unpromised: &Regex) -> Vec<String> {
     let own = Regex::new(r"^(?:#\[\S+\] )?pub (?:\w+ )*[\w:]+").expect("a pattern");
     let shorten = |line: String| {
         let (own, rest) = line.split_at(own.find(&line).map_or(0, |found| found.end()));
+        // No program can tell how many private fields a struct has.
+        let rest = if rest == "(_, _)" { "(_)" } else { rest };
         format!("{own}{}", private.replace_all(rest, "$1::$2"))
     };
     lines.map(shorten).collect()

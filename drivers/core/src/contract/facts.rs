@@ -86,7 +86,7 @@ pub struct Limits {
     pub refusal: Option<Refusal>,
 }
 
-/// See [`Limits::refusal`].
+/// See `Limits::refusal`.
 #[derive(Clone)]
 pub struct Refusal(pub Arc<Explain>);
 
