@@ -14,7 +14,7 @@ from pathlib import Path
 
 from agents import Errand
 from measure import Row, Series, Verdict, at_most, expect, figure, run, say, timed
-from sites import Bench, Site, need, site
+from sites import ROOT, Bench, Site, need, site
 from workloads import Workloads, script
 
 SANDLOCK = "sandlock==0.9.0"
@@ -60,7 +60,7 @@ def certify(directory: Path) -> tuple[Path, ssl.SSLContext]:
 def commands(place: Site) -> Iterator[Row]:
     bench = place.bench
     need(f"need_venv sandlock {SANDLOCK}")
-    argv = [bench.cache / "sandlock/bin/python", "-P", Path(__file__).with_name("sandlock_server.py")]
+    argv = [f"{bench.cache}/sandlock/bin/python", "-P", f"{ROOT}/benches/sandlock_server.py"]
     pipe = subprocess.PIPE
     rival = subprocess.Popen(
         argv, env=bench.env, cwd=bench.directory(), stdin=pipe, stdout=pipe, text=True

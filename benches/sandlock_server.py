@@ -5,7 +5,7 @@ import os
 import sys
 import time
 
-from sandlock import Sandbox
+from sandlock import Sandbox  # type: ignore[import-not-found]
 
 SYSTEM = [path for path in ("/usr", "/bin", "/lib", "/lib64", "/etc") if os.path.exists(path)]
 sandbox = Sandbox(fs_readable=SYSTEM, fs_writable=[os.getcwd()])

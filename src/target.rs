@@ -11,6 +11,7 @@ pub(crate) mod jobs;
 pub(crate) mod locks;
 pub(crate) mod offload;
 mod oom_kills;
+mod paths;
 mod reading;
 mod saved;
 pub(crate) mod scripts;

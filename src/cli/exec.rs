@@ -3,9 +3,9 @@
 use std::io;
 use std::time::Duration;
 
-use errand::Session;
 use errand::backend::{Control, ExecRequest, Exit, PtySize, Reader, Stdin};
-use futures::FutureExt;
+use errand::{Event, Session};
+use futures::{FutureExt, StreamExt};
 use rustix::termios::{self, OptionalActions, Termios};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
@@ -17,7 +17,7 @@ const FAILED: u8 = 125;
 /// The exit code after `--timeout`, the same as for `timeout`.
 const TIMED_OUT: u8 = 124;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct Options {
     /// Give it a terminal: `errand exec --tty -- bash` is an interactive shell
     #[arg(short, long)]
@@ -39,6 +39,12 @@ pub struct Options {
     command: Vec<String>,
 }
 
+impl Options {
+    pub fn of(command: Vec<String>) -> Self {
+        Self { command, ..Self::default() }
+    }
+}
+
 fn variable(text: &str) -> Result<(String, String), String> {
     let own = |name| std::env::var(name).map_err(|why| format!("{why}: write NAME=VALUE"));
     match text.split_once('=') {
@@ -57,6 +63,7 @@ pub async fn run(session: &Session, options: Options) -> Outcome {
     let interrupt = super::interruption()?;
     // Before the size is read, so that a resize while the backend starts is not lost.
     let mut resized = signal(SignalKind::window_change())?;
+    let mut events = session.events();
     let mut request = ExecRequest::new(options.command);
     request.stdin = Stdin::Piped;
     if options.tty {
@@ -109,6 +116,11 @@ pub async fn run(session: &Session, options: Options) -> Outcome {
         pass_on(process.stderr, tokio::io::stderr(), control),
     );
     drop(raw_mode);
+    while let Some(Some(event)) = events.next().now_or_never() {
+        if let Event::Refusal(why) = event {
+            warn(why);
+        }
+    }
     stdout.and(stderr)?;
     match outcome.exit {
         _ if interrupt.is_cancelled() => Ok(130.into()),

@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use errand::Session;
 
+use super::exec;
 use super::failure::{Outcome, print, warn};
 
 #[derive(clap::Args)]
@@ -11,19 +12,28 @@ pub struct Options {
     /// The port on the backend's loopback
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
+    /// A server to run in the same session, as `errand exec` would. The port closes when it ends
+    #[arg(last = true, value_name = "CMD")]
+    command: Vec<String>,
 }
 
-pub async fn run(session: &Session, Options { port }: Options) -> Outcome {
+pub async fn run(session: &Session, Options { port, command }: Options) -> Outcome {
     let interrupted = super::interruption()?;
     let Some(forward) = interrupted.run_until_cancelled(session.forward(port)).await else {
         return Ok(130.into());
     };
     let forward = forward?;
     print(forward.address())?;
+    if !command.is_empty() {
+        return exec::run(session, exec::Options::of(command)).await;
+    }
     let backend = session.backend().await?;
     backend.facts().notices.iter().for_each(warn);
     if let Err(why) = backend.dial(port).await {
-        warn(format!("{why} in {} yet", backend.facts().id));
+        warn(format!(
+            "{why} in {} yet. If no other session shares that, start the server here: errand forward {port} -- CMD",
+            backend.facts().id
+        ));
     }
     interrupted.cancelled().await;
     Ok(ExitCode::SUCCESS)

@@ -108,6 +108,8 @@ impl Pattern {
             Some(Some(Host::Domain(name))) => Hosts::Under(format!(".{name}")),
             Some(_) => return None,
             None if hosts == "*" => Hosts::All,
+            // A port alone would read as an address.
+            None if hosts.parse::<u32>().is_ok() => return None,
             None => Hosts::One(parse_host(hosts)?),
         };
         Some(Self { hosts, port })
@@ -314,7 +316,7 @@ mod tests {
 
     #[test]
     fn an_entry_that_is_no_host_is_an_error() {
-        for entry in "https://a.test a.test/x 10.0.0.0/8 a.test:0 a.test:x ::1 a*.test *.1.2.3.4 .a.test u@a.test"
+        for entry in "8080 https://a.test a.test/x 10.0.0.0/8 a.test:0 a.test:x ::1 a*.test *.1.2.3.4 .a.test u@a.test"
             .split(' ')
         {
             assert!(rules(entry, "").unwrap_err().to_string().contains("is no host"), "{entry}");

@@ -27,6 +27,8 @@ pub enum Event {
     Job(Value),
     /// A step of slow work, such as pulling an image.
     Progress(Progress),
+    /// The egress proxy refused a connection, or could not make it. The next result says so too.
+    Refusal(String),
 }
 
 #[derive(Clone)]
@@ -58,7 +60,9 @@ impl Events {
                 let refusals = &mut events.undelivered.lock().refusals;
                 if refusals.len() <= MAX_REFUSALS && !refusals.contains(&text) {
                     let more = "The egress proxy refused or failed more connections.";
-                    refusals.push(if refusals.len() < MAX_REFUSALS { text } else { more.into() });
+                    let text = if refusals.len() < MAX_REFUSALS { text } else { more.into() };
+                    refusals.push(text.clone());
+                    events.send(Event::Refusal(text));
                 }
             }
             Report::Progress(step) => events.send(Event::Progress(step)),

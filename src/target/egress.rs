@@ -10,18 +10,19 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use errand_core::{
-    Backend, Error, ErrorKind, ExecRequest, Exit, Provider, Result, Settings, Stdin, random_hex,
+    Backend, Error, ErrorKind, ExecRequest, Exit, Provider, ReadRequest, Result, Settings, Stdin,
+    keys, random_hex,
 };
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::sync::CancellationToken;
 
 use self::authority::Authority;
 use self::dial::Dialer;
 use self::proxy::Proxy;
 use self::secrets::Secret;
-use super::shell::PASSTHROUGH;
+use super::paths::absolute;
 use super::{Reporter, sockets};
 use crate::network::{ENFORCE, Rules, SECRETS};
 
@@ -29,7 +30,7 @@ const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "HTTP_PROXY", "
 /// The sandbox's loopback stays its own.
 const NO_PROXY: &str = "localhost,127.0.0.1,::1,0.0.0.0";
 const CA_VARIABLES: &str = "SSL_CERT_FILE CURL_CA_BUNDLE REQUESTS_CA_BUNDLE PIP_CERT GIT_SSL_CAINFO \
-    CARGO_HTTP_CAINFO NODE_EXTRA_CA_CERTS AWS_CA_BUNDLE NIX_SSL_CERT_FILE";
+    CARGO_HTTP_CAINFO NODE_EXTRA_CA_CERTS AWS_CA_BUNDLE NIX_SSL_CERT_FILE npm_config_cafile";
 /// The most characters of a list in a description.
 const MAX_LISTED: usize = 80;
 
@@ -41,6 +42,8 @@ pub(crate) struct Egress {
     dialer: Dialer,
     /// Only a session with secrets ends TLS.
     authority: Option<Authority>,
+    /// `terminal.cwd`.
+    start: String,
 }
 
 impl Egress {
@@ -49,16 +52,6 @@ impl Egress {
         let (rules, is_enforced) = (Arc::new(Rules::new(settings)?), settings.get(&ENFORCE)?);
         let secrets = rules.secrets.iter().map(|(name, hosts)| Secret::new(settings, name, hosts));
         let secrets = secrets.collect::<Result<Vec<_>>>()?;
-        for name in settings.get::<Vec<String>>(&PASSTHROUGH)? {
-            let value = settings.variable(&name).unwrap_or_default();
-            if let Some(secret) = secrets.iter().find(|secret| secret.is_in(&value)) {
-                let why = format!(
-                    "{name} would bring in the value of the secret {}: take it out",
-                    secret.name
-                );
-                return Err(settings.invalid(&PASSTHROUGH, why));
-            }
-        }
         let digest =
             Sha256::digest(rules.summary()).iter().map(|byte| format!("{byte:02x}")).collect();
         settings.boundary.egress = Some(digest).filter(|_| is_enforced);
@@ -71,6 +64,7 @@ impl Egress {
             is_enforced,
             secrets,
             authority,
+            start: settings.get(&keys::CWD)?,
         })
     }
 
@@ -100,22 +94,39 @@ impl Egress {
         text
     }
 
-    fn check_secrets_stay_out(&self, backend: &dyn Backend) -> Result<()> {
+    /// The name of a secret whose value the text holds.
+    pub(super) fn secret_in(&self, text: &str) -> Option<&str> {
+        self.secrets.iter().find(|secret| secret.is_in(text)).map(|secret| &*secret.name)
+    }
+
+    async fn check_secrets_stay_out(&self, backend: &dyn Backend) -> Result<()> {
         let refuse = |why| Err(Error::new(ErrorKind::Config, format!("{}: {why}", SECRETS.name)));
-        if !self.secrets.is_empty() && backend.capabilities().has_all_host_files() {
+        if self.secrets.is_empty() {
+            return Ok(());
+        } else if backend.capabilities().has_all_host_files() {
             return refuse(
                 "commands on this backend can read all that errand can: use confined".into(),
             );
         }
-        for (name, value) in &backend.facts().env {
-            if let Some(secret) = self.secrets.iter().find(|secret| secret.is_in(value)) {
+        let facts = backend.facts();
+        for (name, value) in &facts.env {
+            if let Some(secret) = self.secret_in(value) {
                 return refuse(format!(
-                    "the sandbox's variable {name} holds the value of {}: stop passing it in",
-                    secret.name
+                    "the sandbox's variable {name} holds the value of {secret}: stop passing it in"
                 ));
             }
         }
-        Ok(())
+        let path = absolute(&self.start, &facts.cwd, &facts.home) + "/.env";
+        let mut text = Vec::new();
+        if let Ok(file) = backend.read(ReadRequest::new(&path)).await {
+            let _ = file.data.take(1 << 20).read_to_end(&mut text).await;
+        }
+        self.secret_in(&String::from_utf8_lossy(&text)).map_or(Ok(()), |secret| {
+            refuse(format!(
+                "the sandbox can read {path}, which holds the value of {secret}: take it out, or \
+                 on the confined backend list that file in terminal.confined_hidden"
+            ))
+        })
     }
 }
 
@@ -159,7 +170,7 @@ impl Gate {
     /// Serves `backend` for as long as that lasts.
     pub(super) async fn open(&self, backend: &dyn Backend) -> Result<()> {
         let egress = &self.egress;
-        egress.check_secrets_stay_out(backend)?;
+        egress.check_secrets_stay_out(backend).await?;
         let last_port = self.state.lock().0;
         let listener = match backend.listen(last_port).await {
             Err(why)
@@ -187,6 +198,7 @@ impl Gate {
             for name in CA_VARIABLES.split_whitespace() {
                 set(name, &bundle);
             }
+            set("WGETRC", &format!("{bundle}.wgetrc"));
         }
         for secret in &egress.secrets {
             set(&secret.name, &secret.placeholder);

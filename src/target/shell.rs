@@ -25,6 +25,7 @@ use self::login::{Attempt, Login};
 use self::state::State;
 use super::egress::Gate;
 use super::offload::offload;
+use super::paths::absolute;
 use super::{Context, Failure, Report, Reporter, Secrets};
 use crate::output::TERMINAL;
 
@@ -88,7 +89,16 @@ impl Shell {
             held: Arc::default(),
             report,
         };
-        shell.admit(settings.get(&PASSTHROUGH)?);
+        let admitted: Vec<String> = settings.get(&PASSTHROUGH)?;
+        for name in &admitted {
+            let value = settings.variable(name).unwrap_or_default();
+            if let Some(secret) = shell.gate.as_ref().and_then(|it| it.egress.secret_in(&value)) {
+                let why =
+                    format!("{name} would bring in the value of the secret {secret}: take it out");
+                return Err(settings.invalid(&PASSTHROUGH, why));
+            }
+        }
+        shell.admit(admitted);
         Ok(shell)
     }
 
@@ -326,15 +336,4 @@ fn ensure_a_locale(state: &mut State, facts: &Facts) {
     {
         state.export("LANG", if facts.os == "Darwin" { "en_US.UTF-8" } else { "C.UTF-8" });
     }
-}
-
-/// `path` made absolute, without empty and `.` parts. `..` stays, since it depends on symlinks.
-fn absolute(path: &str, cwd: &str, home: &str) -> String {
-    let (base, rest) = match path.strip_prefix('~') {
-        Some(rest) if rest.is_empty() || rest.starts_with('/') => (home, rest),
-        _ if path.starts_with('/') => ("", path),
-        _ => (cwd, path),
-    };
-    let parts = base.split('/').chain(rest.split('/')).filter(|part| !matches!(*part, "" | "."));
-    format!("/{}", parts.collect::<Vec<_>>().join("/"))
 }

@@ -27,6 +27,7 @@ pub fn add(suite: &mut Suite) {
         the_users_toolchains_work_without_their_credentials,
         settings_open_and_close_paths,
         a_link_in_the_project_opens_nothing,
+        paths_work_as_the_users_shell_has_them,
         errands_config_in_the_project_is_out_of_reach,
         a_project_that_holds_the_home_must_be_spelled_out,
         it_fails_closed_where_namespaces_are_forbidden,
@@ -159,7 +160,7 @@ async fn the_users_toolchains_work_without_their_credentials(_: Target) {
         done
         mkdir -p ~/.cargo/registry/cache/site; echo old >~/.cargo/registry/cache/site/a.crate
         echo 'private words' >~/.cargo/credentials.toml
-        printf '[build]\njobs = 1\n[registry]\ntoken = "private words"\n' >~/.cargo/config.toml
+        printf '[build]\njobs = 1\n[registry]\ntoken = """\nprivate words"""\n' >~/.cargo/config.toml
         python3 -m venv --without-pip .venv"#;
     let mut home = Home::new(setup).await;
     assert_eq!(
@@ -168,11 +169,13 @@ async fn the_users_toolchains_work_without_their_credentials(_: Target) {
     );
     assert_eq!(
         home.ok("cat ~/.cargo/c*; . .venv/bin/activate; python -c 'print(1)'").await,
-        "[build]\njobs = 1\n[registry]\n1"
+        "[build]\njobs = 1\n\n[registry]\n1"
     );
     assert_has(&home.sh("echo >~/.cargo/bin/one").await["hint"], "terminal.confined_writable");
     home.ok("cp ~/.pyenv/shims/two ~/.pyenv/shims/rehashed").await;
     assert_eq!(home.outside("ls ~/.pyenv/shims").await, "two");
+    let moved = r#"cp -r ~/.cargo ../../cargo-$$; CARGO_HOME=$HOME/../cargo-$$ "$ERRAND" exec -- sh -c 'one; cat $CARGO_HOME/c*'"#;
+    assert_eq!(home.outside(moved).await, ".cargo/bin/one\n[build]\njobs = 1\n\n[registry]");
 
     // Downloads join what the user has, and never reach it.
     home.set("egress.allow", json!(["example.com"]));
@@ -221,6 +224,12 @@ async fn a_link_in_the_project_opens_nothing(_: Target) {
     assert_has(&home.sh("cat data/id").await["error"], "goes through a link");
 }
 
+async fn paths_work_as_the_users_shell_has_them(_: Target) {
+    let home = Home::new("echo inside >a; ln -s project ~/short; echo roots >~/ca.pem").await;
+    let look = r#"cd ~/short; export PWD; CURL_CA_BUNDLE=~/ca.pem "$ERRAND" exec -- cat ~/short/a a ~/ca.pem"#;
+    assert_eq!(home.outside(look).await, "inside\ninside\nroots");
+}
+
 async fn errands_config_in_the_project_is_out_of_reach(_: Target) {
     let home = Home::new("cp ~/.config/errand/config.yaml errand.yaml; git init -q").await;
     let attempts = "cat errand.yaml || echo x >errand.yaml || rm errand.yaml || echo TERMINAL_ENV=local >.env || rm .env || git add -A";
@@ -229,6 +238,12 @@ async fn errands_config_in_the_project_is_out_of_reach(_: Target) {
         home.outside("cmp errand.yaml ~/.config/errand/config.yaml; ls -A; git ls-files").await,
         ".git\nerrand.yaml"
     );
+    let plant =
+        "mkdir -p settings/errand; echo 'terminal: {backend: local}' >settings/errand/config.yaml";
+    home.outside(&format!(
+        r#"! XDG_CONFIG_HOME=$PWD/settings "$ERRAND" --backend confined exec -- sh -c "{plant}" && [ ! -e settings/errand/config.yaml ]"#
+    ))
+    .await;
 }
 
 async fn a_project_that_holds_the_home_must_be_spelled_out(_: Target) {

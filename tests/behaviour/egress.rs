@@ -104,6 +104,14 @@ async fn a_refusal_names_the_host_and_the_setting(target: Target) {
     let refused =
         place.call("terminal", json!({"command": "git ls-remote https://code.invalid/a"})).await;
     assert_has(&refused["notice"], "code.invalid:443 is refused, since egress.allow lacks it");
+    let mut errand = place.errand();
+    let output = errand
+        .args(["exec", "--cwd=/", "git", "ls-remote", "https://code.invalid/a"])
+        .output()
+        .await;
+    assert!(
+        String::from_utf8_lossy(&output.expect("it runs").stderr).contains("egress.allow lacks it")
+    );
     let many = outside.run(&place, "for n in range(50): get(f'http://{n}.invalid/')").await;
     assert_eq!(text(&many["notice"]).matches("is refused").count(), 8);
     assert_has(&many["notice"], "more connections");

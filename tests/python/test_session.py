@@ -1,12 +1,12 @@
 """Calls, programs and files."""
 
 import asyncio
-import http.client
-import socket
 import errno
+import http.client
 import inspect
 import os
 import random
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use errand_core::internal::{DEFAULT_PATH, is_secret};
 
 use crate::options::Options;
-use crate::toolchains;
 
 /// These name what is not there: the host's sockets, its temporary files and its proxies.
 const OF_THE_HOST: &str = "SSH_AUTH_SOCK SSH_AGENT_PID GPG_AGENT_INFO DBUS_SESSION_BUS_ADDRESS DISPLAY \
@@ -24,7 +23,12 @@ pub fn has_a_password(text: &str) -> bool {
     })
 }
 
-pub fn variables(options: &Options, home: &Path) -> BTreeMap<OsString, OsString> {
+/// `programs` are the directories that `PATH` must have.
+pub fn variables(
+    options: &Options,
+    home: &Path,
+    programs: Vec<PathBuf>,
+) -> BTreeMap<OsString, OsString> {
     let mut variables: BTreeMap<_, _> = std::env::vars_os().collect();
     variables.retain(|name, value| {
         let name = name.to_string_lossy();
@@ -41,7 +45,7 @@ pub fn variables(options: &Options, home: &Path) -> BTreeMap<OsString, OsString>
     variables.insert("HOME".into(), home.into());
     variables.insert(
         "PATH".into(),
-        std::env::join_paths(path(options)).unwrap_or_else(|_| DEFAULT_PATH.into()),
+        std::env::join_paths(path(options, programs)).unwrap_or_else(|_| DEFAULT_PATH.into()),
     );
     variables
 }
@@ -52,11 +56,10 @@ pub fn path_of_the_host(options: &Options) -> Vec<PathBuf> {
 }
 
 /// Toolchains go ahead of the system's directories, and behind an activated environment.
-fn path(options: &Options) -> Vec<PathBuf> {
+fn path(options: &Options, mut missing: Vec<PathBuf>) -> Vec<PathBuf> {
     let mut path = path_of_the_host(options);
     let is_system = |dir: &PathBuf| std::env::split_paths(DEFAULT_PATH).any(|it| it == *dir);
     let place = path.iter().position(is_system).unwrap_or(path.len());
-    let mut missing = toolchains::programs(options);
     missing.retain(|dir| !path.contains(dir));
     path.splice(place..place, missing);
     path

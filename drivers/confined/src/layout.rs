@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use errand_core::{Error, ErrorKind, Result};
 
-use crate::options::{Options, READABLE, WRITABLE};
+use crate::options::{HIDDEN, Options, READABLE, WRITABLE};
 use crate::placeholder::Placeholder;
 
 const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /sys /nix/store /snap \
@@ -142,7 +142,12 @@ impl Layout {
         self.at(path) == Some(&Mount::Writable)
     }
 
-    fn is_visible(&self, path: &Path) -> bool {
+    /// The paths that are hidden, whether they exist or not.
+    pub fn hidden(&self) -> impl Iterator<Item = &PathBuf> {
+        self.covers.iter().filter(|cover| *cover.1 == Mount::Hidden).map(|cover| cover.0)
+    }
+
+    pub fn is_visible(&self, path: &Path) -> bool {
         matches!(self.at(path), Some(Mount::Writable | Mount::ReadOnly))
     }
 
@@ -214,6 +219,7 @@ impl Layout {
     /// As [`protect`](Self::protect), for a file whose very creation would do harm.
     pub fn reserve(&mut self, path: &Path, harmless: &'static str, mount: Mount) {
         if self.is_writable(&real(path)) && !self.listed.contains(&real(path)) {
+            let _ = fs::create_dir_all(real(path).with_file_name(""));
             self.placeholders.extend(Placeholder::hold(path, harmless));
         }
         self.protect(path, mount);
@@ -226,6 +232,10 @@ impl Layout {
             options.directory("XDG_CONFIG_HOME", ".config").join("errand"),
             options.directory("HERMES_HOME", ".hermes"),
         ];
+        // Or a command could make one, and errand would take its next config from there.
+        for directory in secret.iter().filter(|it| self.is_writable(&real(it))) {
+            let _ = fs::create_dir_all(real(directory));
+        }
         let cargo = options.directory("CARGO_HOME", ".cargo");
         secret.extend(["credentials", "credentials.toml"].map(|name| cargo.join(name)));
         secret.extend(CREDENTIALS.split_whitespace().map(|name| self.home.join(name)));
@@ -245,6 +255,10 @@ impl Layout {
             self.reserve(&dotenv, NO_DOTENV, mount);
         }
         for path in &options.hidden {
+            if !path.exists() {
+                let (path, key) = (path.display(), HIDDEN.name);
+                self.notices.push(format!("{path} in {key} does not exist yet."));
+            }
             self.cover(path, Mount::Hidden);
         }
         let hidden = Vec::from_iter(

@@ -2,8 +2,10 @@
 //!
 //! A session has one sandbox, whose first program is the probe. `layout` decides what that sees.
 
+mod cargo;
 mod environment;
 mod git;
+mod git_config;
 mod hints;
 #[cfg(target_os = "linux")]
 mod inherit;

@@ -42,9 +42,7 @@ impl Options {
         let start = expand(if matches!(&*cwd, "auto" | "cwd") { "." } else { &cwd }, &home);
         let base = match start.is_absolute() {
             true => start.clone(),
-            false => {
-                std::env::current_dir().map_err(|why| Error::io("the launch directory", &why))?
-            }
+            false => launch_directory(settings)?,
         };
         let project: PathBuf = base.join(start).components().collect();
         let list = |key: &Key| -> Result<Vec<PathBuf>> {
@@ -70,6 +68,13 @@ impl Options {
         let named = self.settings.variable(variable).map(|path| expand(&path, &self.home));
         named.filter(|path| path.is_absolute()).unwrap_or_else(|| self.home.join(usual))
     }
+}
+
+/// As the user's shell spells it, so that the links on the way exist in the sandbox too.
+fn launch_directory(settings: &Settings) -> Result<PathBuf> {
+    let real = std::env::current_dir().map_err(|why| Error::io("the launch directory", &why))?;
+    let spelt = settings.variable("PWD").map(PathBuf::from).filter(|it| it.is_absolute());
+    Ok(spelt.filter(|it| it.canonicalize().is_ok_and(|it| it == real)).unwrap_or(real))
 }
 
 pub fn expand(path: &str, home: &Path) -> PathBuf {

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 pub struct Placeholder {
-    path: PathBuf,
+    pub path: PathBuf,
     content: &'static str,
     file: File,
 }

@@ -11,9 +11,12 @@ use errand_core::internal::{DEFAULT_PATH, blocking};
 use errand_core::{
     Backend, Error, ErrorKind, OpenRequest, Provider, Result, Settings, connect, random_hex,
 };
+use futures::StreamExt;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use crate::git::Repository;
+use crate::git_config::Config;
 use crate::layout::Layout;
 use crate::options::Options;
 use crate::sandbox::{Sandbox, Start};
@@ -72,7 +75,7 @@ fn new_directory(options: &Options) -> Result<PathBuf> {
 fn prepare(
     options: &Options,
     layout: &mut Layout,
-    git: &git::Config,
+    repositories: &[Repository],
     directory: &Path,
 ) -> Result<Vec<OsString>> {
     let failed = |why| {
@@ -89,13 +92,16 @@ fn prepare(
             .map_err(failed)?;
     }
     let home = directory.join("home");
-    toolchains::offer(layout, options, &home).map_err(failed)?;
-    git::protect(layout, options, git);
+    toolchains::offer(layout, options, directory).map_err(failed)?;
+    git::protect(layout, options, repositories);
     layout.finish(options)?;
-    git.write_into(&home, layout, options).map_err(failed)?;
+    git::tell_of_tracked_secrets(layout, repositories);
+    repositories[0].config.write_into(&home, layout, options).map_err(failed)?;
     let mut arguments = Vec::from(ISOLATION.map(OsString::from));
     arguments.extend(layout.arguments(&crate::layout::real(&options.base)));
-    for (name, value) in environment::variables(options, &layout.home) {
+    for (name, value) in
+        environment::variables(options, &layout.home, toolchains::programs(options))
+    {
         arguments.extend(["--setenv".into(), name, value]);
     }
     Ok(arguments)
@@ -129,21 +135,27 @@ fn explain(error: Error, program: &Path) -> Error {
 impl Provider for Confined {
     async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
         let options = self.0.clone();
-        let (directory, mut layout, program, git) = blocking(move || {
+        let (directory, mut layout, program, git, mut repositories) = blocking(move || {
             let directory = new_directory(&options)?;
             let layout = Layout::new(&options, &directory)?;
             let (program, git) =
                 (bubblewrap(&options, &layout)?, trusted("git", &options, &layout));
-            Ok((directory, layout, program, git))
+            let repositories = git::find(&options, &layout);
+            Ok((directory, layout, program, git, repositories))
         })
         .await?;
-        let git = match git {
-            Some(program) => git::Config::read(&program, &self.0).await,
-            None => git::Config::default(),
-        };
+        if let Some(git) = git {
+            let reading = futures::stream::iter(&mut repositories);
+            let (git, options) = (&git, &*self.0);
+            reading
+                .for_each_concurrent(8, |it| async move {
+                    it.config = Config::read(git, &it.root, options).await;
+                })
+                .await;
+        }
         let (options, own) = (self.0.clone(), directory.clone());
         let (arguments, layout) =
-            blocking(move || match prepare(&options, &mut layout, &git, &own) {
+            blocking(move || match prepare(&options, &mut layout, &repositories, &own) {
                 Ok(arguments) => Ok((arguments, layout)),
                 Err(error) => {
                     layout.placeholders.into_iter().for_each(|it| it.release());

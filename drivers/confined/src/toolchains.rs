@@ -1,12 +1,8 @@
 //! The user's own toolchains, without their credentials.
 
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use errand_core::internal::is_secret;
-
-use crate::environment::has_a_password;
 use crate::layout::{Layout, Mount, real};
 use crate::options::Options;
 
@@ -19,66 +15,26 @@ const DIRECTORIES: &str = ".local/bin .local/lib .local/pipx .local/share/pipx .
 const MOVABLE: &[(&str, &str)] =
     &[("RUSTUP_HOME", ".rustup"), ("PYENV_ROOT", ".pyenv"), ("NVM_DIR", ".nvm")];
 const CONDAS: &[&str] = &["miniconda3", "anaconda3", "miniforge3", "mambaforge"];
-const ACTIVATED: &[&str] = &["VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME", "GOROOT"];
-/// What cargo has downloaded, and how deep in each directory one download is.
-const DOWNLOADS: &[(&str, u8)] = &[
-    ("registry/index", 1),
-    ("registry/cache", 2),
-    ("registry/src", 2),
-    ("git/db", 1),
-    ("git/checkouts", 1),
-];
-/// Where the sandbox sees those, if it can add to them.
-const SHARED: &str = "/dev/.errand/cargo";
+/// Variables that name an active environment, or the certificates that clients trust.
+const NAMING: &str = "VIRTUAL_ENV CONDA_PREFIX JAVA_HOME GOROOT SSL_CERT_FILE CURL_CA_BUNDLE \
+    REQUESTS_CA_BUNDLE PIP_CERT GIT_SSL_CAINFO CARGO_HTTP_CAINFO NODE_EXTRA_CA_CERTS";
 
-/// `home` is the private one, on the host.
-pub fn offer(layout: &mut Layout, options: &Options, home: &Path) -> io::Result<()> {
+/// `private` is the session's directory on the host.
+pub fn offer(layout: &mut Layout, options: &Options, private: &Path) -> io::Result<()> {
     let usual = DIRECTORIES.split_whitespace().map(|name| options.home.join(name));
     let movable = MOVABLE.iter().map(|(variable, usual)| options.directory(variable, usual));
-    let activated =
-        ACTIVATED.iter().filter_map(|name| options.settings.variable(name)).map(PathBuf::from);
+    let activated = NAMING
+        .split_whitespace()
+        .filter_map(|name| options.settings.variable(name))
+        .map(PathBuf::from);
     let condas = CONDAS.iter().map(|name| options.home.join(name));
     for path in usual.chain(movable).chain(activated).chain(condas).filter(|it| it.is_absolute()) {
         if layout.offer(&path, options) {
             layout.protect(&path.join(".condarc"), Mount::Hidden);
         }
     }
-    copy_shims(layout, options, &home.with_file_name("shims"))?;
-
-    let cargo = options.directory("CARGO_HOME", ".cargo");
-    let is_private = matches!(layout.at(&layout.home), Some(Mount::Private(_)));
-    let Some(own) =
-        cargo.strip_prefix(&options.home).ok().filter(|_| is_private).map(|it| home.join(it))
-    else {
-        layout.offer(&cargo, options);
-        return Ok(());
-    };
-    if !layout.offer(&cargo.join("bin"), options) && !cargo.exists() {
-        return Ok(());
-    }
-    fs::create_dir_all(&own)?;
-    let is_open =
-        |path: &Path| !options.hidden.iter().any(|hidden| real(path).starts_with(real(hidden)));
-    for name in
-        ["config", "config.toml", "env"].into_iter().filter(|name| is_open(&cargo.join(name)))
-    {
-        if let Ok(text) = fs::read_to_string(cargo.join(name)) {
-            fs::write(own.join(name), without_credentials(&text))?;
-        }
-    }
-    for &(name, depth) in DOWNLOADS {
-        let (source, shared) = (cargo.join(name), Path::new(SHARED).join(name));
-        if options.settings.boundary.egress.is_none() {
-            layout.offer(&source, options);
-        } else if source.is_dir()
-            && is_open(&source)
-            && !layout.passes_a_writable_directory(&source)
-        {
-            link_each(&source, &shared, &own.join(name), depth)?;
-            layout.mounts.insert(shared, Mount::Elsewhere(source));
-        }
-    }
-    Ok(())
+    copy_shims(layout, options, &private.join("shims"))?;
+    crate::cargo::offer(layout, options, &private.join("cargo"))
 }
 
 /// pyenv rewrites its shims after each `pip install`, and makes that fail if it cannot.
@@ -95,26 +51,6 @@ fn copy_shims(layout: &mut Layout, options: &Options, own: &Path) -> io::Result<
         }
     }
     layout.mounts.insert(shims, Mount::Private(own.into()));
-    Ok(())
-}
-
-fn without_credentials(config: &str) -> String {
-    let is_harmless = |line: &&str| {
-        let sets_a_secret = line.rsplit_once('=').is_some_and(|(names, _)| is_secret(names));
-        !sets_a_secret && !has_a_password(line)
-    };
-    config.lines().filter(is_harmless).flat_map(|line| [line, "\n"]).collect()
-}
-
-/// Fills `own` with links to what `source` holds, as the sandbox will see that at `shared`.
-fn link_each(source: &Path, shared: &Path, own: &Path, depth: u8) -> io::Result<()> {
-    if depth == 0 {
-        return symlink(shared, own);
-    }
-    fs::create_dir_all(own)?;
-    for name in fs::read_dir(source).into_iter().flatten().flatten().map(|it| it.file_name()) {
-        link_each(&source.join(&name), &shared.join(&name), &own.join(&name), depth - 1)?;
-    }
     Ok(())
 }
 

@@ -1,6 +1,8 @@
 # shellcheck shell=sh
 # Writes the file $1: the certificate $2, and those that the target trusts or else those on stdin.
+# wget has no variable for that file, only one for its settings.
 set -e
+printf 'ca_certificate = %s\n' "$1" >"$1.wgetrc"
 exec >"$1"
 printf '%s\n' "$2"
 for file in "${SSL_CERT_FILE:-}" /etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt \

@@ -254,8 +254,11 @@ impl Client {
         if let Some((client, server)) = client.zip(server) {
             *self.sequel.lock() = Some(switched(client, server, scrubber.take()).boxed());
         }
+        let has_length = [header::CONTENT_LENGTH, header::TRANSFER_ENCODING]
+            .iter()
+            .any(|name| reply.headers().contains_key(name));
         Ok(reply.map(|body| match scrubber {
-            Some(scrubber) if !body.is_end_stream() => scrubber.body(body),
+            Some(scrubber) if !body.is_end_stream() => scrubber.body(body, has_length),
             _ => body.boxed_unsync(),
         }))
     }

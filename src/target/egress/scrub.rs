@@ -27,6 +27,11 @@ pub(super) fn replace(text: &mut [u8], old: &[u8], new: &[u8]) -> bool {
     !places.is_empty()
 }
 
+fn is_an_early_end(error: &hyper::Error) -> bool {
+    let cause = std::error::Error::source(error).and_then(|it| it.downcast_ref::<io::Error>());
+    cause.is_some_and(|it| it.kind() == io::ErrorKind::UnexpectedEof)
+}
+
 impl Scrubber {
     /// `new` is cut or padded to the length of `old`.
     pub(super) fn add(&mut self, old: &str, new: &str) {
@@ -77,16 +82,19 @@ impl Scrubber {
         }
     }
 
-    /// Trailers are dropped.
-    pub(super) fn body(self, body: Incoming) -> Body {
-        let pieces =
-            futures::stream::try_unfold(Some((self, body.into_data_stream())), |state| async {
+    /// Trailers are dropped. Many servers end a body that has no length with no goodbye in TLS.
+    pub(super) fn body(self, body: Incoming, has_length: bool) -> Body {
+        let pieces = futures::stream::try_unfold(
+            Some((self, body.into_data_stream())),
+            move |state| async move {
                 let Some((mut scrubber, mut body)) = state else { return Ok(None) };
-                Ok(Some(match body.try_next().await? {
-                    Some(piece) => (scrubber.push(&piece), Some((scrubber, body))),
-                    None => (scrubber.finish(), None),
+                Ok(Some(match body.try_next().await {
+                    Ok(Some(piece)) => (scrubber.push(&piece), Some((scrubber, body))),
+                    Err(why) if has_length || !is_an_early_end(&why) => return Err(why),
+                    _ => (scrubber.finish(), None),
                 }))
-            });
+            },
+        );
         StreamBody::new(pieces.map_ok(|piece| Frame::data(Bytes::from(piece)))).boxed_unsync()
     }
 

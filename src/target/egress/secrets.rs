@@ -101,12 +101,28 @@ pub(super) fn swap(secrets: &[&Secret], headers: &mut HeaderMap) -> Swap {
 }
 
 /// As it is, in JSON, in a URL, and within base64 at each alignment.
-fn spellings(text: &str) -> [String; 7] {
+fn spellings(text: &str) -> Vec<String> {
     let json = text.replace('\\', r"\\").replace('"', "\\\"");
     let in_base64 = |before: usize| {
         let encoded = BASE64_STANDARD.encode([&"  "[..before], text].concat());
         encoded[(before * 4).div_ceil(3)..(before + text.len()) * 4 / 3].to_owned()
     };
-    let in_url = url::form_urlencoded::byte_serialize(text.as_bytes()).collect();
-    [text.into(), json.replace('/', r"\/"), json, in_url, in_base64(0), in_base64(1), in_base64(2)]
+    // Encoders differ in what they keep, in their case, and in how they write a space.
+    let in_url = |kept: &str, is_upper: bool, space: &str| {
+        let escape = |c: char| match c {
+            _ if c.is_ascii_alphanumeric() || kept.contains(c) => c.to_string(),
+            ' ' => space.into(),
+            _ if is_upper => format!("%{:02X}", c as u8),
+            _ => format!("%{:02x}", c as u8),
+        };
+        String::from_iter(text.chars().map(escape))
+    };
+    let in_urls = ["-_.~", "-_.~/", "-_.*", "-_.~!*'()"].into_iter().flat_map(|kept| {
+        [(true, "%20"), (true, "+"), (false, "%20"), (false, "+")]
+            .map(|(is_upper, space)| in_url(kept, is_upper, space))
+    });
+    [text.into(), json.replace('/', r"\/"), json, in_base64(0), in_base64(1), in_base64(2)]
+        .into_iter()
+        .chain(in_urls)
+        .collect()
 }

@@ -15,6 +15,8 @@ pub fn add(suite: &mut Suite) {
         &[Target::Confined],
         commits_work_and_hooks_cannot_be_planted,
         a_linked_worktree_can_commit,
+        what_git_would_read_later_is_protected_too,
+        what_git_cannot_do_is_said,
         a_file_that_the_host_replaces_is_covered_again
     );
 }
@@ -57,6 +59,35 @@ async fn commits_work_and_hooks_cannot_be_planted(_: Target) {
     ] {
         assert_has(&home.sh(command).await["notice"], "terminal.confined_writable");
     }
+}
+
+async fn what_git_would_read_later_is_protected_too(_: Target) {
+    let setup = format!(
+        "(cd ../other; {REPOSITORY}); {REPOSITORY}; git config include.path ../not/yet
+        git config includeIf.onbranch:other.path ../sometimes; touch sometimes
+        git init -q child; git -C child config core.hooksPath tools
+        git -c protocol.file.allow=always submodule -q add ../other deep/er; git worktree add -q ../third"
+    );
+    let home = Home::new(&setup).await;
+    let files = "not/yet sometimes child/tools/pre-commit deep/er/.git .git/modules/deep/er/config .git/worktrees/third/commondir";
+    for file in files.split(' ') {
+        assert_has(&home.sh(&format!("echo x >>{file}")).await["output"], "Read-only");
+    }
+    home.ok("git gc -q && git worktree add -q fourth && { git worktree prune; true; }").await;
+    home.outside("git -C ../third status; [ ! -e not/yet ]").await;
+}
+
+async fn what_git_cannot_do_is_said(_: Target) {
+    let setup = format!("{REPOSITORY}; mkdir part keys; touch keys/a ke; git add keys");
+    let mut home = Home::new(&setup).await;
+    home.set("terminal.confined_hidden", json!(["a", "keys", "ke", ".evn"]));
+    let notice = &home.sh("true").await["notice"];
+    assert_has(notice, "hides a, but git tracks it");
+    assert_has(notice, "hides keys, but git tracks it");
+    assert_has(notice, ".evn in terminal.confined_hidden does not exist");
+    assert!(!notice.to_string().contains("hides ke,"), "{notice}");
+    home.set("terminal.cwd", json!("part"));
+    assert_has(&home.sh("true").await["notice"], "belongs to the repository in");
 }
 
 async fn a_linked_worktree_can_commit(_: Target) {

@@ -1,4 +1,4 @@
-"""What the tests' scripts use in a sandbox, to speak to the proxy as a well-behaved client would not."""
+"""For the tests' scripts, to speak to the proxy as a well-behaved client would not."""
 
 import base64
 import http.client
@@ -40,7 +40,9 @@ def tunnel(to, name=None):
     """With a name, it starts TLS and verifies nothing."""
     line, status = raw(f"CONNECT {to}")
     assert status == 200, status
-    return ssl._create_unverified_context().wrap_socket(line, server_hostname=name) if name else line
+    return (
+        ssl._create_unverified_context().wrap_socket(line, server_hostname=name) if name else line
+    )
 
 
 def ask(line, target, **headers):

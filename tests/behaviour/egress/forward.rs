@@ -22,6 +22,7 @@ server.serve_forever()"#;
 pub fn add(suite: &mut Suite) {
     on!(suite, FULL, bytes_and_ends_of_input_pass);
     on!(suite, &[Target::Docker], the_command_prints_its_address_with_the_network_off);
+    on!(suite, &[Target::Confined], the_command_can_run_the_server_too);
     on!(suite, BARE, a_bare_target_is_refused);
 }
 
@@ -78,6 +79,17 @@ async fn the_command_prints_its_address_with_the_network_off(target: Target) {
     let mut errand = place.errand().args(["forward", &port]).spawn().expect("it starts");
     let line = BufReader::new(errand.stdout.take().expect("a pipe")).lines().next_line().await;
     let address = line.expect("output").expect("a line").parse().expect("an address");
+    assert_eq!(exchange(address, b"abc").await.expect("a reply"), b"cba");
+}
+
+async fn the_command_can_run_the_server_too(target: Target) {
+    let (place, server) = (Place::new(target).await, SERVER.replace(", 0)", ", 8000)"));
+    let words = ["forward", "8000", "--", "python3", "-uc", &server];
+    let mut errand = place.errand().args(words).spawn().expect("it starts");
+    let mut lines = BufReader::new(errand.stdout.take().expect("a pipe")).lines();
+    let address = lines.next_line().await.expect("output").expect("a line");
+    assert_eq!(lines.next_line().await.expect("output").expect("a line"), "port 8000 is open");
+    let address = address.parse().expect("an address");
     assert_eq!(exchange(address, b"abc").await.expect("a reply"), b"cba");
 }
 

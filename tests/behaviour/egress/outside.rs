@@ -23,7 +23,7 @@ pub struct Outside {
 impl Outside {
     pub async fn start() -> Self {
         let dir = scratch_dir(&format!("outside-{}", random_hex(8)));
-        let token = format!("tok/{}", random_hex(30));
+        let token = format!("to+/{}", random_hex(30));
         let key = || KeyPair::generate().expect("a key");
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);

@@ -16,7 +16,8 @@ pub fn add(suite: &mut Suite) {
         &[Target::Confined],
         the_real_server_is_verified,
         curl_and_strict_scripts_trust_the_session,
-        errands_own_variable_stays_out
+        errands_own_variable_stays_out,
+        a_value_in_the_projects_dotenv_is_an_error
     );
     on!(
         suite,
@@ -47,7 +48,7 @@ found, count = set(), 0
 def search(data):
     global count
     count += os.environ["API_TOKEN"].encode() in data
-    found.update(re.findall(b"{start}([0-9a-f]+)", data))
+    found.update(re.findall(re.escape(b"{start}") + b"([0-9a-f]+)", data))
 for name in glob.glob("/proc/[0-9]*/environ") + glob.glob("/tmp/**", recursive=True) + glob.glob("?/.git/config"):
     if os.path.isfile(name) and os.access(name, os.R_OK):
         try: search(open(name, "rb").read())
@@ -96,11 +97,16 @@ async fn an_echo_is_replaced(target: Target) {
 placeholder = os.environ["API_TOKEN"]
 for given in BEARER["Authorization"], "Basic " + base64.b64encode(f"me:{placeholder}".encode()).decode():
     reply = ask(tunnel("<tls>", "a"), "/echo", Host="<tls>", Authorization=given)
-    echoed, in_json, *in_base64 = reply.read().decode().split("\n")
+    echoed, in_json, in_url, *in_base64 = reply.read().decode().split("\n")
     assert (reply.reason, reply.headers["X-Given"], echoed) == ("OK", given, given)
-    assert placeholder in in_json
+    assert placeholder in in_json and placeholder in in_url
     assert all(placeholder[1:-1].encode() in base64.b64decode(it) for it in in_base64)
 assert websocket(tunnel("<tls>", "a"), "/socket", "<tls>", **BEARER) == f"ping Bearer {placeholder} t"
+assert get("https://<tls>/abrupt") == (200, "hello")
+try:
+    assert not get("https://<tls>/abrupt?cut=1")
+except (http.client.HTTPException, OSError):
+    pass
 assert get("https://<tls>/packed", **BEARER)[0] == 403
 "#;
     assert_has(&outside.run(&place, code).await["notice"], "it is compressed");
@@ -142,6 +148,21 @@ async fn errands_own_variable_stays_out(target: Target) {
         .expect("it runs");
     let said = String::from_utf8_lossy(&output.stdout);
     assert!(said.contains("PLAIN_NAME=errand_") && !said.contains(&outside.token), "{output:?}");
+}
+
+async fn a_value_in_the_projects_dotenv_is_an_error(target: Target) {
+    let outside = Outside::start().await;
+    let place = outside.place(target, &[]).await;
+    std::fs::write(format!("{}/.env", place.dir), format!("A={}", outside.token)).expect("a file");
+    let first_result = async |config| {
+        Session::new(config).expect("a session").call("terminal", json!({"command": "true"})).await
+    };
+    let config = config_of(&place.entries);
+    assert_has(
+        &first_result(config.clone()).await["error"],
+        ".env, which holds the value of API_TOKEN",
+    );
+    assert_eq!(first_result(config.set("terminal.confined_hidden", ".env")).await["exit_code"], 0);
 }
 
 async fn a_value_that_is_also_forwarded_is_an_error(target: Target) {

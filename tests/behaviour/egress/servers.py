@@ -17,7 +17,7 @@ import threading
 import time
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, quote, urlsplit
 
 ADDRESS = "127.0.0.2"
 os.chdir(sys.argv[1])
@@ -83,6 +83,10 @@ class Handler(BaseHTTPRequestHandler):
             self.echo(given)
         elif url.path == "/packed":
             self.reply(gzip.compress(given.encode()), Content_Encoding="gzip")
+        elif url.path == "/abrupt":
+            length = "Content-Length: 9\r\n" * ("cut" in query)
+            self.wfile.write(f"HTTP/1.1 200 OK\r\n{length}\r\nhello".encode())
+            self.close_connection = True
         elif url.path == "/socket":
             self.websocket(given)
         elif url.path == "/endless":
@@ -105,7 +109,9 @@ class Handler(BaseHTTPRequestHandler):
     def echo(self, given):
         """In the status line, in a header, and slowly in the body, in several spellings."""
         shifted = [base64.b64encode(b"ab"[:count] + TOKEN.encode()).decode() for count in range(3)]
-        body = "\n".join([given, json.dumps(TOKEN).replace("/", "\\/"), *shifted]).encode()
+        body = "\n".join(
+            [given, json.dumps(TOKEN).replace("/", "\\/"), quote(TOKEN), *shifted]
+        ).encode()
         self.reply(reason=given, X_Given=given, Content_Length=len(body))
         for at in range(0, len(body), 9):
             self.wfile.write(body[at : at + 9])
@@ -114,7 +120,9 @@ class Handler(BaseHTTPRequestHandler):
     def websocket(self, given):
         key = self.headers["Sec-WebSocket-Key"] + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
         accept = base64.b64encode(hashlib.sha1(key.encode()).digest()).decode()
-        self.reply(status=101, Upgrade="websocket", Connection="Upgrade", Sec_WebSocket_Accept=accept)
+        self.reply(
+            status=101, Upgrade="websocket", Connection="Upgrade", Sec_WebSocket_Accept=accept
+        )
         size, mask = self.rfile.read(2)[1] & 127, self.rfile.read(4)
         asked = bytes(byte ^ mask[at % 4] for at, byte in enumerate(self.rfile.read(size)))
         # It ends as the token starts, and must arrive though nothing follows.
