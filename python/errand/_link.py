@@ -1,7 +1,7 @@
 """The errand process that sessions share, and the frames to and from it.
 
-`src/serve/rpc/` is the other end. One thread reads and one writes, so that an interrupt can never
-leave half a frame, and no caller blocks on the socket.
+`src/serve/rpc/` is the other end. One thread reads and one writes all but the smallest frames, so that
+an interrupt can never leave half a frame, and no caller blocks on the socket.
 """
 
 import atexit
@@ -15,6 +15,7 @@ import socket
 import struct
 import subprocess
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,6 +24,9 @@ from ._types import Error
 PROTOCOL = "1"
 HEADER = struct.Struct(">BIII")
 MAX_FRAME = 80 << 20
+# A Unix socket takes this much whole or not at all.
+SMALL_FRAME = 2048
+NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 # The seconds that errand gets to release its sandboxes when Python exits.
 LAST_WAIT = 30
 
@@ -91,7 +95,10 @@ class Link:
         self.receivers: dict[int, Callable[[Frame], None]] = {}
         # What withdraws each question that a tool or a policy has yet to answer.
         self.asked: dict[int, Callable[[], None]] = {}
-        self.outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        # A frame stays here until all of it is sent. `orders` wakes the writer, and None ends it.
+        self.unsent: deque[bytes] = deque()
+        self.orders: queue.SimpleQueue[bool | None] = queue.SimpleQueue()
+        self.sending = threading.RLock()
         self.why_gone = ""
         self.is_shared = True
         for work in (self.read, self.write):
@@ -100,7 +107,14 @@ class Link:
     def send(self, kind: Kind, number: int, text: bytes = b"", data: bytes = b"") -> None:
         if len(text) + len(data) > MAX_FRAME:
             raise Error("the message is over 80 MiB: move data with write_bytes", "too_large")
-        self.outbox.put(b"".join((HEADER.pack(kind, number, len(text), len(data)), text, data)))
+        frame = b"".join((HEADER.pack(kind, number, len(text), len(data)), text, data))
+        with self.sending:
+            if len(frame) <= SMALL_FRAME and not self.unsent:
+                with contextlib.suppress(OSError):
+                    self.socket.send(frame, socket.MSG_DONTWAIT | NO_SIGNAL)
+                    return
+            self.unsent.append(frame)
+            self.orders.put(True)
 
     def request(
         self, receiver: Callable[[Frame], None], number: int, text: bytes, data: bytes
@@ -117,8 +131,10 @@ class Link:
 
     def write(self) -> None:
         with contextlib.suppress(OSError):
-            while (frame := self.outbox.get()) is not None:
-                self.socket.sendall(frame, getattr(socket, "MSG_NOSIGNAL", 0))
+            while self.orders.get():
+                while self.unsent:
+                    self.socket.sendall(self.unsent[0], NO_SIGNAL)
+                    self.unsent.popleft()
             self.socket.shutdown(socket.SHUT_WR)
 
     def read(self) -> None:
@@ -151,10 +167,10 @@ class Link:
 
     def leave_if_unused(self) -> None:
         if not self.is_shared and not self.receivers:
-            self.outbox.put(None)
+            self.orders.put(None)
 
     def end(self) -> None:
-        self.outbox.put(None)
+        self.orders.put(None)
         try:
             how = f" with code {self.process.wait(1)}"
         except subprocess.TimeoutExpired:
@@ -202,7 +218,7 @@ def shared_link() -> Link:
 def leave() -> None:
     remaining = links[:]
     for link in remaining:
-        link.outbox.put(None)
+        link.orders.put(None)
     for link in remaining:
         with contextlib.suppress(subprocess.TimeoutExpired):
             link.process.wait(LAST_WAIT)
@@ -214,6 +230,7 @@ def forget_after_fork() -> None:
     lock = threading.Lock()
     for link in links:
         link.why_gone = "this session belongs to the process that forked this one: open a new one"
+        link.sending = threading.RLock()
         link.socket.close()
     links.clear()
 
