@@ -77,6 +77,8 @@ def in_hermes(bench: Bench, place: Site, has_plug_in: bool, rounds: int) -> Seri
     }
     path = f"{ROOT}/python:{bench.cache}/package-metadata"
     env = {**bench.env, "PYTHONPATH": path, "ERRAND_BINARY": str(bench.binary)}
+    # Hermes would load every public certificate five times a turn, for a model that has no TLS.
+    env["SSL_CERT_DIR"] = str(bench.directory())
     steps = [("terminal", seed), *(("execute_code", arguments) for arguments in reads)]
     record = chat(bench.cache / "hermes", bench.directory(), config, env, steps)
     for text in record.results[1:]:
