@@ -79,10 +79,9 @@ class Exchange:
             if stop_when and stop_when():
                 self.link.send(Kind.CANCEL, self.id)
                 stop_when = None
-            had_ended = self.inbox.closed
             frame = await self.inbox.get(POLL if stop_when else None)
             if frame is None:
-                if had_ended:
+                if self.inbox.closed and not self.inbox.items:
                     return
             elif frame.kind == Kind.MORE:
                 room += BATCH

@@ -53,8 +53,10 @@ class Inbox(Generic[T]):
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             was_closed = self.closed
-            with contextlib.suppress(IndexError):
-                return self.items.popleft()
+            if self.items:
+                # Another thread may have been quicker.
+                with contextlib.suppress(IndexError):
+                    return self.items.popleft()
             left = None if deadline is None else deadline - time.monotonic()
             if was_closed or (left is not None and left <= 0):
                 return None

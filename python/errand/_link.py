@@ -27,6 +27,7 @@ MAX_FRAME = 80 << 20
 # A Unix socket takes this much whole or not at all.
 SMALL_FRAME = 2048
 NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+AT_ONCE = int(socket.MSG_DONTWAIT | NO_SIGNAL)
 # The seconds that errand gets to release its sandboxes when Python exits.
 LAST_WAIT = 30
 
@@ -52,8 +53,11 @@ class Frame(NamedTuple):
     data: bytes
 
 
+ENCODER = json.JSONEncoder(allow_nan=False, default=os.fspath)
+
+
 def encode(value: object) -> bytes:
-    return json.dumps(value, allow_nan=False, default=os.fspath).encode()
+    return ENCODER.encode(value).encode()
 
 
 def find_binary() -> str:
@@ -111,7 +115,7 @@ class Link:
         with self.sending:
             if len(frame) <= SMALL_FRAME and not self.unsent:
                 with contextlib.suppress(OSError):
-                    self.socket.send(frame, socket.MSG_DONTWAIT | NO_SIGNAL)
+                    self.socket.send(frame, AT_ONCE)
                     return
             self.unsent.append(frame)
             self.orders.put(True)
@@ -146,7 +150,7 @@ class Link:
                 text, data = stream.read(text_size), stream.read(data_size)
                 if len(data) < data_size:
                     break
-                self.deliver(Frame(kind, number, json.loads(text), data))
+                self.deliver(Frame(kind, number, json.loads(text.decode()), data))
         except (OSError, ValueError):
             pass
         finally:

@@ -29,6 +29,7 @@ Self = TypeVar("Self", bound="AsyncSession")
 MAX_BYTES = 1 << 30
 
 log = logging.getLogger("errand")
+ARGUMENTS = json.JSONEncoder(default=to_json)
 
 
 class AsyncSession:
@@ -130,7 +131,7 @@ class AsyncSession:
                 still gives a result, with the output so far.
         """
         if not isinstance(arguments, str):
-            arguments = json.dumps(arguments, default=to_json)
+            arguments = ARGUMENTS.encode(arguments)
         exchange = Exchange(self._channel.link, self._blocking)
         call_id = id or f"call_{exchange.id}"
         options = {"tool": tool, "id": call_id, "live": on_output is not None, **self._untold()}
