@@ -1,7 +1,7 @@
 """The errand process that sessions share, and the frames to and from it.
 
-`src/serve/rpc/` is the other end. One thread reads and one writes all but the smallest frames, so that
-an interrupt can never leave half a frame, and no caller blocks on the socket.
+`src/serve/rpc/` is the other end. One thread reads and one writes all but the smallest frames,
+so that an interrupt can never leave half a frame, and no caller blocks on the socket.
 """
 
 import atexit
