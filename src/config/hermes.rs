@@ -37,6 +37,8 @@ pub(crate) const IGNORED: &[&str] = &[
     "security.acked_advisories",
     "security.allow_lazy_installs",
     "web.use_gateway",
+    // Hermes's password managers, and no slip for `egress.secrets`.
+    "secrets",
 ];
 
 pub(crate) fn names<'a>() -> impl Iterator<Item = &'a str> {

@@ -2,6 +2,7 @@
 
 import random
 import struct
+import subprocess
 import time
 import zlib
 
@@ -21,7 +22,10 @@ class Sleeper:
         self.command = f"echo up; setsid sleep {self.seconds} & wait"
 
     def runs(self):
-        listing = self.observer.exec(["sh", "-c", "cat /proc/[0-9]*/cmdline"]).stdout
+        # A confined session sees no process of another's. This machine sees those of both.
+        look = ["sh", "-c", "cat /proc/[0-9]*/cmdline"]
+        here = subprocess.run(look, capture_output=True, check=False)
+        listing = self.observer.exec(look).stdout + here.stdout
         return f"sleep\0{self.seconds}\0".encode() in listing
 
 
