@@ -37,7 +37,7 @@ pub(crate) const IGNORED: &[&str] = &[
     "security.acked_advisories",
     "security.allow_lazy_installs",
     "web.use_gateway",
-    // Hermes's password managers, and no slip for `egress.secrets`.
+    // Hermes sets up password managers here. Unlisted, it would pass for a misplaced `egress.secrets`.
     "secrets",
 ];
 

@@ -24,7 +24,7 @@ pub fn add(suite: &mut Suite) {
 async fn commits_work_and_hooks_cannot_be_planted(_: Target) {
     let setup = format!(
         "{REPOSITORY}; git init -q inner; echo inner >.gitignore; rm -r .git/hooks; mkdir -p .husky/_ inner/tools
-        git config core.hooksPath .husky/_; git config include.path ../shared.conf; echo '[a]b=c' >shared.conf
+        git config core.hooksPath .husky/_; git config include.path ../team.conf; echo '[a]b=c' >team.conf
         touch inner/tools/check; ln -s ../../tools/check inner/.git/hooks/pre-commit"
     );
     let home = Home::new(&setup).await;
@@ -38,7 +38,7 @@ async fn commits_work_and_hooks_cannot_be_planted(_: Target) {
         "A \"Test\" User Second"
     );
 
-    let files = ".git/hooks/pre-commit .git/config .git/commondir .husky/pre-commit shared.conf inner/.git/hooks/a inner/tools/check";
+    let files = ".git/hooks/pre-commit .git/config .git/commondir .husky/pre-commit team.conf inner/.git/hooks/a inner/tools/check";
     for file in files.split(' ') {
         assert_has(
             &home.sh(&format!("echo x >>{file}")).await["hint"],
