@@ -2,15 +2,18 @@
 
 mod args;
 mod call;
+mod checkpoint;
 mod cp;
 mod doctor;
 mod exec;
 mod failure;
 mod forward;
+mod log;
 mod mcp;
 mod progress;
 mod run;
 mod sandbox;
+mod screen;
 mod serve;
 mod tools;
 
@@ -67,7 +70,11 @@ async fn start(args: Args) -> Outcome {
     if let Command::Doctor = args.command {
         return doctor::run(args.config()).await;
     }
-    let config = args.config()?;
+    let mut config = args.config()?;
+    if matches!(args.command, Command::Checkpoint(_) | Command::Undo) {
+        // The agent's errand may have had this from a flag.
+        config = config.set("checkpoints.enabled", true);
+    }
     let session = Session::new(config.clone())?;
     session.warnings().iter().for_each(warn);
     progress::show(&session);
@@ -80,6 +87,9 @@ async fn start(args: Args) -> Outcome {
         Command::Cp(options) => cp::run(&session, options).await,
         Command::Forward(options) => forward::run(&session, options).await,
         Command::Sandbox(action) => sandbox::run(&session, action).await,
+        Command::Checkpoint(action) => checkpoint::run(&session, action).await,
+        Command::Undo => checkpoint::undo(&session).await,
+        Command::Log(options) => log::run(&session, options).await,
         Command::Completions { .. } | Command::Doctor | Command::Serve { .. } => {
             Ok(ExitCode::SUCCESS)
         }

@@ -12,6 +12,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use errand_core::internal::is_secret;
 use errand_core::{Error, ErrorKind, Key, Result, Settings};
 use serde_json::{Map, Value};
 
@@ -151,6 +152,24 @@ impl Config {
         }
     }
 
+    /// The values of the secret-named variables and settings, and of `egress.secrets`.
+    pub(crate) fn secrets(&self) -> Vec<String> {
+        let listed =
+            |name: &str| self.value("egress.secrets").is_some_and(|all| all.get(name).is_some());
+        let variables =
+            self.variables.all_variables().filter(|(name, _)| is_secret(name) || listed(name));
+        let (mut found, mut maps) = (Vec::from_iter(variables.map(|it| it.1)), vec![&self.tree]);
+        while let Some(map) = maps.pop() {
+            maps.extend(map.values().filter_map(Value::as_object));
+            let named = map.iter().filter(|(name, _)| is_secret(name));
+            // An Authorization header has a scheme before its secret.
+            found.extend(
+                named.filter_map(|(_, value)| Some(value.as_str()?.rsplit(' ').next()?.into())),
+            );
+        }
+        found
+    }
+
     fn backend(&self) -> Option<String> {
         Some(self.value(BACKEND)?.as_str()?.trim().to_ascii_lowercase())
     }
@@ -191,7 +210,12 @@ impl Config {
     }
 
     fn store(&mut self, name: &str, value: Value) {
-        let name = if name == OLD_BACKEND { BACKEND } else { name };
+        let name = match name {
+            OLD_BACKEND => BACKEND,
+            // Hermes takes `checkpoints: true` too.
+            "checkpoints" if !value.is_object() => "checkpoints.enabled",
+            _ => name,
+        };
         let mut parts = name.splitn(2 * NAME_DEPTH, '.');
         let section = parts.next().unwrap_or(name);
         let misfit = self.value(section).is_some_and(|old| !old.is_object() && old != "");

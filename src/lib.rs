@@ -31,6 +31,7 @@ pub use parser::Image;
 pub use session::{
     AsUser, CallRequest, Decision, Event, McpServer, PendingCall, Session, SessionBuilder, Toolset,
 };
+pub use target::checkpoints::{Changes, Checkpoint, Restored};
 pub use target::{Forward, Output};
 pub use tokio_util::sync::CancellationToken;
 pub use tool::{Call, Origin, Tool, ToolError, ToolResult, ToolSpec};

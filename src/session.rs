@@ -2,32 +2,39 @@
 //! act on.
 
 mod as_user;
+mod audit;
 mod builder;
+mod checkpoints;
 mod deny;
 mod dispatch;
 mod events;
 mod instructions;
+mod masking;
 mod mcp_servers;
 mod policy;
 pub(crate) mod toolsets;
+mod watching;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use errand_core::{Backend, Copied, Error, ErrorKind, ExecRequest, Process, Provider, Result};
 use futures::stream::BoxStream;
-use serde_json::Value;
+use serde::Serialize;
+use serde_json::{Value, json};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
 pub use self::as_user::AsUser;
+use self::audit::{Audit, Entry};
 pub use self::builder::SessionBuilder;
 #[cfg(test)]
 pub(crate) use self::builder::all_keys;
 pub use self::dispatch::PendingCall;
 pub use self::events::Event;
 use self::events::Events;
+use self::masking::Mask;
 pub use self::mcp_servers::McpServer;
 use self::mcp_servers::Servers;
 use self::policy::Policy;
@@ -62,6 +69,11 @@ pub(crate) struct Shared {
     servers: Servers,
     policies: Vec<Policy>,
     events: Events,
+    audit: Option<Arc<Audit>>,
+    /// The secrets that the config and errand's environment hold.
+    mask: Mask,
+    /// What made this session, and makes its forks.
+    builder: SessionBuilder,
     /// The number of the next call.
     calls: AtomicU64,
     closing: CancellationToken,
@@ -182,6 +194,12 @@ impl Session {
         (self.shared.driver, self.shared.target.connection.sandbox())
     }
 
+    /// The file of `audit.path`.
+    #[doc(hidden)]
+    pub fn audit_log(&self) -> Option<&Path> {
+        Some(&self.shared.audit.as_ref()?.path)
+    }
+
     /// The provider of the configured backend, which lists and destroys sandboxes.
     pub fn provider(&self) -> Arc<dyn Provider> {
         self.shared.target.connection.provider.clone()
@@ -197,6 +215,34 @@ impl Session {
 }
 
 impl Shared {
+    fn new_call_id(&self) -> String {
+        format!("call_{}", self.calls.fetch_add(1, Ordering::Relaxed))
+    }
+
+    fn mask(&self) -> Mask {
+        self.mask.clone().with(self.target.shell.secrets())
+    }
+
+    /// Logs the start of what the owner does past the tools, if there is an audit log.
+    fn log_owner(&self, name: &str, arguments: &Value) -> Result<Option<Entry>> {
+        let Some(audit) = &self.audit else { return Ok(None) };
+        let (id, mask) = (format!("owner_{}", self.new_call_id()), self.mask());
+        let call =
+            json!({"id": id, "origin": "owner", "tool": name, "arguments": mask.value(arguments)});
+        audit.begin(mask, call).map(Some)
+    }
+
+    fn log_end(&self, entry: Option<Entry>, outcome: Result<impl Serialize, &Error>) {
+        let Some(entry) = entry else { return };
+        let result = match outcome {
+            Ok(result) => json!(result).as_object().cloned().unwrap_or_default(),
+            Err(why) => ToolError::from(why.clone()).into_object(Value::Null),
+        };
+        if let Err(why) = entry.end(&result) {
+            self.events.notice(format!("The end of a call is not on record: {why}."));
+        }
+    }
+
     /// Why `tool` is not offered, if it is not.
     fn why_withheld(&self, tool: &Tool) -> Option<String> {
         self.toolsets.why_off(tool).or_else(|| tool.unavailable.clone())

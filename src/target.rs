@@ -1,6 +1,8 @@
 //! One machine, and all that errand holds for it: the connection, the shell's state, the jobs, the
-//! persistent interpreter, the egress proxy, the saved output and the versions of files that were seen.
+//! persistent interpreter, the egress proxy, the checkpoints, the saved output and the versions of files
+//! that were seen.
 
+pub(crate) mod checkpoints;
 mod command;
 mod connection;
 mod context;
@@ -24,16 +26,19 @@ mod users;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use errand_core::{Backend, Exit, OpenRequest, Outcome, Provider, Result, Settings};
+use errand_core::{
+    Backend, Error, ErrorKind, Exit, OpenRequest, Outcome, Provider, Result, Settings,
+};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use self::checkpoints::Checkpoints;
 use self::connection::Connection;
 pub use self::context::Output;
 pub(crate) use self::context::{Context, Failure, Report, Reporter, Secrets};
-pub(crate) use self::egress::Egress;
 use self::egress::Gate;
+pub(crate) use self::egress::{Egress, Verdicts};
 pub use self::forward::Forward;
 use self::jobs::Jobs;
 use self::oom_kills::OomKills;
@@ -50,6 +55,7 @@ pub(crate) struct Target {
     pub oom_kills: OomKills,
     pub seen: Seen,
     interpreter: Persistent,
+    checkpoints: Option<checkpoints::State>,
     /// The same machine for other users, by the name that was asked for.
     users: Mutex<HashMap<String, Arc<Target>>>,
     settings: Settings,
@@ -82,6 +88,7 @@ impl Target {
             oom_kills: OomKills::default(),
             seen: Seen::default(),
             interpreter: Persistent::default(),
+            checkpoints: checkpoints::State::new(settings)?,
             users: Mutex::default(),
             settings: settings.clone(),
             report,
@@ -93,6 +100,19 @@ impl Target {
     /// The backend, opened if need be.
     pub(crate) async fn backend(&self, context: &Context) -> Result<Arc<dyn Backend>, Failure> {
         Ok(context.unless_cancelled(self.connection.backend()).await??)
+    }
+
+    pub(crate) fn checkpoints(&self) -> Result<Checkpoints<'_>> {
+        let off = || {
+            Error::new(ErrorKind::Config, "checkpoints are off: set checkpoints.enabled to true")
+        };
+        let Self { connection, shell, jobs, .. } = self;
+        Ok(Checkpoints {
+            state: self.checkpoints.as_ref().ok_or_else(off)?,
+            connection,
+            shell,
+            jobs,
+        })
     }
 
     /// The absolute form of a directory's path, if the backend is open.

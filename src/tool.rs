@@ -61,6 +61,8 @@ pub struct Tool {
     /// Whether the arguments are passed on unchecked, for another program to validate.
     pub(crate) any_arguments: bool,
     pub(crate) failure_keys: fn(&ToolError) -> Value,
+    /// Whether a direct call with these arguments gets checkpoints, unless the tool is read-only.
+    pub(crate) is_watched: fn(&Object) -> bool,
     pub(crate) unavailable: Option<String>,
     /// For a description that depends on the session's other tools.
     pub(crate) describe: Option<Arc<Describe>>,
@@ -118,6 +120,7 @@ impl Tool {
             stops_itself: false,
             any_arguments: false,
             failure_keys: |_| Value::Null,
+            is_watched: |_| true,
             unavailable: None,
             describe: None,
             script_description: None,

@@ -1,5 +1,6 @@
 //! The built-in tools. They hold their settings, and whatever changes is held by the target.
 
+mod checkpoint;
 mod compact;
 mod execute_code;
 mod exit_codes;
@@ -19,6 +20,7 @@ pub use self::compact::Compact;
 use self::files::guard::Guard;
 use crate::Tool;
 use crate::network::Rules;
+use crate::target::checkpoints;
 
 pub(crate) const KEYS: &[&[&Key]] = &[
     terminal::KEYS,
@@ -40,6 +42,9 @@ pub(crate) fn built_in(
     tools.push(execute_code::tool(settings, place)?);
     let guard = Arc::new(Guard::new(settings, config_file)?);
     tools.extend(files::tools(settings, guard.clone())?);
-    tools.push(search::tool(settings, guard)?);
+    tools.push(search::tool(settings, guard.clone())?);
+    if settings.get(&checkpoints::ENABLED)? {
+        tools.push(checkpoint::tool(settings, guard)?);
+    }
     Ok(tools.into_iter().map(limits::named_by).chain(web::tools(settings, egress)?).collect())
 }

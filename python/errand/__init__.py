@@ -11,6 +11,7 @@ if sys.hexversion < 0x030A0000:
     raise ImportError("`import errand` needs Python 3.10 or later. The errand command works here.")
 
 from ._blocking import Session
+from ._checkpoints import Changes, Checkpoint, Restored
 from ._forward import Forward
 from ._session import AsyncSession
 from ._tools import Tool, tool
@@ -29,6 +30,8 @@ from ._types import (
 __all__ = [
     "AsyncSession",
     "CallRequest",
+    "Changes",
+    "Checkpoint",
     "Completed",
     "Copied",
     "Error",
@@ -36,6 +39,7 @@ __all__ = [
     "FileInfo",
     "Forward",
     "Image",
+    "Restored",
     "Result",
     "Session",
     "Tool",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ._callbacks import Policy
+from ._checkpoints import Checkpoint
 from ._inbox import run_blocking
 from ._session import AsyncSession, Config
 
@@ -42,11 +43,14 @@ class Session:
         overrides: Mapping[str, Any] | None = None,
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        self._core = BlockingCore(
-            config, tools=tools, policy=policy, overrides=overrides, defaults=defaults
+        self._wrap(
+            BlockingCore(config, tools=tools, policy=policy, overrides=overrides, defaults=defaults)
         )
-        self.backend: str = self._core.backend
-        self.instructions: str = self._core.instructions
+
+    def _wrap(self, core: AsyncSession) -> None:
+        self._core = core
+        self.backend: str = core.backend
+        self.instructions: str = core.instructions
 
     def __enter__(self: Self) -> Self:
         return self
@@ -59,6 +63,18 @@ class Session:
             yield event
 
     events.__doc__ = AsyncSession.events.__doc__
+
+    def fork(
+        self,
+        checkpoint: Checkpoint | str | None = None,
+        *,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> "Session":
+        fork = object.__new__(Session)
+        fork._wrap(run_blocking(self._core.fork(checkpoint, overrides=overrides)))
+        return fork
+
+    fork.__doc__ = AsyncSession.fork.__doc__
 
     close = blocking(AsyncSession.close)
     destroy = blocking(AsyncSession.destroy)
@@ -75,3 +91,8 @@ class Session:
     upload = blocking(AsyncSession.upload)
     download = blocking(AsyncSession.download)
     forward = blocking(AsyncSession.forward)
+    checkpoint = blocking(AsyncSession.checkpoint)
+    checkpoints = blocking(AsyncSession.checkpoints)
+    diff = blocking(AsyncSession.diff)
+    restore = blocking(AsyncSession.restore)
+    undo = blocking(AsyncSession.undo)

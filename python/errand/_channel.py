@@ -6,21 +6,24 @@ from . import _link
 from ._callbacks import Callbacks
 from ._exchange import Exchange
 from ._inbox import Inbox
-from ._link import Frame, Kind, encode
+from ._link import Frame, Kind, Link, encode
 
 # How many events wait for a reader.
 MAX_EVENTS = 128
 
 
 class Channel(Exchange):
-    def __init__(self, options: dict[str, Any], callbacks: Callbacks, blocking: bool) -> None:
-        self.callbacks = callbacks
+    def __init__(
+        self, options: dict[str, Any], callbacks: Callbacks, blocking: bool, link: Link | None = None
+    ) -> None:
+        """A fork is given its parent's link, and may take long to open."""
+        self.options, self.callbacks = options, callbacks
         self.events: Inbox[dict[str, Any]] = Inbox(blocking, MAX_EVENTS)
         # It gets the session's description, unless errand refuses the options.
-        self.opened: Inbox[dict[str, Any]] = Inbox(blocking=True)
+        self.opened: Inbox[dict[str, Any]] = Inbox(blocking or link is None)
         request = encode({"open": options})
         with _link.lock:
-            super().__init__(_link.shared_link(), blocking)
+            super().__init__(link or _link.shared_link(), blocking)
             self.link.request(self.receive, self.id, request, b"")
 
     def receive(self, frame: Frame) -> None:

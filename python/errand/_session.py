@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeVar
 
 from ._callbacks import Callbacks, Policy
 from ._channel import Channel
+from ._checkpoints import Checkpoint, Restored, checkpoint_of, id_of, restored_of
 from ._exchange import Exchange, OnOutput
 from ._forward import Forward, open_forward
 from ._hints import to_json
@@ -72,9 +73,12 @@ class AsyncSession:
             "tools": [tool._definition() for tool in own],
             "has_policy": policy is not None,
         }
-        self._channel = channel = Channel(options, Callbacks(own, policy), self._blocking)
+        run_blocking(self._open(Channel(options, Callbacks(own, policy), self._blocking)))
+
+    async def _open(self, channel: Channel) -> None:
+        self._channel = channel
         weakref.finalize(self, channel.cancel)
-        about = run_blocking(channel.opened.get()) or channel.outcome().json
+        about = await channel.opened.get() or channel.outcome().json
         self.backend: str = about["backend"]
         self.instructions: str = about["instructions"]
         for warning in about["warnings"]:
@@ -291,6 +295,58 @@ class AsyncSession:
         the sandbox has no network. The server there may start later."""
         exchange = Exchange(self._channel.link, self._blocking)
         return await open_forward(exchange, self._channel.id, port)
+
+    async def checkpoint(self, label: str = "") -> Checkpoint:
+        """Takes a checkpoint, which is pruned later than the automatic ones. This and the next five
+        need `checkpoints.enabled`."""
+        return checkpoint_of((await self._request({"checkpoint": label})).json)
+
+    async def checkpoints(self) -> list[Checkpoint]:
+        """The checkpoints of these paths, newest first: those of earlier sessions and forks too."""
+        return list(map(checkpoint_of, (await self._request({"checkpoints": {}})).json))
+
+    async def diff(
+        self, since: Checkpoint | str | None = None, to: Checkpoint | str | None = None
+    ) -> str:
+        """A patch that `git apply` takes: from one checkpoint to another, or to the files as they
+        are. With neither, it is that of the call which `undo` would revert."""
+        return str((await self._request({"diff": [id_of(since), id_of(to)]})).json)
+
+    async def restore(self, checkpoint: Checkpoint | str) -> Restored:
+        """Returns the files to a checkpoint, after taking one of them as they are."""
+        return restored_of((await self._request({"restore": id_of(checkpoint)})).json)
+
+    async def undo(self) -> Restored:
+        """Reverts the last call that changed files and is not yet undone, and keeps what has
+        changed since. If one file has both kinds of change, it does nothing, and raises `Error` of
+        the kind `changed`."""
+        return restored_of((await self._request({"undo": {}})).json)
+
+    async def fork(
+        self,
+        checkpoint: Checkpoint | str | None = None,
+        *,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> "AsyncSession":
+        """Opens a session in a throwaway sandbox, with the files and the shell state of a
+        checkpoint, or of now, and with this session's tools and policy. Close it as any other.
+
+        It needs a container backend with no mount on the checkpointed paths, which `overrides` may
+        choose. This session can `restore` the fork's checkpoints.
+        """
+        own = self._channel
+        start = [own.id, id_of(checkpoint or await self.checkpoint("for a fork"))]
+        settings = {"config": None, "overrides": dict(overrides or {}), "defaults": {}}
+        callbacks = Callbacks(list(own.callbacks.tools.values()), own.callbacks.policy)
+        options = {**own.options, **settings, "fork": start}
+        channel = Channel(options, callbacks, self._blocking, own.link)
+        fork = object.__new__(type(self))
+        try:
+            await fork._open(channel)
+        except BaseException:
+            channel.cancel()
+            raise
+        return fork
 
     async def _change(self, words: list[str], path: Path, user: str | None) -> None:
         absolute = await self._file(user, path, "resolve")

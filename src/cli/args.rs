@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{ArgAction, Parser, Subcommand};
 use errand::Config;
 
-use super::{call, cp, exec, forward, mcp, run, sandbox, tools};
+use super::{call, checkpoint, cp, exec, forward, log, mcp, run, sandbox, tools};
 
 /// The execution runtime for AI agents: a terminal, scripts that call tools, and file and web
 /// tools, on the backend that you configure.
@@ -43,6 +43,13 @@ pub enum Command {
     Cp(cp::Options),
     /// Make a port of the backend reachable here, until Ctrl-C; print the address to connect to
     Forward(forward::Options),
+    /// List, compare and restore the checkpoints of the project's files
+    #[command(subcommand)]
+    Checkpoint(checkpoint::Action),
+    /// Revert the last call that changed files, and keep what has changed since
+    Undo,
+    /// Show the audit log as a timeline
+    Log(log::Options),
     /// List the toolsets and tools, print their schemas, or switch one on or off
     Tools(tools::Options),
     /// Serve the tools over MCP on stdin and stdout

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use errand_core::internal::Commit;
 use errand_core::{Backend, Copied, Error, ErrorKind, ExecRequest, Process, Result};
+use serde_json::{Value, json};
 
 use super::Shared;
 use crate::ToolError;
@@ -28,23 +29,33 @@ impl AsUser {
     /// As [`Session::exec`](crate::Session::exec).
     pub async fn exec(&self, request: ExecRequest) -> Result<Process, ToolError> {
         let context = Context::new(self.shared.closing.child_token(), Secrets::Shown);
-        let target = context.unless_cancelled(self.target()).await??;
-        let backend = target.backend(&context).await?;
-        Ok(target.shell.exec(&context, &*backend, request).await?)
+        let arguments = json!({"argv": request.argv, "cwd": request.cwd, "user": self.user});
+        let entry = self.shared.log_owner("exec", &arguments)?;
+        let starting = async {
+            let target = context.unless_cancelled(self.target()).await??;
+            let backend = target.backend(&context).await?;
+            target.shell.exec(&context, &*backend, request).await
+        };
+        let started = starting.await.map_err(ToolError::from);
+        // The caller holds the process, so its start is all that is known here.
+        let refusal = started.as_ref().err().map(|why| why.clone().into_object(Value::Null));
+        self.shared.log_end(entry.filter(|_| refusal.is_some()), Ok(refusal));
+        started
     }
 
     /// As [`Session::upload`](crate::Session::upload). The user owns the new files.
     pub async fn upload(&self, from: impl AsRef<Path>, to: &str) -> Result<Copied> {
         let (from, commit) = (from.as_ref(), Commit::default());
         let copy = async { self.target().await?.upload(from, to, &commit).await };
-        self.unless_closed(&commit, copy).await
+        self.copy("upload", json!({"from": from.to_string_lossy(), "to": to}), &commit, copy).await
     }
 
     /// As [`Session::download`](crate::Session::download).
     pub async fn download(&self, from: &str, to: impl AsRef<Path>) -> Result<Copied> {
         let (to, commit) = (to.as_ref(), Commit::default());
         let copy = async { self.target().await?.download(from, to, &commit).await };
-        self.unless_closed(&commit, copy).await
+        self.copy("download", json!({"from": from, "to": to.to_string_lossy()}), &commit, copy)
+            .await
     }
 
     /// The user's backend, and the absolute form of `path` there.
@@ -60,15 +71,20 @@ impl AsUser {
         }
     }
 
-    async fn unless_closed(
+    async fn copy(
         &self,
+        name: &str,
+        arguments: Value,
         commit: &Commit,
         copy: impl Future<Output = Result<Copied>>,
     ) -> Result<Copied> {
         let closed = || {
             Err(Error::new(ErrorKind::Unavailable, "the session is closed, so nothing was copied"))
         };
+        let entry = self.shared.log_owner(name, &arguments)?;
         let copy = commit.unless_stopped(&self.shared.closing, copy);
-        self.shared.tasks.track_future(copy).await.unwrap_or_else(closed)
+        let copied = self.shared.tasks.track_future(copy).await.unwrap_or_else(closed);
+        self.shared.log_end(entry, copied.as_ref().map(drop));
+        copied
     }
 }

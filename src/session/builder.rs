@@ -7,17 +7,19 @@ use futures::FutureExt;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::audit::{self, Audit};
+use super::masking::Mask;
 use super::mcp_servers::{self, Servers};
 use super::toolsets::{self, Toolsets};
 use super::{CallRequest, Decision, Events, Policy, Session, Shared, deny, instructions};
 use crate::parser::{self, Parser};
-use crate::target::{Egress, Target, drivers, shell};
+use crate::target::{Egress, Target, checkpoints, drivers, shell};
 use crate::{Config, Tool, network, tools};
 
 /// Builds a [`Session`].
 #[must_use]
 pub struct SessionBuilder {
-    config: Config,
+    pub(super) config: Config,
     tools: Vec<Tool>,
     replacements: Vec<Tool>,
     policies: Vec<Policy>,
@@ -34,6 +36,18 @@ impl SessionBuilder {
             policies: Vec::new(),
             drivers: drivers::BUILT_IN.to_vec(),
             platform: toolsets::DEFAULT_PLATFORM.into(),
+        }
+    }
+
+    /// The same tools, policies and drivers.
+    pub(super) fn with_config(&self, config: Config) -> Self {
+        Self {
+            config,
+            tools: self.tools.clone(),
+            replacements: self.replacements.clone(),
+            policies: self.policies.clone(),
+            drivers: self.drivers.clone(),
+            platform: self.platform.clone(),
         }
     }
 
@@ -55,7 +69,7 @@ impl SessionBuilder {
     where
         F: Future<Output = Decision> + Send + 'static,
     {
-        self.policies.push(Box::new(move |request| policy(request).boxed()));
+        self.policies.push(Arc::new(move |request| policy(request).boxed()));
         self
     }
 
@@ -77,7 +91,12 @@ impl SessionBuilder {
             self.config.check(&all_keys(&self.drivers), drivers::OPTIONAL)?;
         let driver = drivers::select(&self.drivers, &settings)?;
         settings.boundary.config_file = self.config.path().map(Into::into);
-        let egress = self.config.has_egress().then(|| Egress::new(&mut settings)).transpose()?;
+        let builder = self.with_config(self.config.clone());
+        let (audit, mask) =
+            (Audit::new(&mut settings, driver.name)?, Mask::default().with(self.config.secrets()));
+        let verdicts = audit.as_ref().map(|audit| audit.verdicts(mask.clone()));
+        let egress =
+            self.config.has_egress().then(|| Egress::new(&mut settings, verdicts)).transpose()?;
         let (egress, provider) = (egress.map(Arc::new), (driver.build)(&settings)?);
         let mut place = instructions::place(&*provider, driver.name);
         if let Some(egress) = &egress {
@@ -120,6 +139,9 @@ impl SessionBuilder {
             warnings,
             tools,
             events,
+            audit,
+            mask,
+            builder,
         };
         Ok(Session { shared: Arc::new(shared), _stop_on_drop: Arc::new(closing.drop_guard()) })
     }
@@ -137,6 +159,8 @@ pub(crate) fn all_keys(drivers: &[Driver]) -> Vec<&'static Key> {
         toolsets::KEYS,
         deny::KEYS,
         mcp_servers::KEYS,
+        checkpoints::KEYS,
+        audit::KEYS,
     ];
     let of_drivers = drivers.iter().map(|driver| driver.keys);
     own.into_iter()

@@ -1,5 +1,7 @@
 //! `approvals.deny`, as a policy.
 
+use std::sync::Arc;
+
 use errand_core::{Result, Settings};
 use futures::FutureExt;
 use globset::{GlobBuilder, GlobMatcher};
@@ -20,7 +22,7 @@ pub(super) fn policy(settings: &Settings) -> Result<Option<Policy>> {
     if rules.is_empty() {
         return Ok(None);
     }
-    Ok(Some(Box::new(move |request| std::future::ready(decide(&rules, &request)).boxed())))
+    Ok(Some(Arc::new(move |request| std::future::ready(decide(&rules, &request)).boxed())))
 }
 
 fn decide(rules: &[(String, GlobMatcher)], request: &CallRequest) -> Decision {

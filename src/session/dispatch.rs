@@ -1,18 +1,18 @@
-//! The one path of every call: registry, arguments, policy, handler, result.
+//! The one path of every call: audit log, registry, arguments, policy, checkpoint, handler, result.
 
 use std::borrow::Cow;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::{CallRequest, Decision, Shared};
+use super::audit::Entry;
+use super::{CallRequest, Decision, Shared, watching};
 use crate::target::scripts::LOOKUP;
 use crate::target::{Context, Secrets};
 use crate::tool::{Object, Registry};
@@ -33,7 +33,7 @@ impl PendingCall {
         let secrets = if origin == Origin::Script { Secrets::Hidden } else { Secrets::Shown };
         let context = Context::new(session.closing.child_token(), secrets);
         let call = Call {
-            id: format!("call_{}", session.calls.fetch_add(1, Ordering::Relaxed)).into(),
+            id: session.new_call_id().into(),
             origin,
             context,
             target: session.target.clone(),
@@ -156,14 +156,41 @@ impl Drop for Untold {
 
 async fn serve(untold: Arc<Untold>, name: String, arguments: Value) -> Object {
     let Untold(session, call) = &*untold;
-    let tool = match find(session, call.origin, &name) {
-        Ok(tool) => tool,
-        Err(error) => return error.into_object(Value::Null),
-    };
-    attempt(session, &tool, call, arguments).await.unwrap_or_else(|error| {
-        let keys = (tool.failure_keys)(&error);
+    let found = find(session, call.origin, &name);
+    let failure = |error: ToolError| {
+        let keys = found.as_ref().map_or(Value::Null, |tool| (tool.failure_keys)(&error));
         error.into_object(keys)
-    })
+    };
+    let entry = match log_start(session, call, &name, &arguments) {
+        Ok(entry) => entry,
+        Err(why) => return failure(why.into()),
+    };
+    let result = match &found {
+        Ok(tool) => attempt(session, tool, call, arguments, &failure).await.unwrap_or_else(failure),
+        Err(error) => failure(error.clone()),
+    };
+    session.log_end(entry, Ok(&result));
+    result
+}
+
+fn log_start(
+    session: &Shared,
+    call: &Call,
+    name: &str,
+    arguments: &Value,
+) -> errand_core::Result<Option<Entry>> {
+    let Some(audit) = &session.audit else { return Ok(None) };
+    let parsed = arguments.as_str().and_then(|text| crate::json::parse(text.as_bytes()).ok());
+    let (mask, arguments) = (session.mask(), parsed.as_ref().map_or(arguments, |it| &it.0));
+    let script = call.id.rsplit_once('.').filter(|_| call.origin == Origin::Script);
+    let call = json!({
+        "id": mask.text(&call.id, 200),
+        "origin": if call.origin == Origin::Script { "script" } else { "direct" },
+        "script": script.map(|(script, _)| mask.text(script, 200)),
+        "tool": mask.text(name, 200),
+        "arguments": mask.value(arguments),
+    });
+    audit.begin(mask, call).map(Some)
 }
 
 fn find<'a>(session: &'a Shared, origin: Origin, name: &str) -> Result<Cow<'a, Tool>, ToolError> {
@@ -197,6 +224,7 @@ async fn attempt(
     tool: &Tool,
     call: &Call,
     arguments: Value,
+    failure: &(impl Fn(ToolError) -> Object + Sync),
 ) -> Result<Object, ToolError> {
     let arguments = tool.accept(arguments, call)?;
     let workdir =
@@ -221,11 +249,18 @@ async fn attempt(
     if call.context.cancel.is_cancelled() {
         return Err(ToolError::interrupted());
     }
+    let watch = watching::begin(session, tool, call, &arguments).await?;
     let running = (tool.handler)(arguments, call.clone());
-    if tool.stops_itself {
-        return running.await;
+    let outcome = match tool.stops_itself {
+        true => running.await,
+        false => call.context.unless_cancelled(running).await.unwrap_or_else(|why| Err(why.into())),
+    };
+    // A call that fails may have changed files too.
+    let mut result = outcome.unwrap_or_else(failure);
+    if let Some(watch) = watch {
+        watch.end(session, call, &mut result).await;
     }
-    call.context.unless_cancelled(running).await?
+    Ok(result)
 }
 
 /// Adds `notice` and `notifications`. Those meant for the model are not added to a script's calls.

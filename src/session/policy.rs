@@ -1,11 +1,13 @@
 //! The hook that every call passes.
 
+use std::sync::Arc;
+
 use futures::future::BoxFuture;
 use serde_json::{Map, Value};
 
 use crate::tool::Origin;
 
-pub(crate) type Policy = Box<dyn Fn(CallRequest) -> BoxFuture<'static, Decision> + Send + Sync>;
+pub(crate) type Policy = Arc<dyn Fn(CallRequest) -> BoxFuture<'static, Decision> + Send + Sync>;
 
 /// A call that is about to run.
 #[derive(Clone, Debug)]

@@ -111,6 +111,11 @@ impl Connection {
         &self.request.sandbox
     }
 
+    /// What tells this session's sandbox from others of its name, if the sandbox ends with it.
+    pub(crate) fn throwaway(&self) -> Option<&str> {
+        (!self.request.persistent).then_some(&self.request.owner)
+    }
+
     /// The backend, if it is open now.
     pub(crate) fn open_backend(&self) -> Option<Arc<dyn Backend>> {
         self.state.lock().current.as_ref()?.peek()?.clone().ok()

@@ -20,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::authority::Authority;
 use self::dial::Dialer;
+pub(crate) use self::dial::Verdicts;
 use self::proxy::Proxy;
 use self::secrets::Secret;
 use super::paths::absolute;
@@ -48,7 +49,7 @@ pub(crate) struct Egress {
 
 impl Egress {
     /// Also tells drivers, through `settings`, what their sandboxes must keep out.
-    pub(crate) fn new(settings: &mut Settings) -> Result<Self> {
+    pub(crate) fn new(settings: &mut Settings, verdicts: Option<Verdicts>) -> Result<Self> {
         let (rules, is_enforced) = (Arc::new(Rules::new(settings)?), settings.get(&ENFORCE)?);
         let secrets = rules.secrets.iter().map(|(name, hosts)| Secret::new(settings, name, hosts));
         let secrets = secrets.collect::<Result<Vec<_>>>()?;
@@ -59,7 +60,7 @@ impl Egress {
         let authority = (!secrets.is_empty()).then(Authority::new).transpose();
         let authority = authority.map_err(|why| settings.invalid(&SECRETS, why))?;
         Ok(Self {
-            dialer: Dialer::new(settings, rules.clone()),
+            dialer: Dialer::new(settings, rules.clone(), verdicts),
             rules,
             is_enforced,
             secrets,

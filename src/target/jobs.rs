@@ -6,7 +6,7 @@ mod log;
 mod watch;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -76,6 +76,10 @@ impl Jobs {
         let mut table = self.table.lock();
         forget_old(&mut table);
         table.clone()
+    }
+
+    pub(super) fn ran_since(&self, moment: Instant) -> bool {
+        self.table.lock().iter().any(|job| job.end().is_none_or(|end| end.at >= moment))
     }
 
     pub(crate) fn find(&self, id: &str) -> Option<Arc<Job>> {

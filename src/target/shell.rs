@@ -1,7 +1,8 @@
 //! The shell's state. Each command runs in a fresh shell, and the host holds the state between
-//! them, so it survives a lost sandbox and is never on a disk.
+//! them, so it survives a lost sandbox. Only a checkpoint puts some of it on a disk.
 
 mod aliases;
+mod carried;
 mod dump;
 mod environment;
 mod held;
@@ -15,10 +16,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use errand_core::{Backend, ErrorKind, ExecRequest, Facts, Process, Result, Settings, Stdin, keys};
+use errand_core::{
+    Backend, Error, ErrorKind, ExecRequest, Facts, Process, Result, Settings, Stdin, keys,
+};
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 
+use self::carried::Carried;
 use self::held::Held;
 use self::launch::Purpose;
 use self::login::{Attempt, Login};
@@ -122,14 +126,52 @@ impl Shell {
     }
 
     pub(crate) fn resolve(&self, backend: &dyn Backend, path: &str) -> String {
-        let home = self.login.home(backend);
         let cwd = match String::from_utf8_lossy(&self.held.lock().state.cwd) {
-            cwd if cwd.is_empty() => {
-                absolute(&self.start, &backend.facts().cwd, &backend.facts().home)
-            }
+            cwd if cwd.is_empty() => return self.resolve_from_start(backend, path),
             cwd => cwd.into_owned(),
         };
-        absolute(path, &cwd, &home)
+        absolute(path, &cwd, &self.login.home(backend))
+    }
+
+    /// As [`resolve`](Self::resolve) did before the first command.
+    pub(super) fn resolve_from_start(&self, backend: &dyn Backend, path: &str) -> String {
+        let start = absolute(&self.start, &backend.facts().cwd, &backend.facts().home);
+        absolute(path, &start, &self.login.home(backend))
+    }
+
+    /// The values of the secret-named variables that are single words.
+    pub(crate) fn secrets(&self) -> Vec<String> {
+        let state = self.held.lock().state.clone();
+        let secrets = state.variables.iter().filter(|(name, _)| environment::is_secret(name));
+        let values = secrets.filter_map(|(_, it)| std::str::from_utf8(it.value.as_ref()?).ok());
+        values.filter(|value| !value.contains(char::is_whitespace)).map(String::from).collect()
+    }
+
+    /// Gives what commands have changed in the state, for a checkpoint.
+    pub(super) fn carried(&self) -> impl Fn() -> Vec<u8> + Send + 'static {
+        let held = self.held.clone();
+        move || postcard::to_stdvec(&Carried::of(&held.lock())).unwrap_or_default()
+    }
+
+    /// Takes on what another shell [`carried`](Self::carried). `moves` says where that one's
+    /// directories are here. Outside them, this shell stays where it is.
+    pub(super) async fn take_over(
+        &self,
+        context: &Context,
+        backend: &dyn Backend,
+        carried: &[u8],
+        mut moves: impl Iterator<Item = (String, String)>,
+    ) -> Result<(), Failure> {
+        let damaged = |_| Error::new(ErrorKind::Other, "the checkpoint's shell state is damaged");
+        let mut carried: Carried = postcard::from_bytes(carried).map_err(damaged)?;
+        let moved = moves.find_map(|(from, to)| {
+            let rest = carried.cwd.strip_prefix(from.as_bytes())?;
+            (rest.is_empty() || rest.starts_with(b"/")).then(|| [to.as_bytes(), rest].concat())
+        });
+        let before = self.snapshot(context, backend, Secrets::Shown).await?;
+        carried.cwd = moved.unwrap_or_default();
+        self.held.lock().absorb(&before, carried.lay_over(&before, backend.facts().bash.is_some()));
+        Ok(())
     }
 
     pub(crate) async fn inheritance(
@@ -284,7 +326,7 @@ impl Shell {
     pub(crate) async fn leave_lost_directory(
         &self,
         backend: &dyn Backend,
-        cause: errand_core::Error,
+        cause: Error,
     ) -> Failure {
         let lost = self.resolve(backend, ".");
         let mut request = ExecRequest::new([

@@ -33,6 +33,7 @@ impl Compact {
     pub fn of(tool: &str, result: &Value) -> Self {
         let mut text = Text::new(result.as_object().cloned().unwrap_or_default());
         let (notice, events) = (text.string("notice"), text.list("notifications"));
+        let changes = text.changes(tool == "checkpoint");
         let render = match tool {
             "terminal" => terminal,
             "process" | "process_manage" => jobs::process,
@@ -43,13 +44,17 @@ impl Compact {
             "search_files" => files::search,
             "web_search" => web_search,
             "web_extract" => web_extract,
+            "checkpoint" if changes.is_some() || text.has("diff") || text.has("checkpoints") => {
+                checkpoint
+            }
             _ => other,
         };
         render(&mut text);
         text.rest();
-        if text.is_empty() {
+        if text.is_empty() && (tool != "checkpoint" || changes.is_none()) {
             text.remark("no output");
         }
+        text.remark(&changes.unwrap_or_default());
         text.remark(&notice);
         events.into_iter().for_each(|event| text.part(event, jobs::event));
         let is_error = FAULTS.iter().any(|kind| result["error_kind"] == kind.as_str());
@@ -110,6 +115,23 @@ fn script(text: &mut Text) {
         "confinement",
         "state",
     ]);
+}
+
+fn checkpoint(text: &mut Text) {
+    let is_listing = text.has("diff") || text.has("checkpoints");
+    let diff = text.string("diff");
+    text.body(&diff);
+    for checkpoint in text.list("checkpoints") {
+        text.part(checkpoint, |text| {
+            let (id, time, label) = (text.string("id"), text.string("time"), text.string("label"));
+            let changes = text.changes(true);
+            text.body(&format!("{id} {time} {label}"));
+            text.remark(&changes.unwrap_or_default());
+        });
+    }
+    if is_listing && text.is_empty() {
+        text.remark("none");
+    }
 }
 
 fn web_search(text: &mut Text) {

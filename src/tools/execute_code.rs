@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use crate::target::Ending;
 use crate::target::offload::offload;
 use crate::target::scripts::{Mode, Options, Run, SHOW, Script, Served};
+use crate::target::{Ending, checkpoints};
 use crate::tool::stubs;
 use crate::{Call, Tool, ToolError};
 
@@ -31,6 +31,11 @@ struct Arguments {
     /// Forget the variables and imports of earlier scripts first.
     #[serde(default)]
     reset: bool,
+    /// If the script fails, times out or is interrupted, put the checkpointed files back as it found
+    /// them. This covers files only: what it sent, started or changed elsewhere stays.
+    #[serde(default)]
+    #[expect(dead_code, reason = "the session takes the checkpoints round a call")]
+    rollback_on_error: bool,
     /// What follows the script's name in `sys.argv`. `errand run` sets it.
     #[serde(default)]
     #[schemars(extend("x-hidden" = true))]
@@ -87,7 +92,9 @@ pub(super) fn tool(settings: &Settings, place: &str) -> Result<Tool> {
     });
     tool.spec.programmatic = true;
     if let Some(Value::Object(properties)) = tool.spec.input_schema.get_mut("properties") {
+        let has_checkpoints: bool = settings.get(&checkpoints::ENABLED)?;
         properties.retain(|name, _| name != "reset" || options.persistent);
+        properties.retain(|name, _| name != "rollback_on_error" || has_checkpoints);
     }
     let place = place.to_owned();
     tool.describe =

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::output::{TextExcerpt, last_chars};
 use crate::target::jobs::{End, Job, Progress, Reason, Scope};
-use crate::tool::Seconds;
+use crate::tool::{Object, Seconds};
 use crate::{Call, Tool, ToolError};
 
 const DESCRIPTION: &str = "Follow and drive the jobs that `terminal` started with `background`. `list` shows them. \
@@ -142,7 +142,13 @@ pub(super) fn tool(max_wait: Duration, max_chars: usize) -> Tool {
     };
     let tool =
         Tool::new("process", DESCRIPTION, move |arguments, call| processes.run(arguments, call));
-    Tool { alias: Some("process_manage"), ..tool }
+    let is_watched = |arguments: &Object| {
+        matches!(
+            arguments.get("action").and_then(|it| it.as_str()),
+            Some("write" | "submit" | "close" | "wait")
+        )
+    };
+    Tool { alias: Some("process_manage"), is_watched, ..tool }
         .toolset("terminal")
         .direct_only()
         .stops_itself()

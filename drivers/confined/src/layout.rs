@@ -240,6 +240,7 @@ impl Layout {
         secret.extend(["credentials", "credentials.toml"].map(|name| cargo.join(name)));
         secret.extend(CREDENTIALS.split_whitespace().map(|name| self.home.join(name)));
         secret.extend(options.settings.boundary.config_file.clone());
+        secret.extend(options.settings.boundary.audit_log.clone());
         secret.extend(sockets_of_the_host());
         if rustix::process::geteuid().is_root() {
             closed_to_others("/etc".as_ref(), &mut secret);

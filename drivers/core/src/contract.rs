@@ -8,6 +8,7 @@ pub(crate) mod cleaner;
 pub(crate) mod command;
 pub(crate) mod commit;
 pub(crate) mod descriptors;
+pub mod disk;
 pub(crate) mod error;
 pub(crate) mod exec;
 pub(crate) mod facts;

@@ -6,6 +6,7 @@
 //! The guest's code is in `guest/`.
 
 mod call;
+mod disk;
 mod files;
 mod frame;
 mod link;
@@ -21,10 +22,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_trait::async_trait;
+use tokio_util::sync::CancellationToken;
 
 use self::link::Link;
 #[cfg(feature = "conformance")]
 pub use self::link::accepts_frames;
+use crate::contract::disk::Disk;
 use crate::contract::sockets::{Listener, Socket};
 use crate::{
     Backend, Capabilities, Channel, Download, ExecRequest, Facts, LinesRequest, Links, OpenRequest,
@@ -111,6 +114,11 @@ impl Backend for Resident {
 
     async fn listen(&self, wanted_port: u16) -> Result<Listener> {
         sockets::listen(&self.link, wanted_port).await
+    }
+
+    fn disk(&self, abandoned: CancellationToken) -> Result<Box<dyn Disk>> {
+        let (link, runtime) = (self.link.clone(), tokio::runtime::Handle::current());
+        Ok(Box::new(disk::Remote { link, runtime, abandoned }))
     }
 
     fn transport(&self) -> Option<Arc<dyn Transport>> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use errand_core::internal::unless_closed;
+use errand_core::internal::{Mount, unless_closed};
 use errand_core::{
     Backend, Error, ErrorKind, OpenRequest, Progress, Provider, Removal, Result, SandboxInfo,
 };
@@ -228,6 +228,10 @@ impl Provider for Daytona {
             tracing::warn!("the sandbox {id} is left to end with its lifetime: {failure}");
         }
         result
+    }
+
+    fn mounts(&self) -> Option<Vec<Mount>> {
+        Some(Vec::new())
     }
 
     fn description(&self) -> Option<String> {

@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use errand_core::internal::{Mode, describe_sandbox, plain_user, unless_closed};
+use errand_core::internal::{Mode, Mount, describe_sandbox, plain_user, unless_closed};
 use errand_core::{
     Backend, Error, ErrorKind, OpenRequest, Provider, Removal, Result, SandboxInfo, Settings,
 };
@@ -121,6 +121,14 @@ impl Provider for DockerProvider {
             none if none.is_empty() => text + " The user's own files are not in it.",
             mounts => format!("{text} The user's files are mounted at {mounts}."),
         })
+    }
+
+    fn mounts(&self) -> Option<Vec<Mount>> {
+        let Options { workspace, run, .. } = &*self.options;
+        let workspace =
+            workspace.iter().map(|dir| Mount { source: dir.clone(), target: WORKSPACE.into() });
+        let binds = run.mounts.values().flatten().filter_map(|bind| Mount::of_bind(bind));
+        Some(workspace.chain(binds).collect())
     }
 
     fn can_close_network(&self) -> bool {

@@ -17,7 +17,7 @@ mod startup;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use errand_core::internal::describe_sandbox;
+use errand_core::internal::{Mount, describe_sandbox};
 use errand_core::{Backend, Driver, OpenRequest, Provider, Removal, Result, SandboxInfo, Settings};
 use tokio::sync::OnceCell;
 
@@ -77,6 +77,10 @@ impl Provider for Kubernetes {
                 outcome => return outcome,
             }
         }
+    }
+
+    fn mounts(&self) -> Option<Vec<Mount>> {
+        Some(self.pod_settings.mounts())
     }
 
     fn description(&self) -> Option<String> {

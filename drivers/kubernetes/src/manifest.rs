@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use errand_core::internal::Mode;
+use errand_core::internal::{Mode, Mount};
 use errand_core::{OpenRequest, Result, Settings, keys as shared, random_hex};
 use k8s_openapi::api::core::v1::{Container, Pod};
 use serde_json::{Map, Value, json};
@@ -142,6 +142,20 @@ impl PodSettings {
         {
             kept.push("KILL".into());
         }
+    }
+
+    /// The template's writable mounts of volumes that outlive a pod.
+    pub fn mounts(&self) -> Vec<Mount> {
+        let (mut template, volumes) = (self.template.clone(), &self.template["spec"]["volumes"]);
+        let mounts = sandbox_container(&mut template).and_then(|it| it["volumeMounts"].as_array());
+        let shared = |mount: &Value| {
+            let volume = volumes.as_array()?.iter().find(|it| it["name"] == mount["name"])?;
+            let own = ["emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI"];
+            let is_own = mount["readOnly"] == true || own.iter().any(|it| volume.get(it).is_some());
+            let (source, target) = (format!("{volume} {}", mount["subPath"]), &mount["mountPath"]);
+            Some(Mount { source, target: target.as_str()?.into() }).filter(|_| !is_own)
+        };
+        mounts.into_iter().flatten().filter_map(shared).collect()
     }
 }
 

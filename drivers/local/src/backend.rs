@@ -1,12 +1,15 @@
 //! This machine, as a backend.
 
 use async_trait::async_trait;
+use errand_core::internal::disk::Disk;
 use errand_core::internal::{Listener, Socket};
 use errand_core::{
     Backend, Capabilities, Download, ExecRequest, Facts, LinesRequest, Links, Page, Process,
     ReadRequest, Reader, Result, SearchRequest, SearchResult, Stat, WriteRequest, Written,
 };
+use tokio_util::sync::CancellationToken;
 
+use crate::disk::ThisDisk;
 use crate::facts::{self, Environment};
 use crate::process::Launcher;
 use crate::scratch::Scratch;
@@ -85,6 +88,10 @@ impl Backend for Local {
 
     async fn search(&self, request: SearchRequest) -> Result<SearchResult> {
         errand_core::search_host(request).await
+    }
+
+    fn disk(&self, _abandoned: CancellationToken) -> Result<Box<dyn Disk>> {
+        Ok(Box::new(ThisDisk))
     }
 
     async fn close(&self) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The errand driver that runs commands on this machine.
 
 mod backend;
+mod disk;
 mod facts;
 mod files;
 #[cfg(target_os = "macos")]

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use errand_core::internal::Mount;
 use errand_core::{Backend, OpenRequest, Provider, Removal, Result, SandboxInfo};
 use serde::Deserialize;
 use serde_json::json;
@@ -38,6 +39,10 @@ impl Provider for Modal {
             }
         }
         result
+    }
+
+    fn mounts(&self) -> Option<Vec<Mount>> {
+        Some(Vec::new())
     }
 
     fn description(&self) -> Option<String> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use errand_core::internal::describe_sandbox;
+use errand_core::internal::{Mount, describe_sandbox};
 use errand_core::{
     Backend, Error, ErrorKind, OpenRequest, Provider, Removal, Result, SandboxInfo, connect,
     random_hex,
@@ -144,6 +144,26 @@ impl Provider for Singularity {
         opening
             .await
             .map_err(|why| Error::new(ErrorKind::Other, format!("the start failed: {why}")))?
+    }
+
+    fn mounts(&self) -> Option<Vec<Mount>> {
+        let (mut words, mut mounts) = (self.0.arguments.iter(), Vec::new());
+        while let Some(word) = words.next() {
+            let (flag, value) =
+                word.split_once('=').map_or((&**word, None), |it| (it.0, Some(it.1)));
+            let mut value = || value.or_else(|| Some(words.next()?)).unwrap_or_default();
+            match flag {
+                "--bind" | "-B" | "--home" | "-H" => {
+                    mounts.extend(value().split(',').filter_map(Mount::of_bind))
+                }
+                // These may reach any path.
+                "--mount" | "--overlay" | "-o" | "--fusemount" | "--workdir" | "-W" => {
+                    mounts.push(Mount { source: value().into(), target: "/".into() })
+                }
+                _ => {}
+            }
+        }
+        Some(mounts)
     }
 
     fn description(&self) -> Option<String> {

@@ -63,6 +63,8 @@ def open_session(task_id: str | None, off: frozenset[str] = frozenset()) -> Sess
         overrides={
             "terminal": terminal,
             "toolsets": ["all"],
+            # With that key Hermes takes its own.
+            "checkpoints.enabled": False,
             "agent.disabled_toolsets": sorted(off),
         },
         tools=map(web_tool, (web_tools.WEB_SEARCH_SCHEMA, web_tools.WEB_EXTRACT_SCHEMA)),

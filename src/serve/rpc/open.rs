@@ -17,6 +17,8 @@ pub struct Options {
     overrides: Settings,
     tools: Vec<Definition>,
     has_policy: bool,
+    /// The session, and its checkpoint, that this one starts from.
+    pub fork: Option<(u32, String)>,
 }
 
 #[derive(Deserialize)]
@@ -34,9 +36,14 @@ pub struct Held {
 }
 
 impl Held {
-    pub fn new(options: Options, client: &Client) -> Result<Self, Error> {
+    /// `inherited` is a fork's config.
+    pub fn new(
+        options: Options,
+        inherited: Option<Config>,
+        client: &Client,
+    ) -> Result<Self, Error> {
         let (mut config, own) = match options.config {
-            None => (Config::discover()?, Settings::new()),
+            None => (inherited.map_or_else(Config::discover, Ok)?, Settings::new()),
             Some(Source::File(path)) => (Config::load(path)?, Settings::new()),
             Some(Source::Settings(settings)) => (Config::default(), settings),
         };

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use errand::backend::{ExecRequest, Exit, Removal, Stderr, Stdin};
-use errand::{AsUser, Compact, Error, ErrorKind, Event, Output, Session};
+use errand::{AsUser, CancellationToken, Compact, Error, ErrorKind, Event, Output, Session};
 use futures::StreamExt;
 use parking_lot::Mutex;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
@@ -42,6 +42,11 @@ enum Work {
     Tools(Format, bool),
     /// Its one event is the host's port, and its cancellation closes that.
     Forward(u16),
+    Checkpoint(String),
+    Checkpoints {},
+    Diff(Option<String>, Option<String>),
+    Restore(String),
+    Undo {},
     Sandboxes {},
     Destroy {},
 }
@@ -72,11 +77,8 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
     let request = serde_json::from_slice(&frame.json).map_err(|why| invalid(why.to_string()))?;
     let (held, work) = match request {
         Request::Open(options) => return hold(&sessions, options, &exchange).await,
-        Request::In(id, work) => (sessions.lock().get(&id).cloned(), work),
+        Request::In(id, work) => (find(&sessions, id)?, work),
     };
-    let held = held.ok_or_else(|| {
-        Error::new(ErrorKind::Unavailable, "the session is closed; open a new one")
-    })?;
     let (session, cancel) = (&held.session, exchange.cancel.clone());
     let user = |name: Option<String>| {
         name.map_or_else(|| session.as_itself(), |name| session.as_user(name))
@@ -104,6 +106,14 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
             forward.close().await;
             Value::Null
         }
+        Work::Checkpoint(label) => unless_cancelled(&cancel, session.checkpoint(&label)).await?,
+        Work::Checkpoints {} => unless_cancelled(&cancel, session.checkpoints()).await?,
+        Work::Diff(from, to) => {
+            unless_cancelled(&cancel, session.diff(from.as_deref(), to.as_deref())).await?
+        }
+        // These run to their end, so that Ctrl-C does not leave the files half restored.
+        Work::Restore(id) => json!(session.restore(&id).await?),
+        Work::Undo {} => json!(session.undo().await?),
         Work::Sandboxes {} => {
             session.provider().list().await?.into_iter().map(|it| it.name).collect()
         }
@@ -112,9 +122,36 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
     Ok((value, Bytes::new()))
 }
 
-async fn hold(sessions: &Sessions, options: Options, exchange: &Exchange) -> Outcome {
+fn find(sessions: &Sessions, id: u32) -> Result<Held, Error> {
+    let closed = || Error::new(ErrorKind::Unavailable, "the session is closed; open a new one");
+    sessions.lock().get(&id).cloned().ok_or_else(closed)
+}
+
+async fn unless_cancelled<T: Serialize>(
+    cancel: &CancellationToken,
+    work: impl Future<Output = Result<T, Error>>,
+) -> Result<Value, Failure> {
+    Ok(json!(cancel.run_until_cancelled(work).await.ok_or_else(Failure::interrupted)??))
+}
+
+async fn hold(sessions: &Sessions, mut options: Options, exchange: &Exchange) -> Outcome {
     let (id, peer) = (exchange.id, &exchange.peer);
-    let held = Held::new(options, &Client { peer: peer.clone(), session: id })?;
+    let fork = options
+        .fork
+        .take()
+        .map(|(parent, checkpoint)| Ok::<_, Error>((find(sessions, parent)?.session, checkpoint)));
+    let fork = fork.transpose()?;
+    let config = fork.as_ref().map(|(parent, _)| parent.config_of_a_fork());
+    let held = Held::new(options, config, &Client { peer: peer.clone(), session: id })?;
+    if let Some((parent, checkpoint)) = fork {
+        let seeding =
+            exchange.cancel.run_until_cancelled(parent.seed(&checkpoint, held.session.clone()));
+        let Some(seeded) = seeding.await else {
+            held.session.close().await?;
+            return Err(Failure::interrupted());
+        };
+        seeded?;
+    }
     let (session, mut events) = (held.session.clone(), held.session.events());
     sessions.lock().insert(id, held);
     let about = json!({"backend": session.names().0, "warnings": session.warnings(), "instructions": session.instructions()});

@@ -34,6 +34,11 @@ const HEAD_START: Duration = Duration::from_millis(250);
 
 pub(super) type Fault = Box<dyn std::error::Error + Send + Sync>;
 
+/// Records a destination, `allowed`, `refused` or `failed`, and the reason. A connection that cannot
+/// be recorded is not made.
+pub(crate) type Verdicts =
+    Arc<dyn Fn(&str, &str, Option<&str>) -> errand_core::Result<()> + Send + Sync>;
+
 /// Why there is no connection, as a sentence for the model.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Unreached {
@@ -63,6 +68,7 @@ pub(super) struct Line {
 pub(super) struct Dialer {
     rules: Arc<Rules>,
     upstreams: Upstreams,
+    verdicts: Option<Verdicts>,
     /// `SSL_CERT_FILE` and `SSL_CERT_DIR`.
     roots_from: [Option<PathBuf>; 2],
     roots: OnceCell<Vec<CertificateDer<'static>>>,
@@ -75,12 +81,13 @@ pub(super) fn crypto() -> Arc<CryptoProvider> {
 }
 
 impl Dialer {
-    pub(super) fn new(settings: &Settings, rules: Arc<Rules>) -> Self {
+    pub(super) fn new(settings: &Settings, rules: Arc<Rules>, verdicts: Option<Verdicts>) -> Self {
         let roots_from = ["SSL_CERT_FILE", "SSL_CERT_DIR"]
             .map(|name| settings.variable(name).map(PathBuf::from));
         Self {
             rules,
             upstreams: Upstreams::new(settings),
+            verdicts,
             roots_from,
             roots: OnceCell::new(),
             tls: OnceCell::new(),
@@ -103,11 +110,26 @@ impl Dialer {
         )))
     }
 
+    pub(super) fn record(
+        &self,
+        to: &Destination,
+        unreached: Option<&Unreached>,
+    ) -> errand_core::Result<()> {
+        let Some(verdicts) = &self.verdicts else { return Ok(()) };
+        match unreached {
+            None => verdicts(&to.to_string(), "allowed", None),
+            Some(Unreached::Refused(why)) => verdicts(&to.to_string(), "refused", Some(why)),
+            Some(Unreached::Failed(why)) => verdicts(&to.to_string(), "failed", Some(why)),
+        }
+    }
+
     async fn connect(&self, to: &Destination, speech: Speech) -> Result<Line, Fault> {
         let found = lookup_host((to.bare_host(), to.port)).await.map(Vec::from_iter);
         for address in found.iter().flatten() {
             self.rules.check_address(to, address.ip()).map_err(Unreached::Refused)?;
         }
+        self.record(to, None)
+            .map_err(|why| Unreached::Refused(format!("{to} is refused, since {why}.")))?;
         let is_loopback =
             found.as_ref().is_ok_and(|all| all.iter().all(|it| it.ip().is_loopback()));
         let scheme = if speech == Speech::Http { "http" } else { "https" };

@@ -173,6 +173,8 @@ impl Client {
             Err(Ok(why)) => (StatusCode::BAD_GATEWAY, why),
         };
         tracing::info!("egress: {why}");
+        // The refusal stands, recorded or not.
+        let _ = self.proxy.egress.dialer.record(&to, Some(&why));
         (self.proxy.report)(Report::Refusal(why.to_string()));
         Ok(plain(status, &why.to_string()))
     }

@@ -11,6 +11,8 @@ use super::state::{State, Variable, is_remembered};
 pub(super) struct Held {
     /// Its `cwd` is empty until the login.
     pub state: Arc<State>,
+    /// The state that the login gave.
+    pub login: Arc<State>,
     pub login_aliases: Arc<LoginAliases>,
     /// How many times the login files have been tried.
     pub logins: usize,
@@ -65,6 +67,7 @@ impl Held {
             let admitted = self.admitted.iter().filter(|name| self.withheld.contains_key(*name));
             self.newly_admitted.extend(admitted.cloned());
         }
+        self.login = Arc::new(login.clone());
         self.login_aliases = Arc::new(LoginAliases::of(&login));
         if let Some(first) = self.provisional.take() {
             let paths = [&login, &first, &self.state].map(|state| state.exported("PATH"));

@@ -1,7 +1,9 @@
 //! A rendering under way: the keys that are left, and the text so far.
 
+use serde::Deserialize;
 use serde_json::Value;
 
+use crate::Changes;
 use crate::tool::Object;
 
 pub(super) struct Text {
@@ -41,6 +43,20 @@ impl Text {
     pub(super) fn take_all_but(&mut self, keys: &[&str]) -> Object {
         let kept = keys.iter().map(|key| ((*key).to_owned(), self.take(key))).collect();
         std::mem::replace(&mut self.left, kept)
+    }
+
+    /// Takes the changed files, as one line. Another tool's `changes` is errand's only if a
+    /// checkpoint comes with it.
+    pub(super) fn changes(&mut self, is_of_checkpoints: bool) -> Option<String> {
+        if !is_of_checkpoints && !self.has("checkpoint_before") {
+            return None;
+        }
+        let changes = Changes::deserialize(self.peek("changes")).ok()?;
+        self.take("changes");
+        Some(match self.string("checkpoint_before") {
+            id if id.is_empty() => changes.to_string(),
+            id => format!("{changes}; checkpoint_before: {id}"),
+        })
     }
 
     /// Adds output, on a line of its own.

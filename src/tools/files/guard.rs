@@ -11,6 +11,7 @@ use errand_core::{Backend, Key, Result, Settings};
 use super::links::Resolver;
 use super::work::offload;
 use crate::ToolError;
+use crate::target::checkpoints;
 
 errand_core::define_keys! { KEYS:
     UNREADABLE = "security.unreadable_paths", List, r#"[".env", ".env.local", ".env.development", ".env.production", ".env.test", ".env.staging", ".envrc", "$HERMES_HOME/auth.*", "$HERMES_HOME/auth", "$HERMES_HOME/*oauth*", "$HERMES_HOME/*token*", "/proc/*/environ", "/proc/*/cmdline", "/proc/*/maps", "/proc/*/mem", "/proc/*/task/*/environ", "/proc/*/task/*/cmdline", "/proc/*/task/*/maps", "/proc/*/task/*/mem"]"#,
@@ -27,6 +28,8 @@ pub(crate) struct Guard {
     unwritable: Vec<PathBuf>,
     safe_root: Option<PathBuf>,
     config_file: Option<PathBuf>,
+    /// The audit log and the checkpoint store.
+    records: Vec<PathBuf>,
 }
 
 /// What a tool wants to do with a path.
@@ -62,7 +65,17 @@ impl Guard {
         let from_variable = || expand(&settings.variable("HERMES_WRITE_SAFE_ROOT")?);
         let safe_root = settings.get::<Option<PathBuf>>(&SAFE_ROOT)?.or_else(from_variable);
         let (unreadable, unwritable) = (list(&UNREADABLE)?, list(&UNWRITABLE)?);
-        Ok(Self { unreadable, unwritable, safe_root, config_file: config_file.map(Into::into) })
+        let store =
+            settings.get::<bool>(&checkpoints::ENABLED)?.then(|| checkpoints::store_dir(settings));
+        let records =
+            store.transpose()?.into_iter().chain(settings.boundary.audit_log.clone()).collect();
+        Ok(Self {
+            unreadable,
+            unwritable,
+            safe_root,
+            config_file: config_file.map(Into::into),
+            records,
+        })
     }
 
     /// What may not be read on `backend`, for testing many paths against.
@@ -115,6 +128,15 @@ impl Guard {
                     format!("{path} is errand's own configuration. Ask the user to change it.");
                 return Err(ToolError::new("protected_path", why));
             }
+        }
+        if self
+            .records
+            .iter()
+            .map(|it| links.real(it))
+            .any(|own| spellings.iter().any(|it| it.starts_with(&own)))
+        {
+            let why = format!("{path} is errand's record of this work, so it is not changed.");
+            return Err(ToolError::new("protected_path", why));
         }
         let places = Places::new(&self.unwritable, &mut links);
         if spellings.iter().any(|path| places.covers(path)) {

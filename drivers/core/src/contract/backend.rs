@@ -2,7 +2,9 @@
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
+use tokio_util::sync::CancellationToken;
 
+use super::disk::{Disk, no_disk};
 use super::sockets::{Listener, Socket, no_sockets};
 use super::{posix, trees};
 use crate::{
@@ -98,6 +100,12 @@ pub trait Backend: Send + Sync {
     #[doc(hidden)]
     async fn listen(&self, _wanted_port: u16) -> Result<Listener> {
         Err(no_sockets())
+    }
+
+    /// Its files in bulk, for checkpoints. Once `abandoned` fires, no method of that waits.
+    #[doc(hidden)]
+    fn disk(&self, _abandoned: CancellationToken) -> Result<Box<dyn Disk>> {
+        Err(no_disk())
     }
 
     /// The transport that it runs over, if it has one.

@@ -13,6 +13,8 @@ pub struct Boundary {
     pub secrets: Vec<String>,
     /// The config file in use.
     pub config_file: Option<PathBuf>,
+    /// The audit log, if there is one.
+    pub audit_log: Option<PathBuf>,
 }
 
 /// Whether a variable's name suggests a credential.

@@ -12,11 +12,14 @@ pub use super::boundary::{Boundary, is_secret};
 pub use super::cleaner::{Cleaner, DEFAULT_PATH, detached};
 pub use super::commit::{Commit, committing, finish_commits};
 pub use super::descriptors::{original_descriptor_limit, raise_descriptor_limit};
+pub use super::disk;
 pub use super::facts::Refusal;
 pub use super::images::{
     DEFAULT_HOME, Mode, NO_HOMES, SEED, describe_sandbox, plain_user, trust_repositories,
 };
 pub use super::names::quote_into;
+pub use super::provider::Mount;
+pub use super::search::Ignored;
 pub use super::sockets::{Duplex, Listener, Socket, no_sockets};
 use crate::{Error, ErrorKind, OpenRequest, Reader, Result};
 

@@ -58,6 +58,12 @@ pub trait Provider: Send + Sync {
         false
     }
 
+    /// The writable places that a throwaway sandbox shares with others. `None` if it shares all.
+    #[doc(hidden)]
+    fn mounts(&self) -> Option<Vec<Mount>> {
+        None
+    }
+
     /// The sandboxes and the persistent data that errand made here.
     async fn list(&self) -> Result<Vec<SandboxInfo>> {
         Ok(Vec::new())
@@ -66,6 +72,26 @@ pub trait Provider: Send + Sync {
     /// Stops and removes something that [`list`](Self::list) gave.
     async fn destroy(&self, sandbox: &SandboxInfo, _removal: Removal) -> Result<()> {
         Err(Error::new(ErrorKind::NotFound, format!("there is no sandbox {}", sandbox.id)))
+    }
+}
+
+/// Files from outside a sandbox, and where they are in it.
+#[derive(Clone, Debug)]
+pub struct Mount {
+    /// A path of the host, or whatever else names them.
+    pub source: String,
+    /// The path in the sandbox.
+    pub target: String,
+}
+
+impl Mount {
+    /// From `SOURCE[:TARGET[:OPTIONS]]`, unless that is read-only.
+    pub fn of_bind(bind: &str) -> Option<Self> {
+        let mut parts = bind.split(':');
+        let source = parts.next()?;
+        let target = parts.next().unwrap_or(source);
+        let is_read_only = parts.flat_map(|flags| flags.split(',')).any(|flag| flag == "ro");
+        (!is_read_only).then(|| Self { source: source.into(), target: target.into() })
     }
 }
 

@@ -8,6 +8,7 @@
 mod automaton;
 mod glob;
 mod host;
+mod ignored;
 mod literals;
 mod misses;
 mod page;
@@ -23,6 +24,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use host::search_host;
+pub use ignored::Ignored;
+pub(crate) use select::MAX_IGNORE_FILE;
 
 use crate::{Error, ErrorKind, Result};
 

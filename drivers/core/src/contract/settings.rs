@@ -4,6 +4,7 @@ mod coerce;
 pub mod keys;
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -91,6 +92,15 @@ impl Settings {
     pub fn variable(&self, name: &str) -> Option<String> {
         let value = self.variables.get(name).cloned().or_else(|| std::env::var(name).ok());
         value.filter(|value| !value.is_empty())
+    }
+
+    /// Those of the process's environment, and then those that were set here.
+    #[doc(hidden)]
+    pub fn all_variables(&self) -> impl Iterator<Item = (String, String)> {
+        let text = |(name, value): (OsString, OsString)| {
+            name.into_string().ok().zip(value.into_string().ok())
+        };
+        std::env::vars_os().filter_map(text).chain(self.variables.clone())
     }
 
     /// Whether the owner gave `key` a value.

@@ -9,6 +9,7 @@ const LOADER: &str = include_str!("guest/loader.py");
 const MODULES: &[(&str, &str)] = &[
     ("calls", include_str!("guest/calls.py")),
     ("codec", include_str!("guest/codec.py")),
+    ("disk", include_str!("guest/disk.py")),
     ("events", include_str!("guest/events.py")),
     ("files", include_str!("guest/files.py")),
     ("supervisor", include_str!("guest/supervisor.py")),

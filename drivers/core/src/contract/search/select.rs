@@ -97,7 +97,7 @@ impl Rules {
         Arc::new(rules)
     }
 
-    fn ignore(&self, path: &[u8], is_dir: bool) -> bool {
+    pub fn ignore(&self, path: &[u8], is_dir: bool) -> bool {
         let mut files = self.kinds.iter().flat_map(|kind| kind.iter().rev());
         let verdict = files.find_map(|(start, file)| {
             let verdict = file.matched(as_path(path.get(*start..)?), is_dir);

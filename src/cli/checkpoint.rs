@@ -1,0 +1,134 @@
+//! `errand checkpoint` and `errand undo`.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use errand::{Checkpoint, Restored, Session};
+
+use super::failure::{Failure, Outcome, print, warn};
+use super::screen::{Colour, Screen};
+
+#[derive(clap::Subcommand)]
+pub enum Action {
+    /// List the checkpoints of this project, newest first
+    #[command(alias = "ls")]
+    List {
+        /// Print a JSON array
+        #[arg(long)]
+        json: bool,
+    },
+    /// Take a checkpoint, and print its id
+    Create {
+        /// A note to know it by
+        label: Option<String>,
+    },
+    /// Print a patch that `git apply` takes; by default, that of the last call that changed files
+    Diff {
+        /// The checkpoint to start from
+        from: Option<String>,
+        /// The checkpoint to compare it with [default: the files as they are]
+        to: Option<String>,
+    },
+    /// Return the files to a checkpoint, after taking one of them as they are
+    Restore {
+        /// As `errand checkpoint list` shows it
+        id: String,
+    },
+}
+
+pub async fn run(session: &Session, action: Action) -> Outcome {
+    let screen = Screen::of_stdout();
+    match action {
+        Action::List { json: true } => print(serde_json::json!(session.checkpoints().await?))?,
+        Action::List { json: false } => list(&session.checkpoints().await?, screen)?,
+        Action::Create { label } => {
+            let checkpoint = session.checkpoint(label.as_deref().unwrap_or_default()).await?;
+            checkpoint
+                .left_out
+                .iter()
+                .for_each(|it| warn(format!("left out: {}", Screen::line(it))));
+            print(checkpoint.id)?;
+        }
+        Action::Diff { from, to } => {
+            show(&session.diff(from.as_deref(), to.as_deref()).await?, screen)?
+        }
+        Action::Restore { id } => return report(session, session.restore(&id)).await,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub async fn undo(session: &Session) -> Outcome {
+    report(session, session.undo()).await
+}
+
+/// Ctrl-C stops a restore that has changed nothing, and lets any other finish.
+async fn report(
+    session: &Session,
+    restoring: impl Future<Output = Result<Restored, errand::Error>>,
+) -> Outcome {
+    let interrupt = super::interruption()?;
+    let mut restoring = std::pin::pin!(restoring);
+    let restored = match interrupt.run_until_cancelled(&mut restoring).await {
+        Some(restored) => restored,
+        None => tokio::join!(restoring, session.close()).0,
+    };
+    let Restored { changes, previous, kept, undone, .. } = restored.map_err(|why| {
+        Failure::from(errand::Error::new(why.kind(), Screen::line(&why.to_string())))
+    })?;
+    let what = undone.map_or("Restored".into(), |call| format!("Undid `{call}`"));
+    print(Screen::line(&format!("{what}: {changes}")))?;
+    kept.iter().for_each(|it| warn(format!("left as it is: {}", Screen::line(it))));
+    if !changes.is_empty() {
+        print(format!("To take that back: errand checkpoint restore {previous}"))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn list(all: &[Checkpoint], screen: Screen) -> io::Result<()> {
+    let Some(newest) = all.first() else {
+        return writeln!(
+            io::stderr(),
+            "There is no checkpoint of this directory with these settings."
+        );
+    };
+    for Checkpoint { id, time, label, changes, .. } in all {
+        let (id, time) =
+            (screen.paint(Colour::Yellow, id), humantime::format_rfc3339_seconds(*time));
+        print(format!("{id}  {time}  {}", Screen::line(label)).trim_end())?;
+        if !changes.is_empty() {
+            print(screen.paint(
+                Colour::Faint,
+                &format!("{:14}{}", "", Screen::line(&changes.to_string())),
+            ))?;
+        }
+    }
+    if !newest.left_out.is_empty() {
+        writeln!(io::stderr(), "Left out: {}", Screen::line(&newest.left_out.join(", ")))?;
+    }
+    Ok(())
+}
+
+/// A pipe gets the exact patch.
+fn show(patch: &str, screen: Screen) -> io::Result<()> {
+    if !screen.is_terminal {
+        return io::stdout().write_all(patch.as_bytes());
+    }
+    let (mut in_hunk, mut is_binary) = (false, false);
+    for line in patch.lines() {
+        if line.starts_with("diff ") {
+            (in_hunk, is_binary) = (false, false);
+        }
+        in_hunk |= line.starts_with("@@");
+        let colour = match line.bytes().next() {
+            _ if is_binary => continue,
+            _ if !in_hunk => Colour::Bold,
+            Some(b'@') => Colour::Cyan,
+            Some(b'+') => Colour::Green,
+            Some(b'-') => Colour::Red,
+            _ => Colour::Plain,
+        };
+        is_binary = line == "GIT binary patch";
+        print(screen.paint(colour, &Screen::line(line)))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,46 @@
+//! Shows a person text that an agent chose.
+
+use std::io::IsTerminal;
+
+/// By its code in an escape sequence.
+#[derive(Clone, Copy)]
+pub enum Colour {
+    Plain = 0,
+    Bold = 1,
+    Faint = 2,
+    Red = 31,
+    Green = 32,
+    Yellow = 33,
+    Cyan = 36,
+}
+
+#[derive(Clone, Copy)]
+pub struct Screen {
+    pub is_terminal: bool,
+    has_colour: bool,
+}
+
+impl Screen {
+    pub fn of_stdout() -> Self {
+        let is_terminal = std::io::stdout().is_terminal();
+        Self {
+            is_terminal,
+            has_colour: is_terminal && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty()),
+        }
+    }
+
+    pub fn paint(self, colour: Colour, text: &str) -> String {
+        if self.has_colour { format!("\x1b[{}m{text}\x1b[0m", colour as u8) } else { text.into() }
+    }
+
+    /// With escapes for the characters that could move the cursor or reorder the line, and so hide a part.
+    pub fn line(text: &str) -> String {
+        let is_odd = |c: char| {
+            c.is_control() && c != '\t'
+                || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        };
+        text.chars()
+            .map(|c| if is_odd(c) { c.escape_default().to_string() } else { c.into() })
+            .collect()
+    }
+}

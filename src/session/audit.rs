@@ -1,0 +1,128 @@
+//! The audit log: a line of JSON before each call and after it, and one for each egress decision.
+
+use std::fs::{DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use errand_core::{Error, Result, Settings, random_hex};
+use serde_json::{Value, json};
+
+use super::masking::Mask;
+use crate::target::Verdicts;
+use crate::tool::Object;
+
+errand_core::define_keys! { KEYS:
+    PATH = "audit.path", Path, "",
+        "A file on the host to which every call and every egress decision is appended, as lines of JSON. A call that cannot be logged does not run.";
+}
+
+const FORMAT: u32 = 1;
+const MAX_ERROR: usize = 500;
+
+pub(super) struct Audit {
+    pub path: PathBuf,
+    session: String,
+    backend: &'static str,
+}
+
+/// A call whose start has been logged.
+pub(super) struct Entry {
+    audit: Arc<Audit>,
+    mask: Mask,
+    call: Value,
+    began: Instant,
+}
+
+impl Audit {
+    /// Also tells drivers and tools, through `settings`, to keep the file from the agent.
+    pub(super) fn new(settings: &mut Settings, backend: &'static str) -> Result<Option<Arc<Self>>> {
+        let Some(path) = settings.get::<Option<PathBuf>>(&PATH)? else { return Ok(None) };
+        let path = std::path::absolute(path).map_err(|why| settings.invalid(&PATH, why))?;
+        settings.boundary.audit_log = Some(path.clone());
+        let audit = Self { path, session: random_hex(8), backend };
+        // A sandbox can hide only a file that exists. If this fails, so does each call.
+        let _ = audit.open();
+        Ok(Some(Arc::new(audit)))
+    }
+
+    /// `call` has the call's `id`, `origin`, `tool` and `arguments`, already masked.
+    pub(super) fn begin(self: &Arc<Self>, mask: Mask, call: Value) -> Result<Entry> {
+        let refusal = |why: Error| Error::new(why.kind(), format!("nothing ran, since {why}"));
+        self.write("start", [&call]).map_err(refusal)?;
+        Ok(Entry { audit: self.clone(), mask, call, began: Instant::now() })
+    }
+
+    pub(super) fn verdicts(self: &Arc<Self>, mask: Mask) -> Verdicts {
+        let audit = self.clone();
+        Arc::new(move |to, decision, reason| {
+            let (to, reason) =
+                (mask.text(to, MAX_ERROR), reason.map(|it| mask.text(it, MAX_ERROR)));
+            audit.write("egress", [&json!({"to": to, "decision": decision, "reason": reason})])
+        })
+    }
+
+    /// It is opened for each line, so that it can be rotated. A FIFO must not block errand.
+    fn open(&self) -> io::Result<File> {
+        let mut options = File::options();
+        options.create(true).read(true).append(true).mode(0o600).custom_flags(libc::O_NONBLOCK);
+        options.open(&self.path).or_else(|_| {
+            DirBuilder::new().recursive(true).mode(0o700).create(self.path.with_file_name(""))?;
+            options.open(&self.path)
+        })
+    }
+
+    /// One write appends the line, so the lines of several errands do not mix.
+    fn write<const N: usize>(&self, event: &str, parts: [&Value; N]) -> Result<()> {
+        let mut line = json!({
+            "format": FORMAT,
+            "time": humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            "event": event,
+            "session": self.session,
+            "target": "default",
+            "backend": self.backend,
+        });
+        let fields = parts.into_iter().filter_map(Value::as_object).flatten();
+        for (name, value) in fields.filter(|(_, value)| !value.is_null()) {
+            line[name] = value.clone();
+        }
+        let written = self.open().and_then(|mut file| {
+            // A full disk may have cut the last line short.
+            let mut last = *b"\n";
+            if let Some(end) = file.metadata()?.len().checked_sub(1) {
+                file.read_at(&mut last, end)?;
+            }
+            file.write_all(format!("{}{line}\n", if last == *b"\n" { "" } else { "\n" }).as_bytes())
+        });
+        written.map_err(|why| {
+            let why = Error::io(self.path.display(), &why);
+            let text =
+                format!("the audit log cannot be written ({why}): mend that, or change audit.path");
+            Error::new(errand_core::ErrorKind::Config, text)
+        })
+    }
+}
+
+impl Entry {
+    pub(super) fn end(self, result: &Object) -> Result<()> {
+        let get = |key| result.get(key).unwrap_or(&Value::Null);
+        let outcome = match (get("error_kind").as_str(), get("status").as_str()) {
+            (_, Some(status @ ("interrupted" | "timeout"))) => status,
+            _ if get("timed_out") == true => "timeout",
+            (Some(kind), _) => kind,
+            _ if get("error").is_null() => "ok",
+            _ => "failed",
+        };
+        let end = json!({
+            "outcome": self.mask.text(outcome, 64),
+            "exit_code": get("exit_code").as_i64(),
+            "error": get("error").as_str().map(|error| self.mask.text(error, MAX_ERROR)),
+            "duration_ms": self.began.elapsed().as_micros() as f64 / 1000.0,
+            "changes": self.mask.value(get("changes")),
+            "rolled_back": get("rolled_back").as_bool(),
+        });
+        self.audit.write("end", [&self.call, &end])
+    }
+}

@@ -1,0 +1,117 @@
+//! The checkpoints round a direct call, and what they add to its result.
+
+use errand_core::ErrorKind;
+use serde_json::{Value, json};
+
+use super::Shared;
+use crate::target::Failure;
+use crate::target::checkpoints::{Aftermath, Watched};
+use crate::tool::Object;
+use crate::{Call, Origin, Tool, ToolError};
+
+/// The most bytes of an argument in a checkpoint's label.
+const MAX_SUBJECT: usize = 100;
+
+pub(super) struct Watch {
+    watched: Watched,
+    is_all_or_nothing: bool,
+}
+
+/// Takes the checkpoint before a call that needs one. Only a script that asks for a rollback is
+/// refused if there can be none.
+pub(super) async fn begin(
+    session: &Shared,
+    tool: &Tool,
+    call: &Call,
+    arguments: &Object,
+) -> Result<Option<Watch>, ToolError> {
+    let is_all_or_nothing =
+        tool.spec.programmatic && arguments.get("rollback_on_error").is_some_and(|it| it == true);
+    let needs_one =
+        call.origin == Origin::Direct && !tool.spec.read_only && (tool.is_watched)(arguments);
+    let watched = match session.target.checkpoints() {
+        Ok(checkpoints) if needs_one => {
+            checkpoints.watch(&call.context, label(session, tool, arguments)).await
+        }
+        Err(why) if is_all_or_nothing => Err(why.into()),
+        _ => return Ok(None),
+    };
+    let needs_the_backend =
+        matches!(&*tool.spec.name, "terminal" | "execute_code" | "write_file" | "patch");
+    match watched.map_err(ToolError::from) {
+        Ok(watched) => Ok(Some(Watch { watched, is_all_or_nothing })),
+        Err(why) if why.kind() == "interrupted" => Err(why),
+        Err(why) if is_all_or_nothing => Err(why
+            .followed_by("The script did not run, since `rollback_on_error` needs a checkpoint.")),
+        // The call would only wait for the same failure again.
+        Err(why) if why.kind() == ErrorKind::Unavailable.as_str() && needs_the_backend => Err(why),
+        Err(why) => {
+            call.notice(format!("This call has no checkpoint: {}.", sentence(&why)));
+            Ok(None)
+        }
+    }
+}
+
+impl Watch {
+    pub(super) async fn end(self, session: &Shared, call: &Call, result: &mut Object) {
+        let Ok(checkpoints) = session.target.checkpoints() else { return };
+        let rolls_back =
+            self.is_all_or_nothing && result.get("status").is_none_or(|it| it != "success");
+        let Aftermath { changed, rollback } =
+            match checkpoints.settle(&call.context, self.watched, rolls_back).await {
+                Ok(aftermath) => aftermath,
+                Err(why) => {
+                    let why = match why {
+                        Failure::Backend(why) => why.to_string(),
+                        _ => "it was interrupted".into(),
+                    };
+                    let what = if rolls_back {
+                        "Nothing was rolled back"
+                    } else {
+                        "What this call changed is not known"
+                    };
+                    call.notice(format!("{what}: {why}. `undo` can still revert it."));
+                    result.extend(rolls_back.then(|| ("rolled_back".into(), false.into())));
+                    return;
+                }
+            };
+        if rolls_back {
+            let is_whole =
+                rollback.as_ref().is_none_or(|it| it.as_ref().is_ok_and(|it| it.kept.is_empty()));
+            result.insert("rolled_back".into(), is_whole.into());
+        }
+        let Some((changes, before, after)) = changed else { return };
+        match rollback {
+            Some(Ok(restored)) => {
+                call.notice(format!("The files were rolled back ({changes}). The checkpoint {after} has them as the script left them."));
+                if !restored.kept.is_empty() {
+                    call.notice(format!(
+                        "No checkpoint holds these, so they stay as they are: {}.",
+                        restored.kept.join(", ")
+                    ));
+                }
+                return;
+            }
+            Some(Err(why)) => call.notice(format!("The rollback failed: {why}.")),
+            None => {}
+        }
+        // A tool of the owner's may have such keys itself.
+        result.entry("changes").or_insert(json!(changes));
+        result.entry("checkpoint_before").or_insert(before.into());
+    }
+}
+
+fn sentence(why: &ToolError) -> String {
+    why.to_string().trim_end_matches('.').into()
+}
+
+fn label(session: &Shared, tool: &Tool, arguments: &Object) -> String {
+    let subject = ["command", "path", "code", "action"].iter().find_map(|key| arguments.get(*key));
+    match subject.and_then(Value::as_str) {
+        Some(subject) => {
+            let subject = session.mask().text(subject.trim_start(), MAX_SUBJECT);
+            format!("{}: {}", tool.spec.name, Vec::from_iter(subject.split_whitespace()).join(" "))
+        }
+        None => tool.spec.name.clone(),
+    }
+}

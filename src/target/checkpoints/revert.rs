@@ -1,0 +1,83 @@
+//! Takes one change out of a tree that has changed again since.
+
+use errand_core::Result;
+
+use super::store::{Hash, Store};
+use super::tree::{Dir, Node, Out, git_dir_of, is_refresh, join, mode_of_dir};
+
+pub(super) struct Revert<'a> {
+    pub store: &'a Store,
+    /// Whether an earlier try was cut short. That may have left a name free, or a directory open.
+    pub is_resumed: bool,
+    /// The paths that both the change and something later have changed.
+    pub conflicts: Vec<Vec<u8>>,
+}
+
+impl Revert<'_> {
+    /// `trees` are those before the change, after it, and now.
+    pub(super) fn tree(&mut self, roots: &[Vec<u8>], trees: [Hash; 3]) -> Result<Hash> {
+        let mut top = Dir::new();
+        for (index, (root, nodes)) in (0..).zip(self.store.roots(roots, trees)?) {
+            top.extend(self.node(&root, nodes, false)?.map(|node| (vec![index], node)));
+        }
+        self.store.put_dir(&top)
+    }
+
+    /// `in_use` says that `path` is in a git directory that has changed again.
+    fn node(
+        &mut self,
+        path: &[u8],
+        nodes: [Option<Node>; 3],
+        in_use: bool,
+    ) -> Result<Option<Node>> {
+        let [before, after, now] = &nodes;
+        let is_dir = |node: &Option<Node>| mode_of_dir(node).is_some();
+        let is_dir_or_none = |node: &Option<Node>| node.is_none() || is_dir(node);
+        // A later commit or branch may need the objects that the change added.
+        let is_needed = in_use && memchr::memmem::find(path, b"/.git/objects/").is_some();
+        // What became of a directory that the change took out of view is not known.
+        let is_unknown =
+            matches!(after, Some(Node::Out(Out::Ignored | Out::Own))) && is_dir_or_none(before);
+        if before == after || before == now || before.is_none() && is_needed || is_unknown {
+            return Ok(now.clone());
+        } else if after == now && !(in_use && is_dir(now)) {
+            return Ok(before.clone());
+        } else if is_refresh(path, after, now) {
+            return Ok(before.clone());
+        } else if is_refresh(path, before, after) {
+            return Ok(now.clone());
+        } else if matches!(before, Some(Node::Out(Out::Ignored | Out::Own))) {
+            return Ok(before.clone());
+        } else if self.is_resumed
+            && (now.is_none() || is_dir(now) && is_dir(after) && !is_dir_or_none(before))
+        {
+            return Ok(before.clone());
+        }
+        let is_half_made = self.is_resumed && is_dir(before);
+        let Some(mode) = mode_of_dir(now)
+            .filter(|_| is_dir_or_none(before) && (is_dir_or_none(after) || is_half_made))
+        else {
+            self.conflicts.push(path.into());
+            return Ok(now.clone());
+        };
+        let mode = match [before, after].map(mode_of_dir) {
+            [Some(old), _] if self.is_resumed => old,
+            [Some(old), Some(new)] if mode == new => old,
+            [Some(old), Some(new)] if old != new && mode != old => {
+                self.conflicts.push(path.into());
+                mode
+            }
+            _ => mode,
+        };
+        let in_use =
+            in_use || git_dir_of(path) == Some(path) && before.is_some() && !self.is_resumed;
+        let mut dir = Dir::new();
+        for (name, row) in self.store.rows(nodes.each_ref())? {
+            dir.extend(self.node(&join(path, &name), row, in_use)?.map(|node| (name, node)));
+        }
+        if dir.is_empty() && before.is_none() {
+            return Ok(None);
+        }
+        Ok(Some(Node::Dir { mode, hash: self.store.put_dir(&dir)? }))
+    }
+}

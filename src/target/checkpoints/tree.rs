@@ -1,0 +1,198 @@
+//! A checkpoint's files: a tree of objects, in which what is the same is stored once.
+//!
+//! The top directory has an entry for each of the checkpointed paths, named by its index.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use errand_core::Result;
+use serde::{Deserialize, Serialize};
+
+use super::store::{Hash, Store, damaged};
+
+/// This is stored: add variants only at the end.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Node {
+    File { mode: u32, size: u64, hash: Hash },
+    Dir { mode: u32, hash: Hash },
+    Link(Vec<u8>),
+    Out(Out),
+}
+
+/// Why something is left out. This is stored too.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Out {
+    Ignored,
+    TooLarge {
+        size: u64,
+        modified: i64,
+    },
+    Special,
+    Unreadable,
+    TooDeep,
+    /// errand's own state, its audit log, or another of the checkpointed paths.
+    Own,
+}
+
+impl Out {
+    pub(super) fn reason(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Ignored => "an ignored directory",
+            Self::TooLarge { .. } => "over checkpoints.max_file_size_mb",
+            Self::Special => "not a regular file",
+            Self::Unreadable => "unreadable",
+            Self::TooDeep => "nested too deep",
+            Self::Own => return None,
+        })
+    }
+}
+
+pub(super) type Dir = BTreeMap<Vec<u8>, Node>;
+
+/// A name, and what each of several directories has under it.
+pub(super) type Row<const N: usize> = (Vec<u8>, [Option<Node>; N]);
+
+impl Store {
+    pub(super) fn put_dir(&self, dir: &Dir) -> Result<Hash> {
+        self.put(&postcard::to_stdvec(dir).map_err(|_| damaged(&self.dir))?)
+    }
+
+    pub(super) fn dir(&self, hash: &Hash) -> Result<Dir> {
+        postcard::from_bytes(&self.get(hash)?).map_err(|_| damaged(&self.path_of(hash)))
+    }
+
+    /// What the directories among `nodes` hold, side by side.
+    pub(super) fn rows<const N: usize>(&self, nodes: [&Option<Node>; N]) -> Result<Vec<Row<N>>> {
+        let mut rows = BTreeMap::new();
+        for (column, node) in nodes.into_iter().enumerate() {
+            let Some(Node::Dir { hash, .. }) = node else { continue };
+            for (name, node) in self.dir(hash)? {
+                rows.entry(name).or_insert([const { None }; N])[column] = Some(node);
+            }
+        }
+        Ok(rows.into_iter().collect())
+    }
+
+    /// What the trees hold at each of `roots`, side by side.
+    pub(super) fn roots<const N: usize>(
+        &self,
+        roots: &[Vec<u8>],
+        trees: [Hash; N],
+    ) -> Result<Vec<Row<N>>> {
+        let tops = trees.map(|hash| Some(Node::Dir { mode: 0, hash }));
+        let mut rows = BTreeMap::from_iter(self.rows(tops.each_ref())?);
+        let row = |(index, root): (u8, &Vec<u8>)| {
+            (root.clone(), rows.remove(&vec![index]).unwrap_or([const { None }; N]))
+        };
+        Ok((0..).zip(roots).map(row).collect())
+    }
+
+    /// Each path at which two trees differ. A directory is listed only for its mode, or if it is empty.
+    pub(super) fn differences(&self, roots: &[Vec<u8>], trees: [Hash; 2]) -> Result<Vec<Row<2>>> {
+        let mut found = Vec::new();
+        let mut pending = if trees[0] == trees[1] { Vec::new() } else { self.roots(roots, trees)? };
+        pending.reverse();
+        while let Some((path, nodes)) = pending.pop() {
+            let modes = nodes.each_ref().map(mode_of_dir);
+            let is_hidden =
+                nodes.iter().any(|it| matches!(it, Some(Node::Out(why)) if why.hides_a_dir()));
+            if modes == [None; 2] || is_hidden {
+                found.extend((nodes[0] != nodes[1]).then_some((path, nodes)));
+                continue;
+            }
+            let mut rows = self.rows(nodes.each_ref())?;
+            let is_empty = rows.is_empty();
+            rows.retain(|(_, [old, new])| old != new);
+            pending.extend(rows.into_iter().rev().map(|(name, row)| (join(&path, &name), row)));
+            if modes.iter().all(Option::is_some) {
+                found.extend((modes[0] != modes[1]).then_some((path, nodes)));
+                continue;
+            }
+            let nodes =
+                nodes.map(|node| node.filter(|it| is_empty || !matches!(it, Node::Dir { .. })));
+            found.extend((nodes != [None, None]).then_some((path, nodes)));
+        }
+        Ok(found)
+    }
+
+    /// Adds the objects of `tree` that `held` lacks to `found`, with their sizes. What lies under a
+    /// damaged directory is out of reach.
+    pub(super) fn reach(&self, tree: Hash, held: &Reached, found: &mut Reached) {
+        let mut pending = vec![tree];
+        while let Some(hash) = pending.pop() {
+            if held.dirs.contains(&hash) || !found.dirs.insert(hash) {
+                continue;
+            }
+            let Ok(bytes) = self.get(&hash) else { continue };
+            found.add(hash, bytes.len() as u64, held);
+            for node in postcard::from_bytes::<Dir>(&bytes).unwrap_or_default().into_values() {
+                match node {
+                    Node::File { size, hash, .. } => found.add(hash, size, held),
+                    Node::Dir { hash, .. } => pending.push(hash),
+                    _ => {}
+                }
+            }
+        }
+    }
+}
+
+impl Out {
+    fn hides_a_dir(self) -> bool {
+        !matches!(self, Self::TooLarge { .. } | Self::Special)
+    }
+}
+
+/// A set of objects.
+#[derive(Default)]
+pub(super) struct Reached {
+    pub objects: BTreeSet<Hash>,
+    pub bytes: u64,
+    /// Those that have been read as directories. A file may have the same bytes.
+    dirs: BTreeSet<Hash>,
+}
+
+impl Reached {
+    pub(super) fn add(&mut self, hash: Hash, size: u64, held: &Self) {
+        if !held.objects.contains(&hash) && self.objects.insert(hash) {
+            self.bytes += size;
+        }
+    }
+
+    pub(super) fn absorb(&mut self, other: Self) {
+        self.objects.extend(other.objects);
+        self.dirs.extend(other.dirs);
+        self.bytes += other.bytes;
+    }
+}
+
+pub(super) fn mode_of_dir(node: &Option<Node>) -> Option<u32> {
+    match node {
+        Some(Node::Dir { mode, .. }) => Some(*mode),
+        _ => None,
+    }
+}
+
+pub(super) fn join(dir: &[u8], name: &[u8]) -> Vec<u8> {
+    [dir, b"/", name].concat()
+}
+
+/// What follows `dir` and a slash in `path`: empty for `dir` itself, and `None` outside it.
+pub(super) fn inside<'a>(path: &'a [u8], dir: &[u8]) -> Option<&'a [u8]> {
+    let rest = path.strip_prefix(dir.strip_suffix(b"/").unwrap_or(dir))?;
+    rest.strip_prefix(b"/").or(rest.is_empty().then_some(rest))
+}
+
+/// The path up to its first `.git`, if it has one.
+pub(super) fn git_dir_of(path: &[u8]) -> Option<&[u8]> {
+    let end = memchr::memmem::find(path, b"/.git/").map(|at| at + 5);
+    end.map(|end| &path[..end]).or(path.ends_with(b"/.git").then_some(path))
+}
+
+/// Whether two versions of `path` may be one index of git's, which `git status` has rewritten with
+/// fresh file times. That keeps its size.
+pub(super) fn is_refresh(path: &[u8], old: &Option<Node>, new: &Option<Node>) -> bool {
+    let (Some(Node::File { size: old, .. }), Some(Node::File { size: new, .. })) = (old, new)
+    else {
+        return false;
+    };
+    old == new && path.ends_with(b"/.git/index")
+}
