@@ -53,7 +53,7 @@ def calls(bench: Bench, place: Site, backend: str) -> Iterator[Row]:
                     Series("Python").fill(0, from_python),
                     Series("MCP").fill(0, over_mcp),
                 )
-                for _ in range(bench.rounds * 2):
+                for _ in range(bench.rounds * 6):
                     ours.take(from_python)
                     theirs.take(over_mcp)
                 extra = ours.median - theirs.median

@@ -11,7 +11,7 @@ import inspect
 import json
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ._hints import to_json
@@ -32,17 +32,14 @@ class Callbacks:
         self.policy = policy
         self.callers: dict[str, Caller] = {}
 
-    @contextlib.contextmanager
-    def during(self, call_id: str, blocking: bool) -> Iterator[None]:
+    def enter(self, call_id: str, blocking: bool) -> None:
         """What is run for this call gets its caller's context variables, and its loop."""
-        loop = None if blocking else asyncio.get_running_loop()
-        caller = contextvars.copy_context(), loop
+        caller = contextvars.copy_context(), None if blocking else asyncio.get_running_loop()
         if self.callers.setdefault(call_id, caller) is not caller:
             raise ValueError(f"a call with the id {call_id!r} is still running")
-        try:
-            yield
-        finally:
-            del self.callers[call_id]
+
+    def leave(self, call_id: str) -> None:
+        del self.callers[call_id]
 
     def start(self, link: Link, frame: Frame) -> None:
         call_id = frame.json["id"]

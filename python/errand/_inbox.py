@@ -44,9 +44,10 @@ class Inbox(Generic[T]):
 
     def wake(self) -> None:
         for waiter in self.waiters[:]:
-            # A lock may have been released already, and a loop closed.
-            with contextlib.suppress(RuntimeError):
+            try:
                 waiter()
+            except RuntimeError:  # A lock may have been released already, and a loop closed.
+                continue
 
     async def get(self, timeout: float | None = None) -> T | None:
         """The next item, or None at the timeout or the end."""

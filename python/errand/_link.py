@@ -6,7 +6,6 @@ so that an interrupt can never leave half a frame, and no caller blocks on the s
 
 import atexit
 import contextlib
-import enum
 import itertools
 import json
 import os
@@ -17,7 +16,8 @@ import subprocess
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ._types import Error
 
@@ -32,7 +32,9 @@ AT_ONCE = int(socket.MSG_DONTWAIT | NO_SIGNAL)
 LAST_WAIT = 30
 
 
-class Kind(enum.IntEnum):
+class Kind:
+    """Not an enum, whose members are slow to look up."""
+
     REQUEST = 0
     REPLY = 1
     FAILURE = 2
@@ -46,7 +48,8 @@ class Kind(enum.IntEnum):
     WITHDRAW = 10
 
 
-class Frame(NamedTuple):
+@dataclass(slots=True)
+class Frame:
     kind: int
     id: int
     json: Any
@@ -54,6 +57,7 @@ class Frame(NamedTuple):
 
 
 ENCODER = json.JSONEncoder(allow_nan=False, default=os.fspath)
+DECODER = json.JSONDecoder()
 
 
 def encode(value: object) -> bytes:
@@ -108,15 +112,17 @@ class Link:
         for work in (self.read, self.write):
             threading.Thread(target=work, name=f"errand-{work.__name__}", daemon=True).start()
 
-    def send(self, kind: Kind, number: int, text: bytes = b"", data: bytes = b"") -> None:
+    def send(self, kind: int, number: int, text: bytes = b"", data: bytes = b"") -> None:
         if len(text) + len(data) > MAX_FRAME:
             raise Error("the message is over 80 MiB: move data with write_bytes", "too_large")
         frame = b"".join((HEADER.pack(kind, number, len(text), len(data)), text, data))
         with self.sending:
             if len(frame) <= SMALL_FRAME and not self.unsent:
-                with contextlib.suppress(OSError):
+                try:
                     self.socket.send(frame, AT_ONCE)
                     return
+                except OSError:
+                    pass
             self.unsent.append(frame)
             self.orders.put(True)
 
@@ -150,7 +156,7 @@ class Link:
                 text, data = stream.read(text_size), stream.read(data_size)
                 if len(data) < data_size:
                     break
-                self.deliver(Frame(kind, number, json.loads(text.decode()), data))
+                self.deliver(Frame(kind, number, DECODER.raw_decode(text.decode())[0], data))
         except (OSError, ValueError):
             pass
         finally:

@@ -138,12 +138,12 @@ class AsyncSession:
             arguments = ARGUMENTS.encode(arguments)
         exchange = Exchange(self._channel.link, self._blocking)
         call_id = id or f"call_{exchange.id}"
-        options = {"tool": tool, "id": call_id, "live": on_output is not None, **self._untold()}
-        request = {"in": [self._channel.id, {"call": options}]}
+        untold = self._untold() if self._cancelled else ((), ())
+        request = {"in": (self._channel.id, {"call": (tool, call_id, on_output is not None, *untold)})}
         data = arguments.encode(errors="backslashreplace")
+        self._channel.callbacks.enter(call_id, self._blocking)
         try:
-            with self._channel.callbacks.during(call_id, self._blocking):
-                reply = await exchange.run(request, data, None, on_output, stop_when)
+            reply = await exchange.run(request, data, None, on_output, stop_when)
         except BaseException as why:
             if isinstance(why, Error) and (
                 exchange.last is None or exchange.last.kind == Kind.FAILURE
@@ -153,13 +153,15 @@ class AsyncSession:
                 return failure
             self._cancelled.append(exchange)
             raise
+        finally:
+            self._channel.callbacks.leave(call_id)
         result, start, images = Result(reply.json[0]), 0, []
         for media_type, size in reply.json[1]:
             images.append(Image(reply.data[start : (start := start + size)], media_type))
         result.images, result.compact = images, reply.data[start:].decode()
         return result
 
-    def _untold(self) -> dict[str, list[Any]]:
+    def _untold(self) -> tuple[list[str], list[Any]]:
         """The notices and the job events in results that came after their callers had gone."""
         notices, notifications = [], []
         for exchange in list(self._cancelled):
@@ -172,7 +174,7 @@ class AsyncSession:
             result = exchange.last.json[0] if exchange.last.kind == Kind.REPLY else {}
             notices += [result["notice"]] if "notice" in result else []
             notifications += result.get("notifications", [])
-        return {"notices": notices, "notifications": notifications}
+        return notices, notifications
 
     async def events(self, timeout: float | None = None) -> AsyncIterator[dict[str, Any]]:
         """The jobs' events, each once, of which the last 128 wait to be read. The next result's
