@@ -21,6 +21,7 @@ pub fn add(suite: &mut Suite) {
         there_is_no_way_round,
         a_refusal_names_the_host_and_the_setting
     );
+    on!(suite, &ENFORCING[..2], each_decision_is_in_the_audit_log);
     on!(suite, &ENFORCING[1..], another_sessions_port_is_useless);
     on!(
         suite,
@@ -347,4 +348,30 @@ async fn a_setting_that_cannot_be_upheld_is_an_error() {
     let local = Session::new(config.set("terminal.backend", "local").set("egress.enforce", false))
         .expect("a session");
     assert_has(&local.call("terminal", json!({"command": "true"})).await["error"], "use confined");
+}
+
+async fn each_decision_is_in_the_audit_log(target: Target) {
+    let (outside, log) = (Outside::start().await, crate::audit::Log::new());
+    let place = outside.place(target, &[("audit.path", json!(log.path))]).await;
+    outside.run(&place, r#"get("http://<plain>/"); get("http://<closed>/")"#).await;
+    let decisions = log
+        .events("egress")
+        .into_iter()
+        .map(|it| format!("{} {}", text(&it["to"]), text(&it["decision"])));
+    assert_eq!(
+        Vec::from_iter(decisions),
+        ["<plain> allowed", "<closed> refused"].map(|it| outside.fill(it))
+    );
+
+    let code = "while not os.path.exists('go'): time.sleep(.02)\nassert 'audit log' in get('http://<plain>/')[1]";
+    let breaking = async {
+        eventually("the script is logged", || async { log.events("start").len() == 2 }).await;
+        std::fs::remove_file(&log.path)
+            .and_then(|()| std::fs::create_dir(&log.path))
+            .expect("no file");
+        place.raw("touch go", b"").await;
+    };
+    let code = format!("import os, time\n{code}");
+    tokio::join!(outside.run(&place, &code), breaking);
+    assert_eq!(outside.seen("plain").iter().filter(|line| line.contains("GET")).count(), 1);
 }

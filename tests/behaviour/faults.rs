@@ -3,7 +3,7 @@
 //! A round starts a job and keeps four kinds of call in flight (`work`), strikes one fault
 //! (`arena`), recovers, and then checks the target from outside errand.
 
-mod arena;
+pub mod arena;
 mod cgroup;
 mod work;
 
@@ -35,11 +35,8 @@ fn rounds(usual: u64) -> u64 {
 
 pub fn add(suite: &mut Suite) {
     suite.allowing(Duration::from_secs(300 + 60 * rounds(0)), |suite| {
-        let can_mount = Command::new("unshare").args(["-rm", "true"]).output();
-        let missing = (!can_mount.is_ok_and(|output| output.status.success()))
-            .then(|| "mounts: `unshare -rm` does not work".to_owned());
         let name = "faults::no_fault_hangs_replays_or_damages::local";
-        suite.test_if(missing, name, || no_fault_hangs_replays_or_damages(Target::Local));
+        suite.test_if(cannot_mount(), name, || no_fault_hangs_replays_or_damages(Target::Local));
         let no_cgroup =
             || Cgroup::new(MEMORY_MB).is_none().then(|| "cgroups of version 1, and root".into());
         let missing = Target::Singularity.missing().or_else(no_cgroup);
@@ -50,10 +47,20 @@ pub fn add(suite: &mut Suite) {
     });
 }
 
+pub fn cannot_mount() -> Option<String> {
+    let can_mount = Command::new("unshare").args(["-rm", "true"]).output();
+    (!can_mount.is_ok_and(|output| output.status.success()))
+        .then(|| "mounts: `unshare -rm` does not work".into())
+}
+
 /// SplitMix64, so that a seed means the same rounds in every version.
 pub struct Dice(u64);
 
 impl Dice {
+    pub fn new(seed: u64) -> Self {
+        Self(seed)
+    }
+
     pub fn below(&mut self, limit: u64) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -175,7 +182,7 @@ async fn round(
 }
 
 /// Runs a command that may be repeated. An attempt that fails must say why.
-async fn next_call(errand: &mut Served, command: &str) -> Value {
+pub async fn next_call(errand: &mut Served, command: &str) -> Value {
     let mut failures = Vec::new();
     while failures.len() < ATTEMPTS {
         let result = errand.call("terminal", json!({"command": command})).await;

@@ -1,6 +1,8 @@
 //! What errand does, seen through its public API and its real binary, on every backend.
 
+mod audit;
 mod broken_streams;
+mod checkpoints;
 mod cli;
 mod cloud;
 mod commits;
@@ -55,6 +57,8 @@ fn main() -> ExitCode {
     #[cfg(feature = "confined")]
     confined::add(&mut suite);
     egress::add(&mut suite);
+    checkpoints::add(&mut suite);
+    audit::add(&mut suite);
     images::add(&mut suite);
     users::add(&mut suite);
     other_shells::add(&mut suite);

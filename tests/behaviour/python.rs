@@ -24,7 +24,8 @@ pub fn add(suite: &mut Suite) {
             .all(|it| cache_dir().join(format!("{it}.recipe")).exists());
         (!is_there).then(|| format!("the venv {name}: run scripts/test --all"))
     };
-    let own: [(&str, &[Target]); 4] = [
+    let own: [(&str, &[Target]); 5] = [
+        ("checkpoints", &[Target::Docker]),
         ("session", SPINE),
         ("tools", &[FULL, &[Target::DockerBare]].concat()),
         ("schemas", &[Target::Local]),

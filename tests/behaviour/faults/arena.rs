@@ -55,7 +55,7 @@ enum Site {
 
 pub struct Arena {
     target: Target,
-    entries: Config,
+    pub entries: Config,
     site: Site,
     /// What errand runs in, if its processes are on this machine.
     cgroup: Option<Cgroup>,
@@ -108,7 +108,7 @@ impl Arena {
                 Site::Server(Box::new(server), proxy)
             }
             _ => {
-                let name = sandbox_name(&format!("faults-{}", target.name().replace('_', "-")));
+                let name = sandbox_name(&format!("faults-{}", random_hex(6)));
                 entries.push(("terminal.sandbox".into(), json!(name)));
                 entries.push(("terminal.docker_env".into(), json!({"TMPDIR": small_disk})));
                 entries.push(("terminal.container_memory".into(), json!(MEMORY_MB)));

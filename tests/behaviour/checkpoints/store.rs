@@ -1,0 +1,192 @@
+//! The store on the host: private, versioned, checked, shared and pruned.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use errand::Session;
+use errand_fixtures::{Suite, Target};
+use serde_json::json;
+use sha2::{Digest, Sha256};
+
+use super::Project;
+use crate::harness::{assert_has, config_of, on};
+
+pub fn add(suite: &mut Suite) {
+    on!(
+        suite,
+        &[Target::Local],
+        it_is_private_and_holds_no_secret_variable,
+        a_later_format_is_refused_and_left_alone,
+        damage_is_found_and_never_restored,
+        the_oldest_go_and_a_named_one_stays,
+        it_keeps_to_its_size,
+        several_errands_share_it,
+        errands_own_files_are_never_wound_back,
+        format_1_opens,
+    );
+}
+
+fn object(store: &Path, content: &[u8]) -> PathBuf {
+    let name = hex::encode(Sha256::digest(content));
+    store.join("objects").join(&name[..2]).join(&name[2..])
+}
+
+async fn it_is_private_and_holds_no_secret_variable(target: Target) {
+    let project = Project::new(target).await;
+    project.run("export API_TOKEN=hunter2hunter2 PLAIN=seen-in-the-store; touch a").await;
+    let store = project.store.display();
+    assert_eq!(project.said(&format!("find {store} -perm /077")).await, "");
+    assert!(
+        project
+            .holds(&format!("grep -rq seen-in {store}/objects && ! grep -rq hunter2 {store}"))
+            .await
+    );
+    let write = json!({"path": format!("{store}/format"), "content": "2"});
+    assert_eq!(project.call("write_file", write).await["error_kind"], "protected_path");
+}
+
+async fn a_later_format_is_refused_and_left_alone(target: Target) {
+    let project = Project::new(target).await;
+    project.create().await;
+    fs::write(project.store.join("format"), "2\n").expect("a later format");
+    let listing = format!("find {} -type f | sort", project.store.display());
+    let before = project.said(&listing).await;
+    assert_has(&project.run("touch a").await["notice"], "have format 2");
+    assert_has(&project.act("list", "").await["error"], "upgrade errand");
+    assert_eq!(project.said(&listing).await, before);
+}
+
+async fn damage_is_found_and_never_restored(target: Target) {
+    let project = Project::new(target).await;
+    project.raw("echo one >a; echo two >b", b"").await;
+    let id = project.create().await;
+    project.run("echo new >a; echo other >b; sleep .1").await;
+    fs::write(object(&project.store, b"one\n"), "bad\n").expect("damage");
+    fs::write(object(&project.store, b"other\n"), "wrong\n").expect("damage");
+    assert_has(&project.act("restore", &id).await["error"], "a (its stored copy is damaged)");
+    assert_eq!(project.said("cat a b").await, "new\ntwo\n");
+    project.undo().await.expect("what the restore replaced was stored again first");
+    assert_eq!(project.said("cat a b").await, "new\nother\n");
+
+    project
+        .raw(
+            &format!("echo | tee -a {}/histories/*/*-{id}.checkpoint", project.store.display()),
+            b"",
+        )
+        .await;
+    assert_has(&project.act("list", "").await["notice"], "was damaged");
+}
+
+async fn the_oldest_go_and_a_named_one_stays(target: Target) {
+    let project = Project::with(target, &[("checkpoints.max_snapshots", json!(4))]).await;
+    let named = project.create().await;
+    for number in 0..12 {
+        project.run(&format!("head -c 1000000 /dev/urandom >a; : {number}")).await;
+    }
+    let all = project.checkpoints().await.expect("a list");
+    assert_eq!((all.len(), &all[3].id), (4, &named));
+    assert!(all[0].label.ends_with(": 11") && all[2].label.ends_with(": 9"), "{all:?}");
+    assert!(megabytes(&project).await < 7.0);
+}
+
+async fn megabytes(project: &Project) -> f64 {
+    let bytes = project
+        .said(&format!("find {} -type f -exec cat {{}} + | wc -c", project.store.display()))
+        .await;
+    bytes.trim().parse::<f64>().expect("a number") / 1_048_576.0
+}
+
+async fn it_keeps_to_its_size(target: Target) {
+    let project = Project::with(target, &[("checkpoints.max_total_size_mb", json!(4))]).await;
+    project.raw("head -c 500000 /dev/urandom >same", b"").await;
+    for _ in 0..8 {
+        project.run("head -c 1000000 /dev/urandom >a").await;
+        assert!(megabytes(&project).await <= 4.0);
+    }
+    let all = project.checkpoints().await.expect("a list");
+    assert_eq!(all.len(), 2, "{all:?}");
+    project.raw("rm a same", b"").await;
+    project.restore(&all[1].id).await.expect("what is listed is whole");
+    assert_eq!(project.said("cat a same | wc -c").await.trim(), "1500000");
+}
+
+/// Each sweeps often, while the others add and read.
+async fn several_errands_share_it(target: Target) {
+    let project = &Project::with(target, &[("checkpoints.max_snapshots", json!(3))]).await;
+    let work = async |name: &str| {
+        project.raw(&format!("mkdir {name}; seq 1000 >{name}/common"), b"").await;
+        let (cwd, command) = (
+            format!("--set=terminal.cwd={}/{name}", project.dir),
+            "head -c 700000 /dev/urandom >a; rm common",
+        );
+        for _ in 0..5 {
+            let (code, result, _) = project
+                .cli(&[&cwd, "call", "terminal", &json!({"command": command}).to_string()])
+                .await;
+            assert!(code == 0 && result.contains(r#""deleted":["common"]"#), "{result}");
+            let (code, _, complaint) = project.cli(&[&cwd, "undo"]).await;
+            assert_eq!(code, 0, "{complaint}");
+            assert_eq!(project.said(&format!("cat {name}/* | wc -l")).await.trim(), "1000");
+        }
+    };
+    tokio::join!(work("one"), work("two"), work("three"));
+}
+
+async fn errands_own_files_are_never_wound_back(target: Target) {
+    let project = Project::new(target).await;
+    let config =
+        config_of(&project.entries).set("terminal.sandbox_dir", format!("{}/state", project.dir));
+    let session =
+        Session::new(config.set("audit.path", format!("{}/log", project.dir))).expect("a session");
+    let id = session.checkpoint("").await.expect("a checkpoint").id;
+    assert_eq!(
+        session.call("terminal", json!({"command": "touch a"})).await["changes"],
+        json!({"added": ["a"]})
+    );
+    assert_eq!(session.restore(&id).await.expect("it restores").changes.to_string(), "deleted a");
+    assert_eq!(project.said("wc -l <log").await.trim(), "4");
+    assert_eq!(session.checkpoints().await.expect("a list").len(), 3);
+}
+
+/// The store is laid out here by other means, so that a change to errand cannot change both sides.
+async fn format_1_opens(target: Target) {
+    let project = Project::new(target).await;
+    let write = |path: PathBuf, content: &[u8]| {
+        fs::create_dir_all(path.with_file_name(""))
+            .and_then(|()| fs::write(path, content))
+            .expect("a file");
+        Sha256::digest(content).to_vec()
+    };
+    let put = |content: &[u8]| write(object(&project.store, content), content);
+    let (file, link, ignored) = (
+        [b"\x01a\x00\xed\x03\x03", &put(b"hi\n")[..]].concat(),
+        b"\x01b\x02\x01a",
+        b"\x01c\x03\x00",
+    );
+    let root = put(&[b"\x03", &file[..], link, ignored].concat());
+    let tree = hex::encode(put(&[b"\x01\x01\x00\x01\xed\x03", &root[..]].concat()));
+    let empty = hex::encode(put(&[b"\x01\x01\x00\x01\xed\x03", &put(b"\x00")[..]].concat()));
+    let dir = fs::canonicalize(&project.dir).expect("a real path");
+    let call = json!({"label": "old", "before": empty, "previous": ["000000000000", 0], "restores": null, "undoes": null, "is_inner": false});
+    let record = json!({
+        "id": "0123456789ab", "number": 1, "time": 1_700_000_000_000u64, "label": "after old",
+        "is_named": false, "driver": "local", "paths": [dir], "tree": tree, "shell": hex::encode(put(&[0; 7])),
+        "left_out": [], "call": call, "changes": {"added": ["a", "b"]}, "is_cut": false,
+    })
+    .to_string();
+    let key = json!(["local", "", null, [], [dir.as_os_str().as_encoded_bytes()]]).to_string();
+    let history = format!("histories/{}-shared", hex::encode(&Sha256::digest(key)[..8]));
+    let sealed = format!("{}\n{record}", hex::encode(Sha256::digest(&record)));
+    write(
+        project.store.join(history).join("000000000001-0123456789ab.checkpoint"),
+        sealed.as_bytes(),
+    );
+    write(project.store.join("format"), b"1\n");
+
+    let listed = project.act("list", "").await;
+    assert_eq!(listed["checkpoints"][0]["time"], "2023-11-14T22:13:20Z", "{listed}");
+    assert!(project.diff(None, None).await.expect("a diff").contains("new file mode 100755"));
+    let restored = project.restore("0123456789ab").await.expect("it restores");
+    assert_eq!(restored.kept, ["c (an ignored directory)"]);
+    assert_eq!(project.said("test -x a && test -L b && cat b").await, "hi\n");
+}

@@ -1,0 +1,59 @@
+"""Checkpoints and forks."""
+
+import subprocess
+import sys
+from datetime import datetime, timezone
+from pathlib import Path
+
+import pytest
+
+import errand
+
+ON = {"checkpoints.enabled": True}
+
+
+def test_changes_are_seen_restored_and_undone():
+    with errand.Session(overrides=ON) as session:
+        session.write_bytes("a", b"1\n")
+        began = datetime.now(timezone.utc).replace(microsecond=0)
+        start = session.checkpoint("start")
+        assert start.label == "start" and start.time >= began
+        assert session.call("terminal", {"command": "echo 2 >a"})["changes"] == {"modified": ["a"]}
+        assert session.checkpoints()[0].changes == errand.Changes(modified=["a"])
+        assert session.diff() == session.diff(start) and session.diff().endswith("-1\n+2\n")
+        session.write_bytes("a", b"3\n")
+        with pytest.raises(errand.Error) as conflict:
+            session.undo()
+        assert conflict.value.kind == "changed"
+        restored = session.restore(start)
+        assert session.read_bytes("a") == b"1\n"
+        assert session.diff(start, restored.previous).endswith("-1\n+3\n")
+        assert session.undo().undone == f"restore {start.id}"
+        with pytest.raises(FileNotFoundError):
+            session.restore("nothing")
+
+
+def test_a_fork_has_the_tools_and_the_policy_and_outlives_its_parent():
+    def word() -> str:
+        """Gives a word."""
+        return "hello"
+
+    def policy(call):
+        return call.tool != "patch"
+
+    with errand.Session(tools=[word], policy=policy, overrides=ON) as session:
+        session.call("terminal", {"command": "echo held >b; X=1"})
+        with pytest.raises(errand.Error, match="files of its own"):
+            session.fork(overrides={"terminal.backend": "local"})
+        fork = session.fork()
+    with fork:
+        assert fork.call("terminal", {"command": "echo $X $(cat b)"})["output"] == "1 held"
+        assert fork.call("word") == {"result": "hello"}
+        assert fork.call("patch", {"path": "b"})["error_kind"] == "denied"
+
+
+def test_the_example_keeps_the_fix_that_passes():
+    example = Path(__file__).parents[2] / "examples/three_fixes.py"
+    output = subprocess.check_output([sys.executable, example], text=True)
+    assert (output.count("passes:"), output.count("fails:")) == (1, 2)
+    assert "\n+    return sum(sorted(values)" in output
