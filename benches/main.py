@@ -17,6 +17,7 @@ from pathlib import Path
 
 import bulk
 import chart
+import checkpoints
 import confinement
 import distance
 import package
@@ -29,7 +30,7 @@ from sites import MAKERS, ROOT, Bench
 
 SECTIONS: dict[str, Callable[[Bench], list[Row]]] = {
     module.__name__: module.section
-    for module in (table, resident, distance, bulk, pings, package, confinement)
+    for module in (table, resident, distance, bulk, pings, package, confinement, checkpoints)
 }
 PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/performance.svg"
 

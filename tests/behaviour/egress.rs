@@ -364,6 +364,7 @@ async fn each_decision_is_in_the_audit_log(target: Target) {
     );
 
     let code = "while not os.path.exists('go'): time.sleep(.02)\nassert 'audit log' in get('http://<plain>/')[1]";
+    let seen = outside.seen("plain");
     let breaking = async {
         eventually("the script is logged", || async { log.events("start").len() == 2 }).await;
         std::fs::remove_file(&log.path)
@@ -373,5 +374,5 @@ async fn each_decision_is_in_the_audit_log(target: Target) {
     };
     let code = format!("import os, time\n{code}");
     tokio::join!(outside.run(&place, &code), breaking);
-    assert_eq!(outside.seen("plain").iter().filter(|line| line.contains("GET")).count(), 1);
+    assert!(!seen.is_empty() && outside.seen("plain") == seen);
 }

@@ -169,7 +169,11 @@ impl History {
         let in_use = self.in_use();
         while self.records.len() > most {
             let automatic = self.records.iter().filter(|it| !it.is_named).count();
-            let is_free = |record: &Record| !in_use.contains(&record.id);
+            // What has just been restored may well be restored again.
+            let restored = Vec::from_iter(
+                self.records.iter().filter_map(|it| it.call.as_ref()?.restores.as_ref()),
+            );
+            let is_free = |it: &Record| !in_use.contains(&it.id) && !restored.contains(&&it.id);
             let is_due = |it: &Record| is_free(it) && it.is_named == (automatic <= most / 2);
             let oldest = self.records.iter().position(is_due);
             let Some(oldest) = oldest.or_else(|| self.records.iter().position(is_free)) else {

@@ -25,6 +25,7 @@ pub fn add(suite: &mut Suite) {
 fn version(number: u64) -> String {
     let code = format!(
         "import os, shutil
+os.makedirs('project', exist_ok=True)
 for n in range(30):
     top = 'project/%d' % n
     shutil.rmtree(top) if os.path.isdir(top) else os.path.exists(top) and os.unlink(top)

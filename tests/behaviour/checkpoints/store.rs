@@ -104,7 +104,7 @@ async fn it_keeps_to_its_size(target: Target) {
         assert!(megabytes(&project).await <= 4.0);
     }
     let all = project.checkpoints().await.expect("a list");
-    assert_eq!(all.len(), 2, "{all:?}");
+    assert_eq!(all.iter().filter(|it| !it.changes.is_empty()).count(), 2, "{all:?}");
     project.raw("rm a same", b"").await;
     project.restore(&all[1].id).await.expect("what is listed is whole");
     assert_eq!(project.said("cat a same | wc -c").await.trim(), "1500000");
