@@ -10,8 +10,9 @@ const HEAD: &str = "\
 
 # Tool reference
 
-Each tool's arguments, and the description that a model reads, with the default settings.
-`errand tools --format mcp` prints the same as JSON schemas, with your settings.
+Each tool's arguments, and the description that a model reads, with the default settings and with
+[checkpoints](../checkpoints.md) on. `errand tools --format mcp` prints the same as JSON schemas, with your
+settings.
 
 A result is one JSON object. A failure has `error`, which says what to do next, and `error_kind`, a
 stable word. Strings are read as numbers, booleans and lists where the schema wants those. An unknown
@@ -66,7 +67,9 @@ fn section(tool: &Tool, spec: &ToolSpec) -> String {
 #[test]
 fn the_docs_hold_every_tool() {
     // With a provider, web_search is offered too.
-    let config = Config::default().set_variable("SEARXNG_URL", "http://127.0.0.1");
+    let config = Config::default()
+        .set_variable("SEARXNG_URL", "http://127.0.0.1")
+        .set("checkpoints.enabled", true);
     let session = Session::new(config).unwrap();
     let (tools, specs) = (&session.shared.tools, session.tools());
     assert_eq!(tools.len(), specs.len());

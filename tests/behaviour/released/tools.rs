@@ -27,8 +27,11 @@ pub fn add(suite: &mut Suite) {
 }
 
 async fn arguments_stay() {
-    let every =
-        [("$SEARXNG_URL", json!("http://127.0.0.1")), ("code_execution.persistent", json!(true))];
+    let every = [
+        ("$SEARXNG_URL", json!("http://127.0.0.1")),
+        ("code_execution.persistent", json!(true)),
+        ("checkpoints.enabled", json!(true)),
+    ];
     let place = Place::with(Target::Local, &every).await;
     let signatures = place.py(include_str!("signatures.py")).await;
     let mut lines: Vec<_> = signatures.lines().map(String::from).collect();
@@ -111,6 +114,7 @@ async fn result_keys_stay() {
     searches(&mut tour).await;
     scripts(&mut tour).await;
     web(&mut tour).await;
+    checkpoints(&mut tour).await;
     assert_released("results", tour.lines);
 }
 
@@ -248,4 +252,21 @@ async fn web(tour: &mut Tour) {
         tour.call("web_extract", page, json!({"urls": [site.at(&format!("/{page}"))]})).await;
     }
     tour.call("web_extract", "no URL", json!({"urls": []})).await;
+}
+
+async fn checkpoints(tour: &mut Tour) {
+    tour.move_to(&[("checkpoints.enabled", json!(true))]).await;
+    tour.place.sh("touch a b; mkfifo left-out").await;
+    let id = tour.call("checkpoint", "create", json!({"action": "create"})).await["id"].clone();
+    tour.place.raw("touch between", b"").await;
+    let command = "rm a; echo >b; mkfifo other; for n in $(seq 30); do : >$n; done";
+    tour.call("terminal", "with changes", json!({"command": command})).await;
+    for action in ["list", "diff", "undo"] {
+        tour.call("checkpoint", action, json!({"action": action})).await;
+    }
+    tour.call("checkpoint", "restore", json!({"action": "restore", "id": id})).await;
+    tour.place.raw("touch between; echo >between", b"").await;
+    tour.call("checkpoint", "a conflict", json!({"action": "undo"})).await;
+    let script = json!({"code": "open('c', 'w'); 1/0", "rollback_on_error": true});
+    tour.call("execute_code", "rolled back", script).await;
 }
