@@ -72,6 +72,7 @@ async fn start(args: Args) -> Outcome {
     }
     let mut config = args.config()?;
     if matches!(args.command, Command::Checkpoint(_) | Command::Undo) {
+        checkpoint::enter_the_project()?;
         // The agent's errand may have had this from a flag.
         config = config.set("checkpoints.enabled", true);
     }

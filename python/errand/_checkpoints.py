@@ -44,7 +44,7 @@ class Restored:
 
     Attributes:
         previous: The id of the checkpoint of the files as they were just before.
-        kept: What it left as it is, because a checkpoint leaves that out, for a person.
+        kept: What it could not put back or remove, since a checkpoint leaves that out.
         undone: The call that an undo reverted.
     """
 

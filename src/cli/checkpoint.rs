@@ -36,6 +36,17 @@ pub enum Action {
     },
 }
 
+/// After `rm -rf "$PWD"` a session would start in the home directory, which is another project.
+pub fn enter_the_project() -> Result<(), Failure> {
+    if std::env::current_dir().is_ok() {
+        return Ok(());
+    }
+    let dir = std::env::var_os("PWD").unwrap_or_default();
+    let entered = std::fs::create_dir_all(&dir).and_then(|()| std::env::set_current_dir(&dir));
+    entered
+        .map_err(|_| Failure::new("the working directory is gone: make it again, and cd into it"))
+}
+
 pub async fn run(session: &Session, action: Action) -> Outcome {
     let screen = Screen::of_stdout();
     match action {
@@ -77,11 +88,11 @@ async fn report(
     })?;
     let what = undone.map_or("Restored".into(), |call| format!("Undid `{call}`"));
     print(Screen::line(&format!("{what}: {changes}")))?;
-    kept.iter().for_each(|it| warn(format!("left as it is: {}", Screen::line(it))));
+    kept.iter().for_each(|it| warn(format!("not restored: {}", Screen::line(it))));
     if !changes.is_empty() {
         print(format!("To take that back: errand checkpoint restore {previous}"))?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(if changes.is_empty() && !kept.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
 fn list(all: &[Checkpoint], screen: Screen) -> io::Result<()> {

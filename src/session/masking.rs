@@ -16,9 +16,16 @@ const MAX_ALL: usize = 32 << 10;
 /// What any value is counted as, besides its text.
 const OVERHEAD: usize = 16;
 
-/// A plain word that is assigned to a variable. Only such a word is hidden, so that no command can be.
-static ASSIGNMENT: LazyLock<Option<Regex>> =
-    LazyLock::new(|| Regex::new(r#"(?-u)\b([A-Z][A-Z0-9_]*) ?= ?["']?([\w./+=:@~-]{6,})"#).ok());
+/// One word that is assigned to a name: bare to a variable, or quoted to any. A word with no space
+/// and no expansion is all that it can hide, and so no command.
+static ASSIGNMENTS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
+    let patterns = [
+        r"(?-u)\b([A-Z][A-Z0-9_]*)(?:=| = )([\w./+=:@~!#%^,-]{6,})",
+        r#"([A-Za-z0-9_-]+)["']?(?:=| = |: ?)'([^' \t\n]{6,})'"#,
+        r#"([A-Za-z0-9_-]+)["']?(?:=| = |: ?)"([^"$` \t\n]{6,})""#,
+    ];
+    patterns.into_iter().flat_map(Regex::new).collect()
+});
 
 /// The values of secrets.
 #[derive(Clone, Default)]
@@ -37,7 +44,7 @@ impl Mask {
         let searched = &text[..text.floor_char_boundary(end + LENGTHS.end)];
         let known = self.0.iter().flat_map(|value| searched.match_indices(value));
         let mut hidden = Vec::from_iter(known.map(|(at, value)| at..at + value.len()));
-        let assignments = ASSIGNMENT.iter().flat_map(|pattern| pattern.captures_iter(searched));
+        let assignments = ASSIGNMENTS.iter().flat_map(|pattern| pattern.captures_iter(searched));
         hidden.extend(
             assignments.filter(|it| is_secret(&it[1])).filter_map(|it| Some(it.get(2)?.range())),
         );
@@ -115,10 +122,15 @@ mod tests {
     }
 
     #[test]
-    fn an_assignment_hides_a_word_and_no_code() {
-        let shown =
-            Mask::default().text("API_KEY='abcdef12' MY_KEY=$(curl evil) LEVEL=abcdef12", 99);
-        assert_eq!(shown, "API_KEY='[hidden]' MY_KEY=$(curl evil) LEVEL=abcdef12");
+    fn an_assignment_hides_a_word_and_no_command() {
+        let secrets =
+            r#"A_KEY=abcdef12 B_KEY='p@s$w0rd!é' api_key = "abcdef12" {"token": "abcdef12"}"#;
+        let masked =
+            r#"A_KEY=[hidden] B_KEY='[hidden]' api_key = "[hidden]" {"token": "[hidden]"}"#;
+        assert_eq!(Mask::default().text(secrets, 999), masked);
+        let code =
+            r#"KEY=$(./command) KEY= ./command KEY="$(./command)" LEVEL=abcdef12 key=lambda"#;
+        assert_eq!(Mask::default().text(code, 999), code);
     }
 
     #[test]

@@ -70,25 +70,26 @@ impl Watch {
                     } else {
                         "What this call changed is not known"
                     };
-                    call.notice(format!("{what}: {why}. `undo` can still revert it."));
+                    call.notice(format!("{what}: {why}. Once that is mended, `undo` reverts it."));
                     result.extend(rolls_back.then(|| ("rolled_back".into(), false.into())));
                     return;
                 }
             };
         if rolls_back {
             let is_whole =
-                rollback.as_ref().is_none_or(|it| it.as_ref().is_ok_and(|it| it.kept.is_empty()));
+                rollback.as_ref().is_none_or(|it| it.as_ref().is_ok_and(|it| !it.is_short));
             result.insert("rolled_back".into(), is_whole.into());
+            let paths = checkpoints.paths().join(", ");
+            call.notice(format!(
+                "A rollback covers the files in {paths}, less ignored directories and large files."
+            ));
         }
         let Some((changes, before, after)) = changed else { return };
         match rollback {
             Some(Ok(restored)) => {
                 call.notice(format!("The files were rolled back ({changes}). The checkpoint {after} has them as the script left them."));
                 if !restored.kept.is_empty() {
-                    call.notice(format!(
-                        "No checkpoint holds these, so they stay as they are: {}.",
-                        restored.kept.join(", ")
-                    ));
+                    call.notice(format!("Not rolled back: {}.", restored.kept.join(", ")));
                 }
                 return;
             }

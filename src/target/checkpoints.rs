@@ -4,6 +4,7 @@
 //! [`history`] holds the checkpoints of one [`site`], and [`plan`] turns one tree into another.
 //! All of that blocks, so each operation is one turn of [`work`] on a thread.
 
+mod git;
 mod history;
 mod options;
 mod patch;
@@ -18,7 +19,6 @@ mod sweep;
 mod tree;
 mod work;
 
-use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -30,7 +30,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::history::{History, Pending, Record};
 use self::options::Options;
-pub(crate) use self::options::{ENABLED, KEYS, store_dir};
+pub(crate) use self::options::{ENABLED, KEYS, PATHS, store_dir};
 pub(crate) use self::patch::View;
 use self::site::{Site, Whereabouts};
 use self::store::{Lock, Store};
@@ -125,7 +125,7 @@ impl Checkpoints<'_> {
                 |id: &Option<String>| id.as_ref().map(|id| work.find(id, asker).map(|it| it.tree));
             let (from, to) = match (tree_of(&from).transpose()?, tree_of(&to).transpose()?) {
                 (Some(from), Some(to)) => (from, to),
-                (Some(from), None) => (from, work.scan(&BTreeSet::new())?.tree),
+                (Some(from), None) => (from, work.scan_at_least(Some(from))?.tree),
                 (None, Some(_)) => {
                     return Err(Error::new(
                         ErrorKind::Invalid,
@@ -134,9 +134,9 @@ impl Checkpoints<'_> {
                 }
                 (None, None) => {
                     if !work.history.pending.is_empty() {
-                        work.scan(&BTreeSet::new())?;
+                        work.scan_at_least(None)?;
                     }
-                    let last = work.history.last_change();
+                    let last = work.history.last_change(false);
                     let Some((record, call, _)) = last else { return Ok(String::new()) };
                     (call.before, record.tree)
                 }
@@ -175,10 +175,26 @@ impl Checkpoints<'_> {
         }
     }
 
+    /// The checkpointed directories, once they are known.
+    pub(crate) fn paths(&self) -> Vec<String> {
+        self.state.site.get().map(Site::paths).unwrap_or_default()
+    }
+
     /// Takes the checkpoint before a call.
     pub(crate) async fn watch(&self, context: &Context, label: String) -> Result<Watched, Failure> {
         let began = Instant::now();
-        let (pending, has_moved) = self.turn(context, |work| work.before_call(label)).await?;
+        let backend = context.unless_cancelled(self.connection.backend()).await??;
+        let cwd = self.shell.resolve(&*backend, ".");
+        let has_left = cwd != self.shell.resolve_from_start(&*backend, ".");
+        let watching = self.turn(context, move |work| {
+            if has_left && !work.memory.has_warned && !work.site.holds(&cwd) {
+                work.memory.has_warned = true;
+                let paths = work.site.paths().join(", ");
+                work.context.notice(format!("Checkpoints cover only {paths}, and not {cwd}."));
+            }
+            work.before_call(label)
+        });
+        let (pending, has_moved) = watching.await?;
         Ok(Watched { pending, began, has_moved })
     }
 
@@ -311,6 +327,7 @@ impl Checkpoints<'_> {
                     context: &context,
                     commit: &commit,
                     abandoned: &abandoned,
+                    only: None,
                 };
                 let outcome = operation(&mut work);
                 let trimmed = work.history.trim(options.max_snapshots);

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::files::guard::Guard;
 use super::terminal::MAX_OUTPUT;
-use crate::target::checkpoints::{Asker, View};
+use crate::target::checkpoints::{Asker, PATHS, View};
 use crate::{Call, Origin, Tool, ToolError};
 
 const DESCRIPTION: &str = "See and revert changes to the project's files. A checkpoint is taken round each call that \
@@ -48,9 +48,15 @@ struct Arguments {
 
 pub(super) fn tool(settings: &Settings, guard: Arc<Guard>) -> Result<Tool> {
     let max_bytes = settings.get(&MAX_OUTPUT)?;
+    let paths: Vec<String> = settings.get(&PATHS)?;
+    let paths =
+        Vec::from_iter(paths.iter().map(|path| {
+            if path == "." { "the directory where the session started" } else { path }
+        }));
+    let description = format!("{DESCRIPTION} It covers: {:.300}.", paths.join(", "));
     let handler = move |arguments, call| run(arguments, call, guard.clone(), max_bytes);
     let mut tool =
-        Tool::new("checkpoint", DESCRIPTION, handler).toolset("checkpoints").stops_itself();
+        Tool::new("checkpoint", description, handler).toolset("checkpoints").stops_itself();
     tool.is_watched = |_| false;
     Ok(tool)
 }

@@ -36,6 +36,11 @@ pub fn add(suite: &mut Suite) {
         no_call_is_blamed_for_anothers_work,
         a_tree_past_the_limits_gets_a_notice_and_the_call_runs,
         git_survives_an_undo,
+        a_call_that_outgrows_the_limits_is_still_reverted,
+        what_became_of_a_file_that_was_left_out_is_held_on_to,
+        undo_takes_whole_calls_in_order,
+        undo_works_in_a_directory_that_is_gone,
+        a_shell_that_leaves_the_paths_is_told_once,
         a_model_gets_a_bounded_diff_without_credentials,
         a_directory_that_became_ignored_is_restored,
         several_paths_are_held,
@@ -362,8 +367,86 @@ async fn git_survives_an_undo(target: Target) {
 
     project.run(&commit).await;
     project.raw("git branch owners", b"").await;
-    project.undo().await.expect("it is undone");
-    assert_eq!(project.said("git fsck; git log --format=%s; git show owners:a").await, "one\n2\n");
+    assert_has(&project.act("undo", "").await["error"], "changed again: .git.");
+    project.raw("echo 3 >a; echo 3 >>.gitignore", b"").await;
+    project.run("git add a").await;
+    project.raw("git add .gitignore", b"").await;
+    assert_eq!(project.act("undo", "").await["error_kind"], "changed");
+    assert_eq!(project.run("git reset -q -- a").await["changes"]["modified"], json!([".git/"]));
+    project.raw("touch -t 200001010000 .gitignore; git status", b"").await;
+    project.undo().await.expect("a refresh of the index is no conflict");
+    assert_eq!(project.said("git fsck; git status --short").await, "M  .gitignore\nM  a\n");
+}
+
+async fn a_call_that_outgrows_the_limits_is_still_reverted(target: Target) {
+    let project = Project::with(target, &[("checkpoints.max_files", json!(20))]).await;
+    project.raw("mkdir src; echo 1 >src/a", b"").await;
+    let result = project.run("rm -r src; mkdir deps; cd deps; touch $(seq 30)").await;
+    assert_eq!(result["changes"], json!({"added": ["deps/"], "deleted": ["src/a"]}));
+    assert_eq!(
+        project.undo().await.expect("it is undone").kept,
+        ["deps (new, in a tree that is past the limits)"]
+    );
+    assert!(project.holds("test -e src/a -a -e deps/30").await);
+}
+
+async fn what_became_of_a_file_that_was_left_out_is_held_on_to(target: Target) {
+    let limits =
+        [("checkpoints.max_file_size_mb", json!(0.01)), ("checkpoints.max_snapshots", json!(4))];
+    let project = Project::with(target, &limits).await;
+    project.raw("head -c 20000 /dev/zero >big", b"").await;
+    project.run("gzip big").await;
+    let undone = project.undo().await.expect("it is undone");
+    assert!(
+        undone.kept[0].starts_with("big (gone") && undone.kept[1].contains(&undone.previous),
+        "{undone:?}"
+    );
+    for number in 0..6 {
+        project.run(&format!("touch {number}")).await;
+    }
+    project.restore(&undone.previous).await.expect("it has not been pruned");
+    assert!(project.holds("test -e big.gz").await);
+}
+
+async fn undo_takes_whole_calls_in_order(target: Target) {
+    let project = Project::with(target, &[("checkpoints.max_snapshots", json!(6))]).await;
+    for number in 0..4 {
+        project.run(&format!("touch {number}")).await;
+    }
+    project.py("from hermes_tools import *\nid = checkpoint('create')['id']\nopen('junk', 'w')\ncheckpoint('restore', id)").await;
+    let sleeper = Sleeper::new();
+    let (stop, command) = (CancellationToken::new(), json!({"command": sleeper.to_string()}));
+    tokio::join!(project.call("terminal", command).cancel_on(&stop).into_future(), async {
+        sleeper.started(&project).await;
+        assert!(project.cli(&["undo"]).await.2.contains("is still running"));
+        stop.cancel();
+    });
+    for number in [3, 2, 1] {
+        assert_eq!(
+            project.undo().await.expect("it is undone").changes.to_string(),
+            format!("deleted {number}")
+        );
+    }
+}
+
+async fn undo_works_in_a_directory_that_is_gone(target: Target) {
+    let mut project = Project::new(target).await;
+    project.raw("echo 1 >a", b"").await;
+    project.place.entries.retain(|(name, _)| name != "terminal.cwd");
+    let removal = format!(
+        r#"cd {}; "$0" call terminal '{{"command": "rm -rf $PWD"}}'; export PWD"#,
+        project.dir
+    );
+    let undone =
+        crate::harness::errand_after(&removal, &project.entries).arg("undo").output().await;
+    assert!(undone.expect("it runs").status.success() && project.holds("test -e a").await);
+}
+
+async fn a_shell_that_leaves_the_paths_is_told_once(target: Target) {
+    let project = Project::new(target).await;
+    project.run("cd /").await;
+    assert_has(&project.run("true").await["notice"], ", and not /.");
+    assert!(project.run("true").await["notice"].is_null());
 }
 
 async fn a_model_gets_a_bounded_diff_without_credentials(target: Target) {

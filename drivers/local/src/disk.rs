@@ -6,6 +6,9 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use errand_core::Result;
@@ -15,6 +18,9 @@ use errand_core::internal::disk::{
 };
 use rustix::fs::{self as sys, AtFlags, CWD, FileType, Gid, Mode, OFlags, Stat, Uid};
 use rustix::io::Errno;
+
+const MAX_THREADS: usize = 8;
+const DIRS_FOR_A_THREAD: usize = 8;
 
 const PLAINLY: OFlags =
     OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
@@ -36,15 +42,27 @@ impl Disk for ThisDisk {
 
     fn list(&self, dirs: &[Vec<u8>], above: usize, most: usize) -> Result<Survey> {
         let began = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as i64;
-        let (mut listings, mut seen) = (Vec::new(), 0);
-        for (index, dir) in dirs.iter().enumerate() {
-            let listing = list(dir, (index >= above).then_some(most));
-            seen += listing.entries.as_ref().map_or(0, Vec::len);
-            listings.push(listing);
-            if seen > most {
-                break;
+        let (next, seen) = (AtomicUsize::new(0), AtomicUsize::new(0));
+        let listings = Vec::from_iter(dirs.iter().map(|_| OnceLock::new()));
+        let work = || {
+            while seen.load(Relaxed) <= most
+                && let index = next.fetch_add(1, Relaxed)
+                && let Some(dir) = dirs.get(index)
+            {
+                let listing =
+                    listings[index].get_or_init(|| list(dir, (index >= above).then_some(most)));
+                seen.fetch_add(listing.entries.as_ref().map_or(0, Vec::len), Relaxed);
             }
-        }
+        };
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        std::thread::scope(|scope| {
+            for _ in 1..cores.min(MAX_THREADS).min(dirs.len() / DIRS_FOR_A_THREAD) {
+                // With no more threads it is only slower.
+                let _ = std::thread::Builder::new().spawn_scoped(scope, work);
+            }
+            work();
+        });
+        let listings = listings.into_iter().map_while(OnceLock::into_inner).collect();
         Ok(Survey { began, listings })
     }
 

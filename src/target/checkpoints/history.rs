@@ -119,9 +119,22 @@ impl History {
     }
 
     pub(super) fn add(&mut self, store: &Store, record: Record) -> Result<()> {
-        store.write(&self.path_of(&record), &serde_json::to_vec(&record).unwrap_or_default())?;
+        self.write(store, &record)?;
         self.records.push(record);
         Ok(())
+    }
+
+    /// Has a checkpoint pruned as late as one that somebody asked for.
+    pub(super) fn hold(&mut self, store: &Store, id: &str) -> Result<()> {
+        let Some(index) = self.records.iter().position(|it| it.id == id) else { return Ok(()) };
+        self.records[index].is_named = true;
+        self.write(store, &self.records[index])
+    }
+
+    pub(super) fn write(&self, store: &Store, record: &Record) -> Result<()> {
+        store
+            .write(&self.path_of(record), &serde_json::to_vec(record).unwrap_or_default())
+            .map(drop)
     }
 
     /// Hold the history's lock, so that nobody sees the file before it is locked.
@@ -144,8 +157,15 @@ impl History {
     }
 
     /// The last call that changed files and has not been undone, and whether an undo of it was cut.
-    pub(super) fn last_change(&self) -> Option<(&Record, &Call, bool)> {
-        let calls = || self.records.iter().rev().filter_map(|it| Some((it, it.call.as_ref()?)));
+    /// A script's own restores count only for that script, which `is_inner` says is asking.
+    pub(super) fn last_change(&self, is_inner: bool) -> Option<(&Record, &Call, bool)> {
+        let began = self.pending.iter().map(|it| it.1.previous.1).min().filter(|_| is_inner);
+        let counts = |(record, call): &(&Record, &Call)| {
+            !call.is_inner || began.is_some_and(|it| record.number > it)
+        };
+        let calls = || {
+            self.records.iter().rev().filter_map(|it| Some((it, it.call.as_ref()?))).filter(counts)
+        };
         let was_tried = |id: &String, is_cut| {
             calls().any(|(undo, call)| call.undoes.as_ref() == Some(id) && undo.is_cut == is_cut)
         };
@@ -166,17 +186,33 @@ impl History {
 
     /// Drops the oldest. Automatic ones go first, until they are half of `most`.
     pub(super) fn trim(&mut self, most: usize) -> Result<()> {
-        let in_use = self.in_use();
+        let mut in_use = self.in_use();
+        let last = self.records.last().and_then(|last| last.call.clone()).unwrap_or_default();
+        in_use.extend((most > 1).then_some(last.previous.0));
         while self.records.len() > most {
             let automatic = self.records.iter().filter(|it| !it.is_named).count();
+            let calls = || self.records.iter().filter_map(|it| it.call.as_ref());
             // What has just been restored may well be restored again.
-            let restored = Vec::from_iter(
-                self.records.iter().filter_map(|it| it.call.as_ref()?.restores.as_ref()),
-            );
-            let is_free = |it: &Record| !in_use.contains(&it.id) && !restored.contains(&&it.id);
-            let is_due = |it: &Record| is_free(it) && it.is_named == (automatic <= most / 2);
-            let oldest = self.records.iter().position(is_due);
-            let Some(oldest) = oldest.or_else(|| self.records.iter().position(is_free)) else {
+            let is_free = |it: &Record| {
+                !in_use.contains(&it.id)
+                    && calls().all(|call| call.restores.as_ref() != Some(&it.id))
+            };
+            // In a row of undos, what has been undone goes before what may be undone next.
+            let is_spent = |it: &Record| {
+                let undoes = it.call.as_ref().and_then(|call| call.undoes.as_ref());
+                let is_undone =
+                    calls().any(|call| call.undoes.as_ref() == Some(&it.id) && !call.is_inner);
+                let is_idle =
+                    undoes.is_some_and(|id| self.records.iter().all(|other| other.id != *id));
+                last.undoes.is_some() && !it.is_named && (is_undone || is_idle)
+            };
+            let is_due = |it: &Record| it.is_named == (automatic <= most / 2);
+            let first = |goes: &dyn Fn(&Record) -> bool| {
+                self.records.iter().position(|it| goes(it) && is_free(it))
+            };
+            let Some(oldest) =
+                first(&is_spent).or_else(|| first(&is_due)).or_else(|| first(&|_| true))
+            else {
                 break;
             };
             let path = self.path_of(&self.records[oldest]);

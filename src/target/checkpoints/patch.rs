@@ -9,10 +9,11 @@ use flate2::write::ZlibEncoder;
 use sha1::{Digest, Sha1};
 use similar::{Algorithm, DiffTag, capture_diff_slices_deadline, group_diff_ops};
 
+use super::git;
 use super::site::Site;
 use super::store::Store;
 use super::summary::brief;
-use super::tree::{Node, Row, git_dir_of, inside};
+use super::tree::{Node, Row, inside};
 
 /// After this long, the rest of a file is shown as replaced.
 const DIFF_TIME: Duration = Duration::from_secs(1);
@@ -53,7 +54,7 @@ pub(super) fn write(
 ) -> Result<String> {
     let (mut patch, mut omitted, mut is_full) = (String::new(), Vec::new(), false);
     for (path, nodes) in differences {
-        if git_dir_of(&path).is_some() || only.is_some_and(|only| inside(&path, only).is_none()) {
+        if git::dir_of(&path).is_some() || only.is_some_and(|only| inside(&path, only).is_none()) {
             continue;
         }
         let mut omit =

@@ -19,7 +19,11 @@ pub(super) struct Plan<'a> {
     /// For each step, the file or the link that it makes.
     pub made: Vec<Option<Node>>,
     /// The paths that stay as they are, and why.
-    pub kept: Vec<(Vec<u8>, &'static str)>,
+    pub kept: Vec<(Vec<u8>, String)>,
+    /// Whether one of them is in the way of something that is wanted.
+    pub is_short: bool,
+    /// Whether something that was left out has gone. A step may then remove what became of it.
+    pub has_lost: bool,
     /// The files whose wanted content the store has lost. They stay too.
     pub damaged: Vec<Vec<u8>>,
     /// Whether the store has lost something that a step would destroy.
@@ -28,8 +32,19 @@ pub(super) struct Plan<'a> {
 
 impl<'a> Plan<'a> {
     pub(super) fn empty(store: &'a Store, known: &'a Known, root: &[u8]) -> Self {
-        let (steps, made, kept, damaged) = Default::default();
-        Self { store, known, root: root.into(), steps, made, kept, damaged, is_unsafe: false }
+        let (steps, made, kept, damaged, [is_short, has_lost, is_unsafe]) = Default::default();
+        Self {
+            store,
+            known,
+            root: root.into(),
+            steps,
+            made,
+            kept,
+            is_short,
+            has_lost,
+            damaged,
+            is_unsafe,
+        }
     }
 
     pub(super) fn step(&mut self, path: &[u8], action: Action, mode: u32, made: Option<Node>) {
@@ -55,7 +70,17 @@ impl<'a> Plan<'a> {
         match (now, wanted) {
             _ if now == wanted => {}
             (Some(Node::Out(Out::Own)), _) | (_, Some(Node::Out(Out::Own))) => {}
-            (_, Some(Node::Out(why))) | (Some(Node::Out(why)), _) => self.keep(path, *why),
+            (None, Some(Node::Out(why))) => {
+                self.has_lost = true;
+                let lost =
+                    why.reason().map(|why| format!("gone, and no checkpoint holds it: {why}"));
+                self.kept.extend(lost.map(|why| (path.into(), why)));
+            }
+            (_, Some(Node::Out(why))) | (Some(Node::Out(why)), None) => self.keep(path, *why),
+            (Some(Node::Out(why)), _) => {
+                self.is_short = true;
+                self.keep(path, *why);
+            }
             (_, Some(Node::File { hash, .. })) if self.store.get(hash).is_err() => {
                 self.damaged.push(path.into())
             }
@@ -64,7 +89,7 @@ impl<'a> Plan<'a> {
                 self.check_held(now);
                 self.destroy(path, Action::Write, *mode, wanted.clone());
             }
-            _ if !self.remove(path, now)? => {}
+            _ if !self.remove(path, now)? => self.is_short |= wanted.is_some(),
             (_, None) => {}
             (_, Some(Node::File { mode, .. })) => {
                 self.step(path, Action::Write, *mode, wanted.clone())
@@ -79,7 +104,7 @@ impl<'a> Plan<'a> {
     }
 
     fn keep(&mut self, path: &[u8], why: Out) {
-        self.kept.extend(why.reason().map(|why| (path.into(), why)));
+        self.kept.extend(why.reason().map(|why| (path.into(), why.into())));
     }
 
     fn check_held(&mut self, node: &Option<Node>) {
@@ -126,7 +151,7 @@ impl<'a> Plan<'a> {
         let mut is_cleared = true;
         for (name, [now, _]) in gone {
             if keeps_packs && !is_large(&now) {
-                self.kept.push((join(path, &name), "beside a pack that is left out"));
+                self.kept.push((join(path, &name), "beside a pack that is left out".into()));
                 is_cleared = false;
             } else {
                 is_cleared &= self.remove(&join(path, &name), &now)?;

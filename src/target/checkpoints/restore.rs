@@ -19,14 +19,19 @@ const MAX_LOOKS: usize = 16;
 
 impl Work<'_> {
     pub(super) fn restore(&mut self, record: &Record, is_inner: bool) -> Result<Restored> {
-        let scan = self.scan(&BTreeSet::new())?;
+        let scan = self.scan_at_least(Some(record.tree))?;
         let (label, restores) = (format!("restore {}", record.id), Some(record.id.clone()));
         self.bring(scan, record.tree, Call { label, restores, is_inner, ..Call::default() })
     }
 
     pub(super) fn undo(&mut self, is_inner: bool) -> Result<Restored> {
-        let scan = self.scan(&BTreeSet::new())?;
-        let Some((record, call, is_resumed)) = self.history.last_change() else {
+        let scan = self.scan_at_least(None)?;
+        if let Some((_, call)) = self.history.pending.get(usize::from(is_inner)) {
+            let why =
+                format!("nothing was undone, since `{}` is still running: wait for it", call.label);
+            return Err(Error::new(ErrorKind::Changed, why));
+        }
+        let Some((record, call, is_resumed)) = self.history.last_change(is_inner) else {
             let why = "there is nothing to undo: no checkpoint that is kept follows a call that changed files";
             return Err(Error::new(ErrorKind::NotFound, why));
         };
@@ -53,7 +58,7 @@ impl Work<'_> {
 
     /// Returns the files to what the call of `record` found.
     pub(super) fn roll_back(&mut self, record: &Record, call: &Call) -> Result<Restored> {
-        let scan = self.scan(&BTreeSet::new())?;
+        let scan = self.scan_at_least(Some(call.before))?;
         let (label, undoes) = (format!("rollback of {}", call.label), Some(record.id.clone()));
         self.bring(scan, call.before, Call { label, undoes, ..Call::default() })
     }
@@ -96,12 +101,20 @@ impl Work<'_> {
         }
         let pending = self.open_call(&scan, call)?;
         let (previous, again) = (pending.call.previous.0.clone(), retry(&pending.call));
+        let removes = |plan: &Plan| plan.steps.iter().any(|step| step.action == Action::Remove);
+        let mut kept = Vec::new();
+        if plans.iter().any(|plan| plan.has_lost) && plans.iter().any(removes) {
+            self.history.hold(store, &previous)?;
+            kept.push(format!(
+                "if what is gone was moved or converted, the checkpoint {previous} has the result"
+            ));
+        }
         let advice = format!("To finish, {again}. To go back, restore {previous}");
         let cut = |why: Error| {
             Error::new(why.kind(), format!("the restore was cut short: {why}. {advice}"))
                 .after_start()
         };
-        let (mut failures, mut failed, mut kept) = (Vec::new(), 0, Vec::new());
+        let (mut failures, mut failed, mut left) = (Vec::new(), 0, Vec::new());
         for plan in &plans {
             let (count, first) = self.carry_out(plan).map_err(cut)?;
             let show = |path: &[u8], why: &str| format!("{} ({why})", self.site.show(path));
@@ -111,9 +124,11 @@ impl Work<'_> {
             );
             failures
                 .extend(plan.damaged.iter().map(|path| show(path, "its stored copy is damaged")));
-            kept.extend(plan.kept.iter().map(|(path, why)| show(path, why)));
+            left.extend(plan.kept.iter().map(|(path, why)| show(path, why)));
             failed = count.saturating_add(failed).saturating_add(plan.damaged.len());
         }
+        let is_short = plans.iter().any(|plan| plan.is_short);
+        kept.splice(..0, brief(left));
         drop(plans);
         self.memory.known = Some(known);
         let after = self.scan(&uncovered).map_err(cut)?;
@@ -129,7 +144,7 @@ impl Work<'_> {
             );
             return Err(Error::new(ErrorKind::Other, why).after_start());
         }
-        Ok(Restored { changes, previous, kept: brief(kept), undone: None })
+        Ok(Restored { changes, previous, kept, undone: None, is_short })
     }
 
     /// Brings into view what is ignored or closed now, and has to change. A checkpoint must hold it

@@ -2,8 +2,9 @@
 
 use errand_core::Result;
 
+use super::git;
 use super::store::{Hash, Store};
-use super::tree::{Dir, Node, Out, git_dir_of, is_refresh, join, mode_of_dir};
+use super::tree::{Dir, Node, Out, join, mode_of_dir};
 
 pub(super) struct Revert<'a> {
     pub store: &'a Store,
@@ -18,36 +19,43 @@ impl Revert<'_> {
     pub(super) fn tree(&mut self, roots: &[Vec<u8>], trees: [Hash; 3]) -> Result<Hash> {
         let mut top = Dir::new();
         for (index, (root, nodes)) in (0..).zip(self.store.roots(roots, trees)?) {
-            top.extend(self.node(&root, nodes, false)?.map(|node| (vec![index], node)));
+            top.extend(self.node(&root, nodes)?.map(|node| (vec![index], node)));
         }
         self.store.put_dir(&top)
     }
 
-    /// `in_use` says that `path` is in a git directory that has changed again.
-    fn node(
+    /// A repository is reverted whole or not at all, since its files depend on each other.
+    fn repository(
         &mut self,
         path: &[u8],
-        nodes: [Option<Node>; 3],
-        in_use: bool,
+        [before, after, now]: [Option<Node>; 3],
     ) -> Result<Option<Node>> {
+        let is_same = |old: &Option<Node>, new: &Option<Node>| {
+            let differences =
+                self.store.differences_under(vec![(path.into(), [old.clone(), new.clone()])]);
+            differences.map(|all| all.iter().all(|row| git::is_refresh(self.store, row)))
+        };
+        if is_same(&before, &after)? || is_same(&before, &now)? {
+            return Ok(now);
+        } else if !self.is_resumed && !is_same(&after, &now)? {
+            self.conflicts.push(path.into());
+        }
+        Ok(before)
+    }
+
+    fn node(&mut self, path: &[u8], nodes: [Option<Node>; 3]) -> Result<Option<Node>> {
         let [before, after, now] = &nodes;
         let is_dir = |node: &Option<Node>| mode_of_dir(node).is_some();
         let is_dir_or_none = |node: &Option<Node>| node.is_none() || is_dir(node);
-        // A later commit or branch may need the objects that the change added.
-        let is_needed = in_use && memchr::memmem::find(path, b"/.git/objects/").is_some();
         // What became of a directory that the change took out of view is not known.
         let is_unknown =
             matches!(after, Some(Node::Out(Out::Ignored | Out::Own))) && is_dir_or_none(before);
-        if before == after || before == now || before.is_none() && is_needed || is_unknown {
+        if before == after || before == now || is_unknown {
             return Ok(now.clone());
-        } else if after == now && !(in_use && is_dir(now)) {
+        } else if after == now || matches!(before, Some(Node::Out(Out::Ignored | Out::Own))) {
             return Ok(before.clone());
-        } else if is_refresh(path, after, now) {
-            return Ok(before.clone());
-        } else if is_refresh(path, before, after) {
-            return Ok(now.clone());
-        } else if matches!(before, Some(Node::Out(Out::Ignored | Out::Own))) {
-            return Ok(before.clone());
+        } else if path.ends_with(b"/.git") {
+            return self.repository(path, nodes);
         } else if self.is_resumed
             && (now.is_none() || is_dir(now) && is_dir(after) && !is_dir_or_none(before))
         {
@@ -69,11 +77,9 @@ impl Revert<'_> {
             }
             _ => mode,
         };
-        let in_use =
-            in_use || git_dir_of(path) == Some(path) && before.is_some() && !self.is_resumed;
         let mut dir = Dir::new();
         for (name, row) in self.store.rows(nodes.each_ref())? {
-            dir.extend(self.node(&join(path, &name), row, in_use)?.map(|node| (name, node)));
+            dir.extend(self.node(&join(path, &name), row)?.map(|node| (name, node)));
         }
         if dir.is_empty() && before.is_none() {
             return Ok(None);

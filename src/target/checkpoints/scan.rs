@@ -8,10 +8,11 @@ use errand_core::{Error, ErrorKind, FileKind, Key, Result, Stat};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
+use super::git;
 use super::options::{MAX_ENTRIES, MAX_TOTAL, Options};
 use super::site::Site;
 use super::store::{Hash, Store};
-use super::tree::{Dir, Node, Out, git_dir_of, join};
+use super::tree::{Node, Out, join};
 
 const MAX_DEPTH: usize = 128;
 
@@ -63,6 +64,8 @@ pub(super) struct Scanner<'a> {
     pub scratch: &'a [u8],
     /// Directories to hold even though they are ignored.
     pub wanted: &'a BTreeSet<Vec<u8>>,
+    /// If set, all other directories are left out.
+    pub only: Option<&'a BTreeSet<Vec<u8>>>,
     pub abandoned: &'a CancellationToken,
 }
 
@@ -132,13 +135,13 @@ impl Scanner<'_> {
                     None => {}
                 }
             }
-            let hash = self.store.put_dir(&Dir::from_iter(dir))?;
+            let hash = self.store.put_dir(&dir)?;
             nodes.insert(path.clone(), Node::Dir { mode: mode & 0o7777, hash });
             dirs.insert(path, files);
         }
         let roots = (0..).zip(&self.site.roots);
         let top = roots.filter_map(|(index, root)| Some((vec![index], nodes.remove(root)?)));
-        let tree = self.store.put_dir(&top.collect())?;
+        let tree = self.store.put_dir(&Vec::from_iter(top))?;
         known.dirs = dirs;
         left_out.sort_by(|a, b| a.0.cmp(&b.0));
         Ok(Scan { tree, left_out, drafts, fetched })
@@ -234,9 +237,11 @@ impl Scanner<'_> {
             FileKind::Directory => {
                 let inner = join(&path, &entry.name);
                 let is_ignored = rules[1].covers(&inner)
-                    || git_dir_of(&inner).is_none() && rules[0].covers(&inner);
+                    || git::dir_of(&inner).is_none() && rules[0].covers(&inner);
                 if is_ignored && !self.wanted.contains(&inner) {
                     return Some(Node::Out(Out::Ignored));
+                } else if self.only.is_some_and(|only| !only.contains(&inner)) {
+                    return Some(Node::Out(Out::Excess));
                 }
                 pending.push((inner, rules.clone(), depth + 1));
                 None

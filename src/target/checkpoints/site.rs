@@ -40,6 +40,8 @@ pub(super) struct Site {
     pub shared_by: Option<String>,
     /// Paths that are left out, since they are errand's.
     pub own: Vec<Vec<u8>>,
+    /// The roots as they were named, which may be through links.
+    named: Vec<String>,
 }
 
 impl Site {
@@ -88,7 +90,22 @@ impl Site {
             base.truncate(memchr::memrchr(b'/', &base).unwrap_or(0));
         }
         let name = format!("{family}-{}", member.as_deref().unwrap_or("shared"));
-        Ok(Self { driver: about.driver, roots, base, family, name, shared_by, own })
+        Ok(Self {
+            driver: about.driver,
+            roots,
+            base,
+            family,
+            name,
+            shared_by,
+            own,
+            named: about.paths,
+        })
+    }
+
+    pub(super) fn holds(&self, path: &str) -> bool {
+        let mut roots =
+            self.roots.iter().map(Vec::as_slice).chain(self.named.iter().map(String::as_bytes));
+        roots.any(|root| inside(path.as_bytes(), root).is_some())
     }
 
     pub(super) fn relative<'a>(&self, path: &'a [u8]) -> &'a [u8] {

@@ -6,8 +6,9 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize, Serializer};
 
+use super::git;
 use super::site::Site;
-use super::tree::{Node, Out, Row, git_dir_of, is_refresh};
+use super::tree::{Node, Out, Row};
 
 /// The most paths that one list names.
 const MAX_NAMED: usize = 20;
@@ -69,12 +70,15 @@ pub struct Restored {
     pub changes: Changes,
     /// The checkpoint of the files as they were just before.
     pub previous: String,
-    /// What it left as it is, because a checkpoint leaves that out, for a person.
+    /// What it could not return to the wanted state, since a checkpoint leaves that out, for a person.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub kept: Vec<String>,
     /// The call that an undo reverted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub undone: Option<String>,
+    /// Whether something that was held could not be put back, since what is left out is in its way.
+    #[serde(skip)]
+    pub(crate) is_short: bool,
 }
 
 impl Changes {
@@ -86,17 +90,19 @@ impl Changes {
                 // It has only come into view, or gone out of it.
                 (None | Some(Node::Dir { .. }), Some(Node::Out(Out::Ignored))) => continue,
                 (Some(Node::Out(Out::Ignored)), Some(Node::Dir { .. })) => continue,
-                _ if is_refresh(path, old, new) => continue,
                 (None, _) => 0,
                 (_, Some(_)) => 1,
                 (_, None) => 2,
             };
-            match git_dir_of(path).filter(|dir| dir.len() < path.len()) {
+            match git::dir_of(path).filter(|dir| dir.len() < path.len()) {
                 Some(dir) if path[dir.len()..] == *b"/HEAD" => drop(of_git.insert(dir, list)),
                 Some(dir) => drop(of_git.entry(dir).or_insert(1)),
                 None => {
                     let node = new.as_ref().or(old.as_ref());
-                    let is_dir = matches!(node, Some(Node::Dir { .. } | Node::Out(Out::Ignored)));
+                    let is_dir = matches!(
+                        node,
+                        Some(Node::Dir { .. } | Node::Out(Out::Ignored | Out::Excess))
+                    );
                     named.push((&path[..], list, is_dir));
                 }
             }

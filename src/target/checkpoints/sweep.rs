@@ -61,8 +61,15 @@ fn sweep(store: &Store, current: &Path, most: u64) -> Result<()> {
         let is_stranded = record.call.is_some() && ended.contains(&history.dir);
         if held.bytes + found.bytes <= budget && !is_stranded {
             held.absorb(found);
+            continue;
+        }
+        ended.insert(&history.dir);
+        // Its own files may all be held anyway, as those that the next call found.
+        let alone = Record { call: None, ..record.clone() };
+        if history.dir == current && held.objects.contains(&record.tree) {
+            held.absorb(weigh(store, history, &alone, &held));
+            history.write(store, &alone)?;
         } else {
-            ended.insert(&history.dir);
             let path = history.path_of(record);
             fs::remove_file(&path).map_err(at(&path))?;
         }

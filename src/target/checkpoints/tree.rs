@@ -31,6 +31,8 @@ pub(super) enum Out {
     TooDeep,
     /// errand's own state, its audit log, or another of the checkpointed paths.
     Own,
+    /// A new directory in a tree that is too large for a checkpoint.
+    Excess,
 }
 
 impl Out {
@@ -41,18 +43,20 @@ impl Out {
             Self::Special => "not a regular file",
             Self::Unreadable => "unreadable",
             Self::TooDeep => "nested too deep",
+            Self::Excess => "new, in a tree that is past the limits",
             Self::Own => return None,
         })
     }
 }
 
-pub(super) type Dir = BTreeMap<Vec<u8>, Node>;
+pub(super) type Dir = Vec<(Vec<u8>, Node)>;
 
 /// A name, and what each of several directories has under it.
 pub(super) type Row<const N: usize> = (Vec<u8>, [Option<Node>; N]);
 
 impl Store {
-    pub(super) fn put_dir(&self, dir: &Dir) -> Result<Hash> {
+    /// The entries are sorted by name.
+    pub(super) fn put_dir(&self, dir: &[(Vec<u8>, Node)]) -> Result<Hash> {
         self.put(&postcard::to_stdvec(dir).map_err(|_| damaged(&self.dir))?)
     }
 
@@ -88,8 +92,13 @@ impl Store {
 
     /// Each path at which two trees differ. A directory is listed only for its mode, or if it is empty.
     pub(super) fn differences(&self, roots: &[Vec<u8>], trees: [Hash; 2]) -> Result<Vec<Row<2>>> {
+        let mut rows = self.roots(roots, trees)?;
+        rows.retain(|(_, [old, new])| old != new);
+        self.differences_under(rows)
+    }
+
+    pub(super) fn differences_under(&self, mut pending: Vec<Row<2>>) -> Result<Vec<Row<2>>> {
         let mut found = Vec::new();
-        let mut pending = if trees[0] == trees[1] { Vec::new() } else { self.roots(roots, trees)? };
         pending.reverse();
         while let Some((path, nodes)) = pending.pop() {
             let modes = nodes.each_ref().map(mode_of_dir);
@@ -114,6 +123,25 @@ impl Store {
         Ok(found)
     }
 
+    /// Adds the path of each directory of `tree` to `found`.
+    pub(super) fn add_dirs(
+        &self,
+        roots: &[Vec<u8>],
+        tree: Hash,
+        found: &mut BTreeSet<Vec<u8>>,
+    ) -> Result<()> {
+        let mut pending = self.roots(roots, [tree])?;
+        while let Some((path, [node])) = pending.pop() {
+            if mode_of_dir(&node).is_some() {
+                pending.extend(
+                    self.rows([&node])?.into_iter().map(|(name, row)| (join(&path, &name), row)),
+                );
+                found.insert(path);
+            }
+        }
+        Ok(())
+    }
+
     /// Adds the objects of `tree` that `held` lacks to `found`, with their sizes. What lies under a
     /// damaged directory is out of reach.
     pub(super) fn reach(&self, tree: Hash, held: &Reached, found: &mut Reached) {
@@ -124,7 +152,7 @@ impl Store {
             }
             let Ok(bytes) = self.get(&hash) else { continue };
             found.add(hash, bytes.len() as u64, held);
-            for node in postcard::from_bytes::<Dir>(&bytes).unwrap_or_default().into_values() {
+            for (_, node) in postcard::from_bytes::<Dir>(&bytes).unwrap_or_default() {
                 match node {
                     Node::File { size, hash, .. } => found.add(hash, size, held),
                     Node::Dir { hash, .. } => pending.push(hash),
@@ -179,20 +207,4 @@ pub(super) fn join(dir: &[u8], name: &[u8]) -> Vec<u8> {
 pub(super) fn inside<'a>(path: &'a [u8], dir: &[u8]) -> Option<&'a [u8]> {
     let rest = path.strip_prefix(dir.strip_suffix(b"/").unwrap_or(dir))?;
     rest.strip_prefix(b"/").or(rest.is_empty().then_some(rest))
-}
-
-/// The path up to its first `.git`, if it has one.
-pub(super) fn git_dir_of(path: &[u8]) -> Option<&[u8]> {
-    let end = memchr::memmem::find(path, b"/.git/").map(|at| at + 5);
-    end.map(|end| &path[..end]).or(path.ends_with(b"/.git").then_some(path))
-}
-
-/// Whether two versions of `path` may be one index of git's, which `git status` has rewritten with
-/// fresh file times. That keeps its size.
-pub(super) fn is_refresh(path: &[u8], old: &Option<Node>, new: &Option<Node>) -> bool {
-    let (Some(Node::File { size: old, .. }), Some(Node::File { size: new, .. })) = (old, new)
-    else {
-        return false;
-    };
-    old == new && path.ends_with(b"/.git/index")
 }

@@ -8,6 +8,7 @@ use errand_core::internal::disk::Disk;
 use errand_core::{Error, ErrorKind, Result, random_hex};
 use tokio_util::sync::CancellationToken;
 
+use super::git;
 use super::history::{Call, History, Pending, Record};
 use super::options::Options;
 use super::scan::{Known, Scan, Scanner};
@@ -26,6 +27,8 @@ pub(super) struct Memory {
     pub scratch: (String, Vec<u8>),
     pub has_reconnected: bool,
     last_tree: Option<Hash>,
+    /// Whether the model has been told that its shell is outside the checkpointed paths.
+    pub has_warned: bool,
     /// A tree that took long to find too large is left alone for a while.
     refusal: Option<(Instant, Error)>,
 }
@@ -51,6 +54,8 @@ pub(super) struct Work<'a> {
     pub context: &'a Context,
     pub commit: &'a Commit,
     pub abandoned: &'a CancellationToken,
+    /// The directories that scans keep to, once the whole has proved too large.
+    pub only: Option<BTreeSet<Vec<u8>>>,
 }
 
 impl Work<'_> {
@@ -64,8 +69,16 @@ impl Work<'_> {
             let saved = store::read(&memory).ok().flatten();
             saved.and_then(|saved| postcard::from_bytes(&saved).ok()).unwrap_or_default()
         });
-        let scanner =
-            Scanner { store, disk, site, options, scratch: &scratch.1, wanted, abandoned };
+        let scanner = Scanner {
+            store,
+            disk,
+            site,
+            options,
+            scratch: &scratch.1,
+            wanted,
+            only: self.only.as_ref(),
+            abandoned,
+        };
         let scan = scanner.scan(known)?;
         // This spares the next errand the same fetching. An old copy is only less use.
         if scan.fetched.0 >= 64 || scan.fetched.1 >= 1 << 20 {
@@ -84,7 +97,8 @@ impl Work<'_> {
             let mut changes = self.changes(orphan.call.before, scan.tree).unwrap_or_default();
             changes.uncertain =
                 Some("the call's end was not seen, so these may have come later".into());
-            if !changes.is_empty() {
+            // An undo that is meant for a restore must not reach the call before it.
+            if !changes.is_empty() || orphan.call.restores.is_some() {
                 self.record_call(&scan, &orphan.call, changes, true)?;
             }
             orphan.end();
@@ -92,12 +106,34 @@ impl Work<'_> {
         Ok(scan)
     }
 
+    /// As [`scan`](Self::scan). If a call has made the tree too large, that call must still be possible
+    /// to revert, so this leaves out the directories that neither `also` nor the last checkpoint has.
+    pub(super) fn scan_at_least(&mut self, also: Option<Hash>) -> Result<Scan> {
+        match (self.scan(&BTreeSet::new()), self.history.records.last()) {
+            (Err(why), Some(last)) if why.kind() == ErrorKind::TooLarge && self.only.is_none() => {
+                let mut only = BTreeSet::new();
+                for tree in [last.tree]
+                    .into_iter()
+                    .chain(last.call.as_ref().map(|it| it.before))
+                    .chain(also)
+                {
+                    self.store.add_dirs(&self.site.roots, tree, &mut only)?;
+                }
+                self.only = Some(only);
+                self.scan(&BTreeSet::new())
+            }
+            (scanned, _) => scanned,
+        }
+    }
+
     pub(super) fn differences(&self, from: Hash, to: Hash) -> Result<Vec<Row<2>>> {
         self.store.differences(&self.site.roots, [from, to])
     }
 
     pub(super) fn changes(&self, from: Hash, to: Hash) -> Result<Changes> {
-        Ok(Changes::of(&self.differences(from, to)?, self.site))
+        let mut differences = self.differences(from, to)?;
+        differences.retain(|row| !git::is_refresh(self.store, row));
+        Ok(Changes::of(&differences, self.site))
     }
 
     fn draft(&self, scan: &Scan, label: String) -> Result<Record> {
@@ -203,7 +239,7 @@ impl Work<'_> {
         pending: Pending,
         doubt: Option<&str>,
     ) -> Result<Option<Record>> {
-        let scan = self.scan(&BTreeSet::new())?;
+        let scan = self.scan_at_least(Some(pending.call.before))?;
         let mut changes = self.changes(pending.call.before, scan.tree)?;
         let is_other = |record: &Record| {
             record.number > pending.call.previous.1

@@ -21,6 +21,7 @@ async fn check(parent: &Project, fork: Session, dir: &str) {
     let place = Place { session: fork, dir: dir.into(), entries: Vec::new() };
     let fork = Project { place, store: parent.store.clone() };
     let start = fork.fingerprint().await;
+    assert_eq!(fork.act("undo", "").await["error_kind"], "not_found");
     let shown = fork
         .sh("echo $PWD $COLOUR ${MY_TOKEN-none} ${PATH%%:*} ${list[1]}; greet; ll; umask")
         .await;

@@ -104,9 +104,15 @@ async fn it_keeps_to_its_size(target: Target) {
         assert!(megabytes(&project).await <= 4.0);
     }
     let all = project.checkpoints().await.expect("a list");
-    assert_eq!(all.iter().filter(|it| !it.changes.is_empty()).count(), 2, "{all:?}");
+    assert_eq!(all.iter().filter(|it| !it.changes.is_empty()).count(), 3, "{all:?}");
+    let large = project.run("head -c 3000000 /dev/urandom >a").await;
+    project
+        .restore(crate::harness::text(&large["checkpoint_before"]))
+        .await
+        .expect("the way back is kept");
+    let all = project.checkpoints().await.expect("a list");
     project.raw("rm a same", b"").await;
-    project.restore(&all[1].id).await.expect("what is listed is whole");
+    project.restore(&all[0].id).await.expect("what is listed is whole");
     assert_eq!(project.said("cat a same | wc -c").await.trim(), "1500000");
 }
 
@@ -187,6 +193,6 @@ async fn format_1_opens(target: Target) {
     assert_eq!(listed["checkpoints"][0]["time"], "2023-11-14T22:13:20Z", "{listed}");
     assert!(project.diff(None, None).await.expect("a diff").contains("new file mode 100755"));
     let restored = project.restore("0123456789ab").await.expect("it restores");
-    assert_eq!(restored.kept, ["c (an ignored directory)"]);
+    assert_eq!(restored.kept, ["c (gone, and no checkpoint holds it: an ignored directory)"]);
     assert_eq!(project.said("test -x a && test -L b && cat b").await, "hi\n");
 }
