@@ -55,7 +55,9 @@ def with_nono(bench: Bench, cleanup: ExitStack) -> Callable[[], float]:
     project, pipe = tree(bench), subprocess.PIPE
     argv = [bench.cache / "nono/bin/python", "-P", ROOT / "benches/nono_server.py"]
     argv += [bench.directory(), project]
-    rival = subprocess.Popen(list(map(str, argv)), env=bench.env, stdin=pipe, stdout=pipe, text=True)
+    rival = subprocess.Popen(
+        list(map(str, argv)), env=bench.env, stdin=pipe, stdout=pipe, text=True
+    )
     cleanup.enter_context(rival)
 
     def snapshot() -> tuple[float, int]:
@@ -105,7 +107,9 @@ class Project:
 def measure(bench: Bench, backend: str) -> Iterator[Row]:
     say(f"Checkpoints on {backend}")
     with site(bench, backend) as place, ExitStack() as cleanup:
-        name, maker, factor = ("git", with_git, 1) if backend == "local" else ("nono", with_nono, 0.5)
+        name, maker, factor = (
+            ("git", with_git, 1) if backend == "local" else ("nono", with_nono, 0.5)
+        )
         small, large = (Project(place, files, cleanup) for files in (FILES, 10 * FILES))
         samplers = {"errand": small.sample, name: maker(bench, cleanup), "large": large.sample}
         os.sync()
@@ -113,9 +117,13 @@ def measure(bench: Bench, backend: str) -> Iterator[Row]:
         for _ in range(bench.rounds):
             for series in all_series:
                 series.take(samplers[series.name])
-        yield Row("after one edit, 10,000 files", backend, ours, theirs, at_most(ours, factor, theirs))
+        yield Row(
+            "after one edit, 10,000 files", backend, ours, theirs, at_most(ours, factor, theirs)
+        )
         tenth = Series("10,000", ours.samples)
-        yield Row("the same, 100,000 files", backend, tenfold, tenth, at_most(tenfold, LINEAR, tenth))
+        yield Row(
+            "the same, 100,000 files", backend, tenfold, tenth, at_most(tenfold, LINEAR, tenth)
+        )
         yield Row("the first, 10,000 files", backend, Series("errand", [small.first]))
         yield Row("a restore of one edit", backend, Series("errand").fill(10, small.restore))
         echo = Workloads(small.agent).echo

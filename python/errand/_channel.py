@@ -14,7 +14,11 @@ MAX_EVENTS = 128
 
 class Channel(Exchange):
     def __init__(
-        self, options: dict[str, Any], callbacks: Callbacks, blocking: bool, link: Link | None = None
+        self,
+        options: dict[str, Any],
+        callbacks: Callbacks,
+        blocking: bool,
+        link: Link | None = None,
     ) -> None:
         """A fork is given its parent's link, and may take long to open."""
         self.options, self.callbacks = options, callbacks

@@ -139,7 +139,8 @@ class AsyncSession:
         exchange = Exchange(self._channel.link, self._blocking)
         call_id = id or f"call_{exchange.id}"
         untold = self._untold() if self._cancelled else ((), ())
-        request = {"in": (self._channel.id, {"call": (tool, call_id, on_output is not None, *untold)})}
+        options = (tool, call_id, on_output is not None, *untold)
+        request = {"in": (self._channel.id, {"call": options})}
         data = arguments.encode(errors="backslashreplace")
         self._channel.callbacks.enter(call_id, self._blocking)
         try:

@@ -51,6 +51,7 @@ enum Work {
     Destroy {},
 }
 
+/// It comes as a list, in this order.
 #[derive(Deserialize)]
 struct CallOptions {
     tool: String,

@@ -16,6 +16,7 @@ for parent, dirs, files in sorted(os.walk(b".")):
             print(path, "->", os.readlink(path))
         elif stat.S_ISREG(mode):
             with open(path, "rb") as file:
-                print(path, oct(mode & (0o100 if as_git else 0o7777)), hashlib.md5(file.read()).hexdigest())
+                digest = hashlib.md5(file.read()).hexdigest()
+            print(path, oct(mode & (0o100 if as_git else 0o7777)), digest)
         elif not as_git:
             print(path, oct(mode))

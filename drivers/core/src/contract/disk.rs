@@ -71,7 +71,7 @@ impl Ignores {
     /// Their names.
     pub const FILES: [&str; 2] = [".gitignore", ".git/info/exclude"];
     /// How many bytes of each are read.
-    pub const MAX_BYTES: usize = super::search::MAX_IGNORE_FILE;
+    pub const MAX_BYTES: usize = 1 << 20;
 }
 
 /// What a directory holds under one name.

@@ -25,7 +25,6 @@ use std::time::Duration;
 
 pub use host::search_host;
 pub use ignored::Ignored;
-pub(crate) use select::MAX_IGNORE_FILE;
 
 use crate::{Error, ErrorKind, Result};
 

@@ -10,13 +10,14 @@ use super::glob::{Glob, MAX_GROUPS, as_path, name_of};
 use super::misses::Misses;
 use super::{Miss, SearchFilter, SearchMode, SearchRequest};
 use crate::Result;
+use crate::contract::disk::Ignores;
 
 /// The ignore files of a directory, the strongest first. The last two are git's.
 pub(crate) const IGNORE_FILES: [&str; 4] =
     [".rgignore", ".ignore", ".gitignore", ".git/info/exclude"];
 const FIRST_OF_GIT: usize = 2;
 /// How many bytes of an ignore file are read.
-pub(crate) const MAX_IGNORE_FILE: usize = 1 << 20;
+pub(crate) const MAX_IGNORE_FILE: usize = Ignores::MAX_BYTES;
 
 /// What an entry of a directory is.
 #[derive(Clone, Copy, PartialEq, Eq)]
