@@ -1,4 +1,4 @@
-"""Takes a snapshot of a directory with nono at each line of stdin, and prints its time and changes."""
+"""Takes a snapshot with nono at each line of stdin, and prints its time and its changes."""
 
 import json
 import sys
