@@ -87,7 +87,7 @@ impl Watch {
         let Some((changes, before, after)) = changed else { return };
         match rollback {
             Some(Ok(restored)) => {
-                call.notice(format!("The files were rolled back ({changes}). The checkpoint {after} has them as the script left them."));
+                call.notice(format!("The script's changes were rolled back ({changes}). The checkpoint {after} has the files as the script left them."));
                 if !restored.kept.is_empty() {
                     call.notice(format!("Not rolled back: {}.", restored.kept.join(", ")));
                 }
