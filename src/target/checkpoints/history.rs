@@ -189,14 +189,13 @@ impl History {
         let mut in_use = self.in_use();
         let last = self.records.last().and_then(|last| last.call.clone()).unwrap_or_default();
         in_use.extend((most > 1).then_some(last.previous.0));
+        // What has just been restored may well be restored again.
+        let recent = self.records.iter().filter(|it| most > 2 && in_use.contains(&it.id));
+        in_use.extend(Vec::from_iter(recent.filter_map(|it| it.call.as_ref()?.restores.clone())));
         while self.records.len() > most {
             let automatic = self.records.iter().filter(|it| !it.is_named).count();
             let calls = || self.records.iter().filter_map(|it| it.call.as_ref());
-            // What has just been restored may well be restored again.
-            let is_free = |it: &Record| {
-                !in_use.contains(&it.id)
-                    && calls().all(|call| call.restores.as_ref() != Some(&it.id))
-            };
+            let is_free = |it: &Record| !in_use.contains(&it.id);
             // In a row of undos, what has been undone goes before what may be undone next.
             let is_spent = |it: &Record| {
                 let undoes = it.call.as_ref().and_then(|call| call.undoes.as_ref());

@@ -9,7 +9,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::Project;
-use crate::harness::{assert_has, config_of, on};
+use crate::harness::{assert_has, config_of, on, text};
 
 pub fn add(suite: &mut Suite) {
     on!(
@@ -19,6 +19,7 @@ pub fn add(suite: &mut Suite) {
         a_later_format_is_refused_and_left_alone,
         damage_is_found_and_never_restored,
         the_oldest_go_and_a_named_one_stays,
+        an_old_restore_does_not_crowd_out_a_newer_checkpoint,
         it_keeps_to_its_size,
         several_errands_share_it,
         errands_own_files_are_never_wound_back,
@@ -89,6 +90,18 @@ async fn the_oldest_go_and_a_named_one_stays(target: Target) {
     assert!(megabytes(&project).await < 7.0);
 }
 
+async fn an_old_restore_does_not_crowd_out_a_newer_checkpoint(target: Target) {
+    let project = Project::with(target, &[("checkpoints.max_snapshots", json!(3))]).await;
+    let before = async |command| text(&project.run(command).await["checkpoint_before"]).to_owned();
+    let oldest = before("touch a").await;
+    project.restore(&oldest).await.expect("it restores");
+    project.undo().await.expect("it is reversed");
+    project.restore(&oldest).await.expect("what was just restored is kept");
+    let newer = before("touch b").await;
+    project.undo().await.expect("it is undone");
+    project.restore(&newer).await.expect("the oldest went first");
+}
+
 async fn megabytes(project: &Project) -> f64 {
     let bytes = project
         .said(&format!("find {} -type f -exec cat {{}} + | wc -c", project.store.display()))
@@ -106,10 +119,7 @@ async fn it_keeps_to_its_size(target: Target) {
     let all = project.checkpoints().await.expect("a list");
     assert_eq!(all.iter().filter(|it| !it.changes.is_empty()).count(), 3, "{all:?}");
     let large = project.run("head -c 3000000 /dev/urandom >a").await;
-    project
-        .restore(crate::harness::text(&large["checkpoint_before"]))
-        .await
-        .expect("the way back is kept");
+    project.restore(text(&large["checkpoint_before"])).await.expect("the way back is kept");
     let all = project.checkpoints().await.expect("a list");
     project.raw("rm a same", b"").await;
     project.restore(&all[0].id).await.expect("what is listed is whole");
