@@ -9,6 +9,7 @@ mod deny;
 mod dispatch;
 mod events;
 mod instructions;
+mod logging;
 mod masking;
 mod mcp_servers;
 mod policy;
@@ -21,13 +22,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use errand_core::{Backend, Copied, Error, ErrorKind, ExecRequest, Process, Provider, Result};
 use futures::stream::BoxStream;
-use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
 pub use self::as_user::AsUser;
-use self::audit::{Audit, Entry};
+use self::audit::Audit;
 pub use self::builder::SessionBuilder;
 #[cfg(test)]
 pub(crate) use self::builder::all_keys;
@@ -70,7 +70,7 @@ pub(crate) struct Shared {
     policies: Vec<Policy>,
     events: Events,
     audit: Option<Arc<Audit>>,
-    /// The secrets that the config and errand's environment hold.
+    /// The secrets that the config and errand's environment hold, if anything is recorded.
     mask: Mask,
     /// What made this session, and makes its forks.
     builder: SessionBuilder,
@@ -180,10 +180,7 @@ impl Session {
     /// The backend, opened if need be. What runs on it this way passes no policy.
     pub async fn backend(&self) -> Result<Arc<dyn Backend>> {
         if self.shared.closing.is_cancelled() {
-            return Err(Error::new(
-                ErrorKind::Unavailable,
-                "the session is closed; open a new one",
-            ));
+            return Err(closed());
         }
         self.shared.target.connection.backend().await
     }
@@ -214,6 +211,10 @@ impl Session {
     }
 }
 
+fn closed() -> Error {
+    Error::new(ErrorKind::Unavailable, "the session is closed; open a new one")
+}
+
 impl Shared {
     fn new_call_id(&self) -> String {
         format!("call_{}", self.calls.fetch_add(1, Ordering::Relaxed))
@@ -221,26 +222,6 @@ impl Shared {
 
     fn mask(&self) -> Mask {
         self.mask.clone().with(self.target.shell.secrets())
-    }
-
-    /// Logs the start of what the owner does past the tools, if there is an audit log.
-    fn log_owner(&self, name: &str, arguments: &Value) -> Result<Option<Entry>> {
-        let Some(audit) = &self.audit else { return Ok(None) };
-        let (id, mask) = (format!("owner_{}", self.new_call_id()), self.mask());
-        let call =
-            json!({"id": id, "origin": "owner", "tool": name, "arguments": mask.value(arguments)});
-        audit.begin(mask, call).map(Some)
-    }
-
-    fn log_end(&self, entry: Option<Entry>, outcome: Result<impl Serialize, &Error>) {
-        let Some(entry) = entry else { return };
-        let result = match outcome {
-            Ok(result) => json!(result).as_object().cloned().unwrap_or_default(),
-            Err(why) => ToolError::from(why.clone()).into_object(Value::Null),
-        };
-        if let Err(why) = entry.end(&result) {
-            self.events.notice(format!("The end of a call is not on record: {why}."));
-        }
     }
 
     /// Why `tool` is not offered, if it is not.

@@ -38,8 +38,9 @@ impl AsUser {
         };
         let started = starting.await.map_err(ToolError::from);
         // The caller holds the process, so its start is all that is known here.
-        let refusal = started.as_ref().err().map(|why| why.clone().into_object(Value::Null));
-        self.shared.log_end(entry.filter(|_| refusal.is_some()), Ok(refusal));
+        if let Err(why) = &started {
+            self.shared.log_end(entry, &why.clone().into_object(Value::Null));
+        }
         started
     }
 
@@ -84,7 +85,7 @@ impl AsUser {
         let entry = self.shared.log_owner(name, &arguments)?;
         let copy = commit.unless_stopped(&self.shared.closing, copy);
         let copied = self.shared.tasks.track_future(copy).await.unwrap_or_else(closed);
-        self.shared.log_end(entry, copied.as_ref().map(drop));
+        self.shared.log_outcome(entry, copied.as_ref().map(drop));
         copied
     }
 }

@@ -92,8 +92,10 @@ impl SessionBuilder {
         let driver = drivers::select(&self.drivers, &settings)?;
         settings.boundary.config_file = self.config.path().map(Into::into);
         let builder = self.with_config(self.config.clone());
-        let (audit, mask) =
-            (Audit::new(&mut settings, driver.name)?, Mask::default().with(self.config.secrets()));
+        let audit = Audit::new(&mut settings, driver.name)?;
+        let is_recorded = audit.is_some() || settings.get(&checkpoints::ENABLED)?;
+        let mask =
+            Mask::default().with(is_recorded.then(|| self.config.secrets()).into_iter().flatten());
         let verdicts = audit.as_ref().map(|audit| audit.verdicts(mask.clone()));
         let egress =
             self.config.has_egress().then(|| Egress::new(&mut settings, verdicts)).transpose()?;

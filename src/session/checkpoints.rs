@@ -3,7 +3,7 @@
 use errand_core::{Error, ErrorKind, Result, keys, random_hex};
 use serde_json::{Value, json};
 
-use super::Session;
+use super::{Session, closed};
 use crate::target::checkpoints::{Asker, Checkpoints, View, no_fork};
 use crate::target::{Context, Failure, Secrets};
 use crate::{Checkpoint, Config, Restored};
@@ -100,16 +100,16 @@ impl Session {
         logged: Option<Value>,
         work: impl AsyncFnOnce(Checkpoints<'_>, &Context) -> Result<T, Failure>,
     ) -> Result<T> {
-        let shared = &self.shared;
+        let (shared, checkpoints) = (&self.shared, self.shared.target.checkpoints()?);
         let context = Context::new(shared.closing.child_token(), Secrets::Shown);
         let entry =
             logged.map(|arguments| shared.log_owner("checkpoint", &arguments)).transpose()?;
-        let working = shared.tasks.track_future(work(shared.target.checkpoints()?, &context));
+        let working = shared.tasks.track_future(work(checkpoints, &context));
         let outcome = working.await.map_err(|why| match why {
             Failure::Backend(why) => why,
-            _ => Error::new(ErrorKind::Unavailable, "the session is closed; open a new one"),
+            _ => closed(),
         });
-        shared.log_end(entry.flatten(), outcome.as_ref());
+        shared.log_outcome(entry.flatten(), outcome.as_ref());
         std::mem::take(&mut *context.notices.lock())
             .into_iter()
             .for_each(|it| shared.events.notice(it));

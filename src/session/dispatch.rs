@@ -6,12 +6,11 @@ use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::audit::Entry;
 use super::{CallRequest, Decision, Shared, watching};
 use crate::target::scripts::LOOKUP;
 use crate::target::{Context, Secrets};
@@ -157,40 +156,25 @@ impl Drop for Untold {
 async fn serve(untold: Arc<Untold>, name: String, arguments: Value) -> Object {
     let Untold(session, call) = &*untold;
     let found = find(session, call.origin, &name);
-    let failure = |error: ToolError| {
-        let keys = found.as_ref().map_or(Value::Null, |tool| (tool.failure_keys)(&error));
-        error.into_object(keys)
+    let failure = |error: ToolError| match &found {
+        Ok(tool) => failure_of(tool, error),
+        Err(_) => error.into_object(Value::Null),
     };
-    let entry = match log_start(session, call, &name, &arguments) {
+    let entry = match session.log_call(call, &name, &arguments) {
         Ok(entry) => entry,
         Err(why) => return failure(why.into()),
     };
     let result = match &found {
-        Ok(tool) => attempt(session, tool, call, arguments, &failure).await.unwrap_or_else(failure),
+        Ok(tool) => attempt(session, tool, call, arguments).await.unwrap_or_else(failure),
         Err(error) => failure(error.clone()),
     };
-    session.log_end(entry, Ok(&result));
+    session.log_end(entry, &result);
     result
 }
 
-fn log_start(
-    session: &Shared,
-    call: &Call,
-    name: &str,
-    arguments: &Value,
-) -> errand_core::Result<Option<Entry>> {
-    let Some(audit) = &session.audit else { return Ok(None) };
-    let parsed = arguments.as_str().and_then(|text| crate::json::parse(text.as_bytes()).ok());
-    let (mask, arguments) = (session.mask(), parsed.as_ref().map_or(arguments, |it| &it.0));
-    let script = call.id.rsplit_once('.').filter(|_| call.origin == Origin::Script);
-    let call = json!({
-        "id": mask.text(&call.id, 200),
-        "origin": if call.origin == Origin::Script { "script" } else { "direct" },
-        "script": script.map(|(script, _)| mask.text(script, 200)),
-        "tool": mask.text(name, 200),
-        "arguments": mask.value(arguments),
-    });
-    audit.begin(mask, call).map(Some)
+fn failure_of(tool: &Tool, error: ToolError) -> Object {
+    let keys = (tool.failure_keys)(&error);
+    error.into_object(keys)
 }
 
 fn find<'a>(session: &'a Shared, origin: Origin, name: &str) -> Result<Cow<'a, Tool>, ToolError> {
@@ -224,7 +208,6 @@ async fn attempt(
     tool: &Tool,
     call: &Call,
     arguments: Value,
-    failure: &(impl Fn(ToolError) -> Object + Sync),
 ) -> Result<Object, ToolError> {
     let arguments = tool.accept(arguments, call)?;
     let workdir =
@@ -256,7 +239,7 @@ async fn attempt(
         false => call.context.unless_cancelled(running).await.unwrap_or_else(|why| Err(why.into())),
     };
     // A call that fails may have changed files too.
-    let mut result = outcome.unwrap_or_else(failure);
+    let mut result = outcome.unwrap_or_else(|error| failure_of(tool, error));
     if let Some(watch) = watch {
         watch.end(session, call, &mut result).await;
     }

@@ -218,10 +218,10 @@ impl Checkpoints<'_> {
                 work.commit.begin();
             }
             let call = pending.call.clone();
-            let Some(record) = work.after_call(pending, doubt)? else {
+            let Some((record, scan)) = work.after_call(pending, doubt)? else {
                 return Ok(Aftermath::default());
             };
-            let rollback = rolls_back.then(|| work.roll_back(&record, &call));
+            let rollback = rolls_back.then(|| work.roll_back(scan, &record, &call));
             Ok(Aftermath { changed: Some((record.changes, call.previous.0, record.id)), rollback })
         });
         let impatient = async {

@@ -53,8 +53,7 @@ impl Egress {
         let (rules, is_enforced) = (Arc::new(Rules::new(settings)?), settings.get(&ENFORCE)?);
         let secrets = rules.secrets.iter().map(|(name, hosts)| Secret::new(settings, name, hosts));
         let secrets = secrets.collect::<Result<Vec<_>>>()?;
-        let digest =
-            Sha256::digest(rules.summary()).iter().map(|byte| format!("{byte:02x}")).collect();
+        let digest = hex::encode(Sha256::digest(rules.summary()));
         settings.boundary.egress = Some(digest).filter(|_| is_enforced);
         settings.boundary.secrets = rules.secrets.keys().cloned().collect();
         let authority = (!secrets.is_empty()).then(Authority::new).transpose();

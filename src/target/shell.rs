@@ -29,7 +29,7 @@ use self::login::{Attempt, Login};
 use self::state::State;
 use super::egress::Gate;
 use super::offload::offload;
-use super::paths::absolute;
+use super::paths::{absolute, moved};
 use super::{Context, Failure, Report, Reporter, Secrets};
 use crate::output::TERMINAL;
 
@@ -164,12 +164,9 @@ impl Shell {
     ) -> Result<(), Failure> {
         let damaged = |_| Error::new(ErrorKind::Other, "the checkpoint's shell state is damaged");
         let mut carried: Carried = postcard::from_bytes(carried).map_err(damaged)?;
-        let moved = moves.find_map(|(from, to)| {
-            let rest = carried.cwd.strip_prefix(from.as_bytes())?;
-            (rest.is_empty() || rest.starts_with(b"/")).then(|| [to.as_bytes(), rest].concat())
-        });
+        let cwd = moves.find_map(|(from, to)| moved(&carried.cwd, from.as_bytes(), to.as_bytes()));
         let before = self.snapshot(context, backend, Secrets::Shown).await?;
-        carried.cwd = moved.unwrap_or_default();
+        carried.cwd = cwd.unwrap_or_default();
         self.held.lock().absorb(&before, carried.lay_over(&before, backend.facts().bash.is_some()));
         Ok(())
     }

@@ -16,6 +16,7 @@ use errand_core::internal::disk::{
     Action, Content, DRAFT, Disk, Entry, Failures, Fetched, Ignores, Listing, MAX_FAILURES,
     MOVED_ON, Stamp, Step, Survey, Take,
 };
+use errand_core::internal::plain_cause;
 use rustix::fs::{self as sys, AtFlags, CWD, FileType, Gid, Mode, OFlags, Stat, Uid};
 use rustix::io::Errno;
 
@@ -80,8 +81,7 @@ impl Disk for ThisDisk {
         let mut failures = Vec::new();
         for (index, step) in steps.iter().enumerate() {
             if let Err(why) = take_step(root, step, &content(index)?) {
-                let why = why.to_string();
-                failures.push((index, why.split(" (os error").next().unwrap_or(&why).to_owned()));
+                failures.push((index, plain_cause(&why)));
             }
         }
         let count = failures.len();

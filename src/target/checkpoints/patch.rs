@@ -13,7 +13,8 @@ use super::git;
 use super::site::Site;
 use super::store::Store;
 use super::summary::brief;
-use super::tree::{Node, Row, inside};
+use super::tree::{Node, Row};
+use crate::target::paths::inside;
 
 /// After this long, the rest of a file is shown as replaced.
 const DIFF_TIME: Duration = Duration::from_secs(1);

@@ -5,7 +5,8 @@ use errand_core::internal::disk::{Action, Step};
 
 use super::scan::Known;
 use super::store::Store;
-use super::tree::{Node, Out, inside, join, mode_of_dir};
+use super::tree::{Node, Out, mode_of_dir};
+use crate::target::paths::{inside, join};
 
 /// What an owner needs to change a directory's entries.
 const OPEN: u32 = 0o700;

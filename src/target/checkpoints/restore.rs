@@ -11,8 +11,9 @@ use super::revert::Revert;
 use super::scan::{Known, Scan};
 use super::store::Hash;
 use super::summary::{Restored, brief};
-use super::tree::{Node, Out, inside};
+use super::tree::{Node, Out};
 use super::work::Work;
+use crate::target::paths::inside;
 
 /// How often the files are read again, each time to see what the last look could not.
 const MAX_LOOKS: usize = 16;
@@ -57,33 +58,19 @@ impl Work<'_> {
     }
 
     /// Returns the files to what the call of `record` found.
-    pub(super) fn roll_back(&mut self, record: &Record, call: &Call) -> Result<Restored> {
-        let scan = self.scan_at_least(Some(call.before))?;
+    pub(super) fn roll_back(
+        &mut self,
+        scan: Scan,
+        record: &Record,
+        call: &Call,
+    ) -> Result<Restored> {
         let (label, undoes) = (format!("rollback of {}", call.label), Some(record.id.clone()));
         self.bring(scan, call.before, Call { label, undoes, ..Call::default() })
     }
 
-    fn bring(&mut self, mut scan: Scan, wanted: Hash, call: Call) -> Result<Restored> {
-        for root in &self.site.roots {
-            let path = String::from_utf8_lossy(root);
-            if path.as_bytes() == root && self.disk.real_path(&path)? != *root {
-                let why = format!(
-                    "nothing was restored, since {path} now leads through a link: remove the link"
-                );
-                return Err(Error::new(ErrorKind::Changed, why));
-            }
-        }
-        let (mut uncovered, mut opened, mut looks) =
-            (BTreeSet::new(), BTreeSet::new(), 0..MAX_LOOKS);
-        while self.uncover(&scan, wanted, &mut uncovered, &mut opened)? {
-            if looks.next().is_none() {
-                return Err(Error::new(
-                    ErrorKind::Changed,
-                    "nothing was restored, since the files keep changing",
-                ));
-            }
-            scan = self.scan(&uncovered)?;
-        }
+    fn bring(&mut self, scan: Scan, wanted: Hash, call: Call) -> Result<Restored> {
+        self.check_roots()?;
+        let (mut scan, uncovered) = self.look_closer(scan, wanted)?;
         let (known, store) = (self.memory.known.take().unwrap_or_default(), self.store);
         let mut plans = Vec::new();
         for (root, [now, wanted]) in store.roots(&self.site.roots, [scan.tree, wanted])? {
@@ -145,6 +132,35 @@ impl Work<'_> {
             return Err(Error::new(ErrorKind::Other, why).after_start());
         }
         Ok(Restored { changes, previous, kept, undone: None, is_short })
+    }
+
+    fn check_roots(&self) -> Result<()> {
+        for root in &self.site.roots {
+            let path = String::from_utf8_lossy(root);
+            if path.as_bytes() == root && self.disk.real_path(&path)? != *root {
+                let why = format!(
+                    "nothing was restored, since {path} now leads through a link: remove the link"
+                );
+                return Err(Error::new(ErrorKind::Changed, why));
+            }
+        }
+        Ok(())
+    }
+
+    /// Scans until nothing more comes into view. Also returns the ignored directories that it now holds.
+    fn look_closer(&mut self, mut scan: Scan, wanted: Hash) -> Result<(Scan, BTreeSet<Vec<u8>>)> {
+        let (mut uncovered, mut opened, mut looks) =
+            (BTreeSet::new(), BTreeSet::new(), 0..MAX_LOOKS);
+        while self.uncover(&scan, wanted, &mut uncovered, &mut opened)? {
+            if looks.next().is_none() {
+                return Err(Error::new(
+                    ErrorKind::Changed,
+                    "nothing was restored, since the files keep changing",
+                ));
+            }
+            scan = self.scan(&uncovered)?;
+        }
+        Ok((scan, uncovered))
     }
 
     /// Brings into view what is ignored or closed now, and has to change. A checkpoint must hold it

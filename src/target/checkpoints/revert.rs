@@ -4,7 +4,8 @@ use errand_core::Result;
 
 use super::git;
 use super::store::{Hash, Store};
-use super::tree::{Dir, Node, Out, join, mode_of_dir};
+use super::tree::{Dir, Node, Out, mode_of_dir};
+use crate::target::paths::join;
 
 pub(super) struct Revert<'a> {
     pub store: &'a Store,

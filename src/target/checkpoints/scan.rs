@@ -12,7 +12,8 @@ use super::git;
 use super::options::{MAX_ENTRIES, MAX_TOTAL, Options};
 use super::site::Site;
 use super::store::{Hash, Store};
-use super::tree::{Node, Out, join};
+use super::tree::{Node, Out};
+use crate::target::paths::join;
 
 const MAX_DEPTH: usize = 128;
 

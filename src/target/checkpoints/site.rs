@@ -9,7 +9,7 @@ use errand_core::{Error, ErrorKind, Result};
 use sha2::{Digest, Sha256};
 
 use super::options::Options;
-use super::tree::{inside, join};
+use crate::target::paths::{inside, moved};
 
 /// What is known of a site before the target has resolved its paths.
 pub(super) struct Whereabouts {
@@ -79,9 +79,11 @@ impl Site {
         let mut own = Vec::new();
         for path in options.own.iter().map(|path| real(path)) {
             own.extend(mounts.iter().filter_map(|mount| {
-                let target = mount.target.trim_end_matches('/').as_bytes();
-                let rest = inside(&path, &real(mount.source.as_ref()))?;
-                Some(if rest.is_empty() { target.into() } else { join(target, rest) })
+                moved(
+                    &path,
+                    &real(mount.source.as_ref()),
+                    mount.target.trim_end_matches('/').as_bytes(),
+                )
             }));
             own.extend(about.has_host_paths.then_some(path));
         }

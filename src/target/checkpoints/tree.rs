@@ -8,6 +8,7 @@ use errand_core::Result;
 use serde::{Deserialize, Serialize};
 
 use super::store::{Hash, Store, damaged};
+use crate::target::paths::join;
 
 /// This is stored: add variants only at the end.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -197,14 +198,4 @@ pub(super) fn mode_of_dir(node: &Option<Node>) -> Option<u32> {
         Some(Node::Dir { mode, .. }) => Some(*mode),
         _ => None,
     }
-}
-
-pub(super) fn join(dir: &[u8], name: &[u8]) -> Vec<u8> {
-    [dir, b"/", name].concat()
-}
-
-/// What follows `dir` and a slash in `path`: empty for `dir` itself, and `None` outside it.
-pub(super) fn inside<'a>(path: &'a [u8], dir: &[u8]) -> Option<&'a [u8]> {
-    let rest = path.strip_prefix(dir.strip_suffix(b"/").unwrap_or(dir))?;
-    rest.strip_prefix(b"/").or(rest.is_empty().then_some(rest))
 }

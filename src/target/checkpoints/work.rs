@@ -238,7 +238,7 @@ impl Work<'_> {
         &mut self,
         pending: Pending,
         doubt: Option<&str>,
-    ) -> Result<Option<Record>> {
+    ) -> Result<Option<(Record, Scan)>> {
         let scan = self.scan_at_least(Some(pending.call.before))?;
         let mut changes = self.changes(pending.call.before, scan.tree)?;
         let is_other = |record: &Record| {
@@ -253,7 +253,7 @@ impl Work<'_> {
             (!changes.is_empty()).then(|| self.record_call(&scan, &pending.call, changes, false));
         let record = record.transpose()?;
         self.close_call(pending);
-        Ok(record)
+        Ok(record.map(|record| (record, scan)))
     }
 
     /// Newest first. The owner also sees those of the project's throwaway sandboxes and forks.

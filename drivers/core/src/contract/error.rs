@@ -79,6 +79,12 @@ pub struct Error {
     started: bool,
 }
 
+/// A system error's text, without its number.
+pub fn plain_cause(error: &io::Error) -> String {
+    let text = error.to_string();
+    text.split(" (os error").next().unwrap_or(&text).into()
+}
+
 impl Error {
     /// A failure of an operation that had no effect.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
@@ -103,9 +109,7 @@ impl Error {
             Some(Errno::TOOBIG | Errno::FBIG) => ErrorKind::TooLarge,
             _ => ErrorKind::Other,
         };
-        let text = error.to_string();
-        let cause = text.split(" (os error").next().unwrap_or(&text);
-        Self::new(kind, format!("{subject}: {cause}"))
+        Self::new(kind, format!("{subject}: {}", plain_cause(error)))
     }
 
     /// Marks that the operation may have taken effect, so that it must not be replayed.

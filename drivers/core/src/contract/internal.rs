@@ -13,6 +13,7 @@ pub use super::cleaner::{Cleaner, DEFAULT_PATH, detached};
 pub use super::commit::{Commit, committing, finish_commits};
 pub use super::descriptors::{original_descriptor_limit, raise_descriptor_limit};
 pub use super::disk;
+pub use super::error::plain_cause;
 pub use super::facts::Refusal;
 pub use super::images::{
     DEFAULT_HOME, Mode, NO_HOMES, SEED, describe_sandbox, plain_user, trust_repositories,

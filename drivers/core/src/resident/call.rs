@@ -60,3 +60,8 @@ impl Link {
         reply.get().await
     }
 }
+
+/// An upload for the guest's `words`. Paths and literals go as bytes, since they need not be UTF-8.
+pub(super) fn terminated(words: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
+    words.into_iter().flat_map(|word| [word.as_ref(), b"\0"].concat()).collect()
+}

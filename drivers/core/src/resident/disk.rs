@@ -8,7 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-use super::call::Call;
+use super::call::{Call, terminated};
 use super::frame::MAX_DATA;
 use super::link::Link;
 use crate::contract::disk::{
@@ -44,11 +44,9 @@ impl Remote {
         read: impl FnOnce(&mut dyn BufRead) -> io::Result<T>,
     ) -> Result<T> {
         let mut call = self.link.request(operation, &args)?;
-        let words: Vec<u8> =
-            paths.iter().flat_map(|path| path.iter().chain(b"\0")).copied().collect();
         // If the operation has failed, reading its answer says why.
         let _ = self.wait(async {
-            call.upload.write_all(&words).await?;
+            call.upload.write_all(&terminated(paths)).await?;
             call.upload.shutdown().await
         });
         read(&mut BufReader::with_capacity(MAX_DATA, Streams(self, call))).map_err(failed)

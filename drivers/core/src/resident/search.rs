@@ -4,6 +4,7 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 
+use super::call::terminated;
 use super::link::Link;
 use crate::contract::search::remote::{IGNORE_FILES, MAX_IGNORE_FILE, Scan, Target, Walk};
 use crate::{Reader, Result, SearchRequest};
@@ -34,11 +35,6 @@ impl Target for Link {
         });
         ask(self, "search.scan", args, terminated(literals.iter().chain(&scan.files))).await
     }
-}
-
-/// Paths and literals go as bytes, since they need not be UTF-8.
-fn terminated(words: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
-    words.into_iter().flat_map(|word| [word.as_ref(), b"\0"].concat()).collect()
 }
 
 async fn ask(link: &Link, operation: &str, args: Value, words: Vec<u8>) -> Result<Reader> {

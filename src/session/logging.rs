@@ -1,0 +1,77 @@
+//! What a session tells its audit log, if it has one.
+
+use errand_core::{Error, Result};
+use serde_json::{Value, json};
+
+use super::Shared;
+use super::audit::Entry;
+use crate::tool::Object;
+use crate::{Call, Origin, ToolError};
+
+/// The most bytes of an id or a tool's name.
+const MAX_NAME: usize = 200;
+
+impl Shared {
+    pub(super) fn log_call(
+        &self,
+        call: &Call,
+        tool: &str,
+        arguments: &Value,
+    ) -> Result<Option<Entry>> {
+        let text = arguments.as_str().filter(|_| self.audit.is_some());
+        let parsed = text.and_then(|text| crate::json::parse(text.as_bytes()).ok());
+        let arguments = parsed.as_ref().map_or(arguments, |it| &it.0);
+        let (origin, script) = match call.origin {
+            Origin::Script => ("script", call.id.rsplit_once('.').map(|it| it.0)),
+            Origin::Direct => ("direct", None),
+        };
+        self.log_start(|| call.id.to_string(), (origin, script), tool, arguments)
+    }
+
+    /// For what the owner does past the tools.
+    pub(super) fn log_owner(&self, name: &str, arguments: &Value) -> Result<Option<Entry>> {
+        self.log_start(|| format!("owner_{}", self.new_call_id()), ("owner", None), name, arguments)
+    }
+
+    fn log_start(
+        &self,
+        id: impl FnOnce() -> String,
+        (origin, script): (&str, Option<&str>),
+        tool: &str,
+        arguments: &Value,
+    ) -> Result<Option<Entry>> {
+        let Some(audit) = &self.audit else { return Ok(None) };
+        let mask = self.mask();
+        let call = json!({
+            "id": mask.text(&id(), MAX_NAME),
+            "origin": origin,
+            "script": script.map(|script| mask.text(script, MAX_NAME)),
+            "tool": mask.text(tool, MAX_NAME),
+            "arguments": mask.value(arguments),
+        });
+        audit.begin(mask, call).map(Some)
+    }
+
+    pub(super) fn log_end(&self, entry: Option<Entry>, result: &Object) {
+        if let Some(Err(why)) = entry.map(|entry| entry.end(result)) {
+            self.events.notice(format!("The end of a call is not on record: {why}."));
+        }
+    }
+
+    /// As [`log_end`](Self::log_end), with the result that a tool would have given.
+    pub(super) fn log_outcome(
+        &self,
+        entry: Option<Entry>,
+        outcome: Result<impl serde::Serialize, &Error>,
+    ) {
+        if entry.is_none() {
+            return;
+        }
+        let result = match outcome.map(|it| json!(it)) {
+            Ok(Value::Object(result)) => result,
+            Ok(_) => Object::new(),
+            Err(why) => ToolError::from(why.clone()).into_object(Value::Null),
+        };
+        self.log_end(entry, &result);
+    }
+}
