@@ -38,3 +38,5 @@ pub use contract::search::{
 pub use contract::settings::{Key, KeyKind, Settings, keys};
 pub use contract::transport::{Channel, Resize, Transport};
 pub use contract::trees::{Copied, TreeRequest};
+#[doc(hidden)]
+pub use resident::sources::SUPERVISOR_MODULES;

@@ -135,6 +135,10 @@ impl Provider for DockerProvider {
         true
     }
 
+    fn keeps_processes(&self, persistent: bool) -> bool {
+        persistent && self.options.reuse
+    }
+
     async fn endpoint(&self) -> Result<String> {
         Ok(discovery::find(&self.settings)?.to_string())
     }

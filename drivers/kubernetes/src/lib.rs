@@ -87,6 +87,10 @@ impl Provider for Kubernetes {
         Some(self.description.clone())
     }
 
+    fn keeps_processes(&self, persistent: bool) -> bool {
+        persistent
+    }
+
     async fn endpoint(&self) -> Result<String> {
         Ok(self.namespace().await?.to_string())
     }

@@ -40,6 +40,10 @@ impl Provider for ThisMachine {
         ))
     }
 
+    fn keeps_processes(&self, _persistent: bool) -> bool {
+        true
+    }
+
     async fn endpoint(&self) -> Result<String> {
         Ok("this machine".to_owned())
     }

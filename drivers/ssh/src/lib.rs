@@ -60,6 +60,10 @@ impl Provider for Ssh {
         Some(destination::describe(&self.0.address.host))
     }
 
+    fn keeps_processes(&self, _persistent: bool) -> bool {
+        true
+    }
+
     async fn endpoint(&self) -> Result<String> {
         Ok(self.route().await?.to_string())
     }

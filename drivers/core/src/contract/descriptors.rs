@@ -1,7 +1,12 @@
-//! The host's limit on open files. Each running process takes several of errand's descriptors.
+//! errand's descriptors on the host: their limit, of which each running process takes several, and
+//! those that it inherited.
 
+use std::os::fd::BorrowedFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::OnceLock;
 
+use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// macOS refuses more than 10,240, whatever the hard limit.
@@ -23,4 +28,23 @@ pub fn raise_descriptor_limit() {
 /// The soft limit that commands are to have, if errand has raised its own.
 pub fn original_descriptor_limit() -> Option<u64> {
     ORIGINAL.get().copied().flatten()
+}
+
+/// Keeps the descriptors that errand's own parent left open from the program.
+#[allow(unsafe_code, reason = "it must happen between the fork and the exec")]
+pub fn keep_descriptors_from(command: &mut Command) {
+    let listing = if cfg!(target_os = "linux") { "/proc/self/fd" } else { "/dev/fd" };
+    let names = std::fs::read_dir(listing).into_iter().flatten().flatten();
+    let open = Vec::from_iter(
+        names.filter_map(|it| it.file_name().to_str()?.parse().ok()).filter(|fd| *fd > 2),
+    );
+    // SAFETY: this is a plain system call, and a descriptor that has closed only makes it fail.
+    unsafe {
+        command.pre_exec(move || {
+            for &fd in &open {
+                let _ = fcntl_setfd(BorrowedFd::borrow_raw(fd), FdFlags::CLOEXEC);
+            }
+            Ok(())
+        });
+    }
 }

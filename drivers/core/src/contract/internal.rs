@@ -11,7 +11,9 @@ pub use super::blocking::blocking;
 pub use super::boundary::{Boundary, is_secret};
 pub use super::cleaner::{Cleaner, DEFAULT_PATH, detached};
 pub use super::commit::{Commit, committing, finish_commits};
-pub use super::descriptors::{original_descriptor_limit, raise_descriptor_limit};
+pub use super::descriptors::{
+    keep_descriptors_from, original_descriptor_limit, raise_descriptor_limit,
+};
 pub use super::disk;
 pub use super::error::plain_cause;
 pub use super::facts::Refusal;
@@ -22,6 +24,7 @@ pub use super::names::quote_into;
 pub use super::provider::Mount;
 pub use super::search::Ignored;
 pub use super::sockets::{Duplex, Listener, Socket, no_sockets};
+pub use super::trees::{Sieve, copy_tree};
 use crate::{Error, ErrorKind, OpenRequest, Reader, Result};
 
 /// The end of what a program wrote to stderr, for the error that says why it failed.

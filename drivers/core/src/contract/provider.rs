@@ -58,6 +58,12 @@ pub trait Provider: Send + Sync {
         false
     }
 
+    /// Whether what a session leaves running outlives it, given whether the sandbox is persistent.
+    #[doc(hidden)]
+    fn keeps_processes(&self, _persistent: bool) -> bool {
+        false
+    }
+
     /// The writable places that a throwaway sandbox shares with others. `None` if it shares all.
     #[doc(hidden)]
     fn mounts(&self) -> Option<Vec<Mount>> {

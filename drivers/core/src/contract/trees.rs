@@ -1,25 +1,30 @@
-//! Whole trees, up and down, as tar streams.
+//! Whole trees, up, down and across, as tar streams.
 //!
-//! Either way the tree is first unpacked into a private stage beside its destination, and moves
+//! Each way, the tree is first unpacked into a private stage beside its destination, and moves
 //! into place by renames only once all of it has arrived.
 
+mod entries;
 mod pack;
 mod place;
+mod relay;
 mod unpack;
 
 use std::io::{self, BufWriter};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use tokio::io::AsyncReadExt;
-use tokio_util::io::SyncIoBridge;
+use futures::{StreamExt, stream};
+use tokio::io::{AsyncReadExt, DuplexStream};
+use tokio::sync::mpsc;
+use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
 use self::place::Stage;
+pub use self::relay::Sieve;
 use super::blocking::blocking;
 use super::commit::{Commit, committing};
 use super::posix::Executor;
 use super::posix::filter::filter;
-use crate::{Error, ErrorKind, Progress, ProgressSink, Result, validate_path};
+use crate::{Backend, Error, ErrorKind, Progress, ProgressSink, Result, validate_path};
 
 const SCRIPT: &str = include_str!("trees/trees.sh");
 /// Stands in for `tar` on a target that has Python and no tar.
@@ -106,16 +111,65 @@ pub(crate) async fn upload<B: Executor + ?Sized>(
     let (mut meter, source) = (Meter::new(&request), request.host.clone());
     meter.total = Some(blocking(move || pack::size(&source)).await?);
 
+    let (source, commit) = (request.host.clone(), request.commit.clone());
+    send(backend, target, move |archive, stage| {
+        pack::pack(&source, stage, archive, &mut meter, &commit).map(|()| meter)
+    })
+    .await
+}
+
+/// Copies what the directory `source` of one backend holds to another, as [`TreeRequest`] describes.
+/// The request's `host` is not used: nothing is kept there.
+pub async fn copy_tree(
+    (from, source): (&dyn Backend, &str),
+    to: &dyn Backend,
+    request: TreeRequest,
+    sieve: Sieve,
+) -> Result<Copied> {
+    validate_path(source)?;
+    validate_path(&request.target)?;
+    let archive =
+        filter(from, source, &["-c", SCRIPT, "sh", PYTHON_TAR, "pack", source], None).await?;
+    // Through a channel, so that dropping this future stops the source. A failure travels too,
+    // since tar may report one after an archive that looks whole.
+    let (sink, mut pieces) = mpsc::channel(2);
+    let receiving = async move {
+        let mut archive = ReaderStream::with_capacity(archive, CHUNK);
+        loop {
+            let piece = tokio::select! {
+                piece = archive.next() => piece?,
+                () = sink.closed() => return None,
+            };
+            let failure = piece.as_ref().err().map(|why| Error::io(source, why));
+            if sink.send(piece).await.is_err() || failure.is_some() {
+                return failure;
+            }
+        }
+    };
+    let input =
+        SyncIoBridge::new(StreamReader::new(stream::poll_fn(move |it| pieces.poll_recv(it))));
+    let (mut meter, shown, commit) =
+        (Meter::new(&request), PathBuf::from(source), request.commit.clone());
+    let sending = send(to, &request.target, move |archive, stage| {
+        relay::relay(input, archive, &shown, stage, sieve, (&mut meter, &commit)).map(|()| meter)
+    });
+    let (failure, sent) = tokio::join!(receiving, sending);
+    // Nothing has changed if the source failed.
+    failure.map_or(sent, |why| Err(Error::new(why.kind(), why.to_string())))
+}
+
+/// Unpacks at `target` what `pack` writes, given the name of the stage.
+async fn send<B: Executor + ?Sized>(
+    backend: &B,
+    target: &str,
+    pack: impl FnOnce(BufWriter<SyncIoBridge<DuplexStream>>, &str) -> Result<Meter> + Send + 'static,
+) -> Result<Copied> {
     let stage = place::stage_name();
     let (near, far) = tokio::io::duplex(2 * CHUNK);
     let arguments = ["-c", SCRIPT, "sh", PYTHON_TAR, "unpack", target, &stage];
     let mut answer = filter(backend, target, &arguments, Some(Box::pin(far))).await?;
-    let (source, archive) = (request.host.clone(), SyncIoBridge::new(near));
-    let commit = request.commit.clone();
-    let packing = blocking(move || {
-        let archive = BufWriter::with_capacity(CHUNK, archive);
-        pack::pack(&source, &stage, archive, &mut meter, &commit).map(|()| meter)
-    });
+    let archive = BufWriter::with_capacity(CHUNK, SyncIoBridge::new(near));
+    let packing = blocking(move || pack(archive, &stage));
     let unpacking = async move {
         let mut clash = Vec::new();
         let read = (&mut answer).take(8192).read_to_end(&mut clash).await;

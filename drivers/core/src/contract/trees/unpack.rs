@@ -3,25 +3,20 @@
 //! An entry is made only in a directory that this code made, and only under a name that is free.
 //! So no path that it opens passes through a link, whatever links the archive holds.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use tar::{Archive, Entry, EntryType};
+use tar::{Entry, EntryType};
 
+use super::entries::{self, MAX_NAMES};
 use super::{CHUNK, MODE, Meter};
-use crate::{Error, ErrorKind, Result};
-
-/// The most bytes between one entry's content and the next's, and after the last.
-const MAX_HEADERS: u64 = 1 << 20;
-/// The most bytes that the names of all directories may take.
-const MAX_DIRS: usize = 64 << 20;
+use crate::{Error, Result};
 
 /// The mode and the time of a file or a directory.
 #[derive(Clone, Copy)]
@@ -47,30 +42,13 @@ pub(super) fn unpack(
     shown: &Path,
     meter: &mut Meter,
 ) -> Result<Dirs> {
-    let allowance = Cell::new(MAX_HEADERS);
-    let mut archive = Archive::new(Limited { inner: archive, allowance: &allowance });
     let mut state = Unpacker { tree, dirs: Dirs::new(), buffer: vec![0; CHUNK], names: 0, meter };
-    let broken = |why: io::Error| Error::io("the target's archive is broken", &why);
-    for entry in archive.entries().map_err(broken)? {
-        let mut entry = entry.map_err(broken)?;
-        if entry.header().entry_type().is_pax_global_extensions() {
-            continue;
-        }
-        let name = state.admit(&entry.path_bytes())?;
-        let source = match entry.header().entry_type() {
-            EntryType::Link => Some(state.admit(&entry.link_name_bytes().unwrap_or_default())?),
-            _ => None,
-        };
-        allowance.set(entry.size());
-        let made = state.make(&mut entry, &name, source);
-        made.map_err(|why| Error::io(shown.join(&name).display(), &why))?;
-        allowance.set(MAX_HEADERS);
-    }
-    // An archive ends with two empty blocks, of which the reader has taken one.
-    let trailer = io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(broken)?;
-    if trailer < 512 || state.dirs.is_empty() {
-        return Err(broken(io::ErrorKind::UnexpectedEof.into()));
-    }
+    let stage = tree.parent().and_then(Path::file_name).unwrap_or_default();
+    entries::each(archive, |entry| {
+        let admit = |given: &[u8]| entries::admit(given, stage, |dir| state.dirs.contains_key(dir));
+        let (name, source) = entries::names(entry, admit)?;
+        state.make(entry, &name, source).map_err(|why| Error::io(shown.join(&name).display(), &why))
+    })?;
     Ok(state.dirs)
 }
 
@@ -83,29 +61,6 @@ struct Unpacker<'a> {
 }
 
 impl Unpacker<'_> {
-    /// The relative path that `given` spells, if it is the root or lies in a directory made here.
-    fn admit(&self, given: &[u8]) -> Result<PathBuf> {
-        let given = Path::new(OsStr::from_bytes(given));
-        let parts = || given.components().filter(|part| *part != Component::CurDir);
-        let name: PathBuf = parts().collect();
-        // The stage shows in the archive if the two sides share a filesystem.
-        if name
-            .file_name()
-            .is_some_and(|name| self.tree.parent().is_some_and(|s| s.ends_with(name)))
-        {
-            let why = "a directory cannot be copied into itself: choose another destination";
-            return Err(Error::new(ErrorKind::Invalid, why));
-        }
-        if parts().all(|part| matches!(part, Component::Normal(_)))
-            && name.parent().is_none_or(|parent| self.dirs.contains_key(parent))
-        {
-            return Ok(name);
-        }
-        let why =
-            format!("the target sent {given:?}, which is outside the tree: nothing was copied");
-        Err(Error::new(ErrorKind::Invalid, why))
-    }
-
     fn make(
         &mut self,
         entry: &mut Entry<'_, impl Read>,
@@ -119,7 +74,7 @@ impl Unpacker<'_> {
         match (header.entry_type(), source) {
             (EntryType::Directory, _) => {
                 self.names += name.as_os_str().len() + size_of::<(PathBuf, Attributes)>();
-                if self.names > MAX_DIRS {
+                if self.names > MAX_NAMES {
                     return Err(io::Error::other("too many directories: copy the tree in parts"));
                 }
                 DirBuilder::new().mode(0o700).create(&path)?;
@@ -163,20 +118,5 @@ impl Unpacker<'_> {
     }
 }
 
-/// Limits the bytes read for headers, since the tar reader buffers a long name of any size.
-struct Limited<'a, R> {
-    inner: R,
-    allowance: &'a Cell<u64>,
-}
-
-impl<R: Read> Read for Limited<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let size = self.inner.read(buffer)?;
-        let left = self.allowance.get().checked_sub(size as u64);
-        self.allowance.set(left.ok_or_else(|| io::Error::other("a header is too long"))?);
-        Ok(size)
-    }
-}
-
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;

@@ -126,11 +126,10 @@ def launch(job: "Any", fds: "list[int]") -> int:
             swap_oom_score(own_score)
 
 
-class Supervisor:
+class Reaper:
     """As a subreaper it inherits every orphan, so its descendants are exactly the job's tree."""
 
-    def __init__(self, channel: "Channel") -> None:
-        self.channel = channel
+    def __init__(self) -> None:
         self.subreaper = PRCTL is not None and PRCTL(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
         self.pid = 0
         self.status: "int | None" = None
@@ -138,6 +137,41 @@ class Supervisor:
         os.set_blocking(wakeup_writer, False)
         signal.set_wakeup_fd(wakeup_writer)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def reap(self) -> bool:
+        """Reaps dead children, and returns whether any child is still alive."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if pid == self.pid and self.status is None:
+                self.status = status
+
+    def end_tree(self) -> None:
+        if self.subreaper and not self.reap():
+            return
+        from process_tree import ProcessTree
+
+        tree = ProcessTree(self.pid, os.getpid())
+        tree.signal(signal.SIGTERM, signal.SIGCONT)
+        start = time.monotonic()
+        while self.reap() or (not self.subreaper and tree.members()):
+            waited = time.monotonic() - start
+            if waited > GRACE + KILL_TIMEOUT:
+                return
+            if waited > GRACE:
+                tree.signal(signal.SIGKILL)
+            if select.select([self.wakeup_reader], [], [], 0.02)[0]:
+                os.read(self.wakeup_reader, 4096)
+
+
+class Supervisor(Reaper):
+    def __init__(self, channel: "Channel") -> None:
+        super().__init__()
+        self.channel = channel
         self.poller = select.poll()
         self.poller.register(self.wakeup_reader, select.POLLIN)
         self.poller.register(channel.fd, select.POLLIN)
@@ -198,32 +232,3 @@ class Supervisor:
                     os.killpg(self.pid, order)
                 except OSError:
                     continue
-
-    def reap(self) -> bool:
-        """Reaps dead children, and returns whether any child is still alive."""
-        while True:
-            try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
-            except ChildProcessError:
-                return False
-            if pid == 0:
-                return True
-            if pid == self.pid and self.status is None:
-                self.status = status
-
-    def end_tree(self) -> None:
-        if self.subreaper and not self.reap():
-            return
-        from process_tree import ProcessTree
-
-        tree = ProcessTree(self.pid, os.getpid())
-        tree.signal(signal.SIGTERM, signal.SIGCONT)
-        start = time.monotonic()
-        while self.reap() or (not self.subreaper and tree.members()):
-            waited = time.monotonic() - start
-            if waited > GRACE + KILL_TIMEOUT:
-                return
-            if waited > GRACE:
-                tree.signal(signal.SIGKILL)
-            if select.select([self.wakeup_reader], [], [], 0.02)[0]:
-                os.read(self.wakeup_reader, 4096)

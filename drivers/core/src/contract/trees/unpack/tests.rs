@@ -4,11 +4,11 @@ use super::*;
 use crate::TreeRequest;
 
 /// A type, a name, and the content or the link's text.
-type Item<'a> = (EntryType, &'a str, &'a str);
+pub type Item<'a> = (EntryType, &'a str, &'a str);
 
-const ROOT: Item = (EntryType::Directory, "./", "");
+pub const ROOT: Item = (EntryType::Directory, "./", "");
 
-fn archive(items: &[Item]) -> Vec<u8> {
+pub fn archive(items: &[Item]) -> Vec<u8> {
     let mut builder = Builder::new(Vec::new());
     for &(kind, name, text) in items {
         let mut header = Header::new_gnu();
