@@ -3,6 +3,7 @@
 mod args;
 mod call;
 mod checkpoint;
+mod console;
 mod cp;
 mod doctor;
 mod exec;
@@ -10,6 +11,7 @@ mod failure;
 mod forward;
 mod log;
 mod mcp;
+mod named;
 mod progress;
 mod run;
 mod sandbox;
@@ -20,19 +22,20 @@ mod tools;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::CommandFactory;
 use errand::backend::internal::finish_commits;
-use errand::{CancellationToken, Session};
+use errand::{CancellationToken, Config, Session};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use self::args::{Args, Command};
+use self::console::{Console, Own};
 use self::failure::{Failure, Outcome, print, warn};
 
 pub fn main() -> ExitCode {
-    let args = Args::parse();
+    let args = Args::read();
     if args.verbose > 0 {
         let level = if args.verbose == 1 { Level::INFO } else { Level::DEBUG };
         let lines = tracing_subscriber::fmt::layer()
@@ -57,48 +60,88 @@ pub fn main() -> ExitCode {
     outcome.unwrap_or_else(Failure::report)
 }
 
-async fn start(args: Args) -> Outcome {
+async fn start(mut args: Args) -> Outcome {
     if let Command::Completions { shell } = args.command {
         let mut script = Vec::new();
         clap_complete::generate(shell, &mut Args::command(), "errand", &mut script);
         print(String::from_utf8_lossy(&script).trim_end())?;
         return Ok(ExitCode::SUCCESS);
     }
-    if let Command::Serve { protocol } = args.command {
-        return serve::run(protocol).await;
+    let misuse = |why: &str| Err(Failure::new(why).with_code(2));
+    if args.session.is_some() && !args.command.runs_in_a_session() {
+        return misuse(
+            "--session goes with call, run, exec, cp, forward, checkpoint, undo and mcp",
+        );
     }
-    if let Command::Doctor = args.command {
-        return doctor::run(args.config()).await;
+    match args.command {
+        Command::Mcp(_) | Command::Tools(_) | Command::Log(_) | Command::Session(_)
+            if args.on.is_some() =>
+        {
+            return misuse("this command is for all targets: leave out --on");
+        }
+        Command::Serve { protocol, name } => return serve::run(protocol, name).await,
+        Command::Session(action) => return named::manage(action).await,
+        Command::Doctor => return doctor::run(args.source.config(), args.on.as_deref()).await,
+        _ => {}
     }
-    let mut config = args.config()?;
+    let mut config = args.source.config()?;
+    match &mut args.command {
+        Command::Run(options) => options.read_input()?,
+        Command::Call(options) => options.read_input()?,
+        _ => {}
+    }
+    if let Some(name) = args.session.take() {
+        return named::run(&name, args, &config).await;
+    }
     if matches!(args.command, Command::Checkpoint(_) | Command::Undo) {
         checkpoint::enter_the_project()?;
         // The agent's errand may have had this from a flag.
         config = config.set("checkpoints.enabled", true);
+    } else if let Command::Mcp(_) = args.command {
+        tokio::spawn(keep_a_thread());
     }
     let session = Session::new(config.clone())?;
     session.warnings().iter().for_each(warn);
     progress::show(&session);
     let outcome = match args.command {
-        Command::Run(options) => run::run(&session, options).await,
-        Command::Exec(options) => exec::run(&session, options).await,
-        Command::Call(options) => call::run(&session, options).await,
         Command::Tools(options) => tools::run(&session, &config, options),
-        Command::Mcp(options) => mcp::run(&session, &config, options).await,
-        Command::Cp(options) => cp::run(&session, options).await,
-        Command::Forward(options) => forward::run(&session, options).await,
-        Command::Sandbox(action) => sandbox::run(&session, action).await,
-        Command::Checkpoint(action) => checkpoint::run(&session, action).await,
-        Command::Undo => checkpoint::undo(&session).await,
-        Command::Log(options) => log::run(&session, options).await,
-        Command::Completions { .. } | Command::Doctor | Command::Serve { .. } => {
-            Ok(ExitCode::SUCCESS)
+        Command::Sandbox(action) => {
+            sandbox::run(&on_target(&session, args.on.as_deref())?, action).await
         }
+        Command::Log(options) => log::run(&session, options).await,
+        command => work(&session, &config, args.on.as_deref(), command, &Own).await,
     };
     if let Err(error) = session.close().await {
         warn(format!("the backend did not close cleanly: {error}"));
     }
     outcome
+}
+
+/// Runs one of the commands that a named session takes.
+async fn work(
+    session: &Session,
+    config: &Config,
+    on: Option<&str>,
+    command: Command,
+    console: &dyn Console,
+) -> Outcome {
+    let session = &on_target(session, on)?;
+    match command {
+        Command::Run(options) => run::run(session, options, console).await,
+        Command::Exec(options) => exec::run(session, options, console).await,
+        Command::Call(options) => call::run(session, options, console).await,
+        Command::Mcp(options) => mcp::run(session, config, options, console).await,
+        Command::Cp(options) => cp::run(session, options, console).await,
+        Command::Forward(options) => forward::run(session, options, console).await,
+        Command::Checkpoint(action) => checkpoint::run(session, action, console).await,
+        Command::Undo => checkpoint::undo(session, console).await,
+        _ => Err(Failure::new("that command needs no session")),
+    }
+}
+
+fn on_target(session: &Session, name: Option<&str>) -> Result<Session, Failure> {
+    name.map_or_else(|| Ok(session.clone()), |name| session.on(name))
+        .map_err(|why| Failure::new(why).with_code(2))
 }
 
 /// At a limit on processes no thread can be made, and tokio panics if it has none for blocking work.

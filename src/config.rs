@@ -4,6 +4,7 @@ pub(crate) mod check;
 mod edit;
 pub(crate) mod hermes;
 mod load;
+pub(crate) mod targets;
 mod text;
 mod variables;
 mod yaml;
@@ -170,7 +171,7 @@ impl Config {
         found
     }
 
-    fn backend(&self) -> Option<String> {
+    pub(crate) fn backend(&self) -> Option<String> {
         Some(self.value(BACKEND)?.as_str()?.trim().to_ascii_lowercase())
     }
 

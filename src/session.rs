@@ -1,4 +1,4 @@
-//! One agent's view: the tools that are on, the policies, the events, and the target that calls
+//! One agent's view: the tools that are on, the policies, the events, and the targets that calls
 //! act on.
 
 mod as_user;
@@ -8,19 +8,24 @@ mod checkpoints;
 mod deny;
 mod dispatch;
 mod events;
+mod identity;
 mod instructions;
 mod logging;
 mod masking;
 mod mcp_servers;
 mod policy;
+mod routing;
+mod targets;
 pub(crate) mod toolsets;
 mod watching;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use errand_core::{Backend, Copied, Error, ErrorKind, ExecRequest, Process, Provider, Result};
+use futures::future::join_all;
 use futures::stream::BoxStream;
 use serde_json::Value;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -39,20 +44,24 @@ pub use self::mcp_servers::McpServer;
 use self::mcp_servers::Servers;
 use self::policy::Policy;
 pub use self::policy::{CallRequest, Decision};
+use self::targets::Configured;
 pub use self::toolsets::Toolset;
 use self::toolsets::Toolsets;
 use crate::parser::Parser;
-use crate::target::Target;
 use crate::tool::Registry;
 use crate::{Config, Forward, Origin, Tool, ToolError, ToolSpec};
 
-/// One agent's tools on one backend. Clones share it, and calls may run in parallel.
+/// One agent's tools on one backend, or on several with `targets`. Clones share it, and calls may run in parallel.
 ///
 /// The backend opens at the first call that needs it. Dropping the last clone stops all work;
 /// [`close`](Self::close) also waits for that, and releases the sandbox.
 #[derive(Clone)]
 pub struct Session {
     pub(crate) shared: Arc<Shared>,
+    /// The target of its methods, and of calls that name none.
+    own: Arc<Configured>,
+    /// Stops what the owner does past the tools. It fires at the close, if not before.
+    stop: CancellationToken,
     _stop_on_drop: Arc<DropGuard>,
 }
 
@@ -60,11 +69,10 @@ pub struct Session {
 pub(crate) struct Shared {
     pub tools: Vec<Tool>,
     warnings: Vec<String>,
-    target: Arc<Target>,
-    driver: &'static str,
+    /// The first is the default.
+    targets: Vec<Arc<Configured>>,
     parser: Parser,
-    /// Where commands run, for a model.
-    place: String,
+    idle_limit: Duration,
     toolsets: Arc<Toolsets>,
     servers: Servers,
     policies: Vec<Policy>,
@@ -106,13 +114,19 @@ impl Session {
     /// What a model should be told before it starts: where its commands run, and what is closed
     /// there. It comes from the config, and does not open the backend.
     pub fn instructions(&self) -> String {
-        instructions::write(&self.shared.place, &self.shared.offered())
+        instructions::write(&self.shared.targets, &self.shared.offered())
     }
 
     /// Calls a tool, once awaited. `arguments` is a JSON object, or a string that holds one.
     /// Every failure is a result, fit to hand to the model.
     pub fn call(&self, tool: &str, arguments: impl Into<Value>) -> PendingCall {
-        PendingCall::new(self.shared.clone(), tool, arguments.into(), Origin::Direct)
+        PendingCall::new(
+            self.shared.clone(),
+            self.own.clone(),
+            tool,
+            arguments.into(),
+            Origin::Direct,
+        )
     }
 
     /// What happens from now on, apart from any call's result. A reader that falls far behind
@@ -124,12 +138,12 @@ impl Session {
     /// Lets commands and scripts see these variables of errand's environment from now on, as
     /// `terminal.env_passthrough` does: those that a skill requires, say.
     pub fn admit_variables(&self, names: impl IntoIterator<Item = impl Into<String>>) {
-        self.shared.target.shell.admit(names.into_iter().map(Into::into).collect());
+        self.own.target.shell.admit(names.into_iter().map(Into::into).collect());
     }
 
     /// Whether a variable of this name is taken for a secret, and kept from commands and scripts.
     pub fn withholds_variable(&self, name: &str) -> bool {
-        self.shared.target.shell.withholds(name)
+        self.own.target.shell.withholds(name)
     }
 
     /// Starts a program with no shell and no policy, in the directory and the environment that
@@ -158,18 +172,45 @@ impl Session {
     /// sandbox has no network. The server there may start later. A bare target is `unsupported`.
     pub async fn forward(&self, port: u16) -> Result<Forward> {
         self.backend().await?;
-        self.shared.target.forward(port).await
+        self.own.target.forward(port).await
     }
 
     /// A way to start programs and copy files as another user of the target: `NAME` or `UID`, with
     /// an optional `:GID`. Where the backend cannot honour that, they fail as `unsupported`.
     pub fn as_user(&self, user: impl Into<String>) -> AsUser {
-        AsUser::new(self.shared.clone(), Some(user.into()))
+        AsUser::new(self, Some(user.into()))
     }
 
     #[doc(hidden)]
     pub fn as_itself(&self) -> AsUser {
-        AsUser::new(self.shared.clone(), None)
+        AsUser::new(self, None)
+    }
+
+    /// A clone whose copies, restores and starts of programs stop when the token fires, as they do at
+    /// the close. The session goes on.
+    #[doc(hidden)]
+    pub fn stoppable(&self) -> (Self, CancellationToken) {
+        let stop = self.stop.child_token();
+        (Self { stop: stop.clone(), ..self.clone() }, stop)
+    }
+
+    /// How many jobs are known to run, on all targets.
+    #[doc(hidden)]
+    pub fn running_jobs(&self) -> usize {
+        let jobs = self.shared.targets.iter().flat_map(|it| it.target.jobs.list());
+        jobs.filter(|job| job.end().is_none() && job.doubt().is_none()).count()
+    }
+
+    /// `session_idle_seconds`.
+    #[doc(hidden)]
+    pub fn idle_limit(&self) -> Duration {
+        self.shared.idle_limit
+    }
+
+    /// Leaves what a result would have told for the next one, since its reader is gone.
+    #[doc(hidden)]
+    pub fn tell_later(&self, notices: Vec<String>, notifications: Vec<Value>) {
+        self.shared.events.put_back(notices, notifications);
     }
 
     /// Warnings about the configuration, to show to the user.
@@ -182,13 +223,13 @@ impl Session {
         if self.shared.closing.is_cancelled() {
             return Err(closed());
         }
-        self.shared.target.connection.backend().await
+        self.own.target.connection.backend().await
     }
 
     /// The values of `terminal.backend` and `terminal.sandbox`.
     #[doc(hidden)]
     pub fn names(&self) -> (&str, &str) {
-        (self.shared.driver, self.shared.target.connection.sandbox())
+        (self.own.driver, self.own.target.connection.sandbox())
     }
 
     /// The file of `audit.path`.
@@ -199,7 +240,7 @@ impl Session {
 
     /// The provider of the configured backend, which lists and destroys sandboxes.
     pub fn provider(&self) -> Arc<dyn Provider> {
-        self.shared.target.connection.provider.clone()
+        self.own.target.connection.provider.clone()
     }
 
     /// Interrupts calls, ends jobs, and lets go of the sandbox. What is persistent stays.
@@ -207,7 +248,8 @@ impl Session {
         self.shared.closing.cancel();
         self.shared.tasks.close();
         self.shared.tasks.wait().await;
-        tokio::join!(self.shared.target.close(), self.shared.servers.close()).0
+        let targets = join_all(self.shared.targets.iter().map(|it| it.target.close()));
+        tokio::join!(targets, self.shared.servers.close()).0.into_iter().collect()
     }
 }
 
@@ -221,7 +263,7 @@ impl Shared {
     }
 
     fn mask(&self) -> Mask {
-        self.mask.clone().with(self.target.shell.secrets())
+        self.mask.clone().with(self.targets.iter().flat_map(|it| it.target.shell.secrets()))
     }
 
     /// Why `tool` is not offered, if it is not.

@@ -46,8 +46,11 @@ pub(crate) use self::saved::{Saved, Series};
 use self::scripts::Persistent;
 use self::seen::Seen;
 use self::shell::Shell;
+pub(crate) use self::transfer::End;
 
 pub(crate) struct Target {
+    /// What `on` calls it.
+    pub name: String,
     pub connection: Connection,
     pub shell: Shell,
     pub jobs: Jobs,
@@ -68,6 +71,7 @@ pub(crate) struct Target {
 impl Target {
     /// Checks the settings, and does not connect yet. When `closing` fires, the jobs end.
     pub(crate) fn new(
+        name: &str,
         provider: Arc<dyn Provider>,
         settings: &Settings,
         egress: Option<Arc<Egress>>,
@@ -81,6 +85,7 @@ impl Target {
         let gate =
             egress.map(|egress| Arc::new(Gate::new(egress, report.clone(), closing.clone())));
         Ok(Self {
+            name: name.into(),
             connection: Connection::new(provider, request, gate.clone(), report.clone()),
             shell: Shell::new(settings, gate, report.clone())?,
             jobs: Jobs::default(),
@@ -118,6 +123,11 @@ impl Target {
     /// The absolute form of a directory's path, if the backend is open.
     pub(crate) fn directory(&self, path: &str) -> Option<String> {
         Some(self.shell.resolve(&*self.connection.open_backend()?, path))
+    }
+
+    /// Whether it has been opened, or has jobs from before a loss.
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.connection.open_backend().is_some() || !self.jobs.list().is_empty()
     }
 
     /// Ends the jobs, and lets go of the sandbox.

@@ -18,7 +18,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-pub(crate) use self::arguments::coerce;
+pub(crate) use self::arguments::{coerce, unquoted};
 pub(crate) use self::call::Registry;
 pub use self::call::{Call, Origin};
 pub use self::result::{ToolError, ToolResult};
@@ -46,6 +46,19 @@ pub struct ToolSpec {
     pub programmatic: bool,
 }
 
+/// How a call of a tool chooses its targets.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Aim {
+    /// It has no choice.
+    Nowhere,
+    /// With `on`.
+    One,
+    /// With a job's id, or `on`.
+    Jobs,
+    /// With `source_on` and `destination_on`.
+    Between,
+}
+
 /// A tool that models and scripts can call. Its handler runs in the host.
 #[derive(Clone)]
 pub struct Tool {
@@ -55,6 +68,7 @@ pub struct Tool {
     pub(crate) handler: Arc<Handler>,
     /// Another name that reaches it, and is not advertised.
     pub(crate) alias: Option<&'static str>,
+    pub(crate) aim: Aim,
     pub(crate) toolset: String,
     pub(crate) in_scripts: bool,
     pub(crate) stops_itself: bool,
@@ -115,6 +129,7 @@ impl Tool {
             parameters,
             handler: Arc::new(handler),
             alias: None,
+            aim: Aim::Nowhere,
             toolset: "custom".into(),
             in_scripts: true,
             stops_itself: false,
@@ -191,6 +206,14 @@ impl Tool {
     pub(crate) fn failure_keys(mut self, keys: fn(&ToolError) -> Value) -> Self {
         self.failure_keys = keys;
         self
+    }
+
+    /// Adds an optional argument that the session reads, and the handler does not.
+    pub(crate) fn add_argument(&mut self, name: &str, schema: Value) {
+        let (advertised, parameters) =
+            schema::read(serde_json::json!({"properties": {name: schema}}));
+        self.spec.input_schema["properties"][name] = advertised["properties"][name].clone();
+        self.parameters.extend(parameters);
     }
 
     /// Says why it cannot work, and how to mend that. It is then not offered.

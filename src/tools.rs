@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod compact;
+mod copy;
 mod execute_code;
 mod exit_codes;
 mod files;
@@ -19,8 +20,8 @@ use errand_core::{Key, Result, Settings};
 pub use self::compact::Compact;
 use self::files::guard::Guard;
 use crate::Tool;
-use crate::network::Rules;
 use crate::target::checkpoints;
+use crate::tool::Aim;
 
 pub(crate) const KEYS: &[&[&Key]] = &[
     terminal::KEYS,
@@ -31,20 +32,25 @@ pub(crate) const KEYS: &[&[&Key]] = &[
     web::KEYS,
 ];
 
-/// `place` says where commands run.
-pub(crate) fn built_in(
+/// Those that act on a target. `place` says where commands run.
+pub(crate) fn on_a_target(
     settings: &Settings,
     config_file: Option<&Path>,
     place: &str,
-    egress: Option<Arc<Rules>>,
+    has_others: bool,
 ) -> Result<Vec<Tool>> {
     let mut tools = terminal::tools(settings, place)?;
     tools.push(execute_code::tool(settings, place)?);
     let guard = Arc::new(Guard::new(settings, config_file)?);
     tools.extend(files::tools(settings, guard.clone())?);
     tools.push(search::tool(settings, guard.clone())?);
+    tools.extend(has_others.then(|| copy::tool(guard.clone())));
     if settings.get(&checkpoints::ENABLED)? {
         tools.push(checkpoint::tool(settings, guard)?);
     }
-    Ok(tools.into_iter().map(limits::named_by).chain(web::tools(settings, egress)?).collect())
+    let aimed = |tool: Tool| match tool.aim {
+        Aim::Nowhere => Tool { aim: Aim::One, ..tool },
+        _ => tool,
+    };
+    Ok(tools.into_iter().map(limits::named_by).map(aimed).collect())
 }

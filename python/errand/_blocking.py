@@ -50,6 +50,7 @@ class Session:
     def _wrap(self, core: AsyncSession) -> None:
         self._core = core
         self.backend: str = core.backend
+        self.targets: list[str] = core.targets
         self.instructions: str = core.instructions
 
     def __enter__(self: Self) -> Self:
@@ -63,6 +64,13 @@ class Session:
             yield event
 
     events.__doc__ = AsyncSession.events.__doc__
+
+    def on(self, target: str) -> "Session":
+        other = object.__new__(Session)
+        other._wrap(self._core.on(target))
+        return other
+
+    on.__doc__ = AsyncSession.on.__doc__
 
     def fork(
         self,

@@ -91,7 +91,7 @@ class Question:
             self.link.asked.pop(number, None)
 
     def decide(self) -> tuple[bytes, bytes]:
-        fields = ("tool", "arguments", "from_script", "id", "cwd")
+        fields = ("tool", "arguments", "from_script", "id", "cwd", "target")
         assert self.owner.policy
         verdict = self.finish(self.owner.policy(CallRequest(*map(self.frame.json.get, fields))))
         if verdict is None or verdict is True:

@@ -38,10 +38,10 @@ class Forward:
         self.close()
 
 
-async def open_forward(exchange: Exchange, session: int, port: int) -> Forward:
+async def open_forward(exchange: Exchange, session: tuple[int, str], port: int) -> Forward:
     if not 0 < port < 1 << 16:
         raise ValueError("a port is a number from 1 to 65535")
-    request = encode({"in": [session, {"forward": port}]})
+    request = encode({"in": [*session, {"forward": port}]})
     exchange.link.request(exchange.receive, exchange.id, request, b"")
     try:
         opened = await exchange.inbox.get() or exchange.outcome()

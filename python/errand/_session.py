@@ -1,5 +1,6 @@
 """`AsyncSession`, which holds the logic of `Session` too."""
 
+import copy
 import inspect
 import json
 import logging
@@ -9,7 +10,7 @@ import posixpath
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from ._callbacks import Callbacks, Policy
 from ._channel import Channel
@@ -51,6 +52,7 @@ class AsyncSession:
 
     Attributes:
         backend: The value of `terminal.backend`.
+        targets: The names that `on` takes: "default", and those in the config's `targets`.
         instructions: What to tell a model of where its commands run.
     """
 
@@ -79,7 +81,10 @@ class AsyncSession:
         self._channel = channel
         weakref.finalize(self, channel.cancel)
         about = await channel.opened.get() or channel.outcome().json
-        self.backend: str = about["backend"]
+        self._backends: dict[str, str] = about["targets"]
+        self._target, self._keeps_open = "default", cast("AsyncSession | None", None)
+        self.backend: str = self._backends[self._target]
+        self.targets: list[str] = list(self._backends)
         self.instructions: str = about["instructions"]
         for warning in about["warnings"]:
             log.warning("%s", warning.removeprefix("--set: "))
@@ -90,6 +95,15 @@ class AsyncSession:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    def on(self, target: str) -> "AsyncSession":
+        """The same session, whose methods, and whose calls with no `on`, act on this target.
+        Closing it closes the whole session."""
+        if target not in self._backends:
+            raise ValueError(f"there is no target {target!r}: use one of {', '.join(self.targets)}")
+        other = copy.copy(self)
+        other._target, other._keeps_open, other.backend = target, self, self._backends[target]
+        return other
 
     async def close(self) -> None:
         """Interrupts calls, ends jobs, and lets go of the sandbox. What is persistent stays."""
@@ -140,7 +154,7 @@ class AsyncSession:
         call_id = id or f"call_{exchange.id}"
         untold = self._untold() if self._cancelled else ((), ())
         options = (tool, call_id, on_output is not None, *untold)
-        request = {"in": (self._channel.id, {"call": options})}
+        request = {"in": (self._channel.id, self._target, {"call": options})}
         data = arguments.encode(errors="backslashreplace")
         self._channel.callbacks.enter(call_id, self._blocking)
         try:
@@ -297,7 +311,7 @@ class AsyncSession:
         """Opens a port on this machine's loopback that leads to `port` on the backend's, even if
         the sandbox has no network. The server there may start later."""
         exchange = Exchange(self._channel.link, self._blocking)
-        return await open_forward(exchange, self._channel.id, port)
+        return await open_forward(exchange, (self._channel.id, self._target), port)
 
     async def checkpoint(self, label: str = "") -> Checkpoint:
         """Takes a checkpoint, which is pruned later than the automatic ones. This and the next five
@@ -338,7 +352,7 @@ class AsyncSession:
         choose. This session can `restore` the fork's checkpoints.
         """
         own = self._channel
-        start = [own.id, id_of(checkpoint or await self.checkpoint("for a fork"))]
+        start = [own.id, self._target, id_of(checkpoint or await self.checkpoint("for a fork"))]
         settings = {"config": None, "overrides": dict(overrides or {}), "defaults": {}}
         callbacks = Callbacks(list(own.callbacks.tools.values()), own.callbacks.policy)
         options = {**own.options, **settings, "fork": start}
@@ -367,7 +381,7 @@ class AsyncSession:
     ) -> Frame:
         view = None if input is None else memoryview(input).cast("B")
         exchange = Exchange(self._channel.link, self._blocking)
-        return await exchange.run({"in": [self._channel.id, work]}, b"", view, on_output)
+        return await exchange.run({"in": [self._channel.id, self._target, work]}, b"", view, on_output)
 
 
 # How the message of `mkdir` or `rm` ends, for each kind of failure.

@@ -109,6 +109,8 @@ class CallRequest:
             a number.
         cwd: The directory on the backend in which it works. It is None if the backend is not
             open, and cannot be or need not be for this tool.
+        target: The target that it acts on. A call that involves several, as `copy_files` does, is
+            put to the policy once for each.
     """
 
     tool: str
@@ -116,6 +118,7 @@ class CallRequest:
     from_script: bool
     id: str
     cwd: str | None
+    target: str = "default"
 
 
 ERRNOS = {

@@ -2,28 +2,25 @@
 
 use std::path::PathBuf;
 
-use clap::{ArgAction, Parser, Subcommand};
+use clap::{ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 use errand::Config;
+use serde::{Deserialize, Serialize};
 
-use super::{call, checkpoint, cp, exec, forward, log, mcp, run, sandbox, tools};
+use super::{call, checkpoint, cp, exec, forward, log, mcp, named, run, sandbox, tools};
 
 /// The execution runtime for AI agents: a terminal, scripts that call tools, and file and web
 /// tools, on the backend that you configure.
 #[derive(Parser)]
 #[command(name = "errand", version)]
 pub struct Args {
-    /// The config file [default: $ERRAND_CONFIG, ~/.config/errand/config.yaml, ~/.hermes/config.yaml]
-    #[arg(long, global = true, value_name = "FILE")]
-    pub config: Option<PathBuf>,
-    /// Where commands run: local, confined, docker, ssh, singularity, kubernetes, daytona or modal
+    #[command(flatten)]
+    pub source: Source,
+    /// Run the command in the background session of this name, which the first such command starts
     #[arg(long, global = true, value_name = "NAME")]
-    pub backend: Option<String>,
-    /// Set one config key, such as terminal.timeout=60
-    #[arg(long, global = true, value_name = "KEY=VALUE", value_parser = assignment)]
-    pub set: Vec<(String, String)>,
-    /// Offer only these toolsets
-    #[arg(long, global = true, value_name = "A,B", value_delimiter = ',')]
-    pub toolsets: Option<Vec<String>>,
+    pub session: Option<String>,
+    /// Act on this one of the config's `targets`
+    #[arg(long, global = true, value_name = "TARGET")]
+    pub on: Option<String>,
     /// Log each call and its time to stderr; twice for more
     #[arg(short, long, global = true, action = ArgAction::Count)]
     pub verbose: u8,
@@ -31,7 +28,25 @@ pub struct Args {
     pub command: Command,
 }
 
-#[derive(Subcommand)]
+// The flags that make the config.
+#[derive(clap::Args, Deserialize, Serialize)]
+pub struct Source {
+    /// The config file [default: $ERRAND_CONFIG, ~/.config/errand/config.yaml, ~/.hermes/config.yaml]
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where commands run: local, confined, docker, ssh, singularity, kubernetes, daytona or modal
+    #[arg(long, global = true, value_name = "NAME")]
+    backend: Option<String>,
+    /// Set one config key, such as terminal.timeout=60
+    #[arg(long, global = true, value_name = "KEY=VALUE", value_parser = assignment)]
+    set: Vec<(String, String)>,
+    /// Offer only these toolsets
+    #[arg(long, global = true, value_name = "A,B", value_delimiter = ',')]
+    toolsets: Option<Vec<String>>,
+}
+
+// Those that serde skips do not run in a named session.
+#[derive(Subcommand, Deserialize, Serialize)]
 pub enum Command {
     /// Run a Python script that calls tools; print its output and exit with its code
     Run(run::Options),
@@ -49,19 +64,29 @@ pub enum Command {
     /// Revert the last call that changed files, and keep what has changed since
     Undo,
     /// Show the audit log as a timeline
+    #[serde(skip)]
     Log(log::Options),
     /// List the toolsets and tools, print their schemas, or switch one on or off
+    #[serde(skip)]
     Tools(tools::Options),
     /// Serve the tools over MCP on stdin and stdout
     Mcp(mcp::Options),
     /// Try the configured backend for real, and say what to mend
+    #[serde(skip)]
     Doctor,
     /// List and remove the sandboxes that errand made
     #[command(subcommand)]
+    #[serde(skip)]
     Sandbox(sandbox::Action),
+    /// List and close the named sessions
+    #[command(subcommand)]
+    #[serde(skip)]
+    Session(named::Action),
     #[command(hide = true)]
-    Serve { protocol: u32 },
+    #[serde(skip)]
+    Serve { protocol: u32, name: Option<String> },
     /// Print a completion script
+    #[serde(skip)]
     Completions {
         /// The shell to complete in
         shell: clap_complete::Shell,
@@ -69,6 +94,41 @@ pub enum Command {
 }
 
 impl Args {
+    /// `--session` and `--on` are newer than `run`, whose scripts may have flags of those names. So
+    /// after a script's name they are the script's, unless the command line or the config is newer too.
+    pub fn read() -> Self {
+        let is_new =
+            |word: &str| ["--session", "--on"].contains(&word.split('=').next().unwrap_or(word));
+        let older = || {
+            let command = Self::command()
+                .mut_arg("session", |it| it.long("\0"))
+                .mut_arg("on", |it| it.long("\0\0"));
+            let args = Self::from_arg_matches(&command.try_get_matches().ok()?).ok()?;
+            let has_targets = || args.source.config().is_ok_and(|it| it.has_targets());
+            (matches!(args.command, Command::Run(_)) && !has_targets()).then_some(args)
+        };
+        let words = || std::env::args_os().filter_map(|word| word.into_string().ok());
+        let is_in_doubt = words().skip_while(|word| word != "run").any(|word| is_new(&word));
+        is_in_doubt.then(older).flatten().unwrap_or_else(Self::parse)
+    }
+}
+
+impl Command {
+    pub fn runs_in_a_session(&self) -> bool {
+        use Command::*;
+        matches!(
+            self,
+            Run(_) | Exec(_) | Call(_) | Cp(_) | Forward(_) | Checkpoint(_) | Undo | Mcp(_)
+        )
+    }
+
+    /// The exit code for a failure of errand itself.
+    pub fn failure_code(&self) -> u8 {
+        if matches!(self, Self::Exec(_)) { exec::FAILED } else { 1 }
+    }
+}
+
+impl Source {
     /// The file, with the flags on top.
     pub fn config(&self) -> Result<Config, errand::Error> {
         let mut config = match &self.config {
@@ -96,8 +156,6 @@ fn assignment(text: &str) -> Result<(String, String), String> {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     /// A line for each way to spell a command or an argument, and for what the argument takes.

@@ -5,12 +5,13 @@ use std::process::ExitCode;
 
 use errand::{Compact, Session, ToolResult};
 
-use super::failure::{Failure, Outcome, print, warn};
+use super::console::Console;
+use super::failure::{Failure, Outcome};
 
 /// The most bytes that are read as a script or as a call's arguments.
 const MAX_INPUT: u64 = 64 << 20;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, serde::Deserialize, serde::Serialize)]
 pub struct Options {
     /// The tool's name; `errand tools` lists them
     tool: String,
@@ -22,21 +23,45 @@ pub struct Options {
     compact: bool,
 }
 
-pub async fn run(session: &Session, options: Options) -> Outcome {
-    let arguments = if options.arguments == "-" { read_text("-")? } else { options.arguments };
-    let result = session.call(&options.tool, arguments).cancel_on(&super::interruption()?).await;
-    if options.compact {
-        print(Compact::of(&options.tool, &result).text)?;
-    } else {
-        print(&result)?;
+impl Options {
+    pub fn read_input(&mut self) -> Result<(), Failure> {
+        if self.arguments == "-" {
+            self.arguments = read_text("-")?;
+        }
+        Ok(())
     }
-    tell_of_images(&result);
+}
+
+pub async fn run(session: &Session, options: Options, console: &dyn Console) -> Outcome {
+    let result =
+        session.call(&options.tool, options.arguments).cancel_on(&console.interruption()?).await;
+    if options.compact {
+        console.print(Compact::of(&options.tool, &result).text)?;
+    } else {
+        console.print(&result)?;
+    }
+    after_printing(session, &result, console);
     Ok(if result.is_error() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-pub fn tell_of_images(result: &ToolResult) {
+/// Mentions the pictures. If the reader is gone, it leaves the news for the session's next result.
+pub fn after_printing(session: &Session, result: &ToolResult, console: &dyn Console) {
+    if console.is_gone() {
+        session.tell_later(
+            Vec::from_iter(result["notice"].as_str().map(Into::into)),
+            notifications(result),
+        );
+    }
+    tell_of_images(result, console);
+}
+
+pub fn notifications(result: &ToolResult) -> Vec<serde_json::Value> {
+    result["notifications"].as_array().cloned().unwrap_or_default()
+}
+
+pub fn tell_of_images(result: &ToolResult, console: &dyn Console) {
     if let count @ 1.. = result.images().len() {
-        warn(format!("pictures that a model would see are not printed: {count}"));
+        console.warn(format!("pictures that a model would see are not printed: {count}"));
     }
 }
 

@@ -1,14 +1,15 @@
 //! `errand checkpoint` and `errand undo`.
 
-use std::io::{self, Write};
+use std::io;
 use std::process::ExitCode;
 
 use errand::{Checkpoint, Restored, Session};
 
-use super::failure::{Failure, Outcome, print, warn};
+use super::console::{Console, Stream};
+use super::failure::{Failure, Outcome};
 use super::screen::{Colour, Screen};
 
-#[derive(clap::Subcommand)]
+#[derive(clap::Subcommand, serde::Deserialize, serde::Serialize)]
 pub enum Action {
     /// List the checkpoints of this project, newest first
     #[command(alias = "ls")]
@@ -47,82 +48,86 @@ pub fn enter_the_project() -> Result<(), Failure> {
         .map_err(|_| Failure::new("the working directory is gone: make it again, and cd into it"))
 }
 
-pub async fn run(session: &Session, action: Action) -> Outcome {
-    let screen = Screen::of_stdout();
+pub async fn run(session: &Session, action: Action, console: &dyn Console) -> Outcome {
     match action {
-        Action::List { json: true } => print(serde_json::json!(session.checkpoints().await?))?,
-        Action::List { json: false } => list(&session.checkpoints().await?, screen)?,
+        Action::List { json: true } => {
+            console.print(serde_json::json!(session.checkpoints().await?))?
+        }
+        Action::List { json: false } => list(&session.checkpoints().await?, console)?,
         Action::Create { label } => {
             let checkpoint = session.checkpoint(label.as_deref().unwrap_or_default()).await?;
             checkpoint
                 .left_out
                 .iter()
-                .for_each(|it| warn(format!("left out: {}", Screen::line(it))));
-            print(checkpoint.id)?;
+                .for_each(|it| console.warn(format!("left out: {}", Screen::line(it))));
+            console.print(checkpoint.id)?;
         }
         Action::Diff { from, to } => {
-            show(&session.diff(from.as_deref(), to.as_deref()).await?, screen)?
+            show(&session.diff(from.as_deref(), to.as_deref()).await?, console)?
         }
-        Action::Restore { id } => return report(session, session.restore(&id)).await,
+        Action::Restore { id } => return report(session, Some(&id), console).await,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-pub async fn undo(session: &Session) -> Outcome {
-    report(session, session.undo()).await
+pub async fn undo(session: &Session, console: &dyn Console) -> Outcome {
+    report(session, None, console).await
 }
 
-/// Ctrl-C stops a restore that has changed nothing, and lets any other finish.
-async fn report(
-    session: &Session,
-    restoring: impl Future<Output = Result<Restored, errand::Error>>,
-) -> Outcome {
-    let interrupt = super::interruption()?;
-    let mut restoring = std::pin::pin!(restoring);
+/// Restores `id`, or else undoes. Ctrl-C stops a restore that has changed nothing, and lets any other finish.
+async fn report(session: &Session, id: Option<&str>, console: &dyn Console) -> Outcome {
+    let interrupt = console.interruption()?;
+    let (session, stop) = session.stoppable();
+    let mut restoring = std::pin::pin!(async {
+        match id {
+            Some(id) => session.restore(id).await,
+            None => session.undo().await,
+        }
+    });
     let restored = match interrupt.run_until_cancelled(&mut restoring).await {
         Some(restored) => restored,
-        None => tokio::join!(restoring, session.close()).0,
+        None => tokio::join!(async { stop.cancel() }, restoring).1,
     };
     let Restored { changes, previous, kept, undone, .. } = restored.map_err(|why| {
         Failure::from(errand::Error::new(why.kind(), Screen::line(&why.to_string())))
     })?;
     let what = undone.map_or("Restored".into(), |call| format!("Undid `{call}`"));
-    print(Screen::line(&format!("{what}: {changes}")))?;
-    kept.iter().for_each(|it| warn(format!("not restored: {}", Screen::line(it))));
+    console.print(Screen::line(&format!("{what}: {changes}")))?;
+    kept.iter().for_each(|it| console.warn(format!("not restored: {}", Screen::line(it))));
     if !changes.is_empty() {
-        print(format!("To take that back: errand checkpoint restore {previous}"))?;
+        console.print(format!("To take that back: errand checkpoint restore {previous}"))?;
     }
     Ok(if changes.is_empty() && !kept.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-fn list(all: &[Checkpoint], screen: Screen) -> io::Result<()> {
+fn list(all: &[Checkpoint], console: &dyn Console) -> io::Result<()> {
+    let screen = console.screen();
     let Some(newest) = all.first() else {
-        return writeln!(
-            io::stderr(),
-            "There is no checkpoint of this directory with these settings."
-        );
+        console.tell("There is no checkpoint of this directory with these settings.");
+        return Ok(());
     };
     for Checkpoint { id, time, label, changes, .. } in all {
         let (id, time) =
             (screen.paint(Colour::Yellow, id), humantime::format_rfc3339_seconds(*time));
-        print(format!("{id}  {time}  {}", Screen::line(label)).trim_end())?;
+        console.print(format!("{id}  {time}  {}", Screen::line(label)).trim_end())?;
         if !changes.is_empty() {
-            print(screen.paint(
+            console.print(screen.paint(
                 Colour::Faint,
                 &format!("{:14}{}", "", Screen::line(&changes.to_string())),
             ))?;
         }
     }
     if !newest.left_out.is_empty() {
-        writeln!(io::stderr(), "Left out: {}", Screen::line(&newest.left_out.join(", ")))?;
+        console.tell(format!("Left out: {}", Screen::line(&newest.left_out.join(", "))));
     }
     Ok(())
 }
 
 /// A pipe gets the exact patch.
-fn show(patch: &str, screen: Screen) -> io::Result<()> {
+fn show(patch: &str, console: &dyn Console) -> io::Result<()> {
+    let screen = console.screen();
     if !screen.is_terminal {
-        return io::stdout().write_all(patch.as_bytes());
+        return console.write(Stream::Out, patch.as_bytes());
     }
     let (mut in_hunk, mut is_binary) = (false, false);
     for line in patch.lines() {
@@ -139,7 +144,7 @@ fn show(patch: &str, screen: Screen) -> io::Result<()> {
             _ => Colour::Plain,
         };
         is_binary = line == "GIT binary patch";
-        print(screen.paint(colour, &Screen::line(line)))?;
+        console.print(screen.paint(colour, &Screen::line(line)))?;
     }
     Ok(())
 }

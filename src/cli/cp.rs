@@ -7,9 +7,10 @@ use std::process::ExitCode;
 use errand::Session;
 use futures::FutureExt;
 
-use super::failure::{Failure, Outcome, warn};
+use super::console::Console;
+use super::failure::{Failure, Outcome};
 
-#[derive(clap::Args)]
+#[derive(clap::Args, serde::Deserialize, serde::Serialize)]
 pub struct Options {
     /// Read or write as this user of the target: NAME or UID, with an optional :GID
     #[arg(short, long)]
@@ -22,9 +23,22 @@ pub struct Options {
     destination: OsString,
 }
 
-pub async fn run(session: &Session, options: Options) -> Outcome {
+impl Options {
+    /// For a process with another directory. A last slash or dot stays.
+    pub fn make_absolute(&mut self) -> Result<(), Failure> {
+        for path in [&mut self.source, &mut self.destination] {
+            if on_backend(path)?.is_none() && !path.as_bytes().starts_with(b"/") {
+                *path = std::env::current_dir()?.join(&path).into();
+            }
+        }
+        Ok(())
+    }
+}
+
+pub async fn run(session: &Session, options: Options, console: &dyn Console) -> Outcome {
     let Options { user, source, destination } = options;
     let (from, to) = (on_backend(&source)?, on_backend(&destination)?);
+    let (session, stop) = session.stoppable();
     let other = user.map(|user| session.as_user(user));
     let mut copy = match (from, to, &other) {
         (None, Some(to), None) => session.upload(&source, to).boxed(),
@@ -37,21 +51,23 @@ pub async fn run(session: &Session, options: Options) -> Outcome {
             ));
         }
     };
-    let copied = match super::interruption()?.run_until_cancelled(&mut copy).await {
+    let copied = match console.interruption()?.run_until_cancelled(&mut copy).await {
         Some(copied) => {
             let copied = copied?;
-            session.backend().await?.facts().notices.iter().for_each(warn);
+            session.backend().await?.facts().notices.iter().for_each(|it| console.warn(it));
             copied
         }
-        None => match tokio::join!(copy, session.close()).0 {
+        None => match tokio::join!(async { stop.cancel() }, copy).1 {
             Err(error) if !error.may_have_started() => {
                 return Err(Failure::new("interrupted, so nothing was copied").with_code(130));
             }
-            copied => copied.inspect(|_| warn("interrupted too late: the copy is complete"))?,
+            copied => {
+                copied.inspect(|_| console.warn("interrupted too late: the copy is complete"))?
+            }
         },
     };
     if copied.skipped > 0 {
-        warn(format!("FIFOs and devices were left out: {}", copied.skipped));
+        console.warn(format!("FIFOs and devices were left out: {}", copied.skipped));
     }
     tracing::info!(files = copied.files, bytes = copied.bytes, "copied");
     Ok(ExitCode::SUCCESS)

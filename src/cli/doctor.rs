@@ -45,7 +45,7 @@ impl Report {
     }
 }
 
-pub async fn run(config: Result<Config, errand::Error>) -> Outcome {
+pub async fn run(config: Result<Config, errand::Error>, on: Option<&str>) -> Outcome {
     let mut report = Report::default();
     let Some(config) = report.check("config", config)? else { return Ok(2.into()) };
     match config.path() {
@@ -58,8 +58,15 @@ pub async fn run(config: Result<Config, errand::Error>) -> Outcome {
     for doubt in session.warnings().iter().chain(&doubts) {
         report.line("warn", "config", doubt)?;
     }
+    let names = on.map_or_else(|| session.targets(), |name| vec![name]);
+    let targets = names
+        .iter()
+        .map(|name| Ok((*name, session.on(name)?)))
+        .collect::<Result<Vec<_>, errand::Error>>();
+    let Some(targets) = report.check("config", targets)? else { return Ok(2.into()) };
     super::progress::show(&session);
-    let examined = super::interruption()?.run_until_cancelled(examine(&session, &mut report)).await;
+    let examined =
+        super::interruption()?.run_until_cancelled(examine(&session, &targets, &mut report)).await;
     report.check("close", session.close().await)?;
     Ok(match examined.transpose()? {
         None => 130.into(),
@@ -68,14 +75,23 @@ pub async fn run(config: Result<Config, errand::Error>) -> Outcome {
     })
 }
 
-async fn examine(session: &Session, report: &mut Report) -> io::Result<()> {
-    let backend = connect(session, report).await?;
-    if let Some(backend) = &backend {
-        report.trial("command", command(session)).await?;
-        report.trial("transfer", transfer(session, &**backend)).await?;
-        if session.why_not_offered("execute_code").is_none() {
-            report.trial("script", script(session)).await?;
+async fn examine(
+    session: &Session,
+    targets: &[(&str, Session)],
+    report: &mut Report,
+) -> io::Result<()> {
+    let mut backend = None;
+    for (name, target) in targets {
+        if session.targets().len() > 1 {
+            report.line("", "target", name)?;
         }
+        let Some(opened) = connect(target, report).await? else { continue };
+        report.trial("command", command(target)).await?;
+        report.trial("transfer", transfer(target, &*opened)).await?;
+        if session.why_not_offered("execute_code").is_none() {
+            report.trial("script", script(target)).await?;
+        }
+        backend = backend.or((*name == session.targets()[0]).then_some(opened));
     }
     let offered = Vec::from_iter(session.tools().into_iter().map(|tool| tool.name));
     let names = if offered.is_empty() { "none".into() } else { offered.join(", ") };

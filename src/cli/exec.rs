@@ -3,21 +3,21 @@
 use std::io;
 use std::time::Duration;
 
-use errand::backend::{Control, ExecRequest, Exit, PtySize, Reader, Stdin};
+use errand::backend::{Control, ExecRequest, Exit, Reader, Stdin};
 use errand::{Event, Session};
 use futures::{FutureExt, StreamExt};
-use rustix::termios::{self, OptionalActions, Termios};
-use tokio::io::{AsyncWrite, AsyncWriteExt};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::io::AsyncWriteExt;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::failure::{Failure, Outcome, exit_code, warn};
+use super::console::{Console, Stream};
+use super::failure::{Failure, Outcome, exit_code};
 
 /// The exit code for a failure of errand itself, the same as for `env` and `docker run`.
-const FAILED: u8 = 125;
+pub const FAILED: u8 = 125;
 /// The exit code after `--timeout`, the same as for `timeout`.
 const TIMED_OUT: u8 = 124;
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Args, Default, serde::Deserialize, serde::Serialize)]
 pub struct Options {
     /// Give it a terminal: `errand exec --tty -- bash` is an interactive shell
     #[arg(short, long)]
@@ -37,6 +37,8 @@ pub struct Options {
     /// The program and its arguments. For pipes and the like, run `sh -c '…'`
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<String>,
+    #[arg(skip = std::env::var("TERM").ok())]
+    term: Option<String>,
 }
 
 impl Options {
@@ -59,16 +61,15 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("give a number above 0 and up to 31536000")
 }
 
-pub async fn run(session: &Session, options: Options) -> Outcome {
-    let interrupt = super::interruption()?;
-    // Before the size is read, so that a resize while the backend starts is not lost.
-    let mut resized = signal(SignalKind::window_change())?;
+pub async fn run(session: &Session, options: Options, console: &dyn Console) -> Outcome {
+    let interrupt = console.interruption()?;
+    let mut sizes = if options.tty { console.sizes()? } else { futures::stream::empty().boxed() };
     let mut events = session.events();
     let mut request = ExecRequest::new(options.command);
     request.stdin = Stdin::Piped;
     if options.tty {
-        request.pty = Some(terminal_size());
-        request.env.push(("TERM".into(), std::env::var("TERM").unwrap_or_else(|_| "xterm".into())));
+        request.pty = sizes.next().await;
+        request.env.push(("TERM".into(), options.term.unwrap_or_else(|| "xterm".into())));
     }
     request.env.extend(options.env);
     (request.cwd, request.timeout) = (options.cwd, options.timeout);
@@ -88,15 +89,16 @@ pub async fn run(session: &Session, options: Options) -> Outcome {
         };
         Failure::new(error).with_code(code)
     })?;
-    session.backend().await?.facts().notices.iter().for_each(warn);
-    let raw_mode = options.tty.then(RawMode::enter).flatten();
-    if let Some(mut stdin) = process.stdin {
-        tokio::spawn(async move {
+    session.backend().await?.facts().notices.iter().for_each(|it| console.warn(it));
+    let raw_mode = options.tty.then(|| console.raw_mode());
+    let _feeding = process.stdin.map(|mut stdin| {
+        let mut input = console.input();
+        AbortOnDropHandle::new(tokio::spawn(async move {
             // The program need not read all of its input.
-            let _ = tokio::io::copy(&mut tokio::io::stdin(), &mut stdin).await;
+            let _ = tokio::io::copy(&mut input, &mut stdin).await;
             let _ = stdin.shutdown().await;
-        });
-    }
+        }))
+    });
     let control = &*process.control;
     let supervising = async {
         loop {
@@ -106,19 +108,19 @@ pub async fn run(session: &Session, options: Options) -> Outcome {
                     control.kill_tree();
                     return control.wait().await;
                 }
-                _ = resized.recv(), if options.tty => drop(control.resize(terminal_size()).await),
+                Some(size) = sizes.next() => drop(control.resize(size).await),
             }
         }
     };
     let (outcome, stdout, stderr) = tokio::join!(
         supervising,
-        pass_on(process.stdout, tokio::io::stdout(), control),
-        pass_on(process.stderr, tokio::io::stderr(), control),
+        pass_on(process.stdout, (console, Stream::Out), control),
+        pass_on(process.stderr, (console, Stream::Errors), control),
     );
     drop(raw_mode);
     while let Some(Some(event)) = events.next().now_or_never() {
         if let Event::Refusal(why) = event {
-            warn(why);
+            console.warn(why);
         }
     }
     stdout.and(stderr)?;
@@ -138,51 +140,23 @@ pub async fn run(session: &Session, options: Options) -> Outcome {
 /// Only a failure to write is an error here: a lost backend shows in the outcome.
 async fn pass_on(
     mut from: Reader,
-    mut to: impl AsyncWrite + Unpin,
+    (console, to): (&dyn Console, Stream),
     control: &dyn Control,
 ) -> io::Result<()> {
-    let mut chunk = Vec::with_capacity(128 << 10);
+    let mut chunk = bytes::BytesMut::new();
     loop {
+        chunk.reserve(128 << 10);
         match tokio::io::AsyncReadExt::read_buf(&mut from, &mut chunk).await {
             Ok(0) => return Ok(()),
             Ok(_) => {}
             Err(why) => {
                 let why = errand::Error::io("the end of the output is missing", &why);
                 if why.kind() != errand::ErrorKind::Lost {
-                    super::failure::warn(why);
+                    console.warn(why);
                 }
                 return Ok(());
             }
         }
-        to.write_all(&chunk).await.and(to.flush().await).inspect_err(|_| control.kill_tree())?;
-        chunk.clear();
-    }
-}
-
-fn terminal_size() -> PtySize {
-    match termios::tcgetwinsize(io::stdin()).or_else(|_| termios::tcgetwinsize(io::stdout())) {
-        Ok(size) if size.ws_row > 0 && size.ws_col > 0 => {
-            PtySize { rows: size.ws_row, cols: size.ws_col }
-        }
-        _ => PtySize { rows: 24, cols: 80 },
-    }
-}
-
-/// While it lives, every key goes to the program, Ctrl-C too.
-struct RawMode(Termios);
-
-impl RawMode {
-    fn enter() -> Option<Self> {
-        let saved = termios::tcgetattr(io::stdin()).ok()?;
-        let mut raw = saved.clone();
-        raw.make_raw();
-        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw).ok()?;
-        Some(Self(saved))
-    }
-}
-
-impl Drop for RawMode {
-    fn drop(&mut self) {
-        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
+        console.pass(to, chunk.split().freeze()).await.inspect_err(|_| control.kill_tree())?;
     }
 }

@@ -4,9 +4,12 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use super::console::{Console, Own};
+
 pub type Outcome = Result<ExitCode, Failure>;
 
 /// Why a command could not do its work.
+#[derive(serde::Deserialize, serde::Serialize)]
 pub struct Failure {
     message: Option<String>,
     code: u8,
@@ -59,7 +62,7 @@ pub fn print(line: impl Display) -> io::Result<()> {
 }
 
 pub fn warn(message: impl Display) {
-    let _ = writeln!(io::stderr(), "errand: warning: {message}");
+    (&Own as &dyn Console).warn(message);
 }
 
 /// A result's exit code as a shell gives it: 128 and the number for a signal.

@@ -4,10 +4,11 @@ use std::process::ExitCode;
 
 use errand::Session;
 
+use super::console::Console;
 use super::exec;
-use super::failure::{Outcome, print, warn};
+use super::failure::Outcome;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, serde::Deserialize, serde::Serialize)]
 pub struct Options {
     /// The port on the backend's loopback
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
@@ -17,20 +18,24 @@ pub struct Options {
     command: Vec<String>,
 }
 
-pub async fn run(session: &Session, Options { port, command }: Options) -> Outcome {
-    let interrupted = super::interruption()?;
+pub async fn run(
+    session: &Session,
+    Options { port, command }: Options,
+    console: &dyn Console,
+) -> Outcome {
+    let interrupted = console.interruption()?;
     let Some(forward) = interrupted.run_until_cancelled(session.forward(port)).await else {
         return Ok(130.into());
     };
     let forward = forward?;
-    print(forward.address())?;
+    console.print(forward.address())?;
     if !command.is_empty() {
-        return exec::run(session, exec::Options::of(command)).await;
+        return exec::run(session, exec::Options::of(command), console).await;
     }
     let backend = session.backend().await?;
-    backend.facts().notices.iter().for_each(warn);
+    backend.facts().notices.iter().for_each(|it| console.warn(it));
     if let Err(why) = backend.dial(port).await {
-        warn(format!(
+        console.warn(format!(
             "{why} in {} yet. If no other session shares that, start the server here: errand forward {port} -- CMD",
             backend.facts().id
         ));

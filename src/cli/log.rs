@@ -145,7 +145,9 @@ impl Timeline {
             _ => "",
         };
         let (tool, subject) = (paint(Colour::Bold, &text("tool")), subject(&event["arguments"]));
-        print(format!("{head} {by}{tool} {subject} -> {}", remarks.join(", ")))
+        let on = Some(text("target")).filter(|name| !name.is_empty() && name != "default");
+        let on = on.map(|name| format!(" on {name}")).unwrap_or_default();
+        print(format!("{head} {by}{tool}{on} {subject} -> {}", remarks.join(", ")))
     }
 }
 

@@ -4,28 +4,35 @@ use std::process::ExitCode;
 
 use errand::{Config, Session};
 
-use super::failure::{Failure, Outcome, warn};
+use super::console::Console;
+use super::failure::{Failure, Outcome};
 use crate::serve::mcp::{Rendering, serve};
 
 /// Clients strip the environment, so a server may not find the config that its owner meant.
 const UNSANDBOXED: &str = "No config chose a backend, so commands run unsandboxed on this machine, \
     as its user. To choose one, start the server as `errand --config FILE mcp`.";
 
-#[derive(clap::Args)]
+#[derive(clap::Args, serde::Deserialize, serde::Serialize)]
 pub struct Options {
     /// Send results as plain text made for a model, in place of JSON
     #[arg(long)]
     compact: bool,
 }
 
-pub async fn run(session: &Session, config: &Config, options: Options) -> Outcome {
-    tokio::spawn(super::keep_a_thread());
+pub async fn run(
+    session: &Session,
+    config: &Config,
+    options: Options,
+    console: &dyn Console,
+) -> Outcome {
     let mut instructions = session.instructions();
     if !config.chooses_a_backend() {
-        warn(UNSANDBOXED);
+        console.warn(UNSANDBOXED);
         instructions = format!("{UNSANDBOXED} {instructions}");
     }
     let rendering = if options.compact { Rendering::Compact } else { Rendering::Json };
-    serve(session, instructions, rendering, super::interruption()?).await.map_err(Failure::new)?;
+    serve(session, instructions, rendering, console.pipes(), console.interruption()?)
+        .await
+        .map_err(Failure::new)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -11,27 +11,40 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 pub fn show(session: &Session) {
     let mut events = session.events();
     tokio::spawn(async move {
-        let (mut named, mut bar) = (String::new(), None::<ProgressBar>);
+        let mut display = Display::default();
         while let Some(event) = events.next().await {
-            let Event::Progress(Progress { task, done, total, .. }) = event else { continue };
-            // A bar clears itself on drop. Work that is complete at its first step shows nothing.
-            bar = bar.filter(|bar| bar.message() == task && total != Some(done));
-            if total == Some(done) {
-                named.clear();
-                continue;
-            }
-            // A log gets no bar. Nor does a wait with nothing to count, which may be for a prompt.
-            let is_counted = (done > 0 || total.is_some()) && std::io::stderr().is_terminal();
-            if is_counted {
-                let bar = bar.get_or_insert_with(|| start(task));
-                total.into_iter().for_each(|total| bar.set_length(total));
-                bar.set_position(done);
-            } else if named != task {
-                let _ = writeln!(std::io::stderr(), "errand: {task}");
-                named = task;
+            if let Event::Progress(step) = event {
+                display.show(step);
             }
         }
     });
+}
+
+#[derive(Default)]
+pub struct Display {
+    /// The task that the last line named.
+    named: String,
+    bar: Option<ProgressBar>,
+}
+
+impl Display {
+    pub fn show(&mut self, Progress { task, done, total, .. }: Progress) {
+        // A bar clears itself on drop. Work that is complete at its first step shows nothing.
+        self.bar = self.bar.take().filter(|bar| bar.message() == task && total != Some(done));
+        if total == Some(done) {
+            return self.named.clear();
+        }
+        // A log gets no bar. Nor does a wait with nothing to count, which may be for a prompt.
+        let is_counted = (done > 0 || total.is_some()) && std::io::stderr().is_terminal();
+        if is_counted {
+            let bar = self.bar.get_or_insert_with(|| start(task));
+            total.into_iter().for_each(|total| bar.set_length(total));
+            bar.set_position(done);
+        } else if self.named != task {
+            let _ = writeln!(std::io::stderr(), "errand: {task}");
+            self.named = task;
+        }
+    }
 }
 
 fn start(task: String) -> ProgressBar {

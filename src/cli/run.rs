@@ -4,12 +4,12 @@ use std::process::ExitCode;
 
 use errand::{CancellationToken, Output, Session, ToolResult};
 use serde_json::json;
-use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 
-use super::failure::{Failure, Outcome, exit_code, print, warn};
+use super::console::{Console, Stream};
+use super::failure::{Failure, Outcome, exit_code};
 
-#[derive(clap::Args)]
+#[derive(clap::Args, serde::Deserialize, serde::Serialize)]
 pub struct Options {
     /// The script's file on this machine, or - for stdin
     script: String,
@@ -19,26 +19,35 @@ pub struct Options {
     /// Print the result that a model would get, in place of the live output
     #[arg(long)]
     json: bool,
+    #[arg(skip)]
+    code: String,
 }
 
-pub async fn run(session: &Session, options: Options) -> Outcome {
-    let code = super::call::read_text(&options.script)?;
-    let interrupt = super::interruption()?;
+impl Options {
+    pub fn read_input(&mut self) -> Result<(), Failure> {
+        self.code = super::call::read_text(&self.script)?;
+        Ok(())
+    }
+}
+
+pub async fn run(session: &Session, options: Options, console: &dyn Console) -> Outcome {
+    let interrupt = console.interruption()?;
     let call = session
-        .call("execute_code", json!({"code": code, "argv": options.arguments}))
+        .call("execute_code", json!({"code": options.code, "argv": options.arguments}))
         .cancel_on(&interrupt);
     if options.json {
         let result = call.await;
-        print(&result)?;
-        super::call::tell_of_images(&result);
+        console.print(&result)?;
+        super::call::after_printing(session, &result, console);
         return Ok(code_of(&result));
     }
     let (sender, receiver) = mpsc::channel(4);
     let (result, shown) =
-        tokio::join!(call.stream_to(sender).into_future(), show(receiver, &interrupt));
+        tokio::join!(call.stream_to(sender).into_future(), show(receiver, &interrupt, console));
+    session.tell_later(Vec::new(), super::call::notifications(&result));
     shown?;
-    super::call::tell_of_images(&result);
-    result["notice"].as_str().into_iter().for_each(warn);
+    super::call::tell_of_images(&result, console);
+    result["notice"].as_str().into_iter().for_each(|it| console.warn(it));
     if let (Some(calls), Some(saved)) =
         (result["tool_calls_made"].as_u64(), result["tool_bytes_saved"].as_u64())
     {
@@ -48,7 +57,7 @@ pub async fn run(session: &Session, options: Options) -> Outcome {
     if let Some(error) =
         result["error"].as_str().filter(|_| result["error_kind"] != "script_failed")
     {
-        Failure::new(error).report();
+        console.tell(format!("errand: {error}"));
     }
     Ok(code_of(&result))
 }
@@ -56,12 +65,12 @@ pub async fn run(session: &Session, options: Options) -> Outcome {
 async fn show(
     mut receiver: mpsc::Receiver<Output>,
     interrupt: &CancellationToken,
+    console: &dyn Console,
 ) -> std::io::Result<()> {
-    let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
     while let Some(output) = receiver.recv().await {
         let written = match output {
-            Output::Stderr(bytes) => stderr.write_all(&bytes).await.and(stderr.flush().await),
-            Output::Stdout(bytes) => stdout.write_all(&bytes).await.and(stdout.flush().await),
+            Output::Stderr(bytes) => console.pass(Stream::Errors, bytes).await,
+            Output::Stdout(bytes) => console.pass(Stream::Out, bytes).await,
             _ => Ok(()),
         };
         written.inspect_err(|_| interrupt.cancel())?;

@@ -136,13 +136,7 @@ fn table(all: &[SandboxInfo]) -> String {
         let SandboxInfo { id, name, state, image, .. } = sandbox;
         rows.push([name, id, state, word(sandbox.in_use), word(sandbox.has_data), image]);
     }
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
-    let widths: [usize; 6] = std::array::from_fn(width);
-    let line = |row: &[&str; 6]| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
-        Vec::from_iter(cells).join("  ").trim_end().to_owned()
-    };
-    Vec::from_iter(rows.iter().map(line)).join("\n")
+    super::screen::table(&rows)
 }
 
 #[cfg(test)]

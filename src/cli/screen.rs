@@ -14,7 +14,7 @@ pub enum Colour {
     Cyan = 36,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, serde::Deserialize, serde::Serialize)]
 pub struct Screen {
     pub is_terminal: bool,
     has_colour: bool,
@@ -43,4 +43,18 @@ impl Screen {
             .map(|c| if is_odd(c) { c.escape_default().to_string() } else { c.into() })
             .collect()
     }
+}
+
+/// Rows with their columns lined up.
+pub fn table<const N: usize>(rows: &[[impl AsRef<str>; N]]) -> String {
+    let width = |column: usize| rows.iter().map(|row| row[column].as_ref().chars().count()).max();
+    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
+    let line = |row: &[_; N]| {
+        let cells = row.iter().map(AsRef::<str>::as_ref).zip(widths);
+        Vec::from_iter(cells.map(|(cell, width)| format!("{cell:width$}")))
+            .join("  ")
+            .trim_end()
+            .to_owned()
+    };
+    Vec::from_iter(rows.iter().map(line)).join("\n")
 }

@@ -1,4 +1,4 @@
-//! `errand mcp`: one session, served on stdio.
+//! `errand mcp`: one session, served on a pair of streams.
 
 // Newer MCP revisions drop log messages, but clients have no other way to get job events yet.
 #![expect(deprecated)]
@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use errand::backend::{Reader, Writer};
 use errand::{CancellationToken, Compact, Event, Image, Output, Session, ToolSpec};
 use futures::StreamExt;
 use rmcp::model::{
@@ -24,6 +25,7 @@ use rmcp::service::{RequestContext, ServerInitializeError};
 use rmcp::{ErrorData, Peer, RoleServer, ServerHandler, ServiceExt};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use self::requests::Requests;
 use self::wire::Wire;
@@ -60,12 +62,13 @@ pub async fn serve(
     session: &Session,
     instructions: String,
     rendering: Rendering,
+    streams: (Reader, Writer),
     interrupt: CancellationToken,
 ) -> Result<(), String> {
     let mut events = session.events();
     let quiet = Arc::new(AtomicBool::new(false));
-    let requests = Arc::new(Requests::new(session.tools()));
-    let transport = Wire::on_stdio(requests.clone());
+    let requests = Arc::new(Requests::new(session.clone()));
+    let transport = Wire::new(streams, requests.clone());
     let server = Server {
         session: session.clone(),
         instructions,
@@ -73,7 +76,10 @@ pub async fn serve(
         requests,
         quiet: quiet.clone(),
     };
-    let running = match server.serve_with_ct(transport, interrupt.child_token()).await {
+    // The session may outlive this client, and its calls must not.
+    let serving = interrupt.child_token();
+    let _stop_calls = serving.clone().drop_guard();
+    let running = match server.serve_with_ct(transport, serving).await {
         Ok(running) => running,
         Err(ServerInitializeError::ConnectionClosed(_) | ServerInitializeError::Cancelled) => {
             return Ok(());
@@ -85,7 +91,7 @@ pub async fn serve(
     if peer.peer_info().is_none_or(|it| it.protocol_version >= ProtocolVersion::V_2026_07_28) {
         events = futures::stream::empty().boxed();
     }
-    tokio::spawn(async move {
+    let _logging = AbortOnDropHandle::new(tokio::spawn(async move {
         while let Some(event) = events.next().await {
             if let (Event::Job(job), false) = (event, quiet.load(Ordering::Relaxed)) {
                 let mut message = LoggingMessageNotificationParam::new(LoggingLevel::Notice, job);
@@ -94,7 +100,7 @@ pub async fn serve(
                 let _ = peer.notify_logging_message(message).await;
             }
         }
-    });
+    }));
     let ended = interrupt.run_until_cancelled(running.waiting()).await;
     ended.transpose().map(drop).map_err(|why| why.to_string())
 }

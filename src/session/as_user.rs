@@ -6,8 +6,10 @@ use std::sync::Arc;
 use errand_core::internal::Commit;
 use errand_core::{Backend, Copied, Error, ErrorKind, ExecRequest, Process, Result};
 use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
 
-use super::Shared;
+use super::targets::Configured;
+use super::{Session, Shared};
 use crate::ToolError;
 use crate::target::{Context, Secrets, Target};
 
@@ -17,20 +19,27 @@ use crate::target::{Context, Secrets, Target};
 #[derive(Clone)]
 pub struct AsUser {
     shared: Arc<Shared>,
+    on: Arc<Configured>,
+    stop: CancellationToken,
     /// `None` is the session's own.
     user: Option<String>,
 }
 
 impl AsUser {
-    pub(super) fn new(shared: Arc<Shared>, user: Option<String>) -> Self {
-        Self { shared, user }
+    pub(super) fn new(session: &Session, user: Option<String>) -> Self {
+        Self {
+            shared: session.shared.clone(),
+            on: session.own.clone(),
+            stop: session.stop.clone(),
+            user,
+        }
     }
 
     /// As [`Session::exec`](crate::Session::exec).
     pub async fn exec(&self, request: ExecRequest) -> Result<Process, ToolError> {
-        let context = Context::new(self.shared.closing.child_token(), Secrets::Shown);
+        let context = Context::new(self.stop.child_token(), Secrets::Shown);
         let arguments = json!({"argv": request.argv, "cwd": request.cwd, "user": self.user});
-        let entry = self.shared.log_owner("exec", &arguments)?;
+        let entry = self.shared.log_owner(&self.on, "exec", &arguments)?;
         let starting = async {
             let target = context.unless_cancelled(self.target()).await??;
             let backend = target.backend(&context).await?;
@@ -67,8 +76,8 @@ impl AsUser {
 
     async fn target(&self) -> Result<Arc<Target>> {
         match &self.user {
-            Some(user) => self.shared.target.for_user(user).await,
-            None => Ok(self.shared.target.clone()),
+            Some(user) => self.on.target.for_user(user).await,
+            None => Ok(self.on.target.clone()),
         }
     }
 
@@ -82,8 +91,8 @@ impl AsUser {
         let closed = || {
             Err(Error::new(ErrorKind::Unavailable, "the session is closed, so nothing was copied"))
         };
-        let entry = self.shared.log_owner(name, &arguments)?;
-        let copy = commit.unless_stopped(&self.shared.closing, copy);
+        let entry = self.shared.log_owner(&self.on, name, &arguments)?;
+        let copy = commit.unless_stopped(&self.stop, copy);
         let copied = self.shared.tasks.track_future(copy).await.unwrap_or_else(closed);
         self.shared.log_outcome(entry, copied.as_ref().map(drop));
         copied

@@ -25,7 +25,6 @@ const MAX_ERROR: usize = 500;
 pub(super) struct Audit {
     pub path: PathBuf,
     session: String,
-    backend: &'static str,
 }
 
 /// A call whose start has been logged.
@@ -37,30 +36,31 @@ pub(super) struct Entry {
 }
 
 impl Audit {
-    /// Also tells drivers and tools, through `settings`, to keep the file from the agent.
-    pub(super) fn new(settings: &mut Settings, backend: &'static str) -> Result<Option<Arc<Self>>> {
+    pub(super) fn new(settings: &Settings) -> Result<Option<Arc<Self>>> {
         let Some(path) = settings.get::<Option<PathBuf>>(&PATH)? else { return Ok(None) };
         let path = std::path::absolute(path).map_err(|why| settings.invalid(&PATH, why))?;
-        settings.boundary.audit_log = Some(path.clone());
-        let audit = Self { path, session: random_hex(8), backend };
+        let audit = Self { path, session: random_hex(8) };
         // A sandbox can hide only a file that exists. If this fails, so does each call.
         let _ = audit.open();
         Ok(Some(Arc::new(audit)))
     }
 
-    /// `call` has the call's `id`, `origin`, `tool` and `arguments`, already masked.
+    /// `call` has the call's `target`, `backend`, `id`, `origin`, `tool` and `arguments`, already masked.
     pub(super) fn begin(self: &Arc<Self>, mask: Mask, call: Value) -> Result<Entry> {
         let refusal = |why: Error| Error::new(why.kind(), format!("nothing ran, since {why}"));
         self.write("start", [&call]).map_err(refusal)?;
         Ok(Entry { audit: self.clone(), mask, call, began: Instant::now() })
     }
 
-    pub(super) fn verdicts(self: &Arc<Self>, mask: Mask) -> Verdicts {
-        let audit = self.clone();
+    pub(super) fn verdicts(self: &Arc<Self>, mask: Mask, target: &str, backend: &str) -> Verdicts {
+        let (audit, place) = (self.clone(), json!({"target": target, "backend": backend}));
         Arc::new(move |to, decision, reason| {
             let (to, reason) =
                 (mask.text(to, MAX_ERROR), reason.map(|it| mask.text(it, MAX_ERROR)));
-            audit.write("egress", [&json!({"to": to, "decision": decision, "reason": reason})])
+            audit.write(
+                "egress",
+                [&place, &json!({"to": to, "decision": decision, "reason": reason})],
+            )
         })
     }
 
@@ -81,8 +81,6 @@ impl Audit {
             "time": humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
             "event": event,
             "session": self.session,
-            "target": "default",
-            "backend": self.backend,
         });
         let fields = parts.into_iter().filter_map(Value::as_object).flatten();
         for (name, value) in fields.filter(|(_, value)| !value.is_null()) {

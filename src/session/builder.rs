@@ -1,5 +1,6 @@
 //! Assembles a session from a config and what an embedding program adds.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use errand_core::{Driver, Error, ErrorKind, Key, Result, keys};
@@ -10,16 +11,23 @@ use tokio_util::task::TaskTracker;
 use super::audit::{self, Audit};
 use super::masking::Mask;
 use super::mcp_servers::{self, Servers};
+use super::targets::{self, Configured, Parts};
 use super::toolsets::{self, Toolsets};
-use super::{CallRequest, Decision, Events, Policy, Session, Shared, deny, instructions};
+use super::{CallRequest, Decision, Events, Policy, Session, Shared, deny, routing};
+use crate::config::targets::{DEFAULT, reword};
 use crate::parser::{self, Parser};
-use crate::target::{Egress, Target, checkpoints, drivers, shell};
+use crate::target::{checkpoints, drivers, shell};
 use crate::{Config, Tool, network, tools};
+
+errand_core::define_keys! { KEYS:
+    IDLE = "session_idle_seconds", Number, "3600",
+        "How long a named session waits with no client and no running job before it closes itself.";
+}
 
 /// Builds a [`Session`].
 #[must_use]
 pub struct SessionBuilder {
-    pub(super) config: Config,
+    config: Config,
     tools: Vec<Tool>,
     replacements: Vec<Tool>,
     policies: Vec<Policy>,
@@ -87,26 +95,38 @@ impl SessionBuilder {
 
     /// Checks the configuration and the tools. It does not connect to the backend.
     pub fn build(self) -> Result<Session> {
-        let (mut settings, mut warnings) =
-            self.config.check(&all_keys(&self.drivers), drivers::OPTIONAL)?;
-        let driver = drivers::select(&self.drivers, &settings)?;
-        settings.boundary.config_file = self.config.path().map(Into::into);
-        let builder = self.with_config(self.config.clone());
-        let audit = Audit::new(&mut settings, driver.name)?;
-        let is_recorded = audit.is_some() || settings.get(&checkpoints::ENABLED)?;
+        let keys = all_keys(&self.drivers);
+        let (mut settings, mut warnings) = self.config.check(&keys, drivers::OPTIONAL)?;
+        let (builder, others) = (self.with_config(self.config.clone()), self.config.targets()?);
+        let audit = Audit::new(&settings)?;
+        let is_recorded =
+            audit.is_some() || settings.get(&checkpoints::ENABLED)? || !others.is_empty();
         let mask =
             Mask::default().with(is_recorded.then(|| self.config.secrets()).into_iter().flatten());
-        let verdicts = audit.as_ref().map(|audit| audit.verdicts(mask.clone()));
-        let egress =
-            self.config.has_egress().then(|| Egress::new(&mut settings, verdicts)).transpose()?;
-        let (egress, provider) = (egress.map(Arc::new), (driver.build)(&settings)?);
-        let mut place = instructions::place(&*provider, driver.name);
-        if let Some(egress) = &egress {
-            egress.check(&*provider, driver.name)?;
-            place = format!("{place} {}", egress.description());
+        let (events, closing) = (Events::new(), CancellationToken::new());
+        let names = [DEFAULT.into()].into_iter().chain(others.iter().map(|it| it.0.clone()));
+        let parts = Parts {
+            drivers: &self.drivers,
+            audit: audit.as_ref(),
+            mask: &mask,
+            events: &events,
+            closing: &closing,
+            names: &Vec::from_iter(names),
+        };
+        let own = Arc::new(Configured::new(DEFAULT, self.config.clone(), &mut settings, &parts)?);
+        let mut targets = vec![own.clone()];
+        for (name, config) in others {
+            let reworded = |why: Error| Error::new(why.kind(), reword(&name, &why.to_string()));
+            let (mut settings, mut doubts) =
+                config.check(&keys, drivers::OPTIONAL).map_err(reworded)?;
+            doubts.retain(|doubt| !warnings.contains(doubt));
+            warnings.extend(doubts.iter().map(|doubt| reword(&name, doubt)));
+            targets.push(
+                Configured::new(&name, config, &mut settings, &parts).map_err(reworded)?.into(),
+            );
         }
-        let rules = egress.as_ref().map(|egress| egress.rules.clone());
-        let mut tools = tools::built_in(&settings, self.config.path(), &place, rules)?;
+        let mut tools = offered(&targets);
+        tools.extend(tools::web::tools(&settings, own.egress.clone())?);
         for tool in self.replacements {
             let Some(old) = tools.iter_mut().find(|old| old.spec.name == tool.spec.name) else {
                 let why =
@@ -121,17 +141,13 @@ impl SessionBuilder {
         }
         let toolsets = Arc::new(Toolsets::new(&self.config, &self.platform)?);
         warnings.extend(toolsets.warnings(&tools));
-        let (events, closing) = (Events::new(), CancellationToken::new());
         let servers =
             Servers::new(&self.config, &settings, &tools, &toolsets, &events, &mut warnings)?;
         let policies = deny::policy(&settings)?.into_iter().chain(self.policies).collect();
-        let target =
-            Target::new(provider, &settings, egress, events.reporter(), closing.child_token())?;
         let shared = Shared {
-            target: Arc::new(target),
+            targets,
             parser: Parser::new(&settings)?,
-            place,
-            driver: driver.name,
+            idle_limit: settings.seconds(&IDLE)?,
             calls: 1.into(),
             toolsets,
             servers,
@@ -145,8 +161,20 @@ impl SessionBuilder {
             mask,
             builder,
         };
-        Ok(Session { shared: Arc::new(shared), _stop_on_drop: Arc::new(closing.drop_guard()) })
+        let (shared, stop) = (Arc::new(shared), closing.clone());
+        Ok(Session { shared, own, stop, _stop_on_drop: Arc::new(closing.drop_guard()) })
     }
+}
+
+/// Each tool of the targets as the first that has it describes it, with the choice among them.
+fn offered(targets: &[Arc<Configured>]) -> Vec<Tool> {
+    let mut names = HashSet::new();
+    let all = targets.iter().flat_map(|target| &target.tools);
+    let mut tools = Vec::from_iter(all.filter(|tool| names.insert(&tool.spec.name)).cloned());
+    if targets.len() > 1 {
+        tools.iter_mut().for_each(|tool| routing::offer_choice(tool, targets));
+    }
+    tools
 }
 
 /// Every setting that errand knows, given its drivers.
@@ -154,6 +182,8 @@ pub(crate) fn all_keys(drivers: &[Driver]) -> Vec<&'static Key> {
     let own: [&[&Key]; _] = [
         &[&drivers::BACKEND],
         keys::ALL,
+        targets::KEYS,
+        crate::config::targets::KEYS,
         shell::KEYS,
         shell::login::KEYS,
         parser::KEYS,
@@ -163,6 +193,7 @@ pub(crate) fn all_keys(drivers: &[Driver]) -> Vec<&'static Key> {
         mcp_servers::KEYS,
         checkpoints::KEYS,
         audit::KEYS,
+        KEYS,
     ];
     let of_drivers = drivers.iter().map(|driver| driver.keys);
     own.into_iter()

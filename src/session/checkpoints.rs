@@ -3,7 +3,7 @@
 use errand_core::{Error, ErrorKind, Result, keys, random_hex};
 use serde_json::{Value, json};
 
-use super::{Session, closed};
+use super::{Session, closed, targets};
 use crate::target::checkpoints::{Asker, Checkpoints, View, no_fork};
 use crate::target::{Context, Failure, Secrets};
 use crate::{Checkpoint, Config, Restored};
@@ -55,7 +55,7 @@ impl Session {
     /// this session's tools and policies. `adjust` may change the config, such as the backend.
     ///
     /// It is `unsupported` unless that is a container backend with no mount on the checkpointed paths.
-    /// This session can [`restore`](Self::restore) the fork's checkpoints.
+    /// The fork has no other `targets`. This session can [`restore`](Self::restore) the fork's checkpoints.
     pub async fn fork(&self, id: &str, adjust: impl FnOnce(Config) -> Config) -> Result<Self> {
         let builder = self.shared.builder.with_config(adjust(self.config_of_a_fork()));
         self.seed(id, builder.build()?).await
@@ -63,7 +63,7 @@ impl Session {
 
     #[doc(hidden)]
     pub fn config_of_a_fork(&self) -> Config {
-        let config = self.shared.builder.config.clone().set(keys::PERSISTENT.name, false);
+        let config = targets::alone(&self.own.config).set(keys::PERSISTENT.name, false);
         let config = config.set(keys::SANDBOX.name, format!("fork-{}", random_hex(8)));
         match self.provider().mounts() {
             None => config.set(keys::CWD.name, WORKSPACE),
@@ -74,7 +74,7 @@ impl Session {
     /// Makes a fork of a new session.
     #[doc(hidden)]
     pub async fn seed(&self, id: &str, fork: Self) -> Result<Self> {
-        let (target, backend) = (&fork.shared.target, fork.shared.driver);
+        let (target, backend) = (&fork.own.target, fork.own.driver);
         let logged = Some(json!({"action": "fork", "id": id, "backend": backend}));
         let seeding = self.with_checkpoints(logged, async |it, context| {
             if fork.provider().mounts().is_none() {
@@ -100,10 +100,11 @@ impl Session {
         logged: Option<Value>,
         work: impl AsyncFnOnce(Checkpoints<'_>, &Context) -> Result<T, Failure>,
     ) -> Result<T> {
-        let (shared, checkpoints) = (&self.shared, self.shared.target.checkpoints()?);
-        let context = Context::new(shared.closing.child_token(), Secrets::Shown);
-        let entry =
-            logged.map(|arguments| shared.log_owner("checkpoint", &arguments)).transpose()?;
+        let (shared, checkpoints) = (&self.shared, self.own.target.checkpoints()?);
+        let context = Context::new(self.stop.child_token(), Secrets::Shown);
+        let entry = logged
+            .map(|arguments| shared.log_owner(&self.own, "checkpoint", &arguments))
+            .transpose()?;
         let working = shared.tasks.track_future(work(checkpoints, &context));
         let outcome = working.await.map_err(|why| match why {
             Failure::Backend(why) => why,

@@ -1,4 +1,4 @@
-//! The one path of every call: audit log, registry, arguments, policy, checkpoint, handler, result.
+//! The one path of every call: registry, target, audit log, arguments, policy, checkpoint, handler, result.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -11,16 +11,20 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
+use super::routing::Route;
+use super::targets::Configured;
 use super::{CallRequest, Decision, Shared, watching};
 use crate::target::scripts::LOOKUP;
 use crate::target::{Context, Secrets};
-use crate::tool::{Object, Registry};
+use crate::tool::{Aim, Object, Registry, unquoted};
 use crate::{Call, Origin, Output, Tool, ToolError, ToolResult};
 
 /// A call that runs when awaited. Dropping it while it runs interrupts it.
 #[must_use = "a call does nothing until it is awaited"]
 pub struct PendingCall {
     session: Arc<Shared>,
+    /// Where it goes if it names no target.
+    own: Arc<Configured>,
     call: Call,
     tool: String,
     arguments: Value,
@@ -28,20 +32,29 @@ pub struct PendingCall {
 }
 
 impl PendingCall {
-    pub(super) fn new(session: Arc<Shared>, tool: &str, arguments: Value, origin: Origin) -> Self {
+    pub(super) fn new(
+        session: Arc<Shared>,
+        own: Arc<Configured>,
+        tool: &str,
+        arguments: Value,
+        origin: Origin,
+    ) -> Self {
         let secrets = if origin == Origin::Script { Secrets::Hidden } else { Secrets::Shown };
         let context = Context::new(session.closing.child_token(), secrets);
         let call = Call {
             id: session.new_call_id().into(),
             origin,
             context,
-            target: session.target.clone(),
+            target: own.target.clone(),
+            others: Vec::new(),
+            is_inner: false,
             registry: session.clone(),
             parser: session.parser,
             images: Arc::default(),
         };
         Self {
             session,
+            own,
             call,
             tool: tool.to_owned(),
             arguments,
@@ -69,7 +82,7 @@ impl PendingCall {
     }
 
     async fn run(self) -> ToolResult {
-        let Self { session, call, tool, arguments, interrupt } = self;
+        let Self { session, own, call, tool, arguments, interrupt } = self;
         let span = tracing::info_span!("call", tool, origin = ?call.origin);
         let started = Instant::now();
         let _interrupt_on_drop = call.context.cancel.clone().drop_guard();
@@ -78,7 +91,7 @@ impl PendingCall {
         }
         // A separate task lets a handler finish a write if its caller goes, and contains a panic.
         let untold = Arc::new(Untold(session.clone(), call.clone()));
-        let serving = serve(untold.clone(), tool, arguments);
+        let serving = serve(untold.clone(), own, tool, arguments);
         let mut task = session.tasks.spawn(serving.instrument(span.clone()));
         let joined = tokio::select! {
             joined = &mut task => joined,
@@ -123,13 +136,20 @@ impl Registry for Shared {
 
     fn serve_script(
         self: Arc<Self>,
+        target: &str,
         id: String,
         name: &str,
         arguments: Value,
         stop: &CancellationToken,
     ) -> BoxFuture<'static, ToolResult> {
         let Some(server) = name.strip_prefix(LOOKUP) else {
-            return PendingCall::new(self, name, arguments, Origin::Script)
+            let own = self
+                .targets
+                .iter()
+                .find(|it| it.name() == target)
+                .unwrap_or(&self.targets[0])
+                .clone();
+            return PendingCall::new(self, own, name, arguments, Origin::Script)
                 .id(id)
                 .cancel_on(stop)
                 .into_future();
@@ -153,20 +173,42 @@ impl Drop for Untold {
     }
 }
 
-async fn serve(untold: Arc<Untold>, name: String, arguments: Value) -> Object {
+async fn serve(
+    untold: Arc<Untold>,
+    own: Arc<Configured>,
+    name: String,
+    arguments: Value,
+) -> Object {
     let Untold(session, call) = &*untold;
-    let found = find(session, call.origin, &name);
+    let (found, arguments) = (find(session, call.origin, &name), unquoted(arguments));
     let failure = |error: ToolError| match &found {
         Ok(tool) => failure_of(tool, error),
         Err(_) => error.into_object(Value::Null),
     };
-    let entry = match session.log_call(call, &name, &arguments) {
+    let aim = found.as_ref().map_or(Aim::Nowhere, |tool| tool.aim);
+    let (route, admitted) = match Route::find(&session.targets, &own, aim, &arguments) {
+        Ok(route) => {
+            let admitted = route.check(&own, call.origin);
+            (route, admitted)
+        }
+        Err(why) => (Route::to(&own), Err(why)),
+    };
+    let entry = match session.log_call(call, &route, &name, &arguments) {
         Ok(entry) => entry,
         Err(why) => return failure(why.into()),
     };
-    let result = match &found {
-        Ok(tool) => attempt(session, tool, call, arguments).await.unwrap_or_else(failure),
-        Err(error) => failure(error.clone()),
+    let call = Call {
+        target: route.to.target.clone(),
+        others: route.others.iter().map(|it| it.target.clone()).collect(),
+        is_inner: call.origin == Origin::Script && route.to.name() == own.name(),
+        ..call.clone()
+    };
+    let result = match (&found, admitted) {
+        (Ok(tool), Ok(())) => {
+            attempt(session, tool, &route, &call, arguments).await.unwrap_or_else(failure)
+        }
+        (Err(error), _) => failure(error.clone()),
+        (_, Err(error)) => failure(error),
     };
     session.log_end(entry, &result);
     result
@@ -206,24 +248,28 @@ fn find<'a>(session: &'a Shared, origin: Origin, name: &str) -> Result<Cow<'a, T
 async fn attempt(
     session: &Shared,
     tool: &Tool,
+    route: &Route,
     call: &Call,
     arguments: Value,
 ) -> Result<Object, ToolError> {
     let arguments = tool.accept(arguments, call)?;
     let workdir =
         arguments.get("workdir").filter(|_| tool.spec.name == "terminal").and_then(Value::as_str);
-    for policy in &session.policies {
-        let request = CallRequest {
-            tool: tool.spec.name.clone(),
-            arguments: arguments.clone(),
-            origin: call.origin,
-            id: call.id.to_string(),
-            cwd: session.target.directory(workdir.unwrap_or(".")),
-        };
-        if let Some(Decision::Deny(reason)) =
-            call.context.cancel.run_until_cancelled(policy(request)).await
-        {
-            return Err(ToolError::new("denied", reason));
+    for on in route.all() {
+        for policy in &session.policies {
+            let request = CallRequest {
+                tool: tool.spec.name.clone(),
+                arguments: arguments.clone(),
+                origin: call.origin,
+                id: call.id.to_string(),
+                cwd: on.target.directory(workdir.unwrap_or(".")),
+                target: on.name().into(),
+            };
+            if let Some(Decision::Deny(reason)) =
+                call.context.cancel.run_until_cancelled(policy(request)).await
+            {
+                return Err(ToolError::new("denied", reason));
+            }
         }
     }
     if session.closing.is_cancelled() {
@@ -232,8 +278,11 @@ async fn attempt(
     if call.context.cancel.is_cancelled() {
         return Err(ToolError::interrupted());
     }
+    // Each target has its own copy of a built-in tool, with its own settings.
+    let is_its_copy = |own: &&Tool| tool.aim != Aim::Nowhere && own.spec.name == tool.spec.name;
+    let handler = &route.to.tools.iter().find(is_its_copy).unwrap_or(tool).handler;
     let watch = watching::begin(session, tool, call, &arguments).await?;
-    let running = (tool.handler)(arguments, call.clone());
+    let running = (handler)(arguments, call.clone());
     let outcome = match tool.stops_itself {
         true => running.await,
         false => call.context.unless_cancelled(running).await.unwrap_or_else(|why| Err(why.into())),
@@ -241,7 +290,7 @@ async fn attempt(
     // A call that fails may have changed files too.
     let mut result = outcome.unwrap_or_else(|error| failure_of(tool, error));
     if let Some(watch) = watch {
-        watch.end(session, call, &mut result).await;
+        watch.end(call, &mut result).await;
     }
     Ok(result)
 }

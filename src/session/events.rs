@@ -51,12 +51,14 @@ impl Events {
         Self { sender: broadcast::channel(BACKLOG).0, undelivered: Arc::default() }
     }
 
-    /// What a target reports to.
-    pub(super) fn reporter(&self) -> Reporter {
-        let events = self.clone();
+    /// What a target reports to. Its `name` is given if there are several.
+    pub(super) fn reporter(&self, name: Option<&str>) -> Reporter {
+        let (events, on) =
+            (self.clone(), name.map(|it| format!("On `{it}`: ")).unwrap_or_default());
         Arc::new(move |report| match report {
-            Report::Notice(text) => events.notice(text),
+            Report::Notice(text) => events.notice(on.clone() + &text),
             Report::Refusal(text) => {
+                let text = on.clone() + &text;
                 let refusals = &mut events.undelivered.lock().refusals;
                 if refusals.len() <= MAX_REFUSALS && !refusals.contains(&text) {
                     let more = "The egress proxy refused or failed more connections.";
@@ -97,6 +99,17 @@ impl Events {
         let mut undelivered = self.undelivered.lock();
         if undelivered.notices.len() < BACKLOG && !undelivered.notices.contains(&text) {
             undelivered.notices.push(text);
+        }
+    }
+
+    pub(super) fn put_back(&self, notices: Vec<String>, notifications: Vec<Value>) {
+        notices.into_iter().for_each(|notice| self.notice(notice));
+        let mut undelivered = self.undelivered.lock();
+        for notification in notifications.into_iter().rev() {
+            match undelivered.notifications.len() {
+                BACKLOG => undelivered.dropped += 1,
+                _ => undelivered.notifications.push_front(notification),
+            }
         }
     }
 

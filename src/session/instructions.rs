@@ -1,17 +1,22 @@
 //! What a model is told of the session as a whole.
 
+use std::sync::Arc;
+
 use errand_core::Provider;
 
+use super::targets::Configured;
 use crate::Tool;
 
 /// The most characters that a driver's description adds to a tool's.
 const MAX_PLACE: usize = 450;
 
+const CHOICE: &str = "There are several targets, each with its own files, shell and jobs. `on` chooses one for a call.";
+
 /// Each piece of advice, after the tool that it needs.
 const ADVICE: &[(&str, &str)] = &[
     (
         "terminal",
-        "The shell keeps its directory and variables from call to call. Background jobs end with the session.",
+        "The shell keeps its directory and variables from call to call. By default, background jobs end with the session.",
     ),
     (
         "read_file",
@@ -34,8 +39,14 @@ pub(super) fn place(provider: &dyn Provider, backend: &str) -> String {
     }
 }
 
-pub(super) fn write(place: &str, offered: &[&Tool]) -> String {
+pub(super) fn write(targets: &[Arc<Configured>], offered: &[&Tool]) -> String {
+    let place = match targets {
+        [only] => only.place.clone(),
+        _ => targets
+            .iter()
+            .fold(CHOICE.into(), |text, it| format!("{text} `{}`: {}", it.name(), it.place)),
+    };
     let applies = |name: &str| offered.iter().any(|tool| tool.spec.name == name);
     let advice = ADVICE.iter().filter(|(tool, _)| applies(tool)).map(|(_, text)| *text);
-    [place].into_iter().chain(advice).collect::<Vec<_>>().join(" ")
+    [&*place].into_iter().chain(advice).collect::<Vec<_>>().join(" ")
 }

@@ -1,10 +1,14 @@
 //! What a session tells its audit log, if it has one.
 
+use std::sync::Arc;
+
 use errand_core::{Error, Result};
 use serde_json::{Value, json};
 
 use super::Shared;
 use super::audit::Entry;
+use super::routing::Route;
+use super::targets::Configured;
 use crate::tool::Object;
 use crate::{Call, Origin, ToolError};
 
@@ -15,34 +19,42 @@ impl Shared {
     pub(super) fn log_call(
         &self,
         call: &Call,
+        route: &Route,
         tool: &str,
         arguments: &Value,
     ) -> Result<Option<Entry>> {
-        let text = arguments.as_str().filter(|_| self.audit.is_some());
-        let parsed = text.and_then(|text| crate::json::parse(text.as_bytes()).ok());
-        let arguments = parsed.as_ref().map_or(arguments, |it| &it.0);
         let (origin, script) = match call.origin {
             Origin::Script => ("script", call.id.rsplit_once('.').map(|it| it.0)),
             Origin::Direct => ("direct", None),
         };
-        self.log_start(|| call.id.to_string(), (origin, script), tool, arguments)
+        self.log_start(|| call.id.to_string(), (origin, script), route, tool, arguments)
     }
 
     /// For what the owner does past the tools.
-    pub(super) fn log_owner(&self, name: &str, arguments: &Value) -> Result<Option<Entry>> {
-        self.log_start(|| format!("owner_{}", self.new_call_id()), ("owner", None), name, arguments)
+    pub(super) fn log_owner(
+        &self,
+        on: &Arc<Configured>,
+        name: &str,
+        arguments: &Value,
+    ) -> Result<Option<Entry>> {
+        let id = || format!("owner_{}", self.new_call_id());
+        self.log_start(id, ("owner", None), &Route::to(on), name, arguments)
     }
 
     fn log_start(
         &self,
         id: impl FnOnce() -> String,
         (origin, script): (&str, Option<&str>),
+        route: &Route,
         tool: &str,
         arguments: &Value,
     ) -> Result<Option<Entry>> {
         let Some(audit) = &self.audit else { return Ok(None) };
-        let mask = self.mask();
+        let (mask, others) = (self.mask(), Vec::from_iter(route.others.iter().map(|it| it.name())));
         let call = json!({
+            "target": route.to.name(),
+            "backend": route.to.driver,
+            "reads": (!others.is_empty()).then_some(others),
             "id": mask.text(&id(), MAX_NAME),
             "origin": origin,
             "script": script.map(|script| mask.text(script, MAX_NAME)),

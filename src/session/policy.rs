@@ -25,6 +25,9 @@ pub struct CallRequest {
     /// The directory on the backend in which the call works. It is `None` until the backend is open,
     /// which [`Session::backend`](crate::Session::backend) can bring about first.
     pub cwd: Option<String>,
+    /// The target that it acts on: `default`, or a name in `targets`. A call that involves several,
+    /// as `copy_files` does, is put to the policy once for each.
+    pub target: String,
 }
 
 /// A policy's answer.

@@ -1,4 +1,5 @@
-//! The checkpoints round a direct call, and what they add to its result.
+//! The checkpoints round a call, and what they add to its result. A script's calls on its own target
+//! have none of their own.
 
 use errand_core::ErrorKind;
 use serde_json::{Value, json};
@@ -7,7 +8,7 @@ use super::Shared;
 use crate::target::Failure;
 use crate::target::checkpoints::{Aftermath, Watched};
 use crate::tool::Object;
-use crate::{Call, Origin, Tool, ToolError};
+use crate::{Call, Tool, ToolError};
 
 /// The most bytes of an argument in a checkpoint's label.
 const MAX_SUBJECT: usize = 100;
@@ -27,17 +28,18 @@ pub(super) async fn begin(
 ) -> Result<Option<Watch>, ToolError> {
     let is_all_or_nothing =
         tool.spec.programmatic && arguments.get("rollback_on_error").is_some_and(|it| it == true);
-    let needs_one =
-        call.origin == Origin::Direct && !tool.spec.read_only && (tool.is_watched)(arguments);
-    let watched = match session.target.checkpoints() {
+    let needs_one = !call.is_inner && !tool.spec.read_only && (tool.is_watched)(arguments);
+    let watched = match call.target.checkpoints() {
         Ok(checkpoints) if needs_one => {
             checkpoints.watch(&call.context, label(session, tool, arguments)).await
         }
         Err(why) if is_all_or_nothing => Err(why.into()),
         _ => return Ok(None),
     };
-    let needs_the_backend =
-        matches!(&*tool.spec.name, "terminal" | "execute_code" | "write_file" | "patch");
+    let needs_the_backend = matches!(
+        &*tool.spec.name,
+        "terminal" | "execute_code" | "write_file" | "patch" | "copy_files"
+    );
     match watched.map_err(ToolError::from) {
         Ok(watched) => Ok(Some(Watch { watched, is_all_or_nothing })),
         Err(why) if why.kind() == "interrupted" => Err(why),
@@ -53,8 +55,8 @@ pub(super) async fn begin(
 }
 
 impl Watch {
-    pub(super) async fn end(self, session: &Shared, call: &Call, result: &mut Object) {
-        let Ok(checkpoints) = session.target.checkpoints() else { return };
+    pub(super) async fn end(self, call: &Call, result: &mut Object) {
+        let Ok(checkpoints) = call.target.checkpoints() else { return };
         let rolls_back =
             self.is_all_or_nothing && result.get("status").is_none_or(|it| it != "success");
         let Aftermath { changed, rollback } =
@@ -107,7 +109,9 @@ fn sentence(why: &ToolError) -> String {
 }
 
 fn label(session: &Shared, tool: &Tool, arguments: &Object) -> String {
-    let subject = ["command", "path", "code", "action"].iter().find_map(|key| arguments.get(*key));
+    let subject = ["command", "path", "code", "action", "destination"]
+        .iter()
+        .find_map(|key| arguments.get(*key));
     match subject.and_then(Value::as_str) {
         Some(subject) => {
             let subject = session.mask().text(subject.trim_start(), MAX_SUBJECT);

@@ -116,6 +116,10 @@ impl Connection {
         (!self.request.persistent).then_some(&self.request.owner)
     }
 
+    pub(super) fn keeps_processes(&self) -> bool {
+        self.provider.keeps_processes(self.request.persistent)
+    }
+
     /// The backend, if it is open now.
     pub(crate) fn open_backend(&self) -> Option<Arc<dyn Backend>> {
         self.state.lock().current.as_ref()?.peek()?.clone().ok()

@@ -2,20 +2,28 @@
 
 mod input;
 mod job;
+mod lasting;
 mod log;
+mod own;
+mod recorder;
 mod watch;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use errand_core::random_hex;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use self::job::{About, Handle};
 pub(crate) use self::job::{End, Job, Progress, Reason, Scope};
+use self::own::Own;
+use self::recorder::Recorder;
 pub(crate) use self::watch::Alerts;
 use self::watch::Flood;
 use super::shell::Command;
 use super::{Context, Failure, Target};
+use crate::config::targets::DEFAULT;
 
 const MAX_RUNNING: usize = 128;
 
@@ -27,6 +35,8 @@ pub(crate) struct Jobs {
     table: Mutex<Vec<Arc<Job>>>,
     slots: Arc<Semaphore>,
     flood: Arc<Mutex<Flood>>,
+    /// Held while a lasting job is started or looked for, so that none is added twice.
+    finding: tokio::sync::Mutex<()>,
 }
 
 impl Default for Jobs {
@@ -35,40 +45,68 @@ impl Default for Jobs {
             table: Mutex::default(),
             slots: Arc::new(Semaphore::new(MAX_RUNNING)),
             flood: Arc::default(),
+            finding: tokio::sync::Mutex::default(),
         }
     }
 }
 
+/// Whether a job ends with the session.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Lifetime {
+    Session,
+    Lasting,
+}
+
 impl Target {
     pub(crate) async fn start_job(
-        &self,
+        self: &Arc<Self>,
         context: &Context,
         command: &Command<'_>,
         alerts: Alerts,
+        lifetime: Lifetime,
     ) -> Result<Arc<Job>, Failure> {
         let slot = self.jobs.slots.clone().try_acquire_owned();
         let slot = slot.map_err(|_| Failure::TooManyJobs(MAX_RUNNING))?;
+        if lifetime == Lifetime::Lasting {
+            return self.start_lasting_job(context, command, alerts, slot).await;
+        }
         let backend = self.backend(context).await?;
         let (mut process, state) = self.shell.start(context, &backend, command, None).await?;
-        let cwd = String::from_utf8_lossy(&state.cwd).into_owned();
-        let job = Arc::new(Job::new(
-            command,
-            cwd,
-            &backend.facts().os,
-            &mut process,
-            alerts,
-            self.report.clone(),
-        ));
-        let following = job.clone().follow(process, self.jobs.flood.clone(), self.closing.clone());
-        self.tasks.spawn(async move {
-            following.await;
+        let id = self.job_id(&format!("proc_{}", random_hex(12)));
+        let about = About::of(id, command, String::from_utf8_lossy(&state.cwd).into(), process.pid);
+        let own = Arc::new(Own::new(&mut process));
+        let handle = Handle::Own(own.clone());
+        let job =
+            Arc::new(Job::new(about, &backend.facts().os, handle, alerts, self.report.clone()));
+        let (recorder, closing) =
+            (Recorder::new(job.clone(), self.jobs.flood.clone()), self.closing.clone());
+        Ok(self.add_job(job.clone(), async move {
+            own.follow(&job, process, recorder, closing).await;
             drop(slot);
-        });
+        }))
+    }
+
+    fn add_job(
+        &self,
+        job: Arc<Job>,
+        following: impl Future<Output = ()> + Send + 'static,
+    ) -> Arc<Job> {
+        self.tasks.spawn(following);
         let mut table = self.jobs.table.lock();
         forget_old(&mut table);
         table.push(job.clone());
-        Ok(job)
+        job
     }
+
+    /// The id names the target, so that it leads there in any session.
+    fn job_id(&self, name: &str) -> String {
+        if self.name == DEFAULT { name.into() } else { format!("{name}@{}", self.name) }
+    }
+}
+
+/// The name of the target that has the job `id`.
+pub(crate) fn target_in(id: &str) -> &str {
+    id.split_once('@').map_or(DEFAULT, |(_, name)| name)
 }
 
 impl Jobs {

@@ -64,7 +64,7 @@ impl Chunks {
 
     /// The size to give `offload` for the rendering of `chunk`.
     pub(super) fn cost(&self, chunk: &[u8]) -> usize {
-        chunk.len() * if self.terminal { TERMINAL_COST } else { 1 }
+        cost(chunk, self.terminal)
     }
 
     /// A notice, if the stream failed. `name` is the stream's key in the result.
@@ -72,6 +72,10 @@ impl Chunks {
         let why = self.failure.as_ref()?;
         Some(format!("The end of {name} is missing, since its stream failed: {why}."))
     }
+}
+
+pub(super) fn cost(chunk: &[u8], terminal: bool) -> usize {
+    chunk.len() * if terminal { TERMINAL_COST } else { 1 }
 }
 
 #[cfg(test)]

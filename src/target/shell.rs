@@ -279,6 +279,18 @@ impl Shell {
         command: &Command<'_>,
         timeout: Option<Duration>,
     ) -> Result<(Process, State), Failure> {
+        let (request, state) = self.prepare(context, backend, command, timeout).await?;
+        Ok((self.launch(context, &**backend, command, request).await?, state))
+    }
+
+    /// The first half of [`start`](Self::start).
+    pub(super) async fn prepare(
+        &self,
+        context: &Context,
+        backend: &Arc<dyn Backend>,
+        command: &Command<'_>,
+        timeout: Option<Duration>,
+    ) -> Result<(ExecRequest, State), Failure> {
         let mut state = self.snapshot(context, &**backend, context.secrets).await?;
         if let Some(workdir) = &command.workdir {
             state.cwd = workdir.clone().into();
@@ -306,15 +318,26 @@ impl Shell {
         request.timeout = timeout;
         request.pty = command.pty.then_some(TERMINAL);
         request.stdin = if purpose == Purpose::Job { Stdin::Piped } else { Stdin::Null };
+        Ok((request, state))
+    }
+
+    /// Runs `request`, which is in the directory of `command`.
+    pub(super) async fn launch(
+        &self,
+        context: &Context,
+        backend: &dyn Backend,
+        command: &Command<'_>,
+        request: ExecRequest,
+    ) -> Result<Process, Failure> {
         match (context.unless_cancelled(backend.exec(request)).await?, &command.workdir) {
-            (Ok(process), _) => Ok((process, state)),
+            (Ok(process), _) => Ok(process),
             (Err(error), _)
                 if !matches!(error.kind(), ErrorKind::NotDirectory | ErrorKind::Permission) =>
             {
                 Err(error.into())
             }
             (Err(_), Some(workdir)) => Err(Failure::NoWorkdir(workdir.clone())),
-            (Err(error), None) => Err(self.leave_lost_directory(&**backend, error).await),
+            (Err(error), None) => Err(self.leave_lost_directory(backend, error).await),
         }
     }
 

@@ -1,4 +1,4 @@
-//! Copies between the host and the backend, which name their destination as `cp -R` does.
+//! Copies between the host and the backend, or from another target. They name their destination as `cp -R` does.
 
 use std::fs::Permissions;
 use std::os::unix::ffi::OsStrExt;
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use errand_core::internal::{Cleaner, Commit};
+use errand_core::internal::{Cleaner, Commit, Sieve, copy_tree};
 use errand_core::{
     Backend, Copied, Error, ErrorKind, FileKind, Links, Progress, ProgressSink, ReadRequest,
     Reader, Result, TreeRequest, WriteRequest,
@@ -17,13 +17,72 @@ use tokio::fs::{self, File};
 use tokio::io::{AsyncWriteExt, BufReader, BufWriter};
 use tokio_util::io::InspectReader;
 
-use super::{Report, Target};
+use super::{Context, Failure, Report, Target};
 
 const BUFFER: usize = 1 << 20;
 /// The least time between progress reports, which share a queue with job events and could fill it.
 const BETWEEN_STEPS: Duration = Duration::from_millis(100);
 
+/// One side of a copy between targets.
+pub(crate) struct End {
+    pub backend: Arc<dyn Backend>,
+    /// It is absolute.
+    pub path: String,
+    /// As the caller wrote it.
+    pub given: String,
+}
+
+impl End {
+    /// Moves this destination into the directory that it names, if it names one.
+    pub(crate) async fn take_name_of(&mut self, source: &Self) -> Result<()> {
+        if let Some(name) = name_on_a_target(&source.given)
+            && (self.given.ends_with('/') || is_dir(&*self.backend, &self.path).await?)
+        {
+            self.path =
+                format!("{}/{}", self.path.trim_end_matches('/'), String::from_utf8_lossy(name));
+        }
+        Ok(())
+    }
+}
+
 impl Target {
+    /// Streams a file or a tree to this target. Once all of it is sent, it cannot be interrupted.
+    pub(crate) async fn copy(
+        &self,
+        context: &Context,
+        from: &End,
+        to: &End,
+        sieve: Sieve,
+    ) -> Result<Copied, Failure> {
+        let commit = Commit::default();
+        let copy = async {
+            if from.backend.stat(&from.path, Links::Follow).await?.kind == FileKind::Directory {
+                let request = self.tree_request(PathBuf::new(), to.path.clone(), &commit);
+                return copy_tree((&*from.backend, &from.path), &*to.backend, request, sieve).await;
+            }
+            let file = from.backend.read(ReadRequest::new(&from.path)).await?;
+            self.write(&*to.backend, &to.path, file.data, (file.stat.size, file.stat.mode), &commit)
+                .await
+        };
+        Ok(commit.unless_stopped(&context.cancel, copy).await.ok_or(Failure::Interrupted)??)
+    }
+
+    async fn write(
+        &self,
+        backend: &dyn Backend,
+        path: &str,
+        data: Reader,
+        (size, mode): (u64, u32),
+        commit: &Commit,
+    ) -> Result<Copied> {
+        let mut request = WriteRequest::new(path, size);
+        request.mode = Some(mode & 0o777);
+        backend
+            .write(request, committed_at_the_end(self.metered(data, path, size), size, commit))
+            .await?;
+        Ok(self.copied_file(path, size))
+    }
+
     pub(crate) async fn upload(&self, from: &Path, to: &str, commit: &Commit) -> Result<Copied> {
         let failed = |why| Error::io(from.display(), &why);
         let about = fs::metadata(from).await.map_err(failed)?;
@@ -43,19 +102,15 @@ impl Target {
         }
         let file = File::open(from).await.map_err(failed)?;
         let data = Box::pin(BufReader::with_capacity(BUFFER, file));
-        let data =
-            committed_at_the_end(self.metered(data, &target, about.len()), about.len(), commit);
-        let mut request = WriteRequest::new(&target, about.len());
-        request.mode = Some(about.permissions().mode() & 0o777);
-        backend.write(request, data).await?;
-        Ok(self.copied_file(&target, about.len()))
+        self.write(&*backend, &target, data, (about.len(), about.permissions().mode()), commit)
+            .await
     }
 
     pub(crate) async fn download(&self, from: &str, to: &Path, commit: &Commit) -> Result<Copied> {
         let (backend, source) = self.locate(from).await?;
         let mut to = to.to_owned();
         // Take the name from the caller's path, so the backend cannot choose where the copy goes.
-        if let Some(name) = name_of(from.as_bytes()).filter(|_| from != "~" && from != "~/")
+        if let Some(name) = name_on_a_target(from)
             && (to.as_os_str().as_bytes().ends_with(b"/") || to.is_dir())
         {
             to.push(std::ffi::OsStr::from_bytes(name));
@@ -132,6 +187,10 @@ fn task(path: &str) -> String {
 fn name_of(path: &[u8]) -> Option<&[u8]> {
     let name = path.rsplit(|byte| *byte == b'/').find(|name| !name.is_empty());
     name.filter(|name| !matches!(*name, b"." | b".."))
+}
+
+fn name_on_a_target(path: &str) -> Option<&[u8]> {
+    name_of(path.as_bytes()).filter(|_| path != "~" && path != "~/")
 }
 
 async fn is_dir(backend: &dyn Backend, path: &str) -> Result<bool> {

@@ -20,6 +20,7 @@ impl Target {
                     return Ok(self.clone());
                 }
                 let other = Self::new(
+                    &self.name,
                     Arc::new(Through { target: Arc::downgrade(self), user }),
                     &self.settings,
                     self.connection.gate.as_ref().map(|gate| gate.egress.clone()),

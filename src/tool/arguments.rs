@@ -5,11 +5,12 @@ use serde_json::Value;
 use super::{Call, Object, Origin, Tool, ToolError};
 
 impl Tool {
-    /// Coerces and checks `given`. Null means absent; unknown arguments are named in a notice.
+    /// Coerces and checks `given`, once [`unquoted`]. Null means absent; unknown arguments are named in a notice.
     pub(crate) fn accept(&self, given: Value, call: &Call) -> Result<Object, ToolError> {
         let tool = &self.spec.name;
         let given = match given {
             Value::String(text) if text.trim().is_empty() => Value::Null,
+            // An object has been `unquoted`, so this only finds the error.
             Value::String(text) => from_text(&text).map_err(|why| {
                 ToolError::invalid(format!(
                     "The arguments are not valid JSON ({why}). Send a JSON object."
@@ -54,6 +55,11 @@ impl Tool {
         }
         Ok(accepted)
     }
+}
+
+/// The object that a string holds, or else the value as it is.
+pub(crate) fn unquoted(given: Value) -> Value {
+    given.as_str().and_then(|text| from_text(text).ok()).filter(Value::is_object).unwrap_or(given)
 }
 
 fn from_text(text: &str) -> Result<Value, String> {

@@ -36,9 +36,10 @@ pub(crate) trait Registry: Send + Sync {
     /// What `execute_code`'s description says of the MCP servers; empty if there is none.
     fn describe_servers(&self) -> String;
 
-    /// Serves one request of a script as the call `id`, until `stop` fires.
+    /// Serves one request of a script that runs on `target` as the call `id`, until `stop` fires.
     fn serve_script(
         self: Arc<Self>,
+        target: &str,
         id: String,
         name: &str,
         arguments: Value,
@@ -53,6 +54,10 @@ pub struct Call {
     pub(crate) origin: Origin,
     pub(crate) context: Context,
     pub(crate) target: Arc<Target>,
+    /// The other targets that it reads.
+    pub(crate) others: Vec<Arc<Target>>,
+    /// Whether a script on the same target made it, so that it lies between that one's checkpoints.
+    pub(crate) is_inner: bool,
     pub(crate) registry: Arc<dyn Registry>,
     pub(crate) parser: Parser,
     pub(crate) images: Arc<Mutex<Vec<Image>>>,
@@ -95,7 +100,7 @@ impl Call {
         room_in(&images).map(|()| images.push(image))
     }
 
-    /// The session's backend, which the first use opens.
+    /// The session's backend, which the first use opens. For a script's call, it is where the script runs.
     pub async fn backend(&self) -> Result<Arc<dyn Backend>, ToolError> {
         Ok(self.target.backend(&self.context).await?)
     }

@@ -100,6 +100,12 @@ impl ToolError {
         self
     }
 
+    /// Says on which target it happened.
+    pub(crate) fn on(mut self, target: &str) -> Self {
+        self.message = format!("On `{target}`: {}", self.message);
+        self
+    }
+
     /// The result's object, starting from the keys that every failure of its tool has.
     pub(crate) fn into_object(self, base: Value) -> Object {
         let mut object = if let Value::Object(base) = base { base } else { Object::new() };

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::files::guard::Guard;
 use super::terminal::MAX_OUTPUT;
 use crate::target::checkpoints::{Asker, PATHS, View};
-use crate::{Call, Origin, Tool, ToolError};
+use crate::{Call, Tool, ToolError};
 
 const DESCRIPTION: &str = "See and revert changes to the project's files. A checkpoint is taken round each call that \
 changes files, and its result gives `changes` and `checkpoint_before`. `create` takes one now and returns its `id`. \
@@ -70,7 +70,7 @@ async fn run(
     let (checkpoints, context) = (call.target.checkpoints()?, &call.context);
     let [id, to, path] = [&arguments.id, &arguments.to, &arguments.path]
         .map(|it| it.as_deref().filter(|it| !it.is_empty()));
-    let is_inner = call.origin == Origin::Script;
+    let is_inner = call.is_inner;
     Ok(match (arguments.action, id) {
         (Action::Create, _) => json!(
             checkpoints.create(context, arguments.label.as_deref().unwrap_or_default()).await?

@@ -164,7 +164,8 @@ async fn serve(
         };
         return Served { result, turned_away: false };
     }
-    let result = call.registry.clone().serve_script(id, &tool, arguments, &stop).await;
+    let result =
+        call.registry.clone().serve_script(&call.target.name, id, &tool, arguments, &stop).await;
     for why in result.images().iter().filter_map(|image| call.attach(image.clone()).err()) {
         call.context.notice_once(why.to_string());
     }

@@ -4,20 +4,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use errand_core::ErrorKind;
+use futures::future::join_all;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::output::{TextExcerpt, last_chars};
+use crate::target::Target;
 use crate::target::jobs::{End, Job, Progress, Reason, Scope};
-use crate::tool::{Object, Seconds};
+use crate::tool::{Aim, Object, Seconds};
 use crate::{Call, Tool, ToolError};
 
 const DESCRIPTION: &str = "Follow and drive the jobs that `terminal` started with `background`. `list` shows them. \
 `poll` gives the status and `new_output`, and for a job with `pty` the `screen`. `log` pages through the output. \
 `wait` blocks until the job ends or its output holds `pattern`. `write` sends `data` to its input (\\u0003 is Ctrl-C \
 on a pty), `submit` also presses Enter, and `close` sends EOF. `kill` ends the job and all that it started. To drive a \
-REPL or an editor, `submit`, then `wait` for its prompt with `since_input`. Jobs end with the session.";
+REPL or an editor, `submit`, then `wait` for its prompt with `since_input`. Jobs end with the session, unless they have `persist_on_release`.";
 
 #[derive(Clone, Copy, Deserialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "snake_case")]
@@ -93,6 +95,8 @@ enum Detail {
         output_preview: String,
         #[serde(skip_serializing_if = "std::ops::Not::not")]
         notify_on_complete: bool,
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        persist_on_release: bool,
         #[serde(skip_serializing_if = "Vec::is_empty")]
         watch_patterns: Vec<String>,
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -148,7 +152,7 @@ pub(super) fn tool(max_wait: Duration, max_chars: usize) -> Tool {
             Some("write" | "submit" | "close" | "wait")
         )
     };
-    Tool { alias: Some("process_manage"), is_watched, ..tool }
+    Tool { alias: Some("process_manage"), aim: Aim::Jobs, is_watched, ..tool }
         .toolset("terminal")
         .direct_only()
         .stops_itself()
@@ -169,42 +173,37 @@ impl Processes {
         {
             call.notice("`data` applies only to `write` and `submit`.");
         }
-        let job = || Self::find(&call, arguments.session_id.as_deref());
+        if action == Action::List {
+            return list(&call).await;
+        }
+        let job = Self::find(&call, arguments.session_id.as_deref()).await?;
+        call.context.unless_cancelled(job.catch_up()).await?;
         let data = arguments.data.as_deref().unwrap_or_default();
         let reply = match action {
-            Action::List => {
-                let processes = call
-                    .target
-                    .jobs
-                    .list()
-                    .iter()
-                    .map(|job| job.look(|now| listed(job, now)))
-                    .collect();
-                Ok(Reply { processes: Some(processes), ..Reply::default() })
-            }
-            Action::Poll => Ok(self.poll(&*job()?, &call)),
-            Action::Log => Ok(self.log(&*job()?, arguments.offset, arguments.limit, &call)),
-            Action::Wait => Ok(self.wait(&*job()?, &arguments, &call).await),
-            Action::Kill => kill(&*job()?).await,
-            Action::Write => send(&*job()?, Some(data), &call).await,
-            Action::Submit => {
-                let job = job()?;
-                send(&job, Some(&job.entered(data)), &call).await
-            }
-            Action::Close => send(&*job()?, None, &call).await,
+            Action::List | Action::Poll => Ok(self.poll(&job, &call)),
+            Action::Log => Ok(self.log(&job, arguments.offset, arguments.limit, &call)),
+            Action::Wait => Ok(self.wait(&job, &arguments, &call).await),
+            Action::Kill => kill(&job).await,
+            Action::Write => send(&job, Some(data), &call).await,
+            Action::Submit => send(&job, Some(&job.entered(data)), &call).await,
+            Action::Close => send(&job, None, &call).await,
         };
-        if matches!(action, Action::Poll | Action::Log | Action::Wait | Action::Kill)
-            && let Some(notice) = job().ok().and_then(|job| job.look(Progress::missing))
-        {
-            call.notice(notice);
+        if matches!(action, Action::Poll | Action::Log | Action::Wait | Action::Kill) {
+            job.look(Progress::missing)
+                .into_iter()
+                .chain(job.doubt())
+                .for_each(|it| call.notice(it));
         }
         reply
     }
 
-    fn find(call: &Call, id: Option<&str>) -> Result<Arc<Job>, ToolError> {
+    async fn find(call: &Call, id: Option<&str>) -> Result<Arc<Job>, ToolError> {
         let id = id.ok_or_else(|| {
             ToolError::invalid("This action needs a `session_id`. The action `list` shows them.")
         })?;
+        if call.target.jobs.find(id).is_none() {
+            call.target.find_lasting_jobs(&call.context).await?;
+        }
         call.target.jobs.find(id).ok_or_else(|| {
             let message = format!(
                 "There is no job `{id:.64}`. The action `list` shows the jobs of this session."
@@ -224,7 +223,7 @@ impl Processes {
         }
         reply.detail = Some(job.look(|now| Detail::Polled {
             pid: job.pid,
-            uptime_seconds: uptime(job, now),
+            uptime_seconds: job.uptime(now).as_secs(),
             output_preview: now.tail(1000),
             new_output: new_output.to_owned(),
         }));
@@ -311,11 +310,29 @@ impl Processes {
     }
 }
 
+async fn list(call: &Call) -> Result<Reply, ToolError> {
+    let of_target = async |target: &Arc<Target>| {
+        if let Err(why) = target.find_lasting_jobs(&call.context).await {
+            let why = ToolError::from(why);
+            call.notice(format!(
+                "Jobs of earlier sessions on `{}` may be missing: {why}",
+                target.name
+            ));
+        }
+        let jobs = target.jobs.list();
+        join_all(jobs.iter().map(|job| job.catch_up())).await;
+        jobs
+    };
+    let targets = [&call.target].into_iter().chain(&call.others);
+    let jobs = call.context.unless_cancelled(join_all(targets.map(of_target))).await?.concat();
+    jobs.iter().filter_map(|job| job.doubt()).for_each(|it| call.context.notice_once(it));
+    let processes = jobs.iter().map(|job| job.look(|now| listed(job, now))).collect();
+    Ok(Reply { processes: Some(processes), ..Reply::default() })
+}
+
 async fn kill(job: &Job) -> Result<Reply, ToolError> {
     let was_running = job.end().is_none();
-    job.kill("process.kill");
-    job.wait(None, Scope::All).await;
-    if was_running && job.end().is_some_and(|end| end.completion_reason == Reason::Lost) {
+    if !job.kill().await? {
         let why = "The backend did not confirm the job's end, so it may still run. Look for it with `ps`.";
         return Err(ToolError::new(errand_core::ErrorKind::Lost.as_str(), why));
     }
@@ -378,15 +395,12 @@ fn listed(job: &Job, now: &Progress) -> Reply {
         cwd: job.cwd.clone(),
         pid: job.pid,
         started_at: humantime::format_rfc3339_seconds(job.started_at).to_string(),
-        uptime_seconds: uptime(job, now),
+        uptime_seconds: job.uptime(now).as_secs(),
         output_preview: now.tail(200),
         notify_on_complete: now.alerts.on_complete,
+        persist_on_release: job.persists(),
         watch_patterns: now.alerts.patterns.clone(),
         watch_hit: (!now.alerts.patterns.is_empty()).then_some(now.watch_hit),
     };
     reply(job, now, Some(detail))
-}
-
-fn uptime(job: &Job, now: &Progress) -> u64 {
-    now.end.map_or_else(|| job.started.elapsed(), |end| end.at - job.started).as_secs()
 }

@@ -11,7 +11,7 @@ use super::exit_codes::meaning;
 use super::process;
 use crate::output::Form;
 use crate::target::Ending;
-use crate::target::jobs::Alerts;
+use crate::target::jobs::{Alerts, Lifetime};
 use crate::target::shell::Command;
 use crate::tool::{Seconds, coerce};
 use crate::{Call, Tool, ToolError};
@@ -32,7 +32,7 @@ const LEAST_HEARTBEAT: Duration = Duration::from_secs(60);
 const DESCRIPTION: &str = "Run a shell command. The working directory, variables, functions, aliases and umask \
 carry over to the next call, so `cd` and an activated venv last. stderr is merged into `output`, and stdin is empty. \
 Long output is cut, and `full_output_path` then names a file with more of it. For a server or anything long or \
-interactive, set `background` and follow it with `process`; jobs end with the session. Git opens an editor only in a job with `pty`. \
+interactive, set `background` and follow it with `process`; by default jobs end with the session. Git opens an editor only in a job with `pty`. \
 To read, search or edit files, prefer the file tools.";
 
 #[derive(Deserialize, JsonSchema)]
@@ -64,6 +64,10 @@ struct Arguments {
     /// With `background`: report new output every this many seconds (60 or more), and the job's end.
     #[schemars(extend("x-direct" = true))]
     heartbeat: Option<Seconds>,
+    /// With `background`: the job outlives the session and a lost connection, and a later session's `process` finds it.
+    #[serde(default)]
+    #[schemars(extend("x-direct" = true))]
+    persist_on_release: bool,
     /// Another name: `true` is `notify_on_complete`, and a list is `watch_patterns`.
     #[serde(default)]
     #[schemars(extend("x-direct" = true, "x-hidden" = true))]
@@ -135,6 +139,8 @@ struct Reply {
     hint: Option<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     notify_on_complete: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    persist_on_release: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     watch_patterns: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -175,7 +181,12 @@ pub(super) fn tools(settings: &Settings, place: &str) -> Result<Vec<Tool>> {
 impl Terminal {
     async fn run(self, mut arguments: Arguments, call: Call) -> Result<Reply, ToolError> {
         let alerts = arguments.alerts(&call)?;
-        let Arguments { command, timeout, workdir, background, pty, raw, .. } = arguments;
+        let Arguments {
+            command, timeout, workdir, background, pty, raw, persist_on_release, ..
+        } = arguments;
+        if persist_on_release && !background {
+            call.notice("`persist_on_release` applies only with `background`.");
+        }
         if command.contains('\0') {
             return Err(ToolError::invalid(
                 r"The command holds a NUL, which no shell can take. Write it as printf '\0'.",
@@ -202,7 +213,8 @@ impl Terminal {
             if raw {
                 call.notice("`raw` does not apply to a job.");
             }
-            return Self::in_background(&call, &command, alerts).await;
+            let lifetime = if persist_on_release { Lifetime::Lasting } else { Lifetime::Session };
+            return Self::in_background(&call, &command, alerts, lifetime).await;
         }
         let form = match (raw, pty) {
             (true, _) => Form::Raw,
@@ -262,14 +274,16 @@ impl Terminal {
         call: &Call,
         command: &Command<'_>,
         mut alerts: Alerts,
+        lifetime: Lifetime,
     ) -> Result<Reply, ToolError> {
         let overruled = alerts.on_complete && !std::mem::take(&mut alerts.patterns).is_empty();
-        let job = call.target.start_job(&call.context, command, alerts.clone()).await?;
+        let job = call.target.start_job(&call.context, command, alerts.clone(), lifetime).await?;
         Ok(Reply {
             output: "Background process started".into(),
             session_id: Some(job.id.clone()),
             pid: Some(job.pid),
             notify_on_complete: alerts.on_complete,
+            persist_on_release: job.persists(),
             watch_patterns: alerts.patterns,
             watch_patterns_ignored: overruled
                 .then_some("`notify_on_complete` is set; ask for one or the other."),

@@ -27,6 +27,6 @@ errand_core::define_keys! { KEYS:
         "Whether `web_extract` may fetch any private, loopback or link-local address. With `egress` it has no effect.";
 }
 
-pub(super) fn tools(settings: &Settings, egress: Option<Arc<Rules>>) -> Result<Vec<Tool>> {
+pub(crate) fn tools(settings: &Settings, egress: Option<Arc<Rules>>) -> Result<Vec<Tool>> {
     Ok(vec![search::tool(settings)?, extract::tool(settings, egress)?])
 }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use errand::ToolSpec;
+use errand::Session;
 use parking_lot::Mutex;
 use rmcp::model::RequestId;
 use serde_json::{Map, Value};
@@ -24,6 +24,7 @@ const CROSSING: Duration = Duration::from_secs(2);
 const MAX_CARRIED: usize = 128;
 
 pub struct Requests {
+    session: Session,
     room: Arc<Semaphore>,
     /// By tool: whether it only reads, and its turns.
     tools: HashMap<String, (bool, Arc<Semaphore>)>,
@@ -58,12 +59,17 @@ impl News {
 }
 
 impl Requests {
-    pub fn new(tools: Vec<ToolSpec>) -> Self {
-        let tools = tools.into_iter().map(|tool| {
+    pub fn new(session: Session) -> Self {
+        let tools = session.tools().into_iter().map(|tool| {
             let turns = Semaphore::new(if tool.read_only { TURNS_TO_READ } else { TURNS });
             (tool.name, (tool.read_only, Arc::new(turns)))
         });
-        Self { room: Semaphore::new(ROOM).into(), tools: tools.collect(), state: Mutex::default() }
+        Self {
+            session,
+            room: Semaphore::new(ROOM).into(),
+            tools: tools.collect(),
+            state: Mutex::default(),
+        }
     }
 
     /// Waits until there is room for a request of this many bytes.
@@ -123,6 +129,27 @@ impl Requests {
             Some(state.just_sent.remove(place)?.2)
         });
         state.carried.add(news.unwrap_or_default());
+    }
+
+    /// The client has closed its end, and is taken to have read the replies so far.
+    pub fn end_of_input(&self) {
+        self.state.lock().just_sent.clear();
+    }
+}
+
+/// What this client has not learnt is left for the session's next.
+impl Drop for Requests {
+    fn drop(&mut self) {
+        let state = self.state.get_mut();
+        state.forget_old_replies();
+        let mut news = std::mem::take(&mut state.carried);
+        // These replies may have been read, so their calls are not reported as cancelled.
+        state
+            .just_sent
+            .drain(..)
+            .for_each(|(_, _, sent)| news.add(News { notices: Vec::new(), ..sent }));
+        state.open.drain().for_each(|(_, (_, untold))| news.add(untold));
+        self.session.tell_later(news.notices, news.notifications);
     }
 }
 

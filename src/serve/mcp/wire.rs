@@ -4,13 +4,13 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use errand::backend::{Reader, Writer};
 use futures::stream::BoxStream;
 use futures::{SinkExt, StreamExt};
 use rmcp::RoleServer;
 use rmcp::model::{ClientJsonRpcMessage, ClientNotification, JsonRpcMessage, ServerJsonRpcMessage};
 use rmcp::transport::Transport;
 use rmcp::transport::async_rw::JsonRpcMessageCodec;
-use rmcp::transport::io::{StdioWriter, stdio_pipes};
 use tokio::io::BufReader;
 use tokio::sync::Mutex;
 use tokio_util::codec::FramedWrite;
@@ -23,7 +23,7 @@ const LAST_FLUSH: Duration = Duration::from_secs(1);
 /// A write buffer that grew past this is not kept.
 const KEPT_BUFFER: usize = 64 << 10;
 
-type Output = Arc<Mutex<FramedWrite<StdioWriter, JsonRpcMessageCodec<ServerJsonRpcMessage>>>>;
+type Output = Arc<Mutex<FramedWrite<Writer, JsonRpcMessageCodec<ServerJsonRpcMessage>>>>;
 
 pub struct Wire {
     /// A stream, since rmcp drops a `receive` whenever it has something else to do.
@@ -33,8 +33,7 @@ pub struct Wire {
 }
 
 impl Wire {
-    pub fn on_stdio(requests: Arc<Requests>) -> Self {
-        let (input, output) = stdio_pipes();
+    pub fn new((input, output): (Reader, Writer), requests: Arc<Requests>) -> Self {
         let output = Output::new(FramedWrite::new(output, JsonRpcMessageCodec::default()).into());
         let state = (BufReader::new(input), output.clone(), requests.clone());
         let messages = futures::stream::unfold(state, |(mut input, output, requests)| async {
@@ -99,7 +98,11 @@ impl Transport<RoleServer> for Wire {
     }
 
     async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
-        self.messages.next().await
+        let message = self.messages.next().await;
+        if message.is_none() {
+            self.requests.end_of_input();
+        }
+        message
     }
 
     async fn close(&mut self) -> io::Result<()> {

@@ -79,9 +79,8 @@ impl Client {
 
     /// Any failure is a refusal.
     pub async fn decide(self, request: CallRequest) -> Decision {
-        let CallRequest { tool, arguments, origin, id, cwd, .. } = request;
-        let question =
-            json!({"policy": true, "tool": tool, "arguments": arguments, "id": id, "cwd": cwd});
+        let CallRequest { tool, arguments, origin, id, cwd, target, .. } = request;
+        let question = json!({"policy": true, "tool": tool, "arguments": arguments, "id": id, "cwd": cwd, "target": target});
         self.ask(question, origin)
             .await
             .map_or_else(|why| Decision::Deny(why.to_string()), |_| Decision::Allow)

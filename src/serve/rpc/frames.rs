@@ -6,8 +6,8 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use tokio_util::codec::Decoder;
 
 const HEADER: usize = 13;
-/// The most bytes of a client's frame.
-const MAX_FRAME: usize = 80 << 20;
+/// The most bytes of a frame that errand reads.
+pub const MAX_FRAME: usize = 80 << 20;
 
 /// The id is a request's, except in `Ask`, `Answer` and `Withdraw`.
 #[derive(Clone, Copy, PartialEq)]
@@ -21,7 +21,7 @@ pub enum Kind {
     Errors,
     /// The receiver has taken pieces, and so has room for more.
     More,
-    /// A job's event, for the request that holds a session open.
+    /// Something that happened apart from the streams, such as a job's event or a terminal's new size.
     Event,
     /// errand calls a tool or a policy of the client's.
     Ask,
@@ -29,8 +29,10 @@ pub enum Kind {
     Withdraw,
 }
 
-const FROM_A_CLIENT: [Kind; 5] =
-    [Kind::Request, Kind::Cancel, Kind::Data, Kind::More, Kind::Answer];
+const KINDS: [Kind; 11] = {
+    use Kind::*;
+    [Request, Reply, Failure, Cancel, Data, Errors, More, Event, Ask, Answer, Withdraw]
+};
 
 pub struct Frame {
     pub kind: Kind,
@@ -60,7 +62,7 @@ impl Decoder for Frames {
         let Some(mut header) = input.get(..HEADER) else { return Ok(None) };
         let (kind, id) = (header.get_u8(), header.get_u32());
         let (json, data) = (header.get_u32() as usize, header.get_u32() as usize);
-        let kind = FROM_A_CLIENT.into_iter().find(|known| *known as u8 == kind);
+        let kind = KINDS.into_iter().find(|known| *known as u8 == kind);
         let kind = kind.filter(|_| json + data <= MAX_FRAME).ok_or(io::ErrorKind::InvalidData)?;
         if let Some(missing @ 1..) = (HEADER + json + data).checked_sub(input.len()) {
             input.reserve(missing);

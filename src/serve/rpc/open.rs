@@ -17,8 +17,8 @@ pub struct Options {
     overrides: Settings,
     tools: Vec<Definition>,
     has_policy: bool,
-    /// The session, and its checkpoint, that this one starts from.
-    pub fork: Option<(u32, String)>,
+    /// The session, its target and its checkpoint, that this one starts from.
+    pub fork: Option<(u32, String, String)>,
 }
 
 #[derive(Deserialize)]
@@ -73,8 +73,16 @@ impl Held {
     }
 
     /// Whether the backend must be open before a call of `tool`, so that the policy sees its directory.
-    pub fn needs_directory(&self, tool: &str) -> bool {
+    /// A call that is for another target must not wait for this one.
+    pub fn needs_directory(&self, tool: &str, arguments: &[u8]) -> bool {
+        let may_go_elsewhere = || {
+            let given: Settings = serde_json::from_slice(arguments).unwrap_or_default();
+            ["on", "destination_on", "session_id"]
+                .iter()
+                .any(|key| given.get(*key).is_some_and(Value::is_string))
+        };
         self.without_directory.as_ref().is_some_and(|tools| tools.iter().all(|name| name != tool))
+            && !(self.session.targets().len() > 1 && may_go_elsewhere())
     }
 }
 

@@ -4,25 +4,26 @@
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use bytes::{Bytes, BytesMut};
 use errand::backend::Reader;
 use errand::{CancellationToken, Error, ErrorKind, ToolError};
+use futures::Stream;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::OwnedWriteHalf;
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio_util::io::StreamReader;
 
 use super::frames::{Frame, Kind};
 
-const PIECE: usize = 256 << 10;
+pub const PIECE: usize = 256 << 10;
 /// How many pieces may be on their way, and how many one `More` stands for.
-const WINDOW: usize = 8;
-const BATCH: usize = 4;
+pub const WINDOW: usize = 8;
+pub const BATCH: usize = 4;
 
 pub type Outcome = Result<(Value, Bytes), Failure>;
 
@@ -72,12 +73,14 @@ pub struct Peer {
     open: Mutex<HashMap<u32, Open>>,
     asked: Mutex<HashMap<u32, oneshot::Sender<Frame>>>,
     asks: AtomicU32,
+    is_gone: AtomicBool,
 }
 
 struct Open {
     cancel: CancellationToken,
     room: Arc<Semaphore>,
     input: mpsc::Sender<Bytes>,
+    event: watch::Sender<Bytes>,
 }
 
 impl Peer {
@@ -89,7 +92,13 @@ impl Peer {
             }
             io::Result::Ok(())
         });
-        Arc::new(Self { frames, open: Mutex::default(), asked: Mutex::default(), asks: 0.into() })
+        Arc::new(Self {
+            frames,
+            open: Mutex::default(),
+            asked: Mutex::default(),
+            asks: 0.into(),
+            is_gone: false.into(),
+        })
     }
 
     pub fn send(&self, kind: Kind, id: u32, json: &impl Serialize, data: Bytes) {
@@ -101,10 +110,11 @@ impl Peer {
     pub fn begin(self: &Arc<Self>, id: u32) -> Exchange {
         let (cancel, room) = (CancellationToken::new(), Arc::new(Semaphore::new(WINDOW)));
         let (sender, input) = mpsc::channel(WINDOW);
+        let (event, events) = watch::channel(Bytes::new());
         self.open
             .lock()
-            .insert(id, Open { cancel: cancel.clone(), room: room.clone(), input: sender });
-        Exchange { id, peer: self.clone(), cancel, room, input: Some(input) }
+            .insert(id, Open { cancel: cancel.clone(), room: room.clone(), input: sender, event });
+        Exchange { id, peer: self.clone(), cancel, room, input: Some(input), events }
     }
 
     pub fn end(&self, id: u32, outcome: Outcome) {
@@ -125,12 +135,18 @@ impl Peer {
         let Some(request) = open.get(&frame.id) else { return };
         match frame.kind {
             Kind::Data => drop(request.input.try_send(frame.data)),
+            Kind::Event => drop(request.event.send_replace(frame.json)),
             Kind::More => request.room.add_permits(BATCH),
             _ => request.cancel.cancel(),
         }
     }
 
+    pub fn is_gone(&self) -> bool {
+        self.is_gone.load(Ordering::Relaxed)
+    }
+
     pub fn cancel_all(&self) {
+        self.is_gone.store(true, Ordering::Relaxed);
         self.open.lock().values().for_each(|request| request.cancel.cancel());
     }
 
@@ -159,9 +175,19 @@ pub struct Exchange {
     pub cancel: CancellationToken,
     room: Arc<Semaphore>,
     input: Option<mpsc::Receiver<Bytes>>,
+    events: watch::Receiver<Bytes>,
 }
 
 impl Exchange {
+    /// The JSON of the client's events. A later one replaces one that is not yet read.
+    pub fn events(&self) -> impl Stream<Item = Bytes> + use<> {
+        futures::stream::unfold(self.events.clone(), async |mut events| {
+            events.changed().await.ok()?;
+            let json = events.borrow_and_update().clone();
+            Some((json, events))
+        })
+    }
+
     /// The bytes that the client sends after the request.
     pub fn input(&mut self) -> Reader {
         let (peer, id, cancel) = (self.peer.clone(), self.id, self.cancel.clone());

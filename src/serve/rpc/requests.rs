@@ -29,7 +29,8 @@ pub type Sessions = Mutex<HashMap<u32, Held>>;
 enum Request {
     /// It lasts as long as the session: its first event describes that, and its cancellation closes it.
     Open(Options),
-    In(u32, Work),
+    /// A session, one of its targets, and what to do there.
+    In(u32, String, Work),
 }
 
 #[derive(Deserialize)]
@@ -78,7 +79,7 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
     let request = serde_json::from_slice(&frame.json).map_err(|why| invalid(why.to_string()))?;
     let (held, work) = match request {
         Request::Open(options) => return hold(&sessions, options, &exchange).await,
-        Request::In(id, work) => (find(&sessions, id)?, work),
+        Request::In(id, target, work) => (find(&sessions, id, &target)?, work),
     };
     let (session, cancel) = (&held.session, exchange.cancel.clone());
     let user = |name: Option<String>| {
@@ -123,9 +124,11 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
     Ok((value, Bytes::new()))
 }
 
-fn find(sessions: &Sessions, id: u32) -> Result<Held, Error> {
+fn find(sessions: &Sessions, id: u32, target: &str) -> Result<Held, Error> {
     let closed = || Error::new(ErrorKind::Unavailable, "the session is closed; open a new one");
-    sessions.lock().get(&id).cloned().ok_or_else(closed)
+    let mut held = sessions.lock().get(&id).cloned().ok_or_else(closed)?;
+    held.session = held.session.on(target)?;
+    Ok(held)
 }
 
 async fn unless_cancelled<T: Serialize>(
@@ -137,10 +140,9 @@ async fn unless_cancelled<T: Serialize>(
 
 async fn hold(sessions: &Sessions, mut options: Options, exchange: &Exchange) -> Outcome {
     let (id, peer) = (exchange.id, &exchange.peer);
-    let fork = options
-        .fork
-        .take()
-        .map(|(parent, checkpoint)| Ok::<_, Error>((find(sessions, parent)?.session, checkpoint)));
+    let fork = options.fork.take().map(|(parent, target, checkpoint)| {
+        Ok::<_, Error>((find(sessions, parent, &target)?.session, checkpoint))
+    });
     let fork = fork.transpose()?;
     let config = fork.as_ref().map(|(parent, _)| parent.config_of_a_fork());
     let held = Held::new(options, config, &Client { peer: peer.clone(), session: id })?;
@@ -155,7 +157,9 @@ async fn hold(sessions: &Sessions, mut options: Options, exchange: &Exchange) ->
     }
     let (session, mut events) = (held.session.clone(), held.session.events());
     sessions.lock().insert(id, held);
-    let about = json!({"backend": session.names().0, "warnings": session.warnings(), "instructions": session.instructions()});
+    let backend = |name| Ok::<_, Error>((name, json!(session.on(name)?.names().0)));
+    let targets = session.targets().into_iter().map(backend).collect::<Result<Value, _>>()?;
+    let about = json!({"targets": targets, "warnings": session.warnings(), "instructions": session.instructions()});
     peer.send(Kind::Event, id, &about, Bytes::new());
     while let Some(Some(event)) = exchange.cancel.run_until_cancelled(events.next()).await {
         if let Event::Job(job) = event {
@@ -188,7 +192,7 @@ async fn call(
     exchange: &Exchange,
 ) -> (Value, Bytes) {
     let CallOptions { tool, id, live, mut notices, mut notifications } = options;
-    if held.needs_directory(&tool) {
+    if held.needs_directory(&tool, arguments) {
         // If this fails, so does the call.
         exchange.cancel.run_until_cancelled(held.session.backend()).await;
     }

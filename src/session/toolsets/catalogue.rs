@@ -12,17 +12,19 @@ use crate::{Config, Tool};
 const WEB: &[&str] = &["web_search", "web_extract"];
 const TERMINAL: &[&str] = &["terminal", "process"];
 const FILE: &[&str] = &["read_file", "write_file", "search_files", "patch"];
+/// Only a session with `targets` has it.
+const COPY: &[&str] = &["copy_files"];
 const CODE: &[&str] = &["execute_code"];
 
 const SETS: &[(&str, &[&[&str]])] = &[
     ("web", &[WEB]),
     ("search", &[&["web_search"]]),
     ("terminal", &[TERMINAL]),
-    ("file", &[FILE]),
+    ("file", &[FILE, COPY]),
     ("code_execution", &[CODE]),
     ("safe", &[WEB]),
-    ("debugging", &[WEB, TERMINAL, FILE]),
-    ("coding", &[WEB, TERMINAL, FILE, CODE]),
+    ("debugging", &[WEB, TERMINAL, FILE, COPY]),
+    ("coding", &[WEB, TERMINAL, FILE, COPY, CODE]),
 ];
 
 /// The names that Hermes's configs list for tools that errand does not have.

@@ -3,28 +3,25 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use errand_core::{Control, Exit, Process, Reader, Writer, random_hex};
-use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::{Value, json};
-use tokio::io::AsyncWriteExt;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::input::{self, LastInput};
+use super::lasting::Lasting;
 use super::log::{Log, Mark};
-use super::watch::{Alerts, Flood, Watch};
-use crate::output::{Token, Tokenizer, last_chars};
-use crate::target::offload::offload;
-use crate::target::reading::Chunks;
+use super::own::Own;
+use super::watch::Alerts;
+use crate::output::last_chars;
 use crate::target::shell::Command;
 use crate::target::{Context, Failure, Report, Reporter};
 
 /// How much of a command's text a job keeps, for its results.
 const MAX_COMMAND: usize = 2000;
 
-/// How long a job may leave its input unread before a write gives up.
-const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the end of a lasting job may take to arrive after its kill.
+const CONFIRMATION: Duration = Duration::from_secs(15);
 
 /// Until a job on a terminal is this old, its input waits for its first output. Typed sooner, it
 /// would come before the first prompt, which would then look like its answer.
@@ -53,18 +50,31 @@ pub(crate) struct End {
     pub termination_source: &'static str,
     #[serde(skip)]
     pub at: Instant,
+    /// How long it ran, if the target has measured that.
+    #[serde(skip)]
+    pub(super) ran: Option<Duration>,
+}
+
+impl End {
+    pub(super) fn new(
+        exit_code: i32,
+        completion_reason: Reason,
+        termination_source: &'static str,
+    ) -> Self {
+        Self { exit_code, completion_reason, termination_source, at: Instant::now(), ran: None }
+    }
 }
 
 /// What changes while a job runs.
 pub(crate) struct Progress {
-    log: Log,
+    pub(super) log: Log,
     input: LastInput,
     pub end: Option<End>,
     pub alerts: Alerts,
     pub watch_hit: bool,
-    /// A notice, if the output's stream has failed.
+    /// A notice, if a part of the output is lost.
     missing: Option<String>,
-    killed_by: Option<&'static str>,
+    pub(super) killed_by: Option<&'static str>,
 }
 
 impl Progress {
@@ -100,12 +110,48 @@ impl Progress {
     pub(crate) fn missing(&self) -> Option<String> {
         self.missing
             .clone()
-            .filter(|_| self.end.is_none_or(|end| end.completion_reason != Reason::Lost))
+            .filter(|_| self.end.is_none_or(|end| end.termination_source != "backend_lost"))
     }
 
     pub(crate) fn screen(&self) -> Option<String> {
         self.log.screen()
     }
+}
+
+/// What a job is.
+pub(super) struct About {
+    pub id: String,
+    pub command: String,
+    pub cwd: String,
+    pub pid: u32,
+    pub terminal: bool,
+    /// How long it had run before this session knew of it.
+    pub age: Duration,
+}
+
+impl About {
+    pub(super) fn of(id: String, command: &Command<'_>, cwd: String, pid: u32) -> Self {
+        let (shown, rest) = command.text.split_at(command.text.floor_char_boundary(MAX_COMMAND));
+        let more = if rest.is_empty() {
+            String::new()
+        } else {
+            format!("... [{} more bytes]", rest.len())
+        };
+        Self {
+            id,
+            command: shown.to_owned() + &more,
+            cwd,
+            pid,
+            terminal: command.pty,
+            age: Duration::ZERO,
+        }
+    }
+}
+
+/// How a job is written to and killed.
+pub(super) enum Handle {
+    Own(Arc<Own>),
+    Lasting(Arc<Lasting>),
 }
 
 pub(crate) struct Job {
@@ -114,29 +160,30 @@ pub(crate) struct Job {
     pub cwd: String,
     pub pid: u32,
     pub started_at: SystemTime,
-    pub started: Instant,
-    terminal: bool,
+    /// When this session first knew of it, and how old it was then.
+    started: Instant,
+    age: Duration,
+    pub(super) terminal: bool,
     os: String,
     /// Fires at the first text, or at the end of the output.
-    has_begun: CancellationToken,
+    pub(super) has_begun: CancellationToken,
     /// Each request that waits holds a receiver.
-    progress: watch::Sender<Progress>,
-    stdin: tokio::sync::Mutex<Option<Writer>>,
-    control: Mutex<Option<Arc<dyn Control>>>,
+    pub(super) progress: watch::Sender<Progress>,
+    handle: Handle,
     report: Reporter,
 }
 
 impl Job {
     pub(super) fn new(
-        command: &Command<'_>,
-        cwd: String,
+        about: About,
         os: &str,
-        process: &mut Process,
+        handle: Handle,
         alerts: Alerts,
         report: Reporter,
     ) -> Self {
+        let About { id, command, cwd, pid, terminal, age } = about;
         let progress = Progress {
-            log: Log::new(command.pty),
+            log: Log::new(terminal),
             input: LastInput::default(),
             end: None,
             alerts,
@@ -144,24 +191,19 @@ impl Job {
             missing: None,
             killed_by: None,
         };
-        let (shown, rest) = command.text.split_at(command.text.floor_char_boundary(MAX_COMMAND));
         Self {
-            id: format!("proc_{}", random_hex(12)),
-            command: if rest.is_empty() {
-                shown.into()
-            } else {
-                format!("{shown}... [{} more bytes]", rest.len())
-            },
+            id,
+            command,
             cwd,
-            pid: process.pid,
-            started_at: SystemTime::now(),
+            pid,
+            started_at: SystemTime::now() - age,
             started: Instant::now(),
-            terminal: command.pty,
+            age,
+            terminal,
             os: os.into(),
             has_begun: CancellationToken::new(),
             progress: watch::Sender::new(progress),
-            stdin: tokio::sync::Mutex::new(process.stdin.take()),
-            control: Mutex::new(Some(process.control.clone())),
+            handle,
             report,
         }
     }
@@ -196,13 +238,65 @@ impl Job {
     /// Withdraws the pending report of the job's end, since a result has already shown it.
     pub(crate) fn end_was_shown(&self) {
         (self.report)(Report::EndSeen(self.id.clone()));
+        self.lasting().into_iter().for_each(Lasting::note_as_seen);
     }
 
-    /// Starts to end the whole tree.
-    pub(crate) fn kill(&self, source: &'static str) {
+    /// Ends the whole tree, and waits for that. Returns whether the target has confirmed it.
+    pub(crate) async fn kill(&self) -> Result<bool, Failure> {
+        match &self.handle {
+            _ if self.end().is_some() => return Ok(true),
+            Handle::Own(own) => {
+                self.note_killer("process.kill");
+                own.kill();
+                self.wait(None, Scope::All).await;
+            }
+            Handle::Lasting(lasting) => {
+                // While this waits, the end is not announced.
+                let _waiting = self.progress.subscribe();
+                lasting.kill().await?;
+                drop(tokio::time::timeout(CONFIRMATION, self.wait(None, Scope::All)).await);
+            }
+        }
+        Ok(self.end().is_some_and(|end| end.completion_reason != Reason::Lost))
+    }
+
+    pub(super) fn note_killer(&self, source: &'static str) {
         self.progress
             .send_modify(|progress| progress.killed_by = progress.killed_by.or(Some(source)));
-        self.control.lock().iter().for_each(|control| control.kill_tree());
+    }
+
+    pub(super) fn is_awaited(&self) -> bool {
+        self.progress.receiver_count() > 0
+    }
+
+    fn lasting(&self) -> Option<&Lasting> {
+        match &self.handle {
+            Handle::Own(_) => None,
+            Handle::Lasting(lasting) => Some(lasting),
+        }
+    }
+
+    /// Whether it outlives errand.
+    pub(crate) fn persists(&self) -> bool {
+        self.lasting().is_some()
+    }
+
+    /// For a job that outlives errand: connects if need be, and reads what the target has of it.
+    pub(crate) async fn catch_up(&self) {
+        if let Some(lasting) = self.lasting() {
+            lasting.catch_up().await;
+        }
+    }
+
+    /// A notice, if the job is not known as it is now.
+    pub(crate) fn doubt(&self) -> Option<String> {
+        let (id, why) = (&self.id, self.lasting()?.trouble()?);
+        Some(format!("The job {id} cannot be reached ({why}), so it is shown as it was last seen."))
+    }
+
+    pub(crate) fn uptime(&self, now: &Progress) -> Duration {
+        let until = now.end.map_or_else(Instant::now, |end| end.at);
+        now.end.and_then(|end| end.ran).unwrap_or(self.age + (until - self.started))
     }
 
     /// `line` as it is typed and entered: on a terminal the Enter key sends a carriage return.
@@ -246,19 +340,10 @@ impl Job {
     }
 
     async fn write(&self, data: &[u8]) -> Result<(), Failure> {
-        let mut stdin = self.stdin.lock().await;
-        let stdin = stdin.as_mut().ok_or(Failure::InputClosed(None))?;
-        let mut written = 0;
-        while written < data.len() {
-            match tokio::time::timeout(WRITE_TIMEOUT, stdin.write(&data[written..])).await {
-                Ok(Ok(count @ 1..)) => written += count,
-                Ok(_) => return Err(Failure::InputClosed(Some(written))),
-                Err(_) => return Err(Failure::InputFull(written)),
-            }
+        match &self.handle {
+            Handle::Own(own) => own.write(data).await,
+            Handle::Lasting(lasting) => lasting.write(data).await,
         }
-        // What is accepted goes out whether or not this waits for it.
-        let _ = tokio::time::timeout(WRITE_TIMEOUT, stdin.flush()).await;
-        Ok(())
     }
 
     /// Sends EOF. On a terminal that is only a key, so the job can be written to again.
@@ -267,43 +352,22 @@ impl Job {
             return self.send(context, "\x04").await;
         }
         self.progress.send_modify(|Progress { log, input, .. }| _ = input.note(log, ""));
-        self.stdin.lock().await.take();
+        match &self.handle {
+            Handle::Own(own) => own.close_input().await,
+            Handle::Lasting(lasting) => lasting.close_input().await?,
+        }
         Ok(())
     }
 
-    /// Records the job's output as it comes, and then its end.
-    pub(super) async fn follow(
-        self: Arc<Self>,
-        process: Process,
-        flood: Arc<Mutex<Flood>>,
-        closing: CancellationToken,
-    ) {
-        let control = process.control.clone();
-        let ending = async {
-            tokio::select! {
-                biased;
-                _ = control.wait() => {}
-                () = closing.cancelled() => self.kill("session.close"),
-                () = self.beat() => {}
-            }
-            control.wait().await
-        };
-        let ((), outcome) = tokio::join!(self.record(process.stdout, flood), ending);
-        self.control.lock().take();
+    pub(super) fn set_missing(&self, notice: String) {
+        self.progress.send_modify(|progress| progress.missing = Some(notice));
+    }
+
+    pub(super) fn finish(&self, end: End) {
+        let End { exit_code, completion_reason, termination_source, .. } = end;
         self.progress.send_modify(|progress| {
-            let (exit_code, completion_reason, termination_source) =
-                match (outcome.exit, progress.killed_by) {
-                    (Exit::Lost, _) => (-1, Reason::Lost, "backend_lost"),
-                    (Exit::Signal(signal), Some(source)) => {
-                        (signal.saturating_neg(), Reason::Killed, source)
-                    }
-                    (Exit::Code(_), Some(source)) => (-15, Reason::Killed, source),
-                    (Exit::Signal(signal), None) => (signal.saturating_neg(), Reason::Exited, ""),
-                    (Exit::Code(code), None) => (code, Reason::Exited, ""),
-                };
-            let end = End { exit_code, completion_reason, termination_source, at: Instant::now() };
             progress.end = Some(end);
-            let unwatched = self.progress.receiver_count() == 0 && progress.killed_by.is_none();
+            let unwatched = !self.is_awaited() && progress.killed_by.is_none();
             if progress.alerts.on_complete && unwatched {
                 let started_at =
                     self.started_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
@@ -321,11 +385,10 @@ impl Job {
                 self.announce(event);
             }
         });
-        self.stdin.lock().await.take();
     }
 
     /// Reports the new output at each heartbeat, for ever.
-    async fn beat(&self) {
+    pub(super) async fn beat(&self) {
         let period = self.look(|progress| progress.alerts.heartbeat).unwrap_or(Duration::MAX);
         let mut mark = Mark::default();
         loop {
@@ -342,71 +405,7 @@ impl Job {
         }
     }
 
-    async fn record(self: &Arc<Self>, output: Reader, flood: Arc<Mutex<Flood>>) {
-        let watch = Watch::new(self.look(|progress| progress.alerts.patterns.clone()));
-        let mut recorder =
-            Recorder { job: self.clone(), tokenizer: Tokenizer::default(), watch, flood };
-        let mut chunks = Chunks::new(output, self.terminal);
-        while let Some(chunk) = chunks.next().await {
-            // Each line is searched for each pattern.
-            let cost = chunks.cost(&chunk) + chunk.len() * recorder.watch.pattern_count() * 4;
-            let answer;
-            (answer, recorder) = offload(cost, move || (recorder.feed(&chunk), recorder)).await;
-            if !self.has_begun.is_cancelled() && self.look(|it| !it.tail(1).is_empty()) {
-                self.has_begun.cancel();
-            }
-            if let Some(answer) = answer {
-                // Line editors wait for this before they show a prompt.
-                let _ =
-                    tokio::time::timeout(Duration::from_millis(100), self.write(answer.as_bytes()))
-                        .await;
-            }
-        }
-        self.has_begun.cancel();
-        self.progress.send_modify(|progress| {
-            recorder.tokenizer.finish(|token| progress.log.feed(token));
-            progress.missing = chunks.missing("the job's output");
-        });
-    }
-
-    fn announce(&self, event: Value) {
+    pub(super) fn announce(&self, event: Value) {
         (self.report)(Report::Job { id: self.id.clone(), command: self.command.clone(), event });
-    }
-}
-
-/// Puts a job's output into its log and past its watch.
-struct Recorder {
-    job: Arc<Job>,
-    tokenizer: Tokenizer,
-    watch: Watch,
-    flood: Arc<Mutex<Flood>>,
-}
-
-impl Recorder {
-    /// Returns what a terminal would answer to `chunk`, if anything.
-    fn feed(&mut self, chunk: &[u8]) -> Option<String> {
-        let Self { job, tokenizer, watch, flood } = self;
-        let (mut watched, mut answer) = (String::new(), None);
-        // Nobody is woken until the watch has had its say.
-        job.progress.send_if_modified(|progress| {
-            tokenizer.feed(chunk, |token| {
-                progress.log.feed(token);
-                match token {
-                    Token::Text(text) if watch.is_on() => watched.push_str(text),
-                    Token::Escape("\x1b[6n") => answer = progress.log.cursor_report(),
-                    _ => {}
-                }
-            });
-            false
-        });
-        let event = watch.feed(&watched, flood, Instant::now());
-        job.progress.send_modify(|progress| {
-            if let Some(event) = event {
-                progress.watch_hit = true;
-                progress.alerts.on_complete |= !watch.is_on();
-                job.announce(event);
-            }
-        });
-        answer
     }
 }

@@ -6,12 +6,13 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use errand_core::{Backend, Key, Result, Settings};
+use errand_core::internal::Sieve;
+use errand_core::{Backend, Error, ErrorKind, Key, Result, Settings};
 
 use super::links::Resolver;
 use super::work::offload;
 use crate::ToolError;
-use crate::target::checkpoints;
+use crate::target::{Context, End, checkpoints};
 
 errand_core::define_keys! { KEYS:
     UNREADABLE = "security.unreadable_paths", List, r#"[".env", ".env.local", ".env.development", ".env.production", ".env.test", ".env.staging", ".envrc", "$HERMES_HOME/auth.*", "$HERMES_HOME/auth", "$HERMES_HOME/*oauth*", "$HERMES_HOME/*token*", "/proc/*/environ", "/proc/*/cmdline", "/proc/*/maps", "/proc/*/mem", "/proc/*/task/*/environ", "/proc/*/task/*/cmdline", "/proc/*/task/*/maps", "/proc/*/task/*/mem"]"#,
@@ -33,7 +34,7 @@ pub(crate) struct Guard {
 }
 
 /// What a tool wants to do with a path.
-pub(super) enum Access {
+pub(crate) enum Access {
     Read,
     Write,
 }
@@ -86,7 +87,7 @@ impl Guard {
     }
 
     /// Checks each absolute path, off the async threads, since it looks at the host's files.
-    pub(super) async fn admit(
+    pub(crate) async fn admit(
         self: &Arc<Self>,
         backend: &Arc<dyn Backend>,
         paths: Vec<(Access, String)>,
@@ -102,6 +103,29 @@ impl Guard {
             })
         })
         .await?
+    }
+
+    /// For a tree that is copied: leaves out what may not be read, with a notice, and fails on what
+    /// may not be changed.
+    pub(crate) fn sieve(self: &Arc<Self>, from: &End, to: &End, context: Context) -> Sieve {
+        let (guard, unreadable) = (self.clone(), self.unreadable(&*from.backend));
+        let source = Resolver::default().real(from.path.as_ref());
+        let destination =
+            to.backend.capabilities().has_host_paths().then(|| PathBuf::from(&to.path));
+        Box::new(move |name| {
+            if unreadable.covers(&source.join(name)) {
+                let (name, key) = (name.display(), UNREADABLE.name);
+                context
+                    .notice_once(format!("{name} may hold credentials ({key}), and was left out."));
+                return Ok(false);
+            }
+            let checked = destination
+                .as_ref()
+                .map(|dir| guard.check_write(&dir.join(name).to_string_lossy()));
+            let refused =
+                |why| Error::new(ErrorKind::Permission, format!("Nothing was copied: {why}"));
+            checked.transpose().map(|_| true).map_err(refused)
+        })
     }
 
     /// Refuses a read of the absolute `path`, also through a link.

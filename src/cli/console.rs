@@ -1,0 +1,140 @@
+//! The streams, the terminal and the signals of whoever gave a command. In a named session, that is
+//! another process.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use errand::CancellationToken;
+use errand::backend::{PtySize, Reader, Writer};
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use rustix::termios::{self, OptionalActions, Termios};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::failure::Failure;
+use super::screen::Screen;
+
+#[derive(Clone, Copy)]
+pub enum Stream {
+    Out,
+    Errors,
+}
+
+#[async_trait]
+pub trait Console: Send + Sync {
+    /// For what is already in memory.
+    fn write(&self, stream: Stream, bytes: &[u8]) -> io::Result<()>;
+
+    /// For a piece of a stream. It waits until the reader has room.
+    async fn pass(&self, stream: Stream, piece: Bytes) -> io::Result<()>;
+
+    /// stdin is read only after this.
+    fn input(&self) -> Reader;
+
+    /// stdin and stdout, for a long conversation.
+    fn pipes(&self) -> (Reader, Writer);
+
+    /// Fires at Ctrl-C.
+    fn interruption(&self) -> Result<CancellationToken, Failure>;
+
+    /// Whether nobody is left to read a result.
+    fn is_gone(&self) -> bool {
+        false
+    }
+
+    fn screen(&self) -> Screen;
+
+    /// The terminal's size now, and after each change.
+    fn sizes(&self) -> io::Result<BoxStream<'static, PtySize>>;
+
+    /// While the result lives, every key goes to the program, Ctrl-C too.
+    fn raw_mode(&self) -> Box<dyn Send>;
+}
+
+impl dyn Console + '_ {
+    /// Writes a line of data.
+    pub fn print(&self, line: impl Display) -> io::Result<()> {
+        self.write(Stream::Out, format!("{line}\n").as_bytes())
+    }
+
+    pub fn tell(&self, line: impl Display) {
+        let _ = self.write(Stream::Errors, format!("{line}\n").as_bytes());
+    }
+
+    pub fn warn(&self, message: impl Display) {
+        self.tell(format_args!("errand: warning: {message}"));
+    }
+}
+
+/// This process's.
+pub struct Own;
+
+#[async_trait]
+impl Console for Own {
+    fn write(&self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
+        match stream {
+            Stream::Out => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+            Stream::Errors => io::stderr().write_all(bytes),
+        }
+    }
+
+    async fn pass(&self, stream: Stream, piece: Bytes) -> io::Result<()> {
+        tokio::task::spawn_blocking(move || Self.write(stream, &piece)).await?
+    }
+
+    fn input(&self) -> Reader {
+        Box::pin(tokio::io::stdin())
+    }
+
+    fn pipes(&self) -> (Reader, Writer) {
+        let (input, output) = rmcp::transport::io::stdio_pipes();
+        (Box::pin(input), Box::pin(output))
+    }
+
+    fn interruption(&self) -> Result<CancellationToken, Failure> {
+        super::interruption()
+    }
+
+    fn screen(&self) -> Screen {
+        Screen::of_stdout()
+    }
+
+    fn sizes(&self) -> io::Result<BoxStream<'static, PtySize>> {
+        let mut changes = signal(SignalKind::window_change())?;
+        let changes = futures::stream::poll_fn(move |context| changes.poll_recv(context));
+        Ok(futures::stream::iter([()]).chain(changes).map(|()| terminal_size()).boxed())
+    }
+
+    fn raw_mode(&self) -> Box<dyn Send> {
+        Box::new(RawMode::enter())
+    }
+}
+
+pub fn terminal_size() -> PtySize {
+    match termios::tcgetwinsize(io::stdin()).or_else(|_| termios::tcgetwinsize(io::stdout())) {
+        Ok(size) if size.ws_row > 0 && size.ws_col > 0 => {
+            PtySize { rows: size.ws_row, cols: size.ws_col }
+        }
+        _ => PtySize { rows: 24, cols: 80 },
+    }
+}
+
+struct RawMode(Termios);
+
+impl RawMode {
+    fn enter() -> Option<Self> {
+        let saved = termios::tcgetattr(io::stdin()).ok()?;
+        let mut raw = saved.clone();
+        raw.make_raw();
+        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw).ok()?;
+        Some(Self(saved))
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
+    }
+}

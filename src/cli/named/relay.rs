@@ -1,0 +1,148 @@
+//! Lends this process's console to a command that runs in a named session.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use errand::backend::{Progress, Reader, Writer};
+use futures::StreamExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::{Semaphore, mpsc};
+
+use super::{Cue, Order};
+use crate::cli::args::Command;
+use crate::cli::console::{Console, Own, Stream, terminal_size};
+use crate::cli::failure::{Failure, Outcome};
+use crate::cli::progress::Display;
+use crate::serve::named::{Client, Request};
+use crate::serve::rpc::{BATCH, Frame, Kind, PIECE, Peer, WINDOW};
+
+pub(super) async fn run(mut client: Client, command: Command, on: Option<String>) -> Outcome {
+    let (size, failure_code) = (terminal_size(), command.failure_code());
+    let interrupt = Own.interruption()?;
+    client.request(&Request::Run(Order {
+        command,
+        on,
+        screen: Own.screen(),
+        size: (size.rows, size.cols),
+    }))?;
+    let (peer, room) = (client.peer.clone(), Arc::new(Semaphore::new(WINDOW)));
+    tokio::spawn(async move {
+        interrupt.cancelled().await;
+        peer.send(Kind::Cancel, 0, &(), Bytes::new());
+    });
+    // The frames are read apart from their use, so that input flows while output is stuck.
+    let (sender, mut frames) = mpsc::unbounded_channel();
+    let input_room = room.clone();
+    tokio::spawn(async move {
+        while let Some(Ok(frame)) = client.frames.next().await {
+            match frame.kind {
+                Kind::More => input_room.add_permits(BATCH),
+                _ => drop(sender.send(frame)),
+            }
+        }
+    });
+    let mut relay = Relay {
+        peer: client.peer,
+        room,
+        pipe: None,
+        raw_mode: None,
+        progress: Display::default(),
+        pieces: 0,
+    };
+    let mut written = Ok(());
+    while let Some(frame) = frames.recv().await {
+        match frame.kind {
+            Kind::Reply => {
+                written?;
+                let outcome: Result<u8, Failure> =
+                    serde_json::from_slice(&frame.json).map_err(Failure::new)?;
+                return outcome.map(Into::into);
+            }
+            Kind::Failure => {
+                let failure: serde_json::Value =
+                    serde_json::from_slice(&frame.json).unwrap_or_default();
+                return Err(Failure::new(failure["message"].as_str().unwrap_or_default())
+                    .with_code(failure_code));
+            }
+            _ if written.is_err() => {}
+            _ => {
+                written = relay
+                    .take(frame)
+                    .await
+                    .inspect_err(|_| relay.peer.send(Kind::Cancel, 0, &(), Bytes::new()))
+            }
+        }
+    }
+    let why = format!(
+        "the session {} ended while the command ran, which may have taken effect",
+        client.about.name
+    );
+    Err(Failure::new(why).with_code(failure_code))
+}
+
+struct Relay {
+    peer: Arc<Peer>,
+    room: Arc<Semaphore>,
+    /// stdout, if that is a conversation's.
+    pipe: Option<Writer>,
+    raw_mode: Option<Box<dyn Send>>,
+    progress: Display,
+    pieces: usize,
+}
+
+impl Relay {
+    async fn take(&mut self, frame: Frame) -> io::Result<()> {
+        match (frame.kind, &mut self.pipe) {
+            (Kind::Event, _) => return self.obey(serde_json::from_slice(&frame.json)?),
+            (Kind::Data, Some(pipe)) => {
+                pipe.write_all(&frame.data).await.and(pipe.flush().await)?
+            }
+            (Kind::Data, None) => Own.pass(Stream::Out, frame.data).await?,
+            _ => Own.pass(Stream::Errors, frame.data).await?,
+        }
+        self.pieces += 1;
+        if self.pieces.is_multiple_of(BATCH) {
+            self.peer.send(Kind::More, 0, &(), Bytes::new());
+        }
+        Ok(())
+    }
+
+    fn obey(&mut self, cue: Cue) -> io::Result<()> {
+        let peer = self.peer.clone();
+        match cue {
+            Cue::ReadInput => drop(tokio::spawn(feed(Own.input(), peer, self.room.clone()))),
+            Cue::UsePipes => {
+                let (input, output) = Own.pipes();
+                self.pipe = Some(output);
+                tokio::spawn(feed(input, peer, self.room.clone()));
+            }
+            Cue::RawMode(is_on) => self.raw_mode = is_on.then(|| Own.raw_mode()),
+            Cue::FollowSize => {
+                let tell = move |size: errand::backend::PtySize| {
+                    peer.send(Kind::Event, 0, &(size.rows, size.cols), Bytes::new());
+                    std::future::ready(())
+                };
+                tokio::spawn(Own.sizes()?.for_each(tell));
+            }
+            Cue::Progress(task, done, total) => {
+                self.progress.show(Progress::new(task, done, total))
+            }
+        }
+        Ok(())
+    }
+}
+
+/// An empty piece is the end.
+async fn feed(mut input: Reader, peer: Arc<Peer>, room: Arc<Semaphore>) {
+    let mut buffer = BytesMut::new();
+    while let Ok(turn) = room.acquire().await {
+        turn.forget();
+        buffer.reserve(PIECE / 4);
+        let size = (&mut input).take(PIECE as u64).read_buf(&mut buffer).await.unwrap_or(0);
+        peer.send(Kind::Data, 0, &(), buffer.split().freeze());
+        if size == 0 {
+            return;
+        }
+    }
+}

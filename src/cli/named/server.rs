@@ -1,0 +1,106 @@
+//! Starts a named session's background errand, and is its `main`.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode, Stdio};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use errand::backend::internal::keep_descriptors_from;
+use errand::{Config, Event, Session};
+use futures::StreamExt;
+use serde_json::json;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::remote::Remote;
+use super::{Cue, Order};
+use crate::cli::args::Source;
+use crate::cli::console::Console;
+use crate::cli::failure::{Failure, Outcome};
+use crate::serve::named::{Address, Lock, Server};
+use crate::serve::rpc::{self, Exchange, PROTOCOL};
+
+/// Returns once the server listens. Its stdout is the lock. Its stdin is a socket, which brings the
+/// flags, since those may hold secrets, and takes back the answer.
+pub(super) async fn start(address: &Address, lock: Lock, source: &Source) -> Result<(), Failure> {
+    let (mut socket, theirs) = UnixStream::pair()?;
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["serve", &PROTOCOL.to_string(), &address.name]);
+    command.stdin(OwnedFd::from(theirs)).stdout(lock.0).stderr(Stdio::null());
+    detach(&mut command);
+    command.spawn()?.wait()?;
+    drop(command);
+    socket.write_all(&serde_json::to_vec(source).map_err(Failure::new)?)?;
+    socket.shutdown(std::net::Shutdown::Write)?;
+    let died =
+        |_| Failure::new(format!("the server of the session {} died as it started", address.name));
+    let answer = tokio::task::spawn_blocking(move || {
+        serde_json::from_reader::<_, Result<(), Failure>>(socket)
+    });
+    answer.await.map_err(Failure::new)?.map_err(died)?
+}
+
+/// Takes the program out of the terminal's reach, and out of the process tree that a client kills.
+#[allow(unsafe_code, reason = "the second fork must happen between the first and the exec")]
+fn detach(command: &mut Command) {
+    keep_descriptors_from(command);
+    // SAFETY: these are plain system calls, which are safe after a fork.
+    unsafe {
+        command.pre_exec(|| {
+            rustix::process::setsid()?;
+            match libc::fork() {
+                -1 => Err(io::Error::last_os_error()),
+                0 => Ok(()),
+                _ => libc::_exit(0),
+            }
+        });
+    }
+}
+
+pub async fn serve(name: &str, mut starter: UnixStream) -> Outcome {
+    let lock = Lock(io::stdout().as_fd().try_clone_to_owned()?.into());
+    let nothing = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&nothing)
+        .and(rustix::stdio::dup2_stdout(&nothing))
+        .map_err(io::Error::from)?;
+    let address = Address::of(name)?;
+    let mut open = || {
+        let mut flags = Vec::new();
+        starter.read_to_end(&mut flags)?;
+        let config = serde_json::from_slice::<Source>(&flags).map_err(Failure::new)?.config()?;
+        let session = Session::new(config.clone())?;
+        let server = Server::new(name, session.clone(), &config, crate::cli::interruption()?)?;
+        Ok::<_, Failure>((server, address.listen(&lock)?, Arc::new((session, config))))
+    };
+    let opened = open();
+    // If the starter is gone, the session waits for the next command.
+    let _ = starter.write_all(json!(opened.as_ref().map(drop)).to_string().as_bytes());
+    let _ = starter.shutdown(std::net::Shutdown::Both);
+    if let Ok((server, listener, held)) = opened {
+        server.serve(listener, move |order, exchange| obey(held.clone(), order, exchange)).await;
+    }
+    address.clear(lock);
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn obey(held: Arc<(Session, Config)>, order: Order, exchange: Exchange) -> rpc::Outcome {
+    let ((session, config), remote) = (&*held, Remote::new(exchange, order.screen, order.size));
+    let (mut events, cues) = (session.events(), remote.cues());
+    let _progress = AbortOnDropHandle::new(tokio::spawn(async move {
+        while let Some(event) = events.next().await {
+            if let Event::Progress(step) = event {
+                cues.send(&Cue::Progress(step.task, step.done, step.total));
+            }
+        }
+    }));
+    let console: &dyn Console = &remote;
+    session.warnings().iter().for_each(|warning| console.warn(warning));
+    let outcome =
+        crate::cli::work(session, config, order.on.as_deref(), order.command, console).await;
+    remote.flush().await;
+    let number = |code| (0..=u8::MAX).find(|number| ExitCode::from(*number) == code).unwrap_or(1);
+    Ok((json!(outcome.map(number)), Bytes::new()))
+}

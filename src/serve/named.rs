@@ -1,0 +1,169 @@
+//! A background errand that holds one session by name, for any number of clients in turn or at once.
+//!
+//! It speaks the frames of [`rpc`](super::rpc). It first sends an event with [`About`]. That event
+//! and the request `"close"` keep their form in every release, so that any errand can list and close
+//! any session.
+
+mod address;
+mod client;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use bytes::Bytes;
+use errand::{CancellationToken, Config, Error, ErrorKind, Session};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::net::UnixListener;
+use tokio_util::task::TaskTracker;
+
+pub use self::address::{Address, Lock};
+pub use self::client::Client;
+use super::rpc::{self, Exchange, Frame, Kind, Outcome, Peer};
+
+/// How often it looks whether it is idle.
+const TICK: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct About {
+    pub name: String,
+    pub version: String,
+    pub pid: u32,
+    pub backend: String,
+    pub started: String,
+    /// Where its first command was given.
+    pub directory: String,
+    pub config: Option<String>,
+    /// How many commands it is running, an MCP server's too.
+    pub clients: usize,
+    pub jobs: usize,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub identity: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request<T> {
+    Run(T),
+    Close,
+}
+
+/// This build's name. Builds of one version differ too, so it has the size of the program.
+pub fn version() -> String {
+    let own = if cfg!(target_os = "linux") {
+        Ok("/proc/self/exe".into())
+    } else {
+        std::env::current_exe()
+    };
+    let size = own.and_then(|path: PathBuf| path.metadata()).map_or(0, |about| about.len());
+    format!("{}+{size}", env!("CARGO_PKG_VERSION"))
+}
+
+pub struct Server {
+    session: Session,
+    about: About,
+    /// How many commands run, and when one last ended or a job last ran.
+    activity: Mutex<(usize, Instant)>,
+    stop: CancellationToken,
+}
+
+impl Server {
+    pub fn new(
+        name: &str,
+        session: Session,
+        config: &Config,
+        stop: CancellationToken,
+    ) -> Result<Arc<Self>, Error> {
+        let about = About {
+            name: name.into(),
+            version: version(),
+            pid: std::process::id(),
+            backend: session.names().0.into(),
+            started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+            directory: std::env::current_dir().unwrap_or_default().to_string_lossy().into(),
+            config: config.path().map(|path| path.to_string_lossy().into()),
+            identity: config.identity()?,
+            ..About::default()
+        };
+        Ok(Arc::new(Self { session, about, activity: Mutex::new((0, Instant::now())), stop }))
+    }
+
+    /// Serves until it is closed or idle. `run` does what a client asks for.
+    pub async fn serve<T, F>(
+        self: Arc<Self>,
+        listener: UnixListener,
+        run: impl Fn(T, Exchange) -> F + Clone + Send + Sync + 'static,
+    ) where
+        T: DeserializeOwned + Send + 'static,
+        F: Future<Output = Outcome> + Send + 'static,
+    {
+        let (connections, mut ticks) = (TaskTracker::new(), tokio::time::interval(TICK));
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        loop {
+            let accepted = tokio::select! {
+                accepted = listener.accept() => accepted,
+                () = self.stop.cancelled() => break,
+                _ = ticks.tick() => match self.is_idle() && connections.is_empty() {
+                    true => break,
+                    false => continue,
+                },
+            };
+            let Ok((socket, _)) = accepted else {
+                tokio::time::sleep(TICK).await;
+                continue;
+            };
+            if address::neighbour(&socket).is_none() {
+                continue;
+            }
+            let (input, output) = socket.into_split();
+            let (peer, server, run) = (Peer::start(output), self.clone(), run.clone());
+            let (clients, jobs) = (self.activity.lock().0, self.session.running_jobs());
+            peer.send(Kind::Event, 0, &About { clients, jobs, ..self.about.clone() }, Bytes::new());
+            let answer = move |exchange, frame| server.clone().answer(exchange, frame, run.clone());
+            connections.spawn(rpc::converse(input, peer, self.stop.clone(), answer));
+        }
+        drop(listener);
+        connections.close();
+        // A client that asked for the close has been told how that went.
+        let _ = tokio::join!(self.session.close(), connections.wait());
+        // The last replies are still to be written.
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+
+    fn is_idle(&self) -> bool {
+        let (commands, since) = &mut *self.activity.lock();
+        if *commands > 0 || self.session.running_jobs() > 0 {
+            *since = Instant::now();
+        }
+        since.elapsed() > self.session.idle_limit()
+    }
+
+    async fn answer<T: DeserializeOwned, F: Future<Output = Outcome>>(
+        self: Arc<Self>,
+        exchange: Exchange,
+        frame: Frame,
+        run: impl Fn(T, Exchange) -> F,
+    ) -> Outcome {
+        struct Running(Arc<Server>);
+        impl Drop for Running {
+            fn drop(&mut self) {
+                let activity = &mut *self.0.activity.lock();
+                *activity = (activity.0 - 1, Instant::now());
+            }
+        }
+        let unreadable =
+            |why| Error::new(ErrorKind::Invalid, format!("the request cannot be read: {why}"));
+        let Request::Run(work) = serde_json::from_slice(&frame.json).map_err(unreadable)? else {
+            let closed = self.session.close().await;
+            self.stop.cancel();
+            return Ok(closed.map(|()| Default::default())?);
+        };
+        self.activity.lock().0 += 1;
+        let _running = Running(self);
+        run(work, exchange).await
+    }
+}

@@ -1,0 +1,125 @@
+//! Where a named session is: a socket and a lock, in a directory that only its user can enter.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use errand::{Error, ErrorKind};
+use tokio::net::{UnixListener, UnixStream};
+
+const VARIABLE: &str = "ERRAND_SESSIONS_DIR";
+const MAX_NAME: usize = 40;
+/// The longest path of a socket on macOS. Linux takes four more bytes.
+const MAX_PATH: usize = 103;
+
+pub struct Address {
+    pub name: String,
+    pub(super) socket: PathBuf,
+}
+
+/// Whoever holds it may start the server, which then holds it for life.
+pub struct Lock(pub File);
+
+/// It depends on no config, and on no variable that an MCP client would strip. It is not in the
+/// home directory, which several hosts may share.
+fn directory() -> Result<PathBuf, Error> {
+    let user = rustix::process::geteuid().as_raw();
+    let named = std::env::var_os(VARIABLE).filter(|dir| !dir.is_empty());
+    let dir = named.map_or_else(|| format!("/tmp/errand.{user}").into(), PathBuf::from);
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(&dir);
+    let about = dir.symlink_metadata().or_else(|why| made.and(Err(why)));
+    let about = about.map_err(|why| Error::io(dir.display(), &why))?;
+    if !about.is_dir() || about.uid() != user || about.mode() & 0o077 != 0 {
+        let why = format!(
+            "{} must be a directory of your own with the mode 700: mend that, or name another in {VARIABLE}",
+            dir.display()
+        );
+        return Err(Error::new(ErrorKind::Config, why));
+    }
+    Ok(dir)
+}
+
+impl Address {
+    pub fn of(name: &str) -> Result<Self, Error> {
+        let refuse = |why: String| Err(Error::new(ErrorKind::Config, why));
+        let is_plain = name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+        if !is_plain || name.len() > MAX_NAME {
+            return refuse(format!(
+                "name a session with up to {MAX_NAME} letters, digits, '.', '_' and '-', and start with a letter or a digit"
+            ));
+        }
+        let socket = directory()?.join(format!("{name}.sock"));
+        if socket.as_os_str().len() > MAX_PATH {
+            return refuse(format!(
+                "{} is too long for a socket: shorten {VARIABLE}",
+                socket.display()
+            ));
+        }
+        Ok(Self { name: name.into(), socket })
+    }
+
+    /// By name. Some may be stale.
+    pub fn all() -> Result<Vec<Self>, Error> {
+        let dir = directory()?;
+        let entries = fs::read_dir(&dir).map_err(|why| Error::io(dir.display(), &why))?;
+        let address = |entry: fs::DirEntry| {
+            Some(Self {
+                name: entry.file_name().to_str()?.strip_suffix(".sock")?.into(),
+                socket: entry.path(),
+            })
+        };
+        let mut all = Vec::from_iter(entries.flatten().filter_map(address));
+        all.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(all)
+    }
+
+    fn lock_file(&self) -> PathBuf {
+        self.socket.with_extension("lock")
+    }
+
+    /// `None` while a server lives, starts or closes.
+    pub fn lock(&self) -> Result<Option<Lock>, Error> {
+        let path = self.lock_file();
+        let attempt = || {
+            let file = File::options().create(true).append(true).mode(0o600).open(&path)?;
+            match file.try_lock() {
+                // Its last holder may have removed this file.
+                Ok(()) => Ok(is_at(&file, &path).then_some(Lock(file))),
+                Err(TryLockError::WouldBlock) => Ok(None),
+                Err(TryLockError::Error(why)) => Err(why),
+            }
+        };
+        attempt().map_err(|why: io::Error| Error::io(path.display(), &why))
+    }
+
+    pub fn listen(&self, _: &Lock) -> Result<UnixListener, Error> {
+        // With the lock, any socket is a stale one.
+        let _ = fs::remove_file(&self.socket);
+        UnixListener::bind(&self.socket).map_err(|why| Error::io(self.socket.display(), &why))
+    }
+
+    /// Removes the socket and the lock, unless they have since become another server's.
+    pub fn clear(&self, lock: Lock) {
+        if is_at(&lock.0, &self.lock_file()) {
+            drop([&self.socket, &self.lock_file()].map(fs::remove_file));
+        }
+    }
+}
+
+fn is_at(file: &File, path: &Path) -> bool {
+    file.metadata().is_ok_and(|own| path.metadata().is_ok_and(|there| own.ino() == there.ino()))
+}
+
+/// The process at the other end, if it is the same user's, and no sandbox lies between the two.
+/// So a sandbox gains nothing if the directory is mounted in it.
+pub(super) fn neighbour(socket: &UnixStream) -> Option<i32> {
+    let peer =
+        socket.peer_cred().ok().filter(|it| it.uid() == rustix::process::geteuid().as_raw())?;
+    let pid = peer.pid().filter(|pid| *pid > 0)?;
+    let namespaces = |process: &str| {
+        ["mnt", "pid"].map(|it| fs::read_link(format!("/proc/{process}/ns/{it}")).ok())
+    };
+    (namespaces(&pid.to_string()) == namespaces("self")).then_some(pid)
+}

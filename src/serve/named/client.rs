@@ -1,0 +1,119 @@
+//! A connection to a named session.
+
+use std::io;
+use std::time::Duration;
+
+use bytes::Bytes;
+use errand::{Config, Error, ErrorKind};
+use futures::StreamExt;
+use serde::Serialize;
+use tokio::net::UnixStream;
+use tokio::net::unix::OwnedReadHalf;
+use tokio_util::codec::FramedRead;
+
+use super::address::{Address, neighbour};
+use super::{About, Request, version};
+use crate::serve::rpc::{Frames, Kind, MAX_FRAME, Peer};
+
+const GREETING_TIMEOUT: Duration = Duration::from_secs(20);
+/// The most settings that an error names.
+const MAX_NAMED: usize = 8;
+
+pub struct Client {
+    pub about: About,
+    pub frames: FramedRead<OwnedReadHalf, Frames>,
+    /// It sends frames, with the id 0.
+    pub peer: std::sync::Arc<Peer>,
+}
+
+impl Client {
+    /// `None` if no server listens, or it is just closing.
+    pub async fn connect(address: &Address) -> Result<Option<Self>, Error> {
+        use io::ErrorKind::{ConnectionRefused, ConnectionReset, NotFound, WouldBlock};
+        let socket = match UnixStream::connect(&address.socket).await {
+            Ok(socket) => socket,
+            Err(why)
+                if matches!(
+                    why.kind(),
+                    NotFound | ConnectionRefused | ConnectionReset | WouldBlock
+                ) =>
+            {
+                return Ok(None);
+            }
+            Err(why) => return Err(Error::io(address.socket.display(), &why)),
+        };
+        let fail = |why: String| {
+            Err(Error::new(ErrorKind::Unavailable, format!("the session {} {why}", address.name)))
+        };
+        let Some(pid) = neighbour(&socket) else {
+            // A server that has just exited has no namespaces.
+            return match UnixStream::connect(&address.socket).await {
+                Ok(again) if neighbour(&again).is_none() => {
+                    fail("is on the other side of a sandbox or a container, and cannot be reached from here".into())
+                }
+                _ => Ok(None),
+            };
+        };
+        let (input, output) = socket.into_split();
+        let mut frames = FramedRead::new(input, Frames);
+        match tokio::time::timeout(GREETING_TIMEOUT, frames.next()).await {
+            Ok(Some(Ok(frame))) => {
+                let about = serde_json::from_slice(&frame.json).unwrap_or_default();
+                Ok(Some(Self { about, frames, peer: Peer::start(output) }))
+            }
+            Ok(_) => Ok(None),
+            Err(_) => fail(format!("does not answer: continue or kill its process, {pid}")),
+        }
+    }
+
+    /// Fails unless the session is what this errand would have made of `config`.
+    pub fn check(&self, config: &Config) -> Result<(), Error> {
+        let (About { name, identity: theirs, .. }, own) = (&self.about, config.identity()?);
+        let refuse = |why: String| {
+            let remedy =
+                format!("choose another name, or end it with `errand session close {name}`");
+            Err(Error::new(ErrorKind::Config, format!("the session {name} {why}, {remedy}")))
+        };
+        if self.about.version != version() {
+            let (theirs, own) = (&self.about.version, version());
+            return refuse(format!("runs in errand {theirs}, and this is {own}: use that errand"));
+        }
+        let mut names = Vec::from_iter(own.keys().chain(theirs.keys()).map(String::as_str));
+        names.retain(|name| own.get(*name) != theirs.get(*name));
+        names.sort_unstable();
+        names.dedup();
+        if names.is_empty() {
+            return Ok(());
+        }
+        let more = if names.len() > MAX_NAMED { " and more" } else { "" };
+        names.truncate(MAX_NAMED);
+        let file = self.about.config.as_deref().unwrap_or("no config file");
+        refuse(format!(
+            "was started with {file}, and differs in {}{more}: give the same config and flags",
+            names.join(", ")
+        ))
+    }
+
+    pub fn request<T: Serialize>(&self, request: &Request<T>) -> Result<(), Error> {
+        let json =
+            serde_json::value::to_raw_value(request).ok().filter(|it| it.get().len() <= MAX_FRAME);
+        let too_large = || {
+            Error::new(ErrorKind::TooLarge, "the input is too large for a named session: send less")
+        };
+        self.peer.send(Kind::Request, 0, &json.ok_or_else(too_large)?, Bytes::new());
+        Ok(())
+    }
+
+    /// Ends the session, and waits for that.
+    pub async fn close(mut self) -> Result<(), Error> {
+        self.request(&Request::<()>::Close)?;
+        match self.frames.next().await {
+            Some(Ok(frame)) if frame.kind == Kind::Failure => {
+                let failure: serde_json::Value =
+                    serde_json::from_slice(&frame.json).unwrap_or_default();
+                Err(Error::new(ErrorKind::Other, failure["message"].as_str().unwrap_or_default()))
+            }
+            _ => Ok(()),
+        }
+    }
+}

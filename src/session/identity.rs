@@ -1,0 +1,43 @@
+//! What tells two configs apart, for a command that joins a session which another has started.
+
+use std::collections::BTreeMap;
+
+use errand_core::Result;
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use super::builder::all_keys;
+use crate::Config;
+use crate::target::drivers;
+
+/// For each backend, the variables that choose its machine.
+const PLACES: &[(&str, &[&str])] = &[
+    ("docker", &["DOCKER_HOST", "DOCKER_CONTEXT", "CONTAINER_HOST"]),
+    ("kubernetes", &["KUBECONFIG"]),
+    ("daytona", &["DAYTONA_API_URL", "DAYTONA_TARGET"]),
+    ("modal", &["MODAL_SERVER_URL", "MODAL_PROFILE", "MODAL_ENVIRONMENT"]),
+];
+
+impl Config {
+    /// A digest of the value of each setting, and of each variable that chooses a target's machine.
+    #[doc(hidden)]
+    pub fn identity(&self) -> Result<BTreeMap<String, String>> {
+        let keys = all_keys(drivers::BUILT_IN);
+        let (settings, _) = self.check(&keys, drivers::OPTIONAL)?;
+        let mut values = vec![("egress", self.has_egress().into())];
+        values.extend(keys.iter().map(|key| (key.name, settings.get(key).unwrap_or(Value::Null))));
+        let others = self.targets()?;
+        for backend in
+            [self].into_iter().chain(others.iter().map(|it| &it.1)).flat_map(Self::backend)
+        {
+            let names = PLACES.iter().filter(|it| it.0 == backend).flat_map(|it| it.1);
+            values.extend(names.map(|name| (*name, settings.variable(name).into())));
+        }
+        let digest = |mut value: Value| {
+            value.sort_all_objects();
+            hex::encode(&Sha256::digest(value.to_string())[..8])
+        };
+        values.retain(|(_, value)| !value.is_null());
+        Ok(values.into_iter().map(|(name, value)| (name.into(), digest(value))).collect())
+    }
+}

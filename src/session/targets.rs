@@ -1,0 +1,130 @@
+//! A session's targets, each made from its own config.
+
+use std::sync::Arc;
+
+use errand_core::{Driver, Error, ErrorKind, Result, Settings};
+use tokio_util::sync::CancellationToken;
+
+use super::audit::Audit;
+use super::events::Events;
+use super::masking::Mask;
+use super::{Session, instructions};
+use crate::network::Rules;
+use crate::target::{Egress, Target, drivers};
+use crate::{Config, Tool, tools};
+
+errand_core::define_keys! { KEYS:
+    SCRIPT_TARGETS = "terminal.script_targets", List, "",
+        "The other `targets` on which this one's scripts may act; `*` is all. By default all for the local backend, and none for any other.";
+}
+
+const EVERY: &str = "*";
+
+/// A target, and what the session knows of it from the config.
+pub(super) struct Configured {
+    pub target: Arc<Target>,
+    pub driver: &'static str,
+    /// In this, the target is `terminal`.
+    pub config: Config,
+    /// Where commands run, for a model.
+    pub place: String,
+    /// The built-in tools that act on a target, with this one's settings.
+    pub tools: Vec<Tool>,
+    pub egress: Option<Arc<Rules>>,
+    script_targets: Vec<String>,
+}
+
+/// What all targets of a session are made with.
+pub(super) struct Parts<'a> {
+    pub drivers: &'a [Driver],
+    pub audit: Option<&'a Arc<Audit>>,
+    pub mask: &'a Mask,
+    pub events: &'a Events,
+    pub closing: &'a CancellationToken,
+    pub names: &'a [String],
+}
+
+impl Configured {
+    /// It does not connect.
+    pub(super) fn new(
+        name: &str,
+        config: Config,
+        settings: &mut Settings,
+        parts: &Parts<'_>,
+    ) -> Result<Self> {
+        let driver = drivers::select(parts.drivers, settings)?;
+        settings.boundary.config_file = config.path().map(Into::into);
+        settings.boundary.audit_log = parts.audit.map(|audit| audit.path.clone());
+        let verdicts = parts.audit.map(|it| it.verdicts(parts.mask.clone(), name, driver.name));
+        let egress = config.has_egress().then(|| Egress::new(settings, verdicts)).transpose()?;
+        let (egress, provider) = (egress.map(Arc::new), (driver.build)(settings)?);
+        let mut place = instructions::place(&*provider, driver.name);
+        if let Some(egress) = &egress {
+            egress.check(&*provider, driver.name)?;
+            place = format!("{place} {}", egress.description());
+        }
+        let tools = tools::on_a_target(settings, config.path(), &place, parts.names.len() > 1)?;
+        let rules = egress.as_ref().map(|egress| egress.rules.clone());
+        let report = parts.events.reporter((parts.names.len() > 1).then_some(name));
+        let closing = parts.closing.child_token();
+        Ok(Self {
+            script_targets: script_targets(settings, driver, parts.names)?,
+            target: Arc::new(Target::new(name, provider, settings, egress, report, closing)?),
+            driver: driver.name,
+            egress: rules,
+            config,
+            place,
+            tools,
+        })
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.target.name
+    }
+
+    /// Whether a script that runs here may act on `other`.
+    pub(super) fn lets_scripts_reach(&self, other: &Self) -> bool {
+        self.name() == other.name()
+            || self.script_targets.iter().any(|name| name == EVERY || name == other.name())
+    }
+}
+
+fn script_targets(settings: &Settings, driver: Driver, names: &[String]) -> Result<Vec<String>> {
+    // Such a script can already do all that errand can.
+    if !settings.is_set(&SCRIPT_TARGETS) && driver.name == errand_local::DRIVER.name {
+        return Ok(vec![EVERY.into()]);
+    }
+    let listed: Vec<String> = settings.get(&SCRIPT_TARGETS)?;
+    match listed.iter().find(|name| *name != EVERY && !names.contains(name)) {
+        Some(name) => Err(settings.invalid(&SCRIPT_TARGETS, unknown(name, names.iter()))),
+        None => Ok(listed),
+    }
+}
+
+fn unknown(name: &str, names: impl Iterator<Item = impl AsRef<str>>) -> String {
+    let names = Vec::from_iter(names.map(|name| name.as_ref().to_owned()));
+    format!("there is no target `{name:.64}`: use one of {}", names.join(", "))
+}
+
+pub(super) fn find<'a>(all: &'a [Arc<Configured>], name: &str) -> Result<&'a Arc<Configured>> {
+    let unknown = || Error::new(ErrorKind::Invalid, unknown(name, all.iter().map(|it| it.name())));
+    all.iter().find(|it| it.name() == name).ok_or_else(unknown)
+}
+
+impl Session {
+    /// The names of the targets: `default`, and then those in `targets`.
+    pub fn targets(&self) -> Vec<&str> {
+        self.shared.targets.iter().map(|it| it.name()).collect()
+    }
+
+    /// A clone whose own target is another. Its methods act there, and so do its calls that have no
+    /// `on`. It is the same session: closing one closes all.
+    pub fn on(&self, target: &str) -> Result<Self> {
+        Ok(Self { own: find(&self.shared.targets, target)?.clone(), ..self.clone() })
+    }
+}
+
+/// The config in which a fork has no other targets to share with its parent.
+pub(super) fn alone(config: &Config) -> Config {
+    config.without_targets().set(SCRIPT_TARGETS.name, serde_json::json!([]))
+}

@@ -1,0 +1,213 @@
+//! Reads a lasting job's log from the target, and goes on from the same byte after a lost connection.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use errand_core::{Reader, Result};
+use serde::Deserialize;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+
+use super::{Lasting, program, seconds};
+use crate::target::jobs::recorder::Recorder;
+use crate::target::jobs::{End, Job, Reason};
+use crate::target::{Report, Target};
+
+const MAX_LINE: u64 = 1024;
+const MAX_PIECE: usize = 32 << 10;
+/// A terminal's output is rendered in smaller pieces.
+const TERMINAL_PIECE: usize = 4 << 10;
+/// The time between two tries, unless a caller asks for one.
+const PAUSE: Duration = Duration::from_secs(1);
+
+const UNKEPT: &str =
+    "The job's keeper was killed, so its later output and its exit code are not known.";
+const VANISHED: &str =
+    "The job's keeper is gone, as after a restart of the target, so its exit code is not known.";
+
+/// How well the job is known.
+#[derive(Clone, PartialEq)]
+pub(super) enum Contact {
+    Seeking,
+    Current,
+    Failed(String),
+}
+
+/// A line from the target.
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Message {
+    /// Where in the log the bytes that follow belong, and how many they are.
+    Output(u64, usize),
+    /// All that the log had has been sent.
+    Current,
+    Unkept,
+    End {
+        code: Option<i32>,
+        killed: bool,
+        seconds: f64,
+    },
+}
+
+struct Follower {
+    target: Arc<Target>,
+    lasting: Arc<Lasting>,
+    job: Arc<Job>,
+    recorder: Option<Recorder>,
+    offset: u64,
+    skipped: u64,
+    /// Whether what comes is old, so that a question to the terminal is no longer to be answered.
+    is_replaying: bool,
+    was_lost: bool,
+}
+
+pub(super) async fn run(
+    target: Arc<Target>,
+    lasting: Arc<Lasting>,
+    job: Arc<Job>,
+    is_adopted: bool,
+) {
+    let recorder = Some(Recorder::new(job.clone(), target.jobs.flood.clone()));
+    let mut follower = Follower {
+        target,
+        lasting,
+        job: job.clone(),
+        recorder,
+        offset: 0,
+        skipped: 0,
+        is_replaying: is_adopted,
+        was_lost: false,
+    };
+    tokio::select! {
+        () = follower.until_the_end() => {}
+        () = job.beat() => {}
+    }
+}
+
+impl Follower {
+    async fn until_the_end(&mut self) {
+        let lasting = self.lasting.clone();
+        let end = loop {
+            let why = match self.attach().await {
+                Ok(end) => break end,
+                Err(why) => why,
+            };
+            self.is_replaying = true;
+            self.was_lost |= self.target.connection.open_backend().is_none_or(|it| it.is_lost());
+            lasting.contact.send_replace(Contact::Failed(why.to_string()));
+            // It opens no connection that nobody has asked for: the owner may have removed the sandbox.
+            while tokio::time::timeout(PAUSE, lasting.wanted.notified()).await.is_err()
+                && !self.job.is_awaited()
+                && self.target.connection.open_backend().is_none_or(|it| it.is_lost())
+            {}
+        };
+        self.recorder.take().into_iter().for_each(Recorder::finish);
+        self.job.finish(end);
+        lasting.contact.send_replace(Contact::Current);
+    }
+
+    async fn attach(&mut self) -> Result<End> {
+        let (backend, Lasting { root, name, .. }) =
+            (self.target.connection.backend().await?, &*self.lasting);
+        let request =
+            program::request(&*backend, &["follow", root, name, &self.offset.to_string()])?;
+        let mut process = backend.exec(request).await?;
+        match self.read(&mut process.stdout).await {
+            Some(end) => Ok(end),
+            None => Err(program::failure(process).await),
+        }
+    }
+
+    async fn read(&mut self, stream: &mut Reader) -> Option<End> {
+        let mut stream = BufReader::with_capacity(2 * MAX_PIECE, stream);
+        loop {
+            let mut line = Vec::new();
+            (&mut stream).take(MAX_LINE).read_until(b'\n', &mut line).await.ok()?;
+            match serde_json::from_slice(&line).ok()? {
+                Message::Output(at, size) => {
+                    let mut data = vec![0; Some(size).filter(|size| *size <= MAX_PIECE)?];
+                    stream.read_exact(&mut data).await.ok()?;
+                    self.take(at, data.into()).await?;
+                }
+                Message::Current => {
+                    if std::mem::take(&mut self.was_lost) {
+                        let text = format!(
+                            "The job {} has `persist_on_release`, and runs on.",
+                            self.job.id
+                        );
+                        (self.target.report)(Report::Notice(text));
+                    }
+                    self.is_replaying = false;
+                    self.lasting.contact.send_replace(Contact::Current);
+                }
+                Message::Unkept => self.job.set_missing(UNKEPT.into()),
+                Message::End { code, killed, seconds: ran } => {
+                    let end = match (code, killed) {
+                        (code, true) => End::new(
+                            code.filter(|it| *it < 0).unwrap_or(-15),
+                            Reason::Killed,
+                            "process.kill",
+                        ),
+                        (Some(code), _) => End::new(code, Reason::Exited, ""),
+                        (None, _) => {
+                            self.job.set_missing(VANISHED.into());
+                            End::new(-1, Reason::Lost, "keeper_lost")
+                        }
+                    };
+                    return Some(End { ran: Some(seconds(ran)), ..end });
+                }
+            }
+        }
+    }
+
+    async fn take(&mut self, at: u64, mut data: bytes::Bytes) -> Option<()> {
+        if at > self.offset {
+            self.skipped = self.skipped.saturating_add(at - self.offset);
+            let text = format!(
+                "{} bytes of the output had left the target's log before they were read.",
+                self.skipped
+            );
+            self.job.set_missing(text);
+        }
+        self.offset = at.saturating_add(data.len() as u64);
+        while !data.is_empty() {
+            let piece = data.split_to(if self.job.terminal {
+                TERMINAL_PIECE.min(data.len())
+            } else {
+                data.len()
+            });
+            let (recorder, answer) = self.recorder.take()?.record(piece).await;
+            self.recorder = Some(recorder);
+            if let Some(answer) = answer.filter(|_| !self.is_replaying) {
+                let _ = self.lasting.write(answer.as_bytes()).await;
+            }
+        }
+        tokio::task::yield_now().await;
+        Some(())
+    }
+}
+
+impl Lasting {
+    /// Returns once the job is known as it is now, or one more try has failed.
+    pub(in crate::target::jobs) async fn catch_up(&self) {
+        let is_behind = self.contact.send_if_modified(|contact| match contact {
+            Contact::Failed(_) => {
+                *contact = Contact::Seeking;
+                true
+            }
+            _ => false,
+        });
+        if is_behind {
+            self.wanted.notify_one();
+        }
+        // The sender is its own, so it cannot go away.
+        drop(self.contact.subscribe().wait_for(|contact| *contact != Contact::Seeking).await);
+    }
+
+    /// Why the job is not known as it is now, if so.
+    pub(in crate::target::jobs) fn trouble(&self) -> Option<String> {
+        match &*self.contact.borrow() {
+            Contact::Failed(why) => Some(why.clone()),
+            _ => None,
+        }
+    }
+}
