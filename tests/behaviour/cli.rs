@@ -1,14 +1,12 @@
 //! `errand run`, `exec` and `call`, and how the binary fails.
 
-use std::process::Stdio;
-
 use errand_fixtures::{Suite, Target, scratch_dir};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 
-use crate::harness::{FULL, Place, Sleeper, errand, on};
+use crate::harness::{FULL, Place, Sleeper, errand, finish, on};
 
 pub fn add(suite: &mut Suite) {
     on!(
@@ -29,16 +27,6 @@ pub fn add(suite: &mut Suite) {
     );
     on!(suite, &[Target::Docker], a_missing_image_runs_nothing);
     on!(suite, &[Target::Busybox], a_missing_python_is_one_error);
-}
-
-/// The exit code, stdout and stderr.
-async fn finish(mut errand: Command, arguments: &[&str], input: &str) -> (i32, String, String) {
-    let mut child = errand.args(arguments).stdin(Stdio::piped()).spawn().expect("errand starts");
-    // errand need not read its input before it fails.
-    let _ = child.stdin.take().expect("its stdin").write_all(input.as_bytes()).await;
-    let output = child.wait_with_output().await.expect("errand ends");
-    let text = |bytes| String::from_utf8(bytes).expect("UTF-8");
-    (output.status.code().expect("a code"), text(output.stdout), text(output.stderr))
 }
 
 async fn the_rename_example_prints_its_summary(target: Target) {

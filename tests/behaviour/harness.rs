@@ -187,6 +187,20 @@ pub fn errand_after(
     command
 }
 
+/// The exit code, stdout and stderr.
+pub async fn finish(
+    mut errand: tokio::process::Command,
+    arguments: &[&str],
+    input: &str,
+) -> (i32, String, String) {
+    let mut child = errand.args(arguments).stdin(Stdio::piped()).spawn().expect("errand starts");
+    // errand need not read its input before it fails.
+    let _ = child.stdin.take().expect("its stdin").write_all(input.as_bytes()).await;
+    let output = child.wait_with_output().await.expect("errand ends");
+    let text = |bytes| String::from_utf8(bytes).expect("UTF-8");
+    (output.status.code().expect("a code"), text(output.stdout), text(output.stderr))
+}
+
 /// The number in an environment variable by which a test is made longer, or else `usual`.
 pub fn dial(variable: &str, usual: u64) -> u64 {
     let parse = |text: String| text.parse().unwrap_or_else(|_| panic!("{variable} is no number"));

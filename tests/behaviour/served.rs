@@ -8,7 +8,7 @@ use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 
 pub struct Served {
     pub child: Child,
-    input: ChildStdin,
+    pub input: ChildStdin,
     output: Lines<BufReader<ChildStdout>>,
     last_id: u64,
 }

@@ -1,4 +1,4 @@
-"""Types into `errand exec --tty -- bash` as a person would. The argument is the binary."""
+"""Types into `errand exec --tty -- bash` as a person would. Arguments: the binary, and flags."""
 
 import fcntl
 import os
@@ -10,7 +10,7 @@ import termios
 
 pid, terminal = pty.fork()
 if pid == 0:
-    os.execv(sys.argv[1], ["errand", "exec", "--tty", "--", "env", "PS1=$? >", "bash", "--norc"])
+    os.execv(sys.argv[1], [*sys.argv[1:], "exec", "--tty", "--", "env", "PS1=$? >", "bash", "--norc"])
 screen = b""
 # A hang then fails with the line that waited, and with all that was shown.
 signal.signal(signal.SIGALRM, signal.default_int_handler)
