@@ -249,7 +249,9 @@ async fn without_its_keeper_only_its_own_pid_is_signalled(target: Target) {
     let (first, second, bystander) = (Sleeper::new(), Sleeper::new(), Sleeper::new());
     let mut ids = Vec::new();
     for sleep in [&first, &second] {
-        ids.push(start(&place, lasting(&format!("kill -9 $PPID; exec {sleep}"))).await);
+        let id = start(&place, lasting(&format!("read go; kill -9 $PPID; exec {sleep}"))).await;
+        act(&place, &id, "submit", json!({"data": ""})).await;
+        ids.push(id);
         sleep.started(&place).await;
     }
     let place = later(place).await;

@@ -289,8 +289,12 @@ async fn a_sandbox_cannot_use_the_socket(target: Target) {
         ("terminal.container_persistent", json!(false)),
     ];
     let seen = Place::with(target, &mounted).await.py(&code).await;
-    // A container's root is not this user, unless this user is root.
-    assert!(["0\n", "PermissionError\n"].contains(&&*seen), "{seen}");
+    // The confined backend covers sockets. A container's root is not this user, unless that is root.
+    let refusals: &[&str] = match target {
+        Target::Confined => &["ConnectionRefusedError\n"],
+        _ => &["0\n", "PermissionError\n"],
+    };
+    assert!(refusals.contains(&&*seen), "{seen}");
 }
 
 async fn first_commands_at_once_make_one_server(target: Target) {
@@ -374,23 +378,19 @@ async fn news_for_a_dead_client_reaches_the_next(target: Target) {
             )
             .await;
         let arguments = json!({"command": format!("touch go; {sleep}")});
-        let mut client = if is_mcp {
-            let mut served = Served::start(named.errand()).await;
+        let (mut served, mut plain);
+        let client = if is_mcp {
+            served = Served::start(named.errand()).await;
             served.begin("terminal", arguments).await;
-            (served.child, Some(served.input))
+            &mut served.child
         } else {
-            (
-                named
-                    .errand()
-                    .args(["call", "terminal", &arguments.to_string()])
-                    .spawn()
-                    .expect("errand starts"),
-                None,
-            )
+            let call = ["call", "terminal", &arguments.to_string()];
+            plain = named.errand().args(call).spawn().expect("errand starts");
+            &mut plain
         };
         sleep.started(&named.place).await;
         eventually("the job ends", async || named.list().await[0]["jobs"] == 0).await;
-        client.0.kill().await.expect("it dies");
+        client.kill().await.expect("it dies");
         let is_told = async || {
             named.call("process", json!({"action": "list"})).await["notifications"][0]["output"]
                 == "news\n"

@@ -24,11 +24,12 @@ pub fn add(suite: &mut Suite) {
             .all(|it| cache_dir().join(format!("{it}.recipe")).exists());
         (!is_there).then(|| format!("the venv {name}: run scripts/test --all"))
     };
-    let own: [(&str, &[Target]); 5] = [
+    let own: [(&str, &[Target]); 6] = [
         ("checkpoints", &[Target::Docker]),
         ("session", SPINE),
         ("tools", &[FULL, &[Target::DockerBare]].concat()),
         ("schemas", &[Target::Local]),
+        ("targets", &[Target::Local]),
         ("process", &[Target::Local, Target::Docker]),
     ];
     suite.test_if(lacks("pytest"), "python::the_released_api_stays", the_released_api_stays);

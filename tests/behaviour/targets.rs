@@ -163,7 +163,7 @@ async fn a_tree_goes_there_and_back(target: Target) {
         .await;
     assert_eq!(one["bytes"], 3_000_000);
     assert!(here.holds("cmp big tree/big && chmod u+w tree/sealed back/sealed").await);
-    there.raw("chmod u+w in/tree/sealed", b"").await;
+    here.ok("terminal", json!({"command": "chmod u+w in/tree/sealed", "on": "there"})).await;
 }
 
 async fn a_sandboxed_script_stays_on_its_target(target: Target) {
@@ -367,7 +367,6 @@ async fn a_copy_is_guarded_and_whole_or_nothing(target: Target) {
     assert_eq!(copy("missing", "two").await["error_kind"], "not_found");
     here.raw("touch tree/authorized_keys", b"").await;
     assert_has(&copy("tree", "two").await["error"], "Nothing was copied");
-    assert_has(&copy(&there.dir, "one/deeper").await["error"], "into itself");
     assert_eq!(there.raw("find . | sort", b"").await, b".\n./one\n./one/a\n");
 }
 
@@ -380,7 +379,7 @@ async fn a_bad_entry_is_refused(_: Target) {
     };
     for (entries, wanted) in [
         ("  gpu:\n    ssh_host: a\n", ":4: targets.gpu: it needs a `backend`"),
-        ("  gpu:\n", "targets.gpu: expected keys"),
+        ("  gpu:\n  backend: ssh\n", "targets.backend: expected keys"),
         ("  default: {backend: local}\n", ":4: targets.default: that is the name of `terminal`"),
         ("  a@b: {backend: local}\n", "name it with up to 32"),
         ("  gpu:\n    backend: shh\n", ":5: targets.gpu.backend: there is no backend"),

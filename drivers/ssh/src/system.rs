@@ -240,6 +240,10 @@ impl Provider for System {
         Some(crate::destination::describe(&self.host))
     }
 
+    fn keeps_processes(&self) -> bool {
+        true
+    }
+
     async fn endpoint(&self) -> Result<String> {
         Ok(format!("{}, through ssh", describe(&self.options().await?)))
     }
