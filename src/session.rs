@@ -129,6 +129,13 @@ impl Session {
         )
     }
 
+    /// Begins to open the backend and to read the login files, and returns at once. A call that
+    /// comes later, once the model has thought, then need not wait for that. If it fails, the first
+    /// call tries again and tells why. Like [`tokio::spawn`], it must be called in a runtime.
+    pub fn warm(&self) {
+        self.own.target.warm();
+    }
+
     /// What happens from now on, apart from any call's result. A reader that falls far behind
     /// misses the oldest events.
     pub fn events(&self) -> BoxStream<'static, Event> {

@@ -107,6 +107,14 @@ impl Target {
         Ok(context.unless_cancelled(self.connection.backend()).await??)
     }
 
+    /// Begins to open the backend and to read the login files. If that fails, the first request tries
+    /// again, and tells why.
+    pub(crate) fn warm(self: &Arc<Self>) {
+        let target = self.clone();
+        let warm = async move { target.shell.log_in(&*target.connection.backend().await?).await };
+        self.tasks.spawn(self.closing.clone().run_until_cancelled_owned(warm));
+    }
+
     pub(crate) fn checkpoints(&self) -> Result<Checkpoints<'_>> {
         let off = || {
             Error::new(ErrorKind::Config, "checkpoints are off: set checkpoints.enabled to true")

@@ -85,6 +85,7 @@ class Session:
     fork.__doc__ = AsyncSession.fork.__doc__
 
     close = blocking(AsyncSession.close)
+    warm = blocking(AsyncSession.warm)
     destroy = blocking(AsyncSession.destroy)
     sandboxes = blocking(AsyncSession.sandboxes)
     tools = blocking(AsyncSession.tools)

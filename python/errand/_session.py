@@ -112,6 +112,11 @@ class AsyncSession:
             await channel.stop(wait=None)
             channel.outcome()
 
+    async def warm(self) -> None:
+        """Begins to open the backend, and returns at once, so that it starts while the model
+        thinks. If that fails, the first call tries again and tells why."""
+        await self._request({"warm": {}})
+
     async def destroy(self) -> None:
         """Closes the session, and removes the sandbox named in `terminal.sandbox`, data and all."""
         await self._request({"destroy": {}})
@@ -381,7 +386,9 @@ class AsyncSession:
     ) -> Frame:
         view = None if input is None else memoryview(input).cast("B")
         exchange = Exchange(self._channel.link, self._blocking)
-        return await exchange.run({"in": [self._channel.id, self._target, work]}, b"", view, on_output)
+        return await exchange.run(
+            {"in": [self._channel.id, self._target, work]}, b"", view, on_output
+        )
 
 
 # How the message of `mkdir` or `rm` ends, for each kind of failure.

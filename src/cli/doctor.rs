@@ -134,7 +134,9 @@ async fn connect(session: &Session, report: &mut Report) -> io::Result<Option<Ar
     if !capabilities.host && !capabilities.resident {
         let remedy = match facts.python {
             Some(_) => "it needs terminal.resident on, and Python 3.6 or later",
-            None => "install Python 3 there",
+            None => {
+                "install Python 3 there, or on Docker and Kubernetes lend it one with terminal.guest_python_image"
+            }
         };
         report.line(
             "warn",

@@ -17,6 +17,9 @@ pub struct Options {
     /// Send results as plain text made for a model, in place of JSON
     #[arg(long)]
     compact: bool,
+    /// Open the backend at once, so that the first call need not wait for it
+    #[arg(long)]
+    warm: bool,
 }
 
 pub async fn run(
@@ -25,6 +28,9 @@ pub async fn run(
     options: Options,
     console: &dyn Console,
 ) -> Outcome {
+    if options.warm {
+        session.warm();
+    }
     let mut instructions = session.instructions();
     if !config.chooses_a_backend() {
         console.warn(UNSANDBOXED);

@@ -12,7 +12,8 @@ const HEAD: &str = "\
 
 Each tool's arguments, and the description that a model reads, with the default settings and with
 [checkpoints](../checkpoints.md) on. `errand tools --format mcp` prints the same as JSON schemas, with your
-settings.
+settings. Only a session with [several targets](../targets.md) has `copy_files`, here with one named
+`other`. Its other tools then take `on` too.
 
 A result is one JSON object. A failure has `error`, which says what to do next, and `error_kind`, a
 stable word. Strings are read as numbers, booleans and lists where the schema wants those. An unknown
@@ -71,12 +72,16 @@ fn the_docs_hold_every_tool() {
         .set_variable("SEARXNG_URL", "http://127.0.0.1")
         .set("checkpoints.enabled", true);
     let session = Session::new(config).unwrap();
-    let (tools, specs) = (&session.shared.tools, session.tools());
+    let (mut tools, mut specs) = (Vec::from_iter(&session.shared.tools), session.tools());
+    let with_targets =
+        Session::new(Config::default().set("targets.other.backend", "local")).unwrap();
+    tools.extend(with_targets.shared.tools.iter().filter(|it| it.spec.name == "copy_files"));
+    specs.extend(with_targets.tools().into_iter().filter(|it| it.name == "copy_files"));
     assert_eq!(tools.len(), specs.len());
     let mut page =
         format!("{HEAD}\n| Tool | Toolset | Read-only | In scripts |\n|---|---|---|---|\n");
     let word = |yes| if yes { "yes" } else { "no" };
-    for Tool { spec, toolset, in_scripts, .. } in tools {
+    for Tool { spec, toolset, in_scripts, .. } in &tools {
         let (name, read_only, in_scripts) = (&spec.name, word(spec.read_only), word(*in_scripts));
         page += &format!("| [`{name}`](#{name}) | `{toolset}` | {read_only} | {in_scripts} |\n");
     }

@@ -253,7 +253,7 @@ impl Shell {
     }
 
     /// Reads the login files, unless that is done. Requests that wait together share one try.
-    async fn log_in(&self, backend: &dyn Backend) -> Result<()> {
+    pub(super) async fn log_in(&self, backend: &dyn Backend) -> Result<()> {
         let (tries, attempt) = match &*self.held.lock() {
             Held { logins: 0, .. } => (0, Attempt::First),
             Held { logins, provisional: Some(_), .. } => (*logins, Attempt::Last),

@@ -169,8 +169,9 @@ impl From<Failure> for ToolError {
                 "Python 3 is missing: the backend has no {python}. Correct code_execution.python."
             )),
             Failure::NoPython(None) => missing_python(
-                "Python 3 is missing on the backend: there is no python3 on its PATH. Install it there, choose an \
-                image that has it, or set code_execution.python. The other tools work without it."
+                "Python 3 is missing on the backend: there is no python3 on its PATH. Install it there, or set \
+                code_execution.python. On Docker and Kubernetes, terminal.guest_python_image lends one from another \
+                image. The other tools work without it."
                     .into(),
             ),
             Failure::NoMailbox => {

@@ -60,6 +60,7 @@ pub async fn config(target: Target, image: &str) -> Config {
         }
     };
     config.push((format!("terminal.{key}"), name.into()));
+    config.push(("terminal.sandbox_dir".into(), json!(scratch_dir("state"))));
     config.push(("terminal.sandbox".into(), sandbox_name(&random_hex(8)).into()));
     config
 }

@@ -23,6 +23,7 @@ mod interpreter;
 mod jobs;
 mod lasting;
 mod layers;
+mod lending;
 mod limits;
 mod load;
 mod login;
@@ -46,6 +47,7 @@ mod snapshots;
 mod targets;
 mod toolsets;
 mod users;
+mod warm;
 mod web;
 
 use std::process::ExitCode;
@@ -63,6 +65,8 @@ fn main() -> ExitCode {
     checkpoints::add(&mut suite);
     audit::add(&mut suite);
     images::add(&mut suite);
+    lending::add(&mut suite);
+    warm::add(&mut suite);
     users::add(&mut suite);
     other_shells::add(&mut suite);
     layers::add(&mut suite);

@@ -15,9 +15,15 @@ pub struct Served {
 
 impl Served {
     /// `errand` is the binary with its global options.
-    pub async fn start(mut errand: Command) -> Self {
+    pub async fn start(errand: Command) -> Self {
+        Self::with(errand, &[]).await
+    }
+
+    /// With these options of `mcp`.
+    pub async fn with(mut errand: Command, options: &[&str]) -> Self {
         let mut child = errand
             .arg("mcp")
+            .args(options)
             .stdin(Stdio::piped())
             .stderr(Stdio::inherit())
             .spawn()

@@ -10,7 +10,9 @@ import termios
 
 pid, terminal = pty.fork()
 if pid == 0:
-    os.execv(sys.argv[1], [*sys.argv[1:], "exec", "--tty", "--", "env", "PS1=$? >", "bash", "--norc"])
+    os.execv(
+        sys.argv[1], [*sys.argv[1:], "exec", "--tty", "--", "env", "PS1=$? >", "bash", "--norc"]
+    )
 screen = b""
 # A hang then fails with the line that waited, and with all that was shown.
 signal.signal(signal.SIGALRM, signal.default_int_handler)

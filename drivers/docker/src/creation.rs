@@ -10,7 +10,7 @@ use crate::engine::Engine;
 use crate::options::Options;
 use crate::spec::Spec;
 use crate::survey::Survey;
-use crate::{inventory, labels, volumes};
+use crate::{inventory, labels, lending, volumes};
 
 /// Fits `spec` to what is in the image. Its name stays.
 pub async fn complete(
@@ -33,6 +33,10 @@ pub async fn complete(
             spec.mounts.make_writable(options, "/etc");
             spec.mounts.apply(options, spec.body.host_config.get_or_insert_default());
         }
+    }
+    if let Some(volume) = spec.body.labels.as_ref().and_then(|it| it.get(labels::BORROWS)) {
+        let host = spec.body.host_config.get_or_insert_default();
+        host.mounts.get_or_insert_default().push(lending::mount(volume, true));
     }
     let own_dirs = serde_json::json!(spec.mounts.own_dirs).to_string();
     spec.body.labels.get_or_insert_default().insert(labels::OWN_DIRS.into(), own_dirs);

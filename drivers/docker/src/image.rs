@@ -9,7 +9,7 @@ use bollard::auth::DockerCredentials;
 use bollard::models::{CreateImageInfo, ImageInspect};
 use bollard::query_parameters::CreateImageOptions;
 use docker_credential::{CredentialRetrievalError, DockerCredential};
-use errand_core::{Error, ErrorKind, Progress, ProgressSink, Result, Settings};
+use errand_core::{Error, ErrorKind, Key, Progress, ProgressSink, Result, Settings};
 use futures::StreamExt;
 
 use crate::discovery::config_dir;
@@ -23,16 +23,22 @@ const DEFAULT_REGISTRY: &str = "https://index.docker.io/v1/";
 const HELPER_CEILING: Duration = Duration::from_secs(60);
 
 /// The name of an image, safe to put in a URL's path.
-pub struct Reference(String);
+/// It comes with the name of its setting.
+pub struct Reference(String, &'static str);
 
 impl Reference {
-    pub fn parse(text: &str) -> Result<Self, String> {
+    pub fn of(settings: &Settings, key: &Key) -> Result<Self> {
+        let text: String = settings.get(key)?;
+        Self::parse(&text, key.name).map_err(|why| settings.invalid(key, why))
+    }
+
+    fn parse(text: &str, setting: &'static str) -> Result<Self, String> {
         let plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c));
         let starts_well = |part: &str| part.starts_with(|c: char| c.is_alphanumeric() || c == '[');
         if !plain || text.len() > 512 || !text.split('/').all(starts_well) {
             return Err("write the image as [REGISTRY/]NAME[:TAG], such as python:3.12".into());
         }
-        Ok(Self(text.into()))
+        Ok(Self(text.into(), setting))
     }
 
     pub fn as_str(&self) -> &str {
@@ -93,7 +99,7 @@ pub async fn obtain(
     settings: &Settings,
     progress: &ProgressSink,
 ) -> Result<ImageInspect> {
-    let doing = format!("use the image {} (terminal.docker_image)", image.0);
+    let doing = format!("use the image {} ({})", image.0, image.1);
     let found = engine.found(&doing, engine.api.inspect_image(&image.0).await)?;
     if let Some(found) = found.filter(|found| platform.is_none_or(|it| it.fits(found))) {
         return Ok(found);
@@ -138,8 +144,9 @@ async fn pull(
             let remedy = if message.contains("no matching manifest") || message.contains("platform")
             {
                 "set terminal.docker_platform to one that it is built for, such as linux/amd64"
+                    .into()
             } else {
-                "check terminal.docker_image, and run `docker login` if the image is private"
+                format!("check {}, and run `docker login` if the image is private", image.1)
             };
             let why = format!(
                 "the engine lacks the image {}{wanted} and cannot pull it: {message}{trouble}; \
@@ -240,7 +247,7 @@ mod tests {
             ("localhost:5000/app", "localhost:5000/app:latest", "localhost:5000"),
             ("example.com/a/b@sha256:0f", "example.com/a/b@sha256:0f", "example.com"),
         ] {
-            let reference = Reference::parse(text).unwrap();
+            let reference = Reference::parse(text, "").unwrap();
             assert_eq!((reference.exact().as_str(), reference.registry()), (exact, registry));
         }
     }
@@ -248,7 +255,7 @@ mod tests {
     #[test]
     fn a_reference_cannot_change_the_url_that_it_goes_into() {
         for text in ["../containers/x", "a/../b", "a?b", "a#b", "a b", "docker://a", "a%2fb"] {
-            assert!(Reference::parse(text).is_err(), "{text}");
+            assert!(Reference::parse(text, "").is_err(), "{text}");
         }
     }
 }

@@ -11,7 +11,7 @@ use errand_core::{Error, ErrorKind, Removal, Result, SandboxInfo};
 use crate::engine::{CONFLICT, Engine, Force, NOT_FOUND, status};
 use crate::labels::{self, Labels};
 use crate::spec::Spec;
-use crate::volumes;
+use crate::{lending, volumes};
 
 /// What runs in a shared container that nobody uses: init, `idle.sh` and its `sleep`.
 const IDLE_PROCESSES: usize = 3;
@@ -135,12 +135,30 @@ pub async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {
             all.push(info);
         }
     }
+    // A prune leaves these containers, and the engine keeps a volume that a container has.
+    let stay = containers.iter().zip(&all).filter(|(it, info)| info.in_use || it.is_the_data());
+    let borrowed =
+        BTreeSet::from_iter(stay.map(|(it, _)| labels::text(&it.labels, labels::BORROWS)));
     all.sort_by(|a, b| (&a.name, &a.id).cmp(&(&b.name, &b.id)));
+    // They come last, so that a prune has removed their containers first.
+    for mut copy in lending::list(engine).await? {
+        copy.in_use = borrowed.contains(&*copy.id);
+        all.push(copy);
+    }
     Ok(all)
 }
 
 /// Removing the volumes means removing every container that mounts them, so none may be in use.
 pub async fn destroy(engine: &Engine, sandbox: &SandboxInfo, removal: Removal) -> Result<()> {
+    if sandbox.name == lending::NAME {
+        let all = containers(engine, None).await?;
+        let borrows = |it: &&Entry| labels::text(&it.labels, labels::BORROWS) == sandbox.id;
+        let Some(borrower) = all.iter().find(borrows) else {
+            return lending::remove(engine, &sandbox.id).await;
+        };
+        let why = format!("{} has this Python: remove that first", borrower.name);
+        return Err(Error::new(ErrorKind::Invalid, why));
+    }
     let with_data = removal == Removal::WithData && sandbox.has_data;
     let mut to_remove = containers(engine, Some(&sandbox.name)).await?;
     if let Some(entry) = to_remove.iter().find(|it| it.name == sandbox.id && it.is_the_data()) {

@@ -33,6 +33,14 @@ pub const SHARED: &str = "errand.shared";
 pub const WRITABLE_ROOT: &str = "errand.writable-root";
 /// On a container: the settings whose limits the engine could not apply, with commas between.
 pub const UNAPPLIED: &str = "errand.unapplied";
+/// On the volumes of a lent Python, which belong to no sandbox: the image that lent it.
+pub const PYTHON: &str = "errand.python";
+/// On a container: the volume of the Python that is lent to it.
+pub const BORROWS: &str = "errand.borrows";
+
+pub fn of_python(image: &str) -> Labels {
+    [(FORMAT, CURRENT_FORMAT), (PYTHON, image)].map(|(k, v)| (k.into(), v.into())).into()
+}
 
 /// The labels that everything of a sandbox has.
 pub fn of_sandbox(sandbox: &str) -> Labels {

@@ -2,7 +2,8 @@
 //!
 //! Settings become `options`; those and an `image` become the `spec` of a container; `container`
 //! finds or starts it on the `engine`; and `transport` runs programs in it. A new container comes
-//! from `creation`, which fits the spec to what a `survey` finds in the image.
+//! from `creation`, which fits the spec to what a `survey` finds in the image. `lending`
+//! gives it a Python from another image.
 
 mod container;
 mod creation;
@@ -12,6 +13,7 @@ mod image;
 mod inventory;
 mod keys;
 mod labels;
+mod lending;
 mod limits;
 mod mounts;
 mod options;

@@ -3,6 +3,7 @@
 mod flags;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bollard::models::HostConfig;
@@ -17,6 +18,10 @@ pub const WORKSPACE: &str = "/workspace";
 
 pub struct Options {
     pub image: Reference,
+    /// The image that lends its Python.
+    pub lender: Option<Reference>,
+    /// Where the host remembers what is in images.
+    pub surveys: Option<PathBuf>,
     pub platform: Option<Platform>,
     pub mode: Mode,
     pub limits: Limits,
@@ -51,7 +56,7 @@ pub struct RunFlags {
 
 impl Options {
     pub fn new(settings: &Settings) -> Result<Self> {
-        let image: String = settings.get(&keys::IMAGE)?;
+        let lender = Some(&shared::GUEST_PYTHON_IMAGE).filter(|key| settings.is_set(key));
         let (run, mode) = (run_flags(settings)?, Mode::of(settings)?);
         let shm_size = settings.get::<Option<String>>(&keys::SHM_SIZE)?.filter(|size| size != "0");
         let shm_size = shm_size.as_deref().map(flags::size).transpose();
@@ -59,7 +64,9 @@ impl Options {
             shm_size.map_err(|_| settings.invalid(&keys::SHM_SIZE, "write it like 512m or 2g"))?;
         let mut options = Self {
             shm_size,
-            image: Reference::parse(&image).map_err(|why| settings.invalid(&keys::IMAGE, why))?,
+            image: Reference::of(settings, &keys::IMAGE)?,
+            lender: lender.map(|key| Reference::of(settings, key)).transpose()?,
+            surveys: settings.state_dir().ok().map(|dir| dir.join("docker/surveys")),
             platform: Platform::of(settings)?,
             mode,
             limits: Limits::new(settings)?,

@@ -15,7 +15,7 @@ use crate::engine::Engine;
 use crate::options::{Options, WORKSPACE};
 use crate::spec::Spec;
 use crate::transport::Exec;
-use crate::{discovery, image, inventory};
+use crate::{discovery, image, inventory, lending};
 
 /// A shared container may stop itself just as a session arrives, which then starts it again.
 const ATTEMPTS: usize = 3;
@@ -72,7 +72,9 @@ impl Provider for DockerProvider {
         let (platform, progress) = (options.platform.as_ref(), &request.progress);
         let image = image::obtain(&engine, &options.image, platform, &self.settings, progress);
         let image = unless_closed(request, image).await?;
-        let spec = Spec::new(options, request, image);
+        let python = lending::prepare(&engine, (options, &self.settings), &image, request);
+        let python = unless_closed(request, python).await?;
+        let spec = Spec::new(options, request, image, python);
         let mut attempts = 1..ATTEMPTS;
         loop {
             let container =

@@ -34,7 +34,13 @@ pub struct Spec {
 }
 
 impl Spec {
-    pub fn new(options: &Options, request: &OpenRequest, image: ImageInspect) -> Self {
+    /// `python` is the volume of a lent one.
+    pub fn new(
+        options: &Options,
+        request: &OpenRequest,
+        image: ImageInspect,
+        python: Option<String>,
+    ) -> Self {
         let shared = request.persistent && options.reuse;
         let config = image.config.unwrap_or_default();
         let of_image: BTreeMap<_, _> =
@@ -47,13 +53,15 @@ impl Spec {
             host.port_bindings.iter().flatten().map(|(p, _)| p.clone()).collect();
         ports.sort();
         let unnamed = options.run.mounts.iter().filter(|(_, bind)| bind.is_none());
+        let mut marks = container_labels(options, request, shared, &user);
+        marks.extend(python.map(|volume| (labels::BORROWS.into(), volume)));
         let body = ContainerCreateBody {
             image: image.id,
             entrypoint: Some(main_program(options, shared)),
             // Each exec sets the real user. The container's must be root, or no exec would get the
             // capability needed to chown the home directory.
             user: Some("0".into()),
-            labels: Some(container_labels(options, request, shared, &user)),
+            labels: Some(marks),
             exposed_ports: Some(ports),
             volumes: Some(unnamed.map(|(target, _)| target.clone()).collect()),
             // An image's health check would count as work, and keep the container up for ever.
@@ -191,7 +199,7 @@ mod tests {
         settings.set("terminal.docker_shm_size", "1g", "test");
         let (options, request) = (Options::new(&settings), OpenRequest::new(&settings));
         let image = ImageInspect { id: Some("sha256:1".into()), ..Default::default() };
-        let spec = Spec::new(&options.unwrap(), &request.unwrap(), image);
+        let spec = Spec::new(&options.unwrap(), &request.unwrap(), image, None);
         assert_eq!(spec.body.host_config.unwrap().readonly_rootfs, Some(false));
         assert_eq!(spec.name, "errand-default-a6c42f632cb3");
     }

@@ -1,7 +1,11 @@
-//! Looks inside an image, through a container that is never started.
+//! Looks inside an image, through a container that is never started. That takes as long as a
+//! start does, so what it finds is kept on the host.
 
 use std::collections::BTreeMap;
-use std::io::Read;
+use std::fs::{self, DirBuilder};
+use std::io::{self, Read};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use bollard::models::{ContainerCreateBody, HostConfig};
@@ -11,6 +15,8 @@ use errand_core::{Result, random_hex};
 use futures::StreamExt;
 use futures::future::try_join_all;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 use tokio::sync::OnceCell;
 
 use crate::engine::{Engine, Force};
@@ -23,11 +29,14 @@ const MAX_PASSWD: usize = 4 << 20;
 /// Room for the archive of an empty directory, with its extended attributes.
 const MAX_LISTING: usize = 64 << 10;
 const MAX_REMEMBERED: usize = 64;
+/// The version of a survey's file, which starts its name, and the most such files.
+const FORMAT: u32 = 1;
+const MAX_KEPT: usize = 4096;
 
 /// An image's id names its content, so sessions that start together share one survey.
 static KNOWN: Mutex<BTreeMap<String, Arc<OnceCell<Survey>>>> = Mutex::new(BTreeMap::new());
 
-#[derive(Clone)]
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Survey {
     /// Whether the user is in the image's passwd.
     pub has_account: bool,
@@ -40,6 +49,8 @@ impl Survey {
     pub async fn of(engine: &Engine, spec: &Spec, options: &Options) -> Result<Self> {
         let key =
             format!("{:?}", (&spec.body.image, &spec.user, &spec.named_home, spec.persistent));
+        let name = format!("{FORMAT}-{}.json", hex::encode(&Sha256::digest(&key)[..16]));
+        let file = options.surveys.as_ref().map(|dir| dir.join(name));
         let cell = {
             let mut known = KNOWN.lock();
             if known.len() >= MAX_REMEMBERED {
@@ -47,7 +58,30 @@ impl Survey {
             }
             known.entry(key).or_default().clone()
         };
-        cell.get_or_try_init(|| Self::take(engine, spec, options)).await.cloned()
+        let recall_or_take = async || {
+            if let Some(survey) = file.as_deref().and_then(Self::recall) {
+                return Ok(survey);
+            }
+            let survey = Self::take(engine, spec, options).await?;
+            // If it cannot be kept, the next process looks again.
+            let _ = file.map(|file| survey.keep(&file));
+            Ok(survey)
+        };
+        cell.get_or_try_init(recall_or_take).await.cloned()
+    }
+
+    fn recall(file: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(file).ok()?).ok()
+    }
+
+    /// A file that is cut short does not parse, so it needs no draft.
+    fn keep(&self, file: &Path) -> io::Result<()> {
+        let dir = file.parent().unwrap_or(file);
+        if fs::read_dir(dir).is_ok_and(|files| files.count() >= MAX_KEPT) {
+            fs::remove_dir_all(dir)?;
+        }
+        DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        fs::write(file, serde_json::to_vec(self)?)
     }
 
     async fn take(engine: &Engine, spec: &Spec, options: &Options) -> Result<Self> {

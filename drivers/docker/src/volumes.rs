@@ -11,22 +11,29 @@ pub fn name(sandbox: &str, role: &str) -> String {
     format!("errand-{sandbox}-{role}")
 }
 
+/// It fails for a volume of that name which is not ours to use.
+pub async fn exists(engine: &Engine, name: &str) -> Result<bool> {
+    let answer = engine.api.inspect_volume(name).await;
+    let found = engine.found(&format!("inspect the volume {name}"), answer)?;
+    found.map_or(Ok(false), |volume| check(&volume).map(|()| true))
+}
+
+fn check(volume: &Volume) -> Result<()> {
+    labels::check(&format!("the volume {}", volume.name), &volume.labels)
+}
+
 /// Makes the volume unless it is there, and tells whether it did.
 pub async fn ensure(engine: &Engine, name: &str, labels: &Labels) -> Result<bool> {
-    let doing = format!("make the volume {name}");
-    let check = |volume: Volume| labels::check(&format!("the volume {name}"), &volume.labels);
-    let look = async || engine.found(&doing, engine.api.inspect_volume(name).await);
-    if let Some(volume) = look().await? {
-        return check(volume).map(|()| false);
+    if exists(engine, name).await? {
+        return Ok(false);
     }
     let labels = Some(labels.clone());
     let request = VolumeCreateRequest { name: Some(name.into()), labels, ..Default::default() };
     match engine.api.create_volume(request).await {
-        Ok(volume) => check(volume).map(|()| true),
+        Ok(volume) => check(&volume).map(|()| true),
         // Podman fails if another process is creating the same volume, so check for it again.
-        Err(error) => {
-            check(look().await?.ok_or_else(|| engine.failure(&doing, &error))?).map(|()| false)
-        }
+        Err(_) if exists(engine, name).await? => Ok(false),
+        Err(error) => Err(engine.failure(&format!("make the volume {name}"), &error)),
     }
 }
 

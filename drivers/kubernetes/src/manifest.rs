@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use errand_core::internal::{Mode, Mount};
+use errand_core::internal::{Mode, Mount, lent};
 use errand_core::{OpenRequest, Result, Settings, keys as shared, random_hex};
 use k8s_openapi::api::core::v1::{Container, Pod};
 use serde_json::{Map, Value, json};
@@ -12,6 +12,8 @@ use sha2::{Digest, Sha256};
 use crate::keys;
 
 pub(crate) const CONTAINER: &str = "sandbox";
+/// The init container that copies a lent Python, and the volume that it fills.
+pub(crate) const LENDER: &str = "errand-python";
 /// Selects what errand made. The format is the version of the labels, the names, and the layout
 /// of a volume.
 pub(crate) const OURS: &str = "app.kubernetes.io/managed-by=errand,errand.format=1";
@@ -36,6 +38,8 @@ pub(crate) struct PodSettings {
     spec: Value,
     template: Value,
     claim_spec: Option<Value>,
+    /// The image that lends its Python.
+    lender: Option<String>,
 }
 
 impl PodSettings {
@@ -67,6 +71,7 @@ impl PodSettings {
             mode,
             spec: spec(settings, mode)?,
             template: template.into(),
+            lender: settings.get(&shared::GUEST_PYTHON_IMAGE)?,
             claim_spec: (size > 0).then_some(claim_spec),
         })
     }
@@ -117,12 +122,36 @@ impl PodSettings {
         let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "spec": self.spec});
         merge(&mut pod, &json!({"spec": {"volumes": volumes, "containers": [container]}}));
         merge(&mut pod, &self.template);
+        self.lend(&mut pod);
         pod.sort_all_objects();
         let end = if request.persistent { hash(&pod.to_string(), 10) } else { random_hex(10) };
         let name = format!("errand-{}-{end}", slug(&request.sandbox));
         mark(&mut pod, &request.sandbox, &name);
         self.amend(&mut pod);
         (name, pod)
+    }
+
+    /// The copier has the sandbox's limits and restrictions, so that the same policies admit it.
+    fn lend(&self, pod: &mut Value) {
+        let Some((image, sandbox)) = self.lender.as_ref().zip(sandbox_container(pod)) else {
+            return;
+        };
+        let mount =
+            |read_only| json!([{"name": LENDER, "mountPath": lent::DIR, "readOnly": read_only}]);
+        let copier = json!({
+            "name": LENDER,
+            "image": image,
+            "command": lent::COPY.map(literal),
+            "workingDir": "/",
+            "volumeMounts": mount(false),
+            "imagePullPolicy": sandbox["imagePullPolicy"],
+            "resources": sandbox["resources"],
+            "securityContext": sandbox["securityContext"],
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+        });
+        merge(sandbox, &json!({"volumeMounts": mount(true)}));
+        let volume = json!({"name": LENDER, "emptyDir": {}});
+        merge(pod, &json!({"spec": {"initContainers": [copier], "volumes": [volume]}}));
     }
 
     fn amend(&self, pod: &mut Value) {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use errand_core::internal::lent;
+use errand_core::keys::GUEST_PYTHON_IMAGE;
 use errand_core::{Error, ErrorKind, Result};
 use futures::StreamExt;
 use futures::stream::BoxStream;
@@ -12,7 +14,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::cluster::Namespace;
 use crate::keys;
-use crate::manifest::{CONTAINER, PodSettings};
+use crate::manifest::{CONTAINER, LENDER, PodSettings};
 
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(120);
 const REWATCH_PAUSE: Duration = Duration::from_millis(500);
@@ -100,6 +102,7 @@ fn stage(pod: &Pod, was_throttled: bool) -> Stage {
         .flatten()
     {
         let Some(state) = &container.state else { continue };
+        let is_lender = container.name == LENDER;
         let hopeless =
             |reason: &str| ["Err", "BackOff", "Invalid"].iter().any(|mark| reason.contains(mark));
         if let Some(waiting) =
@@ -113,19 +116,17 @@ fn stage(pod: &Pod, was_throttled: bool) -> Stage {
             if was_throttled && why.contains("BackOff") && !why.contains("ErrImagePull") {
                 return Stage::Throttled;
             }
-            return Stage::Failed(format!(
-                "{why}. Check {} and {}",
-                keys::IMAGE.name,
-                keys::PULL_SECRETS.name
-            ));
+            let image = if is_lender { GUEST_PYTHON_IMAGE } else { keys::IMAGE }.name;
+            return Stage::Failed(format!("{why}. Check {image} and {}", keys::PULL_SECRETS.name));
         }
         if let Some(end) =
             state.terminated.as_ref().filter(|end| end.exit_code != 0 && status.reason.is_none())
         {
             let why = said(&end.reason, &end.message);
-            return Stage::Failed(format!(
-                "{why}. The image needs sh and sleep, and enough memory"
-            ));
+            return Stage::Failed(match is_lender {
+                true => format!("no Python could be lent: {why}; {}", lent::REMEDY),
+                false => format!("{why}. The image needs sh and sleep, and enough memory"),
+            });
         }
         running |= container.name == CONTAINER && state.running.is_some();
     }

@@ -240,7 +240,7 @@ impl Provider for System {
         Some(crate::destination::describe(&self.host))
     }
 
-    fn keeps_processes(&self) -> bool {
+    fn keeps_processes(&self, _persistent: bool) -> bool {
         true
     }
 

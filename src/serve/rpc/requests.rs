@@ -48,6 +48,7 @@ enum Work {
     Diff(Option<String>, Option<String>),
     Restore(String),
     Undo {},
+    Warm {},
     Sandboxes {},
     Destroy {},
 }
@@ -116,6 +117,10 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
         // These run to their end, so that Ctrl-C does not leave the files half restored.
         Work::Restore(id) => json!(session.restore(&id).await?),
         Work::Undo {} => json!(session.undo().await?),
+        Work::Warm {} => {
+            session.warm();
+            Value::Null
+        }
         Work::Sandboxes {} => {
             session.provider().list().await?.into_iter().map(|it| it.name).collect()
         }

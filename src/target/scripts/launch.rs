@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use errand_core::internal::lent;
 use errand_core::{
     Backend, ErrorKind, ExecRequest, Leftovers, Links, Process, RunDir, mailbox, random_hex,
 };
@@ -68,6 +69,9 @@ impl Launch {
         let facts = backend.facts();
         match &options.python {
             Some(python) => pythons.push(python.clone()),
+            None if facts.python.as_deref() == Some(lent::PROGRAM) => {
+                pythons.push(lent::PROGRAM.into());
+            }
             // To start the stub in /usr/bin would open a dialog.
             None if facts.os == "Darwin" && facts.python.is_none() => {
                 let dirs = inherited.env.get("PATH").into_iter().flat_map(|path| path.split(':'));

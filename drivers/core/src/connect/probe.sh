@@ -39,6 +39,12 @@ errand_python=$(command -v python3)
 if [ -x "${errand_python%/*}/xcode-select" ]; then
   "${errand_python%/*}/xcode-select" -p >/dev/null 2>&1 || errand_python=
 fi
+# A lent Python also stands in for one that is too old or broken.
+if [ -x /.errand/python/bin/python3 ]; then
+  if [ -z "$errand_python" ] || ! "$errand_python" -I -S -c 'f""' </dev/null >/dev/null 2>&1; then
+    errand_python=/.errand/python/bin/python3
+  fi
+fi
 
 printf '%s\000' "$1" "$errand_dir" "$errand_os" "${errand_home:-/}" "$errand_cwd" "$errand_python"
 command -v bash

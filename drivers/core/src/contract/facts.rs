@@ -55,7 +55,7 @@ pub struct Facts {
     pub cwd: String,
     /// The path of bash, if the target has it.
     pub bash: Option<String>,
-    /// The path of the first `python3` on the target's `PATH`, if there is one.
+    /// The path of the first `python3` on the target's `PATH`, or that of a lent one.
     pub python: Option<String>,
     /// A private directory of this connection, in the target's `TMPDIR` if that is usable and
     /// else in `/tmp`. It goes when the backend closes or errand dies.

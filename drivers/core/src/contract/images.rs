@@ -11,6 +11,21 @@ pub const NO_HOMES: &[&str] = &["/", "/nonexistent", "/dev", "/dev/null", "/proc
 /// Defines the shell function `errand_seed`.
 pub const SEED: &str = include_str!("seed.sh");
 
+/// The Python of `terminal.guest_python_image`.
+pub mod lent {
+    /// Where a sandbox has it. `probe.sh` and `trees.sh` look there.
+    pub const DIR: &str = "/.errand/python";
+    /// What starts it.
+    pub const PROGRAM: &str = "/.errand/python/bin/python3";
+    /// The last line that [`COPY`] prints if it succeeds.
+    pub const DONE: &str = "errand: the Python is lent";
+    /// Run in the lending image, this fills [`DIR`].
+    pub const COPY: [&str; 5] = ["python3", "-I", "-c", include_str!("lend.py"), DIR];
+    /// What to do if that fails.
+    pub const REMEDY: &str = "set terminal.guest_python_image to an image with Python 3.6 or \
+        later as python3, and with musl or glibc 2.33 or later, such as python:3.12-slim";
+}
+
 /// The value of `terminal.container_mode`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {

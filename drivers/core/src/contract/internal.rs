@@ -18,7 +18,7 @@ pub use super::disk;
 pub use super::error::plain_cause;
 pub use super::facts::Refusal;
 pub use super::images::{
-    DEFAULT_HOME, Mode, NO_HOMES, SEED, describe_sandbox, plain_user, trust_repositories,
+    DEFAULT_HOME, Mode, NO_HOMES, SEED, describe_sandbox, lent, plain_user, trust_repositories,
 };
 pub use super::names::quote_into;
 pub use super::provider::Mount;

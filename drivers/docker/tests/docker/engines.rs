@@ -11,6 +11,7 @@ use tokio::net::UnixStream;
 use tokio::process::Command;
 
 use crate::inventory::listed;
+use crate::lending::copies;
 use crate::sandbox::{Sandbox, assert_says, docker, fails, host, no_engine, sh};
 use crate::server;
 
@@ -199,6 +200,22 @@ async fn podman_serves_too() {
         assert_eq!(sh(&backend, "touch ~/a; whoami").await, "user4321");
         backend.close().await.expect("it closes");
     }
+
+    let debian = cache_dir().join("debian.tar");
+    host(&mut podman(&[
+        "import",
+        "--change=ENV=PATH=/usr/bin",
+        &debian.to_string_lossy(),
+        "lender",
+    ]))
+    .await;
+    let borrower = sandbox.with("guest_python_image", "lender").with("container_persistent", false);
+    let backend = borrower.open().await;
+    assert!(backend.capabilities().resident);
+    backend.close().await.expect("it closes");
+    let [copy] = copies(&sandbox, "lender").await.try_into().expect("one copy");
+    sandbox.provider().destroy(&copy, Removal::KeepData).await.expect("it goes");
+    assert!(copies(&sandbox, "lender").await.is_empty());
 
     let (mut errand, _) = sandbox.with("container_persistent", false).open_elsewhere().await;
     assert_eq!(listed(&sandbox).await.len(), 1);

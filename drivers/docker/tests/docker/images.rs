@@ -9,12 +9,13 @@ use serde_json::json;
 use crate::engines::engine_socket;
 use crate::inventory::listed;
 use crate::lifecycle::import;
-use crate::sandbox::{Sandbox, assert_says, no_engine, sh};
+use crate::sandbox::{Sandbox, assert_says, docker, no_engine, sh};
 use crate::server;
 
 pub fn add(suite: &mut Suite) {
     add!(suite, no_engine(), "images":
         a_user_that_is_only_a_number_gets_a_name,
+        what_is_in_an_image_is_remembered_and_can_be_forgotten,
         a_second_image_is_told_whose_files_it_has,
         a_changed_setting_says_where_the_old_root_is,
         a_container_that_is_the_data_goes_only_with_it,
@@ -37,6 +38,25 @@ async fn a_user_that_is_only_a_number_gets_a_name() {
             );
         }
     }
+}
+
+async fn what_is_in_an_image_is_remembered_and_can_be_forgotten() {
+    let state = scratch_dir("surveys");
+    let sandbox = Sandbox::new("surveys").with("sandbox_dir", state.to_string_lossy());
+    let sandbox = sandbox.with("container_persistent", false);
+    let home = async || {
+        let (_errand, container) = sandbox.open_elsewhere().await;
+        docker(&["exec", &container, "sh", "-c", "echo $HOME"]).await
+    };
+    assert_eq!(home().await, "/root");
+    let mut files = fs::read_dir(state.join("docker/surveys")).expect("a directory");
+    let file = files.next().expect("a survey").expect("an entry").path();
+    let kept = fs::read_to_string(&file).expect("text");
+    fs::write(&file, kept.replace("/root", "/opt")).expect("a file");
+    assert_eq!(home().await, "/opt");
+    fs::write(&file, &kept[..9]).expect("a file");
+    assert_eq!(home().await, "/root");
+    assert_eq!(fs::read_to_string(&file).expect("text"), kept);
 }
 
 async fn a_second_image_is_told_whose_files_it_has() {

@@ -11,6 +11,7 @@ mod engines;
 mod hardening;
 mod images;
 mod inventory;
+mod lending;
 mod lifecycle;
 mod options;
 mod other_engines;
@@ -33,6 +34,7 @@ fn main() -> ExitCode {
     options::add(&mut suite);
     inventory::add(&mut suite);
     images::add(&mut suite);
+    lending::add(&mut suite);
     other_engines::add(&mut suite);
     pulls::add(&mut suite);
     engines::add(&mut suite);

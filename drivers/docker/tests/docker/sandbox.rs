@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use errand_core::{Backend, ExecRequest, Exit, OpenRequest, Provider, Result, Stderr};
 use errand_docker::DRIVER;
-use errand_fixtures::{Config, DEBIAN_IMAGE, Target, sandbox_name, settings_from};
+use errand_fixtures::{Config, DEBIAN_IMAGE, Target, sandbox_name, scratch_dir, settings_from};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, Command};
@@ -29,6 +29,7 @@ impl Sandbox {
         let name = sandbox_name(tag);
         Self { name: name.clone(), config: Vec::new() }
             .with("sandbox", name)
+            .with("sandbox_dir", scratch_dir("state").to_string_lossy())
             .with("docker_image", DEBIAN_IMAGE)
     }
 

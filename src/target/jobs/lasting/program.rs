@@ -18,7 +18,7 @@ const MAX_ANSWER: u64 = 8 << 20;
 const MAX_COMPLAINT: usize = 300;
 
 pub(super) fn request(backend: &dyn Backend, arguments: &[&str]) -> Result<ExecRequest> {
-    let why = "a job with `persist_on_release` needs python3 on the target: install it there, or leave that out";
+    let why = "a job with `persist_on_release` needs python3 on the target: install it there, lend it one with terminal.guest_python_image, or leave that out";
     let python =
         backend.facts().python.as_ref().ok_or_else(|| Error::new(ErrorKind::Unsupported, why))?;
     let mut run_dir = RunDir::new(&backend.facts().scratch_dir);

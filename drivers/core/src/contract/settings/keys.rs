@@ -33,6 +33,8 @@ define_keys! { ALL:
         "How long a sandbox runs on with no errand attached and nothing left running.";
     RESIDENT = "terminal.resident", Flag, "true",
         "Whether to run the resident guest on a target that has Python. Without it, calls are slower.";
+    GUEST_PYTHON_IMAGE = "terminal.guest_python_image", Text, "",
+        "On Docker and Kubernetes, an image whose Python is lent to a sandbox that has none, such as `python:3.12-slim`.";
     LEASE = "terminal.lease_seconds", Number, "3600",
         "How long the resident guest keeps its processes when it hears nothing from errand.";
     PATIENCE = "terminal.silence_seconds", Number, "30",

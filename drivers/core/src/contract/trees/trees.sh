@@ -27,6 +27,8 @@ archiver() {
         tar "$@"
     elif command -v python3 >/dev/null; then
         python3 -I -c "$python_tar" "$operation"
+    elif [ -x /.errand/python/bin/python3 ]; then
+        /.errand/python/bin/python3 -I -c "$python_tar" "$operation"
     else
         fail 'no tar'
     fi

@@ -115,7 +115,9 @@ def survey(root: str) -> "dict[str, Any]":
                 old.append(name)
             else:
                 ended += [(os.path.exists("seen"), age("end"), name)] if end else []
-                jobs[name] = dict(about, age=max(time.time() - about["started"], 0), ended=bool(end))
+                jobs[name] = dict(
+                    about, age=max(time.time() - about["started"], 0), ended=bool(end)
+                )
     os.chdir("/")
     for name in old + [name for _, _, name in sorted(ended)[MAX_ENDED:]]:
         jobs.pop(name, None)
