@@ -90,8 +90,10 @@ class Agent:
 
 
 class Errand(Agent):
-    def __init__(self, argv: Sequence[str | Path], env: Mapping[str, str], cwd: Path) -> None:
-        super().__init__([*argv, "mcp"], env, cwd)
+    def __init__(
+        self, argv: Sequence[str | Path], env: Mapping[str, str], cwd: Path, *options: str
+    ) -> None:
+        super().__init__([*argv, "mcp", *options], env, cwd)
         client = {"name": "bench", "version": "1"}
         hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client}
         self.receive(self.send("initialize", hello))

@@ -1,6 +1,6 @@
-"""Measures errand beside Hermes Agent and the floors, and checks every result.
+"""Measures errand beside its rivals and the floors, and checks every result.
 
-A missed goal is marked in the tables. The exit code is 1 only if a result was wrong or a step
+A missed goal is marked in the printed tables. The exit code is 1 only if a result was wrong or a step
 failed.
 """
 
@@ -24,13 +24,24 @@ import package
 import pings
 import report
 import resident
+import rivals
 import table
 from measure import Failure, Row, say
 from sites import MAKERS, ROOT, Bench
 
 SECTIONS: dict[str, Callable[[Bench], list[Row]]] = {
     module.__name__: module.section
-    for module in (table, resident, distance, bulk, pings, package, confinement, checkpoints)
+    for module in (
+        table,
+        rivals,
+        resident,
+        distance,
+        bulk,
+        pings,
+        package,
+        confinement,
+        checkpoints,
+    )
 }
 PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/performance.svg"
 
@@ -99,11 +110,13 @@ def main() -> None:
         for name in args.sections:
             ticks = report.cpu_ticks()
             if rows := SECTIONS[name](bench):
-                text = f"{report.markdown(rows)}\n\n{report.steal_since(ticks)}"
-                print(f"\n## {name}\n\n{text}\n", flush=True)
+                steal = report.steal_since(ticks)
+                print(
+                    f"\n## {name}\n\n{report.markdown(rows, goals=True)}\n\n{steal}\n", flush=True
+                )
                 verdicts += [row.verdict.holds for row in rows if row.verdict]
                 if args.docs:
-                    publish(name, rows, text)
+                    publish(name, rows, f"{report.markdown(rows, goals=False)}\n\n{steal}")
     print(
         f"{sum(verdicts)} of {len(verdicts)} goals hold. It took {time.monotonic() - began:.0f} s."
     )

@@ -89,12 +89,12 @@ class Verdict:
 
 def at_most(ours: Series, factor: float, other: Series) -> Verdict:
     ratio = ours.median / other.median
-    return Verdict(f"≤ {factor:g} × {other.name}", f"{ratio:.2f} ×", ratio <= factor)
+    return Verdict(f"≤ {factor:g} × {other.name}", f"{ratio:.2f} × {other.name}", ratio <= factor)
 
 
 def faster(ours: Series, factor: float, other: Series) -> Verdict:
     ratio = other.median / ours.median
-    return Verdict(f"{factor:g} × faster", f"{figure(ratio)} ×", ratio >= factor)
+    return Verdict(f"{factor:g} × faster", f"{figure(ratio)} × faster", ratio >= factor)
 
 
 def below(ours: Series, limit: float, unit: str) -> Verdict:

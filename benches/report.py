@@ -15,7 +15,7 @@ def cell(series: Series | None) -> str:
     return name + figure(series.median)
 
 
-def markdown(rows: list[Row]) -> str:
+def markdown(rows: list[Row], goals: bool) -> str:
     others = {row.other.name for row in rows if row.other}
     beside = "Hermes" if others == {"Hermes"} else "Beside"
     lines = [["Workload", "Backend", "Median", "p99", beside, "Goal", "Result"]]
@@ -24,8 +24,10 @@ def markdown(rows: list[Row]) -> str:
         tail = figure(row.ours.p99) if len(row.ours.samples) > 1 else ""
         goal = result = ""
         if row.verdict:
-            goal, result = row.verdict.goal, row.verdict.reached
-            result = result if row.verdict.holds else f"**{result}, missed**"
+            goal, result = row.verdict.goal if goals else "", row.verdict.reached
+            result = f"**{result}, missed**" if goals and not row.verdict.holds else result
+            # With no goal beside it, the median in its unit would say nothing new.
+            result = "" if not goals and result.split()[0] == figure(row.ours.median) else result
         median = figure(row.ours.median)
         lines.append([name, row.backend, median, tail, cell(row.other), goal, result])
     columns = [column for column in zip(*lines, strict=True) if any(column[1:])]

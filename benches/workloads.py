@@ -24,11 +24,11 @@ def check_page(result: Object) -> None:
 class Workloads:
     """An agent in a sample project of its own. No two calls are alike, so none can be cached."""
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: Agent, python: str = "python3") -> None:
         self.agent = agent
         self.turns: Counter[str] = Counter()
         name = f"bench-{os.urandom(4).hex()}"
-        agent.shell(f"mkdir {name} && cd {name} && python3 -c {shlex.quote(script('seed'))}")
+        agent.shell(f"mkdir {name} && cd {name} && {python} -c {shlex.quote(script('seed'))}")
         # Hermes's remote scripts do not start in the session's directory.
         self.project = agent.shell("pwd") + "/project"
 
