@@ -4,7 +4,8 @@ import json
 import subprocess
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -42,13 +43,9 @@ class Chat:
         return {"role": "assistant", "content": None, "tool_calls": [call]}
 
 
-def chat(
-    venv: Path,
-    home: Path,
-    config: Object,
-    env: Mapping[str, str],
-    calls: Sequence[tuple[str, Object]],
-) -> Chat:
+@contextmanager
+def scripted_model(calls: Sequence[tuple[str, Object]]) -> Iterator[tuple[str, Chat]]:
+    """An OpenAI-compatible server that makes these calls in turn, and its address."""
     record = Chat(calls)
 
     class Model(BaseHTTPRequestHandler):
@@ -69,19 +66,38 @@ def chat(
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Model) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        model = {"provider": "custom", "default": "scripted", "base_url": f"{url}/v1"}
-        model |= {"api_key": "none", "context_length": "200000"}
-        (home / "config.yaml").write_text(json.dumps({"model": model, **config}))
-        # Whatever else it would fetch goes to this server, which refuses it.
-        proxies = {"https_proxy": url, "http_proxy": url, "no_proxy": "127.0.0.1"}
-        env = {**env, **OFFLINE, **proxies, "HERMES_HOME": str(home)}
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", record
+        finally:
+            server.shutdown()
+
+
+def model_at(url: str) -> Object:
+    """Hermes's section `model`."""
+    model = {"provider": "custom", "default": "scripted", "base_url": f"{url}/v1"}
+    return model | {"api_key": "none", "context_length": "200000"}
+
+
+def offline(url: str) -> dict[str, str]:
+    """Whatever else Hermes would fetch goes to the model's server, which refuses it."""
+    return {**OFFLINE, "https_proxy": url, "http_proxy": url, "no_proxy": "127.0.0.1"}
+
+
+def chat(
+    venv: Path,
+    home: Path,
+    config: Object,
+    env: Mapping[str, str],
+    calls: Sequence[tuple[str, Object]],
+) -> Chat:
+    with scripted_model(calls) as (url, record):
+        (home / "config.yaml").write_text(json.dumps({"model": model_at(url), **config}))
+        env = {**env, **offline(url), "HERMES_HOME": str(home)}
         argv: list[str | Path] = [venv / "bin/hermes", "chat", "-Q", "-q", "Go."]
         argv += ["-t", "terminal,file,code_execution,web"]
         done = subprocess.run(
             argv, env=env, cwd=home, stdin=subprocess.DEVNULL, capture_output=True, text=True
         )
-        server.shutdown()
     record.stderr = done.stderr
     if len(record.results) < len(calls):
         raise RuntimeError(f"Hermes ended early: {done.stdout[-2000:]}{done.stderr[-2000:]}")

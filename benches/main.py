@@ -1,7 +1,7 @@
 """Measures errand beside its rivals and the floors, and checks every result.
 
-A missed goal is marked in the printed tables. The exit code is 1 only if a result was wrong or a step
-failed.
+A missed goal is marked in the printed tables. The exit code is 1 only if a result was wrong or a
+step failed.
 """
 
 import argparse

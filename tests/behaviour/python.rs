@@ -17,6 +17,19 @@ const FRAMEWORKS: &[(&str, &str, &str)] = &[
     ("pydantic_suite", "47 passed, 1 skipped", "47 passed, 1 skipped"),
 ];
 
+/// The tests of `test_guides.py`, and what each needs.
+const GUIDES: [(&str, Target); 9] = [
+    ("readme", Target::Confined),
+    ("sessions", Target::Local),
+    ("coding_agent", Target::Confined),
+    ("python_agent", Target::Docker),
+    ("evaluations_on_docker", Target::Docker),
+    ("evaluations_on_kubernetes", Target::Kubernetes),
+    ("remote_host_over_ssh", Target::Ssh),
+    ("remote_host_in_apptainer", Target::Singularity),
+    ("inside_hermes", Target::Local),
+];
+
 pub fn add(suite: &mut Suite) {
     let lacks = |name: &str| {
         let is_there = [name, "package-metadata"]
@@ -42,6 +55,16 @@ pub fn add(suite: &mut Suite) {
                     pytest("pytest", file, &place.entries, &[]).await;
                 });
             }
+        }
+        for (guide, target) in GUIDES {
+            let missing = target.missing().or(lacks("hermes")).or(lacks("mcp-client"));
+            suite.test_if(missing, &format!("python::guides::{guide}"), move || async move {
+                let mut config = target.config().await;
+                let sandbox = errand_fixtures::sandbox_name("guide");
+                config.push(("terminal.sandbox".into(), sandbox.into()));
+                let only = ["-k", &format!("test_{guide}")];
+                assert!(pytest("pytest", "guides", &config, &only).await.starts_with("1 passed"));
+            });
         }
         let no_image = || images::missing(Target::Docker, "dev");
         for &(file, on_docker, on_ssh) in FRAMEWORKS {

@@ -1,7 +1,6 @@
 """The one errand process: who shares it, and what happens when either side dies."""
 
 import gc
-import os
 import signal
 import subprocess
 import sys
@@ -117,13 +116,3 @@ def test_a_missing_or_foreign_binary_is_named(monkeypatch):
         monkeypatch.setenv("ERRAND_BINARY", binary)
         with pytest.raises(errand.Error, match=said):
             errand.Session()
-
-
-def test_the_readmes_example_runs(tmp_path):
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
-    code = readme.partition("```python\n")[2].partition("```")[0]
-    assert code.count("\n") <= 10
-    done = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, env=os.environ
-    )
-    assert done.stdout.strip() == code.rstrip().rpartition("# ")[2], done.stderr

@@ -18,9 +18,8 @@ use crate::image::{self, Reference};
 use crate::options::Options;
 use crate::{labels, volumes};
 
-/// The name and the state under which `errand sandbox` shows a copy. No sandbox can have that name.
+/// The name under which `errand sandbox` shows a copy. No sandbox can have that name.
 pub const NAME: &str = "(python)";
-const STATE: &str = "lent";
 const WHOLE: &str = "-whole";
 /// The most bytes of the copier's output that are kept.
 const MAX_OUTPUT: usize = 64 << 10;
@@ -148,7 +147,7 @@ pub async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {
     for volume in found.into_iter().flatten() {
         let mut info = SandboxInfo::default();
         info.id = volume.name.trim_end_matches(WHOLE).into();
-        (info.name, info.state) = (NAME.into(), STATE.into());
+        (info.name, info.state) = (NAME.into(), lent::STATE.into());
         info.image = labels::text(&volume.labels, labels::PYTHON).into();
         copies.push(info);
     }

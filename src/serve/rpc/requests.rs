@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use errand::backend::internal::lent;
 use errand::backend::{ExecRequest, Exit, Removal, Stderr, Stdin};
 use errand::{AsUser, CancellationToken, Compact, Error, ErrorKind, Event, Output, Session};
 use futures::StreamExt;
@@ -122,7 +123,8 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
             Value::Null
         }
         Work::Sandboxes {} => {
-            session.provider().list().await?.into_iter().map(|it| it.name).collect()
+            let all = session.provider().list().await?.into_iter();
+            all.filter(|it| it.state != lent::STATE).map(|it| it.name).collect()
         }
         Work::Destroy {} => destroy(session).await.map(|()| Value::Null)?,
     };

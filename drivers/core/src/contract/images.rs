@@ -21,7 +21,9 @@ pub mod lent {
     pub const DONE: &str = "errand: the Python is lent";
     /// Run in the lending image, this fills [`DIR`].
     pub const COPY: [&str; 5] = ["python3", "-I", "-c", include_str!("lend.py"), DIR];
-    /// What to do if that fails.
+    /// The state of a copy in a list of sandboxes.
+    pub const STATE: &str = "lent";
+    /// What to do if the copy fails.
     pub const REMEDY: &str = "set terminal.guest_python_image to an image with Python 3.6 or \
         later as python3, and with musl or glibc 2.33 or later, such as python:3.12-slim";
 }

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 CHUNK = 32 << 10
 WRITE_TIMEOUT = 10
-# How many ended jobs are kept, and for how many seconds: once errand has reported the end, and else.
+# How many ended jobs are kept, and for how many seconds, with and without a report of the end.
 MAX_ENDED = 64
 KEPT_IF_SEEN = 30 * 60
 KEPT = 7 * 24 * 3600
