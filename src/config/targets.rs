@@ -15,8 +15,6 @@ pub(crate) const DEFAULT: &str = "default";
 
 /// The sections that an entry inherits, and may change key by key.
 const SECTIONS: [&str; 3] = ["egress", "checkpoints", "code_execution"];
-/// On any other backend a sandbox is made by name, so two targets need two names.
-const WITHOUT_SANDBOXES: [&str; 3] = ["local", "confined", "ssh"];
 const MAX_NAME: usize = 32;
 const MAX_TARGETS: usize = 64;
 
@@ -89,11 +87,12 @@ impl Config {
                 own.written.push(Written { name, origin: origin.into() });
             }
         }
-        let Some(backend) = own.backend().filter(|backend| !backend.is_empty()) else {
+        if own.backend().is_none_or(|backend| backend.is_empty()) {
             let leaf = BACKEND.trim_start_matches("terminal.");
             return Err(refuse(&format!("it needs a `{leaf}`, since it inherits none")));
-        };
-        if own.value(keys::SANDBOX.name).is_none() && !WITHOUT_SANDBOXES.contains(&&*backend) {
+        }
+        // Containers and lasting jobs are found by this name, so two targets need two.
+        if own.value(keys::SANDBOX.name).is_none() {
             own.put(keys::SANDBOX.name, name.into(), self.origin(&path));
         }
         Ok(own)

@@ -275,6 +275,7 @@ impl Checkpoints<'_> {
             throwaway: self.connection.throwaway().map(String::from),
             parent: self.state.parent.get().cloned(),
             paths: paths.map(|path| self.shell.resolve_from_start(backend, path)).collect(),
+            home: backend.facts().home.clone(),
         })
     }
 

@@ -17,6 +17,7 @@ use tokio::sync::Semaphore;
 
 use self::job::{About, Handle};
 pub(crate) use self::job::{End, Job, Progress, Reason, Scope};
+pub(crate) use self::lasting::RECORDS;
 use self::own::Own;
 use self::recorder::Recorder;
 pub(crate) use self::watch::Alerts;

@@ -310,18 +310,24 @@ impl Processes {
     }
 }
 
+/// How long `list` waits for a target that it was not asked about.
+const OTHER_TARGETS: Duration = Duration::from_secs(3);
+
 async fn list(call: &Call) -> Result<Reply, ToolError> {
     let of_target = async |target: &Arc<Target>| {
-        if let Err(why) = target.find_lasting_jobs(&call.context).await {
-            let why = ToolError::from(why);
-            call.notice(format!(
-                "Jobs of earlier sessions on `{}` may be missing: {why}",
-                target.name
-            ));
+        let update = async {
+            let found = target.find_lasting_jobs(&call.context).await;
+            join_all(target.jobs.list().iter().map(|job| job.catch_up())).await;
+            found.map_err(|why| ToolError::from(why).to_string())
+        };
+        let limit = if Arc::ptr_eq(target, &call.target) { Duration::MAX } else { OTHER_TARGETS };
+        let silent =
+            |_| Err("it does not answer. Its jobs are shown as they were last seen.".into());
+        if let Err(why) = tokio::time::timeout(limit, update).await.unwrap_or_else(silent) {
+            let name = &target.name;
+            call.notice(format!("Jobs of earlier sessions on `{name}` may be missing: {why}"));
         }
-        let jobs = target.jobs.list();
-        join_all(jobs.iter().map(|job| job.catch_up())).await;
-        jobs
+        target.jobs.list()
     };
     let targets = [&call.target].into_iter().chain(&call.others);
     let jobs = call.context.unless_cancelled(join_all(targets.map(of_target))).await?.concat();

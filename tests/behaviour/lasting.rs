@@ -25,6 +25,9 @@ pub fn add(suite: &mut Suite) {
         its_record_is_private_bounded_and_cleaned_up,
         without_its_keeper_only_its_own_pid_is_signalled,
     );
+    on!(suite, &[Target::Local], its_input_can_be_opened_again_and_is_passed_whole);
+    on!(suite, &[Target::Docker], an_undo_spares_its_record);
+    on!(suite, &[Target::Docker, Target::Kubernetes], a_list_makes_no_sandbox);
     let ending =
         [Target::Confined, Target::Singularity, Target::Docker, Target::Busybox, Target::Modal];
     on!(suite, &ending, it_is_refused_where_it_cannot_be_honoured);
@@ -274,6 +277,47 @@ async fn without_its_keeper_only_its_own_pid_is_signalled(target: Target) {
     assert_eq!([&gone["status"], &gone["completion_reason"]], ["already_exited", "lost"], "{gone}");
     assert!(bystander.runs(&place).await);
     place.raw("kill $(cat pid)", b"").await;
+}
+
+async fn its_input_can_be_opened_again_and_is_passed_whole(target: Target) {
+    let place = own_place(target.config().await).await;
+    let slow = "until [ -e go ]; do sleep .05; done; wc -c </dev/stdin";
+    let id = start(&place, lasting(slow)).await;
+    act(&place, &id, "write", json!({"data": "x".repeat(100_000)})).await;
+    act(&place, &id, "close", json!({})).await;
+    place.raw("touch go", b"").await;
+    assert_eq!(text(&act(&place, &id, "wait", json!({})).await["output"]).trim(), "100000");
+
+    let id = start(&place, lasting("exec <&-; echo deaf; sleep 600")).await;
+    act(&place, &id, "wait", json!({"pattern": "deaf"})).await;
+    let write = async || act(&place, &id, "write", json!({"data": "x"})).await;
+    eventually("it is told", async || write().await["error_kind"] == "stdin_closed").await;
+    assert_eq!(act(&place, &id, "kill", json!({})).await["status"], "killed");
+}
+
+async fn an_undo_spares_its_record(target: Target) {
+    let mut entries = target.config().await;
+    entries.push(("checkpoints".into(), json!({"enabled": true, "paths": ["~"]})));
+    let place = own_place(entries).await;
+    let before = place.checkpoint("").await.expect("a checkpoint");
+    let id = start(&place, lasting("echo up; sleep 600")).await;
+    place.sh("touch ~/made").await;
+    place.restore(&before.id).await.expect("it is restored");
+    assert!(!place.holds("[ -e ~/made ]").await);
+    let place = later(place).await;
+    let killed = act(&place, &id, "kill", json!({})).await;
+    assert_eq!([&killed["status"], &killed["output"]], ["killed", "up\n"], "{killed}");
+}
+
+async fn a_list_makes_no_sandbox(target: Target) {
+    let name = sandbox_name(&random_hex(6));
+    let config = config_of(&target.config().await).set("terminal.sandbox", &*name);
+    let session = errand::Session::new(config).expect("a session");
+    assert_eq!(
+        session.call("process", json!({"action": "list"})).await.into_json(),
+        json!({"processes": []})
+    );
+    assert!(session.provider().list().await.expect("a list").iter().all(|it| it.name != name));
 }
 
 async fn it_is_refused_where_it_cannot_be_honoured(target: Target) {

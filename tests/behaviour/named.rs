@@ -37,6 +37,7 @@ pub fn add(suite: &mut Suite) {
         another_config_or_build_runs_nothing,
         an_idle_session_waits_for_its_job_and_then_closes,
         news_for_a_dead_client_reaches_the_next,
+        an_end_that_a_dead_client_waited_for_reaches_the_next,
         streams_flow_both_ways_in_bounded_steps,
         the_server_keeps_nothing_of_its_starter,
         a_bad_name_directory_or_config_starts_nothing,
@@ -398,6 +399,22 @@ async fn news_for_a_dead_client_reaches_the_next(target: Target) {
         sleep.gone(&named.place).await;
         eventually("the news arrives", is_told).await;
     }
+}
+
+async fn an_end_that_a_dead_client_waited_for_reaches_the_next(target: Target) {
+    let named = Named::new(target, &[]).await;
+    let mut served = Served::start(named.errand()).await;
+    let job = "until [ -e go ]; do sleep .05; done; echo news";
+    let job = json!({"command": job, "background": true, "notify_on_complete": true});
+    let id = served.call("terminal", job).await["session_id"].take();
+    served.begin("process", json!({"action": "wait", "session_id": id})).await;
+    served.call("terminal", json!({"command": "(sleep .5; touch go) &"})).await;
+    served.hang_up().await;
+    let is_told = async || {
+        let listed = named.call("process", json!({"action": "list"})).await;
+        listed["notifications"][0]["output"] == "news\n"
+    };
+    eventually("the news arrives", is_told).await;
 }
 
 async fn streams_flow_both_ways_in_bounded_steps(target: Target) {

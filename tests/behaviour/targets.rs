@@ -106,6 +106,10 @@ async fn the_loss_of_one_leaves_the_others(_: Target) {
         here.ok("terminal", json!({"command": "pwd", "on": "box"})).await["output"],
         *boxed.dir
     );
+    assert_has(
+        &here.ok("process", json!({"action": "list"})).await["notice"],
+        "`gpu` may be missing",
+    );
     drop(proxy);
     assert_eq!(running.await.expect("a result")["error_kind"], "backend_lost");
     let copy = here
@@ -212,7 +216,10 @@ async fn each_has_its_own_shell_jobs_and_settings(target: Target) {
         "5 s at most",
     );
 
-    let job = |on: &str| json!({"command": "read x; echo $x$X", "background": true, "on": on});
+    let job = |on: &str| {
+        let lasts = on == "there";
+        json!({"command": "read x; echo $x$X", "background": true, "persist_on_release": lasts, "on": on})
+    };
     let (own, other) =
         (here.ok("terminal", job("default")).await, here.ok("terminal", job("there")).await);
     let ids = async |on: Value| {

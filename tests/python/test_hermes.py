@@ -62,6 +62,7 @@ def test_errand_serves_hermes_on_its_docker_settings(tmp_path, env, searxng):
         ("write_file", {"path": "/etc/hosts", "content": ""}),
     ]
     config = {"terminal": DOCKER | own, "plugins": PLUG_IN, "web": {"backend": "searxng"}}
+    config["targets"] = {"host": {"backend": "local"}}
     try:
         record = chat(VENV, tmp_path, config, env | {"SEARXNG_URL": searxng}, calls)
     finally:
@@ -78,6 +79,7 @@ def test_errand_serves_hermes_on_its_docker_settings(tmp_path, env, searxng):
     assert "sensitive system path" in system["error"]
     for name in ("terminal", "execute_code"):
         assert "errand-test:debian" in record.tools[name]["description"]
+        assert "on" not in record.tools[name]["parameters"]["properties"]
 
 
 def test_interrupts_notifications_approvals_and_tasks_work(tmp_path, env):

@@ -15,7 +15,7 @@ use crate::engine::Engine;
 use crate::options::{Options, WORKSPACE};
 use crate::spec::Spec;
 use crate::transport::Exec;
-use crate::{discovery, image, inventory, lending};
+use crate::{discovery, image, inventory, lending, volumes};
 
 /// A shared container may stop itself just as a session arrives, which then starts it again.
 const ATTEMPTS: usize = 3;
@@ -139,6 +139,13 @@ impl Provider for DockerProvider {
 
     fn keeps_processes(&self, persistent: bool) -> bool {
         persistent && self.options.reuse
+    }
+
+    async fn has_sandbox(&self, name: &str) -> Result<bool> {
+        let (engine, name) = (self.engine()?, Some(name));
+        let (containers, volumes) =
+            tokio::try_join!(inventory::containers(&engine, name), volumes::list(&engine, name))?;
+        Ok(!containers.is_empty() || !volumes.is_empty())
     }
 
     async fn endpoint(&self) -> Result<String> {

@@ -22,7 +22,7 @@ fn mounts(pod: &Pod, claim: &PersistentVolumeClaim) -> bool {
         .any(|it| it.claim_name == claim.name_any())
 }
 
-async fn find(
+pub(crate) async fn find(
     namespace: &Namespace,
     labels: &str,
 ) -> Result<(Vec<Pod>, Vec<PersistentVolumeClaim>)> {

@@ -91,6 +91,12 @@ impl Provider for Kubernetes {
         persistent
     }
 
+    async fn has_sandbox(&self, name: &str) -> Result<bool> {
+        let (pods, claims) =
+            inventory::find(&self.namespace().await?, &manifest::selector(name)).await?;
+        Ok(!pods.iter().all(startup::has_ended) || !claims.is_empty())
+    }
+
     async fn endpoint(&self) -> Result<String> {
         Ok(self.namespace().await?.to_string())
     }

@@ -63,6 +63,8 @@ def open_session(task_id: str | None, off: frozenset[str] = frozenset()) -> Sess
         overrides={
             "terminal": terminal,
             "toolsets": ["all"],
+            # Its checks would judge a call on another target as one on this backend.
+            "targets": None,
             # With that key Hermes takes its own.
             "checkpoints.enabled": False,
             "agent.disabled_toolsets": sorted(off),

@@ -1,6 +1,7 @@
 //! The requests that await a reply: how many there may be, and what outlives a cancelled one.
 
 use std::collections::{HashMap, VecDeque};
+use std::mem::take;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -36,6 +37,8 @@ struct State {
     open: HashMap<RequestId, (Vec<OwnedSemaphorePermit>, News)>,
     just_sent: VecDeque<(Instant, RequestId, News)>,
     carried: News,
+    /// Whether the client has closed its end, and so may read no more.
+    has_left: bool,
 }
 
 /// What the model must learn even if it never sees the reply.
@@ -91,7 +94,7 @@ impl Requests {
     pub fn finish(&self, id: &RequestId, tool: &str, result: &mut Value) {
         let Some(result) = result.as_object_mut() else { return };
         let mut state = self.state.lock();
-        let mut news = std::mem::take(&mut state.carried);
+        let mut news = if state.has_left { News::default() } else { take(&mut state.carried) };
         news.notices.extend(result.get("notice").and_then(Value::as_str).map(String::from));
         let own = result.get("notifications").and_then(Value::as_array);
         news.notifications.extend(own.into_iter().flatten().cloned());
@@ -103,6 +106,11 @@ impl Requests {
         }
         if self.tools.get(tool).is_some_and(|(only_reads, _)| !only_reads) {
             news.notices.extend(too_late(tool, result));
+        }
+        if state.has_left {
+            let mut notifications = take(&mut news.notifications);
+            notifications.extend(completion(tool, result));
+            state.carried.add(News { notices: Vec::new(), notifications });
         }
         match state.open.get_mut(id) {
             Some((_, untold)) => *untold = news,
@@ -133,7 +141,9 @@ impl Requests {
 
     /// The client has closed its end, and is taken to have read the replies so far.
     pub fn end_of_input(&self) {
-        self.state.lock().just_sent.clear();
+        let mut state = self.state.lock();
+        state.just_sent.clear();
+        state.has_left = true;
     }
 }
 
@@ -142,7 +152,7 @@ impl Drop for Requests {
     fn drop(&mut self) {
         let state = self.state.get_mut();
         state.forget_old_replies();
-        let mut news = std::mem::take(&mut state.carried);
+        let mut news = take(&mut state.carried);
         // These replies may have been read, so their calls are not reported as cancelled.
         state
             .just_sent
@@ -176,4 +186,15 @@ fn too_late(tool: &str, result: &Map<String, Value>) -> Option<String> {
     let short = result.iter().filter(|(key, value)| *key != "notice" && is_short(value));
     let short: Value = short.map(|(key, value)| (key.clone(), value.clone())).collect();
     Some(format!("A `{tool}` call that was cancelled had already finished, with {short}."))
+}
+
+/// The event in place of which this result shows a job's end.
+fn completion(tool: &str, result: &Map<String, Value>) -> Option<Value> {
+    result
+        .get("exit_code")
+        .filter(|_| tool == "process" && result.get("status").is_some_and(|it| it == "exited"))?;
+    let keys =
+        ["session_id", "command", "exit_code", "completion_reason", "termination_source", "output"];
+    let known = keys.into_iter().filter_map(|key| Some((key, result.get(key)?.clone())));
+    Some([("type", "completion".into())].into_iter().chain(known).collect())
 }

@@ -9,6 +9,7 @@ use errand_core::{Error, ErrorKind, Result};
 use sha2::{Digest, Sha256};
 
 use super::options::Options;
+use crate::target::jobs::RECORDS;
 use crate::target::paths::{inside, moved};
 
 /// What is known of a site before the target has resolved its paths.
@@ -24,6 +25,8 @@ pub(super) struct Whereabouts {
     /// The family of the session that this one is a fork of.
     pub parent: Option<String>,
     pub paths: Vec<String>,
+    /// The home on the target, which holds the records of lasting jobs.
+    pub home: String,
 }
 
 pub(super) struct Site {
@@ -76,7 +79,8 @@ impl Site {
         let family = about.parent.unwrap_or_else(digest);
         let member = about.throwaway.filter(|_| shared_by.is_none());
 
-        let mut own = Vec::new();
+        let home = disk.real_path(&about.home).unwrap_or(about.home.into());
+        let mut own = vec![[&home, &b"/"[..], RECORDS.as_bytes()].concat()];
         for path in options.own.iter().map(|path| real(path)) {
             own.extend(mounts.iter().filter_map(|mount| {
                 moved(

@@ -20,6 +20,8 @@ use super::{Alerts, Job};
 use crate::target::shell::Command;
 use crate::target::{Context, Failure, Target};
 
+/// Where the records are under the home of a target other than the host.
+pub(crate) const RECORDS: &str = ".local/state/errand/jobs";
 /// The most jobs that are taken from one listing.
 const MAX_FOUND: usize = 256;
 /// How long the close waits for the note that a job's end was seen.
@@ -111,6 +113,11 @@ impl Target {
     }
 
     async fn adopt(self: &Arc<Self>, context: &Context) -> Result<()> {
+        // A sandbox that was never made holds no jobs, and is not made for this.
+        let (provider, name) = (&self.connection.provider, self.connection.sandbox());
+        if self.connection.open_backend().is_none() && !provider.has_sandbox(name).await? {
+            return Ok(());
+        }
         let backend = self.connection.backend().await?;
         let (_alone, root) = (self.jobs.finding.lock().await, self.records(&*backend));
         let is_new = |name: &String| is_name(name) && self.jobs.find(&self.job_id(name)).is_none();
@@ -167,8 +174,8 @@ impl Target {
             self.settings.state_dir().ok().filter(|_| backend.capabilities().has_all_host_files());
         let own =
             own.and_then(|dir| std::path::absolute(dir).ok()?.into_os_string().into_string().ok());
-        let state = own.unwrap_or_else(|| format!("{}/.local/state/errand", backend.facts().home));
-        format!("{state}/jobs/{}", self.connection.sandbox())
+        let in_home = || format!("{}/{RECORDS}", backend.facts().home);
+        format!("{}/{}", own.map_or_else(in_home, |dir| dir + "/jobs"), self.connection.sandbox())
     }
 }
 

@@ -64,6 +64,12 @@ pub trait Provider: Send + Sync {
         false
     }
 
+    /// Whether a sandbox of this name, or its data, is there before a session opens it.
+    #[doc(hidden)]
+    async fn has_sandbox(&self, _name: &str) -> Result<bool> {
+        Ok(true)
+    }
+
     /// The writable places that a throwaway sandbox shares with others. `None` if it shares all.
     #[doc(hidden)]
     fn mounts(&self) -> Option<Vec<Mount>> {

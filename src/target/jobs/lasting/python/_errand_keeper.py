@@ -67,22 +67,26 @@ class Keeper(supervisor.Reaper):
         self.listener.listen(64)
         self.clients: "list[socket.socket]" = []
         self.is_killed = False
-        # What has been taken from the FIFO, and not yet by the terminal.
+        # What has been taken from the FIFO, and not yet by the job. The job does not get the FIFO
+        # itself, since opening /dev/stdin would then hang once the input is closed.
         self.typed = b""
         os.mkfifo("input", 0o600)
         self.input = os.open("input", os.O_RDONLY | os.O_NONBLOCK)
         self.input_holder = os.open("input", os.O_WRONLY)
+        self.takes_input = True
         self.is_terminal = bool(order["size"])
         if self.is_terminal:
             self.output, theirs = os.openpty()
             fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", *order["size"], 0, 0))
+            their_input, self.feed = os.dup(theirs), os.dup(self.output)
         else:
             self.output, theirs = os.pipe()
-            os.set_blocking(self.input, True)
-        os.set_blocking(self.output, False)
-        self.launch(order, [theirs if self.is_terminal else self.input, theirs, theirs])
+            their_input, self.feed = os.pipe()
+        for fd in (self.output, self.feed):
+            os.set_blocking(fd, False)
+        self.launch(order, [their_input, theirs, theirs])
         # Descriptors 8 and 9 are the side channel, which the job's shell has inherited.
-        for fd in [theirs, 8, 9] + ([] if self.is_terminal else [self.input]):
+        for fd in (their_input, theirs, 8, 9):
             os.close(fd)
 
     def launch(self, order: "Any", fds: "list[int]") -> None:
@@ -112,15 +116,14 @@ class Keeper(supervisor.Reaper):
         while self.status is None and not self.is_killed:
             reading: "list[Any]" = [self.wakeup_reader, self.listener, *self.clients]
             reading += [self.output] if is_open else []
-            reading += [self.input] if is_open and self.is_terminal and not self.typed else []
-            writing = [self.output] if is_open and self.typed else []
+            reading += [self.input] if self.takes_input and not self.typed else []
+            writing = [self.feed] if self.typed else []
             ready, writable, _ = select.select(reading, writing, [], TOUCH_EVERY)
             if self.output in ready:
                 is_open = self.take_output()
+            if writable:
+                self.pass_input()
             # Nothing that goes wrong with the input or a client may end the keeper.
-            with contextlib.suppress(OSError):
-                if writable:
-                    self.typed = self.typed[os.write(self.output, self.typed) :]
             for source in ready:
                 with contextlib.suppress(OSError):
                     self.attend(source)
@@ -130,6 +133,19 @@ class Keeper(supervisor.Reaper):
                     os.utime(".")
             self.reap()
         self.finish()
+
+    def pass_input(self) -> None:
+        try:
+            self.typed = self.typed[os.write(self.feed, self.typed) :]
+        except BlockingIOError:
+            return
+        except OSError:
+            self.end_input()
+
+    def end_input(self) -> None:
+        self.takes_input, self.typed = False, b""
+        os.close(self.input)
+        os.close(self.feed)
 
     def take_output(self) -> bool:
         """Returns whether the stream is still open."""
@@ -150,8 +166,10 @@ class Keeper(supervisor.Reaper):
     def attend(self, source: "Any") -> None:
         if source == self.wakeup_reader:
             os.read(source, 4096)
-        elif source == self.input and self.is_terminal:
+        elif source == self.input and self.takes_input:
             self.typed = os.read(source, CHUNK)
+            if not self.typed:
+                self.end_input()
         elif source is self.listener:
             client = self.listener.accept()[0]
             client.setblocking(False)
@@ -182,6 +200,8 @@ class Keeper(supervisor.Reaper):
         with contextlib.suppress(OSError):
             seconds = max(time.time() - self.began, 0)
             record.write_end({"code": code, "killed": self.is_killed, "seconds": seconds})
+        if self.takes_input:
+            self.end_input()
         for each in [self.listener, *self.clients]:
             each.close()
         # What the job left behind gets no SIGPIPE.
