@@ -51,7 +51,7 @@ def digest(path: Path) -> str:
 
 def growth(small: Series, large: Series) -> Verdict:
     ratio = large.median / small.median
-    return Verdict(f"≤ {LINEAR} × a tenth", f"{ratio:.1f} ×", ratio <= LINEAR)
+    return Verdict(f"≤ {LINEAR} × a tenth", f"{ratio:.1f} × a tenth", ratio <= LINEAR)
 
 
 @dataclass(frozen=True)

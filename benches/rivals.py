@@ -61,8 +61,10 @@ def starts(place: Site, project: Workloads) -> Iterator[Row]:
         expect(result["output"] == "ready", "ready", result)
         return took
 
+    # Codex's container has no network either.
+    offline = "terminal.docker_network=false"
     samples: dict[str, Callable[[], float]] = {
-        "errand": partial(start, lambda: place.errand(place.new_sandbox())),
+        "errand": partial(start, lambda: place.errand(place.new_sandbox(), offline)),
         "Codex": partial(start, lambda: Codex(bench)),
     }
     ours, theirs = in_turn(min(bench.rounds, 15), samples)

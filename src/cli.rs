@@ -17,6 +17,7 @@ mod run;
 mod sandbox;
 mod screen;
 mod serve;
+mod session;
 mod tools;
 
 use std::io::IsTerminal;
@@ -31,8 +32,8 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use self::args::{Args, Command};
-use self::console::{Console, Own};
-use self::failure::{Failure, Outcome, print, warn};
+use self::console::{Console, Own, warn};
+use self::failure::{Failure, Outcome, print};
 
 pub fn main() -> ExitCode {
     let args = Args::read();
@@ -80,7 +81,7 @@ async fn start(mut args: Args) -> Outcome {
             return misuse("this command is for all targets: leave out --on");
         }
         Command::Serve { protocol, name } => return serve::run(protocol, name).await,
-        Command::Session(action) => return named::manage(action).await,
+        Command::Session(action) => return session::run(action).await,
         Command::Doctor => return doctor::run(args.source.config(), args.on.as_deref()).await,
         _ => {}
     }

@@ -114,7 +114,8 @@ impl Session {
     /// What a model should be told before it starts: where its commands run, and what is closed
     /// there. It comes from the config, and does not open the backend.
     pub fn instructions(&self) -> String {
-        instructions::write(&self.shared.targets, &self.shared.offered())
+        let places = self.shared.targets.iter().map(|it| (it.name(), &*it.place));
+        instructions::write(&Vec::from_iter(places), &self.shared.offered())
     }
 
     /// Calls a tool, once awaited. `arguments` is a JSON object, or a string that holds one.

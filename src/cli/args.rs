@@ -6,7 +6,7 @@ use clap::{ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 use errand::Config;
 use serde::{Deserialize, Serialize};
 
-use super::{call, checkpoint, cp, exec, forward, log, mcp, named, run, sandbox, tools};
+use super::{call, checkpoint, cp, exec, forward, log, mcp, run, sandbox, session, tools};
 
 /// The execution runtime for AI agents: a terminal, scripts that call tools, and file and web
 /// tools, on the backend that you configure.
@@ -81,7 +81,7 @@ pub enum Command {
     /// List and close the named sessions
     #[command(subcommand)]
     #[serde(skip)]
-    Session(named::Action),
+    Session(session::Action),
     #[command(hide = true)]
     #[serde(skip)]
     Serve { protocol: u32, name: Option<String> },

@@ -68,6 +68,10 @@ impl dyn Console + '_ {
     }
 }
 
+pub fn warn(message: impl Display) {
+    (&Own as &dyn Console).warn(message);
+}
+
 /// This process's.
 pub struct Own;
 

@@ -4,8 +4,6 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use super::console::{Console, Own};
-
 pub type Outcome = Result<ExitCode, Failure>;
 
 /// Why a command could not do its work.
@@ -59,10 +57,6 @@ impl From<io::Error> for Failure {
 /// Writes a line of data.
 pub fn print(line: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{line}")
-}
-
-pub fn warn(message: impl Display) {
-    (&Own as &dyn Console).warn(message);
 }
 
 /// A result's exit code as a shell gives it: 128 and the number for a signal.

@@ -11,7 +11,8 @@ use std::time::Duration;
 use errand::{Changes, Session};
 use serde_json::Value;
 
-use super::failure::{Failure, Outcome, print, warn};
+use super::console::warn;
+use super::failure::{Failure, Outcome, print};
 use super::screen::{Colour, Screen};
 
 const POLL: Duration = Duration::from_millis(200);

@@ -5,7 +5,8 @@ use std::process::ExitCode;
 use errand::{Config, Session};
 use serde_json::Value;
 
-use super::failure::{Failure, Outcome, print, warn};
+use super::console::warn;
+use super::failure::{Failure, Outcome, print};
 use crate::serve::schemas::{Format, schema};
 
 #[derive(clap::Args)]

@@ -1,10 +1,7 @@
 //! What a model is told of the session as a whole.
 
-use std::sync::Arc;
-
 use errand_core::Provider;
 
-use super::targets::Configured;
 use crate::Tool;
 
 /// The most characters that a driver's description adds to a tool's.
@@ -39,12 +36,13 @@ pub(super) fn place(provider: &dyn Provider, backend: &str) -> String {
     }
 }
 
-pub(super) fn write(targets: &[Arc<Configured>], offered: &[&Tool]) -> String {
+/// Each target comes as its name and its [`place`].
+pub(super) fn write(targets: &[(&str, &str)], offered: &[&Tool]) -> String {
     let place = match targets {
-        [only] => only.place.clone(),
+        [(_, only)] => (*only).to_owned(),
         _ => targets
             .iter()
-            .fold(CHOICE.into(), |text, it| format!("{text} `{}`: {}", it.name(), it.place)),
+            .fold(CHOICE.into(), |text, (name, place)| format!("{text} `{name}`: {place}")),
     };
     let applies = |name: &str| offered.iter().any(|tool| tool.spec.name == name);
     let advice = ADVICE.iter().filter(|(tool, _)| applies(tool)).map(|(_, text)| *text);

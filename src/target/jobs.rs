@@ -1,5 +1,6 @@
 //! A target's background jobs.
 
+mod handle;
 mod input;
 mod job;
 mod lasting;
@@ -15,10 +16,10 @@ use errand_core::random_hex;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use self::job::{About, Handle};
+use self::handle::{Handle, Own};
+use self::job::About;
 pub(crate) use self::job::{End, Job, Progress, Reason, Scope};
 pub(crate) use self::lasting::RECORDS;
-use self::own::Own;
 use self::recorder::Recorder;
 pub(crate) use self::watch::Alerts;
 use self::watch::Flood;
@@ -82,7 +83,7 @@ impl Target {
         let (recorder, closing) =
             (Recorder::new(job.clone(), self.jobs.flood.clone()), self.closing.clone());
         Ok(self.add_job(job.clone(), async move {
-            own.follow(&job, process, recorder, closing).await;
+            own::follow(&own, &job, process, recorder, closing).await;
             drop(slot);
         }))
     }

@@ -1,6 +1,5 @@
 //! One background job: its log, its input and its end.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use serde::Serialize;
@@ -8,10 +7,9 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::handle::{Handle, Lasting};
 use super::input::{self, LastInput};
-use super::lasting::Lasting;
 use super::log::{Log, Mark};
-use super::own::Own;
 use super::watch::Alerts;
 use crate::output::last_chars;
 use crate::target::shell::Command;
@@ -146,12 +144,6 @@ impl About {
             age: Duration::ZERO,
         }
     }
-}
-
-/// How a job is written to and killed.
-pub(super) enum Handle {
-    Own(Arc<Own>),
-    Lasting(Arc<Lasting>),
 }
 
 pub(crate) struct Job {

@@ -2,20 +2,18 @@
 //! find it and follow its log.
 
 mod follow;
-mod program;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
-use errand_core::{Backend, Error, ErrorKind, Result, WriteRequest, random_hex};
-use serde::de::DeserializeOwned;
+use errand_core::{Backend, Error, ErrorKind, Result, random_hex};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
 
-use self::follow::Contact;
-use super::job::{About, Handle};
+use super::handle::{Contact, Handle, Lasting, program};
+use super::job::About;
 use super::{Alerts, Job};
 use crate::target::shell::Command;
 use crate::target::{Context, Failure, Target};
@@ -24,8 +22,6 @@ use crate::target::{Context, Failure, Target};
 pub(crate) const RECORDS: &str = ".local/state/errand/jobs";
 /// The most jobs that are taken from one listing.
 const MAX_FOUND: usize = 256;
-/// How long the close waits for the note that a job's end was seen.
-const NOTE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The host's part of `record.json`.
 #[derive(Deserialize, Serialize)]
@@ -44,25 +40,6 @@ struct Found {
     /// In seconds, by the target's clock.
     age: f64,
     ended: bool,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Input {
-    Written,
-    Full(usize),
-    Closed(Option<usize>),
-}
-
-/// The way to one such job.
-pub(super) struct Lasting {
-    target: Weak<Target>,
-    /// The directory of all records, and the name of this one in it.
-    root: String,
-    name: String,
-    contact: watch::Sender<Contact>,
-    /// Tells the follower that a caller wants it to connect now.
-    wanted: Notify,
 }
 
 impl Target {
@@ -187,41 +164,4 @@ fn is_name(name: &str) -> bool {
 /// A time that a target gave.
 fn seconds(count: f64) -> Duration {
     Duration::try_from_secs_f64(count.clamp(0.0, 1e9)).unwrap_or_default()
-}
-
-impl Lasting {
-    async fn ask<T: DeserializeOwned>(&self, action: &str, input: &[u8]) -> Result<T> {
-        let closed = || Error::new(ErrorKind::Unavailable, "the connection is closed");
-        let backend = self.target.upgrade().ok_or_else(closed)?.connection.backend().await?;
-        program::ask(&*backend, &[action, &self.root, &self.name], input).await
-    }
-
-    pub(super) async fn write(&self, data: &[u8]) -> Result<(), Failure> {
-        match self.ask("write", data).await? {
-            Input::Written => Ok(()),
-            Input::Full(written) => Err(Failure::InputFull(written)),
-            Input::Closed(written) => Err(Failure::InputClosed(written)),
-        }
-    }
-
-    pub(super) async fn close_input(&self) -> Result<()> {
-        self.ask("close", b"").await
-    }
-
-    /// Returns once its tree is dead.
-    pub(super) async fn kill(&self) -> Result<()> {
-        self.ask("kill", b"").await
-    }
-
-    /// Lets the record go soon.
-    pub(super) fn note_as_seen(&self) {
-        let Some(target) = self.target.upgrade() else { return };
-        let Some(backend) = target.connection.open_backend() else { return };
-        let request = WriteRequest::new(format!("{}/{}/seen", self.root, self.name), 0);
-        // Without the note, the record only stays longer.
-        target.tasks.spawn(async move {
-            tokio::time::timeout(NOTE_TIMEOUT, backend.write(request, Box::pin(tokio::io::empty())))
-                .await
-        });
-    }
 }

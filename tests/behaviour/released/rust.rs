@@ -15,6 +15,8 @@ const UNPROMISED: &[&str] = &[
     "errand_core::(internal|define_keys|attach|Facts::limits|Backend::(take_)?transport)",
     r#"errand_core::(.*::)?(User|Mode|OpenRequest::mode|(Transport|Command)::as_user)\b|^"Mode" "#,
     "errand::(Config::chooses_a_backend|Session::(as_itself|names)|AsUser::locate)",
+    "errand::(Config::(has_targets|identity)|Session::(idle_limit|running_jobs|stoppable|tell_later))",
+    "errand_core::(SUPERVISOR_MODULES|Provider::(has_sandbox|keeps_processes))",
     r#"::(mirrors_host|has_\w*host_\w+|can_close_network|listen)\b|^"(Duplex|Listener)" "#,
 ];
 

@@ -124,6 +124,16 @@ pub trait Backend: Send + Sync {
     async fn close(&self) -> Result<()>;
 }
 
+/// Copies what a directory of one backend holds to another. The request's `host` is not used.
+pub async fn copy_tree(
+    from: (&dyn Backend, &str),
+    to: &dyn Backend,
+    request: TreeRequest,
+    sieve: trees::Sieve,
+) -> Result<Copied> {
+    trees::copy(from, to, request, sieve).await
+}
+
 impl<B: Backend + ?Sized> posix::Executor for B {
     fn facts(&self) -> &Facts {
         Backend::facts(self)

@@ -7,6 +7,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::mpsc;
 use tokio_util::io::StreamReader;
 
+pub use super::backend::copy_tree;
 pub use super::blocking::blocking;
 pub use super::boundary::{Boundary, is_secret};
 pub use super::cleaner::{Cleaner, DEFAULT_PATH, detached};
@@ -24,7 +25,7 @@ pub use super::names::quote_into;
 pub use super::provider::Mount;
 pub use super::search::Ignored;
 pub use super::sockets::{Duplex, Listener, Socket, no_sockets};
-pub use super::trees::{Sieve, copy_tree};
+pub use super::trees::Sieve;
 use crate::{Error, ErrorKind, OpenRequest, Reader, Result};
 
 /// The end of what a program wrote to stderr, for the error that says why it failed.

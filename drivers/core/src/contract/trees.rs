@@ -24,7 +24,7 @@ use super::blocking::blocking;
 use super::commit::{Commit, committing};
 use super::posix::Executor;
 use super::posix::filter::filter;
-use crate::{Backend, Error, ErrorKind, Progress, ProgressSink, Result, validate_path};
+use crate::{Error, ErrorKind, Progress, ProgressSink, Result, validate_path};
 
 const SCRIPT: &str = include_str!("trees/trees.sh");
 /// Stands in for `tar` on a target that has Python and no tar.
@@ -118,11 +118,10 @@ pub(crate) async fn upload<B: Executor + ?Sized>(
     .await
 }
 
-/// Copies what the directory `source` of one backend holds to another, as [`TreeRequest`] describes.
-/// The request's `host` is not used: nothing is kept there.
-pub async fn copy_tree(
-    (from, source): (&dyn Backend, &str),
-    to: &dyn Backend,
+/// Copies what the directory `source` of one backend holds to another, and keeps nothing on the host.
+pub(crate) async fn copy<B: Executor + ?Sized>(
+    (from, source): (&B, &str),
+    to: &B,
     request: TreeRequest,
     sieve: Sieve,
 ) -> Result<Copied> {

@@ -7,7 +7,8 @@ use errand_core::{Reader, Result};
 use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
-use super::{Lasting, program, seconds};
+use super::seconds;
+use crate::target::jobs::handle::{Contact, Lasting, program};
 use crate::target::jobs::recorder::Recorder;
 use crate::target::jobs::{End, Job, Reason};
 use crate::target::{Report, Target};
@@ -23,14 +24,6 @@ const UNKEPT: &str =
     "The job's keeper was killed, so its later output and its exit code are not known.";
 const VANISHED: &str =
     "The job's keeper is gone, as after a restart of the target, so its exit code is not known.";
-
-/// How well the job is known.
-#[derive(Clone, PartialEq)]
-pub(super) enum Contact {
-    Seeking,
-    Current,
-    Failed(String),
-}
 
 /// A line from the target.
 #[derive(Deserialize)]
@@ -183,31 +176,5 @@ impl Follower {
         }
         tokio::task::yield_now().await;
         Some(())
-    }
-}
-
-impl Lasting {
-    /// Returns once the job is known as it is now, or one more try has failed.
-    pub(in crate::target::jobs) async fn catch_up(&self) {
-        let is_behind = self.contact.send_if_modified(|contact| match contact {
-            Contact::Failed(_) => {
-                *contact = Contact::Seeking;
-                true
-            }
-            _ => false,
-        });
-        if is_behind {
-            self.wanted.notify_one();
-        }
-        // The sender is its own, so it cannot go away.
-        drop(self.contact.subscribe().wait_for(|contact| *contact != Contact::Seeking).await);
-    }
-
-    /// Why the job is not known as it is now, if so.
-    pub(in crate::target::jobs) fn trouble(&self) -> Option<String> {
-        match &*self.contact.borrow() {
-            Contact::Failed(why) => Some(why.clone()),
-            _ => None,
-        }
     }
 }

@@ -17,7 +17,7 @@ const MODULES: [(&str, &str); 3] = [
 const MAX_ANSWER: u64 = 8 << 20;
 const MAX_COMPLAINT: usize = 300;
 
-pub(super) fn request(backend: &dyn Backend, arguments: &[&str]) -> Result<ExecRequest> {
+pub(crate) fn request(backend: &dyn Backend, arguments: &[&str]) -> Result<ExecRequest> {
     let why = "a job with `persist_on_release` needs python3 on the target: install it there, lend it one with terminal.guest_python_image, or leave that out";
     let python =
         backend.facts().python.as_ref().ok_or_else(|| Error::new(ErrorKind::Unsupported, why))?;
@@ -32,7 +32,7 @@ pub(super) fn request(backend: &dyn Backend, arguments: &[&str]) -> Result<ExecR
     Ok(request)
 }
 
-pub(super) async fn ask<T: DeserializeOwned>(
+pub(crate) async fn ask<T: DeserializeOwned>(
     backend: &dyn Backend,
     arguments: &[&str],
     input: &[u8],
@@ -40,7 +40,7 @@ pub(super) async fn ask<T: DeserializeOwned>(
     answer(backend.exec(request(backend, arguments)?).await?, input).await
 }
 
-pub(super) async fn answer<T: DeserializeOwned>(mut process: Process, input: &[u8]) -> Result<T> {
+pub(crate) async fn answer<T: DeserializeOwned>(mut process: Process, input: &[u8]) -> Result<T> {
     let (stdin, mut answer) = (process.stdin.take(), Vec::new());
     let feeding = async {
         // If this fails, there is no answer.
@@ -61,7 +61,7 @@ pub(super) async fn answer<T: DeserializeOwned>(mut process: Process, input: &[u
 }
 
 /// Why `process` gave no answer.
-pub(super) async fn failure(process: Process) -> Error {
+pub(crate) async fn failure(process: Process) -> Error {
     process.control.kill_tree();
     drop(process.stdout);
     let (complaint, outcome) =

@@ -1,0 +1,15 @@
+//! How a job is written to and killed.
+
+mod lasting;
+mod own;
+pub(super) mod program;
+
+use std::sync::Arc;
+
+pub(super) use self::lasting::{Contact, Lasting};
+pub(super) use self::own::Own;
+
+pub(super) enum Handle {
+    Own(Arc<Own>),
+    Lasting(Arc<Lasting>),
+}
