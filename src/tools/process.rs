@@ -15,11 +15,11 @@ use crate::target::jobs::{End, Job, Progress, Reason, Scope};
 use crate::tool::{Aim, Object, Seconds};
 use crate::{Call, Tool, ToolError};
 
-const DESCRIPTION: &str = "Follow and drive the jobs that `terminal` started with `background`. `list` shows them. \
+const DESCRIPTION: &str = "Follow and drive `terminal`'s background jobs. `list` shows them. \
 `poll` gives the status and `new_output`, and for a job with `pty` the `screen`. `log` pages through the output. \
 `wait` blocks until the job ends or its output holds `pattern`. `write` sends `data` to its input (\\u0003 is Ctrl-C \
 on a pty), `submit` also presses Enter, and `close` sends EOF. `kill` ends the job and all that it started. To drive a \
-REPL or an editor, `submit`, then `wait` for its prompt with `since_input`. Jobs end with the session, unless they have `persist_on_release`.";
+REPL or an editor, `submit`, then `wait` for its prompt with `since_input`. By default jobs end with the session.";
 
 #[derive(Clone, Copy, Deserialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "snake_case")]

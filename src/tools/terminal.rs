@@ -31,15 +31,15 @@ const LEAST_HEARTBEAT: Duration = Duration::from_secs(60);
 
 const DESCRIPTION: &str = "Run a shell command. The working directory, variables, functions, aliases and umask \
 carry over to the next call, so `cd` and an activated venv last. stderr is merged into `output`, and stdin is empty. \
-Long output is cut, and `full_output_path` then names a file with more of it. For a server or anything long or \
+Long output is cut; the file `full_output_path` has more. For a server or anything long or \
 interactive, set `background` and follow it with `process`; by default jobs end with the session. Git opens an editor only in a job with `pty`. \
 To read, search or edit files, prefer the file tools.";
 
 #[derive(Deserialize, JsonSchema)]
 struct Arguments {
-    /// The command, run by bash, or by sh where there is no bash.
+    /// Run by bash, or by sh if there is none.
     command: String,
-    /// Seconds after which the command and all that it started are killed.
+    /// Seconds until it and all that it started are killed.
     timeout: Option<Seconds>,
     /// A directory for this call alone.
     workdir: Option<String>,
@@ -47,24 +47,24 @@ struct Arguments {
     #[serde(default)]
     #[schemars(extend("x-direct" = true))]
     background: bool,
-    /// Run on a terminal, for a REPL or a program that needs one.
+    /// Run on a terminal, as a REPL needs.
     #[serde(default)]
     #[schemars(extend("x-direct" = true))]
     pty: bool,
-    /// With `background`: report the job's end in a later result's `notifications`.
+    /// For a job: report its end in a later result's `notifications`.
     #[serde(default)]
     #[schemars(extend("x-direct" = true))]
     notify_on_complete: bool,
-    /// With `background`: report lines that hold one of these texts, at most once in 15 s.
+    /// For a job: report lines that hold one of these texts, at most once in 15 s.
     #[schemars(extend("x-direct" = true))]
     watch_patterns: Option<Vec<String>>,
-    /// Give the exact output, with its first and last line ends and its escape sequences.
+    /// Give the exact output, with its outer line ends and escape sequences.
     #[serde(default)]
     raw: bool,
-    /// With `background`: report new output every this many seconds (60 or more), and the job's end.
+    /// For a job: report new output every this many seconds (60 or more), and its end.
     #[schemars(extend("x-direct" = true))]
     heartbeat: Option<Seconds>,
-    /// With `background`: the job outlives the session and a lost connection, and a later session's `process` finds it.
+    /// For a job: it outlives the session, and a later one's `process` finds it.
     #[serde(default)]
     #[schemars(extend("x-direct" = true))]
     persist_on_release: bool,

@@ -421,7 +421,14 @@ def parameters(name):
 print(json.dumps({name: parameters(name) for name in hermes_tools.__all__}))
 "#;
     let stubs: serde_json::Value = serde_json::from_str(&place.py(code).await).expect("JSON");
-    let direct = ["background", "pty", "notify_on_complete", "watch_patterns", "heartbeat"];
+    let direct = [
+        "background",
+        "pty",
+        "notify_on_complete",
+        "watch_patterns",
+        "heartbeat",
+        "persist_on_release",
+    ];
     for spec in
         place.tools().iter().filter(|spec| !["execute_code", "process"].contains(&&*spec.name))
     {
