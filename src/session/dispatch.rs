@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::routing::Route;
-use super::targets::Configured;
+use super::targets::{self, Configured};
 use super::{CallRequest, Decision, Shared, watching};
 use crate::target::scripts::LOOKUP;
 use crate::target::{Context, Secrets};
@@ -143,12 +143,7 @@ impl Registry for Shared {
         stop: &CancellationToken,
     ) -> BoxFuture<'static, ToolResult> {
         let Some(server) = name.strip_prefix(LOOKUP) else {
-            let own = self
-                .targets
-                .iter()
-                .find(|it| it.name() == target)
-                .unwrap_or(&self.targets[0])
-                .clone();
+            let own = targets::find(&self.targets, target).unwrap_or(&self.targets[0]).clone();
             return PendingCall::new(self, own, name, arguments, Origin::Script)
                 .id(id)
                 .cancel_on(stop)

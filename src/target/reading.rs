@@ -11,7 +11,7 @@ const CHUNK: usize = 32 << 10;
 /// On a terminal, a few bytes can fill a row or move the whole screen. They are counted as this
 /// many times their size, and fewer are read at a time.
 const TERMINAL_COST: usize = 256;
-const TERMINAL_CHUNK: usize = 4 << 10;
+pub(super) const TERMINAL_CHUNK: usize = 4 << 10;
 
 /// After this much with no wait, other tasks get a turn. It is more than a backend buffers for one
 /// stream, so that those buffers still run empty.

@@ -11,12 +11,11 @@ use super::seconds;
 use crate::target::jobs::handle::{Contact, Lasting, program};
 use crate::target::jobs::recorder::Recorder;
 use crate::target::jobs::{End, Job, Reason};
+use crate::target::reading::TERMINAL_CHUNK;
 use crate::target::{Report, Target};
 
 const MAX_LINE: u64 = 1024;
 const MAX_PIECE: usize = 32 << 10;
-/// A terminal's output is rendered in smaller pieces.
-const TERMINAL_PIECE: usize = 4 << 10;
 /// The time between two tries, unless a caller asks for one.
 const PAUSE: Duration = Duration::from_secs(1);
 
@@ -164,7 +163,7 @@ impl Follower {
         self.offset = at.saturating_add(data.len() as u64);
         while !data.is_empty() {
             let piece = data.split_to(if self.job.terminal {
-                TERMINAL_PIECE.min(data.len())
+                TERMINAL_CHUNK.min(data.len())
             } else {
                 data.len()
             });
