@@ -59,12 +59,7 @@ pub(super) async fn run(mut client: Client, command: Command, on: Option<String>
                     serde_json::from_slice(&frame.json).map_err(Failure::new)?;
                 return outcome.map(Into::into);
             }
-            Kind::Failure => {
-                let failure: serde_json::Value =
-                    serde_json::from_slice(&frame.json).unwrap_or_default();
-                return Err(Failure::new(failure["message"].as_str().unwrap_or_default())
-                    .with_code(failure_code));
-            }
+            Kind::Failure => return Err(Failure::new(frame.message()).with_code(failure_code)),
             _ if written.is_err() => {}
             _ => {
                 written = relay

@@ -109,9 +109,7 @@ impl Client {
         self.request(&Request::<()>::Close)?;
         match self.frames.next().await {
             Some(Ok(frame)) if frame.kind == Kind::Failure => {
-                let failure: serde_json::Value =
-                    serde_json::from_slice(&frame.json).unwrap_or_default();
-                Err(Error::new(ErrorKind::Other, failure["message"].as_str().unwrap_or_default()))
+                Err(Error::new(ErrorKind::Other, frame.message()))
             }
             _ => Ok(()),
         }

@@ -42,6 +42,12 @@ pub struct Frame {
 }
 
 impl Frame {
+    /// What a `Failure` says.
+    pub fn message(&self) -> String {
+        let failure: serde_json::Value = serde_json::from_slice(&self.json).unwrap_or_default();
+        failure["message"].as_str().unwrap_or_default().into()
+    }
+
     pub fn encode(self) -> impl Buf {
         let mut header = BytesMut::with_capacity(HEADER);
         header.put_u8(self.kind as u8);
