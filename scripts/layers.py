@@ -14,9 +14,11 @@ from pathlib import Path
 
 LAYERS = {
     "src/main.rs": ["cli", "serve"],
-    "src/lib.rs": "session tools tool target parser network config output json".split(),
-    "drivers/core/src/lib.rs": ["conformance", "connect", "resident", "bare", "contract"],
+    "src/lib.rs": "session tools tool targets parser network config output json".split(),
+    "drivers/core/src/lib.rs": "conformance connect resident bare command provider backend defaults guest images host streams".split(),
 }
+
+DEFINITION = r"\b(?:fn|struct|enum|trait|type|const|static)"
 
 Name = tuple[str, ...]
 
@@ -63,6 +65,9 @@ class Crate:
                 module = (*module, part)
             else:
                 used = next((use for use in self.uses(module) if use[-1] == part), None)
+                if not used and not re.search(rf"{DEFINITION} {re.escape(part)}\b", self.code[module]):
+                    # The module has it from a `use` with a star.
+                    used = next((use for use in self.uses(module) if use[-1] == "*"), None)
                 return self.resolve(module, used) if used else module
         return module
 

@@ -5,6 +5,14 @@
 cache=${ERRAND_TEST_CACHE:-$HOME/.cache/errand-tests}
 mkdir -p "$cache"
 
+# The tests run on the machine's own Python, also in a shell that has a virtual environment active.
+if [ -n "${VIRTUAL_ENV:-}" ]; then
+    PATH=:$PATH: && PATH=${PATH//":$VIRTUAL_ENV/bin:"/:} && PATH=${PATH#:} && PATH=${PATH%:}
+    unset VIRTUAL_ENV
+fi
+# rustup's installer adds this to the PATH only in login shells.
+command -v cargo >/dev/null || PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+
 say() {
     printf '==> %s\n' "$*" >&2
 }

@@ -24,7 +24,7 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::CommandFactory;
-use errand::backend::internal::finish_commits;
+use errand::backend::host::{finish_commits, keep_a_thread};
 use errand::{CancellationToken, Config, Session};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
@@ -143,14 +143,6 @@ async fn work(
 fn on_target(session: &Session, name: Option<&str>) -> Result<Session, Failure> {
     name.map_or_else(|| Ok(session.clone()), |name| session.on(name))
         .map_err(|why| Failure::new(why).with_code(2))
-}
-
-/// At a limit on processes no thread can be made, and tokio panics if it has none for blocking work.
-/// It ends a thread that has been idle for ten seconds.
-async fn keep_a_thread() {
-    while tokio::task::spawn_blocking(|| ()).await.is_ok() {
-        tokio::time::sleep(std::time::Duration::from_secs(8)).await;
-    }
 }
 
 /// Fires at the first INT, TERM or HUP. The second ends errand, and so its work, as soon as no file

@@ -13,8 +13,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use errand_core::internal::is_secret;
-use errand_core::{Error, ErrorKind, Key, Result, Settings};
+use errand_core::{Error, ErrorKind, Key, Result, Settings, is_secret};
 use serde_json::{Map, Value};
 
 pub(crate) use self::edit::ListEdit;
@@ -104,7 +103,6 @@ impl Config {
     }
 
     /// As [`set`](Self::set), unless the setting has a value.
-    #[doc(hidden)]
     #[must_use]
     pub fn set_default(self, name: &str, value: impl Into<Value>) -> Self {
         if self.value(name).is_some() { self } else { self.set(name, value) }
@@ -124,7 +122,6 @@ impl Config {
     }
 
     /// Whether the backend was chosen, and is not the local one for want of a setting.
-    #[doc(hidden)]
     pub fn chooses_a_backend(&self) -> bool {
         self.backend().is_some()
     }

@@ -19,7 +19,7 @@ mod parser;
 #[cfg(test)]
 mod reference;
 mod session;
-mod target;
+mod targets;
 mod tool;
 mod tools;
 
@@ -31,8 +31,8 @@ pub use parser::Image;
 pub use session::{
     AsUser, CallRequest, Decision, Event, McpServer, PendingCall, Session, SessionBuilder, Toolset,
 };
-pub use target::checkpoints::{Changes, Checkpoint, Restored};
-pub use target::{Forward, Output};
+pub use targets::checkpoints::{Changes, Checkpoint, Restored};
+pub use targets::{Forward, Output};
 pub use tokio_util::sync::CancellationToken;
 pub use tool::{Call, Origin, Tool, ToolError, ToolResult, ToolSpec};
 pub use tools::Compact;

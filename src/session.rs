@@ -189,34 +189,30 @@ impl Session {
         AsUser::new(self, Some(user.into()))
     }
 
-    #[doc(hidden)]
+    /// The methods of [`as_user`](Self::as_user), for the user that the backend already runs as.
     pub fn as_itself(&self) -> AsUser {
         AsUser::new(self, None)
     }
 
     /// A clone whose copies, restores and starts of programs stop when the token fires, as they do at
     /// the close. The session goes on.
-    #[doc(hidden)]
     pub fn stoppable(&self) -> (Self, CancellationToken) {
         let stop = self.stop.child_token();
         (Self { stop: stop.clone(), ..self.clone() }, stop)
     }
 
     /// How many jobs are known to run, on all targets.
-    #[doc(hidden)]
     pub fn running_jobs(&self) -> usize {
         let jobs = self.shared.targets.iter().flat_map(|it| it.target.jobs.list());
         jobs.filter(|job| job.end().is_none() && job.doubt().is_none()).count()
     }
 
     /// `session_idle_seconds`.
-    #[doc(hidden)]
     pub fn idle_limit(&self) -> Duration {
         self.shared.idle_limit
     }
 
     /// Leaves what a result would have told for the next one, since its reader is gone.
-    #[doc(hidden)]
     pub fn tell_later(&self, notices: Vec<String>, notifications: Vec<Value>) {
         self.shared.events.put_back(notices, notifications);
     }
@@ -235,13 +231,11 @@ impl Session {
     }
 
     /// The values of `terminal.backend` and `terminal.sandbox`.
-    #[doc(hidden)]
     pub fn names(&self) -> (&str, &str) {
         (self.own.driver, self.own.target.connection.sandbox())
     }
 
     /// The file of `audit.path`.
-    #[doc(hidden)]
     pub fn audit_log(&self) -> Option<&Path> {
         Some(&self.shared.audit.as_ref()?.path)
     }

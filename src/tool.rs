@@ -59,6 +59,21 @@ pub(crate) enum Aim {
     Between,
 }
 
+/// What a session must know of what a tool does. A tool that replaces a built-in one keeps this.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Nature {
+    /// The argument that a shell may run, and that `approvals.deny` therefore checks.
+    pub command: Option<&'static str>,
+    /// The argument that names the directory of one call.
+    pub workdir: Option<&'static str>,
+    /// Whether it can do nothing while the backend cannot be opened.
+    pub needs_backend: bool,
+    /// Whether a call starts a program that the caller wrote.
+    pub runs_code: bool,
+    /// What a session's instructions say while it is offered.
+    pub advice: Option<&'static str>,
+}
+
 /// A tool that models and scripts can call. Its handler runs in the host.
 #[derive(Clone)]
 pub struct Tool {
@@ -69,6 +84,7 @@ pub struct Tool {
     /// Another name that reaches it, and is not advertised.
     pub(crate) alias: Option<&'static str>,
     pub(crate) aim: Aim,
+    pub(crate) nature: Nature,
     pub(crate) toolset: String,
     pub(crate) in_scripts: bool,
     pub(crate) stops_itself: bool,
@@ -130,6 +146,7 @@ impl Tool {
             handler: Arc::new(handler),
             alias: None,
             aim: Aim::Nowhere,
+            nature: Nature::default(),
             toolset: "custom".into(),
             in_scripts: true,
             stops_itself: false,
@@ -199,6 +216,18 @@ impl Tool {
     #[must_use]
     pub fn stops_itself(mut self) -> Self {
         self.stops_itself = true;
+        self
+    }
+
+    /// Marks that it can do nothing while the backend cannot be opened.
+    pub(crate) fn needs_backend(mut self) -> Self {
+        self.nature.needs_backend = true;
+        self
+    }
+
+    /// Adds a sentence to the instructions of a session that offers it.
+    pub(crate) fn advice(mut self, advice: &'static str) -> Self {
+        self.nature.advice = Some(advice);
         self
     }
 

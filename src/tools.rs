@@ -20,7 +20,7 @@ use errand_core::{Key, Result, Settings};
 pub use self::compact::Compact;
 use self::files::guard::Guard;
 use crate::Tool;
-use crate::target::checkpoints;
+use crate::targets::checkpoints;
 use crate::tool::Aim;
 
 pub(crate) const KEYS: &[&[&Key]] = &[

@@ -2,11 +2,11 @@
 
 #![no_main]
 
-#[path = "../../src/target/shell/dump.rs"]
+#[path = "../../src/targets/shell/dump.rs"]
 mod dump;
-#[path = "../../src/target/shell/state.rs"]
+#[path = "../../src/targets/shell/state.rs"]
 mod state;
-#[path = "../../src/target/shell/words.rs"]
+#[path = "../../src/targets/shell/words.rs"]
 mod words;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -14,6 +14,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         assert!(state.variables.keys().all(|name| state::is_remembered(name)));
     }
     let mut word = Vec::new();
-    errand_core::internal::quote_into(&mut word, bytes);
+    errand_core::quote_into(&mut word, bytes);
     assert_eq!(words::lines(&word).expect("a closed quote")[0].unquoted, bytes);
 });

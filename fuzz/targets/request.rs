@@ -4,7 +4,7 @@
 
 #[path = "../../src/json.rs"]
 mod json;
-#[path = "../../src/target/scripts/request.rs"]
+#[path = "../../src/targets/scripts/request.rs"]
 mod request;
 
 use serde_json::Value;

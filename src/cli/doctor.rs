@@ -132,17 +132,8 @@ async fn connect(session: &Session, report: &mut Report) -> io::Result<Option<Ar
         report.line("warn", "backend", notice)?;
     }
     if !capabilities.host && !capabilities.resident {
-        let remedy = match facts.python {
-            Some(_) => "it needs terminal.resident on, and Python 3.6 or later",
-            None => {
-                "install Python 3 there, or on Docker and Kubernetes lend it one with terminal.guest_python_image"
-            }
-        };
-        report.line(
-            "warn",
-            "backend",
-            format!("calls are slow with no resident guest: {remedy}"),
-        )?;
+        let why = "calls are slow with no resident guest: leave terminal.resident on, and see any warning above";
+        report.line("warn", "backend", why)?;
     }
     if facts.bash.is_none() {
         let why =

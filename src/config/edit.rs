@@ -44,21 +44,21 @@ impl Config {
         let (file, saved) = if real.exists() {
             (TextFile::read(&real)?, Self::load(&path)?)
         } else {
-            (TextFile::decode(b""), Self::default())
+            (TextFile::default(), Self::default())
         };
-        let mut text = file.text.clone();
-        for edit in plan(&saved)? {
-            text = apply(&text, &edit).ok_or_else(|| {
+        let edits = plan(&saved)?;
+        let apply_one = |text: String, edit| {
+            apply(&text, &edit).ok_or_else(|| {
                 let (path, ListEdit { setting, item, present }) = (path.display(), &edit);
                 let change = if *present { "add it to" } else { "remove it from" };
                 refuse(format!(
                     "{path}: cannot save `{item}` without changing more of the file; \
                      {change} `{setting}` by hand"
                 ))
-            })?;
-        }
-        if text != file.text {
-            replace(&real, &file.encode(&text)).map_err(failed)?;
+            })
+        };
+        if let Some(bytes) = file.edited(|text| edits.into_iter().try_fold(text, apply_one))? {
+            replace(&real, &bytes).map_err(failed)?;
         }
         Ok(path)
     }

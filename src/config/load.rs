@@ -65,6 +65,11 @@ impl Config {
             self.warnings.push(format!("{}: skipped, since it is not NAME=VALUE", place(line)));
         }
         for (line, name, value) in file.variables {
+            if value.contains('\u{fffd}') {
+                let why =
+                    format!("{}: {name} is not valid UTF-8; save the file as UTF-8", place(line));
+                return Err(Error::new(ErrorKind::Config, why));
+            }
             // An empty `NAME=` is a placeholder, and must not hide an exported variable.
             if !value.is_empty() {
                 self.variables.set_variable(&name, &value);
@@ -105,7 +110,7 @@ impl Config {
                 return Err(fail((other.line, why.into())));
             }
         };
-        let reader = Reader { path, unicode: file.is_unicode() };
+        let reader = Reader { path };
         let sections = reader.map(self, "", &entries);
         // Dotted names go last, since they refine a section.
         let (dotted, plain): (Vec<_>, Vec<_>) =
@@ -148,7 +153,6 @@ fn is_scalar(value: &Value) -> bool {
 /// Turns nodes into values, and tells the config where each came from and what is wrong with it.
 struct Reader<'a> {
     path: &'a Path,
-    unicode: bool,
 }
 
 impl Reader<'_> {
@@ -190,7 +194,7 @@ impl Reader<'_> {
     fn value(&self, config: &mut Config, name: &str, node: &Node) -> Value {
         match &node.content {
             Content::Scalar(Value::String(text)) => {
-                let expanded = if !text.contains('\u{fffd}') && (self.unicode || text.is_ascii()) {
+                let expanded = if !text.contains('\u{fffd}') {
                     expand(text, |name| config.variables.variable(name))
                 } else {
                     Err("it is not valid UTF-8; save the file as UTF-8".into())

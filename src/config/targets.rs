@@ -20,7 +20,6 @@ const MAX_TARGETS: usize = 64;
 
 impl Config {
     /// Whether there is an entry in `targets`.
-    #[doc(hidden)]
     pub fn has_targets(&self) -> bool {
         self.entries().is_ok_and(|entries| !entries.is_empty())
     }

@@ -1,4 +1,4 @@
-//! A small text file in the encoding that its editor chose.
+//! A config file or a `.env`, as text. It is UTF-8, unless a byte order mark says UTF-16.
 
 use std::fs::File;
 use std::io::Read;
@@ -10,10 +10,11 @@ use errand_core::{Error, ErrorKind, Result};
 /// The most that a config file or a `.env` may hold.
 const MAX_BYTES: u64 = 1 << 20;
 
+#[derive(Default)]
 pub(super) struct TextFile {
+    /// Bytes that are not valid in the encoding are U+FFFD here.
     pub text: String,
-    encoding: &'static Encoding,
-    bom: bool,
+    bytes: Vec<u8>,
 }
 
 impl TextFile {
@@ -26,40 +27,30 @@ impl TextFile {
         if bytes.len() as u64 > MAX_BYTES {
             return Err(refuse("it is over the limit of 1 MB for a config file"));
         }
-        let file = Self::decode(&bytes);
-        if file.text.contains('\0') {
+        let text = UTF_8.decode(&bytes).0.into_owned();
+        if text.contains('\0') {
             return Err(refuse("it holds NUL bytes; save it as UTF-8 text"));
         }
-        Ok(file)
+        Ok(Self { text, bytes })
     }
 
-    /// A byte order mark names the encoding. Files with none have loaded as UTF-16 or as
-    /// Windows-1252 since the first release, so those two must still be told from UTF-8.
-    pub fn decode(bytes: &[u8]) -> Self {
-        let unmarked = match bytes {
-            [0, 1..=255, ..] => UTF_16BE,
-            [1..=255, 0, ..] => UTF_16LE,
-            _ if str::from_utf8(bytes).is_ok() => UTF_8,
-            _ => WINDOWS_1252,
-        };
-        let (text, encoding, _) = unmarked.decode(bytes);
-        Self { text: text.into_owned(), encoding, bom: Encoding::for_bom(bytes).is_some() }
-    }
-
-    /// Whether characters beyond ASCII are the ones that the author meant.
-    pub fn is_unicode(&self) -> bool {
-        self.encoding != WINDOWS_1252
-    }
-
-    /// `text` as this file would hold it.
-    pub fn encode(&self, text: &str) -> Vec<u8> {
-        let text = format!("{}{text}", if self.bom { "\u{feff}" } else { "" });
-        if self.encoding == UTF_16LE {
+    /// The file's bytes after `edit` has changed its text. Its encoding stays, and so do the bytes
+    /// that are not valid in it, such as those of an old comment.
+    pub fn edited(&self, edit: impl FnOnce(String) -> Result<String>) -> Result<Option<Vec<u8>>> {
+        let (encoding, mark) = Encoding::for_bom(&self.bytes).unwrap_or((UTF_8, 0));
+        let (mark, body) = self.bytes.split_at(mark);
+        // Windows-1252 has a character for every byte, so it gives back whatever it was given.
+        let is_damaged = encoding == UTF_8 && str::from_utf8(body).is_err();
+        let encoding = if is_damaged { WINDOWS_1252 } else { encoding };
+        let before = encoding.decode_without_bom_handling(body).0;
+        let text = edit(before.to_string())?;
+        let body: Vec<u8> = if encoding == UTF_16LE {
             text.encode_utf16().flat_map(u16::to_le_bytes).collect()
-        } else if self.encoding == UTF_16BE {
+        } else if encoding == UTF_16BE {
             text.encode_utf16().flat_map(u16::to_be_bytes).collect()
         } else {
-            self.encoding.encode(&text).0.into_owned()
-        }
+            encoding.encode(&text).0.into_owned()
+        };
+        Ok((text != before).then(|| [mark, &body].concat()))
     }
 }

@@ -1,19 +1,16 @@
 //! Runs a parser in a process of its own, which can be limited and killed. A thread cannot be
 //! stopped, and its stack overflow would end the whole program.
 //!
-//! A library has no program of its own to start, and a fork of a threaded program may not even
-//! allocate. So this starts the running program afresh, and takes it over before its `main`.
+//! The process is [the running program](ThisProgram), started afresh and taken over before its `main`.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, OsStr};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
+use errand_native::ThisProgram;
 use rustix::process::{Resource, Rlimit};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -82,23 +79,9 @@ pub(super) async fn parse<T: DeserializeOwned>(
 }
 
 fn start(limit: Duration) -> io::Result<(Child, tokio::net::UnixStream)> {
-    // The link leads to the running program even after an upgrade has replaced its file.
-    let program =
-        if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
-    let mut command = Command::new(program);
-    if let Some(library) = shared_library() {
-        // The loader ignores a preload that it cannot or may not do, and runs the program's `main`.
-        #[cfg(target_os = "linux")]
-        // SAFETY: it only reads what the kernel gave this process.
-        let may_preload = unsafe { libc::getauxval(libc::AT_SECURE) } == 0;
-        #[cfg(not(target_os = "linux"))]
-        let may_preload = false;
-        if !may_preload || !library.exists() || library.to_string_lossy().contains([' ', ':']) {
-            return Err(io::Error::other(format!("{} cannot be preloaded", library.display())));
-        }
-        let earlier = std::env::var_os("LD_PRELOAD").unwrap_or_default();
-        command.env("LD_PRELOAD", [earlier, library.into()].join(OsStr::new(" ")));
-    }
+    let ThisProgram { path, preload } = ThisProgram::find(&BEFORE_MAIN)?;
+    let mut command = Command::new(path);
+    command.envs(preload.map(|libraries| ("LD_PRELOAD", libraries)));
     let (ours, theirs) = UnixStream::pair()?;
     ours.set_nonblocking(true)?;
     command.arg("--errand-parser").process_group(0).kill_on_drop(true);
@@ -106,24 +89,6 @@ fn start(limit: Duration) -> io::Result<(Child, tokio::net::UnixStream)> {
     command.env(VARIABLE, limit.as_secs().saturating_add(2).to_string());
     command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
     Ok((command.spawn()?, tokio::net::UnixStream::from_std(ours)?))
-}
-
-/// The file that holds this code, if that is a plug-in or an extension module and not the program.
-fn shared_library() -> Option<PathBuf> {
-    // SAFETY: `Dl_info` is pointers, for which zero is valid. If `dladdr` sets the name, that is a
-    // C string which lives as long as this code is loaded.
-    let name = unsafe {
-        let mut found: libc::Dl_info = std::mem::zeroed();
-        libc::dladdr((&raw const BEFORE_MAIN).cast(), &raw mut found);
-        found.dli_fname.as_ref().map(|start| CStr::from_ptr(start))?
-    };
-    // glibc names the program itself by its first argument.
-    let file = Path::new(OsStr::from_bytes(name.to_bytes()));
-    let is_program = std::env::args_os().next().unwrap_or_default() == file
-        || std::env::current_exe()
-            .and_then(|it| Ok(it.canonicalize()? == file.canonicalize()?))
-            .unwrap_or(false);
-    (!is_program).then(|| file.to_owned())
 }
 
 extern "C" fn serve_if_asked() {

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use super::doc;
 use crate::config::{check::SHARED_SECTION, hermes};
 use crate::session::{all_keys, toolsets};
-use crate::target::drivers::BUILT_IN;
+use crate::targets::drivers::BUILT_IN;
 
 const MARK: &str = "<!-- The rest is generated: UPDATE_EXPECT=1 cargo test --lib reference -->\n";
 

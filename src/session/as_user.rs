@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use errand_core::internal::Commit;
+use errand_core::host::Commit;
 use errand_core::{Backend, Copied, Error, ErrorKind, ExecRequest, Process, Result};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::targets::Configured;
 use super::{Session, Shared};
 use crate::ToolError;
-use crate::target::{Context, Secrets, Target};
+use crate::targets::{Context, Secrets, Target};
 
 /// A session's backend, as the user that [`Session::as_user`](crate::Session::as_user) names.
 ///
@@ -69,7 +69,6 @@ impl AsUser {
     }
 
     /// The user's backend, and the absolute form of `path` there.
-    #[doc(hidden)]
     pub async fn locate(&self, path: &str) -> Result<(Arc<dyn Backend>, String)> {
         self.target().await?.locate(path).await
     }

@@ -11,7 +11,7 @@ use errand_core::{Error, Result, Settings, random_hex};
 use serde_json::{Value, json};
 
 use super::masking::Mask;
-use crate::target::Verdicts;
+use crate::targets::Verdicts;
 use crate::tool::Object;
 
 errand_core::define_keys! { KEYS:

@@ -16,7 +16,7 @@ use super::toolsets::{self, Toolsets};
 use super::{CallRequest, Decision, Events, Policy, Session, Shared, deny, routing};
 use crate::config::targets::{DEFAULT, reword};
 use crate::parser::{self, Parser};
-use crate::target::{checkpoints, drivers, shell};
+use crate::targets::{checkpoints, drivers, shell};
 use crate::{Config, Tool, network, tools};
 
 errand_core::define_keys! { KEYS:
@@ -133,7 +133,7 @@ impl SessionBuilder {
                     format!("no built-in tool is named {:?}: add it as a new one", tool.spec.name);
                 return Err(Error::new(ErrorKind::Invalid, why));
             };
-            *old = tool.toolset(old.toolset.clone());
+            *old = Tool { nature: old.nature, ..tool }.toolset(old.toolset.clone());
         }
         for tool in self.tools {
             check_name(&tool.spec.name, &tools)?;

@@ -4,8 +4,8 @@ use errand_core::{Error, ErrorKind, Result, keys, random_hex};
 use serde_json::{Value, json};
 
 use super::{Session, closed, targets};
-use crate::target::checkpoints::{Asker, Checkpoints, View, no_fork};
-use crate::target::{Context, Failure, Secrets};
+use crate::targets::checkpoints::{Asker, Checkpoints, View, no_fork};
+use crate::targets::{Context, Failure, Secrets};
 use crate::{Checkpoint, Config, Restored};
 
 /// Where a fork starts if its parent's directory is no container's.
@@ -61,7 +61,8 @@ impl Session {
         self.seed(id, builder.build()?).await
     }
 
-    #[doc(hidden)]
+    /// The config of a fork of this session: the same target, in a throwaway sandbox of its own.
+    /// Build a session from it, and give that to [`seed`](Self::seed).
     pub fn config_of_a_fork(&self) -> Config {
         let config = targets::alone(&self.own.config).set(keys::PERSISTENT.name, false);
         let config = config.set(keys::SANDBOX.name, format!("fork-{}", random_hex(8)));
@@ -72,7 +73,6 @@ impl Session {
     }
 
     /// Makes a fork of a new session.
-    #[doc(hidden)]
     pub async fn seed(&self, id: &str, fork: Self) -> Result<Self> {
         let (target, backend) = (&fork.own.target, fork.own.driver);
         let logged = Some(json!({"action": "fork", "id": id, "backend": backend}));

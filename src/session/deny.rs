@@ -26,13 +26,7 @@ pub(super) fn policy(settings: &Settings) -> Result<Option<Policy>> {
 }
 
 fn decide(rules: &[(String, GlobMatcher)], request: &CallRequest) -> Decision {
-    let argument = match request.tool.as_str() {
-        "terminal" => "command",
-        // Check a job's input too, since the job may be a shell.
-        "process" => "data",
-        _ => return Decision::Allow,
-    };
-    let text = request.arguments.get(argument).and_then(|text| text.as_str()).unwrap_or_default();
+    let text = request.command.as_deref().unwrap_or_default();
     let parts = text.split([';', '&', '|', '\n', '\r', '(', ')', '`']);
     for part in [text].into_iter().chain(parts).map(plain).filter(|part| !part.is_empty()) {
         if let Some((pattern, _)) = rules.iter().find(|(_, matcher)| matcher.is_match(&part)) {

@@ -14,8 +14,8 @@ use tracing::Instrument;
 use super::routing::Route;
 use super::targets::{self, Configured};
 use super::{CallRequest, Decision, Shared, watching};
-use crate::target::scripts::LOOKUP;
-use crate::target::{Context, Secrets};
+use crate::targets::scripts::LOOKUP;
+use crate::targets::{Context, Secrets};
 use crate::tool::{Aim, Object, Registry, unquoted};
 use crate::{Call, Origin, Output, Tool, ToolError, ToolResult};
 
@@ -248,8 +248,8 @@ async fn attempt(
     arguments: Value,
 ) -> Result<Object, ToolError> {
     let arguments = tool.accept(arguments, call)?;
-    let workdir =
-        arguments.get("workdir").filter(|_| tool.spec.name == "terminal").and_then(Value::as_str);
+    let text_of = |name: Option<&str>| arguments.get(name?)?.as_str();
+    let (workdir, command) = (text_of(tool.nature.workdir), text_of(tool.nature.command));
     for on in route.all() {
         for policy in &session.policies {
             let request = CallRequest {
@@ -259,6 +259,7 @@ async fn attempt(
                 id: call.id.to_string(),
                 cwd: on.target.directory(workdir.unwrap_or(".")),
                 target: on.name().into(),
+                command: command.map(String::from),
             };
             if let Some(Decision::Deny(reason)) =
                 call.context.cancel.run_until_cancelled(policy(request)).await

@@ -11,7 +11,7 @@ use serde_json::Value;
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio_util::sync::CancellationToken;
 
-use crate::target::{Report, Reporter};
+use crate::targets::{Report, Reporter};
 
 /// How many events a slow reader, or the next result, may have waiting.
 const BACKLOG: usize = 128;

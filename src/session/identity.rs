@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::builder::all_keys;
 use crate::Config;
-use crate::target::drivers;
+use crate::targets::drivers;
 
 /// For each backend, the variables that choose its machine.
 const PLACES: &[(&str, &[&str])] = &[
@@ -20,7 +20,6 @@ const PLACES: &[(&str, &[&str])] = &[
 
 impl Config {
     /// A digest of the value of each setting, and of each variable that chooses a target's machine.
-    #[doc(hidden)]
     pub fn identity(&self) -> Result<BTreeMap<String, String>> {
         let keys = all_keys(drivers::BUILT_IN);
         let (settings, _) = self.check(&keys, drivers::OPTIONAL)?;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use errand_core::internal::is_secret;
+use errand_core::is_secret;
 use regex::Regex;
 use serde_json::Value;
 

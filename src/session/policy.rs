@@ -28,6 +28,8 @@ pub struct CallRequest {
     /// The target that it acts on: `default`, or a name in `targets`. A call that involves several,
     /// as `copy_files` does, is put to the policy once for each.
     pub target: String,
+    /// The text in its arguments that a shell may run.
+    pub(super) command: Option<String>,
 }
 
 /// A policy's answer.

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::targets::{self, Configured, SCRIPT_TARGETS};
 use crate::config::targets::{DEFAULT, reword};
-use crate::target::jobs::target_in;
+use crate::targets::jobs::target_in;
 use crate::tool::{Aim, coerce};
 use crate::{Origin, Tool, ToolError};
 

@@ -10,7 +10,7 @@ use super::events::Events;
 use super::masking::Mask;
 use super::{Session, instructions};
 use crate::network::Rules;
-use crate::target::{Egress, Target, drivers};
+use crate::targets::{Egress, Target, drivers};
 use crate::{Config, Tool, tools};
 
 errand_core::define_keys! { KEYS:

@@ -5,8 +5,8 @@ use errand_core::ErrorKind;
 use serde_json::{Value, json};
 
 use super::Shared;
-use crate::target::Failure;
-use crate::target::checkpoints::{Aftermath, Watched};
+use crate::targets::Failure;
+use crate::targets::checkpoints::{Aftermath, Watched};
 use crate::tool::Object;
 use crate::{Call, Tool, ToolError};
 
@@ -36,17 +36,15 @@ pub(super) async fn begin(
         Err(why) if is_all_or_nothing => Err(why.into()),
         _ => return Ok(None),
     };
-    let needs_the_backend = matches!(
-        &*tool.spec.name,
-        "terminal" | "execute_code" | "write_file" | "patch" | "copy_files"
-    );
     match watched.map_err(ToolError::from) {
         Ok(watched) => Ok(Some(Watch { watched, is_all_or_nothing })),
         Err(why) if why.kind() == "interrupted" => Err(why),
         Err(why) if is_all_or_nothing => Err(why
             .followed_by("The script did not run, since `rollback_on_error` needs a checkpoint.")),
         // The call would only wait for the same failure again.
-        Err(why) if why.kind() == ErrorKind::Unavailable.as_str() && needs_the_backend => Err(why),
+        Err(why) if why.kind() == ErrorKind::Unavailable.as_str() && tool.nature.needs_backend => {
+            Err(why)
+        }
         Err(why) => {
             call.notice(format!("This call has no checkpoint: {}.", sentence(&why)));
             Ok(None)

@@ -10,8 +10,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Tool, ToolError, ToolResult};
 use crate::parser::{Image, Parser};
-use crate::target::shell::MAX_PATH;
-use crate::target::{Context, Target};
+use crate::targets::shell::MAX_PATH;
+use crate::targets::{Context, Target};
 
 /// The most pictures in one result.
 const MAX_IMAGES: usize = 10;

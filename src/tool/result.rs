@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::Object;
 use crate::parser::Image;
-use crate::target::Failure;
+use crate::targets::Failure;
 
 /// A tool's JSON object, and its pictures. It dereferences to the object, and displays as one line
 /// of JSON.

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::files::guard::Guard;
 use super::terminal::MAX_OUTPUT;
-use crate::target::checkpoints::{Asker, PATHS, View};
+use crate::targets::checkpoints::{Asker, PATHS, View};
 use crate::{Call, Tool, ToolError};
 
 const DESCRIPTION: &str = "See and revert changes to the project's files. A checkpoint is taken round each call that \

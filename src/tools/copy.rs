@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::files::guard::{Access, Guard};
-use crate::target::End;
+use crate::targets::End;
 use crate::tool::Aim;
 use crate::{Call, Tool, ToolError};
 
@@ -27,6 +27,7 @@ pub(super) fn tool(guard: Arc<Guard>) -> Tool {
     let handler = move |arguments, call| run(arguments, call, guard.clone());
     Tool { aim: Aim::Between, ..Tool::new("copy_files", DESCRIPTION, handler) }
         .toolset("file")
+        .needs_backend()
         .stops_itself()
         .failure_keys(|_| json!({"success": false}))
 }

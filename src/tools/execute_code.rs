@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use crate::target::offload::offload;
-use crate::target::scripts::{Mode, Options, Run, SHOW, Script, Served};
-use crate::target::{Ending, checkpoints};
+use crate::targets::offload::offload;
+use crate::targets::scripts::{Mode, Options, Run, SHOW, Script, Served};
+use crate::targets::{Ending, checkpoints};
 use crate::tool::stubs;
 use crate::{Call, Tool, ToolError};
 
@@ -85,12 +85,14 @@ pub(super) fn tool(settings: &Settings, place: &str) -> Result<Tool> {
     })
     .toolset("code_execution")
     .direct_only()
+    .needs_backend()
+    .advice("For many calls or large results, `execute_code` runs a Python script there, and only what it prints or shows comes back.")
     .stops_itself()
     .failure_keys(|error| {
         let status = if error.kind() == "interrupted" { "interrupted" } else { "error" };
         json!({"status": status, "tool_calls_made": 0, "duration_seconds": 0.0})
     });
-    tool.spec.programmatic = true;
+    (tool.spec.programmatic, tool.nature.runs_code) = (true, true);
     if let Some(Value::Object(properties)) = tool.spec.input_schema.get_mut("properties") {
         let has_checkpoints: bool = settings.get(&checkpoints::ENABLED)?;
         properties.retain(|name, _| name != "reset" || options.persistent);

@@ -50,8 +50,7 @@ const OFFLINE: &[&str] = &[
 
 /// Makes the failures of a tool that works on the target name the limit behind them.
 pub(super) fn named_by(mut tool: Tool) -> Tool {
-    let (handler, runs) =
-        (tool.handler.clone(), ["terminal", "execute_code"].contains(&&*tool.spec.name));
+    let (handler, runs) = (tool.handler.clone(), tool.nature.runs_code);
     tool.handler = Arc::new(move |arguments, call: Call| {
         let outcome = handler(arguments, call.clone());
         async move {

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::output::{TextExcerpt, last_chars};
-use crate::target::Target;
-use crate::target::jobs::{End, Job, Progress, Reason, Scope};
-use crate::tool::{Aim, Object, Seconds};
+use crate::targets::Target;
+use crate::targets::jobs::{End, Job, Progress, Reason, Scope};
+use crate::tool::{Aim, Nature, Object, Seconds};
 use crate::{Call, Tool, ToolError};
 
 const DESCRIPTION: &str = "Follow and drive `terminal`'s background jobs. `list` shows them. \
@@ -152,7 +152,9 @@ pub(super) fn tool(max_wait: Duration, max_chars: usize) -> Tool {
             Some("write" | "submit" | "close" | "wait")
         )
     };
-    Tool { alias: Some("process_manage"), aim: Aim::Jobs, is_watched, ..tool }
+    // A job may be a shell, so its input counts as a command.
+    let nature = Nature { command: Some("data"), ..Nature::default() };
+    Tool { alias: Some("process_manage"), aim: Aim::Jobs, nature, is_watched, ..tool }
         .toolset("terminal")
         .direct_only()
         .stops_itself()

@@ -3,7 +3,6 @@
 mod newest;
 mod zero;
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -159,12 +158,11 @@ async fn search(
     }
     let backend = call.backend().await?;
     guard.check_read(&*backend, &path)?;
-    let unreadable = guard.unreadable(&*backend);
     let mut request = SearchRequest::new(path, &arguments.pattern, mode);
     request.glob.clone_from(&arguments.file_glob);
     request.offset = arguments.offset;
     request.limit = if arguments.limit == 0 { default_limit() } else { arguments.limit };
-    request.skip = Some(Arc::new(move |path| unreadable.covers(Path::new(path))));
+    request.excluded = guard.unreadable(&*backend);
     request.timeout = timeout;
     let found = match (arguments.order, mode) {
         (Some(Order::Modified), SearchMode::Lines { .. }) => {

@@ -10,10 +10,10 @@ use serde_json::{Value, json};
 use super::exit_codes::meaning;
 use super::process;
 use crate::output::Form;
-use crate::target::Ending;
-use crate::target::jobs::{Alerts, Lifetime};
-use crate::target::shell::Command;
-use crate::tool::{Seconds, coerce};
+use crate::targets::Ending;
+use crate::targets::jobs::{Alerts, Lifetime};
+use crate::targets::shell::Command;
+use crate::tool::{Nature, Seconds, coerce};
 use crate::{Call, Tool, ToolError};
 
 errand_core::define_keys! { KEYS:
@@ -172,6 +172,15 @@ pub(super) fn tools(settings: &Settings, place: &str) -> Result<Vec<Tool>> {
     );
     let mut tool =
         Tool::new("terminal", description, move |arguments, call| terminal.run(arguments, call));
+    tool.nature = Nature {
+        command: Some("command"),
+        workdir: Some("workdir"),
+        needs_backend: true,
+        runs_code: true,
+        advice: Some(
+            "The shell keeps its directory and variables from call to call. By default, background jobs end with the session.",
+        ),
+    };
     tool.script_description =
         Some("Run a shell command in the session. Returns `output` and `exit_code`.".into());
     let failure = |error: &ToolError| json!({"output": "", "exit_code": -1, "status": if error.kind() == "denied" { "blocked" } else { "error" }});

@@ -6,12 +6,12 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 
-use crate::harness::{FULL, Place, Sleeper, errand, finish, on};
+use crate::harness::{EVERY_DRIVER, Place, Sleeper, errand, finish, on};
 
 pub fn add(suite: &mut Suite) {
     on!(
         suite,
-        FULL,
+        EVERY_DRIVER,
         the_rename_example_prints_its_summary,
         exec_passes_streams_and_the_code_through,
         exec_with_a_tty_is_an_interactive_shell,

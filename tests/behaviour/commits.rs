@@ -7,7 +7,7 @@ use errand_fixtures::{Suite, Target, eventually, scratch_dir};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::Child;
 
-use crate::harness::{BARE, Place, on};
+use crate::harness::{Place, bare, on};
 
 const TARGETS: &[Target] = &[Target::Local, Target::Docker, Target::Ssh, Target::Singularity];
 
@@ -17,7 +17,7 @@ const UNTIL_BEGUN: &str = r#"until read -rn1 byte <f; [ "$byte" = n ]; do :; don
 pub fn add(suite: &mut Suite) {
     on!(
         suite,
-        &[TARGETS, BARE].concat(),
+        &[TARGETS, bare()].concat(),
         an_interrupted_copy_is_whole_and_says_which,
         errands_sigkill_leaves_a_whole_file_and_no_draft,
     );

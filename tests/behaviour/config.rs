@@ -13,7 +13,7 @@ use crate::harness::errand;
 pub fn add(suite: &mut Suite) {
     suite
         .test("config::files_as_people_save_them_read_alike", files_as_people_save_them_read_alike);
-    suite.test("config::unmarked_encodings_load", unmarked_encodings_load);
+    suite.test("config::an_unmarked_encoding_is_not_guessed", an_unmarked_encoding_is_not_guessed);
     suite.test("config::a_mistake_names_its_line_and_cause", a_mistake_names_its_line_and_cause);
     suite.test("config::a_bad_entry_is_named_with_its_line", a_bad_entry_is_named_with_its_line);
     suite
@@ -110,13 +110,17 @@ async fn files_as_people_save_them_read_alike() {
     }
 }
 
-async fn unmarked_encodings_load() {
+async fn an_unmarked_encoding_is_not_guessed() {
     let text = "terminal:\n  backend: probe\n  probe_key: /日/${WORD}\n";
     for unit in [u16::to_le_bytes, u16::to_be_bytes] {
         let path = saved(text.encode_utf16().flat_map(unit).collect::<Vec<_>>());
-        std::fs::write(path.with_file_name(".env"), b"WORD=caf\xe9\n").expect("a .env");
-        assert_eq!(seen(Config::load(path).expect("it loads"))[2], "/日/café");
+        let refusal = Config::load(path).expect_err("a refusal").to_string();
+        assert!(refusal.contains("save it as UTF-8"), "{refusal}");
     }
+    let path = saved(text);
+    std::fs::write(path.with_file_name(".env"), b"# caf\xe9\nWORD=caf\xe9\n").expect("a .env");
+    let refusal = Config::load(path).expect_err("a refusal").to_string();
+    assert!(refusal.contains(".env:2: WORD is not valid UTF-8"), "{refusal}");
 }
 
 async fn a_mistake_names_its_line_and_cause() {

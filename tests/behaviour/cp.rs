@@ -17,14 +17,13 @@ use crate::harness::{Place, config_file};
 
 /// The size of the large file in MiB. Set it to 1024 for the full trial.
 const SIZE: &str = "ERRAND_TEST_CP_MIB";
-const MAX_MEMORY_KIB: u64 = 64_000_000 >> 10;
-/// An unoptimised errand maps some 45 MB of code, so there only its data is judged.
+/// This leaves out the pages of errand's code, which depend on how it was built.
 const MAX_DATA_KIB: u64 = 24 << 10;
 
 pub fn add(suite: &mut Suite) {
     let drivers =
         [Target::Local, Target::Docker, Target::Ssh, Target::Singularity, Target::Kubernetes];
-    let all = [&drivers[..], &[Target::SshBare, Target::Busybox]].concat();
+    let all = [&drivers[..], &[Target::SshBare, Target::Busybox, Target::BusyboxBare]].concat();
     let with_clouds = [&all[..], crate::cloud::STAND_INS].concat();
     suite.on(&with_clouds, "cp::files_and_trees_go_both_ways", both_ways);
     suite.on(&with_clouds, "cp::a_large_file_stays_intact_in_little_memory", large_file);
@@ -139,9 +138,8 @@ async fn large_file(target: Target) {
     if std::env::var_os(SIZE).is_some() {
         println!("{}: KiB in all and of data: {up:?} up, {down:?} down", target.name());
     }
-    for (all, data) in [up, down] {
-        assert!(data < MAX_DATA_KIB, "{up:?} up, {down:?} down");
-        assert!(all < MAX_MEMORY_KIB || cfg!(debug_assertions), "{up:?} up, {down:?} down");
+    for (_, data) in [up, down] {
+        assert!((1..MAX_DATA_KIB).contains(&data), "{up:?} up, {down:?} down");
     }
     place.close().await.expect("the session closes");
 }

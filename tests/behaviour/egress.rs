@@ -38,7 +38,7 @@ pub fn add(suite: &mut Suite) {
         web_extract_obeys_the_lists
     );
     on!(suite, &[Target::Ssh], a_host_is_offered_the_proxy_only_if_asked);
-    on!(suite, &[Target::Busybox], a_bare_target_can_be_closed_but_not_served);
+    on!(suite, &[Target::BusyboxBare], a_bare_target_can_be_closed_but_not_served);
     suite.test(
         "egress::a_setting_that_cannot_be_upheld_is_an_error",
         a_setting_that_cannot_be_upheld_is_an_error,

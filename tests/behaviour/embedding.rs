@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::harness::{FULL, Place, assert_has, on};
+use crate::harness::{Place, assert_has, capable, on};
 
 pub fn add(suite: &mut Suite) {
     crate::harness::on!(
@@ -18,7 +18,7 @@ pub fn add(suite: &mut Suite) {
         a_policy_sees_the_id_and_the_directory,
         a_process_gives_all_its_output
     );
-    on!(suite, FULL, a_host_tool_has_a_stub_the_budget_and_the_policy);
+    on!(suite, capable(), a_host_tool_has_a_stub_the_budget_and_the_policy);
     on!(
         suite,
         &[Target::Local],

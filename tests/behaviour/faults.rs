@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use self::arena::{Arena, Fault, MEMORY_MB};
 use self::cgroup::Cgroup;
 use self::work::Work;
-use crate::harness::{BARE, Sleeper, dial, on, text};
+use crate::harness::{EVERY_BARE, Sleeper, dial, on, text};
 use crate::served::Served;
 
 /// A round that takes longer has hung.
@@ -42,7 +42,7 @@ pub fn add(suite: &mut Suite) {
         let missing = Target::Singularity.missing().or_else(no_cgroup);
         let name = "faults::no_fault_hangs_replays_or_damages::singularity";
         suite.test_if(missing, name, || no_fault_hangs_replays_or_damages(Target::Singularity));
-        let remote = [&[Target::Docker, Target::Ssh], BARE].concat();
+        let remote = [&[Target::Docker, Target::Ssh], EVERY_BARE].concat();
         on!(suite, &remote, no_fault_hangs_replays_or_damages);
     });
 }

@@ -11,22 +11,26 @@ mod write;
 
 use errand::ToolResult;
 use errand::backend::quote;
-use errand_fixtures::{Suite, Target};
+use errand_fixtures::{Suite, Target, is_whole_matrix};
 use serde_json::Value;
 
 use crate::harness::{Place, text};
 
-/// Each implementation of the file methods, on each kind of transport.
-const EVERYWHERE: &[Target] = &[
-    Target::Local,
-    Target::Docker,
-    Target::DockerBare,
-    Target::Busybox,
-    Target::Ssh,
-    Target::SshBare,
-    Target::Singularity,
-    Target::Kubernetes,
-];
+/// Each implementation of the file methods. The whole matrix adds each kind of transport.
+fn everywhere() -> &'static [Target] {
+    const ALL: &[Target] = &[
+        Target::Local,
+        Target::Docker,
+        Target::DockerBare,
+        Target::BusyboxBare,
+        Target::Busybox,
+        Target::Ssh,
+        Target::SshBare,
+        Target::Singularity,
+        Target::Kubernetes,
+    ];
+    if is_whole_matrix() { ALL } else { &ALL[..4] }
+}
 
 /// Adds each `async fn name(place: &Place)` as a test on `targets`.
 macro_rules! in_places {

@@ -6,12 +6,13 @@ use std::process::Stdio;
 
 use errand::backend::{ExecRequest, Exit, Stderr, Stdin, random_hex};
 use errand::{Config, Session, SessionBuilder, ToolResult};
-use errand_fixtures::{Target, eventually, scratch_dir};
+use errand_fixtures::{Target, eventually, is_whole_matrix, scratch_dir};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-/// The targets that have every capability.
-pub const FULL: &[Target] = &[
+/// A target of each driver, with every capability. It is for what a driver or its transport can get
+/// wrong.
+pub const EVERY_DRIVER: &[Target] = &[
     Target::Local,
     Target::Confined,
     Target::Docker,
@@ -24,7 +25,18 @@ pub const FULL: &[Target] = &[
 pub const SPINE: &[Target] = &[Target::Local, Target::Confined, Target::Docker, Target::Ssh];
 
 /// The targets with bash and Python but no resident layer.
-pub const BARE: &[Target] = &[Target::DockerBare, Target::SshBare];
+pub const EVERY_BARE: &[Target] = &[Target::DockerBare, Target::SshBare];
+
+/// Each implementation that has every capability: errand's own process, and the guest on the host's
+/// files and in a container. The whole matrix adds the other drivers.
+pub fn capable() -> &'static [Target] {
+    if is_whole_matrix() { EVERY_DRIVER } else { &EVERY_DRIVER[..3] }
+}
+
+/// The sh layer, on a target with bash and Python. The whole matrix adds a second transport.
+pub fn bare() -> &'static [Target] {
+    if is_whole_matrix() { EVERY_BARE } else { &EVERY_BARE[..1] }
+}
 
 /// Settings by dotted name; a name that starts with `$` is a variable.
 pub type Extra<'a> = &'a [(&'a str, Value)];

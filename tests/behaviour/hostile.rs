@@ -4,7 +4,7 @@ use errand::backend::random_hex;
 use errand_fixtures::{Suite, Target, eventually, scratch_dir};
 use serde_json::{Value, json};
 
-use crate::harness::{FULL, Place, on, text};
+use crate::harness::{Place, capable, on, text};
 use crate::served::Served;
 
 /// One target for each mailbox: a socket, the guest's relay, and a relay of its own.
@@ -17,7 +17,7 @@ const MAX_GROWTH_MB: u64 = 96;
 pub fn add(suite: &mut Suite) {
     on!(
         suite,
-        &[FULL, &[Target::DockerBare]].concat(),
+        &[capable(), &[Target::DockerBare]].concat(),
         garbage_gets_a_short_refusal,
         an_oversized_request_is_refused_unread,
         planted_links_are_not_followed,

@@ -4,12 +4,12 @@ use errand::CancellationToken;
 use errand_fixtures::{Suite, Target};
 use serde_json::json;
 
-use crate::harness::{FULL, Place, Sleeper, assert_has, on, text};
+use crate::harness::{Place, Sleeper, assert_has, capable, on, text};
 
 pub fn add(suite: &mut Suite) {
     on!(
         suite,
-        &[FULL, &[Target::DockerBare]].concat(),
+        &[capable(), &[Target::DockerBare]].concat(),
         variables_survive_until_a_reset,
         limits_apply_to_each_script,
         an_interrupt_keeps_the_state_and_ends_the_work,

@@ -5,11 +5,11 @@ use errand_fixtures::{Suite, Target, eventually};
 use futures::StreamExt;
 use serde_json::{Value, json};
 
-use crate::harness::{BARE, FULL, Place, Sleeper, assert_has, on, text};
+use crate::harness::{Place, Sleeper, assert_has, bare, capable, on, text};
 use crate::served::Served;
 
 pub fn add(suite: &mut Suite) {
-    let with_python = [FULL, BARE].concat();
+    let with_python = [capable(), bare()].concat();
     on!(
         suite,
         &[&with_python[..], &[Target::Busybox]].concat(),
@@ -21,7 +21,7 @@ pub fn add(suite: &mut Suite) {
     on!(suite, &with_python, a_repl_can_be_driven, a_server_is_waited_for_and_killed);
     on!(
         suite,
-        FULL,
+        capable(),
         events_reach_the_stream_and_the_next_result,
         sixty_four_jobs_run_in_flat_memory
     );

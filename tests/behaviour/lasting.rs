@@ -10,7 +10,8 @@ use crate::served::Served;
 const KEEPING: &[Target] = &[Target::Local, Target::Docker, Target::Ssh];
 
 pub fn add(suite: &mut Suite) {
-    let all = [KEEPING, &[Target::Kubernetes, Target::SshBare, Target::SshSystem]].concat();
+    let all = [KEEPING, &[Target::Busybox, Target::Kubernetes, Target::SshBare, Target::SshSystem]]
+        .concat();
     on!(suite, &all, a_later_session_finds_drives_and_reaps_it);
     on!(suite, KEEPING, a_later_session_kills_its_whole_tree, a_terminal_is_taken_over);
     on!(
@@ -28,8 +29,7 @@ pub fn add(suite: &mut Suite) {
     on!(suite, &[Target::Local], its_input_can_be_opened_again_and_is_passed_whole);
     on!(suite, &[Target::Docker], an_undo_spares_its_record);
     on!(suite, &[Target::Docker, Target::Kubernetes], a_list_makes_no_sandbox);
-    let ending =
-        [Target::Confined, Target::Singularity, Target::Docker, Target::Busybox, Target::Modal];
+    let ending = [Target::Confined, Target::Singularity, Target::Docker, Target::Modal];
     on!(suite, &ending, it_is_refused_where_it_cannot_be_honoured);
 }
 

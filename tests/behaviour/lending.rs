@@ -122,6 +122,6 @@ async fn the_errors_name_the_setting(target: Target) {
     let refused = place.call("execute_code", json!({"code": "1"})).await;
     assert_has(&refused["error"], "terminal.guest_python_image");
     let (_, report, _) = finish(place.errand(), &["doctor"], "").await;
-    let warning = report.lines().find(|line| line.contains("no resident guest"));
-    assert!(warning.is_some_and(|it| it.contains("terminal.guest_python_image")), "{report}");
+    let failure = report.lines().find(|line| line.starts_with("FAIL"));
+    assert!(failure.is_some_and(|it| it.contains("terminal.guest_python_image")), "{report}");
 }

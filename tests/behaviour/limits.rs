@@ -19,7 +19,7 @@ pub fn add(suite: &mut Suite) {
     on!(suite, DOCKER, the_memory_limit_is_named_and_the_sandbox_lives);
     on!(
         suite,
-        &[Target::Docker, Target::DockerBare, Target::Busybox],
+        &[Target::Docker, Target::DockerBare, Target::Busybox, Target::BusyboxBare],
         at_the_process_limit_it_is_named_and_a_job_can_be_killed
     );
     on!(suite, &[Target::Local, Target::Docker], a_kill_for_another_reason_is_not_blamed_on_memory);

@@ -8,7 +8,7 @@ use futures::future::join_all;
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
-use crate::harness::{FULL, Place, dial, on, text};
+use crate::harness::{EVERY_DRIVER, Place, capable, dial, on, text};
 use crate::served::Served;
 
 const GAUGE: &str = include_str!("load/gauge.py");
@@ -23,9 +23,14 @@ fn calls() -> u64 {
 }
 
 pub fn add(suite: &mut Suite) {
-    on!(suite, FULL, sessions_in_one_process_keep_apart, parallel_calls_get_their_own_replies);
+    on!(
+        suite,
+        EVERY_DRIVER,
+        sessions_in_one_process_keep_apart,
+        parallel_calls_get_their_own_replies
+    );
     suite.allowing(Duration::from_millis(50 * calls()), |suite| {
-        on!(suite, FULL, nothing_grows_with_the_calls);
+        on!(suite, capable(), nothing_grows_with_the_calls);
     });
 }
 

@@ -3,10 +3,10 @@
 use errand_fixtures::{Suite, Target};
 use serde_json::json;
 
-use crate::harness::{BARE, Extra, FULL, Place, assert_has, on};
+use crate::harness::{Extra, Place, assert_has, bare, capable, on};
 
 pub fn add(suite: &mut Suite) {
-    let with_bash = [FULL, BARE].concat();
+    let with_bash = [capable(), bare()].concat();
     on!(
         suite,
         &[&with_bash[..], &[Target::Busybox]].concat(),

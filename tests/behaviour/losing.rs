@@ -5,12 +5,16 @@ use errand_fixtures::{
 };
 use serde_json::json;
 
-use crate::harness::{BARE, FULL, Place, Sleeper, assert_has, config_of, on, text};
+use crate::harness::{EVERY_BARE, EVERY_DRIVER, Place, Sleeper, assert_has, config_of, on, text};
 use crate::served::Served;
 
 pub fn add(suite: &mut Suite) {
-    on!(suite, &[FULL, BARE].concat(), errands_sigkill_ends_a_command_a_job_and_a_script);
-    on!(suite, FULL, five_first_calls_open_one_sandbox);
+    on!(
+        suite,
+        &[EVERY_DRIVER, EVERY_BARE].concat(),
+        errands_sigkill_ends_a_command_a_job_and_a_script
+    );
+    on!(suite, EVERY_DRIVER, five_first_calls_open_one_sandbox);
     on!(
         suite,
         &[Target::Docker, Target::DockerBare, Target::Kubernetes],

@@ -4,7 +4,7 @@ use errand_fixtures::{Suite, Target, cache_dir};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
-use crate::harness::{FULL, Place, SPINE, Sleeper, assert_has, on, text};
+use crate::harness::{Place, SPINE, Sleeper, assert_has, capable, on, text};
 use crate::served::Served;
 
 pub fn add(suite: &mut Suite) {
@@ -14,7 +14,7 @@ pub fn add(suite: &mut Suite) {
         let name = format!("mcp::the_official_sdk_lists_and_calls_the_tools::{}", target.name());
         suite.test_if(target.missing().or_else(no_sdk), &name, move || with_the_sdk(target, mode));
     }
-    on!(suite, FULL, a_cancellation_stops_the_work);
+    on!(suite, capable(), a_cancellation_stops_the_work);
     on!(
         suite,
         &[Target::Local],

@@ -11,12 +11,12 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::config::{saved, session};
-use crate::harness::{Extra, FULL, Place, errand, text};
+use crate::harness::{Extra, Place, capable, errand, text};
 
 pub fn add(suite: &mut Suite) {
     let missing = (!installed("mcp-server-git").exists())
         .then(|| "the MCP servers are not installed; run scripts/test".to_owned());
-    for &target in FULL.iter().chain(&[Target::DockerBare]) {
+    for &target in capable().iter().chain(&[Target::DockerBare]) {
         let name = format!("mcp_servers::real_servers_answer_scripts::{}", target.name());
         suite.test_if(missing.clone().or(target.missing()), &name, move || {
             real_servers_answer_scripts(target)
@@ -35,8 +35,8 @@ pub fn add(suite: &mut Suite) {
         "mcp_servers::calls_pass_the_policy_and_the_budget",
         calls_pass_the_policy_and_the_budget,
     );
-    suite.on(FULL, "mcp_servers::a_dead_server_starts_again", a_dead_server_starts_again);
-    suite.on(FULL, "mcp_servers::a_stopped_call_is_cancelled", a_stopped_call_is_cancelled);
+    suite.on(capable(), "mcp_servers::a_dead_server_starts_again", a_dead_server_starts_again);
+    suite.on(capable(), "mcp_servers::a_stopped_call_is_cancelled", a_stopped_call_is_cancelled);
     suite.test("mcp_servers::a_start_can_be_interrupted", a_start_can_be_interrupted);
     suite.test("mcp_servers::switches_reach_a_kept_interpreter", switches_reach_a_kept_interpreter);
     suite.test(

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, Command};
 
-use crate::harness::{Extra, FULL, Place, SPINE, Sleeper, binary, finish, on, text};
+use crate::harness::{Extra, Place, SPINE, Sleeper, binary, capable, finish, on, text};
 use crate::served::Served;
 
 pub fn add(suite: &mut Suite) {
@@ -21,7 +21,7 @@ pub fn add(suite: &mut Suite) {
         let name = format!("named::a_restarted_sdk_continues_the_session::{}", target.name());
         suite.test_if(target.missing().or_else(no_sdk), &name, move || with_the_sdk(target));
     }
-    on!(suite, FULL, every_command_reaches_the_one_session);
+    on!(suite, capable(), every_command_reaches_the_one_session);
     on!(
         suite,
         &[Target::Local, Target::Docker],

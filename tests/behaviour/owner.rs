@@ -115,7 +115,6 @@ async fn documented() {
 async fn lacking(target: Target) {
     let report = run(&target.config().await, &["doctor"], 1).await;
     let rows = [
-        ("warn backend", "install Python 3"),
         ("warn backend", "install bash"),
         ("ok command", ""),
         ("ok transfer", ""),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use errand_fixtures::{Config, Sshd, SshdOptions, Suite, Target, cache_dir, scratch_dir};
 use serde_json::json;
 
-use crate::harness::{FULL, Place, SPINE, errand};
+use crate::harness::{Place, SPINE, capable, errand};
 use crate::images;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
@@ -40,7 +40,7 @@ pub fn add(suite: &mut Suite) {
     let own: [(&str, &[Target]); 6] = [
         ("checkpoints", &[Target::Docker]),
         ("session", SPINE),
-        ("tools", &[FULL, &[Target::DockerBare]].concat()),
+        ("tools", &[capable(), &[Target::DockerBare]].concat()),
         ("schemas", &[Target::Local]),
         ("targets", &[Target::Local]),
         ("process", &[Target::Local, Target::Docker]),

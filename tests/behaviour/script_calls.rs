@@ -3,13 +3,13 @@
 use errand_fixtures::{Suite, Target};
 use serde_json::json;
 
-use crate::harness::{BARE, FULL, Place, Sleeper, assert_has, on, text};
+use crate::harness::{Place, Sleeper, assert_has, bare, capable, on, text};
 
 pub fn add(suite: &mut Suite) {
-    on!(suite, FULL, a_rename_of_too_many_files_says_what_was_left);
+    on!(suite, capable(), a_rename_of_too_many_files_says_what_was_left);
     on!(
         suite,
-        &[FULL, BARE].concat(),
+        &[capable(), bare()].concat(),
         each_kind_of_shortfall_is_told,
         a_script_that_fetches_every_page_gets_no_notice,
         a_script_whose_temp_dir_is_removed_ends_and_says_why,

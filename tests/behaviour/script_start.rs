@@ -3,13 +3,13 @@
 use errand_fixtures::{Suite, Target, cache_dir};
 use serde_json::json;
 
-use crate::harness::{BARE, FULL, Place, on, text};
+use crate::harness::{Place, bare, capable, on, text};
 use crate::served::Served;
 
 pub fn add(suite: &mut Suite) {
     on!(
         suite,
-        &[FULL, BARE].concat(),
+        &[capable(), bare()].concat(),
         errands_modules_come_before_the_projects,
         a_file_that_a_script_leaves_open_is_flushed,
         a_script_gets_what_a_command_gets,

@@ -5,14 +5,14 @@ use errand_fixtures::{Suite, Target};
 use serde_json::json;
 
 use crate::cloud;
-use crate::harness::{BARE, FULL, Place, Sleeper, assert_has, on, text};
+use crate::harness::{Place, Sleeper, assert_has, bare, capable, on, text};
 use crate::served::Served;
 
 pub fn add(suite: &mut Suite) {
-    let full = [FULL, &cloud::targets()].concat();
+    let full = [capable(), &cloud::targets()].concat();
     on!(
         suite,
-        &[&full, BARE].concat(),
+        &[&full, bare()].concat(),
         a_search_and_patches_rename_every_call,
         calls_from_threads_and_asyncio_run_in_parallel,
         forked_processes_each_get_their_own_answers,
@@ -31,7 +31,11 @@ pub fn add(suite: &mut Suite) {
         secret_names_reach_a_script_only_if_admitted,
     );
     on!(suite, &full, huge_output_is_cut_in_flat_memory);
-    on!(suite, &[FULL, &[Target::DockerBare]].concat(), the_temp_dir_follows_the_targets_tmpdir);
+    on!(
+        suite,
+        &[capable(), &[Target::DockerBare]].concat(),
+        the_temp_dir_follows_the_targets_tmpdir
+    );
     on!(suite, &[Target::Busybox], a_missing_python_is_named_and_the_rest_works);
     on!(
         suite,
@@ -131,7 +135,7 @@ async fn a_large_write_is_one_call(target: Target) {
 
 async fn calls_past_the_budget_return_an_error(target: Target) {
     // Each call of a bare target costs an exec.
-    let limit = if BARE.contains(&target) { 5 } else { 50 };
+    let limit = if target.is_bare() { 5 } else { 50 };
     let extra = [("code_execution.max_tool_calls", json!(limit))];
     let place = Place::with(target, if limit == 50 { &[] } else { &extra }).await;
     let code = format!(

@@ -9,16 +9,16 @@ use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 use serde_json::{Value, json};
 
-use crate::harness::{BARE, FULL, Place, text};
+use crate::harness::{Place, bare, capable, text};
 
 pub fn add(suite: &mut Suite) {
-    let all = [FULL, BARE, &[Target::Busybox]].concat();
+    let all = [capable(), bare(), &[Target::BusyboxBare]].concat();
     suite.on(&all, "search::each_mode_has_one_shape", shapes);
     suite.on(&all, "search::a_bad_pattern_is_an_error_and_a_limit_keeps_the_total", limits);
     suite.on(&all, "search::odd_names_are_found_and_a_fifo_is_skipped", odd_names);
     suite.on(&all, "search::every_backend_agrees_with_a_plain_scan", agreement);
     zero::add(suite, &all);
-    slow::add(suite, &[FULL, BARE].concat());
+    slow::add(suite, &[capable(), bare()].concat());
     suite.test("search::what_is_not_honoured_is_named", notices);
     suite.test("search::what_read_file_refuses_is_skipped", guarded);
     suite.test("search::a_page_is_bounded_whatever_the_limit", bounded);

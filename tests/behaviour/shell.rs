@@ -4,11 +4,11 @@ use errand::{CancellationToken, Output};
 use errand_fixtures::{Suite, Target};
 use serde_json::json;
 
-use crate::harness::{BARE, FULL, Place, Sleeper, assert_has, on, text};
+use crate::harness::{Place, Sleeper, assert_has, bare, capable, on, text};
 use crate::served::Served;
 
 pub fn add(suite: &mut Suite) {
-    let with_bash = [FULL, BARE].concat();
+    let with_bash = [capable(), bare()].concat();
     let all = [&with_bash[..], &[Target::Busybox]].concat();
     on!(
         suite,
@@ -41,7 +41,7 @@ pub fn add(suite: &mut Suite) {
     );
     on!(
         suite,
-        FULL,
+        capable(),
         the_profiles_home_is_everywhere,
         git_waits_for_no_pager_editor_or_password,
         huge_output_is_cut_and_stays_reachable,

@@ -8,7 +8,7 @@ use errand_fixtures::{Proxy, Sshd, SshdOptions, Suite, Target, scratch_dir};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::harness::{Extra, FULL, Place, Sleeper, assert_has, errand, finish, on, text};
+use crate::harness::{Extra, Place, Sleeper, assert_has, capable, errand, finish, on, text};
 
 pub fn add(suite: &mut Suite) {
     on!(
@@ -17,7 +17,7 @@ pub fn add(suite: &mut Suite) {
         one_script_drives_three_machines,
         the_loss_of_one_leaves_the_others
     );
-    let all = [FULL, &[Target::Busybox]].concat();
+    let all = [capable(), &[Target::Busybox]].concat();
     on!(suite, &all, a_tree_goes_there_and_back);
     on!(suite, &[Target::Confined, Target::Docker], a_sandboxed_script_stays_on_its_target);
     on!(

@@ -7,7 +7,7 @@ use errand_fixtures::{Suite, Target, scratch_dir};
 use serde_json::{Value, json};
 
 use crate::config::saved;
-use crate::harness::{FULL, Place, errand, text};
+use crate::harness::{Place, capable, errand, text};
 
 pub fn add(suite: &mut Suite) {
     suite.test("toolsets::each_name_gives_its_tools", each_name_gives_its_tools);
@@ -16,8 +16,8 @@ pub fn add(suite: &mut Suite) {
     suite.test("toolsets::saving_changes_only_the_list", saving_changes_only_the_list);
     suite.test("toolsets::saving_keeps_the_file_itself", saving_keeps_the_file_itself);
     suite.test("toolsets::the_cli_lists_and_saves", the_cli_lists_and_saves);
-    suite.on(FULL, "toolsets::a_switch_reaches_scripts", a_switch_reaches_scripts);
-    suite.on(FULL, "toolsets::denied_commands_do_not_run", denied_commands_do_not_run);
+    suite.on(capable(), "toolsets::a_switch_reaches_scripts", a_switch_reaches_scripts);
+    suite.on(capable(), "toolsets::denied_commands_do_not_run", denied_commands_do_not_run);
 }
 
 const FILE: &str = "patch read_file search_files write_file";

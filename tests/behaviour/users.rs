@@ -5,13 +5,13 @@ use errand::backend::{ExecRequest, random_hex};
 use errand_fixtures::{Suite, Target, scratch_dir};
 use serde_json::json;
 
-use crate::harness::{FULL, Place, Sleeper, on};
+use crate::harness::{EVERY_DRIVER, Place, Sleeper, on};
 use crate::images;
 
 pub fn add(suite: &mut Suite) {
     on!(
         suite,
-        FULL,
+        EVERY_DRIVER,
         exec_takes_variables_a_directory_and_a_timeout,
         the_own_user_is_always_allowed
     );

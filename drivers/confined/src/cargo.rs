@@ -4,7 +4,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::{fs, io};
 
-use errand_core::internal::is_secret;
+use errand_core::is_secret;
 use toml::{Table, Value};
 
 use crate::environment::has_a_password;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use errand_core::internal::{DEFAULT_PATH, is_secret};
+use errand_core::{DEFAULT_PATH, is_secret};
 
 use crate::options::Options;
 

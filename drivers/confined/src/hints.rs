@@ -4,7 +4,7 @@
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use errand_core::internal::Refusal;
+use errand_core::Refusal;
 
 use crate::layout::{Layout, Mount};
 

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use errand_core::internal::{DEFAULT_PATH, blocking};
+use errand_core::host::blocking;
 use errand_core::{
-    Backend, Error, ErrorKind, OpenRequest, Provider, Result, Settings, connect, random_hex,
+    Backend, DEFAULT_PATH, Error, ErrorKind, Guest, OpenRequest, Provider, Result, Settings,
+    connect, random_hex,
 };
 use futures::StreamExt;
 use parking_lot::Mutex;
@@ -19,7 +20,7 @@ use crate::git::Repository;
 use crate::git_config::Config;
 use crate::layout::Layout;
 use crate::options::Options;
-use crate::sandbox::{Sandbox, Start};
+use crate::sandbox::{GUEST, Sandbox, Start};
 use crate::{environment, git, hints, toolchains};
 
 const ISOLATION: [&str; 5] =
@@ -99,6 +100,10 @@ fn prepare(
     repositories[0].config.write_into(&home, layout, options).map_err(failed)?;
     let mut arguments = Vec::from(ISOLATION.map(OsString::from));
     arguments.extend(layout.arguments(&crate::layout::real(&options.base)));
+    if let Some(guest) = Guest::for_the_host() {
+        let guest = guest.on_the_host(&options.settings)?;
+        arguments.extend(["--ro-bind".into(), guest.into(), GUEST.into()]);
+    }
     for (name, value) in
         environment::variables(options, &layout.home, toolchains::programs(options))
     {
@@ -179,7 +184,8 @@ impl Provider for Confined {
         let backend =
             connect(sandbox.clone(), request).await.map_err(|it| explain(it, &sandbox.program))?;
         let mut fault = (!backend.capabilities().resident).then(|| {
-            "the confined backend needs Python 3.6 or later as `python3`: install it, or add its directory to terminal.confined_readable".to_owned()
+            let why = backend.facts().notices.last().cloned().unwrap_or_default();
+            format!("the confined backend needs errand's guest. {why}")
         });
         #[cfg(target_os = "linux")]
         if !layout.covers.is_empty() {

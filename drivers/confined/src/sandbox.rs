@@ -10,8 +10,8 @@ use std::time::Duration;
 use std::{fs, io};
 
 use async_trait::async_trait;
-use errand_core::internal::{Refusal, detached};
-use errand_core::{Channel, Error, ErrorKind, Facts, Result, Transport};
+use errand_core::host::detached;
+use errand_core::{Channel, Delivery, Error, ErrorKind, Facts, Refusal, Result, Transport};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Child;
@@ -23,6 +23,9 @@ use crate::placeholder::Placeholder;
 
 /// How long a close waits for the session's directory to be removed.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Where the sandbox has errand's guest. `/dev` is the sandbox's own, whatever else it is shown.
+pub const GUEST: &str = "/dev/.errand-guest";
 
 pub struct Sandbox {
     pub program: PathBuf,
@@ -54,10 +57,7 @@ impl Sandbox {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let mut command = detached("/bin/sh");
-        command.env(
-            "PATH",
-            errand_core::internal::DEFAULT_PATH.to_owned() + ":/run/current-system/sw/bin",
-        );
+        command.env("PATH", errand_core::DEFAULT_PATH.to_owned() + ":/run/current-system/sw/bin");
         command.args(["-c", include_str!("wrapper.sh"), "errand-confined"]);
         command.args([&self.directory, &self.program]).args(argv);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(OwnedFd::from(theirs));
@@ -103,6 +103,10 @@ impl Transport for Sandbox {
             placeholders.into_iter().for_each(Placeholder::release);
         });
         Ok(channel)
+    }
+
+    fn delivery(&self) -> Delivery {
+        Delivery::Placed(GUEST.into())
     }
 
     fn mirrors_host(&self) -> bool {

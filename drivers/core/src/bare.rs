@@ -4,6 +4,7 @@
 //! Each process uses one channel. A terminal and a mailbox each need one more, and so does stdin
 //! once there is input to send.
 
+mod helper;
 mod output;
 mod process;
 mod records;
@@ -22,8 +23,9 @@ use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
+pub(crate) use self::helper::Helper;
+use self::helper::LazyHelper;
 use self::records::{Item, Records};
-pub(crate) use self::script::killing_children_of;
 use crate::{
     Backend, Capabilities, Channel, Error, ErrorKind, ExecRequest, Facts, OpenRequest, Process,
     Reader, Result, Transport, Writer,
@@ -41,11 +43,13 @@ pub(crate) fn backend(
     facts: Facts,
     request: &OpenRequest,
     lifeline: Channel,
+    helper: Helper,
 ) -> Arc<dyn Backend> {
     let target = Arc::new(Target {
         transport,
         owns_transport: AtomicBool::new(true),
         facts,
+        helper: LazyHelper::new(helper),
         answer_timeout: request.patience.max(MIN_TIMEOUT),
         lost: CancellationToken::new(),
         closing: CancellationToken::new(),
@@ -68,6 +72,7 @@ struct Target {
     transport: Arc<dyn Transport>,
     owns_transport: AtomicBool,
     facts: Facts,
+    helper: LazyHelper,
     /// How long to wait for a record that the target should send promptly.
     answer_timeout: Duration,
     lost: CancellationToken,
@@ -94,6 +99,7 @@ impl Target {
             self.closing.cancelled().await;
             self.processes.close();
             self.processes.wait().await;
+            self.helper.release().await;
             let swept = async {
                 let _ = stdin.shutdown().await;
                 self.lost.cancelled().await;
@@ -163,8 +169,10 @@ impl Backend for Bare {
 
     fn capabilities(&self) -> Capabilities {
         let transport = &self.target.transport;
-        let (pty, buffers_output) = (transport.has_pty(), transport.buffers_output());
-        Capabilities { pty, buffers_output, ..Capabilities::default() }
+        let mut capabilities = Capabilities::default();
+        capabilities.pty = transport.has_pty();
+        capabilities.buffers_output = transport.buffers_output();
+        capabilities
     }
 
     fn is_lost(&self) -> bool {
@@ -188,6 +196,10 @@ impl Backend for Bare {
             target.suspect_loss().await;
         }
         Ok(process::follow(target.clone(), &request, started?))
+    }
+
+    async fn helper(&self) -> Result<Vec<String>> {
+        Ok(vec![self.target.helper.path().await?])
     }
 
     fn transport(&self) -> Option<Arc<dyn Transport>> {

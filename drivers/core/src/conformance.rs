@@ -35,7 +35,6 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 
 use crate::Backend;
-#[doc(hidden)]
 pub use crate::resident::accepts_frames;
 
 /// One check. It panics if the backend fails it.

@@ -1,23 +1,29 @@
 //! Turns a transport into a backend.
 
+mod no_guest;
 mod probe;
 mod user;
 
 use std::io;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::time::timeout;
 use tokio_util::io::InspectReader;
 
-use self::probe::{Probe, Report};
+use self::no_guest::NoGuest;
+use self::probe::{Probe, Report, Word};
 pub use self::user::User;
-use crate::bare::killing_children_of;
-use crate::internal::{tail, unless_closed};
+use crate::bare::{self, Helper};
+use crate::host::blocking;
 use crate::resident::Resident;
-use crate::{Backend, Channel, Error, ErrorKind, OpenRequest, Result, Transport};
+use crate::streams::tail;
+use crate::{
+    Backend, Channel, Error, ErrorKind, OpenRequest, Reader, Result, Transport, Writer, random_hex,
+    unless_closed,
+};
 
 /// A target gets at least this long to answer, however short `terminal.silence_seconds` is.
 const MIN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,8 +31,11 @@ const MIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// The most bytes of a target's error output that go into an error.
 const MAX_COMPLAINT: usize = 2000;
 
-/// Probes the target, and serves it through the resident layer if the request allows that and
-/// the target has Python, or else through POSIX sh alone. On failure it closes the transport.
+/// The target must take this many bytes of the guest within each timeout.
+const PIECE: usize = 64 << 10;
+
+/// Probes the target, and serves it through errand's guest if the request allows that and the guest
+/// can run there, or else through POSIX sh alone. On failure it closes the transport.
 pub async fn connect(
     transport: Arc<dyn Transport>,
     request: &OpenRequest,
@@ -45,35 +54,48 @@ pub async fn attach(
     transport: Arc<dyn Transport>,
     request: &OpenRequest,
 ) -> Result<Arc<dyn Backend>> {
-    let (mut report, layer, channel) = unless_closed(request, probe(&*transport, request)).await?;
+    let Probed { mut report, guest, channel } =
+        unless_closed(request, probe(&*transport, request)).await?;
     transport.describe(&mut report.facts);
-    let fault = match layer {
-        Layer::Resident => {
-            let Report { facts, environment, .. } = report;
-            return Ok(Arc::new(Resident::new(transport, facts, &environment, request, channel)));
+    let Report { mut facts, environment } = report;
+    let helper = match guest {
+        Ok(path) => {
+            facts.helper = Some(vec![path]);
+            return Ok(Arc::new(Resident::new(transport, facts, environment, request, channel)));
         }
-        Layer::Bare => "could not run errand's resident guest",
-        Layer::BareSincePythonHung => "hung as it started",
+        Err(NoGuest::Unwanted) => {
+            let (transport, request) = (transport.clone(), request.clone());
+            Helper::Later(Box::new(move || lend_guest(transport.clone(), request.clone()).boxed()))
+        }
+        Err(why) => {
+            facts.notices.push(format!(
+                "Calls are slower on this target, and it has no checkpoints, egress or lasting jobs: {why}"
+            ));
+            Helper::Never(why.into())
+        }
     };
-    if let Some(python) = report.facts.python.as_ref().filter(|_| request.resident) {
-        report.facts.notices.push(format!(
-            "{python} {fault}, so calls are slower: \
-             put a working Python 3.6 or later first on the target's PATH"
-        ));
-    }
-    Ok(crate::bare::backend(transport, report.facts, request, channel))
+    Ok(bare::backend(transport, facts, request, channel, helper))
 }
 
-enum Layer {
-    Resident,
-    Bare,
-    BareSincePythonHung,
+/// Brings the guest's file to a target that sh serves, for use as the helper. An idle guest holds
+/// the file for as long as the channel is open.
+async fn lend_guest(
+    transport: Arc<dyn Transport>,
+    mut request: OpenRequest,
+) -> Result<(String, Channel)> {
+    (request.resident, request.owner, request.lease) = (true, random_hex(12), Duration::MAX);
+    let Probed { guest, channel, .. } = probe(&*transport, &request).await?;
+    Ok((guest?, channel))
 }
 
-async fn probe(
-    transport: &dyn Transport,
-    request: &OpenRequest,
-) -> Result<(Report, Layer, Channel)> {
+struct Probed {
+    report: Report,
+    /// The path of the guest that now speaks on the channel. With none, the shell waits for EOF.
+    guest: Result<String, NoGuest>,
+    channel: Channel,
+}
+
+async fn probe(transport: &dyn Transport, request: &OpenRequest) -> Result<Probed> {
     let limit = request.patience.max(MIN_TIMEOUT);
     let silent = || {
         let seconds = limit.as_secs();
@@ -83,76 +105,70 @@ async fn probe(
         );
         Error::new(ErrorKind::Unavailable, why)
     };
-    let probe = Probe::new(request);
-    let spawned = timeout(limit, transport.spawn(&Probe::argv())).await;
+    let probe = Probe::new(request, &transport.delivery());
+    let spawned = timeout(limit, transport.spawn(&["sh".into()])).await;
     let Channel { mut stdin, stdout, stderr, .. } = spawned.map_err(|_| silent())??;
     let log = |piece: &[u8]| tracing::debug!(text = ?String::from_utf8_lossy(piece), "the target's stderr");
     let complaints = tokio::spawn(tail(InspectReader::new(stderr, log), MAX_COMPLAINT));
-    let mut stdout = BufReader::new(stdout);
-    let mut noise = Vec::new();
+    let (mut stdout, mut noise) = (BufReader::new(stdout), Vec::new());
 
-    let send = async {
-        // Ignore write errors: if the shell has died, its output explains why.
-        let _ = stdin.write_all(probe.input.as_bytes()).await;
-        let _ = stdin.flush().await;
-        Ok(())
+    let conversed = converse(&probe, (&mut stdin, &mut stdout), &mut noise, limit).await;
+    let cause = match conversed {
+        Err(cause) if cause.kind() == io::ErrorKind::TimedOut => return Err(silent()),
+        Ok(None) => {
+            let why = "errand cannot make a directory in the target's TMPDIR or in /tmp: \
+                       make one of them writable, or free some space there";
+            return Err(Error::new(ErrorKind::Unavailable, why));
+        }
+        Ok(Some((_, Err(NoGuest::NamedOneFails)))) => NoGuest::NamedOneFails.to_string(),
+        Ok(Some((report, guest))) => {
+            let channel = Channel::new(stdin, Box::pin(stdout), Box::pin(tokio::io::empty()));
+            return Ok(Probed { report, guest, channel });
+        }
+        Err(cause) => format!(
+            "could not run `sh` on the target ({cause}): errand needs a POSIX shell on its PATH"
+        ),
     };
-    let receive = async {
-        let report = timeout(limit, probe.read(&mut stdout, &mut noise)).await??;
-        if report.facts.scratch_dir.is_empty() {
-            return Ok((report, Layer::Bare));
-        }
-        let mut greeting = pin!(Probe::read_greeting(&mut stdout));
-        let layer = match timeout(limit, &mut greeting).await {
-            Ok(is_guest) => {
-                if is_guest? {
-                    Layer::Resident
-                } else {
-                    Layer::Bare
-                }
-            }
-            Err(_) => {
-                let _ = timeout(limit, kill_python(transport, &report)).await;
-                if timeout(limit, greeting).await?? {
-                    return Err(io::ErrorKind::TimedOut.into());
-                }
-                Layer::BareSincePythonHung
-            }
-        };
-        io::Result::Ok((report, layer))
-    };
-    match tokio::try_join!(receive, send).map(|(received, ())| received) {
-        Err(cause) if cause.kind() == io::ErrorKind::TimedOut => Err(silent()),
-        Ok((report, _)) if report.facts.scratch_dir.is_empty() => Err(Error::new(
-            ErrorKind::Unavailable,
-            "errand cannot make a directory in the target's TMPDIR or in /tmp: \
-             make one of them writable, or free some space there",
-        )),
-        Ok((report, layer)) => {
-            Ok((report, layer, Channel::new(stdin, Box::pin(stdout), Box::pin(tokio::io::empty()))))
-        }
-        Err(cause) => {
-            drop((stdin, stdout));
-            let complaints = timeout(Duration::from_secs(1), complaints).await;
-            noise.extend(complaints.ok().and_then(Result::ok).unwrap_or_default().text.bytes());
-            let said = String::from_utf8_lossy(&noise[noise.len().saturating_sub(MAX_COMPLAINT)..]);
-            let said = said.replace(|c: char| c.is_control() && c != '\n', "");
-            let said = if said.trim().is_empty() { "nothing" } else { said.trim() };
-            let why = format!(
-                "could not run `sh` on the target ({cause}): errand needs a POSIX shell on its \
-                 PATH. The target said: {said}"
-            );
-            Err(Error::new(ErrorKind::Unavailable, why))
-        }
+    drop((stdin, stdout));
+    let complaints = timeout(Duration::from_secs(1), complaints).await;
+    noise.extend(complaints.ok().and_then(Result::ok).unwrap_or_default().text.bytes());
+    let said = String::from_utf8_lossy(&noise[noise.len().saturating_sub(MAX_COMPLAINT)..]);
+    let said = said.replace(|c: char| c.is_control() && c != '\n', "");
+    let said = if said.trim().is_empty() { "nothing" } else { said.trim() };
+    Err(Error::new(ErrorKind::Unavailable, format!("{cause}. The target said: {said}")))
+}
+
+/// Sends the probe, and the guest if it asks for that. `None` if it could make no directory.
+async fn converse(
+    probe: &Probe,
+    (stdin, stdout): (&mut Writer, &mut BufReader<Reader>),
+    noise: &mut Vec<u8>,
+    limit: Duration,
+) -> io::Result<Option<(Report, Result<String, NoGuest>)>> {
+    let receive = async { timeout(limit, probe.read(&mut *stdout, noise)).await? };
+    let (report, ()) = tokio::try_join!(receive, send(stdin, probe.input.as_bytes(), limit))?;
+    if report.facts.scratch_dir.is_empty() {
+        return Ok(None);
+    }
+    let mut word = timeout(limit, Probe::read_word(&mut *stdout)).await??;
+    if let Word::Send(guest) = word {
+        let program = blocking(|| guest.program()).await.map_err(io::Error::other)?;
+        send(stdin, &program, limit).await?;
+        word = timeout(limit, Probe::read_word(stdout)).await??;
+    }
+    match word {
+        Word::Guest(path) => Ok(Some((report, Ok(path)))),
+        Word::Shell(why) => Ok(Some((report, Err(why)))),
+        Word::Send(_) => Err(io::Error::other("it asked for the guest twice")),
     }
 }
 
-/// The probe's shell goes on without Python once that is dead.
-async fn kill_python(transport: &dyn Transport, report: &Report) -> io::Result<()> {
-    let shell = transport.spawn(&["sh".into()]).await.map_err(io::Error::other)?;
-    let Channel { mut stdin, mut stdout, stderr, .. } = shell;
-    drop(stderr);
-    stdin.write_all(killing_children_of(report.pid, &report.facts.scratch_dir).as_bytes()).await?;
-    stdin.shutdown().await?;
-    tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await.map(drop)
+/// Only a timeout is an error. If the shell has died, its output explains why.
+async fn send(stdin: &mut Writer, bytes: &[u8], limit: Duration) -> io::Result<()> {
+    for piece in bytes.chunks(PIECE) {
+        if timeout(limit, stdin.write_all(piece)).await?.is_err() {
+            return Ok(());
+        }
+    }
+    timeout(limit, stdin.flush()).await.map(drop).map_err(io::Error::from)
 }

@@ -2,41 +2,35 @@
 //!
 //! A [`Driver`] builds a [`Provider`] from [`Settings`]; a provider opens sandboxes; an open
 //! sandbox is a [`Backend`], which runs processes and moves files. Most drivers implement only
-//! [`Transport`], a plain exec, and hand it to [`connect`], which supplies the rest.
+//! [`Transport`], a plain exec, and hand it to [`connect`], which supplies the rest: checkpoints and
+//! ports too.
+//!
+//! A backend that is written by hand offers checkpoints through [`disk`], and ports through
+//! [`Listener`] and [`Socket`]. [`images`], [`host`] and [`streams`] hold what drivers often need.
 
+mod backend;
 mod bare;
+mod command;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod connect;
-mod contract;
+mod defaults;
+mod guest;
+pub mod host;
+pub mod images;
+mod provider;
 mod resident;
+pub mod streams;
 
-pub use connect::connect;
-#[doc(hidden)]
-pub use connect::{User, attach};
-pub use contract::backend::Backend;
-pub use contract::command::Command;
-pub use contract::error::{Error, ErrorKind, Result};
-pub use contract::exec::{
-    Control, ExecRequest, Exit, Leftovers, Outcome, Process, ProcessOutput, PtySize, Reader,
-    RunDir, Signal, Stderr, Stdin, Writer,
-};
-pub use contract::facts::{Capabilities, Facts};
-pub use contract::files::{
-    Condition, Download, FileKind, LinesRequest, Links, MAX_NAMES, Page, Pager, ReadRequest, Stat,
-    WriteRequest, Written, validate_file_path, validate_path,
-};
-#[doc(hidden)]
-pub use contract::internal;
-pub use contract::mailbox;
-pub use contract::names::{quote, random_hex};
-pub use contract::progress::{Progress, ProgressSink};
-pub use contract::provider::{Driver, OpenRequest, Provider, Removal, SandboxInfo};
-pub use contract::search::{
-    FoundFile, FoundLine, Miss, SearchFilter, SearchMode, SearchRequest, SearchResult, search_host,
-};
-pub use contract::settings::{Key, KeyKind, Settings, keys};
-pub use contract::transport::{Channel, Resize, Transport};
-pub use contract::trees::{Copied, TreeRequest};
-#[doc(hidden)]
-pub use resident::sources::SUPERVISOR_MODULES;
+pub use backend::{Backend, copy_tree, no_sockets};
+pub use command::Command;
+pub use connect::{User, attach, connect};
+pub use defaults::trees::{Copied, Sieve, TreeRequest};
+pub use errand_contract::*;
+pub use guest::Guest;
+pub use provider::{Driver, Mount, OpenRequest, Provider, Removal, SandboxInfo, unless_closed};
+
+/// [`Backend::search`] for a backend whose files are the host's.
+pub async fn search_host(request: SearchRequest) -> Result<SearchResult> {
+    errand_native::search::search_host(request).await
+}

@@ -1,38 +1,33 @@
-//! The resident layer: a small Python guest on the target, and one stream to it that carries
-//! every process and file operation.
+//! The resident layer: errand's guest on the target, and one stream to it that carries every
+//! process, file operation and connection.
 //!
-//! [`frame`] is the format, [`link`] the connection and [`stream`] one conversation on it.
-//! [`process`], [`call`] and [`sockets`] are the kinds of conversation.
-//! The guest's code is in `guest/`.
+//! This is the host's side. [`link`] is the connection, and [`process`], [`call`] and [`sockets`]
+//! are the kinds of conversation on it. The protocol is [`errand_guest::wire`].
 
 mod call;
 mod disk;
 mod files;
-mod frame;
 mod link;
 mod mail;
-mod outbox;
 mod process;
-mod search;
 mod sockets;
-pub(crate) mod sources;
-mod stream;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_trait::async_trait;
+use errand_guest::wire::{Hello, Request};
 use tokio_util::sync::CancellationToken;
 
+use self::call::SMALL;
 use self::link::Link;
 #[cfg(feature = "conformance")]
 pub use self::link::accepts_frames;
-use crate::contract::disk::Disk;
-use crate::contract::sockets::{Listener, Socket};
+use crate::disk::Disk;
 use crate::{
-    Backend, Capabilities, Channel, Download, ExecRequest, Facts, LinesRequest, Links, OpenRequest,
-    Page, Process, ReadRequest, Reader, Result, SearchRequest, SearchResult, Stat, Transport,
-    WriteRequest, Written,
+    Backend, Capabilities, Channel, Download, ExecRequest, Facts, LinesRequest, Links, Listener,
+    OpenRequest, Page, Process, ReadRequest, Reader, Result, SearchRequest, SearchResult, Socket,
+    Stat, Transport, WriteRequest, Written,
 };
 
 /// A target that the guest serves.
@@ -48,11 +43,13 @@ impl Resident {
     pub fn new(
         transport: Arc<dyn Transport>,
         facts: Facts,
-        environment: &[u8],
+        environment: Vec<u8>,
         request: &OpenRequest,
         channel: Channel,
     ) -> Self {
-        let link = Link::start(channel, environment, request);
+        let (cwd, has_memory_limit) = (facts.cwd.clone(), facts.limits.memory.is_some());
+        let hello = Hello { environment: environment.into(), cwd, has_memory_limit };
+        let link = Link::start(channel, &hello, request);
         Self { transport, facts, link, closed: AtomicBool::new(false) }
     }
 }
@@ -64,8 +61,10 @@ impl Backend for Resident {
     }
 
     fn capabilities(&self) -> Capabilities {
-        let mirrors_host = self.transport.mirrors_host();
-        Capabilities { pty: true, resident: true, mirrors_host, ..Capabilities::default() }
+        let mut capabilities = Capabilities::default();
+        (capabilities.pty, capabilities.resident) = (true, true);
+        capabilities.mirrors_host = self.transport.mirrors_host();
+        capabilities
     }
 
     fn is_lost(&self) -> bool {
@@ -73,11 +72,11 @@ impl Backend for Resident {
     }
 
     async fn exec(&self, request: ExecRequest) -> Result<Process> {
-        process::start(&self.link, &self.facts, request).await
+        process::start(&self.link, request).await
     }
 
     async fn stat(&self, path: &str, links: Links) -> Result<Stat> {
-        files::stat(&self.link, path, links).await
+        self.link.call(Request::Stat(path.into(), links), SMALL, path).await
     }
 
     async fn read(&self, request: ReadRequest) -> Result<Download> {
@@ -89,7 +88,7 @@ impl Backend for Resident {
     }
 
     async fn write(&self, request: WriteRequest, data: Reader) -> Result<Written> {
-        files::write(&self.link, request, data, &self.facts.scratch_dir).await
+        files::write(&self.link, request, data).await
     }
 
     async fn list(&self, path: &str) -> Result<Vec<String>> {
@@ -97,15 +96,19 @@ impl Backend for Resident {
     }
 
     async fn remove(&self, path: &str) -> Result<()> {
-        files::remove(&self.link, path).await
+        self.link.call(Request::Remove(path.into()), SMALL, path).await
     }
 
     async fn rename(&self, from: &str, to: &str) -> Result<Written> {
-        files::rename(&self.link, from, to).await
+        self.link.call(Request::Rename(from.into(), to.into()), SMALL, from).await
     }
 
     async fn search(&self, request: SearchRequest) -> Result<SearchResult> {
-        crate::contract::search::remote::search(&self.link, &request).await
+        // A function of the host's can judge files only if the host does the choosing.
+        if request.skip.is_some() {
+            return crate::defaults::search::search(self, request).await;
+        }
+        files::search(&self.link, request).await
     }
 
     async fn dial(&self, port: u16) -> Result<Socket> {

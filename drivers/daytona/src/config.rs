@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use errand_core::internal::describe_sandbox;
+use errand_core::images::describe_sandbox;
 use errand_core::{Error, ErrorKind, Key, Result, Settings, keys};
 use reqwest::Url;
 use serde::Serialize;

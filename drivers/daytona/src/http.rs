@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use errand_core::internal::causes;
+use errand_core::streams::causes;
 use errand_core::{Error, ErrorKind, Result};
 use reqwest::{Client, RequestBuilder, Response, Url};
 use serde::Deserialize;

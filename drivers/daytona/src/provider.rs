@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use errand_core::internal::{Mount, unless_closed};
 use errand_core::{
-    Backend, Error, ErrorKind, OpenRequest, Progress, Provider, Removal, Result, SandboxInfo,
+    Backend, Error, ErrorKind, Mount, OpenRequest, Progress, Provider, Removal, Result,
+    SandboxInfo, unless_closed,
 };
 use serde_json::json;
 use tokio::time::{Instant, sleep};

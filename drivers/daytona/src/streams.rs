@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use errand_core::internal::{Sink, pipe};
+use errand_core::streams::{Sink, pipe};
 use errand_core::{Channel, PtySize, Resize, Result};
 use tokio::io::{AsyncReadExt, DuplexStream};
 use tokio::time::{Instant, sleep, timeout};

@@ -6,7 +6,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bollard::container::AttachContainerResults;
 use bollard::errors::Error as ApiError;
 use bollard::models::{
     ContainerInspectResponse, ContainerStateStatusEnum as Status, ContainerUpdateBody, HostConfig,
@@ -14,12 +13,13 @@ use bollard::models::{
 use bollard::query_parameters::{AttachContainerOptions, LogsOptions};
 use errand_core::{Error, ErrorKind, Result};
 use futures::StreamExt;
-use tokio::sync::Mutex;
 
+use crate::attachment::{Attachment, MAX_FINAL_OUTPUT};
+use crate::channel::Eof;
 use crate::engine::{CONFLICT, Engine, Force, refusal, status};
 use crate::options::Options;
 use crate::spec::Spec;
-use crate::{creation, inventory, labels, limits, volumes};
+use crate::{creation, guest, inventory, labels, limits, volumes};
 
 /// How long another process may take to create or remove the container.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -27,9 +27,6 @@ const PAUSE: Duration = Duration::from_millis(25);
 
 /// How long the engine may take to notice that a container's program has exited.
 const EXIT_DELAY: Duration = Duration::from_secs(3);
-
-/// The most characters of a failed container's output that go into an error.
-const MAX_FINAL_OUTPUT: usize = 500;
 
 /// A container that was running when last seen.
 pub struct Container {
@@ -50,14 +47,17 @@ pub struct Container {
     made: Made,
     /// Whether a container with more limits than the engine admits to has been refused.
     believes_engine: bool,
-    /// The streams of a session's own container, which ends when they close.
-    lifeline: Mutex<Option<AttachContainerResults>>,
+    /// The path in it of this errand's guest, if it has that.
+    pub guest: Option<String>,
+    pub attachment: Option<Attachment>,
 }
 
 /// What one attempt made, and so must remove if it fails.
 #[derive(Default)]
 struct Made {
     container: bool,
+    /// Whether the guest is its first process, and offers a shell on its streams.
+    offers_shell: bool,
     volumes: Vec<String>,
     /// What the owner should know of the new container.
     notices: Option<Vec<String>>,
@@ -79,7 +79,8 @@ impl Container {
             host: HostConfig::default(),
             started: false,
             made: Made::default(),
-            lifeline: Mutex::new(None),
+            guest: None,
+            attachment: None,
         };
         // A task of its own, so that a caller who gives up leaves no container half made.
         let task = tokio::spawn(async move {
@@ -135,6 +136,7 @@ impl Container {
         labels::check(&format!("the container {name}"), &marks)?;
         self.id = found.id.unwrap_or_default();
         self.user = labels::text(&marks, labels::USER).into();
+        self.guest = guest::path(labels::text(&marks, labels::GUEST));
         self.own_dirs = serde_json::from_str(labels::text(&marks, labels::OWN_DIRS))
             .unwrap_or_else(|_| self.spec.mounts.own_dirs.clone());
         let mut env = config.env.iter().flatten();
@@ -185,12 +187,16 @@ impl Container {
 
     async fn run(&mut self) -> Result<bool> {
         let api = &self.engine.api;
-        if !self.spec.shared {
+        // Only the errand that made a container may use its streams, and only in its first run.
+        let offers_shell = std::mem::take(&mut self.made.offers_shell);
+        if offers_shell || !self.spec.shared {
             let (stream, stdin, stdout, stderr) = (true, true, true, true);
             let all =
                 AttachContainerOptions { stream, stdin, stdout, stderr, ..Default::default() };
             let streams = api.attach_container(&self.id, Some(all)).await;
-            *self.lifeline.get_mut() = Some(streams.map_err(|error| self.refused(&error))?);
+            let streams = streams.map_err(|error| self.refused(&error))?;
+            let eof = if self.spec.shared { Eof::Sent } else { Eof::Withheld };
+            self.attachment = Some(Attachment::new(streams, eof, offers_shell));
         }
         self.started = true;
         let Err(error) = api.start_container(&self.id, None).await else { return Ok(true) };
@@ -209,7 +215,12 @@ impl Container {
         let engine = &self.engine;
         // If `info` fails, request every limit, and let the engine refuse what it must.
         let info = engine.api.info().await.unwrap_or_default();
-        let spec = creation::complete(engine, &self.spec, options, &info).await?;
+        let (spec, guest) = tokio::join!(
+            creation::complete(engine, &self.spec, options, &info),
+            guest::provide(engine, &self.spec, options, &info),
+        );
+        let mut spec = spec?;
+        let offers_shell = guest.is_some_and(|guest| guest::add_to(&mut spec, guest, &info));
         if spec.persistent && self.made.notices.is_none() {
             self.made.notices = Some(creation::notices(engine, &spec, options).await?);
         }
@@ -239,7 +250,7 @@ impl Container {
                 Err(error) => return Err(self.refused(&error)),
             }
         }
-        self.made.container = true;
+        (self.made.container, self.made.offers_shell) = (true, offers_shell);
         if options.reaper {
             inventory::reap(engine, &spec).await;
         }
@@ -257,24 +268,20 @@ impl Container {
 
     /// If the container has stopped or is about to, the end of what it printed.
     pub async fn final_output(&self) -> Option<String> {
-        let api = &self.engine.api;
-        let mut lifeline = self.lifeline.lock().await;
-        let mut output = match &mut *lifeline {
-            Some(streams) => streams.output.as_mut().boxed(),
-            None => {
-                let (follow, stdout, stderr, tail) = (true, true, true, "5".into());
-                let options = LogsOptions { follow, stdout, stderr, tail, ..Default::default() };
-                api.logs(&self.id, Some(options)).boxed()
-            }
-        };
-        let mut words = String::new();
         let read = async {
-            while let Some(Ok(chunk)) = output.next().await {
+            if let Some(attachment) = &self.attachment {
+                return attachment.final_output().await;
+            }
+            let (follow, stdout, stderr, tail) = (true, true, true, "5".into());
+            let options = LogsOptions { follow, stdout, stderr, tail, ..Default::default() };
+            let (mut log, mut words) =
+                (self.engine.api.logs(&self.id, Some(options)), String::new());
+            while let Some(Ok(chunk)) = log.next().await {
                 words = format!("{words}{chunk}").chars().take(MAX_FINAL_OUTPUT).collect();
             }
+            words
         };
-        tokio::time::timeout(EXIT_DELAY, read).await.ok()?;
-        Some(words.trim().to_owned())
+        Some(tokio::time::timeout(EXIT_DELAY, read).await.ok()?.trim().to_owned())
     }
 
     /// Removes what a failed attempt made, unless another session has come to use it.

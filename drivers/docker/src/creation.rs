@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use bollard::models::SystemInfo;
 use errand_core::Result;
-use errand_core::internal::{DEFAULT_HOME, Mode, plain_user};
+use errand_core::images::{DEFAULT_HOME, Mode, lent, plain_user};
 
 use crate::engine::Engine;
 use crate::options::Options;
 use crate::spec::Spec;
 use crate::survey::Survey;
-use crate::{inventory, labels, lending, volumes};
+use crate::{copies, inventory, labels, volumes};
 
 /// Fits `spec` to what is in the image. Its name stays.
 pub async fn complete(
@@ -36,7 +36,7 @@ pub async fn complete(
     }
     if let Some(volume) = spec.body.labels.as_ref().and_then(|it| it.get(labels::BORROWS)) {
         let host = spec.body.host_config.get_or_insert_default();
-        host.mounts.get_or_insert_default().push(lending::mount(volume, true));
+        host.mounts.get_or_insert_default().push(copies::mount(volume, lent::DIR, true));
     }
     let own_dirs = serde_json::json!(spec.mounts.own_dirs).to_string();
     spec.body.labels.get_or_insert_default().insert(labels::OWN_DIRS.into(), own_dirs);

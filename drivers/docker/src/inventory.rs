@@ -11,7 +11,7 @@ use errand_core::{Error, ErrorKind, Removal, Result, SandboxInfo};
 use crate::engine::{CONFLICT, Engine, Force, NOT_FOUND, status};
 use crate::labels::{self, Labels};
 use crate::spec::Spec;
-use crate::{lending, volumes};
+use crate::{copies, lending, volumes};
 
 /// What runs in a shared container that nobody uses: init, `idle.sh` and its `sleep`.
 const IDLE_PROCESSES: usize = 3;
@@ -154,7 +154,7 @@ pub async fn destroy(engine: &Engine, sandbox: &SandboxInfo, removal: Removal) -
         let all = containers(engine, None).await?;
         let borrows = |it: &&Entry| labels::text(&it.labels, labels::BORROWS) == sandbox.id;
         let Some(borrower) = all.iter().find(borrows) else {
-            return lending::remove(engine, &sandbox.id).await;
+            return copies::remove(engine, &sandbox.id).await;
         };
         let why = format!("{} has this Python: remove that first", borrower.name);
         return Err(Error::new(ErrorKind::Invalid, why));

@@ -1,6 +1,7 @@
 //! What errand records on its containers and volumes. It touches nothing that lacks these.
 
 use std::collections::HashMap;
+use std::time::SystemTime;
 
 use errand_core::{Error, ErrorKind, Result};
 
@@ -37,6 +38,16 @@ pub const UNAPPLIED: &str = "errand.unapplied";
 pub const PYTHON: &str = "errand.python";
 /// On a container: the volume of the Python that is lent to it.
 pub const BORROWS: &str = "errand.borrows";
+
+/// On a container: the name of the guest that it has mounted.
+pub const GUEST: &str = "errand.guest";
+/// On the volumes of a guest, which belong to no sandbox: when they were made, in seconds since 1970.
+pub const GUEST_MADE: &str = "errand.guest-made";
+
+pub fn of_guest() -> Labels {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().to_string();
+    [(FORMAT, CURRENT_FORMAT), (GUEST_MADE, &now)].map(|(k, v)| (k.into(), v.into())).into()
+}
 
 pub fn of_python(image: &str) -> Labels {
     [(FORMAT, CURRENT_FORMAT), (PYTHON, image)].map(|(k, v)| (k.into(), v.into())).into()

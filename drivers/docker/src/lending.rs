@@ -1,31 +1,22 @@
 //! `terminal.guest_python_image`: a volume that holds a copy of an image's Python.
-//!
-//! The labels of a volume cannot be changed, so a second, empty one says that the copy is whole.
 
-use bollard::models::{
-    ContainerCreateBody, HealthConfig, HostConfig, ImageInspect, Mount, MountType,
-};
-use bollard::query_parameters::{AttachContainerOptions, ListVolumesOptions};
-use errand_core::internal::lent;
+use bollard::models::{ContainerCreateBody, HealthConfig, HostConfig, ImageInspect, Volume};
+use bollard::query_parameters::AttachContainerOptions;
+use errand_core::images::lent;
 use errand_core::{
     Error, ErrorKind, OpenRequest, Progress, Result, SandboxInfo, Settings, random_hex,
 };
 use futures::StreamExt;
-use tokio::sync::Mutex;
 
 use crate::engine::{Engine, Force, refusal};
 use crate::image::{self, Reference};
 use crate::options::Options;
-use crate::{labels, volumes};
+use crate::{copies, labels};
 
 /// The name under which `errand sandbox` shows a copy. No sandbox can have that name.
 pub const NAME: &str = "(python)";
-const WHOLE: &str = "-whole";
 /// The most bytes of the copier's output that are kept.
 const MAX_OUTPUT: usize = 64 << 10;
-
-/// The sessions of one process start one copier. Those of several take turns inside the volume.
-static TURN: Mutex<()> = Mutex::const_new(());
 
 /// Gives the name of the volume, filled for a sandbox of the image `borrower`.
 pub async fn prepare(
@@ -49,41 +40,15 @@ pub async fn prepare(
     }
     let id = image.id.unwrap_or_default();
     let volume = format!("errand-python-{:.12}", id.trim_start_matches("sha256:"));
-    let mark = format!("{volume}{WHOLE}");
-    let is_whole = async || {
-        tokio::try_join!(volumes::exists(engine, &volume), volumes::exists(engine, &mark))
-            .map(|both| both == (true, true))
+    let fill = async {
+        let task = format!("copying the Python of {}", name.as_str());
+        (request.progress)(Progress::new(&task, 0, None));
+        copy(engine, options, name, id, &volume, &request.sandbox).await?;
+        (request.progress)(Progress::new(task, 1, Some(1)));
+        Ok(())
     };
-    if is_whole().await? {
-        return Ok(Some(volume));
-    }
-    let _turn = TURN.lock().await;
-    if is_whole().await? {
-        return Ok(Some(volume));
-    }
-    let (task, marks) =
-        (format!("copying the Python of {}", name.as_str()), labels::of_python(name.as_str()));
-    (request.progress)(Progress::new(&task, 0, None));
-    volumes::remove(engine, &mark).await?;
-    volumes::ensure(engine, &volume, &marks).await?;
-    if let Err(error) = copy(engine, options, name, id, &volume, &request.sandbox).await {
-        // The engine refuses while another errand's copier has it.
-        let _ = volumes::remove(engine, &volume).await;
-        return Err(error);
-    }
-    volumes::ensure(engine, &mark, &marks).await?;
-    (request.progress)(Progress::new(task, 1, Some(1)));
+    copies::ensure(engine, &volume, &labels::of_python(name.as_str()), fill).await?;
     Ok(Some(volume))
-}
-
-pub fn mount(volume: &str, read_only: bool) -> Mount {
-    Mount {
-        typ: Some(MountType::VOLUME),
-        source: Some(volume.into()),
-        target: Some(lent::DIR.into()),
-        read_only: Some(read_only),
-        ..Default::default()
-    }
 }
 
 /// If errand dies meanwhile, the copier finishes and removes itself.
@@ -102,7 +67,7 @@ async fn copy(
         labels: Some(labels::of_sandbox(sandbox)),
         healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
         host_config: Some(HostConfig {
-            mounts: Some(vec![mount(volume, false)]),
+            mounts: Some(vec![copies::mount(volume, lent::DIR, false)]),
             network_mode: Some("none".into()),
             cap_drop: Some(vec!["ALL".into()]),
             cap_add: Some(vec!["DAC_OVERRIDE".into()]),
@@ -140,24 +105,11 @@ async fn copy(
 
 /// The copies, not yet marked as in use.
 pub async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {
-    let filters = Some([("label".to_owned(), vec![labels::PYTHON.to_owned()])].into());
-    let answer = engine.api.list_volumes(Some(ListVolumesOptions { filters })).await;
-    let found = answer.map_err(|error| engine.failure("list volumes", &error))?.volumes;
-    let mut copies = Vec::new();
-    for volume in found.into_iter().flatten() {
+    let describe = |volume: Volume| {
         let mut info = SandboxInfo::default();
-        info.id = volume.name.trim_end_matches(WHOLE).into();
-        (info.name, info.state) = (NAME.into(), lent::STATE.into());
         info.image = labels::text(&volume.labels, labels::PYTHON).into();
-        copies.push(info);
-    }
-    copies.sort_by(|a, b| a.id.cmp(&b.id));
-    copies.dedup_by(|a, b| a.id == b.id);
-    Ok(copies)
-}
-
-/// The engine refuses while a container has the copy.
-pub async fn remove(engine: &Engine, volume: &str) -> Result<()> {
-    volumes::remove(engine, volume).await?;
-    volumes::remove(engine, &format!("{volume}{WHOLE}")).await
+        (info.id, info.name, info.state) = (volume.name, NAME.into(), lent::STATE.into());
+        info
+    };
+    Ok(copies::list(engine, labels::PYTHON).await?.into_iter().map(describe).collect())
 }

@@ -5,10 +5,14 @@
 //! from `creation`, which fits the spec to what a `survey` finds in the image. `lending`
 //! gives it a Python from another image.
 
+mod attachment;
+mod channel;
 mod container;
+mod copies;
 mod creation;
 mod discovery;
 mod engine;
+mod guest;
 mod image;
 mod inventory;
 mod keys;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bollard::models::HostConfig;
-use errand_core::internal::Mode;
+use errand_core::images::Mode;
 use errand_core::{Result, Settings, keys as shared};
 
 use crate::image::{Platform, Reference};

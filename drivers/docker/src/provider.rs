@@ -4,9 +4,10 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use errand_core::internal::{Mode, Mount, describe_sandbox, plain_user, unless_closed};
+use errand_core::images::{Mode, describe_sandbox, plain_user};
 use errand_core::{
-    Backend, Error, ErrorKind, OpenRequest, Provider, Removal, Result, SandboxInfo, Settings,
+    Backend, Error, ErrorKind, Mount, OpenRequest, Provider, Removal, Result, SandboxInfo,
+    Settings, unless_closed,
 };
 use tokio::io::AsyncReadExt;
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use bollard::models::{ContainerCreateBody, HealthConfig, HostConfig, ImageInspect};
-use errand_core::internal::{DEFAULT_HOME, DEFAULT_PATH, Mode, plain_user};
-use errand_core::{OpenRequest, random_hex};
+use errand_core::images::{DEFAULT_HOME, Mode, plain_user};
+use errand_core::{DEFAULT_PATH, OpenRequest, random_hex};
 use sha2::{Digest, Sha256};
 
 use crate::labels::{self, Labels};
@@ -30,6 +30,8 @@ pub struct Spec {
     pub user: String,
     /// `$HOME`, if the image or the settings set it.
     pub named_home: Option<String>,
+    /// Whether the session is to be served by the guest that errand brings.
+    pub wants_guest: bool,
     image_path: String,
 }
 
@@ -84,6 +86,7 @@ impl Spec {
             shared,
             user,
             named_home: named.filter(|home| home.starts_with('/')).map(String::from),
+            wants_guest: request.resident && request.guest_path.is_none(),
             image_path: of_image.get("PATH").unwrap_or(&DEFAULT_PATH).to_string(),
         };
         spec.lay_out(options, None, &[]);
@@ -108,6 +111,19 @@ impl Spec {
         }
         self.body.env = Some(env.iter().map(|(name, value)| format!("{name}={value}")).collect());
         self.mounts.apply(options, self.body.host_config.get_or_insert_default());
+    }
+
+    /// A container of the same image that is only for reaching files. If errand dies before it has
+    /// removed that, the labels let the reaper find it.
+    pub fn never_started(&self, host: HostConfig) -> ContainerCreateBody {
+        ContainerCreateBody {
+            image: self.body.image.clone(),
+            entrypoint: Some(vec!["/bin/sh".into()]),
+            user: Some("0".into()),
+            labels: Some(labels::of_sandbox(&self.sandbox)),
+            host_config: Some(HostConfig { network_mode: Some("none".into()), ..host }),
+            ..Default::default()
+        }
     }
 
     /// A hash of the whole create request, including the image's id.

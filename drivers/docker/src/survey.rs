@@ -8,9 +8,9 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use bollard::models::{ContainerCreateBody, HostConfig};
+use bollard::models::HostConfig;
 use bollard::query_parameters::DownloadFromContainerOptions;
-use errand_core::internal::{DEFAULT_HOME, NO_HOMES};
+use errand_core::images::{DEFAULT_HOME, NO_HOMES};
 use errand_core::{Result, random_hex};
 use futures::StreamExt;
 use futures::future::try_join_all;
@@ -20,7 +20,6 @@ use sha2::{Digest, Sha256};
 use tokio::sync::OnceCell;
 
 use crate::engine::{Engine, Force};
-use crate::labels;
 use crate::mounts::Mounts;
 use crate::options::Options;
 use crate::spec::Spec;
@@ -85,18 +84,7 @@ impl Survey {
     }
 
     async fn take(engine: &Engine, spec: &Spec, options: &Options) -> Result<Self> {
-        // If errand dies here, the labels let the reaper find the container.
-        let body = ContainerCreateBody {
-            image: spec.body.image.clone(),
-            entrypoint: Some(vec!["/bin/sh".into()]),
-            user: Some("0".into()),
-            labels: Some(labels::of_sandbox(&spec.sandbox)),
-            host_config: Some(HostConfig {
-                network_mode: Some("none".into()),
-                ..Default::default()
-            }),
-            ..Default::default()
-        };
+        let body = spec.never_started(HostConfig::default());
         let name = format!("errand-survey-{}", random_hex(12));
         let made = engine.create(&name, options.platform.as_ref().map(|it| &*it.name), body).await;
         made.map_err(|error| {

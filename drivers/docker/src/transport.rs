@@ -1,24 +1,21 @@
 //! Runs programs in a container through the engine's exec.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
 use async_trait::async_trait;
-use bollard::container::LogOutput;
 use bollard::errors::Error as ApiError;
 use bollard::exec::{ResizeExecOptions, StartExecOptions, StartExecResults};
 use bollard::models::ExecConfig;
-use errand_core::internal::{Mode, pipe, trust_repositories};
+use errand_core::images::{Mode, trust_repositories};
 use errand_core::keys::MEMORY;
 use errand_core::{
-    Channel, Error, ErrorKind, Facts, PtySize, Reader, Resize, Result, Settings, Transport, Writer,
+    Channel, Delivery, Error, ErrorKind, Facts, PtySize, Resize, Result, Settings, Transport, quote,
 };
-use futures::{Stream, StreamExt};
-use tokio::io::{AsyncWrite, AsyncWriteExt};
+use futures::StreamExt;
+use tokio::io::AsyncWriteExt;
 
+use crate::channel::{self, Eof};
 use crate::container::Container;
 use crate::discovery;
 use crate::engine::{Engine, Force};
@@ -30,9 +27,6 @@ const DETACH_KEYS: &str = "ctrl-^,ctrl-],ctrl-^,ctrl-_,ctrl-],ctrl-_,ctrl-^,ctrl
 
 /// Sets the terminal's size before the program can ask for it: `ROWS COLUMNS PROGRAM...`.
 const SIZED: &str = r#"stty rows "$1" cols "$2" 2>/dev/null; shift 2; exec "$@""#;
-
-/// The chunks of output, of up to 32 KiB each, that wait for a reader.
-const QUEUE: usize = 8;
 
 const READ_ONLY_HINT: &str = "the container's root is read-only: write under $HOME, /workspace or \
     /tmp, or set terminal.docker_read_only_root: false";
@@ -90,27 +84,58 @@ impl Exec {
         // bollard to guess the framing, and it guesses wrong for the bytes 0 to 2.
         let how = StartExecOptions { detach: false, tty: false, output_capacity: Some(64 << 10) };
         let started = engine.api.start_exec(&exec, Some(how)).await;
-        let StartExecResults::Attached { output, input } =
+        let StartExecResults::Attached { mut output, input } =
             started.map_err(|error| lost(error).after_start())?
         else {
             return Err(
                 Error::new(ErrorKind::Lost, "the engine detached the program").after_start()
             );
         };
-        let (stdout, stderr) = demultiplex(output);
-        let mut channel =
-            Channel::new(Box::pin(Input { socket: Some(input), tty }), stdout, stderr);
+        let (mut channel, outputs) =
+            channel::open(input, if tty { Eof::Withheld } else { Eof::Sent });
+        tokio::spawn(async move {
+            while let Some(chunk) = output.next().await
+                && outputs.pass(chunk).await
+            {}
+        });
         if tty {
             channel.resize = Some(Box::new(Terminal { engine: engine.clone(), exec }));
         }
         Ok(channel)
+    }
+
+    /// The shell that a new container offers, with the variables that an exec would have.
+    async fn first_shell(&self) -> Option<Channel> {
+        let is_name = |name: &String| {
+            !name.starts_with(|first: char| first.is_ascii_digit())
+                && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        };
+        let attachment = self.container.attachment.as_ref();
+        let fits = self.user == self.container.user && self.env.keys().all(is_name);
+        let mut shell = attachment.filter(|_| fits)?.take_shell()?;
+        // The engine has already filled in what an empty HOME asks for.
+        let given = self.env.iter().filter(|(name, value)| *name != "HOME" || !value.is_empty());
+        let export =
+            |(name, value): (_, &String)| format!("command export {name}={}\n", quote(value));
+        // If this fails, the shell's output says why.
+        let _ = shell.stdin.write_all(String::from_iter(given.map(export)).as_bytes()).await;
+        Some(shell)
     }
 }
 
 #[async_trait]
 impl Transport for Exec {
     async fn spawn(&self, argv: &[String]) -> Result<Channel> {
+        if argv == ["sh"]
+            && let Some(shell) = self.first_shell().await
+        {
+            return Ok(shell);
+        }
         self.start(argv, &self.user, false).await
+    }
+
+    fn delivery(&self) -> Delivery {
+        self.container.guest.clone().map_or(Delivery::Sent, Delivery::Placed)
     }
 
     fn has_pty(&self) -> bool {
@@ -159,70 +184,6 @@ impl Transport for Exec {
     async fn close(&self) -> Result<()> {
         let Container { engine, id, spec, .. } = &*self.container;
         if spec.shared { Ok(()) } else { engine.remove(id, Force::EvenIfRunning).await }
-    }
-}
-
-/// Splits the engine's one stream in two. What is sent to a dropped reader is discarded.
-fn demultiplex(
-    mut output: impl Stream<Item = Result<LogOutput, ApiError>> + Send + Unpin + 'static,
-) -> (Reader, Reader) {
-    let ((to_stdout, stdout), (to_stderr, stderr)) = (pipe(QUEUE), pipe(QUEUE));
-    tokio::spawn(async move {
-        while let Some(chunk) = output.next().await {
-            let _ = match chunk {
-                Ok(LogOutput::StdErr { message }) => to_stderr.send(Ok(message)).await,
-                Ok(other) => to_stdout.send(Ok(other.into_bytes())).await,
-                Err(error) => return drop(to_stdout.send(Err(io::Error::other(error))).await),
-            };
-        }
-    });
-    (stdout, stderr)
-}
-
-/// The writing half of an exec's socket. The reading half keeps the socket open, so EOF must be
-/// sent explicitly. It is not sent on a terminal, where the engine would then cut off the output.
-struct Input {
-    socket: Option<Writer>,
-    tty: bool,
-}
-
-impl AsyncWrite for Input {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        match &mut self.socket {
-            Some(socket) => socket.as_mut().poll_write(cx, bytes),
-            None => Poll::Ready(Err(io::ErrorKind::BrokenPipe.into())),
-        }
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.socket.as_mut().map_or(Poll::Ready(Ok(())), |socket| socket.as_mut().poll_flush(cx))
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let tty = self.tty;
-        let Some(socket) = self.socket.as_mut().filter(|_| !tty) else {
-            return self.poll_flush(cx);
-        };
-        let result = std::task::ready!(socket.as_mut().poll_shutdown(cx));
-        self.socket = None;
-        Poll::Ready(result)
-    }
-}
-
-impl Drop for Input {
-    fn drop(&mut self) {
-        let Some(mut socket) = self.socket.take().filter(|_| !self.tty) else { return };
-        // A plain socket shuts down at once, with or without a runtime. TLS may have to wait.
-        let mut context = Context::from_waker(std::task::Waker::noop());
-        if socket.as_mut().poll_shutdown(&mut context).is_pending()
-            && let Ok(runtime) = tokio::runtime::Handle::try_current()
-        {
-            runtime.spawn(async move { socket.shutdown().await });
-        }
     }
 }
 

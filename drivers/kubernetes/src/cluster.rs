@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use errand_core::internal::causes;
+use errand_core::streams::causes;
 use errand_core::{Error, ErrorKind, Result, random_hex};
 use k8s_openapi::NamespaceResourceScope;
 use kube::api::{DeleteParams, ListParams, Preconditions};

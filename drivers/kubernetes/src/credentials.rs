@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use errand_core::internal::causes;
+use errand_core::streams::causes;
 use errand_core::{Error, ErrorKind, Result, Settings};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};

@@ -17,8 +17,10 @@ mod startup;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use errand_core::internal::{Mount, describe_sandbox};
-use errand_core::{Backend, Driver, OpenRequest, Provider, Removal, Result, SandboxInfo, Settings};
+use errand_core::images::describe_sandbox;
+use errand_core::{
+    Backend, Driver, Mount, OpenRequest, Provider, Removal, Result, SandboxInfo, Settings,
+};
 use tokio::sync::OnceCell;
 
 use crate::cluster::{Cluster, Namespace};

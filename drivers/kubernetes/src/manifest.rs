@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use errand_core::internal::{Mode, Mount, lent};
-use errand_core::{OpenRequest, Result, Settings, keys as shared, random_hex};
+use errand_core::images::{Mode, lent};
+use errand_core::{Mount, OpenRequest, Result, Settings, keys as shared, random_hex};
 use k8s_openapi::api::core::v1::{Container, Pod};
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};

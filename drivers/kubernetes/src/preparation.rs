@@ -1,7 +1,7 @@
 //! The init container of a hardened pod. Kubernetes gives a volume none of the image's files, so
 //! this copies them in. It also learns the user's home, which the API does not tell.
 
-use errand_core::internal::{NO_HOMES, SEED};
+use errand_core::images::{NO_HOMES, SEED};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use errand_core::internal::lent;
+use errand_core::images::lent;
 use errand_core::keys::GUEST_PYTHON_IMAGE;
 use errand_core::{Error, ErrorKind, Result};
 use futures::StreamExt;

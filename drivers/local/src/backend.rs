@@ -1,23 +1,23 @@
 //! This machine, as a backend.
 
 use async_trait::async_trait;
-use errand_core::internal::disk::Disk;
-use errand_core::internal::{Listener, Socket};
+use errand_core::disk::Disk;
 use errand_core::{
-    Backend, Capabilities, Download, ExecRequest, Facts, LinesRequest, Links, Page, Process,
-    ReadRequest, Reader, Result, SearchRequest, SearchResult, Stat, WriteRequest, Written,
+    Backend, Capabilities, Download, ExecRequest, Facts, LinesRequest, Links, Listener, Page,
+    Process, ReadRequest, Reader, Result, SearchRequest, SearchResult, Socket, Stat, WriteRequest,
+    Written,
 };
+use errand_native::disk::ThisDisk;
+use errand_native::{Environment, Launcher, Role, Setup, files, sockets};
 use tokio_util::sync::CancellationToken;
 
-use crate::disk::ThisDisk;
-use crate::facts::{self, Environment};
-use crate::process::Launcher;
+use crate::facts;
 use crate::scratch::Scratch;
-use crate::{files, sockets};
 
 pub(crate) struct Local {
     facts: Facts,
     launcher: Launcher,
+    scratch: Scratch,
 }
 
 impl Local {
@@ -26,10 +26,11 @@ impl Local {
         for (name, value) in [("HOME", home), ("TMPDIR", temp_dir)] {
             env.extend(value.map(|value| (name.into(), value.into())));
         }
-        let scratch = Scratch::create(temp_dir)?;
-        let facts = facts::gather(&env, scratch.path());
-        let launcher = Launcher::new(env, facts.cwd.clone(), scratch);
-        Ok(Self { facts, launcher })
+        let (scratch, hold) = Scratch::create(temp_dir)?;
+        let facts = facts::gather(&env, &scratch.path);
+        let (cwd, scratch_dir) = (facts.cwd.clone(), scratch.path.clone());
+        let launcher = Launcher::new(Setup { env, cwd, scratch_dir, role: Role::Host { hold } });
+        Ok(Self { facts, launcher, scratch })
     }
 }
 
@@ -47,7 +48,7 @@ impl Backend for Local {
     }
 
     async fn exec(&self, request: ExecRequest) -> Result<Process> {
-        self.launcher.start(request)
+        self.launcher.start(request).await
     }
 
     async fn dial(&self, port: u16) -> Result<Socket> {
@@ -95,6 +96,7 @@ impl Backend for Local {
     }
 
     async fn close(&self) -> Result<()> {
-        self.launcher.close().await
+        self.launcher.close().await;
+        self.scratch.remove().await
     }
 }

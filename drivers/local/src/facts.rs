@@ -1,16 +1,11 @@
 //! The facts of this machine, found without starting a process, except on a Mac.
 
-use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use errand_core::Facts;
-use errand_core::internal::DEFAULT_PATH;
+use errand_core::{DEFAULT_PATH, Facts};
+use errand_native::Environment;
 use rustix::fs::Access;
-
-/// Variables by name. Unlike [`Facts::env`], it also holds those that are not UTF-8.
-pub(crate) type Environment = BTreeMap<OsString, OsString>;
 
 pub(crate) fn gather(env: &Environment, scratch_dir: &str) -> Facts {
     let text = |path: PathBuf| path.into_os_string().into_string().ok();
@@ -32,6 +27,7 @@ pub(crate) fn gather(env: &Environment, scratch_dir: &str) -> Facts {
     let path = facts.env.get("PATH").map_or(DEFAULT_PATH, String::as_str);
     facts.bash = find("bash", path).or_else(|| find("bash", DEFAULT_PATH));
     facts.python = find("python3", path).filter(|python| !is_apples_stub(python));
+    facts.helper = crate::helper::command();
     facts.scratch_dir = scratch_dir.to_owned();
     facts
 }

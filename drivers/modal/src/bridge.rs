@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::process::Stdio;
 use std::time::Duration;
 
-use errand_core::internal::tail;
+use errand_core::streams::tail;
 use errand_core::{Error, ErrorKind, Result};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};

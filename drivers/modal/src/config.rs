@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use errand_core::internal::describe_sandbox;
+use errand_core::images::describe_sandbox;
 use errand_core::{Result, Settings, keys};
 use serde::Serialize;
 

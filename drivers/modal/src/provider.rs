@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use errand_core::internal::Mount;
-use errand_core::{Backend, OpenRequest, Provider, Removal, Result, SandboxInfo};
+use errand_core::{Backend, Mount, OpenRequest, Provider, Removal, Result, SandboxInfo};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -27,7 +26,7 @@ impl Provider for Modal {
     async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
         // If this is dropped, the bridge still finishes the open and then releases the sandbox.
         let opening = Attachment::new(self.config.clone(), request);
-        let attachment = errand_core::internal::unless_closed(request, opening).await?;
+        let attachment = errand_core::unless_closed(request, opening).await?;
         let new_id = attachment.new_id().filter(|_| request.persistent);
         let result = errand_core::connect(Arc::new(attachment), request).await;
         // A failed connect has ended an ephemeral sandbox, but has only saved a persistent one.

@@ -4,15 +4,15 @@ use std::fs::File;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use errand_core::internal::DEFAULT_HOME;
+use errand_core::images::DEFAULT_HOME;
 use errand_core::keys::MEMORY;
-use errand_core::{Channel, Error, ErrorKind, Facts, Result, Transport};
+use errand_core::{Channel, Delivery, Error, ErrorKind, Facts, Guest, Result, Transport};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::ChildStdin;
 use tokio::time::{Instant, sleep};
 
-use crate::spawner::Spawner;
+use crate::spawner::{MOUNT, Spawner};
 use crate::store::{self, Manifest, PAUSE, Store};
 
 /// How long to wait for a container to stop when asked, and again after it is killed.
@@ -91,6 +91,11 @@ async fn ends(running: &(impl Fn() -> bool + Sync)) -> bool {
 impl Transport for Container {
     async fn spawn(&self, argv: &[String]) -> Result<Channel> {
         self.spawner.spawn(argv).await
+    }
+
+    fn delivery(&self) -> Delivery {
+        let place = |guest: &Guest| Delivery::Placed(format!("{MOUNT}/{}", guest.name()));
+        Guest::for_the_host().map_or(Delivery::Sent, place)
     }
 
     fn describe(&self, facts: &mut Facts) {

@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use errand_core::internal::unless_closed;
-use errand_core::{Error, ErrorKind, OpenRequest, Progress, Result};
+use errand_core::{Error, ErrorKind, OpenRequest, Progress, Result, unless_closed};
 use tokio::process::Command;
 
 use crate::keys;

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use errand_core::internal::{Mode, SEED};
+use errand_core::images::{Mode, SEED};
 use errand_core::{Error, ErrorKind, OpenRequest, Result, keys, random_hex};
 use tokio::process::Command;
 use tokio::time::{Instant, timeout};
@@ -165,7 +165,7 @@ impl Launch<'_> {
         let run = format!("run-{}", random_hex(8));
         let run_dir = self.store.dir.join(&run);
         let spawner = Spawner::of(&run_dir);
-        spawner.build()?;
+        spawner.build(&self.options.settings)?;
         let log_path = run_dir.join("log");
         let mut log = store::create(&log_path)?;
         let mut command = self.command(way, &run_dir, &config)?;

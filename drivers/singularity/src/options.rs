@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
-use errand_core::internal::Mode;
+use errand_core::images::Mode;
 use errand_core::{Error, ErrorKind, Key, Result, Settings, keys as shared};
 use rustix::fs::{Access, access};
 use sha2::{Digest, Sha256};

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use errand_core::internal::{Mount, describe_sandbox};
+use errand_core::images::describe_sandbox;
 use errand_core::{
-    Backend, Error, ErrorKind, OpenRequest, Provider, Removal, Result, SandboxInfo, connect,
+    Backend, Error, ErrorKind, Mount, OpenRequest, Provider, Removal, Result, SandboxInfo, connect,
     random_hex,
 };
 use tokio::time::{Instant, sleep};

@@ -48,7 +48,7 @@ impl OciConfig {
 
     /// The name or the id of the image's user, unless that is root.
     pub fn plain_user(&self) -> Option<&str> {
-        errand_core::internal::plain_user(&self.user)
+        errand_core::images::plain_user(&self.user)
     }
 
     pub fn home(&self) -> Option<&str> {

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use errand_core::internal::original_descriptor_limit;
+use errand_core::host::original_descriptor_limit;
 use errand_core::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;

@@ -6,7 +6,8 @@ use std::process::Stdio;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use errand_core::internal::{Tail, blocking, tail};
+use errand_core::host::blocking;
+use errand_core::streams::{Tail, tail};
 use errand_core::{Error, ErrorKind, ProgressSink, Reader, Result, Writer};
 use futures::FutureExt;
 use russh::Disconnect;

@@ -22,8 +22,8 @@ mod wire;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use errand_core::internal::{blocking, unless_closed};
-use errand_core::{Backend, Driver, OpenRequest, Provider, Result};
+use errand_core::host::blocking;
+use errand_core::{Backend, Driver, OpenRequest, Provider, Result, unless_closed};
 
 use crate::destination::Destination;
 use crate::route::Route;

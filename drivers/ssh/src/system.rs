@@ -11,9 +11,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use errand_core::internal::{Cleaner, unless_closed};
+use errand_core::host::Cleaner;
 use errand_core::{
-    Backend, Channel, Error, ErrorKind, Facts, OpenRequest, Provider, Result, Transport, random_hex,
+    Backend, Channel, Delivery, Error, ErrorKind, Facts, OpenRequest, Provider, Result, Transport,
+    random_hex, unless_closed,
 };
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
@@ -275,6 +276,10 @@ impl Transport for Login {
             ));
         }
         self.system.start(&self.options, argv, self.closing.clone())
+    }
+
+    fn delivery(&self) -> Delivery {
+        Delivery::Cached
     }
 
     fn describe(&self, facts: &mut Facts) {

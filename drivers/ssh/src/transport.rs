@@ -9,7 +9,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use errand_core::{Channel, Error, ErrorKind, Facts, OpenRequest, PtySize, Result, Transport};
+use errand_core::{
+    Channel, Delivery, Error, ErrorKind, Facts, OpenRequest, PtySize, Result, Transport,
+};
 use parking_lot::Mutex;
 use russh::ChannelMsg;
 use russh::client::Msg;
@@ -170,6 +172,10 @@ impl Transport for SshTransport {
 
     async fn spawn_on_pty(&self, argv: &[String], size: PtySize) -> Result<Channel> {
         self.start(argv, Some(size)).await
+    }
+
+    fn delivery(&self) -> Delivery {
+        Delivery::Cached
     }
 
     fn describe(&self, facts: &mut Facts) {

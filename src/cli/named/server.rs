@@ -9,7 +9,7 @@ use std::process::{Command, ExitCode, Stdio};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use errand::backend::internal::keep_descriptors_from;
+use errand::backend::host::keep_descriptors_from;
 use errand::{Config, Event, Session};
 use futures::StreamExt;
 use serde_json::json;

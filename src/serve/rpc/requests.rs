@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use errand::backend::internal::lent;
+use errand::backend::images::lent;
 use errand::backend::{ExecRequest, Exit, Removal, Stderr, Stdin};
 use errand::{AsUser, CancellationToken, Compact, Error, ErrorKind, Event, Output, Session};
 use futures::StreamExt;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use errand_core::internal::{Tail, tail};
+use errand_core::streams::{Tail, tail};
 use errand_core::{
     Backend, Control, ExecRequest, Leftovers, OpenRequest, Reader, Settings, Stdin, Writer,
 };

@@ -1,6 +1,6 @@
 //! What a model is told of `execute_code`. It names only the tools that a script can call now.
 
-use crate::target::scripts::{Mode, Options};
+use crate::targets::scripts::{Mode, Options};
 use crate::tool::{Registry, stubs};
 
 const PURPOSE: &str = "Run a Python script that calls tools. Only what it prints comes back. Use it for \

@@ -2,7 +2,7 @@
 
 use errand_core::{Result, Settings};
 
-use crate::target::scripts::{Mode, Options};
+use crate::targets::scripts::{Mode, Options};
 
 errand_core::define_keys! { KEYS:
     MODE = "code_execution.mode", Choice(&["project", "strict"]), "project",

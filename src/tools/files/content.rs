@@ -14,7 +14,7 @@ use tokio::io::AsyncReadExt;
 use tokio_util::io::StreamReader;
 use tokio_util::sync::CancellationToken;
 
-use crate::target::seen::Whole;
+use crate::targets::seen::Whole;
 
 /// How long an interrupted change waits to learn from the backend how it ended.
 const GRACE: Duration = Duration::from_secs(10);

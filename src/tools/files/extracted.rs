@@ -7,7 +7,7 @@ use super::content::get;
 use super::explain;
 use super::work::offload_large;
 use crate::parser::{CELL_MARK, Document, Format, Image, PAGE_MARK, is_picture};
-use crate::target::seen::{Version, Whole};
+use crate::targets::seen::{Version, Whole};
 use crate::{Call, ToolError};
 
 #[derive(Clone, Copy, PartialEq)]

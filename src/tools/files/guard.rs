@@ -2,17 +2,15 @@
 //!
 //! This prevents accidents. It is no sandbox: a command or a script can open the same files.
 
-use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use errand_core::internal::Sieve;
-use errand_core::{Backend, Error, ErrorKind, Key, Result, Settings};
+use errand_core::{Backend, Error, ErrorKind, Key, Places, Result, Settings, Sieve};
 
 use super::links::Resolver;
 use super::work::offload;
 use crate::ToolError;
-use crate::target::{Context, End, checkpoints};
+use crate::targets::{Context, End, checkpoints};
 
 errand_core::define_keys! { KEYS:
     UNREADABLE = "security.unreadable_paths", List, r#"[".env", ".env.local", ".env.development", ".env.production", ".env.test", ".env.staging", ".envrc", "$HERMES_HOME/auth.*", "$HERMES_HOME/auth", "$HERMES_HOME/*oauth*", "$HERMES_HOME/*token*", "/proc/*/environ", "/proc/*/cmdline", "/proc/*/maps", "/proc/*/mem", "/proc/*/task/*/environ", "/proc/*/task/*/cmdline", "/proc/*/task/*/maps", "/proc/*/task/*/mem"]"#,
@@ -83,7 +81,7 @@ impl Guard {
     pub(crate) fn unreadable(&self, backend: &dyn Backend) -> Places {
         let entries =
             if backend.capabilities().has_host_paths() { &self.unreadable[..] } else { &[] };
-        Places::new(entries, &mut Resolver::default())
+        places(entries, &mut Resolver::default())
     }
 
     /// Checks each absolute path, off the async threads, since it looks at the host's files.
@@ -134,7 +132,7 @@ impl Guard {
             return Ok(());
         }
         let mut links = Resolver::default();
-        let places = Places::new(&self.unreadable, &mut links);
+        let places = places(&self.unreadable, &mut links);
         if links.spellings(path).iter().any(|path| places.covers(path)) {
             return Err(refusal(path, "may hold credentials, so it is not read", &UNREADABLE));
         }
@@ -162,7 +160,7 @@ impl Guard {
             let why = format!("{path} is errand's record of this work, so it is not changed.");
             return Err(ToolError::new("protected_path", why));
         }
-        let places = Places::new(&self.unwritable, &mut links);
+        let places = places(&self.unwritable, &mut links);
         if spellings.iter().any(|path| places.covers(path)) {
             return Err(refusal(path, "is protected, so it is not changed", &UNWRITABLE));
         }
@@ -182,36 +180,10 @@ fn refusal(path: &str, why: &str, key: &Key) -> ToolError {
 }
 
 /// The entries of a list, with their links resolved as they are now.
-pub(crate) struct Places(Vec<PathBuf>);
-
-impl Places {
-    fn new(entries: &[PathBuf], links: &mut Resolver) -> Self {
-        let is_bare = |entry: &Path| entry.components().count() == 1 && entry.is_relative();
-        let resolve =
-            |entry: &PathBuf| if is_bare(entry) { entry.clone() } else { links.real(entry) };
-        Self(entries.iter().map(resolve).collect())
-    }
-
-    /// Whether an entry covers the absolute `path`, in which links are already resolved.
-    pub(crate) fn covers(&self, path: &Path) -> bool {
-        self.0.iter().any(|entry| {
-            if entry.is_relative() {
-                return path.file_name().is_some_and(|name| matches(entry.as_os_str(), name));
-            }
-            let mut parts = path.iter();
-            entry.iter().all(|pattern| parts.next().is_some_and(|name| matches(pattern, name)))
-        })
-    }
-}
-
-/// Case is ignored, since some filesystems ignore it.
-fn matches(pattern: &OsStr, name: &OsStr) -> bool {
-    fn glob(pattern: &[u8], name: &[u8]) -> bool {
-        let Some(star) = memchr::memchr(b'*', pattern) else {
-            return pattern.eq_ignore_ascii_case(name);
-        };
-        name.get(..star).is_some_and(|start| start.eq_ignore_ascii_case(&pattern[..star]))
-            && (star..=name.len()).any(|at| glob(&pattern[star + 1..], &name[at..]))
-    }
-    glob(pattern.as_encoded_bytes(), name.as_encoded_bytes())
+fn places(entries: &[PathBuf], links: &mut Resolver) -> Places {
+    let is_bare = |entry: &Path| entry.components().count() == 1 && entry.is_relative();
+    entries
+        .iter()
+        .map(|entry| if is_bare(entry) { entry.clone() } else { links.real(entry) })
+        .collect()
 }

@@ -14,7 +14,7 @@ use super::plan::{Change, Edit, Plan, Setback};
 use super::v4a::{self, Fault, MAX_PARTS, Operation};
 use super::work::offload_large;
 use super::{stale, transaction};
-use crate::target::locks;
+use crate::targets::locks;
 use crate::{Call, Tool, ToolError};
 
 const DESCRIPTION: &str = "Edit files. By default it replaces `old_string` with `new_string` in \
@@ -81,6 +81,7 @@ struct Reply {
 
 pub(super) fn tool(guard: Arc<Guard>) -> Tool {
     Tool::new("patch", DESCRIPTION, move |arguments, call| patch(arguments, call, guard.clone()))
+        .needs_backend()
         .stops_itself()
         .failure_keys(|_| json!({"success": false}))
 }

@@ -16,7 +16,7 @@ use super::names::missing;
 use super::work::offload_large;
 use super::{MAX_CHARS, MAX_LINE_LENGTH, MAX_LINES, explain};
 use crate::parser::Document;
-use crate::target::seen::{Version, Whole};
+use crate::targets::seen::{Version, Whole};
 use crate::{Call, Origin, Tool, ToolError};
 
 const DESCRIPTION: &str = "Read a page of a text file. Each line comes as `NUMBER|text`; the \
@@ -100,6 +100,9 @@ pub(super) fn tool(settings: &Settings, guard: Arc<Guard>) -> Result<Tool> {
     let handler = move |arguments, call| read(arguments, call, limits, guard.clone());
     Ok(Tool::new("read_file", DESCRIPTION, handler)
         .read_only()
+        .advice(
+            "`read_file` reads files of that same place, and also pictures, PDFs and notebooks.",
+        )
         .failure_keys(|_| json!(Reply::default())))
 }
 

@@ -7,7 +7,7 @@ use super::content::{Content, get};
 use super::transaction::Step;
 use super::work::offload_large;
 use crate::Call;
-use crate::target::seen::{SeenPage, Version, Whole};
+use crate::targets::seen::{SeenPage, Version, Whole};
 
 /// Asks the backend. A file that is gone, or cannot be read, counts as unchanged.
 pub(super) async fn has_changed(backend: &dyn Backend, path: &str, seen: &Version) -> bool {

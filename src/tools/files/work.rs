@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use errand_core::Result;
-use errand_core::internal::blocking;
+use errand_core::host::blocking;
 
 use super::stop::Stop;
 
@@ -24,5 +24,5 @@ pub(super) async fn offload_large<T: Send + 'static>(
     bytes: usize,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> T {
-    crate::target::offload::offload(bytes.saturating_mul(PASSES), work).await
+    crate::targets::offload::offload(bytes.saturating_mul(PASSES), work).await
 }

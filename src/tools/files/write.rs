@@ -14,8 +14,8 @@ use super::guard::{Access, Guard};
 use super::numbered::is_numbered;
 use super::work::{offload, offload_large};
 use super::{explain, names, stale, transaction};
-use crate::target::locks;
-use crate::target::seen::Version;
+use crate::targets::locks;
+use crate::targets::seen::Version;
 use crate::{Call, Tool, ToolError};
 
 const DESCRIPTION: &str = "Write a whole text file, making its directories. A file that exists \
@@ -55,6 +55,7 @@ pub(super) fn tool(guard: Arc<Guard>) -> Tool {
         }
     };
     Tool::new("write_file", DESCRIPTION, handler)
+        .needs_backend()
         .stops_itself()
         .failure_keys(|_| json!({"bytes_written": 0, "dirs_created": false}))
 }

@@ -14,7 +14,7 @@ use super::http::Http;
 use super::{CHAR_LIMIT, document, fetch};
 use crate::network::Rules;
 use crate::parser::Parser;
-use crate::target::Series;
+use crate::targets::Series;
 use crate::{Call, Tool, ToolError};
 
 const MAX_URLS: usize = 5;
@@ -92,7 +92,8 @@ pub(super) fn tool(settings: &Settings, egress: Option<Arc<Rules>>) -> errand_co
         let extractor = extractor.clone();
         async move { extractor.run(arguments, &call).await }
     };
-    let tool = Tool::new("web_extract", DESCRIPTION, handler);
+    let tool = Tool::new("web_extract", DESCRIPTION, handler)
+        .advice("The web tools run on errand's own machine, and use its network.");
     Ok(tool.toolset("web").read_only().failure_keys(|_| json!({"success": false})))
 }
 

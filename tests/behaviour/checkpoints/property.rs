@@ -6,10 +6,10 @@ use serde_json::json;
 
 use super::{FINGERPRINT, Project};
 use crate::faults::Dice;
-use crate::harness::{FULL, dial, on};
+use crate::harness::{capable, dial, on};
 
 pub fn add(suite: &mut Suite) {
-    on!(suite, FULL, every_restore_gives_back_the_exact_tree);
+    on!(suite, capable(), every_restore_gives_back_the_exact_tree);
     on!(suite, &[Target::Local, Target::Docker], git_applies_every_diff);
 }
 

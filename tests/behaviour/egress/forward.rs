@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
-use crate::harness::{BARE, FULL, Place, on, text};
+use crate::harness::{EVERY_BARE, EVERY_DRIVER, Place, on, text};
 
 /// Reads to the end, and sends it all back reversed.
 const SERVER: &str = r#"import socket, socketserver as s
@@ -20,10 +20,10 @@ print("port", server.server_address[1], "is open")
 server.serve_forever()"#;
 
 pub fn add(suite: &mut Suite) {
-    on!(suite, FULL, bytes_and_ends_of_input_pass);
+    on!(suite, EVERY_DRIVER, bytes_and_ends_of_input_pass);
     on!(suite, &[Target::Docker], the_command_prints_its_address_with_the_network_off);
     on!(suite, &[Target::Confined], the_command_can_run_the_server_too);
-    on!(suite, BARE, a_bare_target_is_refused);
+    on!(suite, EVERY_BARE, a_bare_target_is_refused);
 }
 
 async fn start_server(place: &Place) -> u16 {

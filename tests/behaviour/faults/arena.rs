@@ -13,7 +13,7 @@ use tokio::process::{Child, Command};
 
 use super::Dice;
 use super::cgroup::Cgroup;
-use crate::harness::{BARE, config_of, errand_after};
+use crate::harness::{config_of, errand_after};
 use crate::served::Served;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,8 +22,6 @@ pub enum Fault {
     /// SIGINT to errand.
     Interrupt,
     KillGuest,
-    /// The guest's process that forks supervisors.
-    KillForkServer,
     KillContainer,
     /// The server's process for this connection.
     KillSshd,
@@ -135,7 +133,7 @@ impl Arena {
     pub fn faults(&self) -> Vec<Fault> {
         let mut faults = vec![Fault::KillErrand, Fault::Interrupt];
         // At the limit on processes, the sh layer cannot clean up.
-        if !BARE.contains(&self.target) && (self.cgroup.is_some() || !self.is_on_this_machine()) {
+        if !self.target.is_bare() && (self.cgroup.is_some() || !self.is_on_this_machine()) {
             faults.extend([Fault::OutOfMemory, Fault::ProcessLimit]);
         }
         faults.extend((self.target != Target::Singularity).then_some(Fault::FullDisk));
@@ -146,8 +144,8 @@ impl Arena {
             Site::Server(..) => faults.extend([Fault::Cut, Fault::Stall]),
         }
         // A bare target has no guest, has many connections, and promises nothing of a silence.
-        if !BARE.contains(&self.target) {
-            faults.extend([Fault::KillGuest, Fault::KillForkServer]);
+        if !self.target.is_bare() {
+            faults.push(Fault::KillGuest);
         }
         if self.target == Target::Ssh {
             faults.extend([Fault::KillSshd, Fault::Silence]);
@@ -179,16 +177,14 @@ impl Arena {
         };
         match (fault, &self.site) {
             // The lineage has the pids of the container's namespace.
-            (Fault::KillGuest | Fault::KillForkServer, Site::Apptainer) => {
+            (Fault::KillGuest, Site::Apptainer) => {
                 let members = self.cgroup.as_ref().expect("a cgroup").members();
                 let guest = format!("$(pgrep -x errand-guest | grep -xFf {members})");
-                let child = format!("$(pgrep -P {guest})");
-                kill(Some(if fault == Fault::KillGuest { &guest } else { &child })).await;
+                kill(Some(&guest)).await;
             }
             (Fault::OutOfMemory, _) => {}
             (Fault::ProcessLimit, _) => self.limit_processes(Some(1 + dice.below(24))).await,
             (Fault::KillGuest, _) => kill(named(" (errand-guest)").next()).await,
-            (Fault::KillForkServer, _) => kill(named(" (errand-keeper)").next_back()).await,
             (Fault::KillSshd, _) => kill(named(" (sshd)").next()).await,
             (Fault::KillContainer, Site::Container(name)) => {
                 run(&["docker", "kill", name]).await;
@@ -237,8 +233,7 @@ impl Arena {
         let mut look = format!("find {disk}/errand-[0-9a-f]* -maxdepth 1 ! -name stop");
         // On the host, the temp dir stays for as long as any of errand's helpers does.
         if !self.is_on_this_machine() {
-            let idle = if sessions == 0 { "" } else { "|errand-keeper" };
-            let own = format!("docker-init|tini|sshd|sh|sleep|ps|grep{idle}");
+            let own = "errand-init|docker-init|tini|sshd|sh|sleep|ps|grep";
             look += &format!("; ps -e -o comm= | grep -vxE '{own}'");
         }
         // Each session has a directory, and a guest or the `cat` of a bare target's lifeline.

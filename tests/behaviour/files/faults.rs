@@ -9,7 +9,7 @@ use super::{refused, run};
 use crate::harness::{Place, config_file, text};
 
 const CONTAINERS: &[Target] =
-    &[Target::Docker, Target::DockerBare, Target::Busybox, Target::Kubernetes];
+    &[Target::Docker, Target::DockerBare, Target::BusyboxBare, Target::Kubernetes];
 
 pub fn add(suite: &mut Suite) {
     suite.on(CONTAINERS, "files::a_full_disk_leaves_the_old_content", full_disk);

@@ -7,12 +7,12 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 
-use super::{EVERYWHERE, in_places, put, run};
+use super::{everywhere, in_places, put, run};
 use crate::harness::{Place, Sleeper};
 use crate::served::Served;
 
 pub fn add(suite: &mut Suite) {
-    in_places!(suite, EVERYWHERE; an_interrupted_change_is_whole_and_its_result_is_true);
+    in_places!(suite, everywhere(); an_interrupted_change_is_whole_and_its_result_is_true);
     in_places!(suite, &[Target::Local, Target::Docker];
         a_long_patch_holds_up_no_other_call_and_can_be_cancelled,
     );

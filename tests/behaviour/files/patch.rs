@@ -4,11 +4,11 @@ use errand_fixtures::{Suite, Target};
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use super::{EVERYWHERE, get, in_places, put, refused, run, utf16};
+use super::{everywhere, get, in_places, put, refused, run, utf16};
 use crate::harness::{Place, text};
 
 pub fn add(suite: &mut Suite) {
-    in_places!(suite, EVERYWHERE;
+    in_places!(suite, everywhere();
         a_patch_leaves_all_other_bytes,
         different_words_do_not_match_and_the_nearest_text_is_shown,
         parallel_patches_to_one_file_all_land,

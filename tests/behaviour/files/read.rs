@@ -6,11 +6,11 @@ use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 use serde_json::json;
 
-use super::{EVERYWHERE, in_places, put, refused, run, utf16};
-use crate::harness::{BARE, FULL, Place, assert_has, text};
+use super::{everywhere, in_places, put, refused, run, utf16};
+use crate::harness::{Place, assert_has, bare, capable, text};
 
 pub fn add(suite: &mut Suite) {
-    in_places!(suite, EVERYWHERE;
+    in_places!(suite, everywhere();
         a_last_line_without_an_end_is_counted_and_read,
         what_is_not_a_text_file_is_refused,
         encodings_are_read_as_text,
@@ -18,7 +18,7 @@ pub fn add(suite: &mut Suite) {
         a_limit_of_0_is_the_default,
         a_name_that_only_looks_the_same_is_spelled_out,
     );
-    in_places!(suite, &[FULL, BARE].concat(); a_raw_read_in_a_script_is_whole_or_an_error);
+    in_places!(suite, &[capable(), bare()].concat(); a_raw_read_in_a_script_is_whole_or_an_error);
     in_places!(suite, &[Target::Local]; limits_cut_and_say_so);
 }
 

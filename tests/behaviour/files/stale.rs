@@ -3,11 +3,11 @@
 use errand_fixtures::Suite;
 use serde_json::{Value, json};
 
-use super::{EVERYWHERE, get, in_places, put, run, utf16};
+use super::{everywhere, get, in_places, put, run, utf16};
 use crate::harness::{Place, assert_has};
 
 pub fn add(suite: &mut Suite) {
-    in_places!(suite, EVERYWHERE;
+    in_places!(suite, everywhere();
         a_write_over_unseen_changes_says_so,
         a_change_on_any_page_that_was_read_is_noticed,
         a_patch_or_a_deletion_of_a_changed_file_says_so,

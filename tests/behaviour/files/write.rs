@@ -3,11 +3,11 @@
 use errand_fixtures::{Suite, Target};
 use serde_json::json;
 
-use super::{EVERYWHERE, get, in_places, put, refused, run, utf16};
+use super::{everywhere, get, in_places, put, refused, run, utf16};
 use crate::harness::{Place, text};
 
 pub fn add(suite: &mut Suite) {
-    in_places!(suite, EVERYWHERE;
+    in_places!(suite, everywhere();
         a_write_keeps_links_and_modes_and_leaves_no_stray_file,
         a_write_keeps_the_encoding_and_line_ends_unless_raw,
         odd_names_work_in_every_tool,

@@ -32,8 +32,8 @@ pub fn add(suite: &mut Suite) {
         .output()
         .is_ok_and(|it| it.stdout.starts_with(b" GNU"));
     for target in targets {
-        let no_nano =
-            (target == Target::Local && !has_nano).then(|| "GNU nano is not installed".into());
+        let no_nano = (matches!(target, Target::Local | Target::Confined) && !has_nano)
+            .then(|| "GNU nano is not installed".into());
         let name = format!("model::interactive::a_rebase_is_edited_in_nano::{}", target.name());
         suite.test_if(target.missing().or(no_nano), &name, move || {
             a_rebase_is_edited_in_nano(target)

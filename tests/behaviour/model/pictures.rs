@@ -10,18 +10,18 @@ use image::{Frame, ImageFormat, Rgb, RgbImage, Rgba, RgbaImage};
 use serde_json::{Map, Value, json};
 
 use super::{no_sdk, through_the_sdk, with_the_sdk};
-use crate::harness::{BARE, FULL, Place, SPINE, assert_has, on, text};
+use crate::harness::{Place, SPINE, assert_has, bare, capable, on, text};
 
 const RED: Rgb<u8> = Rgb([255, 0, 0]);
 const BLUE: Rgb<u8> = Rgb([0, 0, 255]);
 
 pub fn add(suite: &mut Suite) {
     with_the_sdk(suite, "pictures::a_client_gets_image_blocks", a_client_gets_image_blocks);
-    on!(suite, &[FULL, BARE, &[Target::Busybox]].concat(), each_format_is_read);
-    on!(suite, &[FULL, BARE].concat(), a_script_shows_pictures);
+    on!(suite, &[capable(), bare(), &[Target::Busybox]].concat(), each_format_is_read);
+    on!(suite, &[capable(), bare()].concat(), a_script_shows_pictures);
     on!(suite, SPINE, a_strict_script_shows_the_projects_picture, an_embedders_tool_shows_pictures);
     on!(suite, &[Target::Local], pictures_are_made_to_fit, broken_and_huge_pictures_are_refused);
-    for &target in FULL {
+    for &target in capable() {
         let absent = !cache_dir().join("matplotlib-for-images.recipe").exists();
         let missing = absent.then(|| "matplotlib: run scripts/test --all".into());
         let name = format!("model::pictures::matplotlib_shows_its_charts::{}", target.name());

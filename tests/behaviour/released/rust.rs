@@ -11,13 +11,8 @@ const UNPROMISED: &[&str] = &[
     "Freeze|UnsafeUnpin|Structural|TrivialClone|assert_fields_are_eq",
     // These say nothing, or repeat the line of a trait's `impl`.
     r"^impl !|^impl \S+$|::(fmt|clone|eq)\(&self",
-    // What the crates of this workspace share among themselves.
-    "errand_core::(internal|define_keys|attach|Facts::limits|Backend::(take_)?transport)",
-    r#"errand_core::(.*::)?(User|Mode|OpenRequest::mode|(Transport|Command)::as_user)\b|^"Mode" "#,
-    "errand::(Config::chooses_a_backend|Session::(as_itself|names)|AsUser::locate)",
-    "errand::(Config::(has_targets|identity)|Session::(idle_limit|running_jobs|stoppable|tell_later))",
-    "errand_core::(SUPERVISOR_MODULES|Provider::(has_sandbox|keeps_processes))",
-    r#"::(mirrors_host|has_\w*host_\w+|can_close_network|listen)\b|^"(Duplex|Listener)" "#,
+    // Each of these stands again under its own path in `errand-contract`.
+    r"^pub (use|mod) errand_core::<<",
 ];
 
 pub fn add(suite: &mut Suite) {
@@ -40,7 +35,9 @@ fn signatures(file: &Path, unpromised: &Regex) -> Vec<String> {
     let api = api.include_function_parameter_names(false).build().expect("rustdoc's JSON");
     // A type is named by the module that defines it, which may be private and is free to move.
     let private = Regex::new(r"\b(\w+)::(?:[a-z_0-9]+::)+([A-Z])").expect("a pattern");
-    let lines = api.items().map(ToString::to_string).filter(|line| !unpromised.is_match(line));
+    // Programs reach the contract through `errand-core`, which re-exports all of it.
+    let lines = api.items().map(|item| item.to_string().replace("errand_contract", "errand_core"));
+    let lines = lines.filter(|line| !unpromised.is_match(line));
     // An item's own path comes first, and is the public one.
     let own = Regex::new(r"^(?:#\[\S+\] )?pub (?:\w+ )*[\w:]+").expect("a pattern");
     let shorten = |line: String| {

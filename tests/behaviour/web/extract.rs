@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use super::{Site, reply, sealed, session};
-use crate::harness::{Extra, FULL, Place, text};
+use crate::harness::{Extra, Place, capable, text};
 
 pub fn add(suite: &mut Suite) {
     suite.test("web::results_keep_the_order_given", results_keep_the_order_given);
@@ -25,7 +25,7 @@ pub fn add(suite: &mut Suite) {
     );
     suite.test("web::proxy_variables_are_honoured", proxy_variables_are_honoured);
     suite.test("web::bad_arguments_are_named", bad_arguments_are_named);
-    suite.on(FULL, "web::a_long_page_is_cut_and_kept", a_long_page_is_cut_and_kept);
+    suite.on(capable(), "web::a_long_page_is_cut_and_kept", a_long_page_is_cut_and_kept);
 }
 
 const HTML: (&str, &str) = ("content-type", "text/html");

@@ -7,7 +7,7 @@ use errand_fixtures::{Suite, Target, eventually, scratch_dir};
 use serde_json::{Value, json};
 
 use super::{Site, reply, sealed, session};
-use crate::harness::{Extra, FULL, Place, text};
+use crate::harness::{Extra, Place, capable, text};
 
 pub fn add(suite: &mut Suite) {
     let installed = std::path::Path::new("/usr/bin/searx-run").exists();
@@ -30,7 +30,7 @@ pub fn add(suite: &mut Suite) {
     suite.test("web::brave_is_paged_within_its_rate_limit", brave_is_paged_within_its_rate_limit);
     suite.test("web::the_provider_is_chosen_in_order", the_provider_is_chosen_in_order);
     suite.test("web::doctor_says_why_there_is_no_search", doctor_says_why_there_is_no_search);
-    suite.on(FULL, "web::a_key_stays_in_the_host", a_key_stays_in_the_host);
+    suite.on(capable(), "web::a_key_stays_in_the_host", a_key_stays_in_the_host);
 }
 
 /// A query that must arrive as it is.

@@ -198,11 +198,11 @@ async fn conclude(state: &State, records: &mut Records, mut closed: bool) -> Opt
     // Shells print no message for a death by SIGINT, so go by whether we sent one.
     let interrupted = signal == Signal::Interrupt.number() && state.interrupted.load(Relaxed);
     let by_signal = signal > 0 && (manner == "signal" || interrupted);
-    Some(Outcome {
-        exit: if by_signal { Exit::Signal(signal) } else { Exit::Code(status.into()) },
-        timed_out: ended == "yes" && state.timed_out.load(Relaxed),
-        side: side.into(),
-    })
+    let mut outcome =
+        Outcome::new(if by_signal { Exit::Signal(signal) } else { Exit::Code(status.into()) });
+    outcome.timed_out = ended == "yes" && state.timed_out.load(Relaxed);
+    outcome.side = side.into();
+    Some(outcome)
 }
 
 async fn forward_stderr(mut records: Records, outlet: Outlet, cut: Arc<Cut>, target: Arc<Target>) {

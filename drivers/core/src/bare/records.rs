@@ -52,11 +52,6 @@ impl Records {
         }
     }
 
-    /// The rest of the stream, as it is.
-    pub fn into_rest(self) -> Reader {
-        Box::pin(AsyncReadExt::chain(std::io::Cursor::new(self.buffer), self.reader))
-    }
-
     fn take(&mut self) -> Option<Item> {
         match memchr::memmem::find(&self.buffer, &self.marker) {
             Some(0) => {}

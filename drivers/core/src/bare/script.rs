@@ -2,9 +2,11 @@
 
 use std::fmt::Write;
 
-use crate::contract::cleaner::{DEFAULT_PATH, DRAFTS};
+use errand_native::UNDO_DRAFTS;
+
 use crate::{
-    Error, ErrorKind, ExecRequest, Facts, Leftovers, Result, Stderr, Stdin, quote, random_hex,
+    DEFAULT_PATH, Error, ErrorKind, ExecRequest, Facts, Leftovers, Result, Stderr, Stdin, quote,
+    random_hex,
 };
 
 const LAUNCH: &str = include_str!("launch.sh");
@@ -25,7 +27,7 @@ pub(super) struct Script {
     /// The supervisor's script.
     pub text: String,
     /// The supervisor's private directory.
-    dir: String,
+    pub dir: String,
 }
 
 impl Script {
@@ -49,7 +51,8 @@ impl Script {
         }
         // Nothing runs before the last line, so a script that is cut short does nothing.
         let steps = steps.join(" || return\n");
-        let _ = write!(text, "{DRAFTS}{TREE}{SUPERVISOR}place_files() {{\n{steps}\n}}\nmain\n");
+        let _ =
+            write!(text, "{UNDO_DRAFTS}{TREE}{SUPERVISOR}place_files() {{\n{steps}\n}}\nmain\n");
         Ok(Self { nonce, text, dir })
     }
 
@@ -67,16 +70,6 @@ impl Script {
         let script = format!("exec sh \"$(printf '{}')\"", escape(path.as_bytes()));
         vec!["sh".into(), "-c".into(), script]
     }
-}
-
-/// A script that kills all that the shell `pid` has started, if `scratch_dir` shows that this is
-/// that shell's machine.
-pub(crate) fn killing_children_of(pid: u32, scratch_dir: &str) -> String {
-    let kill = r#"for member in $known; do [ "$member" = "$pid" ] || kill -KILL "$member"; done"#;
-    format!(
-        "[ -d {} ] || exit\npid={pid} tag_bytes=none\n{TREE}survey\n{kill}\nexit\n",
-        quote(scratch_dir)
-    )
 }
 
 fn check(request: &ExecRequest, facts: &Facts) -> Result<()> {
@@ -159,7 +152,8 @@ fn is_identifier(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }
 
-fn write_file(steps: &mut Vec<String>, target: &str, content: &[u8]) {
+/// Adds the commands that write `content` to the file that the shell word `target` names.
+pub(super) fn write_file(steps: &mut Vec<String>, target: &str, content: &[u8]) {
     steps.push(format!("true >{target}"));
     steps.extend(
         content.chunks(PIECE).map(|piece| format!("printf '{}' >>{target}", escape(piece))),

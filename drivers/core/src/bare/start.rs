@@ -29,7 +29,7 @@ pub(super) async fn start(target: &Target, request: &ExecRequest) -> Result<Star
     let script = Script::new(request, &target.facts)?;
     if request.pty.is_some() && !target.transport.has_pty() {
         let why = "this target has no terminal without the resident layer: run the command \
-                   without a PTY, or install Python 3 there and leave terminal.resident on";
+                   without a PTY, or turn terminal.resident on";
         return Err(Error::new(ErrorKind::Unsupported, why));
     }
     let mut supervisor = target.shell(&script.text, &script.nonce).await?;
@@ -40,7 +40,7 @@ pub(super) async fn start(target: &Target, request: &ExecRequest) -> Result<Star
 
     let mut relay = None;
     if let Some(run_dir) = request.run_dir.as_ref().filter(|_| record == "prepared") {
-        relay = Some(Relay::start(target, &run_dir.path, &script.nonce).await?);
+        relay = Some(Relay::start(target, &run_dir.path, &script).await?);
         record = go_on(target, &mut supervisor).await?;
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::site::{Site, finish, read_through, soon};
+use super::site::{Site, adjusted, finish, read_through, soon};
 use crate::{ExecRequest, Exit, Leftovers, Process, RunDir, Signal, quote};
 
 cases!("ending":
@@ -116,7 +116,7 @@ async fn dropping_the_handle_ends_the_whole_tree(site: &Site) {
     let run_dir = RunDir::new(&site.backend.facts().scratch_dir);
     let gone = format!("test ! -e {}", quote(&run_dir.path));
     let request =
-        ExecRequest { run_dir: Some(run_dir), ..site.script(&format!("{DESCENDANTS}wait")) };
+        adjusted(site.script(&format!("{DESCENDANTS}wait")), |it| it.run_dir = Some(run_dir));
     drop(raise(site, request).await);
     site.until(DEAD).await;
     site.until(&gone).await;
@@ -136,7 +136,7 @@ async fn kept_leftovers_live_and_write_on(site: &Site) {
 }
 
 async fn ended_leftovers_are_dead_by_the_outcome(site: &Site) {
-    let request = ExecRequest { leftovers: Leftovers::End, ..site.script(DESCENDANTS) };
+    let request = adjusted(site.script(DESCENDANTS), |it| it.leftovers = Leftovers::End);
     let ran = site.run(request).await;
     assert_eq!((ran.text().as_str(), ran.outcome.exit), ("up\n", Exit::Code(0)));
     assert!(site.holds(DEAD).await, "a descendant outlived the process");

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use tokio::io::AsyncWriteExt;
 
-use super::site::{Site, finish, noise, read_through};
+use super::site::{Site, adjusted, finish, noise, read_through};
 use crate::{ErrorKind, ExecRequest, Exit, RunDir, Stdin, quote};
 
 cases!("exec":
@@ -180,15 +180,15 @@ async fn a_run_dir_lives_as_long_as_its_process(site: &Site) {
 async fn a_run_dir_stays_in_the_scratch_dir(site: &Site) {
     site.sh(": >precious").await;
     let fresh = RunDir::new(&site.backend.facts().scratch_dir);
-    let astray = RunDir { path: site.path("below"), ..fresh.clone() };
-    let escaping = RunDir { files: vec![("../out".into(), Bytes::new())], ..fresh.clone() };
-    let taken = RunDir { path: site.dir.clone(), ..fresh };
+    let astray = adjusted(fresh.clone(), |it| it.path = site.path("below"));
+    let escaping = adjusted(fresh.clone(), |it| it.files = vec![("../out".into(), Bytes::new())]);
+    let taken = adjusted(fresh, |it| it.path = site.dir.clone());
     for (run_dir, kind) in [
         (astray, ErrorKind::Invalid),
         (escaping, ErrorKind::Invalid),
         (taken, ErrorKind::AlreadyExists),
     ] {
-        let request = ExecRequest { run_dir: Some(run_dir), ..site.command(&["true"]) };
+        let request = adjusted(site.command(&["true"]), |it| it.run_dir = Some(run_dir));
         assert_eq!(refusal(site, request).await, kind);
     }
     assert!(site.exists("precious").await);

@@ -1,6 +1,6 @@
 //! Looking at files and reading them.
 
-use super::site::{Site, fails, get, noise, put, read_all};
+use super::site::{Site, adjusted, fails, get, noise, put, read_all};
 use crate::{ErrorKind, FileKind, LinesRequest, Links, Page, Pager, ReadRequest};
 
 cases!("files":
@@ -42,7 +42,9 @@ async fn a_read_gives_the_range_asked_for(site: &Site) {
         (3_000_001, None),
         (u64::MAX, Some(1)),
     ] {
-        let request = ReadRequest { path: site.path("f"), offset, length };
+        let request = adjusted(ReadRequest::new(site.path("f")), |it| {
+            (it.offset, it.length) = (offset, length)
+        });
         let download = site.backend.read(request).await.expect("it opens");
         assert_eq!(download.stat.size, 3_000_000);
         let rest = content.get(offset as usize..).unwrap_or_default();
@@ -87,8 +89,7 @@ async fn pages_are_those_of_the_pager(site: &Site) {
         put(site, "f", content, |_| {}).await.expect("a write");
         let extreme = [(0, 0, 1, 1), (u64::MAX, 1, 1, 1)].into_iter().filter(|_| index == 2);
         for (skip, count, line_bytes, page_bytes) in ranges.into_iter().chain(extreme) {
-            let request =
-                LinesRequest { path: site.path("f"), skip, count, line_bytes, page_bytes };
+            let request = lines_of(site, (skip, count), (line_bytes, page_bytes));
             let page = site.backend.read_lines(request.clone()).await.expect("a page");
             assert!(page == paged(content, &request), "file {index}, {request:?}");
         }
@@ -97,8 +98,10 @@ async fn pages_are_those_of_the_pager(site: &Site) {
 
 async fn overlong_lines_are_cut_and_counted(site: &Site) {
     site.sh("{ echo a; head -c 5000000 /dev/zero; printf '\\nbcdefg\\nh'; } >f").await;
-    let request =
-        LinesRequest { line_bytes: 4, page_bytes: 99, ..LinesRequest::new(site.path("f")) };
+    let request = adjusted(LinesRequest::new(site.path("f")), |it| {
+        it.line_bytes = 4;
+        it.page_bytes = 99;
+    });
     let page = site.backend.read_lines(request).await.expect("a page");
     assert_eq!(page.lines, ["a\n", "\0\0\0\0", "bcde", "h"]);
     assert_eq!((page.total_lines, page.size, page.head.len()), (4, 5_000_011, Page::HEAD));
@@ -110,7 +113,7 @@ async fn lines_of_about_the_limit_stay_apart(site: &Site) {
     for (skip, count, page_bytes) in
         [(0, 99, 99), (0, 3, 7), (0, 3, 8), (3, 2, 99), (7, 9, 4), (8, 1, 1)]
     {
-        let request = LinesRequest { path: site.path("f"), skip, count, line_bytes: 4, page_bytes };
+        let request = lines_of(site, (skip, count), (4, page_bytes));
         let page = site.backend.read_lines(request.clone()).await.expect("a page");
         assert_eq!(page, paged(content, &request), "{request:?}");
     }
@@ -207,4 +210,11 @@ async fn rename_crosses_filesystems(site: &Site) {
         "b\n-rwxr-x--x\n"
     );
     assert_eq!(get(site, "b").await, b"a\n");
+}
+
+/// A request for lines of the file `f`.
+fn lines_of(site: &Site, range: (u64, usize), bytes: (usize, usize)) -> LinesRequest {
+    let mut request = LinesRequest::new(site.path("f"));
+    ((request.skip, request.count), (request.line_bytes, request.page_bytes)) = (range, bytes);
+    request
 }

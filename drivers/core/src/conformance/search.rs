@@ -211,6 +211,10 @@ async fn globs_choose_files(site: &Site) {
         request.skip = Some(Arc::new(|path| path.starts_with('/') && path.ends_with("/src/c.py")));
     });
     assert_eq!(paths(&found.await.expect("a search")), ["deep/d.py"]);
+    let found = attempt(site, ("src", "*", SearchMode::Names), |request| {
+        request.excluded = ["C.p*"].into_iter().collect();
+    });
+    assert_eq!(paths(&found.await.expect("a search")), ["deep/d.py"]);
 }
 
 async fn a_named_path_is_searched(site: &Site) {

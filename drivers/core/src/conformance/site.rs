@@ -65,7 +65,7 @@ impl Site {
 
     /// A request that runs `argv` in the directory.
     pub fn command(&self, argv: &[&str]) -> ExecRequest {
-        ExecRequest { cwd: Some(self.dir.clone()), ..ExecRequest::new(argv.iter().copied()) }
+        adjusted(ExecRequest::new(argv.iter().copied()), |it| it.cwd = Some(self.dir.clone()))
     }
 
     /// A request that runs `script` with `sh` in the directory.
@@ -179,4 +179,10 @@ pub(super) async fn put(
     let mut request = WriteRequest::new(site.path(name), content.len() as u64);
     adjust(&mut request);
     soon("the write", site.backend.write(request, Box::pin(Cursor::new(content.to_vec())))).await
+}
+
+/// A request, after `change` has set some of its fields.
+pub(super) fn adjusted<T>(mut request: T, change: impl FnOnce(&mut T)) -> T {
+    change(&mut request);
+    request
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::site::{Site, finish, noise, read_all, read_through, soon};
+use super::site::{Site, adjusted, finish, noise, read_all, read_through, soon};
 use crate::{ErrorKind, ExecRequest, Exit, Process, PtySize, Stderr, Stdin};
 
 cases!("streams":
@@ -52,7 +52,7 @@ async fn no_input_means_eof_at_once(site: &Site) {
 
 async fn output_comes_as_it_is_written(site: &Site) {
     let script = "printf 'name? '; read -r x; printf \"got=$x\"; cat; echo .";
-    let mut process = site.start(ExecRequest { stdin: Stdin::Piped, ..site.script(script) }).await;
+    let mut process = site.start(adjusted(site.script(script), |it| it.stdin = Stdin::Piped)).await;
     assert_eq!(read_through(&mut process.stdout, "? ").await, "name? ");
     send(&mut process, "hi\n").await;
     assert_eq!(read_through(&mut process.stdout, "hi").await, "got=hi");
@@ -61,7 +61,7 @@ async fn output_comes_as_it_is_written(site: &Site) {
 
 async fn the_streams_can_be_opened_by_name(site: &Site) {
     let script = "cat >/dev/stdout; cat /dev/stdin; echo err >/dev/stderr";
-    let mut process = site.start(ExecRequest { stdin: Stdin::Piped, ..site.script(script) }).await;
+    let mut process = site.start(adjusted(site.script(script), |it| it.stdin = Stdin::Piped)).await;
     send(&mut process, "in").await;
     let ran = finish(process).await;
     assert_eq!((ran.text().as_str(), &ran.stderr[..]), ("in", &b"err\n"[..]));
@@ -69,7 +69,7 @@ async fn the_streams_can_be_opened_by_name(site: &Site) {
 
 async fn megabytes_go_both_ways_at_once(site: &Site) {
     let content = noise(12 << 20);
-    let process = site.start(ExecRequest { stdin: Stdin::Piped, ..site.command(&["cat"]) }).await;
+    let process = site.start(adjusted(site.command(&["cat"]), |it| it.stdin = Stdin::Piped)).await;
     let mut stdin = process.stdin.expect("stdin");
     let feed = async {
         stdin.write_all(&content).await.expect("input is taken");
@@ -121,7 +121,7 @@ async fn closed_output_is_not_an_exit(site: &Site) {
 }
 
 async fn input_to_a_finished_process_fails(site: &Site) {
-    let process = site.start(ExecRequest { stdin: Stdin::Piped, ..site.command(&["true"]) }).await;
+    let process = site.start(adjusted(site.command(&["true"]), |it| it.stdin = Stdin::Piped)).await;
     assert_eq!(soon("the exit", process.control.wait()).await.exit, Exit::Code(0));
     let mut stdin = process.stdin.expect("stdin");
     let block = vec![0; 1 << 20];

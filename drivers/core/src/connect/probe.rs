@@ -3,18 +3,15 @@
 
 use std::io;
 
+use errand_guest::wire::VERSION;
+use errand_native::UNDO_DRAFTS;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 
-use crate::contract::cleaner::DRAFTS;
-use crate::internal::Mode;
-use crate::resident::sources;
-use crate::{Facts, OpenRequest, quote, random_hex};
+use super::no_guest::NoGuest;
+use crate::images::Mode;
+use crate::{Delivery, Facts, Guest, OpenRequest, quote, random_hex};
 
 const SCRIPT: &str = include_str!("probe.sh");
-
-/// Reads stdin up to a line with a single dot, and runs it. It uses `read`, the only command that
-/// never reads ahead in a pipe, and takes its newline from `$IFS`.
-const READER: &str = r#"errand_s=; while read -r errand_l && [ "${errand_l#.}" ]; do errand_s="$errand_s$errand_l$IFS"; done; eval "$errand_s""#;
 
 /// The most bytes of a report, with the noise before it.
 const MAX_REPORT: u64 = 4 << 20;
@@ -35,32 +32,46 @@ pub(crate) struct Report {
     pub facts: Facts,
     /// The environment as raw bytes, since not every value is UTF-8.
     pub environment: Vec<u8>,
-    /// The shell's pid.
-    pub pid: u32,
+}
+
+/// What the probe says after its report.
+pub(super) enum Word {
+    /// It wants this guest's bytes.
+    Send(&'static Guest),
+    /// The guest now speaks on the stream. Other processes can start its file by this path.
+    Guest(String),
+    /// The shell waits for EOF.
+    Shell(NoGuest),
 }
 
 impl Probe {
-    pub fn new(request: &OpenRequest) -> Self {
+    pub fn new(request: &OpenRequest, delivery: &Delivery) -> Self {
         let marker = format!("errand{}", random_hex(16));
         let dir = quote(&format!("errand-{}-{}", request.owner, random_hex(8)));
-        let boot: Vec<_> = sources::BOOT.lines().filter(|line| !line.is_empty()).collect();
-        let boot = quote(&if request.resident { boot.join("; ") } else { String::new() });
-        let lease = request.lease.as_secs_f64();
         let start = if request.mode == Mode::Image { "here" } else { "home" };
-        let mut input = format!("set -- {marker} {dir} {boot} {lease} {start}\n");
-        let lines = DRAFTS.lines().chain(SCRIPT.lines()).map(str::trim_start);
+        let lease =
+            u32::try_from(request.lease.as_secs()).map_or(1 << 50, |_| request.lease.as_millis());
+        let (delivery, given) = match (&request.guest_path, delivery) {
+            _ if !request.resident => ("none", ""),
+            (Some(path), _) => ("named", &**path),
+            (None, Delivery::Placed(path)) => ("placed", &**path),
+            (None, Delivery::Cached) => ("cached", ""),
+            (None, _) => ("sent", ""),
+        };
+        let given = quote(given);
+        let mut input =
+            format!("set -- {marker} {dir} {start} {VERSION} {lease} {delivery} {given}");
+        for guest in Guest::all() {
+            input += &format!(" {} {} {}", guest.machine(), guest.size(), guest.sha256());
+        }
+        // The braces make the shell read all of the script before it runs any, so that what the host
+        // sends after the report is left for the guest.
+        input += "\n{\n";
+        let lines = UNDO_DRAFTS.lines().chain(SCRIPT.lines()).map(str::trim_start);
         for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
             input.extend([line, "\n"]);
         }
-        input += ".\n";
-        if request.resident {
-            input += &sources::bundle();
-        }
-        Self { marker, input }
-    }
-
-    pub fn argv() -> [String; 3] {
-        ["sh", "-c", READER].map(String::from)
+        Self { marker, input: input + "}\n" }
     }
 
     /// Reads the report. What came before it is left in `noise`.
@@ -82,24 +93,19 @@ impl Probe {
         loop {
             match field(&mut output).await? {
                 field if field == self.marker.as_bytes() => break,
-                field if fields.len() < 7 || !field.is_empty() => fields.push(field),
+                field if fields.len() < 6 || !field.is_empty() => fields.push(field),
                 _ => {}
             }
         }
-        let [scratch_dir, os, home, cwd, python, bash, pid, variables @ ..] = &fields[..] else {
+        let [scratch_dir, os, home, cwd, python, bash, variables @ ..] = &fields[..] else {
             return Err(io::Error::other("its report is incomplete"));
         };
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let program = |bytes| Some(text(bytes).trim_end().to_owned()).filter(|p| !p.is_empty());
-        let mut facts = Facts {
-            scratch_dir: text(scratch_dir),
-            os: text(os),
-            home: text(home),
-            cwd: text(cwd),
-            python: program(python),
-            bash: program(bash),
-            ..Facts::default()
-        };
+        let mut facts = Facts::default();
+        (facts.scratch_dir, facts.os) = (text(scratch_dir), text(os));
+        (facts.home, facts.cwd) = (text(home), text(cwd));
+        (facts.python, facts.bash) = (program(python), program(bash));
         let mut environment = Vec::new();
         for variable in variables {
             let Some(at) = memchr::memchr(b'=', variable) else { continue };
@@ -108,14 +114,21 @@ impl Probe {
                 environment.extend(variable.iter().chain(b"\0"));
             }
         }
-        Ok(Report { facts, environment, pid: text(pid).parse().map_err(io::Error::other)? })
+        Ok(Report { facts, environment })
     }
 
-    /// Reads what follows the report: whether the guest now speaks on the stream. If not, the shell
-    /// waits for EOF.
-    pub async fn read_greeting(output: impl AsyncBufRead + Unpin) -> io::Result<bool> {
-        // A launcher of Python may print before the guest does.
-        Ok(field(&mut output.take(MAX_REPORT)).await?.ends_with(b"guest"))
+    pub(super) async fn read_word(output: impl AsyncBufRead + Unpin) -> io::Result<Word> {
+        let word = field(&mut output.take(MAX_REPORT)).await?;
+        let word = String::from_utf8_lossy(&word);
+        match word.split_once(' ').unwrap_or((&word, "")) {
+            ("guest", path) => Ok(Word::Guest(path.into())),
+            ("shell", reason) => Ok(Word::Shell(NoGuest::parse(reason))),
+            ("send", machine) if let Some(guest) = Guest::for_machine(machine) => {
+                Ok(Word::Send(guest))
+            }
+            // What was started as the guest has printed something else.
+            _ => Ok(Word::Shell(NoGuest::NamedOneFails)),
+        }
     }
 }
 

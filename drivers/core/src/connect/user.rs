@@ -5,10 +5,10 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::attach;
-use crate::internal::tail;
+use crate::streams::tail;
 use crate::{
-    Backend, Channel, Error, ErrorKind, ExecRequest, Exit, Facts, OpenRequest, PtySize, Result,
-    Transport,
+    Backend, Channel, Delivery, Error, ErrorKind, ExecRequest, Exit, Facts, OpenRequest, PtySize,
+    Result, Transport,
 };
 
 /// A user of a target, with the ids that the target gives it.
@@ -71,33 +71,24 @@ impl User {
         let transport = backend.transport().ok_or_else(|| {
             refuse("this backend has only errand's own user. Start errand as that user")
         })?;
-        let facts = backend.facts();
-        let borrowed = match (transport.as_user(&self.name), &facts.python) {
-            (Some(transport), _) => Borrowed { transport, prefix: Vec::new() },
-            (None, _) if self.own.0 != 0 => {
+        let borrowed = match transport.as_user(&self.name) {
+            Some(transport) => Borrowed { transport, prefix: Vec::new() },
+            None if self.own.0 != 0 => {
                 return Err(refuse(
                     "only root can change users on this backend. Configure it to run as that user",
                 ));
             }
-            (None, Some(python)) => Borrowed { transport, prefix: self.prefix(python, facts) },
-            (None, None) => return Err(refuse("that needs Python 3 on the target. Install it")),
+            None => {
+                let mut prefix = backend.helper().await.map_err(|why| refuse(&why.to_string()))?;
+                let groups = Vec::from_iter(self.groups.iter().map(u32::to_string));
+                prefix.extend(["become".into(), self.uid.to_string(), groups.join(",")]);
+                Borrowed { transport, prefix }
+            }
         };
         attach(Arc::new(borrowed), request).await.map_err(|error| match error.kind() {
             ErrorKind::Unavailable => refuse(error.to_string().lines().last().unwrap_or_default()),
             _ => error,
         })
-    }
-
-    /// The words before a program's own that make root run it as this user.
-    fn prefix(&self, python: &str, facts: &Facts) -> Vec<String> {
-        let lines = include_str!("become.py").lines();
-        let code = Vec::from_iter(lines.filter(|line| !line.is_empty() && !line.starts_with('#')));
-        let groups = Vec::from_iter(self.groups.iter().map(u32::to_string));
-        let mut unset = vec!["HOME", "USER", "LOGNAME", "MAIL", "SHELL", "XDG_RUNTIME_DIR"];
-        // Python sets this one by itself.
-        unset.extend(Some("LC_CTYPE").filter(|name| !facts.env.contains_key(*name)));
-        let arguments = [code.join("; "), self.uid.to_string(), groups.join(","), unset.join(",")];
-        [python, "-I", "-S", "-c"].map(String::from).into_iter().chain(arguments).collect()
     }
 }
 
@@ -123,6 +114,10 @@ impl Transport for Borrowed {
 
     async fn spawn_on_pty(&self, argv: &[String], size: PtySize) -> Result<Channel> {
         self.transport.spawn_on_pty(&[&self.prefix, argv].concat(), size).await
+    }
+
+    fn delivery(&self) -> Delivery {
+        self.transport.delivery()
     }
 
     fn describe(&self, facts: &mut Facts) {

@@ -1,67 +1,58 @@
-//! Operations: functions that the guest runs in a worker thread.
-//!
-//! The operation `files.stat` is the function marked `@operation("stat")` in `guest/files.py`.
-//! A module is listed in [`sources`](super::sources), and compiled at its first use.
+//! Operations: the requests that the guest answers with bytes, and then ends.
 
 use std::sync::Arc;
 
-use serde::Serialize;
+use errand_guest::wire::frame::Lane;
+use errand_guest::wire::{CancelOnDrop, Download, Request, Upload, decode};
 use serde::de::DeserializeOwned;
+use tokio::io::AsyncReadExt;
 
-use super::frame::BULK_WINDOW;
 use super::link::Link;
-use super::stream::{CancelOnDrop, Download, Stream, Upload, parse};
-use crate::Result;
+use crate::defaults::replies::garbled;
+use crate::{Error, Result};
 
-/// An operation under way. It is cancelled once both `reply` and `download` are dropped.
-pub(crate) struct Call {
-    /// What the function returns. A function that writes more than one flow-control window blocks
-    /// until `download` is read or dropped.
-    pub reply: Reply,
-    /// What the function gives to `call.write()`. If the operation fails, so does the last
-    /// read, with an [`io::Error`](std::io::Error) that wraps the [`Error`](crate::Error).
-    pub download: Download,
-    /// What the function gets from `call.read()`. End it with `shutdown`: if it is only dropped,
-    /// `call.read()` raises. Writes fail once the function has ended; `reply` says why.
+/// The most bytes of an answer that holds no list and no content.
+pub(super) const SMALL: usize = 128;
+
+/// An operation under way. It is cancelled once `answer` is dropped.
+pub(super) struct Call {
+    /// If the operation fails, so does the last read, with an [`io::Error`](std::io::Error) that
+    /// wraps the [`Error`].
+    pub answer: Download,
+    /// Writes fail once the operation has ended, and `answer` then says why.
     pub upload: Upload,
 }
 
-pub(crate) struct Reply {
-    stream: Arc<Stream>,
-    _cancel: Arc<CancelOnDrop>,
-}
-
-impl Reply {
-    /// Waits for the function to return or to raise.
-    pub async fn get<T: DeserializeOwned>(self) -> Result<T> {
-        parse(&self.stream.ended().await?)
-    }
-}
-
 impl Link {
-    /// Starts an operation, without waiting for the guest. `args` becomes `call.args`.
-    pub fn request(&self, operation: &str, args: &impl Serialize) -> Result<Call> {
-        let stream = self.open(operation, args, &[], BULK_WINDOW)?;
-        let cancel = Arc::new(CancelOnDrop(stream.clone()));
-        Ok(Call {
-            download: Download::of_call(stream.clone(), cancel.clone()),
-            upload: Upload::of_call(stream.clone()),
-            reply: Reply { stream, _cancel: cancel },
-        })
+    /// Starts an operation, without waiting for the guest.
+    pub(super) fn request(&self, request: &Request) -> Result<Call> {
+        let stream = self.open(request)?;
+        let upload = Upload::new(stream.clone(), Lane::Main);
+        Ok(Call { answer: Download::of_call(Arc::new(CancelOnDrop(stream))), upload })
     }
 
-    /// Runs an operation that neither reads nor writes.
-    pub async fn call<T: DeserializeOwned>(
+    /// Runs an operation that takes no upload. Its errors name `subject`.
+    pub(super) async fn call<T: DeserializeOwned>(
         &self,
-        operation: &str,
-        args: &impl Serialize,
+        request: Request,
+        most: usize,
+        subject: &str,
     ) -> Result<T> {
-        let Call { reply, download: _download, upload: _upload } = self.request(operation, args)?;
-        reply.get().await
+        value(self.request(&request)?.answer, most, subject).await
     }
 }
 
-/// An upload for the guest's `words`. Paths and literals go as bytes, since they need not be UTF-8.
-pub(super) fn terminated(words: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
-    words.into_iter().flat_map(|word| [word.as_ref(), b"\0"].concat()).collect()
+/// Reads a whole answer. Fails if the guest sends more than `most` bytes.
+pub(super) async fn value<T: DeserializeOwned>(
+    answer: Download,
+    most: usize,
+    subject: &str,
+) -> Result<T> {
+    // This is large enough for most answers, so that the buffer seldom has to grow.
+    let mut bytes = Vec::with_capacity(most.min(32 << 10));
+    let read = answer.take(most as u64 + 1).read_to_end(&mut bytes).await;
+    if read.map_err(|error| Error::io(subject, &error))? > most {
+        return Err(garbled(subject));
+    }
+    decode(&bytes)
 }

@@ -4,20 +4,17 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{BufMut, BytesMut};
+use bytes::BytesMut;
+use errand_guest::wire::frame::{
+    self, Frame, Kind, Lane, MAX_DATA, MAX_REQUEST, Sender, Violation,
+};
+use errand_guest::wire::{Hello, Outbox, Request, Stream, encode};
 use parking_lot::Mutex;
-use serde::Serialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::frame::{self, Frame, Kind, Lane, MAX_DATA, Violation};
-use super::outbox::Outbox;
-use super::stream::Stream;
 use crate::{Channel, Error, ErrorKind, OpenRequest, Reader, Result, Writer};
-
-/// The most bytes in a request's arguments and attachments.
-const MAX_REQUEST: usize = 256 << 20;
 
 /// How long a guest gets to end its processes and exit.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(7);
@@ -41,14 +38,16 @@ struct State {
     last_id: u32,
     /// Why no more streams can be opened.
     lost: Option<String>,
+    /// Whether the guest has answered the goodbye, so that all its work is over.
+    has_left: bool,
     heard: bool,
     unanswered_pings: u64,
 }
 
 impl Link {
-    pub(super) fn start(channel: Channel, environment: &[u8], request: &OpenRequest) -> Self {
+    pub(super) fn start(channel: Channel, hello: &Hello, request: &OpenRequest) -> Self {
         let link = Self(Arc::default());
-        link.0.outbox.send(0, Kind::Hello, Lane::Main, environment);
+        link.0.outbox.send(0, Kind::Hello, Lane::Main, &encode(hello).unwrap_or_default());
         let (silence_limit, lease) = (request.patience, request.lease);
         let (reader, writer) = (link.clone(), link.clone());
         tokio::spawn(async move {
@@ -68,27 +67,11 @@ impl Link {
     }
 
     /// Asks the guest to start something.
-    pub(super) fn open(
-        &self,
-        operation: &str,
-        args: &impl Serialize,
-        attachments: &[&[u8]],
-        window: usize,
-    ) -> Result<Arc<Stream>> {
-        let args = serde_json::to_vec(args)
-            .map_err(|why| Error::new(ErrorKind::Invalid, format!("{operation}: {why}")))?;
-        let mut payload = Vec::new();
-        for part in [operation.as_bytes(), &args].iter().chain(attachments) {
-            if payload.len() + part.len() > MAX_REQUEST {
-                return Err(Error::new(
-                    ErrorKind::TooLarge,
-                    "the request is over 256 MiB: split it",
-                ));
-            }
-            payload.put_u32(part.len() as u32);
-            payload.put_slice(part);
+    pub(super) fn open(&self, request: &Request) -> Result<Arc<Stream>> {
+        let payload = encode(request)?;
+        if payload.len() > MAX_REQUEST {
+            return Err(Error::new(ErrorKind::TooLarge, "the request is over 256 MiB: split it"));
         }
-
         let mut state = self.0.state.lock();
         if let Some(why) = &state.lost {
             return Err(lost(why));
@@ -98,7 +81,7 @@ impl Link {
             id = id.wrapping_add(1);
         }
         state.last_id = id;
-        let stream = Arc::new(Stream::new(id, window, self.0.outbox.clone()));
+        let stream = Arc::new(Stream::new(id, request.window(), self.0.outbox.clone()));
         state.streams.insert(id, stream.clone());
         self.0.outbox.send(id, Kind::Open, Lane::Main, &payload);
         Ok(stream)
@@ -140,13 +123,16 @@ impl Shared {
             if let Err(violation) = self.route_all(&mut buffer) {
                 return sent(violation);
             }
+            if self.state.lock().has_left {
+                return CLOSED.into();
+            }
             tokio::task::consume_budget().await;
         }
     }
 
     fn route_all(&self, buffer: &mut BytesMut) -> Result<(), Violation> {
         let mut state = self.state.lock();
-        while let Some(frame) = frame::decode(buffer)? {
+        while let Some(frame) = frame::decode(buffer, Sender::Guest)? {
             state.route(frame)?;
         }
         Ok(())
@@ -202,9 +188,13 @@ impl State {
             self.unanswered_pings = left.ok_or("an answer to no ping")?;
             return Ok(());
         }
+        if (frame.stream, frame.kind) == (0, Kind::Bye) && self.lost.is_some() {
+            self.has_left = true;
+            return Ok(());
+        }
         let stream = self.streams.get(&frame.stream).ok_or("a frame for an unknown stream")?;
         stream.accept(&frame)?;
-        if matches!(frame.kind, Kind::Reply | Kind::Fail) {
+        if matches!(frame.kind, Kind::Done | Kind::Fail) {
             self.streams.remove(&frame.stream);
         }
         Ok(())
@@ -217,7 +207,7 @@ impl State {
 pub fn accepts_frames(bytes: &[u8]) -> bool {
     let link = Link(Arc::default());
     for _ in 0..3 {
-        let _ = link.open("exec", &(), &[], 256);
+        let _ = link.open(&Request::Dial(0));
     }
     link.0.route_all(&mut BytesMut::from(bytes)).is_ok()
 }

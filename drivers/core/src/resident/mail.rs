@@ -4,13 +4,13 @@
 use std::io;
 use std::sync::Arc;
 
+use errand_guest::wire::frame::Lane;
+use errand_guest::wire::{Download, Stream, Upload};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Mutex, Semaphore, mpsc};
 use tokio::task::JoinSet;
 
-use super::frame::Lane;
 use super::link::Link;
-use super::stream::{Download, Stream, Upload};
 use crate::mailbox::{Letter, MAX_REQUEST};
 
 /// The most bytes of letters that await their replies.
@@ -33,8 +33,8 @@ pub(super) fn serve(link: Link, stream: Arc<Stream>) -> mpsc::Receiver<Letter> {
 }
 
 async fn deliver(link: &Link, stream: &Arc<Stream>, to: mpsc::Sender<Letter>) -> io::Result<()> {
-    let mut lane = Download::of_process(stream.clone(), Lane::Mail);
-    let replies = Arc::new(Mutex::new(Upload::of_process(stream.clone(), Lane::Mail)));
+    let mut lane = Download::new(stream.clone(), Lane::Mail);
+    let replies = Arc::new(Mutex::new(Upload::new(stream.clone(), Lane::Mail)));
     let budget = Arc::new(Semaphore::new(BUDGET));
     let mut in_flight = JoinSet::new();
     loop {

@@ -5,41 +5,40 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use errand_guest::wire::frame::Lane;
+use errand_guest::wire::{CancelOnDrop, Download, Request, Upload};
 use futures::StreamExt;
 use tokio::io::AsyncWrite;
 
-use super::frame::PROCESS_WINDOW;
 use super::link::Link;
-use super::stream::{CancelOnDrop, Download, Upload};
-use crate::Result;
-use crate::contract::sockets::{Listener, Socket};
+use crate::{Listener, Result, Socket};
 
 /// How many streams wait for a connection, so that accepting one costs no round trip.
 const READY: usize = 8;
 
 pub(super) async fn dial(link: &Link, port: u16) -> Result<Socket> {
-    connection(link, "dial", port.into()).await
+    connection(link, Request::Dial(port)).await
 }
 
 pub(super) async fn listen(link: &Link, wanted_port: u16) -> Result<Listener> {
-    let listening = CancelOnDrop(link.open("listen", &wanted_port, &[], 0)?);
+    let listening = CancelOnDrop(link.open(&Request::Listen(wanted_port))?);
     let (port, link) = (listening.0.started().await? as u16, link.clone());
     let accept = move || {
         let (link, listening) = (link.clone(), &listening);
-        let id = listening.0.id;
-        async move { connection(&link, "accept", id).await.ok() }
+        let id = listening.0.id();
+        async move { connection(&link, Request::Accept(id)).await.ok() }
     };
     let accepted = futures::stream::repeat_with(accept).buffer_unordered(READY);
     let connections = accepted.scan((), |(), socket| std::future::ready(socket)).boxed();
     Ok(Listener { port, connections })
 }
 
-async fn connection(link: &Link, operation: &str, argument: u32) -> Result<Socket> {
-    let stream = link.open(operation, &argument, &[], PROCESS_WINDOW)?;
+async fn connection(link: &Link, request: Request) -> Result<Socket> {
+    let stream = link.open(&request)?;
     let cancel = Arc::new(CancelOnDrop(stream.clone()));
     stream.started().await?;
-    let sending = Sending(Upload::of_call(stream.clone()));
-    Ok(Box::new(tokio::io::join(Download::of_call(stream, cancel), sending)))
+    let sending = Sending(Upload::new(stream, Lane::Main));
+    Ok(Box::new(tokio::io::join(Download::of_call(cancel), sending)))
 }
 
 /// Its shutdown waits until the guest has written everything, since a drop discards what it holds.

@@ -14,7 +14,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncReadExt, duplex};
 use tokio_util::sync::CancellationToken;
 
-use crate::{PATH, open, request, start, tests, transport, with_python};
+use crate::{open, request, start, tests, transport};
 
 /// Prints the pid of an orphan that ignores TERM, in a session of its own.
 const STUBBORN: &str =
@@ -32,7 +32,6 @@ pub fn add(suite: &mut Suite) {
         leftovers_outlive_the_guest,
         the_lease_ends_a_guest_that_hears_nothing,
         a_reconnect_ends_the_old_guest_and_no_other,
-        a_tree_ends_without_ctypes,
         a_removed_scratch_dir_is_made_again,
         many_commands_leave_no_descriptor_and_no_zombie,
         the_relay_follows_no_planted_link,
@@ -54,10 +53,10 @@ fn signal(pid: &str, signal: Signal) {
     kill_process(pid, signal).expect("the test started it");
 }
 
-/// The supervisor, the fork server and the guest above a process.
-fn ancestors(process: &Process) -> [String; 3] {
+/// The supervisor and the guest above a process.
+fn ancestors(process: &Process) -> [String; 2] {
     let mut pid = process.pid.to_string();
-    ["errand-keeper\n", "errand-keeper\n", "errand-guest\n"].map(|name| {
+    ["errand-keeper\n", "errand-guest\n"].map(|name| {
         pid = stat(&pid, 1).expect("a parent");
         assert_eq!(std::fs::read_to_string(format!("/proc/{pid}/comm")).expect("a name"), name);
         pid.clone()
@@ -82,7 +81,7 @@ async fn closing_ends_the_tree_and_the_scratch_dir() {
 async fn the_guests_sigkill_ends_the_tree_and_the_scratch_dir() {
     let backend = open(transport(), &request()).await;
     let (process, orphan) = start(&*backend, STUBBORN).await;
-    signal(&ancestors(&process)[2], Signal::KILL);
+    signal(&ancestors(&process)[1], Signal::KILL);
     assert_eq!(process.control.wait().await.exit, Exit::Lost);
     assert!(backend.is_lost());
     eventually("all is gone", async || is_dead(&orphan) && !has_scratch_dir(&*backend)).await;
@@ -180,21 +179,6 @@ async fn a_reconnect_ends_the_old_guest_and_no_other() {
     }
 }
 
-async fn a_tree_ends_without_ctypes() {
-    let hide = r#"import sys; sys.modules['ctypes'] = None; $4"#;
-    let launcher = format!(r#"PATH={PATH} exec python3 "$1" "$2" "$3" "{hide}" "$5" "$6""#);
-    let backend = open(with_python(&launcher), &request()).await;
-    assert!(backend.capabilities().resident);
-    let script = "trap '' TERM; orphan=$(sleep 300 >/dev/null & echo $!); setsid sleep 300 & \
-                  echo $orphan $!; wait";
-    let (process, pids) = start(&*backend, script).await;
-    let (orphan, child) = pids.split_once(' ').expect("two pids");
-    assert_ne!(stat(orphan, 1).as_ref(), Some(&ancestors(&process)[0]), "it is a subreaper");
-    process.control.kill_tree();
-    assert_eq!(process.control.wait().await.exit, Exit::Signal(9));
-    assert!(is_dead(orphan) && is_dead(child));
-}
-
 async fn a_removed_scratch_dir_is_made_again() {
     let backend = open(transport(), &request()).await;
     std::fs::remove_dir_all(&backend.facts().scratch_dir).expect("it is ours");
@@ -209,7 +193,7 @@ async fn a_removed_scratch_dir_is_made_again() {
 async fn many_commands_leave_no_descriptor_and_no_zombie() {
     let backend = open(transport(), &request()).await;
     let (process, _) = start(&*backend, "echo; exec sleep 300").await;
-    let [_, fork_server, guest] = ancestors(&process);
+    let [_, guest] = ancestors(&process);
     let descriptors = || std::fs::read_dir(format!("/proc/{guest}/fd")).expect("/proc").count();
     let before = descriptors();
     for round in 0..120 {
@@ -219,13 +203,11 @@ async fn many_commands_leave_no_descriptor_and_no_zombie() {
         request.run_dir.insert(RunDir::new(&backend.facts().scratch_dir)).mailbox = true;
         drop(backend.exec(request).await);
     }
-    // Up to four supervisors stay as spares, each with a socket.
-    eventually("the descriptors are back", async || descriptors() <= before + 4).await;
+    eventually("the descriptors are back", async || descriptors() <= before).await;
     let pids = std::fs::read_dir("/proc").expect("/proc").flatten();
     let pids: Vec<_> = pids.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    let supervisors =
-        || pids.iter().filter(|pid| stat(pid, 1).as_ref() == Some(&fork_server)).count();
-    eventually("the supervisors are collected", async || supervisors() <= 5).await;
+    let supervisors = || pids.iter().filter(|pid| stat(pid, 1).as_ref() == Some(&guest)).count();
+    eventually("the supervisors are collected", async || supervisors() == 1).await;
     let entries = || std::fs::read_dir(&backend.facts().scratch_dir).expect("it exists").count();
     eventually("only the stop FIFO is left", async || entries() == 1).await;
 }

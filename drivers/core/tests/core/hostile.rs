@@ -59,7 +59,7 @@ async fn played(patience: Duration) -> (Arc<dyn Backend>, DuplexStream, Arc<Play
         heard.read_line(&mut line).await.expect("the probe");
         tokio::spawn(async move { tokio::io::copy(&mut heard, &mut tokio::io::sink()).await });
         let marker = line.split(' ').nth(2).expect("a marker");
-        let report = [marker, "/s", "Linux", "/", "/", "/python3", "", "2", marker, "guest", ""];
+        let report = [marker, "/s", "Linux", "/", "/", "/python3", "", marker, "guest", ""];
         guest.write_all(report.join("\0").as_bytes()).await.expect("the host reads");
     };
     let mut request = request();

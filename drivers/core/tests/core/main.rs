@@ -2,18 +2,18 @@
 
 mod bare;
 
+mod delivery;
 mod guest;
 mod hostile;
 mod probe;
 
-use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use errand_core::{
     Backend, Command, ExecRequest, OpenRequest, Process, Settings, conformance, connect, random_hex,
 };
-use errand_fixtures::{Suite, at_exit, cache_dir, scratch_dir};
+use errand_fixtures::{Suite, at_exit, scratch_dir};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::sync::OnceCell;
 
@@ -31,10 +31,7 @@ fn main() -> ExitCode {
     bare::add(&mut suite);
     suite.permission_cases_as_a_plain_user("resident");
     suite.permission_cases_as_a_plain_user("bare_on_bash");
-    let old_python = cache_dir().join("python36/bin");
-    let missing = (!old_python.exists())
-        .then(|| "Python 3.6: scripts/test gets it with micromamba".to_owned());
-    conform(&mut suite, "python36", missing, with_programs_of(&old_python), request());
+    delivery::add(&mut suite);
     guest::add(&mut suite);
     hostile::add(&mut suite);
     probe::add(&mut suite);
@@ -46,19 +43,17 @@ fn transport() -> Command {
     Command::new(["env"]).clear_env().env("PATH", PATH).env("HOME", scratch_dir("home"))
 }
 
-/// The same, with `dir` first on the `PATH`.
-fn with_programs_of(dir: &Path) -> Command {
-    transport().env("PATH", format!("{}:{PATH}", dir.display()))
-}
-
-/// The same, with a `python3` that is this shell script.
-fn with_python(script: &str) -> Command {
+/// The same, with these shell scripts first on the `PATH`.
+fn with_programs(programs: &[(&str, &str)]) -> Command {
     let dir = scratch_dir(&random_hex(8));
-    // A file that this process wrote may still be open in another test's fork, and so busy.
-    let write = r##"printf '#!/bin/sh\n%s\n' "$0" >python3 && chmod +x python3"##;
-    let mut shell = std::process::Command::new("sh");
-    assert!(shell.args(["-c", write, script]).current_dir(&dir).status().expect("sh").success());
-    with_programs_of(&dir)
+    for (name, script) in programs {
+        // A file that this process wrote may still be open in another test's fork, and so busy.
+        let write = r##"printf '#!/bin/sh\n%s\n' "$1" >"$0" && chmod +x "$0""##;
+        let mut shell = std::process::Command::new("sh");
+        shell.args(["-c", write, name, script]).current_dir(&dir);
+        assert!(shell.status().expect("sh").success());
+    }
+    transport().env("PATH", format!("{}:{PATH}", dir.display()))
 }
 
 /// Starts a script, and gives the first line that it prints.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use errand_core::{Command, Error, ErrorKind, connect};
 use errand_fixtures::{Suite, eventually, scratch_dir};
 
-use crate::{PATH, assert_says, open, request, start, tests, transport, with_python};
+use crate::{PATH, assert_says, open, request, start, tests, transport, with_programs};
 
 pub fn add(suite: &mut Suite) {
     tests!(suite:
@@ -17,8 +17,7 @@ pub fn add(suite: &mut Suite) {
         noise_from_login_scripts_is_skipped,
         the_scratch_dir_is_private_and_in_a_usable_tmpdir,
         a_target_with_no_home_variable_has_a_home,
-        a_broken_python_gives_way_to_the_shell,
-        a_python_that_hangs_gives_way_to_the_shell,
+        no_python_is_run,
         apples_stub_is_not_taken_for_python,
         a_closed_session_does_not_wait_for_the_target,
         a_target_with_no_shell_is_a_clear_error,
@@ -36,15 +35,14 @@ async fn refusal(prefix: &[&str]) -> Error {
 }
 
 async fn the_environment_is_the_targets_own() {
-    let launcher = format!("echo hello; export FROM_LAUNCHER=1 PATH={PATH}; exec python3 \"$@\"");
     let raw = std::ffi::OsString::from_vec(b"\xff".into());
-    let transport = with_python(&launcher).env("ODD", "a\nb=c 日").env("RAW", raw);
+    let transport = transport().env("ODD", "a\nb=c 日").env("RAW", raw);
     let backend = open(transport, &request()).await;
     assert!(backend.capabilities().resident);
     let env = &backend.facts().env;
     assert_eq!(env.keys().collect::<Vec<_>>(), ["HOME", "ODD", "PATH", "RAW"]);
     assert_eq!(env["ODD"], "a\nb=c 日");
-    let script = r#"echo "$FROM_LAUNCHER$LC_ALL$LC_CTYPE"$(printf %s "$RAW" | od -An -tx1)"#;
+    let script = r#"echo "$LC_ALL$LC_CTYPE"$(printf %s "$RAW" | od -An -tx1)"#;
     assert_eq!(start(&*backend, script).await.1.trim(), "ff");
 }
 
@@ -77,23 +75,13 @@ async fn a_target_with_no_home_variable_has_a_home() {
     assert_eq!(backend.facts().home, home);
 }
 
-async fn a_broken_python_gives_way_to_the_shell() {
-    let backend = open(with_python("head -c 100; echo SyntaxError >&2; exit 1"), &request()).await;
-    assert!(!backend.capabilities().resident);
-    assert_says(&backend.facts().notices[0], "Python 3.6 or later");
+async fn no_python_is_run() {
+    let trace = scratch_dir("python").join("ran");
+    let python = format!("touch {}", trace.display());
+    let backend = open(with_programs(&[("python3", &python)]), &request()).await;
+    assert!(backend.capabilities().resident && backend.facts().python.is_some());
     assert_eq!(start(&*backend, "echo served").await.1, "served");
-}
-
-async fn a_python_that_hangs_gives_way_to_the_shell() {
-    let mut request = request();
-    request.patience = Duration::from_secs(1);
-    let pid = scratch_dir("hung").join("pid");
-    let hang = format!("trap '' TERM; sleep 600 & echo $! >{}; wait", pid.display());
-    let backend = open(with_python(&hang), &request).await;
-    assert_says(&backend.facts().notices[0], "python3 hung as it started");
-    let ended =
-        format!("! grep -s '^State:.[^Z]' /proc/$(cat {})/status && echo ended", pid.display());
-    assert_eq!(start(&*backend, &ended).await.1, "ended");
+    assert!(!trace.exists());
 }
 
 async fn a_closed_session_does_not_wait_for_the_target() {

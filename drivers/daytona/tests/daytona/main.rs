@@ -28,7 +28,7 @@ fn main() -> ExitCode {
     add!(suite, sdk: the_vendors_sdk_accepts_the_stand_in);
     lifecycle::add(&mut suite);
     faults::add(&mut suite);
-    suite.conformance(&[Target::Daytona, Target::DaytonaBare], DRIVER);
+    suite.transport_conformance(&[Target::Daytona, Target::DaytonaBare], DRIVER);
     suite.conformance(&Target::opted_in(&[Target::RealDaytona]), DRIVER);
     suite.run()
 }

@@ -38,6 +38,7 @@ fn main() -> ExitCode {
     other_engines::add(&mut suite);
     pulls::add(&mut suite);
     engines::add(&mut suite);
-    suite.conformance(&[Target::Docker, Target::DockerBare, Target::Busybox], DRIVER);
+    suite.conformance(&[Target::DockerBare, Target::BusyboxBare], DRIVER);
+    suite.transport_conformance(&[Target::Docker, Target::Busybox], DRIVER);
     suite.run()
 }

@@ -28,6 +28,9 @@ fn main() -> ExitCode {
     lifecycle::add(&mut suite);
     pod::add(&mut suite);
     refusals::add(&mut suite);
-    suite.conformance(&[Target::Kubernetes, Target::KubernetesBare], errand_kubernetes::DRIVER);
+    suite.transport_conformance(
+        &[Target::Kubernetes, Target::KubernetesBare],
+        errand_kubernetes::DRIVER,
+    );
     suite.run()
 }

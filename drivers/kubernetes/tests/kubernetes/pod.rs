@@ -85,7 +85,7 @@ async fn the_documented_template_passes_the_restricted_standard() {
 async fn busybox_alone_is_enough() {
     let owner = Owner::new().await.with("kubernetes_image", "localhost/errand-test:busybox");
     let pod = owner.with("lifetime_seconds", 2).backend().await;
-    assert!(!pod.capabilities().resident);
+    assert!(pod.capabilities().resident);
     assert_eq!(output(&pod, "sleep 4; pwd").await, "/root");
     pod.close().await.expect("it closes");
     eventually("the pod ends", || async {

@@ -32,7 +32,7 @@ fn main() -> ExitCode {
     launch::add(&mut suite);
     lifecycle::add(&mut suite);
     faults::add(&mut suite);
-    suite.conformance(&[Target::Modal, Target::ModalBare], DRIVER);
+    suite.transport_conformance(&[Target::Modal, Target::ModalBare], DRIVER);
     suite.conformance(&Target::opted_in(&[Target::RealModal]), DRIVER);
     suite.run()
 }

@@ -12,17 +12,17 @@ use tokio::process::{Child, Command};
 use crate::{Site, assert_says, sh, tests};
 
 pub fn add(suite: &mut Suite) {
-    tests!(suite: a_sif_with_no_python_is_served_bare);
+    tests!(suite: a_sif_with_no_python_has_the_guest);
     let registry = std::process::Command::new("docker-registry").arg("--version").output();
     let no_registry = registry.err().map(|_| "docker-registry is not installed".to_owned());
     let missing = Target::Singularity.missing().or(no_registry);
     suite.test_if(missing, "a_reference_is_built_once", a_reference_is_built_once);
 }
 
-async fn a_sif_with_no_python_is_served_bare() {
+async fn a_sif_with_no_python_has_the_guest() {
     let sif = cache_dir().join("busybox.sif");
     let backend = Site::new().await.with("singularity_image", sif.to_string_lossy()).open().await;
-    assert!(!backend.capabilities().resident && backend.facts().python.is_none());
+    assert!(backend.capabilities().resident && backend.facts().python.is_none());
     assert_eq!(sh(&*backend, "echo written >/bin/new; cat /bin/new").await, "written");
 }
 

@@ -44,7 +44,7 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let mut suite = Suite::new();
-    suite.conformance(&[Target::Singularity, Target::SingularityBare], DRIVER);
+    suite.transport_conformance(&[Target::Singularity, Target::SingularityBare], DRIVER);
     hosts::add(&mut suite);
     images::add(&mut suite);
     lifecycle::add(&mut suite);

@@ -29,9 +29,9 @@ fn missing() -> Option<String> {
 
 fn main() -> ExitCode {
     let mut suite = Suite::new();
-    suite.conformance(&[Target::Ssh, Target::SshBare], errand_ssh::DRIVER);
+    suite.transport_conformance(&[Target::Ssh, Target::SshBare], errand_ssh::DRIVER);
     let through_ssh = [Target::SshSystem, Target::SshSystemBare, Target::SshMaster];
-    suite.conformance(&through_ssh, errand_ssh::DRIVER);
+    suite.transport_conformance(&through_ssh, errand_ssh::DRIVER);
     system::add(&mut suite);
     host_keys::add(&mut suite);
     identities::add(&mut suite);

@@ -1,0 +1,20 @@
+//! TCP connections on a target's loopback.
+
+use futures_core::stream::BoxStream;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+/// Both directions of a connection.
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+/// One connection. Shut it down before dropping it, or its last bytes may be lost.
+pub type Socket = Box<dyn Duplex>;
+
+/// An open port. Dropping it closes the port.
+pub struct Listener {
+    /// Its number.
+    pub port: u16,
+    /// It ends with the backend. While it is not polled, clients wait.
+    pub connections: BoxStream<'static, Socket>,
+}

@@ -1,0 +1,42 @@
+//! errand's helper on a target that sh serves.
+
+use futures::future::BoxFuture;
+use tokio::sync::Mutex;
+
+use crate::{Channel, Error, Result};
+
+type Bring = dyn Fn() -> BoxFuture<'static, Result<(String, Channel)>> + Send + Sync;
+
+/// Whether the guest's file can be had as the helper.
+pub(crate) enum Helper {
+    /// This brings it to the target, and gives its path and the channel that keeps it there.
+    Later(Box<Bring>),
+    /// It cannot run there, for this reason.
+    Never(Error),
+}
+
+/// A helper that is brought when it is first needed.
+pub(super) struct LazyHelper {
+    source: Helper,
+    brought: Mutex<Option<(String, Channel)>>,
+}
+
+impl LazyHelper {
+    pub fn new(source: Helper) -> Self {
+        Self { source, brought: Mutex::new(None) }
+    }
+
+    pub async fn path(&self) -> Result<String> {
+        let mut brought = self.brought.lock().await;
+        match (&*brought, &self.source) {
+            (Some((path, _)), _) => Ok(path.clone()),
+            (None, Helper::Later(bring)) => Ok(brought.insert(bring().await?).0.clone()),
+            (None, Helper::Never(why)) => Err(why.clone()),
+        }
+    }
+
+    /// Ends the guest that keeps the file on the target.
+    pub async fn release(&self) {
+        self.brought.lock().await.take();
+    }
+}

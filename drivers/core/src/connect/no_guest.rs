@@ -1,0 +1,71 @@
+//! Why the guest does not run on a target, and what the owner can do about it.
+
+use std::fmt;
+
+use crate::{Error, ErrorKind};
+
+const OWN_BUILD: &str = "build errand-guest on the target, and name it in terminal.guest_path";
+
+pub(super) enum NoGuest {
+    /// `terminal.resident` is off.
+    Unwanted,
+    /// The program in `terminal.guest_path` did not start.
+    NamedOneFails,
+    /// The target has this system, which is not Linux.
+    System(String),
+    /// This errand has no build for this processor.
+    Machine(String),
+    /// No directory of the target can hold a program and run it.
+    NoPlace,
+    /// It was sent, and did not start.
+    Fails,
+}
+
+impl NoGuest {
+    /// From the words that `probe.sh` gives.
+    pub fn parse(reason: &str) -> Self {
+        let (word, detail) = reason.split_once(' ').unwrap_or((reason, ""));
+        let detail = detail.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '_').take(32);
+        match word {
+            "unwanted" => Self::Unwanted,
+            "named" => Self::NamedOneFails,
+            "system" => Self::System(detail.collect()),
+            "machine" => Self::Machine(detail.collect()),
+            "place" => Self::NoPlace,
+            _ => Self::Fails,
+        }
+    }
+}
+
+impl fmt::Display for NoGuest {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&match self {
+            Self::Unwanted => "errand's guest is switched off: turn terminal.resident on".into(),
+            Self::NamedOneFails => "the program in terminal.guest_path does not start on the \
+                target: build errand-guest there from this errand's release, or drop the setting"
+                .into(),
+            Self::System(os) => {
+                format!("errand's own guest is for Linux, and not for {os}: {OWN_BUILD}")
+            }
+            Self::Machine(machine) if matches!(&**machine, "x86_64" | "aarch64") => format!(
+                "this build of errand has no guest for {machine}: run `rustup target add \
+                 {machine}-unknown-linux-musl`, and build errand again"
+            ),
+            Self::Machine(machine) => format!("errand has no guest for {machine}: {OWN_BUILD}"),
+            Self::NoPlace => "errand's guest needs a directory that can be written and is not \
+                mounted noexec, and neither TMPDIR nor the home is one: make one of them so, or \
+                install errand-guest and name it in terminal.guest_path"
+                .into(),
+            Self::Fails => format!(
+                "errand's guest did not start: check that the target has `head`, and 5 MB free in \
+                 TMPDIR, or {OWN_BUILD}"
+            ),
+        })
+    }
+}
+
+impl From<NoGuest> for Error {
+    fn from(why: NoGuest) -> Self {
+        Self::new(ErrorKind::Unsupported, why.to_string())
+    }
+}

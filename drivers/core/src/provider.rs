@@ -1,0 +1,197 @@
+//! Drivers, and the providers that open, list and destroy their sandboxes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio_util::sync::CancellationToken;
+
+use crate::images::Mode;
+use crate::{Backend, Error, ErrorKind, Key, ProgressSink, Result, Settings, keys};
+
+/// One value of `terminal.backend`.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Driver {
+    /// The value that selects it.
+    pub name: &'static str,
+    /// The settings that it reads.
+    pub keys: &'static [&'static Key],
+    /// Checks the settings and makes the provider, without reaching for the target.
+    pub build: fn(&Settings) -> Result<Arc<dyn Provider>>,
+}
+
+impl Driver {
+    /// Describes a driver.
+    pub const fn new(
+        name: &'static str,
+        keys: &'static [&'static Key],
+        build: fn(&Settings) -> Result<Arc<dyn Provider>>,
+    ) -> Self {
+        Self { name, keys, build }
+    }
+}
+
+/// Opens, lists and destroys the sandboxes of one configured backend.
+#[async_trait]
+pub trait Provider: Send + Sync {
+    /// Connects to the sandbox, starting it if need be. A failure leaves nothing behind.
+    async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>>;
+
+    /// Where the sandboxes are, for a person: an engine's socket, or `user@host:port`.
+    async fn endpoint(&self) -> Result<String>;
+
+    /// What a model should know, in a few short sentences: where commands run, and what is closed
+    /// there. It comes from the settings alone.
+    fn description(&self) -> Option<String> {
+        None
+    }
+
+    /// What an owner should know before relying on this driver.
+    fn caveat(&self) -> Option<String> {
+        None
+    }
+
+    /// Whether its sandboxes have no network when the settings' boundary asks for that.
+    fn can_close_network(&self) -> bool {
+        false
+    }
+
+    /// Whether what a session leaves running outlives it, given whether the sandbox is persistent.
+    fn keeps_processes(&self, _persistent: bool) -> bool {
+        false
+    }
+
+    /// Whether a sandbox of this name, or its data, is there before a session opens it.
+    async fn has_sandbox(&self, _name: &str) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// The writable places that a throwaway sandbox shares with others. `None` if it shares all.
+    fn mounts(&self) -> Option<Vec<Mount>> {
+        None
+    }
+
+    /// The sandboxes and the persistent data that errand made here.
+    async fn list(&self) -> Result<Vec<SandboxInfo>> {
+        Ok(Vec::new())
+    }
+
+    /// Stops and removes something that [`list`](Self::list) gave.
+    async fn destroy(&self, sandbox: &SandboxInfo, _removal: Removal) -> Result<()> {
+        Err(Error::new(ErrorKind::NotFound, format!("there is no sandbox {}", sandbox.id)))
+    }
+}
+
+/// Files from outside a sandbox, and where they are in it.
+#[derive(Clone, Debug)]
+pub struct Mount {
+    /// A path of the host, or whatever else names them.
+    pub source: String,
+    /// The path in the sandbox.
+    pub target: String,
+}
+
+impl Mount {
+    /// From `SOURCE[:TARGET[:OPTIONS]]`, unless that is read-only.
+    pub fn of_bind(bind: &str) -> Option<Self> {
+        let mut parts = bind.split(':');
+        let source = parts.next()?;
+        let target = parts.next().unwrap_or(source);
+        let is_read_only = parts.flat_map(|flags| flags.split(',')).any(|flag| flag == "ro");
+        (!is_read_only).then(|| Self { source: source.into(), target: target.into() })
+    }
+}
+
+/// How much [`Provider::destroy`] removes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Removal {
+    /// The sandbox, but not its persistent data.
+    KeepData,
+    /// The sandbox and its persistent data.
+    WithData,
+}
+
+/// A sandbox, or the persistent data that one left.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct SandboxInfo {
+    /// Its name at the provider.
+    pub id: String,
+    /// The `terminal.sandbox` that it serves.
+    pub name: String,
+    /// The provider's word for its state, such as `running`, `stopped` or `data only`.
+    pub state: String,
+    /// The image that it runs.
+    pub image: String,
+    /// Whether a session may be using it. Pruning leaves these alone.
+    pub in_use: bool,
+    /// Whether it has persistent data.
+    pub has_data: bool,
+}
+
+/// One session's request for its sandbox.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct OpenRequest {
+    /// The sandbox's name: letters, digits, `.`, `_` and `-`.
+    pub sandbox: String,
+    /// Whether sessions share the sandbox by name, and its data outlives them.
+    pub persistent: bool,
+    /// What `terminal.container_mode` says.
+    pub mode: Mode,
+    /// Hexadecimal digits that identify the session. They stay the same when it reconnects.
+    pub owner: String,
+    /// Whether errand's guest is to serve the sandbox.
+    pub resident: bool,
+    /// The path of a guest that is already in the sandbox, to use in place of errand's own.
+    pub guest_path: Option<String>,
+    /// How long the guest keeps its processes running after it last heard from the host.
+    pub lease: Duration,
+    /// How long the target may be silent before the host treats the backend as lost.
+    pub patience: Duration,
+    /// Where to report slow work.
+    pub progress: ProgressSink,
+    /// Fires when the session closes. A slow start should then give up, and clean up.
+    pub closing: CancellationToken,
+}
+
+impl OpenRequest {
+    /// The request that `settings` describe, for a new owner.
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let sandbox: String = settings.get(&keys::SANDBOX)?;
+        let plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+        let starts_well = sandbox.starts_with(|c: char| c.is_ascii_alphanumeric());
+        if !starts_well || sandbox.len() > 40 || !sandbox.chars().all(plain) {
+            let why = "use up to 40 letters, digits, '.', '_' and '-', and start with a letter or a digit";
+            return Err(settings.invalid(&keys::SANDBOX, why));
+        }
+        let guest_path: Option<String> = settings.get(&keys::GUEST_PATH)?;
+        if guest_path.as_ref().is_some_and(|path| path.contains(char::is_control)) {
+            return Err(
+                settings.invalid(&keys::GUEST_PATH, "give a path with no control character")
+            );
+        }
+        Ok(Self {
+            guest_path,
+            sandbox,
+            persistent: settings.get(&keys::PERSISTENT)?,
+            mode: Mode::of(settings)?,
+            owner: crate::random_hex(12),
+            resident: settings.get(&keys::RESIDENT)?,
+            lease: settings.seconds(&keys::LEASE)?,
+            patience: settings.seconds(&keys::PATIENCE)?,
+            progress: Arc::new(|_| {}),
+            closing: CancellationToken::new(),
+        })
+    }
+}
+
+/// Runs a slow step of opening a sandbox, and drops it if the session closes.
+pub async fn unless_closed<T>(
+    request: &OpenRequest,
+    step: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let closed = || Error::new(ErrorKind::Unavailable, "the session closed");
+    request.closing.run_until_cancelled(step).await.ok_or_else(closed)?
+}

@@ -1,3 +1,0 @@
-from sys import stdin
-
-exec(stdin.buffer.read(int(stdin.buffer.readline())))

@@ -1,0 +1,116 @@
+//! `init MARK [PROGRAM ARGUMENT...]`: the first process of a container.
+//!
+//! It collects orphans, as any init does. It also spares the container's first session an exec,
+//! which costs the engine tens of milliseconds: once bytes arrive on the container's stdin, it
+//! starts `sh` on the container's own streams. The engine keeps those open until the container
+//! ends, so when that shell has ended, it prints `MARK` on stderr.
+//!
+//! The container lives as long as `PROGRAM` does. With none, it lives until its stdin ends.
+#![allow(unsafe_code)]
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, FromRawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, WaitOptions};
+
+/// What the container's stdin is for.
+#[derive(PartialEq)]
+enum Input {
+    /// It waits for the first session.
+    Unused,
+    /// This shell reads it.
+    Lent(Pid),
+    /// Only its end matters now.
+    Spent,
+    Ended,
+}
+
+pub(crate) fn run(arguments: &[OsString]) -> io::Result<u8> {
+    let (mark, program) = arguments.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    let _ = rustix::thread::set_name(c"errand-init");
+    // Programs that log to /proc/1/fd/1 must not write into the session's stream.
+    let (mut stdin, stdout) = (take(io::stdin())?, take(io::stdout())?);
+    let nothing = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&nothing)?;
+    rustix::stdio::dup2_stdout(&nothing)?;
+    let mut signals = signals()?;
+    let main = program.split_first().map(|(name, rest)| start(Command::new(name).args(rest)));
+    let (main, mut input) = (main.transpose()?, Input::Unused);
+    let end_session = || io::stderr().write_all(mark.as_bytes());
+
+    while main.is_some() || input != Input::Ended {
+        let mut watched =
+            [PollFd::new(&signals, PollFlags::IN), PollFd::new(&stdin, PollFlags::IN)];
+        let count = if matches!(input, Input::Unused | Input::Spent) { 2 } else { 1 };
+        rustix::io::retry_on_intr(|| poll(&mut watched[..count], None))?;
+        let [has_signal, has_input] = watched.map(|it| !it.revents().is_empty());
+        if has_signal && is_told_to_stop(&mut signals)? {
+            break;
+        }
+        while let Ok(Some((dead, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+            if Some(dead) == main {
+                return Ok(status.exit_status().unwrap_or(1) as u8);
+            } else if input == Input::Lent(dead) {
+                input = end_session().map(|()| Input::Spent)?;
+            }
+        }
+        if has_input && input == Input::Unused {
+            let (given, printed) = (stdin.try_clone()?, stdout.try_clone()?);
+            input = Input::Lent(start(Command::new("sh").stdin(given).stdout(printed))?);
+        } else if has_input && stdin.read(&mut [0; 4096])? == 0 {
+            input = Input::Ended;
+        }
+    }
+    Ok(0)
+}
+
+fn take(stream: impl AsFd) -> io::Result<File> {
+    Ok(stream.as_fd().try_clone_to_owned()?.into())
+}
+
+fn start(command: &mut Command) -> io::Result<Pid> {
+    // SAFETY: it only unblocks the child's signals, with a set that is emptied before it is used.
+    unsafe {
+        command.pre_exec(|| {
+            let mut none = std::mem::zeroed();
+            libc::sigemptyset(&mut none);
+            libc::sigprocmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
+            Ok(())
+        });
+    }
+    let child = command.spawn().map_err(|why| {
+        io::Error::other(format!("cannot run {}: {why}", command.get_program().display()))
+    })?;
+    Ok(Pid::from_child(&child))
+}
+
+/// A descriptor that tells of a child's death and of TERM, which are blocked from now on.
+fn signals() -> io::Result<File> {
+    // SAFETY: the set is emptied before it is used, and nothing else owns the new descriptor.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigemptyset(&mut set);
+        libc::sigaddset(&mut set, libc::SIGCHLD);
+        libc::sigaddset(&mut set, libc::SIGTERM);
+        libc::sigprocmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
+        match libc::signalfd(-1, &set, libc::SFD_CLOEXEC) {
+            ..0 => Err(io::Error::last_os_error()),
+            fd => Ok(File::from_raw_fd(fd)),
+        }
+    }
+}
+
+/// Takes one signal, and tells whether it is the engine's TERM. A command's TERM has a sender.
+fn is_told_to_stop(signals: &mut File) -> io::Result<bool> {
+    let mut bytes = [0; size_of::<libc::signalfd_siginfo>()];
+    signals.read_exact(&mut bytes)?;
+    // SAFETY: the struct is plain numbers, and the kernel has filled all of it.
+    let signal: libc::signalfd_siginfo = unsafe { std::mem::transmute(bytes) };
+    Ok(signal.ssi_signo == libc::SIGTERM as u32 && signal.ssi_pid == 0)
+}

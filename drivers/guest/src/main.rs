@@ -1,0 +1,5 @@
+//! The `errand-guest` program.
+
+fn main() -> std::process::ExitCode {
+    errand_guest::main()
+}

@@ -1,0 +1,161 @@
+//! What the host asks for, and how each answer is laid out. Values are encoded with postcard.
+
+use std::io::{self, Read, Write};
+
+use bytes::Bytes;
+use errand_contract::disk::{Ignores, Step};
+use errand_contract::{
+    Error, ErrorKind, ExecRequest, LinesRequest, Links, ReadRequest, Result, SearchRequest,
+    WriteRequest,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::frame::{BULK_WINDOW, PROCESS_WINDOW};
+
+/// A guest serves only a host that has the same version. The last number counts the changes to the
+/// protocol within a release.
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "-1");
+
+/// The host's first frame.
+#[derive(Deserialize, Serialize)]
+pub struct Hello {
+    /// The variables that processes inherit, each as `NAME=VALUE` and a NUL.
+    pub environment: Bytes,
+    /// Where a process starts if its request names no directory.
+    pub cwd: String,
+    /// Whether the sandbox's memory is limited.
+    pub has_memory_limit: bool,
+}
+
+/// What opens a stream. Unless a variant says otherwise, the answer is the value that the backend's
+/// method of the same name returns, on the main lane.
+#[derive(Deserialize, Serialize)]
+pub enum Request {
+    /// The lanes are the process's streams. Its start and its exit have frames of their own.
+    Exec(ExecRequest),
+    /// Describes a path.
+    Stat(String, Links),
+    /// The answer is a record with the file's `Stat`, and then its bytes.
+    Read(ReadRequest),
+    /// The answer is a [`Lines`].
+    ReadLines(LinesRequest),
+    /// The content follows on the main lane.
+    Write(WriteRequest),
+    /// The answer is bytes: the names, with a NUL between each two.
+    List(String),
+    /// Removes a path.
+    Remove(String),
+    /// Moves the first path to the second.
+    Rename(String, String),
+    /// Searches a tree.
+    Search(SearchRequest),
+    /// Connects to this port. The main lane is the connection.
+    Dial(u16),
+    /// Opens this port, or another. The `Started` frame tells which.
+    Listen(u16),
+    /// Takes the next connection of the listener that has this stream, as `Dial` would.
+    Accept(u32),
+    /// The answer is a record with the path that has this one's links resolved.
+    RealPath(String),
+    /// The answer is records: the time, and for each directory a [`ListingHead`] and its entries.
+    Survey {
+        /// The directories.
+        dirs: Vec<Vec<u8>>,
+        /// Of this many, only the ignore files are read.
+        above: usize,
+        /// How many entries may be listed.
+        most: usize,
+    },
+    /// The answer, for each file, is a record with a [`FetchedHead`], and then the content.
+    Fetch {
+        /// The files.
+        files: Vec<Vec<u8>>,
+        /// The most bytes of each.
+        most: u64,
+    },
+    /// For each step, a record with the length of its content follows, and then that content. The
+    /// answer is a record with the failures.
+    Change {
+        /// The directory that the steps' paths start from.
+        root: Vec<u8>,
+        /// The steps.
+        steps: Vec<Step>,
+    },
+}
+
+impl Request {
+    /// How far a sender may be ahead of its receiver on each of the stream's lanes, in bytes.
+    pub fn window(&self) -> usize {
+        match self {
+            Self::Exec(_) | Self::Dial(_) | Self::Accept(_) => PROCESS_WINDOW,
+            Self::Listen(_) => 0,
+            _ => BULK_WINDOW,
+        }
+    }
+}
+
+/// A page of a file, with its lines joined.
+#[derive(Deserialize, Serialize)]
+pub struct Lines {
+    /// How many lines the file has.
+    pub total_lines: u64,
+    /// How many bytes the file has.
+    pub size: u64,
+    /// The file's first bytes.
+    pub head: Bytes,
+    /// The lines. One that was cut has no newline, but is as long as a line may be.
+    pub text: Bytes,
+}
+
+/// A directory's listing, less its entries.
+#[derive(Deserialize, Serialize)]
+pub struct ListingHead {
+    /// The directory's own mode.
+    pub mode: u32,
+    /// How many entries follow. `None` if it cannot be listed.
+    pub entries: Option<usize>,
+    /// What it tells git to ignore.
+    pub ignores: Ignores,
+}
+
+/// A fetched file, less its content.
+#[derive(Deserialize, Serialize)]
+pub enum FetchedHead {
+    /// This many bytes follow.
+    Content(u64),
+    /// Nothing has the name any more.
+    Gone,
+    /// It cannot be read as a regular file.
+    Unreadable,
+}
+
+/// The bytes of `value`.
+pub fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+    postcard::to_stdvec(value).map_err(|why| Error::new(ErrorKind::Invalid, why.to_string()))
+}
+
+/// The value that `bytes` hold.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    postcard::from_bytes(bytes).map_err(|why| {
+        let why = format!("the target's reply makes no sense: {why}");
+        Error::new(ErrorKind::Other, why).after_start()
+    })
+}
+
+/// Writes a record, which is a value after its length.
+pub fn write_record(to: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
+    let bytes = encode(value).map_err(io::Error::other)?;
+    to.write_all(&(bytes.len() as u32).to_be_bytes())?;
+    to.write_all(&bytes)
+}
+
+/// Reads a record of up to `most` bytes.
+pub fn read_record<T: DeserializeOwned>(from: &mut dyn Read, most: usize) -> io::Result<T> {
+    let mut length = [0; 4];
+    from.read_exact(&mut length)?;
+    // A longer one is cut here, and then does not decode.
+    let mut bytes = vec![0; most.min(u32::from_be_bytes(length) as usize)];
+    from.read_exact(&mut bytes)?;
+    decode(&bytes).map_err(io::Error::other)
+}

@@ -1,0 +1,39 @@
+//! The helper: small programs that errand starts on a target as it would any other process.
+//!
+//! [`Facts::helper`](errand_contract::Facts::helper) says how to start it. On the local backend it
+//! is errand itself, and elsewhere it is the guest's file. Its first argument names the program:
+//!
+//! | Name | Does |
+//! |---|---|
+//! | `job` | starts, lists, follows, feeds and kills [lasting jobs](jobs) |
+//! | `confine` | runs a script's Python under Landlock |
+//! | `become` | runs a program as another user |
+//! | `tar` | stands in for `tar` on a target that has none |
+
+mod archive;
+mod confine;
+pub mod jobs;
+mod usage;
+mod user;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use errand_contract::plain_cause;
+
+use self::usage::misuse;
+
+/// Runs the program that `arguments` name, and returns its exit code. A failure is one line on
+/// stderr. The process must be new, and have no other thread.
+pub fn run(arguments: &[OsString]) -> u8 {
+    let outcome = match arguments {
+        [name, rest @ ..] if name == "job" => jobs::run(rest),
+        [name, rest @ ..] if name == "confine" => confine::run(rest),
+        [name, rest @ ..] if name == "become" => user::run(rest),
+        [name, rest @ ..] if name == "tar" => archive::run(rest),
+        _ => Err(misuse()),
+    };
+    let Err(why) = outcome else { return 0 };
+    let _ = writeln!(io::stderr(), "{}", plain_cause(&why));
+    1
+}

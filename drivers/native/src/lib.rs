@@ -1,0 +1,34 @@
+//! The work of a backend, done on the machine where this code runs.
+//!
+//! The local driver calls it in errand's own process, and the guest calls it on every other
+//! target. So all backends share one implementation of [processes](Launcher), [files],
+//! [searches](search), [checkpoints' walks](disk) and [sockets]. What must run in a process of its
+//! own, such as the parent of a lasting job, is in [`helper`].
+
+mod blocking;
+mod cleaner;
+mod commit;
+mod descriptors;
+pub mod disk;
+pub mod files;
+pub mod helper;
+#[cfg(target_os = "macos")]
+mod macos;
+mod mailbox;
+mod process;
+mod pty;
+mod relaunch;
+pub mod scratch;
+pub mod search;
+mod setup;
+pub mod sockets;
+mod streams;
+mod supervisor;
+
+pub use blocking::{blocking, keep_a_thread};
+pub use cleaner::{Cleaner, UNDO_DRAFTS, detached};
+pub use commit::{Commit, committing, finish_commits};
+pub use descriptors::{keep_descriptors_from, original_descriptor_limit, raise_descriptor_limit};
+pub use process::Launcher;
+pub use relaunch::ThisProgram;
+pub use setup::{Environment, Role, Setup};

@@ -1,0 +1,97 @@
+//! Collects what could explain a search that finds nothing, a few examples of each kind.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+
+use super::glob::name_of;
+use super::pattern::Pattern;
+use errand_contract::{Miss, SearchRequest};
+
+const EXAMPLES: usize = 3;
+
+/// A path after its rank. The least are kept, so the order of the work does not matter.
+type Example = (usize, Vec<u8>);
+
+#[derive(Default)]
+pub(super) struct Misses {
+    examples: Mutex<BTreeMap<Miss, Vec<Example>>>,
+    globs_have_matched: AtomicBool,
+}
+
+impl Misses {
+    /// Notes an entry of a directory, by its path below the root. Those near the root come first.
+    pub fn entry(&self, miss: Miss, path: &[u8], is_dir: bool) {
+        let depth = memchr::memchr_iter(b'/', path).count();
+        // Few who search mean git's own files.
+        let is_gits = matches!(name_of(path), b".git" | b".gitignore" | b".gitkeep");
+        let rank = if is_gits { usize::MAX } else { depth };
+        self.keep(miss, (rank, [path, if is_dir { b"/" } else { b"" }].concat()), EXAMPLES);
+    }
+
+    /// Notes a file for what it holds. Only the first is kept, so a target may stop looking there.
+    pub fn content(&self, miss: Miss, path: &[u8]) {
+        self.keep(miss, (0, path.to_vec()), 1);
+    }
+
+    pub fn signs(&self, signs: Signs, path: &[u8]) {
+        let all = [
+            (signs.verbatim, Miss::Verbatim),
+            (signs.encoding, Miss::Encoding),
+            (signs.long_line, Miss::LongLine),
+        ];
+        all.into_iter().filter(|(seen, _)| *seen).for_each(|(_, miss)| self.content(miss, path));
+    }
+
+    fn keep(&self, miss: Miss, example: Example, most: usize) {
+        let mut all = self.examples.lock();
+        let kept = all.entry(miss).or_default();
+        if let Err(place) = kept.binary_search(&example) {
+            kept.insert(place, example);
+            kept.truncate(most);
+        }
+    }
+
+    pub fn has(&self, miss: Miss) -> bool {
+        self.examples.lock().contains_key(&miss)
+    }
+
+    /// Notes that a file matches the globs, which clears them of blame.
+    pub fn clear_globs(&self) {
+        if self.suspects_globs() {
+            self.globs_have_matched.store(true, Ordering::Relaxed);
+        }
+    }
+
+    pub fn suspects_globs(&self) -> bool {
+        !self.globs_have_matched.load(Ordering::Relaxed)
+    }
+
+    pub fn list(&self) -> Vec<(Miss, String)> {
+        let all = self.examples.lock();
+        let kinds = all.iter().filter(|(miss, _)| {
+            self.suspects_globs() || !matches!(miss, Miss::Glob | Miss::NearGlob)
+        });
+        let paths = kinds.flat_map(|(miss, kept)| kept.iter().map(|(_, path)| (*miss, path)));
+        paths.map(|(miss, path)| (miss, String::from_utf8_lossy(path).into_owned())).collect()
+    }
+}
+
+/// What one file shows of why it has no match.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Signs {
+    verbatim: bool,
+    pub encoding: bool,
+    long_line: bool,
+}
+
+impl Signs {
+    /// Looks at one line, or at a block of them.
+    pub fn look(&mut self, pattern: &Pattern, text: &[u8]) {
+        self.verbatim = self.verbatim || pattern.is_verbatim_in(text);
+        self.encoding |= pattern.needs_encoding && std::str::from_utf8(text).is_err();
+        // A block is this large only if it is a single line.
+        self.long_line |= text.len() >= SearchRequest::MAX_LINE;
+    }
+}

@@ -1,0 +1,289 @@
+//! The code that runs after the fork: the supervisor, and the command's setup before its exec.
+//!
+//! Other threads may have held any lock at the fork, so nothing here allocates, locks or panics.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ffi::{CString, c_char, c_int};
+use std::mem::MaybeUninit;
+use std::os::fd::RawFd;
+use std::ptr;
+use std::time::{Duration, Instant};
+
+use errand_contract::Leftovers;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::process::Command;
+
+use super::ending::{Tree, adopt_orphans, signal_group};
+use super::{END_TREE, Plan, report};
+
+/// Where the supervisor holds its lifeline, so that it fits an `fd_set`, and the cleaner's pipe.
+const LIFELINE: RawFd = 3;
+const HOLD: RawFd = 4;
+
+/// The descriptors of the side channel.
+pub(crate) const SIDE: [RawFd; 2] = [8, 9];
+
+/// The first descriptor above all of those.
+const UNUSED: RawFd = SIDE[1] + 1;
+
+/// A plan, with its strings as `execve` wants them.
+struct Launch {
+    plan: Plan,
+    /// The first place is spare: a script with no `#!` is run as `sh SCRIPT ARGUMENT...`.
+    argv: Vec<Cell<*const c_char>>,
+    env: Vec<*const c_char>,
+    lifeline: RawFd,
+}
+
+// SAFETY: the pointers lead into the heap blocks of `plan`, which nothing changes.
+unsafe impl Send for Launch {}
+// SAFETY: as above, and only the forked child sets a cell.
+unsafe impl Sync for Launch {}
+
+/// Makes the child of `command` a supervisor that runs `plan`, instead of executing a program.
+pub(super) fn take_over(command: &mut Command, plan: Plan, lifeline: RawFd) {
+    let pointers =
+        |all: &[CString]| all.iter().map(|s| s.as_ptr()).chain([ptr::null()]).collect::<Vec<_>>();
+    let argv = [c"sh".as_ptr()].into_iter().chain(pointers(&plan.argv)).map(Cell::new).collect();
+    let launch = Launch { argv, env: pointers(&plan.env), plan, lifeline };
+    // SAFETY: `supervise` makes only async-signal-safe calls, and leaves by `_exit`.
+    unsafe { command.pre_exec(move || supervise(&launch)) };
+}
+
+fn supervise(launch: &Launch) -> ! {
+    extern "C" fn wake(_: c_int) {}
+    mask_signals(libc::sigfillset);
+    default_signals();
+    // SAFETY: the handler does nothing.
+    unsafe { libc::signal(libc::SIGCHLD, wake as extern "C" fn(c_int) as libc::sighandler_t) };
+    let inherits_orphans = adopt_orphans();
+    #[cfg(target_os = "linux")]
+    let _ = rustix::thread::set_name(launch.plan.name);
+    arrange_descriptors(launch);
+    let pid = check(fork_command(launch));
+    // SAFETY: these belong to the command alone.
+    [0, 1, 2, SIDE[0], SIDE[1]].into_iter().for_each(|fd| _ = unsafe { libc::close(fd) });
+    send_report(LIFELINE, report::RUNNING, pid);
+    let _ = rustix::process::chdir(c"/");
+    let mut tree = Tree::of_child(pid, inherits_orphans);
+    let kind = watch(pid, &mut tree, &launch.plan);
+    send_report(LIFELINE, kind, tree.status.unwrap_or(libc::SIGKILL));
+    // SAFETY: it ends the process without running the host's exit handlers.
+    unsafe { libc::_exit(0) }
+}
+
+/// Moves the descriptors that are needed to their fixed numbers, and closes all others. That lets
+/// the parent's `spawn` return, so a start that hangs on a dead mount holds up no other work.
+fn arrange_descriptors(launch: &Launch) {
+    let Launch { lifeline, plan: Plan { hold, side, .. }, .. } = *launch;
+    let [given, written] = side.map_or([None; 2], |files| files.map(Some));
+    let moves = [(Some(lifeline), LIFELINE), (hold, HOLD), (given, SIDE[0]), (written, SIDE[1])];
+    // SAFETY: these are the process's own copies, and it uses no other descriptor from here on.
+    unsafe {
+        let lift = |fd| match if fd < UNUSED { libc::fcntl(fd, libc::F_DUPFD, UNUSED) } else { fd }
+        {
+            ..0 => give_up(lifeline, report::NO_START, errno()),
+            lifted => lifted,
+        };
+        let moves = moves.map(|(fd, place)| (fd.map(lift), place));
+        (LIFELINE..UNUSED).for_each(|fd| _ = libc::close(fd));
+        for (fd, place) in moves {
+            fd.inspect(|fd| _ = libc::dup2(*fd, place));
+        }
+        [LIFELINE, HOLD].into_iter().for_each(|fd| _ = libc::fcntl(fd, libc::F_SETFD, 1));
+        #[cfg(target_os = "linux")]
+        if libc::syscall(libc::SYS_close_range, UNUSED, c_int::MAX, 0) == 0 {
+            return;
+        }
+        (UNUSED..descriptor_limit()).for_each(|fd| _ = libc::close(fd));
+    }
+}
+
+/// Waits until the command, and its tree if that must end, is dead. Returns the kind of report.
+fn watch(pid: c_int, tree: &mut Tree, plan: &Plan) -> u8 {
+    let deadline = plan.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+    let left = || deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    let kind = loop {
+        tree.reap();
+        if tree.status.is_some() {
+            if plan.leftovers == Leftovers::Keep || !tree.lives() {
+                return report::ENDED;
+            }
+            break report::ENDED;
+        }
+        if left() == Some(Duration::ZERO) {
+            break report::TIMED_OUT;
+        }
+        if pause(true, left()) {
+            match read_order() {
+                END_TREE => break report::ENDED,
+                signal => signal_group(pid, signal.into()),
+            }
+        }
+    };
+    tree.end(|limit| _ = pause(false, Some(limit)));
+    kind
+}
+
+/// Sleeps until a child dies or `limit` passes. If `listening`, an order ends it too (true).
+fn pause(listening: bool, limit: Option<Duration>) -> bool {
+    // Some systems refuse a longer wait; the caller comes back for the rest.
+    let limit = limit.unwrap_or(Duration::MAX).min(Duration::from_secs(86_400));
+    // SAFETY: all-zero is a valid value of these C types, and every pointer is to a local.
+    unsafe {
+        let mut time: libc::timespec = std::mem::zeroed();
+        (time.tv_sec, time.tv_nsec) = (limit.as_secs() as _, limit.subsec_nanos() as _);
+        let mut readable: libc::fd_set = std::mem::zeroed();
+        if listening {
+            libc::FD_SET(LIFELINE, &mut readable);
+        }
+        let mut mask: libc::sigset_t = std::mem::zeroed();
+        libc::sigfillset(&mut mask);
+        libc::sigdelset(&mut mask, libc::SIGCHLD);
+        let none = ptr::null_mut();
+        libc::pselect(LIFELINE + 1, &mut readable, none, none, &time, &mask) > 0
+    }
+}
+
+/// Reads the next order. EOF on the lifeline counts as `END_TREE`.
+fn read_order() -> u8 {
+    let mut order = END_TREE;
+    // SAFETY: it writes at most one byte, to `order`.
+    unsafe { libc::read(LIFELINE, (&raw mut order).cast(), 1) };
+    order
+}
+
+fn send_report(lifeline: RawFd, kind: u8, number: c_int) {
+    let bytes = report::encode(kind, number);
+    // SAFETY: it reads only `bytes`.
+    unsafe { libc::write(lifeline, bytes.as_ptr().cast(), bytes.len()) };
+}
+
+fn give_up(lifeline: RawFd, kind: u8, errno: c_int) -> ! {
+    send_report(lifeline, kind, errno);
+    // SAFETY: it ends the process without running the host's exit handlers.
+    unsafe { libc::_exit(127) }
+}
+
+/// Gives up the start if a system call has failed.
+fn check(result: c_int) -> c_int {
+    if result < 0 {
+        give_up(LIFELINE, report::NO_START, errno());
+    }
+    result
+}
+
+fn errno() -> c_int {
+    std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO)
+}
+
+/// Blocks the signals that `fill` puts in a set, and no others.
+fn mask_signals(fill: unsafe extern "C" fn(*mut libc::sigset_t) -> c_int) {
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: the set is filled before it is read.
+    unsafe {
+        fill(set.as_mut_ptr());
+        libc::sigprocmask(libc::SIG_SETMASK, set.as_ptr(), ptr::null_mut());
+    }
+}
+
+/// Forgets how the parent handled or ignored signals.
+pub(crate) fn default_signals() {
+    // SAFETY: it installs no handler.
+    (1..32).for_each(|signal| _ = unsafe { libc::signal(signal, libc::SIG_DFL) });
+}
+
+/// Starts the command, and returns once it has made its exec or given up. The manner of `vfork`
+/// saves copying the host's page tables again.
+#[cfg(target_os = "linux")]
+fn fork_command(launch: &Launch) -> c_int {
+    #[repr(align(16))]
+    struct Stack(MaybeUninit<[u8; 32 << 10]>);
+
+    extern "C" fn enter(launch: *mut libc::c_void) -> c_int {
+        // SAFETY: this is the reference passed below, and its owner sleeps until the exec.
+        become_command(unsafe { &*launch.cast::<Launch>() })
+    }
+    let mut stack = Stack(MaybeUninit::uninit());
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+    // SAFETY: the child has a stack of its own, and this process sleeps while it is in use.
+    unsafe {
+        let top = stack.0.as_mut_ptr().add(1).cast();
+        libc::clone(enter, top, flags, ptr::from_ref(launch).cast_mut().cast())
+    }
+}
+
+/// Starts the command, and returns once it has made its exec or given up, which closes a pipe.
+#[cfg(not(target_os = "linux"))]
+fn fork_command(launch: &Launch) -> c_int {
+    use std::io::Read;
+
+    let Ok((mut closed, held)) = std::io::pipe() else { return -1 };
+    // SAFETY: this process has one thread, and the child makes only async-signal-safe calls.
+    let pid = match unsafe { libc::fork() } {
+        0 => become_command(launch),
+        pid => check(pid),
+    };
+    drop(held);
+    let _ = closed.read(&mut [0]);
+    pid
+}
+
+fn become_command(launch: &Launch) -> ! {
+    let plan = &launch.plan;
+    // SAFETY: the strings and the null-ended arrays belong to `launch`.
+    unsafe {
+        check(libc::setsid());
+        if plan.on_terminal {
+            check(libc::ioctl(0, libc::TIOCSCTTY as _, 0));
+        }
+        if libc::chdir(plan.cwd.as_ptr()) < 0 {
+            give_up(LIFELINE, report::NO_DIRECTORY, errno());
+        }
+        if plan.is_expendable {
+            set_oom_score(b"1000");
+        }
+        send_report(LIFELINE, report::STARTING, libc::getpid());
+        mask_signals(libc::sigemptyset);
+        if let current @ Some(_) = plan.descriptors {
+            let _ = setrlimit(Resource::Nofile, Rlimit { current, ..getrlimit(Resource::Nofile) });
+        }
+        let mut cause = libc::ENOENT;
+        let (for_sh, env) = (launch.argv.as_ptr().cast::<*const c_char>(), launch.env.as_ptr());
+        for path in &plan.candidates {
+            libc::execve(path.as_ptr(), for_sh.add(1), env);
+            if let (libc::ENOEXEC, Some(script)) = (errno(), launch.argv.get(1)) {
+                script.set(path.as_ptr());
+                libc::execve(c"/bin/sh".as_ptr(), for_sh, env);
+            }
+            match errno() {
+                libc::ENOENT | libc::ENOTDIR | libc::ELOOP | libc::ENAMETOOLONG => {}
+                libc::EACCES => cause = libc::EACCES,
+                other => give_up(LIFELINE, report::NO_START, other),
+            }
+        }
+        give_up(LIFELINE, report::NO_START, cause)
+    }
+}
+
+/// Sets how soon Linux kills this process and its later children when memory runs out.
+pub(crate) fn set_oom_score(score: &[u8]) {
+    use rustix::fs::{Mode, OFlags};
+
+    let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+    if let Ok(file) = rustix::fs::open(c"/proc/self/oom_score_adj", flags, Mode::empty()) {
+        let _ = rustix::io::write(file, score);
+    }
+}
+
+/// Where to stop when descriptors must be tried one by one.
+fn descriptor_limit() -> RawFd {
+    const MOST: u64 = 1 << 16;
+    #[cfg(target_os = "macos")]
+    if let Some(size) = crate::macos::descriptor_table_size() {
+        return size;
+    }
+    let limit = getrlimit(Resource::Nofile).current;
+    limit.unwrap_or(MOST).min(MOST) as RawFd
+}

@@ -1,0 +1,136 @@
+//! Which files a session's checkpoints are of, and so which history they join.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use errand_core::disk::Disk;
+use errand_core::{Error, ErrorKind, Mount, Result};
+use sha2::{Digest, Sha256};
+
+use super::options::Options;
+use crate::targets::jobs::RECORDS;
+use crate::targets::paths::{inside, moved};
+
+/// What is known of a site before the target has resolved its paths.
+pub(super) struct Whereabouts {
+    pub driver: String,
+    /// The engine, cluster or account. Empty for the host.
+    pub endpoint: String,
+    pub sandbox: String,
+    pub mounts: Option<Vec<Mount>>,
+    pub has_host_paths: bool,
+    /// The session's id, if its sandbox is a throwaway one.
+    pub throwaway: Option<String>,
+    /// The family of the session that this one is a fork of.
+    pub parent: Option<String>,
+    pub paths: Vec<String>,
+    /// The home on the target, which holds the records of lasting jobs.
+    pub home: String,
+}
+
+pub(super) struct Site {
+    pub driver: String,
+    /// The checkpointed directories, with no link in them.
+    pub roots: Vec<Vec<u8>>,
+    /// The nearest directory that holds them all. Paths are shown from there.
+    pub base: Vec<u8>,
+    /// What the histories of one project share: of its throwaway sandboxes, and of its forks.
+    pub family: String,
+    /// The name of its history.
+    pub name: String,
+    /// Why other sandboxes see the same files, if they do.
+    pub shared_by: Option<String>,
+    /// Paths that are left out, since they are errand's.
+    pub own: Vec<Vec<u8>>,
+    /// The roots as they were named, which may be through links.
+    named: Vec<String>,
+}
+
+impl Site {
+    pub(super) fn new(about: Whereabouts, options: &Options, disk: &dyn Disk) -> Result<Self> {
+        let mut roots = Vec::new();
+        for path in &about.paths {
+            let root = disk.real_path(path)?;
+            if root == b"/" {
+                let why = "checkpoints cannot hold all of /: name directories in checkpoints.paths";
+                return Err(Error::new(ErrorKind::Invalid, why));
+            } else if !roots.contains(&root) {
+                roots.push(root);
+            }
+        }
+        let mut mounts = about.mounts.clone().unwrap_or_default();
+        mounts.retain(|mount| {
+            let target = mount.target.trim_end_matches('/').as_bytes();
+            roots.iter().any(|root| inside(root, target).or(inside(target, root)).is_some())
+        });
+        let shared_by = match (&about.mounts, mounts.first()) {
+            (None, _) => {
+                Some(format!("all sessions on the {} backend share its files", about.driver))
+            }
+            (_, Some(mount)) => Some(format!("{} is a mount of {}", mount.target, mount.source)),
+            _ => None,
+        };
+        let sandbox = about.mounts.as_ref().map(|_| &about.sandbox);
+        let sources = Vec::from_iter(mounts.iter().map(|it| [&it.source, &it.target]));
+        // The digest of this is a stored name, so its form must stay.
+        let key = serde_json::json!([about.driver, about.endpoint, sandbox, sources, roots]);
+        let digest = || hex::encode(&Sha256::digest(key.to_string())[..8]);
+        let family = about.parent.unwrap_or_else(digest);
+        let member = about.throwaway.filter(|_| shared_by.is_none());
+
+        let home = disk.real_path(&about.home).unwrap_or(about.home.into());
+        let mut own = vec![[&home, &b"/"[..], RECORDS.as_bytes()].concat()];
+        for path in options.own.iter().map(|path| real(path)) {
+            own.extend(mounts.iter().filter_map(|mount| {
+                moved(
+                    &path,
+                    &real(mount.source.as_ref()),
+                    mount.target.trim_end_matches('/').as_bytes(),
+                )
+            }));
+            own.extend(about.has_host_paths.then_some(path));
+        }
+        let mut base = roots.first().cloned().unwrap_or_default();
+        while !roots.iter().all(|root| inside(root, &base).is_some()) {
+            base.truncate(memchr::memrchr(b'/', &base).unwrap_or(0));
+        }
+        let name = format!("{family}-{}", member.as_deref().unwrap_or("shared"));
+        Ok(Self {
+            driver: about.driver,
+            roots,
+            base,
+            family,
+            name,
+            shared_by,
+            own,
+            named: about.paths,
+        })
+    }
+
+    pub(super) fn holds(&self, path: &str) -> bool {
+        let mut roots =
+            self.roots.iter().map(Vec::as_slice).chain(self.named.iter().map(String::as_bytes));
+        roots.any(|root| inside(path.as_bytes(), root).is_some())
+    }
+
+    pub(super) fn relative<'a>(&self, path: &'a [u8]) -> &'a [u8] {
+        inside(path, &self.base).unwrap_or(path)
+    }
+
+    /// A path for a person or a model.
+    pub(super) fn show(&self, path: &[u8]) -> String {
+        match self.relative(path) {
+            _ if self.base.is_empty() => String::from_utf8_lossy(path).into(),
+            b"" => ".".into(),
+            rest => String::from_utf8_lossy(rest).into(),
+        }
+    }
+
+    pub(super) fn paths(&self) -> Vec<String> {
+        self.roots.iter().map(|root| String::from_utf8_lossy(root).into()).collect()
+    }
+}
+
+fn real(path: &Path) -> Vec<u8> {
+    path.canonicalize().as_deref().unwrap_or(path).as_os_str().as_bytes().into()
+}

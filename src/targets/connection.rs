@@ -1,0 +1,185 @@
+//! The backend of a target: opened once however many requests ask, and again after a loss.
+
+use std::sync::Arc;
+
+use errand_core::{
+    Backend, Error, ErrorKind, OpenRequest, Provider, Result, Transport, unless_closed,
+};
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use super::egress::Gate;
+use super::{Report, Reporter};
+
+type Opening = Shared<BoxFuture<'static, Result<Arc<dyn Backend>>>>;
+
+/// How often a sandbox that still runs may fail to connect before it is replaced.
+const ATTEMPTS: usize = 3;
+
+pub(crate) struct Connection {
+    pub provider: Arc<dyn Provider>,
+    pub(super) gate: Option<Arc<Gate>>,
+    request: OpenRequest,
+    report: Reporter,
+    state: Mutex<State>,
+    stranded: Arc<Stranded>,
+}
+
+/// The transport of a lost backend whose sandbox may still run, and how often it has failed since.
+#[derive(Default)]
+struct Stranded(Mutex<Option<(Arc<dyn Transport>, usize)>>);
+
+impl Stranded {
+    /// Connects to the same sandbox again. `None` means that another must be opened.
+    async fn rejoin(&self, request: &OpenRequest) -> Result<Option<Arc<dyn Backend>>> {
+        let Some((transport, failures)) = self.0.lock().clone() else { return Ok(None) };
+        let silent = |_| {
+            let why = "the sandbox does not answer: check that its engine or cluster is up";
+            Error::new(ErrorKind::Unavailable, why)
+        };
+        let runs =
+            async { timeout(request.patience, transport.can_reconnect()).await.map_err(silent)? };
+        if unless_closed(request, runs).await? {
+            match errand_core::attach(transport.clone(), request).await {
+                Ok(backend) => return Ok(self.0.lock().take().and(Some(backend))),
+                Err(error) if failures + 1 < ATTEMPTS => {
+                    *self.0.lock() = Some((transport, failures + 1));
+                    return Err(error);
+                }
+                Err(_) => {}
+            }
+        }
+        let _ = timeout(request.patience, self.release()).await;
+        Ok(None)
+    }
+
+    async fn release(&self) -> Result<()> {
+        let Some((transport, _)) = self.0.lock().take() else { return Ok(()) };
+        transport.close().await
+    }
+}
+
+#[derive(Default)]
+struct State {
+    current: Option<Opening>,
+    was_lost: bool,
+    closed: bool,
+}
+
+impl Connection {
+    pub(super) fn new(
+        provider: Arc<dyn Provider>,
+        request: OpenRequest,
+        gate: Option<Arc<Gate>>,
+        report: Reporter,
+    ) -> Self {
+        Self { provider, gate, request, report, state: Mutex::default(), stranded: Arc::default() }
+    }
+
+    pub(crate) async fn backend(&self) -> Result<Arc<dyn Backend>> {
+        let opening = {
+            let mut state = self.state.lock();
+            if state.closed {
+                return Err(Error::new(ErrorKind::Unavailable, "the connection is closed"));
+            }
+            let finished = state.current.clone().and_then(FutureExt::now_or_never);
+            let lost = match finished {
+                Some(Ok(backend)) if !backend.is_lost() => return Ok(backend),
+                Some(outcome) => {
+                    state.current = None;
+                    outcome.ok()
+                }
+                None => None,
+            };
+            state.was_lost |= lost.is_some();
+            let reconnecting = state.was_lost;
+            state.current.get_or_insert_with(|| self.open(lost, reconnecting)).clone()
+        };
+        opening.await
+    }
+
+    /// What to say when a program finds no network, if `egress` took that away.
+    pub(crate) fn network_hint(&self) -> Option<&'static str> {
+        self.gate.as_ref().filter(|gate| gate.egress.is_enforced).map(|_| {
+            "The sandbox has no DNS and no direct network. Only a program that uses $HTTPS_PROXY \
+             gets out, to the hosts in egress.allow."
+        })
+    }
+
+    pub(crate) fn sandbox(&self) -> &str {
+        &self.request.sandbox
+    }
+
+    /// What tells this session's sandbox from others of its name, if the sandbox ends with it.
+    pub(crate) fn throwaway(&self) -> Option<&str> {
+        (!self.request.persistent).then_some(&self.request.owner)
+    }
+
+    pub(super) fn keeps_processes(&self) -> bool {
+        self.provider.keeps_processes(self.request.persistent)
+    }
+
+    /// The backend, if it is open now.
+    pub(crate) fn open_backend(&self) -> Option<Arc<dyn Backend>> {
+        self.state.lock().current.as_ref()?.peek()?.clone().ok()
+    }
+
+    /// Runs in a task, so that a cancelled request cannot leave a sandbox half made.
+    fn open(&self, lost: Option<Arc<dyn Backend>>, reconnecting: bool) -> Opening {
+        let (provider, request, report) =
+            (self.provider.clone(), self.request.clone(), self.report.clone());
+        let stranded = self.stranded.clone();
+        let connect = async move {
+            if let Some(lost) = lost {
+                *stranded.0.lock() = lost.take_transport().map(|transport| (transport, 0));
+                let _ = timeout(request.patience, lost.close()).await;
+            }
+            if let Some(backend) = stranded.rejoin(&request).await? {
+                report(Report::Notice("The backend was lost, and is connected again. Running jobs are gone; the sandbox's files and the shell's directory, variables and functions are kept.".into()));
+                return Ok(backend);
+            }
+            let backend = provider.open(&request).await?;
+            if reconnecting {
+                let files = if request.persistent {
+                    "temporary files"
+                } else {
+                    "a throwaway sandbox's files"
+                };
+                report(Report::Notice(format!(
+                    "The backend was lost, and is connected again. Running jobs and {files} are gone; the shell's directory, variables and functions are kept."
+                )));
+            }
+            backend.facts().notices.iter().cloned().map(Report::Notice).for_each(&*report);
+            Ok::<_, Error>(backend)
+        };
+        let gate = self.gate.clone();
+        let task = tokio::spawn(async move {
+            let backend = connect.await?;
+            if let Some(gate) = gate
+                && let Err(error) = gate.open(&*backend).await
+            {
+                let _ = backend.close().await;
+                return Err(error);
+            }
+            Ok(backend)
+        });
+        let failed =
+            |why| Err(Error::new(ErrorKind::Unavailable, format!("the driver failed: {why}")));
+        task.map(move |joined| joined.unwrap_or_else(failed)).boxed().shared()
+    }
+
+    pub(super) async fn close(&self) -> Result<()> {
+        let current = {
+            let mut state = self.state.lock();
+            state.closed = true;
+            state.current.take()
+        };
+        let Some(opening) = current else { return Ok(()) };
+        match timeout(self.request.patience, opening).await {
+            Ok(Ok(backend)) => backend.close().await,
+            _ => timeout(self.request.patience, self.stranded.release()).await.unwrap_or(Ok(())),
+        }
+    }
+}

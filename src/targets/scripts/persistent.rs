@@ -1,0 +1,195 @@
+//! The persistent interpreter: one Python that runs script after script in one scope.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use errand_core::{Control, ErrorKind, Links, Signal, random_hex};
+use futures::FutureExt;
+use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
+
+use super::launch::{Launch, Program};
+use super::rpc::Inbox;
+use super::streams::Stream;
+use super::{Run, Script};
+use crate::targets::{Context, Ending, Failure, Output, Target};
+
+/// How long an interrupted script has to stop, with its children, before its interpreter goes.
+const GRACE: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub(crate) struct Persistent(tokio::sync::Mutex<Option<Interpreter>>);
+
+struct Interpreter {
+    control: Arc<dyn Control>,
+    stdout: Stream,
+    stderr: Stream,
+    inbox: Inbox,
+    run_dir: String,
+    /// What it was last told.
+    pythons: Vec<String>,
+    env: BTreeMap<String, String>,
+    module: String,
+}
+
+impl Persistent {
+    /// Scripts take turns, since they share one scope.
+    pub(super) async fn run(
+        &self,
+        target: &Target,
+        context: &Context,
+        script: &Script<'_>,
+    ) -> Result<Run, Failure> {
+        let mut slot = context.unless_cancelled(self.0.lock()).await?;
+        let launch = Launch::plan(target, context, script.options).await?;
+        let has_files = match slot.as_ref() {
+            Some(old) => context.unless_cancelled(has_files(&old.run_dir, &launch)).await?,
+            None => false,
+        };
+        let mut interpreter = match slot.take() {
+            Some(old) => {
+                match old.why_unfit(&launch, has_files) {
+                    None if !script.reset => old,
+                    why => {
+                        if let Some(why) = why.filter(|_| !script.reset) {
+                            context.notice(format!("The interpreter {why}, so the variables of earlier scripts are gone."));
+                        }
+                        old.control.kill_tree();
+                        old.control.wait().await;
+                        Interpreter::start(target, context, &launch, script).await?
+                    }
+                }
+            }
+            None => Interpreter::start(target, context, &launch, script).await?,
+        };
+        let run = interpreter.run(context, launch, script).await;
+        if run.state_kept == Some(true) {
+            *slot = Some(interpreter);
+        } else {
+            context.notice("The interpreter ended, so its variables are gone. The next script starts a new one.");
+        }
+        Ok(run)
+    }
+}
+
+/// A command, or the system's cleanup, may have removed the run directory of an idle interpreter.
+async fn has_files(run_dir: &str, launch: &Launch) -> bool {
+    let token = format!("{run_dir}/_errand_token");
+    !launch
+        .backend
+        .stat(&token, Links::Keep)
+        .await
+        .is_err_and(|why| why.kind() == ErrorKind::NotFound)
+}
+
+impl Interpreter {
+    async fn start(
+        target: &Target,
+        context: &Context,
+        launch: &Launch,
+        script: &Script<'_>,
+    ) -> Result<Self, Failure> {
+        let (process, inbox, run_dir) =
+            launch.start(target, context, script, Program::PersistentInterpreter).await?;
+        Ok(Self {
+            control: process.control,
+            stdout: Stream::new(process.stdout, Output::Stdout),
+            stderr: Stream::new(process.stderr, Output::Stderr),
+            inbox,
+            run_dir,
+            pythons: launch.pythons.clone(),
+            env: launch.inherited.env.clone(),
+            module: script.module.clone(),
+        })
+    }
+
+    fn why_unfit(&self, launch: &Launch, has_files: bool) -> Option<&'static str> {
+        if self.control.wait().now_or_never().is_some() {
+            return Some("had ended");
+        }
+        if !has_files {
+            return Some("was restarted, since its temp dir had been removed");
+        }
+        let same_imports = self.env.get("PYTHONPATH") == launch.inherited.env.get("PYTHONPATH");
+        (self.pythons != launch.pythons || !same_imports)
+            .then_some("was restarted in the new Python environment")
+    }
+
+    /// The script, with what has changed in the shell since the last one.
+    fn order(&mut self, launch: Launch, script: &Script<'_>, marker: &str) -> Value {
+        let old = std::mem::replace(&mut self.env, launch.inherited.env);
+        let unset: Vec<_> = old.keys().filter(|name| !self.env.contains_key(*name)).collect();
+        let set: BTreeMap<_, _> =
+            self.env.iter().filter(|(name, value)| old.get(*name) != Some(value)).collect();
+        let module = (self.module != script.module).then_some(&script.module);
+        self.module.clone_from(&script.module);
+        json!({
+            "code": script.code,
+            "argv": script.argv,
+            "echo": script.options.echo,
+            "marker": marker,
+            "cwd": launch.inherited.cwd,
+            "umask": launch.inherited.umask,
+            "set": set,
+            "unset": unset,
+            "module": module,
+        })
+    }
+
+    async fn run(&mut self, context: &Context, launch: Launch, script: &Script<'_>) -> Run {
+        let marker = format!("\0{}", random_hex(16));
+        let order = self.order(launch, script, &marker);
+        let options = script.options;
+        let mut run = Run::new(options);
+        let (fenced, stop_calls) = (CancellationToken::new(), CancellationToken::new());
+        let control = &self.control;
+        let reading = async {
+            let marker = Some(marker.as_bytes());
+            let statuses = tokio::join!(
+                self.stdout.drain(marker, &mut run.stdout, context),
+                self.stderr.drain(marker, &mut run.stderr, context),
+            );
+            fenced.cancel();
+            statuses.0.and(statuses.1)
+        };
+        let supervising = async {
+            let _stop_calls = stop_calls.clone().drop_guard();
+            let stopped = tokio::select! {
+                biased;
+                () = fenced.cancelled() => return None,
+                () = context.cancel.cancelled() => Ending::Interrupted,
+                () = tokio::time::sleep(options.timeout) => Ending::TimedOut,
+            };
+            // A failure here means that the backend is lost, which the streams will show.
+            let _ = control.signal(Signal::Interrupt).await;
+            // Stop it before its requests, or it would see their errors and carry on.
+            let _ = tokio::time::timeout(Duration::from_millis(50), fenced.cancelled()).await;
+            stop_calls.cancel();
+            let obeyed = tokio::time::timeout(GRACE, fenced.cancelled()).await.is_ok();
+            if !obeyed {
+                control.kill_tree();
+            }
+            Some((stopped, obeyed))
+        };
+        let serving = self.inbox.serve(script, Some(order), &stop_calls);
+        let (status, stopped, tally) = tokio::join!(reading, supervising, serving);
+        let status = status.filter(|_| stopped.is_none_or(|(_, obeyed)| obeyed));
+        let code =
+            status.as_ref().and_then(|status| str::from_utf8(&status[..3]).ok()?.parse().ok());
+        let ending = match code {
+            Some(code) => Ending::Code(code),
+            None => {
+                control.kill_tree();
+                Ending::of(&control.wait().await, false)
+            }
+        };
+        run.ending =
+            stopped.filter(|_| ending != Ending::Lost).map_or(ending, |(stopped, _)| stopped);
+        run.confined = status.is_some_and(|status| status.ends_with(b"c"));
+        run.state_kept = Some(code.is_some());
+        run.tally = tally;
+        run.tell_of_missing_output(&self.stdout, &self.stderr, context);
+        run
+    }
+}

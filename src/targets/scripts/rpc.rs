@@ -1,0 +1,189 @@
+//! Serves a script's requests. Nothing that it sends is trusted, so the token and the budget are
+//! enforced here, on the host.
+
+use bytes::Bytes;
+use errand_core::mailbox::Letter;
+use futures::StreamExt;
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use serde_json::{Value, json};
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+
+use super::Script;
+use super::request::Request;
+use super::shortfall::{Asked, Shortfall};
+use crate::targets::offload::offload;
+
+/// More calls than this wait their turn.
+const MAX_IN_FLIGHT: usize = 64;
+
+/// Calls also wait while those in flight hold this many JSON values, which cost far more memory
+/// than the bytes that the mailbox counts.
+const MAX_VALUES_IN_FLIGHT: usize = crate::json::MAX_VALUES / 2;
+
+/// The prefix of a request that only lists what is available. It does not count against the budget.
+pub(crate) const LOOKUP: char = '?';
+
+/// The request that shows a picture. Like printing, it does not count either.
+pub(crate) const SHOW: &str = "!show";
+
+const TOO_LARGE: &str = "The call is over 16 MiB. Send less at once.";
+const RERUN: &str = "A multiprocessing worker ran the script's top level again, which would repeat this call. Put it under `if __name__ == \"__main__\":`.";
+
+/// Runs one call of a script, until the token fires.
+pub(crate) type Dispatcher =
+    dyn Fn(&str, Value, &CancellationToken) -> BoxFuture<'static, Served> + Send + Sync;
+
+pub(crate) struct Served {
+    pub result: Value,
+    /// A request that was turned away does not count against the budget.
+    pub turned_away: bool,
+}
+
+/// Where the answer to one request goes.
+pub(super) struct Answer {
+    id: String,
+    sender: oneshot::Sender<Bytes>,
+}
+
+impl Answer {
+    /// Returns the size of the result.
+    async fn send(self, result: Value) -> usize {
+        offload(crate::json::size(&result), move || self.send_now(&result)).await
+    }
+
+    fn send_now(self, result: &Value) -> usize {
+        let result = result.to_string();
+        // The script may be gone.
+        let _ =
+            self.sender.send(format!("{{\"id\":{},\"result\":{result}}}", json!(self.id)).into());
+        result.len()
+    }
+
+    fn refuse(self, kind: &str, why: &str, tally: &mut Tally) {
+        tally.shortfall.refuse(kind, why);
+        self.send_now(&json!({"error": why, "error_kind": kind}));
+    }
+}
+
+/// The mailbox of one Python process.
+pub(super) struct Inbox {
+    pub letters: mpsc::Receiver<Letter>,
+    pub token: String,
+    /// A persistent interpreter's request for a script, until there is one.
+    pub idle: Option<Answer>,
+}
+
+/// The totals of one script's requests.
+#[derive(Default)]
+pub(crate) struct Tally {
+    pub calls: usize,
+    /// The size of all that they returned.
+    pub result_bytes: usize,
+    pub shortfall: Shortfall,
+}
+
+impl Inbox {
+    /// Serves calls until `stop` fires, then waits for those in flight to stop too. `order` is
+    /// the script for a persistent interpreter.
+    pub(super) async fn serve(
+        &mut self,
+        script: &Script<'_>,
+        mut order: Option<Value>,
+        stop: &CancellationToken,
+    ) -> Tally {
+        let mut tally = Tally::default();
+        let (mut in_flight, mut values) = (FuturesUnordered::new(), 0);
+        loop {
+            if order.is_some()
+                && let Some(idle) = self.idle.take()
+            {
+                idle.send(order.take().unwrap_or_default()).await;
+            }
+            let has_room = in_flight.len() < MAX_IN_FLIGHT && values < MAX_VALUES_IN_FLIGHT;
+            tokio::select! {
+                biased;
+                Some((answer, served, asked, held)) = in_flight.next() => {
+                    values -= held;
+                    settle(answer, served, asked, &mut tally).await;
+                }
+                () = stop.cancelled() => break,
+                Some(letter) = self.letters.recv(), if has_room => {
+                    let Some((request, asked, answer)) = self.open(letter, &mut tally).await else { continue };
+                    let asked = (!request.name.starts_with(LOOKUP) && request.name != SHOW).then_some(asked);
+                    if request.next {
+                        self.idle = Some(answer);
+                    } else if let Some((kind, why)) = asked.as_ref().and(refusal(&request, script, &tally)) {
+                        answer.refuse(kind, why, &mut tally);
+                    } else {
+                        tally.calls += usize::from(asked.is_some());
+                        values += request.values;
+                        let running = (script.dispatch)(&request.name, request.args, stop);
+                        in_flight.push(async move { (answer, running.await, asked, request.values) });
+                    }
+                }
+            }
+        }
+        while let Some((answer, served, asked, _)) = in_flight.next().await {
+            if served.result["error_kind"] == "interrupted" || served.result["exit_code"] == 130 {
+                tally.shortfall.abandon();
+            }
+            settle(answer, served, asked, &mut tally).await;
+        }
+        tally
+    }
+
+    async fn open(&self, letter: Letter, tally: &mut Tally) -> Option<(Request, Asked, Answer)> {
+        let mut answer = Answer { id: String::new(), sender: letter.reply };
+        let bytes = letter.request;
+        let parsed = offload(bytes.len(), move || {
+            Request::parse(&bytes).map(|request| (Asked::of(&request.name, &request.args), request))
+        });
+        match parsed.await {
+            Ok((asked, mut request)) if request.token == self.token => {
+                answer.id = std::mem::take(&mut request.id);
+                return Some((request, asked, answer));
+            }
+            Ok(_) => {
+                let why = "The request lacks this script's token. Call through hermes_tools.";
+                answer.refuse("refused", why, tally);
+            }
+            Err(why) => {
+                answer.refuse(
+                    "invalid_argument",
+                    &format!("The request cannot be read: {why}."),
+                    tally,
+                );
+            }
+        }
+        None
+    }
+}
+
+/// The kind and the text of the error, if a call is not to be dispatched.
+fn refusal<'a>(
+    request: &Request,
+    script: &Script<'a>,
+    tally: &Tally,
+) -> Option<(&'a str, &'a str)> {
+    if request.too_large {
+        Some(("too_large", TOO_LARGE))
+    } else if request.rerun && !script.read_only.contains(&request.name) {
+        Some(("refused", RERUN))
+    } else {
+        let options = script.options;
+        (tally.calls >= options.max_calls).then_some(("call_limit", &options.over_budget))
+    }
+}
+
+/// `asked` is `None` for a request that is no call.
+async fn settle(answer: Answer, served: Served, asked: Option<Asked>, tally: &mut Tally) {
+    let is_call = asked.is_some();
+    asked.into_iter().for_each(|asked| tally.shortfall.note(asked, &served.result));
+    let size = answer.send(served.result).await;
+    if is_call {
+        tally.calls -= usize::from(served.turned_away);
+        tally.result_bytes += size;
+    }
+}
