@@ -6,15 +6,16 @@ import shlex
 import ssl
 import subprocess
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from agents import Errand
-from measure import Row, Series, Verdict, at_most, expect, figure, run, say, timed
-from sites import ROOT, Bench, Site, need, site
+from measure import Row, Series, Verdict, at_most, expect, figure, in_turn, run, say, since, timed
+from sites import ROOT, Bench, Site, need, program, site
 from workloads import Workloads, script
 
 SANDLOCK = "sandlock==0.9.0"
@@ -88,6 +89,29 @@ def commands(place: Site) -> Iterator[Row]:
     yield Row("start to first result", "confined", Series("errand").fill(5, start))
 
 
+def one_shot(place: Site) -> Row:
+    """From no process to the output, and the end, of one that runs `echo` in a new sandbox."""
+    project = place.bench.directory()
+    plain = "--unshare-all --die-with-parent --ro-bind / / --dev /dev --proc /proc --tmpfs /tmp"
+    bubblewrap = [program("bwrap"), *plain.split(), "--bind", str(project), str(project)]
+
+    def sample(*argv: str) -> float:
+        began = time.perf_counter()
+        done = subprocess.run(
+            argv, env=place.bench.env, cwd=project, capture_output=True, stdin=subprocess.DEVNULL
+        )
+        took = since(began)
+        expect(done.stdout == b"hello\n", "hello", done)
+        return took
+
+    samples: dict[str, Callable[[], float]] = {
+        "errand": partial(sample, *place.command("default"), "exec", "echo hello"),
+        "bubblewrap": partial(sample, *bubblewrap, "bash", "-c", "echo hello"),
+    }
+    ours, theirs = in_turn(place.bench.rounds, samples)
+    return Row("`errand exec`, from no process", "confined", ours, theirs, at_most(ours, 4, theirs))
+
+
 def downloads(place: Site, cleanup: ExitStack) -> Iterator[Row]:
     bench, backend = place.bench, place.settings["backend"]
     certificate, tls = certify(bench.directory())
@@ -137,7 +161,7 @@ def section(bench: Bench) -> list[Row]:
         if "local" in bench.backends:
             need("scripts/setup/00-packages.sh confined")
             places.append(Site(bench, {"backend": "confined"}))
-            rows += commands(places[0])
+            rows += [*commands(places[0]), one_shot(places[0])]
         if "docker" in bench.backends:
             places.append(cleanup.enter_context(site(bench, "docker")))
         for place in places:

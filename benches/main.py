@@ -82,7 +82,7 @@ def arguments() -> argparse.Namespace:
 
 def build() -> Path:
     say("Building errand")
-    argv = "cargo build --profile dist --locked --bin errand"
+    argv = "cargo build --release --locked --bin errand"
     argv += " --message-format=json-render-diagnostics"
     done = subprocess.run(argv.split(), cwd=ROOT, stdout=subprocess.PIPE)
     if done.returncode:

@@ -80,6 +80,14 @@ class Series:
         return sorted(self.samples)[math.ceil(len(self.samples) * 0.99) - 1]
 
 
+def in_turn(rounds: int, samples: dict[str, Callable[[], float]]) -> list[Series]:
+    found = [Series(name).fill(0, sample) for name, sample in samples.items()]
+    for _ in range(rounds):
+        for series in found:
+            series.take(samples[series.name])
+    return found
+
+
 @dataclass(frozen=True)
 class Verdict:
     goal: str

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import sys
 import time
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from hermes_chat import PLUG_IN, chat
 from measure import Row, Series, Verdict, expect, faster, figure, say, since
 from sites import ROOT, Bench, Site, need, site
 from table import HERMES
-from workloads import Workloads, check_page, script
+from workloads import SEED, Workloads, check_page, script
 
 sys.path.append(str(ROOT / "python"))
 import errand
@@ -66,7 +65,7 @@ def calls(bench: Bench, place: Site, backend: str) -> Iterator[Row]:
 
 def in_hermes(bench: Bench, place: Site, has_plug_in: bool, rounds: int) -> Series:
     """The first script warms up. Each time includes a turn of Hermes's own loop."""
-    seed = {"command": f"cd /root && python3 -c {shlex.quote(script('seed'))}"}
+    seed = {"command": f"cd /root && {SEED}"}
     reads = [{"code": script("reads", turn, "/root/project")} for turn in range(rounds + 1)]
     terminal = {**place.settings, "sandbox": place.new_sandbox()}
     terminal |= {"docker_persist_across_processes": "false", "docker_orphan_reaper": "false"}

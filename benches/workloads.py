@@ -9,9 +9,12 @@ from pathlib import Path
 from agents import Agent, Object
 from measure import expect
 
+ON_TARGET = Path(__file__).parent / "on_target"
+SEED = f"sh -c {shlex.quote((ON_TARGET / 'seed.sh').read_text())}"
+
 
 def script(name: str, turn: int = 0, project: str = "") -> str:
-    source = (Path(__file__).parent / "on_target" / f"{name}.py").read_text()
+    source = (ON_TARGET / f"{name}.py").read_text()
     return source.replace('TURN, PROJECT = 0, ""', f"TURN, PROJECT = {turn}, {project!r}")
 
 
@@ -24,11 +27,11 @@ def check_page(result: Object) -> None:
 class Workloads:
     """An agent in a sample project of its own. No two calls are alike, so none can be cached."""
 
-    def __init__(self, agent: Agent, python: str = "python3") -> None:
+    def __init__(self, agent: Agent) -> None:
         self.agent = agent
         self.turns: Counter[str] = Counter()
         name = f"bench-{os.urandom(4).hex()}"
-        agent.shell(f"mkdir {name} && cd {name} && {python} -c {shlex.quote(script('seed'))}")
+        agent.shell(f"mkdir {name} && cd {name} && {SEED}")
         # Hermes's remote scripts do not start in the session's directory.
         self.project = agent.shell("pwd") + "/project"
 
@@ -69,6 +72,14 @@ class Workloads:
             "patch", path="project/2.txt", old_string=old, new_string=new
         )
         expect(result["success"] and new in result["diff"], "a change", result)
+        return took
+
+    def search(self) -> float:
+        limit = 50 + self.turn("search")
+        result, took = self.agent.call(
+            "search_files", pattern=r"marker_\d+_", path="project", limit=limit
+        )
+        expect(result["total_count"] == 10, "10 markers", result)
         return took
 
     def execute(self, code: str, calls: int) -> tuple[str, float]:

@@ -65,7 +65,9 @@ class Crate:
                 module = (*module, part)
             else:
                 used = next((use for use in self.uses(module) if use[-1] == part), None)
-                if not used and not re.search(rf"{DEFINITION} {re.escape(part)}\b", self.code[module]):
+                if not used and not re.search(
+                    rf"{DEFINITION} {re.escape(part)}\b", self.code[module]
+                ):
                     # The module has it from a `use` with a star.
                     used = next((use for use in self.uses(module) if use[-1] == "*"), None)
                 return self.resolve(module, used) if used else module

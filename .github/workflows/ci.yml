@@ -35,6 +35,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95 --profile default && rustup default 1.95
+      - run: rustup target add aarch64-unknown-linux-musl
       - run: cargo clippy --workspace --all-targets --locked -- -D warnings
       - run: cargo run --locked -- doctor && cargo run --locked -- run examples/rename.py
       - run: cargo test --workspace --locked --lib --test local --no-fail-fast
@@ -48,3 +49,19 @@ jobs:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
       - run: scripts/check-install
+
+  # The guests of released wheels, each on its own processor.
+  guests:
+    strategy:
+      matrix:
+        include:
+          - { os: ubuntu-24.04, target: x86_64-unknown-linux-musl }
+          - { os: ubuntu-24.04-arm, target: aarch64-unknown-linux-musl }
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    env:
+      ERRAND_GUEST_TARGETS: ${{ matrix.target }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install 1.95 --profile minimal --target "$ERRAND_GUEST_TARGETS"
+      - run: cargo +1.95 test --workspace --locked --test core

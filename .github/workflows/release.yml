@@ -8,6 +8,12 @@ on:
 permissions:
   contents: read
 
+env:
+  # Every wheel holds both guests, and the build fails if either does.
+  ERRAND_GUEST_TARGETS: x86_64-unknown-linux-musl,aarch64-unknown-linux-musl
+  # This makes errand and its guests smaller and a little quicker, and is slow to build.
+  CARGO_PROFILE_RELEASE_LTO: fat
+
 jobs:
   build:
     strategy:
@@ -22,12 +28,15 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
+      - run: rustup toolchain install 1.95 --profile minimal --target "$ERRAND_GUEST_TARGETS"
       # On Linux it builds in a manylinux image, so that the binary runs on glibc 2.17 and later.
       - uses: PyO3/maturin-action@v1
         with:
           target: ${{ matrix.target }}
           rust-toolchain: "1.95"
           manylinux: "2014"
+          docker-options: --env ERRAND_GUEST_TARGETS --env CARGO_PROFILE_RELEASE_LTO
+          before-script-linux: echo "$ERRAND_GUEST_TARGETS" | tr , ' ' | xargs rustup target add
           args: --out wheels
       - name: Try the wheel, and pack its binary
         env:
@@ -37,6 +46,10 @@ jobs:
           venv/bin/pip install --no-index wheels/*.whl
           venv/bin/errand run examples/rename.py
           venv/bin/python -c 'import errand; assert errand.Session({}).exec(["true"]).exit_code == 0'
+          # On Linux, a real container must be served by the guest.
+          if [ "$RUNNER_OS" = Linux ]; then
+            venv/bin/errand --backend docker --set terminal.docker_image=busybox exec cat /proc/1/comm | grep errand-init
+          fi
           mkdir dist
           cp wheels/*.whl dist
           tar -czf "dist/errand-$TARGET.tar.gz" LICENSE-* -C venv/bin errand

@@ -24,6 +24,7 @@ const CRATES: [&str; 3] = ["contract", "native", "guest"];
 const PROFILE: &str = r#"
 [profile.release]
 opt-level = "s"
+codegen-units = 1
 panic = "abort"
 strip = true
 

@@ -1,6 +1,7 @@
 //! The egress proxy and its lists. All servers are the test's own, on 127.0.0.2.
 
 mod forward;
+mod least;
 mod outside;
 mod secrets;
 
@@ -45,6 +46,7 @@ pub fn add(suite: &mut Suite) {
     );
     secrets::add(suite);
     forward::add(suite);
+    least::add(suite);
 }
 
 async fn pip_installs_from_an_allowed_index(target: Target) {

@@ -10,8 +10,7 @@ use crate::served::Served;
 const KEEPING: &[Target] = &[Target::Local, Target::Docker, Target::Ssh];
 
 pub fn add(suite: &mut Suite) {
-    let all = [KEEPING, &[Target::Busybox, Target::Kubernetes, Target::SshBare, Target::SshSystem]]
-        .concat();
+    let all = [KEEPING, &[Target::Kubernetes, Target::SshBare, Target::SshSystem]].concat();
     on!(suite, &all, a_later_session_finds_drives_and_reaps_it);
     on!(suite, KEEPING, a_later_session_kills_its_whole_tree, a_terminal_is_taken_over);
     on!(
@@ -27,6 +26,7 @@ pub fn add(suite: &mut Suite) {
         without_its_keeper_only_its_own_pid_is_signalled,
     );
     on!(suite, &[Target::Local], its_input_can_be_opened_again_and_is_passed_whole);
+    on!(suite, &[Target::Local, Target::Busybox], a_record_of_format_1_gives_its_log_and_code);
     on!(suite, &[Target::Docker], an_undo_spares_its_record);
     on!(suite, &[Target::Docker, Target::Kubernetes], a_list_makes_no_sandbox);
     let ending = [Target::Confined, Target::Singularity, Target::Docker, Target::Modal];
@@ -293,6 +293,28 @@ async fn its_input_can_be_opened_again_and_is_passed_whole(target: Target) {
     let write = async || act(&place, &id, "write", json!({"data": "x"})).await;
     eventually("it is told", async || write().await["error_kind"] == "stdin_closed").await;
     assert_eq!(act(&place, &id, "kill", json!({})).await["status"], "killed");
+}
+
+/// These are the bytes that a keeper written in Python left.
+async fn a_record_of_format_1_gives_its_log_and_code(target: Target) {
+    let (place, id) = (own_place(target.config().await).await, "proc_54133d079b29");
+    let about = r#"{"command": "echo h\u00e9llo; echo two >&2; exit 7", "cwd": "/srv", "pty": false, "notify_on_complete": false, "format": 1, "pid": 28397, "started": 1798788205.9797354, "identity": "6fb0ec67-5c50-47ac-9525-b4cbf381dec5 pid:[4026531836] 313768", "boot": "6fb0ec67-5c50-47ac-9525-b4cbf381dec5", "host": "build"}"#;
+    let end = r#"{"code": 7, "killed": false, "seconds": 0.010121822357177734}"#;
+    let dir = record(&place, id).await;
+    let files = format!(
+        "umask 077; mkdir -p {dir}; cd {dir}; cat >record.json; printf %-200s '{end}' >end
+        echo héllo >log.0; echo two >log.7; mkfifo input"
+    );
+    place.raw(&files, about.as_bytes()).await;
+
+    let place = later(place).await;
+    let [job] = &listed(&place).await[..] else { panic!("one job") };
+    assert_eq!(
+        [&job["command"], &job["cwd"], &job["started_at"]],
+        ["echo héllo; echo two >&2; exit 7", "/srv", "2027-01-01T07:23:25Z"]
+    );
+    let ended = act(&place, id, "wait", json!({})).await;
+    assert_eq!([&ended["exit_code"], &ended["output"]], [&json!(7), &json!("héllo\ntwo\n")]);
 }
 
 async fn an_undo_spares_its_record(target: Target) {

@@ -9,12 +9,7 @@ use crate::images;
 const LENDING: &[Target] = &[Target::Docker, Target::Kubernetes];
 
 pub fn add(suite: &mut Suite) {
-    on!(
-        suite,
-        LENDING,
-        busybox_gets_the_guest_scripts_and_checkpoints,
-        an_image_with_no_python_cannot_lend_one,
-    );
+    on!(suite, LENDING, busybox_gets_scripts, an_image_with_no_python_cannot_lend_one,);
     on!(
         suite,
         &[Target::Docker],
@@ -38,7 +33,7 @@ async fn borrowing(target: Target, extra: Extra<'_>) -> Place {
     Place::built(config(target, "busybox", "debian").await, extra, |it| it).await
 }
 
-async fn busybox_gets_the_guest_scripts_and_checkpoints(target: Target) {
+async fn busybox_gets_scripts(target: Target) {
     let place = borrowing(target, &[("checkpoints.enabled", json!(true))]).await;
     assert!(place.backend().await.expect("it opens").capabilities().resident);
     let code = r#"

@@ -46,12 +46,13 @@ impl Relay {
         let budget = Arc::new(Semaphore::new(MAX_PENDING));
         let (expect, mut expected) = mpsc::unbounded_channel();
         let requests = async {
-            while let Some((name, request)) = next_request(&mut up).await {
+            while let Some((caller, request)) = next_request(&mut up).await {
                 let charge = request.len().clamp(LEAST_CHARGE, MAX_REQUEST) as u32;
                 let share = budget.clone().acquire_many_owned(charge).await;
-                let is_refused = request.len() > MAX_REQUEST || request.is_empty();
+                let is_refused = request.len() > MAX_REQUEST || !caller.sent_a_file;
                 let (letter, answer) = Letter::new(request.into());
-                let _ = expect.send(async move { (name, answer.await.unwrap_or_default(), share) });
+                let _ =
+                    expect.send(async move { (caller, answer.await.unwrap_or_default(), share) });
                 if !is_refused {
                     let _ = letters.send(letter).await;
                 }
@@ -63,11 +64,12 @@ impl Relay {
             loop {
                 tokio::select! {
                     Some(answer) = expected.recv() => pending.push(answer),
-                    Some((name, reply, _share)) = pending.next() => {
+                    Some((Caller { name, holder, .. }, reply, _share)) = pending.next() => {
                         let (mut steps, file) = (Vec::new(), format!("\"$own/{name}.res\""));
                         write_file(&mut steps, &file, &reply);
                         // On a full disk the empty reply may still fit.
-                        let line = format!("{} || true >{file}; give {name}\n", steps.join(" && "));
+                        let steps = steps.join(" && ");
+                        let line = format!("{steps} || true >{file}; give {name} {holder}\n");
                         down.write_all(line.as_bytes()).await?;
                         down.flush().await?;
                     }
@@ -81,8 +83,15 @@ impl Relay {
     }
 }
 
-/// The caller's name and its request. What is no regular file comes as an empty request.
-async fn next_request(up: &mut Records) -> Option<(String, Vec<u8>)> {
+/// What `relay.sh` tells of a request. The words are safe in a shell.
+struct Caller {
+    name: String,
+    sent_a_file: bool,
+    /// The pid of what holds its FIFO open, or nothing.
+    holder: String,
+}
+
+async fn next_request(up: &mut Records) -> Option<(Caller, Vec<u8>)> {
     let mut request = Vec::new();
     loop {
         match up.next().await? {
@@ -90,9 +99,14 @@ async fn next_request(up: &mut Records) -> Option<(String, Vec<u8>)> {
                 request.extend_from_slice(&bytes)
             }
             Item::Output(_) => {}
-            Item::Record(name) => {
-                let is_plain = name.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
-                return is_plain.then_some((name, request));
+            Item::Record(record) => {
+                let mut words = record.split(' ').map(String::from);
+                let (name, kind, holder) =
+                    (words.next()?, words.next()?, words.next().unwrap_or_default());
+                let is_plain = name.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-')
+                    && holder.bytes().all(|byte| byte.is_ascii_digit());
+                let caller = Caller { name, sent_a_file: kind == "regular", holder };
+                return is_plain.then_some((caller, request));
             }
         }
     }

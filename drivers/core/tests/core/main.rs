@@ -28,6 +28,12 @@ use tests;
 fn main() -> ExitCode {
     let mut suite = Suite::new();
     conform(&mut suite, "resident", None, transport(), request());
+    // `scripts/check-guests` names one for another processor.
+    if let Ok(program) = std::env::var("ERRAND_TEST_GUEST") {
+        let mut request = request();
+        request.guest_path = Some(program);
+        conform(&mut suite, "named_guest", None, transport(), request);
+    }
     bare::add(&mut suite);
     suite.permission_cases_as_a_plain_user("resident");
     suite.permission_cases_as_a_plain_user("bare_on_bash");

@@ -13,6 +13,7 @@ use crate::sandbox::{Sandbox, assert_says, docker, fails, host, no_engine, sh};
 pub fn add(suite: &mut Suite) {
     add!(suite, no_engine(), "lifecycle":
         a_container_stops_itself_only_when_idle,
+        the_first_session_needs_no_exec_and_reaches_no_log,
         a_bare_session_keeps_its_container_up,
         processes_that_start_at_once_share_one_container,
         a_changed_setting_or_image_gives_a_new_container_over_the_same_files,
@@ -57,9 +58,25 @@ async fn a_container_stops_itself_only_when_idle() {
     assert_eq!(sh(&again, "cat ~/note").await, "finished");
 }
 
+async fn the_first_session_needs_no_exec_and_reaches_no_log() {
+    let sandbox = Sandbox::new("first");
+    let first = sandbox.open().await;
+    let format = "--format={{len .ExecIDs}} {{.HostConfig.LogConfig.Type}}";
+    let seen = async || docker(&["inspect", format, &first.facts().id]).await;
+    assert_eq!(seen().await, "0 none");
+    // Images often link their log files to these.
+    sh(&first, "echo stray >/proc/1/fd/1; echo stray >/proc/1/fd/2").await;
+    assert_eq!(sh(&first, "echo whole").await, "whole");
+
+    let second = sandbox.open().await;
+    assert_eq!(seen().await, "1 none");
+    first.close().await.expect("it closes");
+    assert_eq!(sh(&second, "echo served").await, "served");
+}
+
 async fn a_bare_session_keeps_its_container_up() {
-    let sandbox =
-        Sandbox::new("bare-idle").with("docker_image", BUSYBOX_IMAGE).with("lifetime_seconds", 2);
+    let sandbox = Sandbox::new("bare-idle").with("docker_image", BUSYBOX_IMAGE);
+    let sandbox = sandbox.with("resident", false).with("lifetime_seconds", 2);
     let (mut errand, id) = sandbox.open_elsewhere().await;
     let backend = sandbox.open().await;
     errand.kill().await.expect("SIGKILL");
