@@ -105,8 +105,8 @@ def one_shot(place: Site) -> Row:
         return took
 
     samples: dict[str, Callable[[], float]] = {
-        "errand": partial(sample, *place.command("default"), "exec", "echo hello"),
-        "bubblewrap": partial(sample, *bubblewrap, "bash", "-c", "echo hello"),
+        "errand": partial(sample, *place.command("default"), "exec", "echo", "hello"),
+        "bubblewrap": partial(sample, *bubblewrap, "echo", "hello"),
     }
     ours, theirs = in_turn(place.bench.rounds, samples)
     return Row("`errand exec`, from no process", "confined", ours, theirs, at_most(ours, 4, theirs))

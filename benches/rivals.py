@@ -15,8 +15,8 @@ from unittest import mock
 import rival_servers
 from agents import Errand
 from measure import Row, Series, at_most, below, expect, faster, in_turn, run, say, since
-from rival_servers import Codex
 from resident import container
+from rival_servers import Codex
 from sites import IMAGE, ROOT, Bench, Site, need, program, site
 from table import START, start
 from workloads import SEED, Workloads, script

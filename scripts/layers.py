@@ -15,7 +15,10 @@ from pathlib import Path
 LAYERS = {
     "src/main.rs": ["cli", "serve"],
     "src/lib.rs": "session tools tool targets parser network config output json".split(),
-    "drivers/core/src/lib.rs": "conformance connect resident bare command provider backend defaults guest images host streams".split(),
+    "drivers/core/src/lib.rs": (
+        "conformance connect resident bare command provider backend defaults guest images host"
+        " streams"
+    ).split(),
 }
 
 DEFINITION = r"\b(?:fn|struct|enum|trait|type|const|static)"

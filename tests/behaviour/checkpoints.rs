@@ -14,14 +14,14 @@ use errand::{Compact, ErrorKind, ToolResult};
 use errand_fixtures::{Config, Suite, Target, scratch_dir};
 use serde_json::json;
 
-use crate::harness::{Extra, Place, SPINE, assert_has, on, text};
+use crate::harness::{Extra, Place, assert_has, on, spine, text};
 
 const FINGERPRINT: &str = include_str!("checkpoints/fingerprint.py");
 
 pub fn add(suite: &mut Suite) {
     on!(
         suite,
-        SPINE,
+        spine(),
         a_result_names_what_a_tool_a_command_or_a_script_changed,
         the_owners_commands_work_after_the_agent_has_gone,
     );

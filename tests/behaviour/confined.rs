@@ -17,8 +17,10 @@ pub fn add(suite: &mut Suite) {
         suite.allowing(Duration::from_secs(1200), |suite| {
             on!(suite, &[Target::Confined], all_of_it_holds_for_a_plain_user)
         });
+        suite.transport_conformance(&[Target::Confined], errand_confined::DRIVER);
+    } else {
+        suite.conformance(&[Target::Confined], errand_confined::DRIVER);
     }
-    suite.conformance(&[Target::Confined], errand_confined::DRIVER);
     on!(
         suite,
         &[Target::Confined],
@@ -49,6 +51,12 @@ async fn all_of_it_holds_for_a_plain_user(_: Target) {
         .current_dir(&home)
         .uid(NOBODY)
         .gid(NOBODY);
+    if !errand_fixtures::is_whole_matrix() {
+        // These go the same way whoever runs them.
+        let alike =
+            ["hostile", "interpreter", "load", "login", "mcp", "model", "script", "shell::"];
+        again.args(alike.iter().flat_map(|module| ["--skip", module]));
+    }
     again
         .env("HOME", &home)
         .env("PATH", "/usr/bin:/bin")

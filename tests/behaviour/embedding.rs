@@ -13,7 +13,7 @@ use crate::harness::{Place, assert_has, capable, on};
 pub fn add(suite: &mut Suite) {
     crate::harness::on!(
         suite,
-        crate::harness::SPINE,
+        crate::harness::spine(),
         a_tool_takes_its_schema_at_run_time,
         a_policy_sees_the_id_and_the_directory,
         a_process_gives_all_its_output

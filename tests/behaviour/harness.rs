@@ -21,16 +21,20 @@ pub const EVERY_DRIVER: &[Target] = &[
     Target::Kubernetes,
 ];
 
-/// One target of each kind: this machine, the same confined, a container and a host.
-pub const SPINE: &[Target] = &[Target::Local, Target::Confined, Target::Docker, Target::Ssh];
-
 /// The targets with bash and Python but no resident layer.
 pub const EVERY_BARE: &[Target] = &[Target::DockerBare, Target::SshBare];
 
-/// Each implementation that has every capability: errand's own process, and the guest on the host's
-/// files and in a container. The whole matrix adds the other drivers.
+/// This machine and another, for what depends on whose files a call sees. The whole matrix has one
+/// target of each kind.
+pub fn spine() -> &'static [Target] {
+    const KINDS: &[Target] = &[Target::Local, Target::Docker, Target::Confined, Target::Ssh];
+    if is_whole_matrix() { KINDS } else { &KINDS[..2] }
+}
+
+/// Each implementation that has every capability: errand's own process, and the guest. The whole
+/// matrix adds the other drivers.
 pub fn capable() -> &'static [Target] {
-    if is_whole_matrix() { EVERY_DRIVER } else { &EVERY_DRIVER[..3] }
+    if is_whole_matrix() { EVERY_DRIVER } else { &EVERY_DRIVER[..2] }
 }
 
 /// The sh layer, on a target with bash and Python. The whole matrix adds a second transport.

@@ -4,12 +4,12 @@ use errand_fixtures::{Suite, Target, cache_dir};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
-use crate::harness::{Place, SPINE, Sleeper, assert_has, capable, on, text};
+use crate::harness::{Place, Sleeper, assert_has, capable, on, spine, text};
 use crate::served::Served;
 
 pub fn add(suite: &mut Suite) {
     let python = cache_dir().join("mcp-client/bin/python");
-    for (&target, mode) in SPINE.iter().zip(["auto", "legacy", "auto"]) {
+    for (&target, mode) in spine().iter().zip(["auto", "legacy", "legacy"]) {
         let no_sdk = || (!python.exists()).then(|| "the MCP SDK: run scripts/test".into());
         let name = format!("mcp::the_official_sdk_lists_and_calls_the_tools::{}", target.name());
         suite.test_if(target.missing().or_else(no_sdk), &name, move || with_the_sdk(target, mode));

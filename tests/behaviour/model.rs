@@ -14,7 +14,7 @@ use errand_fixtures::{Suite, Target, cache_dir};
 use serde_json::Value;
 use tokio::io::AsyncWriteExt;
 
-use crate::harness::{Place, SPINE};
+use crate::harness::{Place, spine};
 
 pub fn add(suite: &mut Suite) {
     later_hermes::add(suite);
@@ -37,7 +37,7 @@ fn with_the_sdk<F: Future<Output = ()> + 'static>(
     name: &str,
     test: fn(Target) -> F,
 ) {
-    for &target in SPINE {
+    for &target in spine() {
         let name = format!("model::{name}::{}", target.name());
         suite.test_if(target.missing().or_else(no_sdk), &name, move || test(target));
     }

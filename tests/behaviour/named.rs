@@ -11,12 +11,12 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, Command};
 
-use crate::harness::{Extra, Place, SPINE, Sleeper, binary, capable, finish, on, text};
+use crate::harness::{Extra, Place, Sleeper, binary, capable, finish, on, spine, text};
 use crate::served::Served;
 
 pub fn add(suite: &mut Suite) {
     let python = cache_dir().join("mcp-client/bin/python");
-    for &target in SPINE {
+    for &target in spine() {
         let no_sdk = || (!python.exists()).then(|| "the MCP SDK: run scripts/test".into());
         let name = format!("named::a_restarted_sdk_continues_the_session::{}", target.name());
         suite.test_if(target.missing().or_else(no_sdk), &name, move || with_the_sdk(target));

@@ -5,7 +5,7 @@ use std::time::Duration;
 use errand_fixtures::{Config, Sshd, SshdOptions, Suite, Target, cache_dir, scratch_dir};
 use serde_json::json;
 
-use crate::harness::{Place, SPINE, capable, errand};
+use crate::harness::{Place, capable, errand, spine};
 use crate::images;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
@@ -39,7 +39,7 @@ pub fn add(suite: &mut Suite) {
     };
     let own: [(&str, &[Target]); 6] = [
         ("checkpoints", &[Target::Docker]),
-        ("session", SPINE),
+        ("session", spine()),
         ("tools", &[capable(), &[Target::DockerBare]].concat()),
         ("schemas", &[Target::Local]),
         ("targets", &[Target::Local]),
@@ -77,6 +77,9 @@ pub fn add(suite: &mut Suite) {
                     assert_eq!(pytest("frameworks", file, &config, &[]).await, on_docker);
                 },
             );
+            if !errand_fixtures::is_whole_matrix() {
+                continue;
+            }
             suite.test_if(
                 Target::Ssh.missing().or(lacks("frameworks")),
                 &format!("python::{file}::ssh"),

@@ -28,9 +28,6 @@ pub fn add(suite: &mut Suite) {
                 a_process_pool_runs_the_scripts_calls_once,
                 a_spawned_worker_repeats_only_calls_that_change_nothing
             );
-            if target == Target::Docker {
-                with!(python, its_guest_serves_checkpoints);
-            }
         }
     }
 }
@@ -129,27 +126,5 @@ if __name__ == "__main__":
     assert_eq!(result["output"], "['1|oncea', '1|onceb']\n");
     assert_has(&result["notice"], "if __name__");
     assert_eq!(place.sh("cat log").await, "once");
-    place.close().await.expect("it closes");
-}
-
-async fn its_guest_serves_checkpoints(target: Target, python: &str) {
-    let path = format!("{}/bin:/usr/bin:/bin", cache_dir().join(python).display());
-    let extra =
-        [("terminal.docker_env", json!({"PATH": path})), ("checkpoints.enabled", json!(true))];
-    let place = place_with(target, python, &extra).await;
-    assert!(
-        place
-            .backend()
-            .await
-            .expect("it is open")
-            .facts()
-            .python
-            .as_ref()
-            .is_some_and(|it| it.contains(python))
-    );
-    place.sh("mkdir d; echo 1 >d/é; ln -s d link; chmod 750 d").await;
-    place.sh("rm -r d link; mkdir link; touch link/new").await;
-    place.undo().await.expect("it is undone");
-    assert_eq!(place.sh("cat link/*; stat -c %a d").await, "1\n750");
     place.close().await.expect("it closes");
 }

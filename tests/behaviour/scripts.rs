@@ -9,18 +9,23 @@ use crate::harness::{Place, Sleeper, assert_has, bare, capable, on, text};
 use crate::served::Served;
 
 pub fn add(suite: &mut Suite) {
-    let full = [capable(), &cloud::targets()].concat();
+    let driven = [capable(), &cloud::targets()].concat();
+    on!(
+        suite,
+        &[&driven, bare()].concat(),
+        a_search_and_patches_rename_every_call,
+        a_large_write_is_one_call,
+        a_timeout_keeps_the_output_and_ends_the_call_in_flight,
+    );
+    let full = if errand_fixtures::is_whole_matrix() { driven } else { capable().to_vec() };
     on!(
         suite,
         &[&full, bare()].concat(),
-        a_search_and_patches_rename_every_call,
         calls_from_threads_and_asyncio_run_in_parallel,
         forked_processes_each_get_their_own_answers,
         a_repeated_read_gives_the_content_and_none_reaches_the_model,
-        a_large_write_is_one_call,
         calls_past_the_budget_return_an_error,
         the_host_refuses_what_is_sent_past_the_stubs,
-        a_timeout_keeps_the_output_and_ends_the_call_in_flight,
         an_interrupt_keeps_the_output,
         what_a_finished_script_left_running_is_ended,
         blank_code_long_stderr_and_the_helpers,

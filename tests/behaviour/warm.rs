@@ -4,11 +4,11 @@ use errand::Session;
 use errand_fixtures::{Suite, Target, eventually};
 use serde_json::json;
 
-use crate::harness::{Place, SPINE, Sleeper, assert_has, config_of, errand, on};
+use crate::harness::{Place, Sleeper, assert_has, config_of, errand, on, spine};
 use crate::served::Served;
 
 pub fn add(suite: &mut Suite) {
-    on!(suite, SPINE, the_login_is_read_once_and_before_any_call, a_close_ends_it);
+    on!(suite, spine(), the_login_is_read_once_and_before_any_call, a_close_ends_it);
     on!(suite, &[Target::Docker], a_failure_is_left_to_the_first_call);
 }
 

@@ -5,14 +5,14 @@ use errand_fixtures::{Suite, Target};
 use serde_json::{Value, json};
 
 use super::{Project, property};
-use crate::harness::{Place, SPINE, Sleeper, assert_has, on, text};
+use crate::harness::{Place, Sleeper, assert_has, on, spine, text};
 
 const GIT: &str = "git -c user.name=a -c user.email=a@example.org";
 
 pub fn add(suite: &mut Suite) {
     on!(
         suite,
-        SPINE,
+        spine(),
         undo_keeps_later_edits_and_refuses_a_conflict,
         a_restore_leaves_alone_what_is_left_out,
         a_restore_follows_no_link,

@@ -6,7 +6,7 @@ use futures::StreamExt;
 use serde_json::{Map, Value, json};
 
 use super::{through_the_sdk, with_the_sdk};
-use crate::harness::{Place, SPINE, assert_has, on, text};
+use crate::harness::{Place, assert_has, on, spine, text};
 use crate::jobs::Job;
 use crate::web::{Site, reply, sealed};
 
@@ -17,7 +17,7 @@ pub fn add(suite: &mut Suite) {
         a_coding_task_takes_half_the_bytes,
     );
     with_the_sdk(suite, "compact::only_a_fault_is_an_error", only_a_fault_is_an_error);
-    on!(suite, SPINE, nothing_needed_is_lost, jobs_and_their_events_are_told);
+    on!(suite, spine(), nothing_needed_is_lost, jobs_and_their_events_are_told);
     on!(suite, &[Target::Local], web_tools_and_an_embedders_are_rendered);
 }
 

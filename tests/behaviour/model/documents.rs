@@ -5,11 +5,11 @@ use errand_fixtures::{Suite, Target};
 use serde_json::json;
 
 use super::pictures::png;
-use crate::harness::{Place, SPINE, assert_has, on, text};
+use crate::harness::{Place, assert_has, on, spine, text};
 use crate::web::extract::pdf;
 
 pub fn add(suite: &mut Suite) {
-    let targets = [SPINE, &[Target::Busybox]].concat();
+    let targets = [spine(), &[Target::Busybox]].concat();
     on!(suite, &targets, a_pdf_gives_its_pages, a_notebook_gives_its_cells);
     on!(suite, &[Target::Local], documents_that_cannot_be_read_say_why);
 }

@@ -4,11 +4,11 @@ use errand::{Compact, ToolResult};
 use errand_fixtures::{Suite, Target, cache_dir};
 use serde_json::json;
 
-use crate::harness::{Place, SPINE, assert_has, on, text};
+use crate::harness::{Place, assert_has, on, spine, text};
 use crate::jobs::Job;
 
 pub fn add(suite: &mut Suite) {
-    let targets = [SPINE, &[Target::DockerBare]].concat();
+    let targets = [spine(), &[Target::DockerBare]].concat();
     on!(
         suite,
         &targets,

@@ -7,7 +7,7 @@ use errand_fixtures::{Suite, Target, scratch_dir};
 use futures::StreamExt;
 use serde_json::{Value, json};
 
-use crate::harness::{Place, SPINE, assert_has, config_of, on, text};
+use crate::harness::{Place, assert_has, config_of, on, spine, text};
 use crate::jobs::Job;
 
 pub fn add(suite: &mut Suite) {
@@ -17,8 +17,8 @@ pub fn add(suite: &mut Suite) {
             a_heartbeat_brings_new_output,
         );
     });
-    on!(suite, SPINE, notify_and_process_manage_are_other_names);
-    on!(suite, &[SPINE, &[Target::Busybox]].concat(), files_can_be_listed_newest_first);
+    on!(suite, spine(), notify_and_process_manage_are_other_names);
+    on!(suite, &[spine(), &[Target::Busybox]].concat(), files_can_be_listed_newest_first);
     on!(suite, &[Target::Local], temp_dir_holds_the_scripts);
     on!(suite, &[Target::Docker], shared_memory_has_its_size);
     suite.test("model::later_hermes::the_keys_are_known", the_keys_are_known);
@@ -49,7 +49,7 @@ async fn a_heartbeat_brings_new_output() {
         place.ok("process", json!({"action": "submit", "session_id": started["session_id"]})).await;
         assert_eq!(next_event(&mut events).await["type"], "completion");
     };
-    futures::future::join_all(SPINE.iter().copied().filter(|it| it.missing().is_none()).map(on))
+    futures::future::join_all(spine().iter().copied().filter(|it| it.missing().is_none()).map(on))
         .await;
 }
 

@@ -4,12 +4,12 @@ use errand::CancellationToken;
 use errand_fixtures::{Suite, Target, scratch_dir};
 use serde_json::json;
 
-use crate::harness::{Place, SPINE, on, text};
+use crate::harness::{Place, on, spine, text};
 
 pub fn add(suite: &mut Suite) {
     on!(
         suite,
-        SPINE,
+        spine(),
         a_last_expression_is_printed_if_asked,
         a_script_may_await,
         an_interrupted_await_does_not_resume,

@@ -10,7 +10,7 @@ use image::{Frame, ImageFormat, Rgb, RgbImage, Rgba, RgbaImage};
 use serde_json::{Map, Value, json};
 
 use super::{no_sdk, through_the_sdk, with_the_sdk};
-use crate::harness::{Place, SPINE, assert_has, bare, capable, on, text};
+use crate::harness::{Place, assert_has, bare, capable, on, spine, text};
 
 const RED: Rgb<u8> = Rgb([255, 0, 0]);
 const BLUE: Rgb<u8> = Rgb([0, 0, 255]);
@@ -19,7 +19,12 @@ pub fn add(suite: &mut Suite) {
     with_the_sdk(suite, "pictures::a_client_gets_image_blocks", a_client_gets_image_blocks);
     on!(suite, &[capable(), bare(), &[Target::Busybox]].concat(), each_format_is_read);
     on!(suite, &[capable(), bare()].concat(), a_script_shows_pictures);
-    on!(suite, SPINE, a_strict_script_shows_the_projects_picture, an_embedders_tool_shows_pictures);
+    on!(
+        suite,
+        spine(),
+        a_strict_script_shows_the_projects_picture,
+        an_embedders_tool_shows_pictures
+    );
     on!(suite, &[Target::Local], pictures_are_made_to_fit, broken_and_huge_pictures_are_refused);
     for &target in capable() {
         let absent = !cache_dir().join("matplotlib-for-images.recipe").exists();
@@ -29,7 +34,7 @@ pub fn add(suite: &mut Suite) {
             matplotlib_shows_its_charts(target)
         });
     }
-    for &target in SPINE {
+    for &target in spine() {
         let name = format!("model::pictures::a_servers_picture_is_passed_on::{}", target.name());
         suite.test_if(target.missing().or_else(no_sdk), &name, move || {
             a_servers_picture_is_passed_on(target)

@@ -17,7 +17,8 @@ find_wake() {
 take() {
     while read -r name; do
         case $name in '' | *[!0-9-]*) continue ;; esac
-        [ "${#name}" -le 64 ] && { [ -e "./$name.req" ] || [ -L "./$name.req" ]; } || continue
+        [ "${#name}" -le 64 ] || continue
+        [ -e "./$name.req" ] || [ -L "./$name.req" ] || continue
         request=$own/$name.req kind=other holder=
         mv -f "./$name.req" "$own" || continue
         if [ -f "$request" ] && [ ! -L "$request" ]; then

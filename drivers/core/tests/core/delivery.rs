@@ -8,7 +8,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use errand_core::{
     Backend, Channel, Command, Delivery, ErrorKind, Facts, Guest, Result, Settings, Transport,
-    connect, random_hex,
+    conformance, connect, random_hex,
 };
 use errand_fixtures::{Suite, scratch_dir};
 
@@ -26,6 +26,7 @@ pub fn add(suite: &mut Suite) {
         a_named_guest_serves_or_is_an_error,
         with_no_guest_for_the_target_sh_serves_and_says_why,
         sh_borrows_the_guest_as_its_helper,
+        a_tree_is_copied_with_no_tar_on_the_target,
     );
     let unshare = std::process::Command::new("unshare").args(["-rm", "true"]).output();
     let missing = (!unshare.is_ok_and(|it| it.status.success())).then(|| "mounts".to_owned());
@@ -208,4 +209,20 @@ async fn a_noexec_temp_dir_is_passed_over() {
     let backend = open(with_noexec(r#""$HOME""#), &request()).await;
     assert_says(&backend.facts().notices[0], "noexec");
     assert_eq!(start(&*backend, "echo served").await.1, "served");
+}
+
+async fn a_tree_is_copied_with_no_tar_on_the_target() {
+    let programs = scratch_dir("no-tar");
+    for program in ["/usr/bin", "/bin"].into_iter().flat_map(|dir| names(Path::new(dir))) {
+        let name = program.file_name().expect("a name");
+        if name != "tar" && !programs.join(name).is_symlink() {
+            std::os::unix::fs::symlink(&program, programs.join(name)).expect("a link");
+        }
+    }
+    let backend = deliver(transport().env("PATH", programs), Delivery::Sent).await;
+    assert_eq!(start(&*backend, "command -v tar || echo none").await.1, "none");
+    for case in conformance::cases().into_iter().filter(|it| it.name.starts_with("trees::")) {
+        (case.run_or_skip)(backend.clone()).await;
+    }
+    backend.close().await.expect("it closes");
 }

@@ -38,7 +38,8 @@ fn main() -> ExitCode {
     other_engines::add(&mut suite);
     pulls::add(&mut suite);
     engines::add(&mut suite);
-    suite.conformance(&[Target::DockerBare, Target::BusyboxBare], DRIVER);
-    suite.transport_conformance(&[Target::Docker, Target::Busybox], DRIVER);
+    // BusyBox's programs make the sh layer another implementation.
+    suite.conformance(&[Target::BusyboxBare], DRIVER);
+    suite.transport_conformance(&[Target::Docker, Target::DockerBare, Target::Busybox], DRIVER);
     suite.run()
 }

@@ -3,13 +3,18 @@
 
 use std::error::Error;
 use std::ffi::OsString;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use errand_contract::plain_cause;
+use tar::{Builder, EntryType, Header};
 
 use super::usage::misuse;
+
+/// The longest text of a link that fits in its header.
+const SHORT_LINK: usize = 100;
 
 pub(super) fn run(arguments: &[OsString]) -> io::Result<()> {
     let outcome = match arguments {
@@ -26,14 +31,20 @@ pub(super) fn run(arguments: &[OsString]) -> io::Result<()> {
 }
 
 fn pack() -> io::Result<()> {
-    let mut archive = tar::Builder::new(BufWriter::with_capacity(256 << 10, io::stdout().lock()));
+    let mut archive = Builder::new(BufWriter::with_capacity(256 << 10, io::stdout().lock()));
     archive.follow_symlinks(false);
     archive.sparse(false);
     let mut pending = vec![PathBuf::from(".")];
     while let Some(path) = pending.pop() {
         let mut add = || {
-            let kind = path.symlink_metadata()?.file_type();
-            if kind.is_dir() {
+            let about = path.symlink_metadata()?;
+            let kind = about.file_type();
+            if kind.is_symlink() {
+                let mut header = Header::new_gnu();
+                header.set_metadata(&about);
+                let text = path.read_link()?;
+                return append_link(&mut archive, header, &path, text.as_os_str().as_bytes());
+            } else if kind.is_dir() {
                 for entry in path.read_dir()? {
                     pending.push(entry?.path());
                 }
@@ -43,6 +54,23 @@ fn pack() -> io::Result<()> {
         add().map_err(|why| io::Error::other(format!("{}: {why}", path.display())))?;
     }
     archive.into_inner()?.flush()
+}
+
+/// Adds a link to an archive with its text as it is. The builder's own method would normalise that.
+pub fn append_link(
+    archive: &mut Builder<impl Write>,
+    mut header: Header,
+    name: &Path,
+    text: &[u8],
+) -> io::Result<()> {
+    if text.len() > SHORT_LINK {
+        let mut long = header.clone();
+        long.set_entry_type(EntryType::GNULongLink);
+        long.set_size(text.len() as u64 + 1);
+        archive.append_data(&mut long, "@LongLink", text.chain(&[0][..]))?;
+    }
+    header.set_link_name_literal(&text[..text.len().min(SHORT_LINK)])?;
+    archive.append_data(&mut header, name, io::empty())
 }
 
 fn unpack() -> io::Result<()> {

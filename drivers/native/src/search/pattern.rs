@@ -221,7 +221,7 @@ impl Matcher<'_> {
 
 /// Whether `line` is in another encoding than UTF-8, which may have a few stray bytes.
 fn is_legacy(line: &[u8]) -> bool {
-    if std::str::from_utf8(line).is_ok() {
+    if line.is_ascii() || str::from_utf8(line).is_ok() {
         return false;
     }
     let (mut good, mut bad) = (0, 0);

@@ -15,8 +15,6 @@ use super::{MODE, Meter};
 use crate::{Error, ErrorKind, Result, quote_into};
 use errand_native::Commit;
 
-/// The most bytes of a link's text that fit in a header.
-const SHORT_LINK: usize = 100;
 /// The bits that let its owner fill a directory.
 const OPEN: u32 = 0o700;
 
@@ -160,15 +158,9 @@ impl<'a, W: Write> Packer<'a, W> {
         )
     }
 
-    /// Sets the link by hand, since the builder's own method would normalise its text.
-    fn link(&mut self, mut own: Header, name: &Path, text: &[u8]) -> io::Result<()> {
+    fn link(&mut self, own: Header, name: &Path, text: &[u8]) -> io::Result<()> {
         self.meter.copied.files += 1;
-        if text.len() > SHORT_LINK {
-            let mut long = header(EntryType::GNULongLink, text.len() as u64 + 1, 0o600, 1);
-            self.builder.append_data(&mut long, "@LongLink", text.chain(&[0][..]))?;
-        }
-        own.set_link_name_literal(&text[..text.len().min(SHORT_LINK)])?;
-        self.builder.append_data(&mut own, in_tree(name), io::empty())
+        errand_native::helper::append_link(&mut self.builder, own, &in_tree(name), text)
     }
 
     pub fn finish(mut self, commit: &Commit) -> io::Result<()> {
