@@ -13,6 +13,7 @@ use bollard::models::{
 use bollard::query_parameters::{AttachContainerOptions, LogsOptions};
 use errand_core::{Error, ErrorKind, Result};
 use futures::StreamExt;
+use tokio_util::task::TaskTracker;
 
 use crate::attachment::{Attachment, MAX_FINAL_OUTPUT};
 use crate::channel::Eof;
@@ -84,7 +85,12 @@ impl Container {
         };
         // A task of its own, so that a caller who gives up leaves no container half made.
         let task = tokio::spawn(async move {
-            match container.settle(&options).await {
+            // Tidying goes on while the engine starts the container, which is mostly waiting.
+            let chores = TaskTracker::new();
+            let settled = container.settle(&options, &chores).await;
+            chores.close();
+            chores.wait().await;
+            match settled {
                 Ok(()) => Ok(container),
                 Err(error) => {
                     container.discard().await;
@@ -96,7 +102,7 @@ impl Container {
             .map_err(|why| Error::new(ErrorKind::Other, format!("the start failed: {why}")))?
     }
 
-    async fn settle(&mut self, options: &Options) -> Result<()> {
+    async fn settle(&mut self, options: &Options, chores: &TaskTracker) -> Result<()> {
         let began = Instant::now();
         while began.elapsed() < SETTLE_TIMEOUT {
             let found = match self.engine.api.inspect_container(&self.spec.name, None).await {
@@ -110,7 +116,7 @@ impl Container {
             let is_there = found.is_some();
             let step = match found {
                 Some(found) => self.adopt(found, options).await,
-                None => self.create(options).await,
+                None => self.create(options, chores).await,
             };
             match step {
                 Ok(true) if is_there => return Ok(()),
@@ -211,12 +217,12 @@ impl Container {
     }
 
     /// Creates the container. False means that another process is doing so.
-    async fn create(&mut self, options: &Options) -> Result<bool> {
+    async fn create(&mut self, options: &Options, chores: &TaskTracker) -> Result<bool> {
         let engine = &self.engine;
         // If `info` fails, request every limit, and let the engine refuse what it must.
         let info = engine.api.info().await.unwrap_or_default();
         let (spec, guest) = tokio::join!(
-            creation::complete(engine, &self.spec, options, &info),
+            creation::complete(engine, &self.spec, options, &info, chores),
             guest::provide(engine, &self.spec, options, &info),
         );
         let mut spec = spec?;
@@ -252,7 +258,8 @@ impl Container {
         }
         (self.made.container, self.made.offers_shell) = (true, offers_shell);
         if options.reaper {
-            inventory::reap(engine, &spec).await;
+            let engine = engine.clone();
+            chores.spawn(async move { inventory::reap(&engine, &spec).await });
         }
         Ok(true)
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use bollard::models::SystemInfo;
 use errand_core::Result;
 use errand_core::images::{DEFAULT_HOME, Mode, lent, plain_user};
+use tokio_util::task::TaskTracker;
 
 use crate::engine::Engine;
 use crate::options::Options;
@@ -18,6 +19,7 @@ pub async fn complete(
     spec: &Spec,
     options: &Options,
     info: &SystemInfo,
+    chores: &TaskTracker,
 ) -> Result<Spec> {
     let mut spec = spec.clone();
     if options.host_user && info.security_options.iter().flatten().any(|it| it == "name=rootless") {
@@ -26,7 +28,7 @@ pub async fn complete(
         spec.body.labels.get_or_insert_default().insert(labels::USER.into(), String::new());
     }
     if options.mode == Mode::Hardened {
-        let survey = Survey::of(engine, &spec, options).await?;
+        let survey = Survey::of(engine, &spec, options, chores).await?;
         spec.lay_out(options, Some(&survey.home), &survey.filled);
         if !survey.has_account && plain_user(&spec.user).is_some() && options.read_only_root {
             // `user.sh` adds the account.

@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tokio::sync::OnceCell;
+use tokio_util::task::TaskTracker;
 
 use crate::engine::{Engine, Force};
 use crate::mounts::Mounts;
@@ -45,7 +46,13 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub async fn of(engine: &Engine, spec: &Spec, options: &Options) -> Result<Self> {
+    /// The removal of its container is left to `chores`.
+    pub async fn of(
+        engine: &Engine,
+        spec: &Spec,
+        options: &Options,
+        chores: &TaskTracker,
+    ) -> Result<Self> {
         let key =
             format!("{:?}", (&spec.body.image, &spec.user, &spec.named_home, spec.persistent));
         let name = format!("{FORMAT}-{}.json", hex::encode(&Sha256::digest(&key)[..16]));
@@ -61,7 +68,7 @@ impl Survey {
             if let Some(survey) = file.as_deref().and_then(Self::recall) {
                 return Ok(survey);
             }
-            let survey = Self::take(engine, spec, options).await?;
+            let survey = Self::take(engine, spec, options, chores).await?;
             // If it cannot be kept, the next process looks again.
             let _ = file.map(|file| survey.keep(&file));
             Ok(survey)
@@ -83,7 +90,12 @@ impl Survey {
         fs::write(file, serde_json::to_vec(self)?)
     }
 
-    async fn take(engine: &Engine, spec: &Spec, options: &Options) -> Result<Self> {
+    async fn take(
+        engine: &Engine,
+        spec: &Spec,
+        options: &Options,
+        chores: &TaskTracker,
+    ) -> Result<Self> {
         let body = spec.never_started(HostConfig::default());
         let name = format!("errand-survey-{}", random_hex(12));
         let made = engine.create(&name, options.platform.as_ref().map(|it| &*it.name), body).await;
@@ -91,7 +103,12 @@ impl Survey {
             engine.failure("look into the image (terminal.docker_image)", &error)
         })?;
         let survey = Self::read(engine, &name, spec).await;
-        engine.remove(&name, Force::EvenIfRunning).await?;
+        let engine = engine.clone();
+        chores.spawn(async move {
+            if let Err(error) = engine.remove(&name, Force::EvenIfRunning).await {
+                tracing::warn!(container = name, %error, "a container that never ran stays");
+            }
+        });
         survey
     }
 

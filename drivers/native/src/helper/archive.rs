@@ -1,11 +1,12 @@
 //! `tar pack` writes the working directory to stdout as an archive, and `tar unpack` unpacks the
 //! host's archive from stdin into it, with its modes and without its owners.
 
+use std::collections::HashMap;
 use std::error::Error;
 use std::ffi::OsString;
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use errand_contract::plain_cause;
@@ -35,18 +36,27 @@ fn pack() -> io::Result<()> {
     archive.follow_symlinks(false);
     archive.sparse(false);
     let mut pending = vec![PathBuf::from(".")];
+    // For each file with several names, the one under which the archive holds its content.
+    let mut first_names = HashMap::new();
     while let Some(path) = pending.pop() {
         let mut add = || {
             let about = path.symlink_metadata()?;
             let kind = about.file_type();
+            let mut header = Header::new_gnu();
+            header.set_metadata(&about);
             if kind.is_symlink() {
-                let mut header = Header::new_gnu();
-                header.set_metadata(&about);
                 let text = path.read_link()?;
                 return append_link(&mut archive, header, &path, text.as_os_str().as_bytes());
             } else if kind.is_dir() {
                 for entry in path.read_dir()? {
                     pending.push(entry?.path());
+                }
+            } else if kind.is_file() && about.nlink() > 1 {
+                let first = first_names.entry((about.dev(), about.ino())).or_insert(path.clone());
+                if *first != path {
+                    header.set_entry_type(EntryType::Link);
+                    header.set_size(0);
+                    return append_link(&mut archive, header, &path, first.as_os_str().as_bytes());
                 }
             }
             if kind.is_socket() { Ok(()) } else { archive.append_path(&path) }
