@@ -295,7 +295,11 @@ impl Shell {
         if let Some(workdir) = &command.workdir {
             state.cwd = workdir.clone().into();
         }
-        let purpose = if timeout.is_some() { Purpose::Command } else { Purpose::Job };
+        let purpose = match (timeout, command.pty) {
+            (None, _) => Purpose::Job,
+            (Some(_), true) => Purpose::CommandOnTerminal,
+            (Some(_), false) => Purpose::Command,
+        };
         if command.pty {
             if state.exported("TERM").is_none_or(|term| term == "dumb") {
                 state.export("TERM", "xterm-256color");

@@ -44,6 +44,7 @@ mod search;
 mod served;
 mod shell;
 mod snapshots;
+mod spare_shell;
 mod targets;
 mod toolsets;
 mod users;
@@ -90,6 +91,7 @@ fn main() -> ExitCode {
     script_calls::add(&mut suite);
     pythons::add(&mut suite);
     shell::add(&mut suite);
+    spare_shell::add(&mut suite);
     login::add(&mut suite);
     broken_streams::add(&mut suite);
     jobs::add(&mut suite);

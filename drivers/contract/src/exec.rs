@@ -49,6 +49,10 @@ pub struct ExecRequest {
     pub timeout: Option<Duration>,
     /// What becomes of its descendants when it exits by itself.
     pub leftovers: Leftovers,
+    /// Whether a backend may start the program before it is asked to, in `/` and with a pipe as its
+    /// stdin. Set it only for a program that first reads its stdin to the end, and then learns its
+    /// work and its directory from the side channel. A backend is free to ignore it.
+    pub may_start_early: bool,
 }
 
 impl ExecRequest {

@@ -72,7 +72,7 @@ impl Backend for Local {
     }
 
     async fn write(&self, request: WriteRequest, data: Reader) -> Result<Written> {
-        files::write(request, data, &self.facts.scratch_dir, &self.launcher.tasks).await
+        files::write(request, data, &self.facts.scratch_dir, self.launcher.tasks()).await
     }
 
     async fn list(&self, path: &str) -> Result<Vec<String>> {
@@ -84,7 +84,7 @@ impl Backend for Local {
     }
 
     async fn rename(&self, from: &str, to: &str) -> Result<Written> {
-        files::rename(from, to, &self.launcher.tasks).await
+        files::rename(from, to, self.launcher.tasks()).await
     }
 
     async fn search(&self, request: SearchRequest) -> Result<SearchResult> {

@@ -1,5 +1,7 @@
 //! Starts a process under a supervisor, and follows it to its outcome.
 
+mod spare;
+
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -14,6 +16,7 @@ use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use self::spare::Spare;
 use crate::mailbox::Mailbox;
 use crate::pty;
 use crate::scratch::MadeDir;
@@ -23,21 +26,64 @@ use crate::supervisor::{Order, Plan, Supervisor};
 
 /// Starts the processes of one backend. Dropping it ends them.
 pub struct Launcher {
-    setup: Setup,
-    closing: CancellationToken,
-    /// What [`close`](Self::close) waits for.
-    pub tasks: TaskTracker,
+    starter: Starter,
+    /// Only the guest keeps one. Its supervisor is a fork, which would pin a large host's memory.
+    spare: Option<Arc<Spare>>,
 }
 
 impl Launcher {
     /// A launcher with no processes yet.
     pub fn new(setup: Setup) -> Self {
-        Self { setup, closing: CancellationToken::new(), tasks: TaskTracker::new() }
+        let spare = matches!(setup.role, Role::Guest { .. }).then(Arc::default);
+        let (closing, tasks) = (CancellationToken::new(), TaskTracker::new());
+        Self { starter: Starter { setup: Arc::new(setup), closing, tasks }, spare }
+    }
+
+    /// What [`close`](Self::close) waits for.
+    pub fn tasks(&self) -> &TaskTracker {
+        &self.starter.tasks
     }
 
     /// Starts a process, and returns once it runs.
     pub async fn start(&self, request: ExecRequest) -> Result<Process> {
         request.validate()?;
+        match &self.spare {
+            Some(spare) => spare.start(&self.starter, &request).await,
+            None => Ok(self.starter.start(&request).await?.process),
+        }
+    }
+
+    /// Ends every process, and waits until their trees are dead.
+    pub async fn close(&self) {
+        self.starter.closing.cancel();
+        self.starter.tasks.close();
+        self.starter.tasks.wait().await;
+    }
+}
+
+impl Drop for Launcher {
+    fn drop(&mut self) {
+        self.starter.closing.cancel();
+    }
+}
+
+/// The part of a launcher that its tasks share.
+#[derive(Clone)]
+struct Starter {
+    setup: Arc<Setup>,
+    closing: CancellationToken,
+    tasks: TaskTracker,
+}
+
+struct Started {
+    process: Process,
+    handle: Arc<Handle>,
+    /// The file that the process reads as descriptor 8.
+    given: Option<File>,
+}
+
+impl Starter {
+    async fn start(&self, request: &ExecRequest) -> Result<Started> {
         let _counted = self.tasks.token();
         if self.closing.is_cancelled() {
             return Err(Error::new(ErrorKind::Lost, "the backend is closed"));
@@ -56,7 +102,7 @@ impl Launcher {
         let (ours, theirs) =
             Ends::open(request.pty, request.stdin, request.stderr).map_err(unprepared)?;
         let side = request.side.as_deref().map(side_files).transpose().map_err(unprepared)?;
-        let plan = Plan::new(&request, &self.setup, side.as_ref())?;
+        let plan = Plan::new(request, &self.setup, side.as_ref())?;
         let supervisor = Supervisor::start(plan, theirs).await?;
 
         let exited = CancellationToken::new();
@@ -65,7 +111,7 @@ impl Launcher {
         let terminal = request.pty.map(|_| Arc::downgrade(&ours.stdout));
         let stdout = streams::output(ours.stdout, exited.clone(), &self.tasks);
         let handle = Arc::new(Handle { orders, outcome, terminal });
-        let mut process = Process::new(supervisor.pid(), stdout, handle);
+        let mut process = Process::new(supervisor.pid(), stdout, handle.clone());
         process.stdin = ours.stdin.map(|end| streams::input(end, exited.clone()));
         if let Some(end) = ours.stderr {
             process.stderr = streams::output(end, exited.clone(), &self.tasks);
@@ -75,23 +121,10 @@ impl Launcher {
             tokio::spawn(exited.clone().run_until_cancelled_owned(mailbox.serve(sender)));
             process.letters = Some(letters);
         }
-        let side = side.map(|[_, written]| written);
+        let (given, side) = side.map(|[given, written]| (given, written)).unzip();
         let running = Running { supervisor, made, side, exited, publish };
         self.tasks.spawn(running.follow(pending, self.closing.clone()));
-        Ok(process)
-    }
-
-    /// Ends every process, and waits until their trees are dead.
-    pub async fn close(&self) {
-        self.closing.cancel();
-        self.tasks.close();
-        self.tasks.wait().await;
-    }
-}
-
-impl Drop for Launcher {
-    fn drop(&mut self) {
-        self.closing.cancel();
+        Ok(Started { process, handle, given })
     }
 }
 

@@ -29,14 +29,17 @@ pub(crate) use self::forked::{SIDE, default_signals, set_oom_score};
 use crate::descriptors::original_descriptor_limit;
 use crate::setup::{Role, Setup};
 
-/// An order to a supervisor. It is sent as one byte: a signal's number, or `END_TREE`.
+/// An order to a supervisor. It is sent as one byte: a signal's number, `END_TREE` or `END_AFTER`.
 #[derive(Clone, Copy)]
 pub(crate) enum Order {
     Signal(Signal),
     EndTree,
+    /// Sets the timeout, from now. Eight more bytes give its milliseconds.
+    EndAfter(Duration),
 }
 
 const END_TREE: u8 = 0;
+const END_AFTER: u8 = u8::MAX;
 
 /// A supervisor's reports. Each is one of these bytes, followed by the number that it describes.
 mod report {
@@ -187,11 +190,15 @@ impl Supervisor {
     }
 
     pub(crate) async fn order(&self, order: Order) {
-        let byte = match order {
-            Order::Signal(signal) => signal.number() as u8,
-            Order::EndTree => END_TREE,
+        let bytes = match order {
+            Order::Signal(signal) => vec![signal.number() as u8],
+            Order::EndTree => vec![END_TREE],
+            Order::EndAfter(timeout) => {
+                let millis = u64::try_from(timeout.as_millis()).unwrap_or(u64::MAX);
+                [&[END_AFTER], &millis.to_ne_bytes()[..]].concat()
+            }
         };
-        let write = || self.lifeline.try_write(&[byte]);
+        let write = || self.lifeline.try_write(&bytes);
         // It fails only if the supervisor is gone, which `outcome` tells.
         let _ = self.lifeline.async_io(tokio::io::Interest::WRITABLE, write).await;
     }

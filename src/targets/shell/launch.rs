@@ -35,6 +35,8 @@ static POSIX: LazyLock<Scripts> = LazyLock::new(|| {
 pub(super) enum Purpose {
     /// It dumps its state.
     Command,
+    /// As `Command`, on a terminal.
+    CommandOnTerminal,
     /// It dumps nothing.
     Job,
     /// It dumps its state. It runs as interactive, since rc files often return early otherwise.
@@ -54,6 +56,19 @@ pub(super) fn request(
     };
     let mut side = Vec::with_capacity(4096 + command.len());
     let mut line = scripts.run.clone();
+    let cwd = String::from_utf8(state.cwd.clone()).ok();
+    // The shell's `cd` takes `..` by its spelling, and the system by what it finds.
+    let may_start_early =
+        purpose == Purpose::Command && cwd.as_ref().is_some_and(|cwd| !cwd.contains("/.."));
+    if may_start_early {
+        line.insert_str(0, "read -r _; exec </dev/null; ");
+        write_cd(&mut side, state);
+        // What the shell then has must be what it would have had if it had only just started there.
+        side.extend_from_slice(match dialect {
+            Dialect::Bash => b"unset OLDPWD; export OLDPWD; SECONDS=0\n",
+            Dialect::Posix => b"unset OLDPWD\n",
+        });
+    }
     if purpose != Purpose::Job {
         line = format!("{line} {} \\exit \"$__errand_status\"", scripts.dump);
         // `login.sh` has work left to do if a login file exits.
@@ -62,11 +77,8 @@ pub(super) fn request(
         quote_into(&mut side, [first, &scripts.trap].concat().as_bytes());
         side.extend_from_slice(b" EXIT\n");
     }
-    let cwd = String::from_utf8(state.cwd.clone()).ok();
     if cwd.is_none() {
-        side.extend_from_slice(b"cd ");
-        quote_into(&mut side, &state.cwd);
-        side.extend_from_slice(b" 2>&1 || exit 126\n");
+        write_cd(&mut side, state);
     }
     state.write_definitions(dialect, &mut side);
     if dialect == Dialect::Posix {
@@ -89,11 +101,18 @@ pub(super) fn request(
     request.env.extend(
         ["HOME", "SHELL"].iter().filter_map(|name| Some((name.to_string(), state.exported(name)?))),
     );
-    request.env.extend(cwd.clone().map(|cwd| ("PWD".into(), cwd)));
+    request.env.extend(cwd.clone().filter(|_| !may_start_early).map(|cwd| ("PWD".into(), cwd)));
     request.cwd = cwd;
     request.stderr = Stderr::Merged;
     request.side = Some(side.into());
+    request.may_start_early = may_start_early;
     request
+}
+
+fn write_cd(script: &mut Vec<u8>, state: &State) {
+    script.extend_from_slice(b"cd ");
+    quote_into(script, &state.cwd);
+    script.extend_from_slice(b" 2>&1 || exit 126\n");
 }
 
 /// The target's variables with names such as `app.mode`. No shell can assign to them, so they are

@@ -151,9 +151,9 @@ impl Machine {
                 | Request::Survey { .. }
                 | Request::Fetch { .. }
                 | Request::Change { .. } => {
-                    disk::serve(request, stream, &self.launcher.tasks).await
+                    disk::serve(request, stream, self.launcher.tasks()).await
                 }
-                _ => calls::serve(request, stream, &self.scratch_dir, &self.launcher.tasks).await,
+                _ => calls::serve(request, stream, &self.scratch_dir, self.launcher.tasks()).await,
             }
         };
         let abandoned = || Error::new(ErrorKind::Other, "the call was abandoned").after_start();

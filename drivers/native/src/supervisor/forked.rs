@@ -15,7 +15,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::process::Command;
 
 use super::ending::{Tree, adopt_orphans, signal_group};
-use super::{END_TREE, Plan, report};
+use super::{END_AFTER, END_TREE, Plan, report};
 
 /// Where the supervisor holds its lifeline, so that it fits an `fd_set`, and the cleaner's pipe.
 const LIFELINE: RawFd = 3;
@@ -102,8 +102,7 @@ fn arrange_descriptors(launch: &Launch) {
 
 /// Waits until the command, and its tree if that must end, is dead. Returns the kind of report.
 fn watch(pid: c_int, tree: &mut Tree, plan: &Plan) -> u8 {
-    let deadline = plan.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-    let left = || deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    let mut deadline = plan.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let kind = loop {
         tree.reap();
         if tree.status.is_some() {
@@ -112,13 +111,18 @@ fn watch(pid: c_int, tree: &mut Tree, plan: &Plan) -> u8 {
             }
             break report::ENDED;
         }
-        if left() == Some(Duration::ZERO) {
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        if left == Some(Duration::ZERO) {
             break report::TIMED_OUT;
         }
-        if pause(true, left()) {
+        if pause(true, left) {
             match read_order() {
-                END_TREE => break report::ENDED,
-                signal => signal_group(pid, signal.into()),
+                [END_TREE] => break report::ENDED,
+                [END_AFTER] => {
+                    let timeout = Duration::from_millis(u64::from_ne_bytes(read_order()));
+                    deadline = Instant::now().checked_add(timeout);
+                }
+                [signal] => signal_group(pid, signal.into()),
             }
         }
     };
@@ -146,12 +150,12 @@ fn pause(listening: bool, limit: Option<Duration>) -> bool {
     }
 }
 
-/// Reads the next order. EOF on the lifeline counts as `END_TREE`.
-fn read_order() -> u8 {
-    let mut order = END_TREE;
-    // SAFETY: it writes at most one byte, to `order`.
-    unsafe { libc::read(LIFELINE, (&raw mut order).cast(), 1) };
-    order
+/// Reads the next bytes of an order. EOF on the lifeline counts as `END_TREE`.
+fn read_order<const SIZE: usize>() -> [u8; SIZE] {
+    let mut bytes = [END_TREE; SIZE];
+    // SAFETY: it writes at most `SIZE` bytes, to `bytes`.
+    unsafe { libc::read(LIFELINE, bytes.as_mut_ptr().cast(), SIZE) };
+    bytes
 }
 
 fn send_report(lifeline: RawFd, kind: u8, number: c_int) {

@@ -1,0 +1,94 @@
+//! A process that is started before it is asked for.
+//!
+//! Starting a shell is half the time of a short command. So when a process that
+//! [may start early](ExecRequest::may_start_early) has ended, another like it is started, and waits
+//! for its stdin to end. The next such request only fills the side channel and closes that stdin.
+
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use errand_contract::{ExecRequest, Process, Result, Stdin};
+use rustix::fs::Access;
+use tokio::sync::Mutex;
+
+use super::{Started, Starter};
+use crate::supervisor::Order;
+
+/// The time after a process's end that is left to the sending of its result.
+const PAUSE: Duration = Duration::from_millis(1);
+
+#[derive(Default)]
+pub(super) struct Spare {
+    /// The process that waits, and the request that started it.
+    waiting: Mutex<Option<(ExecRequest, Started)>>,
+    /// How many processes have been asked for.
+    requests: AtomicU64,
+}
+
+impl Spare {
+    /// Serves `request` with the waiting process if that fits, and with a new one if not.
+    pub(super) async fn start(
+        self: &Arc<Self>,
+        starter: &Starter,
+        request: &ExecRequest,
+    ) -> Result<Process> {
+        let number = self.requests.fetch_add(1, Ordering::Relaxed) + 1;
+        let Some(early) = early_form(request) else {
+            return Ok(starter.start(request).await?.process);
+        };
+        let Started { process, handle, .. } = match self.release(&early, request).await {
+            Some(released) => released,
+            None => starter.start(request).await?,
+        };
+        let (spare, starter_of_next) = (self.clone(), starter.clone());
+        let mut outcome = handle.outcome.clone();
+        let start_next = async move {
+            let _ = outcome.wait_for(Option::is_some).await;
+            tokio::time::sleep(PAUSE).await;
+            let mut waiting = spare.waiting.lock().await;
+            // So a command that runs alone never sees a spare, and cannot kill one.
+            if spare.requests.load(Ordering::Relaxed) == number {
+                *waiting = starter_of_next.start(&early).await.ok().map(|next| (early, next));
+            }
+        };
+        starter.tasks.spawn(starter.closing.clone().run_until_cancelled_owned(start_next));
+        Ok(process)
+    }
+
+    /// Lets the waiting process go on as `request`. One that does not fit is dropped, which ends it.
+    async fn release(&self, early: &ExecRequest, request: &ExecRequest) -> Option<Started> {
+        let (made, mut started) = self.waiting.lock().await.take()?;
+        let is_alike = (&made.argv, &made.env, made.clear_env, made.stderr, made.leftovers)
+            == (&early.argv, &early.env, early.clear_env, early.stderr, early.leftovers);
+        // An ordinary start says what is wrong with a directory. This look may hang on a dead mount.
+        let inside = format!("{}/.", request.cwd.as_ref().filter(|_| is_alike)?);
+        tokio::task::spawn_blocking(|| rustix::fs::access(inside, Access::EXEC_OK))
+            .await
+            .ok()?
+            .ok()?;
+        if started.handle.outcome.borrow().is_some() {
+            return None;
+        }
+        started.given.take()?.write_all_at(request.side.as_deref()?, 0).ok()?;
+        if let Some(timeout) = request.timeout {
+            started.handle.orders.send(Order::EndAfter(timeout)).ok()?;
+        }
+        started.process.stdin = None;
+        Some(started)
+    }
+}
+
+/// The request that starts a process like this one early. That holds no directory in use.
+fn early_form(request: &ExecRequest) -> Option<ExecRequest> {
+    let is_plain =
+        request.stdin == Stdin::Null && request.pty.is_none() && request.run_dir.is_none();
+    (request.may_start_early && is_plain).then(|| {
+        let mut early = request.clone();
+        (early.cwd, early.side) = (Some("/".into()), Some(Bytes::new()));
+        (early.stdin, early.timeout) = (Stdin::Piped, None);
+        early
+    })
+}
