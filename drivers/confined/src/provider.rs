@@ -101,7 +101,7 @@ fn prepare(
     let mut arguments = Vec::from(ISOLATION.map(OsString::from));
     arguments.extend(layout.arguments(&crate::layout::real(&options.base)));
     if let Some(guest) = Guest::for_the_host() {
-        let guest = guest.on_the_host(&options.settings)?;
+        let guest = guest.on_the_host(&options.settings.state_dir()?)?;
         arguments.extend(["--ro-bind".into(), guest.into(), GUEST.into()]);
     }
     for (name, value) in

@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use errand_contract::{Error, Result, Settings};
+use errand_contract::{Error, Result};
 use flate2::bufread::DeflateDecoder;
 
 const EMBEDDED: &[Guest] = include!(concat!(env!("OUT_DIR"), "/guests.rs"));
@@ -72,9 +72,9 @@ impl Guest {
         read.map(|_| program).map_err(|why| Error::io("errand's guest", &why))
     }
 
-    /// The path of the program in errand's state directory on the host. The first call writes it.
-    pub fn on_the_host(&self, settings: &Settings) -> Result<PathBuf> {
-        let dir = settings.state_dir()?.join("guests");
+    /// The path of the program on the host, in `guests` under `state_dir`. The first call writes it.
+    pub fn on_the_host(&self, state_dir: &Path) -> Result<PathBuf> {
+        let dir = state_dir.join("guests");
         let failed = |why| Error::io(dir.display(), &why);
         let path = std::path::absolute(dir.join(self.name())).map_err(failed)?;
         if !path.metadata().is_ok_and(|about| about.len() == self.size as u64) {

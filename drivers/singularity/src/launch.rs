@@ -165,7 +165,7 @@ impl Launch<'_> {
         let run = format!("run-{}", random_hex(8));
         let run_dir = self.store.dir.join(&run);
         let spawner = Spawner::of(&run_dir);
-        spawner.build(&self.options.settings)?;
+        spawner.build(&self.options.scratch_dir)?;
         let log_path = run_dir.join("log");
         let mut log = store::create(&log_path)?;
         let mut command = self.command(way, &run_dir, &config)?;

@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use errand_core::{Channel, Error, ErrorKind, Guest, Result, Settings, quote, random_hex};
+use errand_core::{Channel, Error, ErrorKind, Guest, Result, quote, random_hex};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe::{OpenOptions, Sender};
 use tokio::time::{Instant, timeout};
@@ -30,13 +30,13 @@ impl Spawner {
         Self { dir: run_dir.join("door") }
     }
 
-    pub fn build(&self, settings: &Settings) -> Result<()> {
+    pub fn build(&self, scratch_dir: &Path) -> Result<()> {
         make_dir(&self.dir)?;
         let script = self.dir.join(SCRIPT);
         fs::write(&script, include_str!("spawner.sh")).map_err(at(&script))?;
         if let Some(guest) = Guest::for_the_host() {
             // On a filesystem that has no hard links, the guest is sent to each session instead.
-            let _ = fs::hard_link(guest.on_the_host(settings)?, self.dir.join(guest.name()));
+            let _ = fs::hard_link(guest.on_the_host(scratch_dir)?, self.dir.join(guest.name()));
         }
         make_fifo(&self.dir.join("door")).map_err(at(&self.dir))
     }

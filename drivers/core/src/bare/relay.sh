@@ -44,9 +44,10 @@ give() {
 main() {
     umask 077
     mkdir "$own" "$run_dir/rpc" && cd "$run_dir/rpc" && mkfifo bell "$own/life" || exit
-    # Holders read `life`, which ends when this shell does.
+    # Holders read `life`, which ends when this shell does. The old stderr stays open, because
+    # containerd ends a program's input as soon as either of its outputs ends.
     # shellcheck disable=SC2094
-    exec 3<>bell 6<>"$own/life" 5<"$own/life" 2>/dev/null
+    exec 3<>bell 6<>"$own/life" 5<"$own/life" 7>&2 2>/dev/null
     printf '\036%sready\n' "$nonce"
     take <&3 6>&- &
     trap 'kill "$!"' EXIT

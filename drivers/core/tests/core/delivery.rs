@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use errand_core::{
-    Backend, Channel, Command, Delivery, ErrorKind, Facts, Guest, Result, Settings, Transport,
-    conformance, connect, random_hex,
+    Backend, Channel, Command, Delivery, ErrorKind, Facts, Guest, Result, Transport, conformance,
+    connect, random_hex,
 };
 use errand_fixtures::{Suite, scratch_dir};
 
@@ -65,9 +65,7 @@ fn guest() -> &'static Guest {
 }
 
 fn installed_guest() -> String {
-    let mut settings = Settings::default();
-    settings.set("terminal.sandbox_dir", scratch_dir("installed").display().to_string(), "test");
-    guest().on_the_host(&settings).expect("it is written").display().to_string()
+    guest().on_the_host(&scratch_dir("installed")).expect("it is written").display().to_string()
 }
 
 /// The file that the guest of `backend` was started from.
