@@ -21,11 +21,11 @@ fn everywhere() -> &'static [Target] {
     const ALL: &[Target] = &[
         Target::Local,
         Target::Docker,
-        Target::DockerBare,
+        Target::SshBare,
         Target::BusyboxBare,
+        Target::DockerBare,
         Target::Busybox,
         Target::Ssh,
-        Target::SshBare,
         Target::Singularity,
         Target::Kubernetes,
     ];

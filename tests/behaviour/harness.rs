@@ -22,7 +22,7 @@ pub const EVERY_DRIVER: &[Target] = &[
 ];
 
 /// The targets with bash and Python but no resident layer.
-pub const EVERY_BARE: &[Target] = &[Target::DockerBare, Target::SshBare];
+pub const EVERY_BARE: &[Target] = &[Target::SshBare, Target::DockerBare];
 
 /// This machine and another, for what depends on whose files a call sees. The whole matrix has one
 /// target of each kind.
@@ -37,7 +37,8 @@ pub fn capable() -> &'static [Target] {
     if is_whole_matrix() { EVERY_DRIVER } else { &EVERY_DRIVER[..2] }
 }
 
-/// The sh layer, on a target with bash and Python. The whole matrix adds a second transport.
+/// The sh layer, on a target with bash and Python. It starts a program for each call, which costs
+/// least over SSH. The whole matrix adds a second transport.
 pub fn bare() -> &'static [Target] {
     if is_whole_matrix() { EVERY_BARE } else { &EVERY_BARE[..1] }
 }

@@ -233,7 +233,7 @@ impl Arena {
         let mut look = format!("find {disk}/errand-[0-9a-f]* -maxdepth 1 ! -name stop");
         // On the host, the temp dir stays for as long as any of errand's helpers does.
         if !self.is_on_this_machine() {
-            let own = "errand-init|docker-init|tini|sshd|sh|sleep|ps|grep";
+            let own = "errand-init|docker-init|tini|sshd|sh|sleep|ps|grep|awk";
             look += &format!("; ps -e -o comm= | grep -vxE '{own}'");
         }
         // After a command, a guest starts the next one's shell, under a keeper.
