@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::ffi::{CString, c_char, c_int};
+use std::io::Read;
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::ptr;
@@ -61,7 +62,7 @@ fn supervise(launch: &Launch) -> ! {
     #[cfg(target_os = "linux")]
     let _ = rustix::thread::set_name(launch.plan.name);
     arrange_descriptors(launch);
-    let pid = check(fork_command(launch));
+    let pid = check(start_command(launch));
     // SAFETY: these belong to the command alone.
     [0, 1, 2, SIDE[0], SIDE[1]].into_iter().for_each(|fd| _ = unsafe { libc::close(fd) });
     send_report(LIFELINE, report::RUNNING, pid);
@@ -198,8 +199,17 @@ pub(crate) fn default_signals() {
     (1..32).for_each(|signal| _ = unsafe { libc::signal(signal, libc::SIG_DFL) });
 }
 
-/// Starts the command, and returns once it has made its exec or given up. The manner of `vfork`
-/// saves copying the host's page tables again.
+/// Starts the command, and returns once it has made its exec or given up, which closes a pipe.
+/// `vfork` alone would not wait for that under QEMU, which makes it a plain fork.
+fn start_command(launch: &Launch) -> c_int {
+    let Ok((mut closed, held)) = std::io::pipe() else { return -1 };
+    let pid = check(fork_command(launch));
+    drop(held);
+    let _ = closed.read(&mut [0]);
+    pid
+}
+
+/// The manner of `vfork` saves copying the host's page tables again.
 #[cfg(target_os = "linux")]
 fn fork_command(launch: &Launch) -> c_int {
     #[repr(align(16))]
@@ -218,20 +228,13 @@ fn fork_command(launch: &Launch) -> c_int {
     }
 }
 
-/// Starts the command, and returns once it has made its exec or given up, which closes a pipe.
 #[cfg(not(target_os = "linux"))]
 fn fork_command(launch: &Launch) -> c_int {
-    use std::io::Read;
-
-    let Ok((mut closed, held)) = std::io::pipe() else { return -1 };
     // SAFETY: this process has one thread, and the child makes only async-signal-safe calls.
-    let pid = match unsafe { libc::fork() } {
+    match unsafe { libc::fork() } {
         0 => become_command(launch),
-        pid => check(pid),
-    };
-    drop(held);
-    let _ = closed.read(&mut [0]);
-    pid
+        pid => pid,
+    }
 }
 
 fn become_command(launch: &Launch) -> ! {

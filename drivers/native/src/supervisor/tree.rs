@@ -21,7 +21,8 @@ pub(super) fn each_group(root: i32, mut visit: impl FnMut(i32)) {
             continue;
         };
         let lineage = std::iter::successors(Some(found), |child| Stat::read(child.parent));
-        let is_member = lineage.take(MAX_DEPTH).any(|process| process.session == root);
+        // The parent counts too, because QEMU shows a process no session in its own entry.
+        let is_member = lineage.take(MAX_DEPTH).any(|it| it.session == root || it.parent == root);
         if found.group > 1 && found.group != root && is_member {
             visit(found.group);
         }
