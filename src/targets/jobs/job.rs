@@ -123,6 +123,7 @@ pub(super) struct About {
     pub cwd: String,
     pub pid: u32,
     pub terminal: bool,
+    pub started_at: SystemTime,
     /// How long it had run before this session knew of it.
     pub age: Duration,
 }
@@ -141,6 +142,7 @@ impl About {
             cwd,
             pid,
             terminal: command.pty,
+            started_at: SystemTime::now(),
             age: Duration::ZERO,
         }
     }
@@ -173,7 +175,7 @@ impl Job {
         alerts: Alerts,
         report: Reporter,
     ) -> Self {
-        let About { id, command, cwd, pid, terminal, age } = about;
+        let About { id, command, cwd, pid, terminal, started_at, age } = about;
         let progress = Progress {
             log: Log::new(terminal),
             input: LastInput::default(),
@@ -188,7 +190,7 @@ impl Job {
             command,
             cwd,
             pid,
-            started_at: SystemTime::now() - age,
+            started_at,
             started: Instant::now(),
             age,
             terminal,

@@ -5,7 +5,7 @@ mod follow;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use errand_core::{Backend, Error, ErrorKind, Result, random_hex};
 use errand_native::helper::jobs::{About as Record, Found, Order};
@@ -95,10 +95,11 @@ impl Target {
             }
         }
         found.sort_by(|a, b| b.1.age.total_cmp(&a.1.age));
-        for (name, Found { about: record, pid, age, ended }) in found {
+        for (name, Found { about: record, pid, started, age, ended }) in found {
             let (id, Record { command, cwd, pty, notify_on_complete }) =
                 (self.job_id(&name), record);
-            let about = About { id, command, cwd, pid, terminal: pty, age: seconds(age) };
+            let (started_at, age) = (SystemTime::UNIX_EPOCH + seconds(started), seconds(age));
+            let about = About { id, command, cwd, pid, terminal: pty, started_at, age };
             let alerts = Alerts { on_complete: notify_on_complete && !ended, ..Alerts::default() };
             self.follow_lasting(&*backend, name, about, alerts, None);
         }
@@ -145,5 +146,5 @@ fn is_name(name: &str) -> bool {
 
 /// A time that a target gave.
 fn seconds(count: f64) -> Duration {
-    Duration::try_from_secs_f64(count.clamp(0.0, 1e9)).unwrap_or_default()
+    Duration::try_from_secs_f64(count.clamp(0.0, 1e10)).unwrap_or_default()
 }

@@ -39,6 +39,8 @@ pub struct Found {
     pub about: About,
     /// Its process id.
     pub pid: u32,
+    /// When it started, in seconds since 1970.
+    pub started: f64,
     /// The seconds since its start, by the target's clock.
     pub age: f64,
     /// Whether it has ended.

@@ -68,7 +68,8 @@ fn examine() -> io::Result<State> {
         State::Expired
     } else {
         let age = (record::seconds(SystemTime::now()) - record.started).max(0.0);
-        State::Listed(Found { about: record.about, pid: record.pid.unsigned_abs(), age, ended })
+        let (pid, started) = (record.pid.unsigned_abs(), record.started);
+        State::Listed(Found { about: record.about, pid, started, age, ended })
     })
 }
 
