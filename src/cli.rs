@@ -69,9 +69,12 @@ async fn start(mut args: Args) -> Outcome {
         return Ok(ExitCode::SUCCESS);
     }
     let misuse = |why: &str| Err(Failure::new(why).with_code(2));
+    if let Command::Log(options) = &mut args.command {
+        options.of_session = args.session.take();
+    }
     if args.session.is_some() && !args.command.runs_in_a_session() {
         return misuse(
-            "--session goes with call, run, exec, cp, forward, checkpoint, undo and mcp",
+            "--session goes with call, run, exec, cp, forward, checkpoint, undo, log and mcp",
         );
     }
     match args.command {
@@ -94,14 +97,18 @@ async fn start(mut args: Args) -> Outcome {
     if let Some(name) = args.session.take() {
         return named::run(&name, args, &config).await;
     }
-    if matches!(args.command, Command::Checkpoint(_) | Command::Undo) {
+    if args.command.is_about_checkpoints() {
         checkpoint::enter_the_project()?;
         // The agent's errand may have had this from a flag.
         config = config.set("checkpoints.enabled", true);
     } else if let Command::Mcp(_) = args.command {
         tokio::spawn(keep_a_thread());
     }
-    let session = Session::new(config.clone())?;
+    let session = match args.command {
+        // Each of these may be an agent's whole run.
+        Command::Mcp(_) | Command::Exec(_) => Session::new(config.clone())?,
+        _ => Session::builder(config.clone()).brief().build()?,
+    };
     session.warnings().iter().for_each(warn);
     progress::show(&session);
     let outcome = match args.command {
@@ -135,7 +142,7 @@ async fn work(
         Command::Cp(options) => cp::run(session, options, console).await,
         Command::Forward(options) => forward::run(session, options, console).await,
         Command::Checkpoint(action) => checkpoint::run(session, action, console).await,
-        Command::Undo => checkpoint::undo(session, console).await,
+        Command::Undo { id } => checkpoint::undo(session, id, console).await,
         _ => Err(Failure::new("that command needs no session")),
     }
 }

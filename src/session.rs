@@ -8,6 +8,7 @@ mod checkpoints;
 mod deny;
 mod dispatch;
 mod events;
+mod following;
 mod identity;
 mod instructions;
 mod logging;

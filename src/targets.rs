@@ -58,7 +58,7 @@ pub(crate) struct Target {
     pub oom_kills: OomKills,
     pub seen: Seen,
     interpreter: Persistent,
-    checkpoints: Option<checkpoints::State>,
+    pub checkpoints: Option<checkpoints::State>,
     /// The same machine for other users, by the name that was asked for.
     users: Mutex<HashMap<String, Arc<Target>>>,
     settings: Settings,
@@ -93,7 +93,7 @@ impl Target {
             oom_kills: OomKills::default(),
             seen: Seen::default(),
             interpreter: Persistent::default(),
-            checkpoints: checkpoints::State::new(settings)?,
+            checkpoints: None,
             users: Mutex::default(),
             settings: settings.clone(),
             report,
@@ -119,12 +119,13 @@ impl Target {
         let off = || {
             Error::new(ErrorKind::Config, "checkpoints are off: set checkpoints.enabled to true")
         };
-        let Self { connection, shell, jobs, .. } = self;
+        let Self { connection, shell, jobs, report, .. } = self;
         Ok(Checkpoints {
             state: self.checkpoints.as_ref().ok_or_else(off)?,
             connection,
             shell,
             jobs,
+            report,
         })
     }
 
@@ -143,6 +144,9 @@ impl Target {
         self.closing.cancel();
         self.tasks.close();
         self.tasks.wait().await;
+        if let Ok(checkpoints) = self.checkpoints() {
+            checkpoints.close(&Context::new(CancellationToken::new(), Secrets::Shown)).await;
+        }
         let users = std::mem::take(&mut *self.users.lock());
         futures::future::join_all(users.values().map(|user| user.connection.close())).await;
         self.connection.close().await

@@ -93,6 +93,8 @@ pub struct Tool {
     pub(crate) failure_keys: fn(&ToolError) -> Value,
     /// Whether a direct call with these arguments gets checkpoints, unless the tool is read-only.
     pub(crate) is_watched: fn(&Object) -> bool,
+    /// Whether it [claims](Call::claim) each file that it changes, and so is to blame for no other.
+    pub(crate) claims_its_files: bool,
     pub(crate) unavailable: Option<String>,
     /// For a description that depends on the session's other tools.
     pub(crate) describe: Option<Arc<Describe>>,
@@ -153,6 +155,7 @@ impl Tool {
             any_arguments: false,
             failure_keys: |_| Value::Null,
             is_watched: |_| true,
+            claims_its_files: false,
             unavailable: None,
             describe: None,
             script_description: None,
@@ -222,6 +225,11 @@ impl Tool {
     /// Marks that it can do nothing while the backend cannot be opened.
     pub(crate) fn needs_backend(mut self) -> Self {
         self.nature.needs_backend = true;
+        self
+    }
+
+    pub(crate) fn claims_its_files(mut self) -> Self {
+        self.claims_its_files = true;
         self
     }
 

@@ -102,6 +102,7 @@ class Session:
     forward = blocking(AsyncSession.forward)
     checkpoint = blocking(AsyncSession.checkpoint)
     checkpoints = blocking(AsyncSession.checkpoints)
+    remove_checkpoint = blocking(AsyncSession.remove_checkpoint)
     diff = blocking(AsyncSession.diff)
     restore = blocking(AsyncSession.restore)
     undo = blocking(AsyncSession.undo)

@@ -1,8 +1,12 @@
 """What sessions tell of their checkpoints."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)
@@ -12,6 +16,7 @@ class Changes:
     Attributes:
         more: How many more there are.
         uncertain: Set if errand knows of something besides the call that may have changed some.
+        not_held: What changed and is in no checkpoint, such as a file in a cache.
     """
 
     added: list[str] = field(default_factory=list)
@@ -19,6 +24,7 @@ class Changes:
     deleted: list[str] = field(default_factory=list)
     more: int = 0
     uncertain: str | None = None
+    not_held: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -26,9 +32,11 @@ class Checkpoint:
     """The checkpointed paths and the shell's state, at one moment.
 
     Attributes:
-        label: The one that it was given, or the call that it came before or after.
-        changes: What changed during the call that it came after.
+        label: The one that it was given, `start`, or what it came before or after.
+        changes: What changed in the step that it ends.
         left_out: What it does not hold, and why, for a person.
+        session: The name of the session that took it, or else that session's id.
+        cause: Set if it ends a step: `call`, `exec`, `owner`, `job`, `loss` or `between calls`.
     """
 
     id: str
@@ -36,6 +44,8 @@ class Checkpoint:
     label: str
     changes: Changes
     left_out: list[str]
+    session: str | None = None
+    cause: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,14 +54,20 @@ class Restored:
 
     Attributes:
         previous: The id of the checkpoint of the files as they were just before.
-        kept: What it could not put back or remove, since a checkpoint leaves that out.
+        kept: What it could not put back or remove, and why.
         undone: The call that an undo reverted.
+        complete: Whether all that was to be reverted is back. If not, `kept` says what is not.
+        passed: The later steps that it left alone, newest first.
+        refs: What it did to git's refs.
     """
 
     changes: Changes
     previous: str
     kept: list[str]
     undone: str | None
+    complete: bool = True
+    passed: list[str] = field(default_factory=list)
+    refs: list[str] = field(default_factory=list)
 
 
 def id_of(checkpoint: Checkpoint | str | None) -> str | None:
@@ -61,9 +77,13 @@ def id_of(checkpoint: Checkpoint | str | None) -> str | None:
 def checkpoint_of(sent: dict[str, Any]) -> Checkpoint:
     time = datetime.fromisoformat(sent["time"].replace("Z", "+00:00"))
     changes = Changes(**sent.get("changes", {}))
-    return Checkpoint(sent["id"], time, sent["label"], changes, sent.get("left_out", []))
+    left_out, session, cause = sent.get("left_out", []), sent.get("session"), sent.get("cause")
+    return Checkpoint(sent["id"], time, sent["label"], changes, left_out, session, cause)
 
 
 def restored_of(sent: dict[str, Any]) -> Restored:
-    changes = Changes(**sent["changes"])
-    return Restored(changes, sent["previous"], sent.get("kept", []), sent.get("undone"))
+    return Restored(**{"kept": [], "undone": None, **sent, "changes": Changes(**sent["changes"])})
+
+
+def paths_of(paths: Paths) -> list[str]:
+    return [os.fspath(it) for it in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]

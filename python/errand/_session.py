@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar, cast
 
 from ._callbacks import Callbacks, Policy
 from ._channel import Channel
-from ._checkpoints import Checkpoint, Restored, checkpoint_of, id_of, restored_of
+from ._checkpoints import Checkpoint, Paths, Restored, checkpoint_of, id_of, paths_of, restored_of
 from ._exchange import Exchange, OnOutput
 from ._forward import Forward, open_forward
 from ._hints import to_json
@@ -319,30 +319,43 @@ class AsyncSession:
         return await open_forward(exchange, (self._channel.id, self._target), port)
 
     async def checkpoint(self, label: str = "") -> Checkpoint:
-        """Takes a checkpoint, which is pruned later than the automatic ones. This and the next five
-        need `checkpoints.enabled`."""
+        """Takes a checkpoint. With a label it stays until it is removed, and with none it is pruned
+        in time. This and the next six need `checkpoints.enabled`."""
         return checkpoint_of((await self._request({"checkpoint": label})).json)
 
     async def checkpoints(self) -> list[Checkpoint]:
-        """The checkpoints of these paths, newest first: those of earlier sessions and forks too."""
+        """The checkpoints of these paths, newest first: those of other sessions and forks too."""
         return list(map(checkpoint_of, (await self._request({"checkpoints": {}})).json))
 
+    async def remove_checkpoint(self, checkpoint: Checkpoint | str) -> None:
+        """Removes a checkpoint, even one that would stay."""
+        await self._request({"remove_checkpoint": id_of(checkpoint)})
+
     async def diff(
-        self, since: Checkpoint | str | None = None, to: Checkpoint | str | None = None
+        self,
+        since: Checkpoint | str | None = None,
+        to: Checkpoint | str | None = None,
+        *,
+        paths: Paths = (),
+        stat: bool = False,
     ) -> str:
         """A patch that `git apply` takes: from one checkpoint to another, or to the files as they
-        are. With neither, it is that of the call which `undo` would revert."""
-        return str((await self._request({"diff": [id_of(since), id_of(to)]})).json)
+        are. With neither, it is that of the call which `undo` would revert. `"start"` is the
+        session's first checkpoint. With `stat`, each file gets a line in place of its patch."""
+        request = {"diff": [id_of(since), id_of(to), paths_of(paths), stat]}
+        return str((await self._request(request)).json)
 
-    async def restore(self, checkpoint: Checkpoint | str) -> Restored:
-        """Returns the files to a checkpoint, after taking one of them as they are."""
-        return restored_of((await self._request({"restore": id_of(checkpoint)})).json)
+    async def restore(self, checkpoint: Checkpoint | str, *, paths: Paths = ()) -> Restored:
+        """Returns the files, or only `paths`, to a checkpoint, after taking one of them as they
+        are. The result's `complete` says whether all is back."""
+        request = {"restore": [id_of(checkpoint), paths_of(paths)]}
+        return restored_of((await self._request(request)).json)
 
-    async def undo(self) -> Restored:
-        """Reverts the last call that changed files and is not yet undone, and keeps what has
-        changed since. If one file has both kinds of change, it does nothing, and raises `Error` of
-        the kind `changed`."""
-        return restored_of((await self._request({"undo": {}})).json)
+    async def undo(self, step: Checkpoint | str | None = None) -> Restored:
+        """Reverts the step that a checkpoint ends, or else this session's newest call or `exec`
+        that changed files, and keeps what has changed since. If one file has both kinds of change,
+        it does nothing, and raises `Error` of the kind `changed`."""
+        return restored_of((await self._request({"undo": id_of(step)})).json)
 
     async def fork(
         self,
@@ -357,7 +370,7 @@ class AsyncSession:
         choose. This session can `restore` the fork's checkpoints.
         """
         own = self._channel
-        start = [own.id, self._target, id_of(checkpoint or await self.checkpoint("for a fork"))]
+        start = [own.id, self._target, id_of(checkpoint or await self.checkpoint())]
         settings = {"config": None, "overrides": dict(overrides or {}), "defaults": {}}
         callbacks = Callbacks(list(own.callbacks.tools.values()), own.callbacks.policy)
         options = {**own.options, **settings, "fork": start}

@@ -62,7 +62,10 @@ pub enum Command {
     #[command(subcommand)]
     Checkpoint(checkpoint::Action),
     /// Revert the last call that changed files, and keep what has changed since
-    Undo,
+    Undo {
+        /// Revert the step that this checkpoint ends instead, as `errand checkpoint list` shows it
+        id: Option<String>,
+    },
     /// Show the audit log as a timeline
     #[serde(skip)]
     Log(log::Options),
@@ -118,8 +121,12 @@ impl Command {
         use Command::*;
         matches!(
             self,
-            Run(_) | Exec(_) | Call(_) | Cp(_) | Forward(_) | Checkpoint(_) | Undo | Mcp(_)
+            Run(_) | Exec(_) | Call(_) | Cp(_) | Forward(_) | Checkpoint(_) | Undo { .. } | Mcp(_)
         )
+    }
+
+    pub fn is_about_checkpoints(&self) -> bool {
+        matches!(self, Self::Checkpoint(_) | Self::Undo { .. })
     }
 
     /// The exit code for a failure of errand itself.

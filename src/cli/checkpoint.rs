@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use errand::{Checkpoint, Restored, Session};
 
 use super::console::{Console, Stream};
+use super::exec::warn_of;
 use super::failure::{Failure, Outcome};
 use super::screen::{Colour, Screen};
 
@@ -20,20 +21,35 @@ pub enum Action {
     },
     /// Take a checkpoint, and print its id
     Create {
-        /// A note to know it by
+        /// A note to know it by. With one, the checkpoint stays until `errand checkpoint rm`
         label: Option<String>,
+    },
+    /// Remove checkpoints
+    Rm {
+        /// As `errand checkpoint list` shows them
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<String>,
     },
     /// Print a patch that `git apply` takes; by default, that of the last call that changed files
     Diff {
-        /// The checkpoint to start from
+        /// The checkpoint to start from; `start` is the one before the run
         from: Option<String>,
         /// The checkpoint to compare it with [default: the files as they are]
         to: Option<String>,
+        /// Print a line for each file, in place of the patch
+        #[arg(long)]
+        stat: bool,
+        /// Only these files and directories
+        #[arg(last = true, value_name = "PATH")]
+        paths: Vec<String>,
     },
     /// Return the files to a checkpoint, after taking one of them as they are
     Restore {
-        /// As `errand checkpoint list` shows it
+        /// As `errand checkpoint list` shows it, or `start`
         id: String,
+        /// Only these files and directories
+        #[arg(last = true, value_name = "PATH")]
+        paths: Vec<String>,
     },
 }
 
@@ -62,42 +78,74 @@ pub async fn run(session: &Session, action: Action, console: &dyn Console) -> Ou
                 .for_each(|it| console.warn(format!("left out: {}", Screen::line(it))));
             console.print(checkpoint.id)?;
         }
-        Action::Diff { from, to } => {
-            show(&session.diff(from.as_deref(), to.as_deref()).await?, console)?
+        Action::Rm { ids } => {
+            for id in ids {
+                session.remove_checkpoint(&id).await?;
+            }
         }
-        Action::Restore { id } => return report(session, Some(&id), console).await,
+        Action::Diff { from, to, stat, paths } => {
+            let (from, to, paths) = (from.as_deref(), to.as_deref(), borrowed(&paths));
+            match stat {
+                true => session
+                    .diff_stat(from, to, &paths)
+                    .await?
+                    .lines()
+                    .try_for_each(|line| console.print(Screen::line(line)))?,
+                false => show(&session.diff_paths(from, to, &paths).await?, console)?,
+            }
+        }
+        Action::Restore { id, paths } => {
+            return report(session, console, |it| async move {
+                it.restore_paths(&id, &borrowed(&paths)).await
+            })
+            .await;
+        }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-pub async fn undo(session: &Session, console: &dyn Console) -> Outcome {
-    report(session, None, console).await
+fn borrowed(paths: &[String]) -> Vec<&str> {
+    paths.iter().map(String::as_str).collect()
 }
 
-/// Restores `id`, or else undoes. Ctrl-C stops a restore that has changed nothing, and lets any other finish.
-async fn report(session: &Session, id: Option<&str>, console: &dyn Console) -> Outcome {
-    let interrupt = console.interruption()?;
-    let (session, stop) = session.stoppable();
-    let mut restoring = std::pin::pin!(async {
+pub async fn undo(session: &Session, id: Option<String>, console: &dyn Console) -> Outcome {
+    let undo = |session: Session| async move {
         match id {
-            Some(id) => session.restore(id).await,
+            Some(id) => session.undo_step(&id).await,
             None => session.undo().await,
         }
-    });
+    };
+    report(session, console, undo).await
+}
+
+/// Ctrl-C stops a restore that has changed nothing, and lets any other finish.
+async fn report<F: Future<Output = Result<Restored, errand::Error>>>(
+    session: &Session,
+    console: &dyn Console,
+    restore: impl FnOnce(Session) -> F,
+) -> Outcome {
+    let (interrupt, mut events) = (console.interruption()?, session.events());
+    let (session, stop) = session.stoppable();
+    let mut restoring = std::pin::pin!(restore(session));
     let restored = match interrupt.run_until_cancelled(&mut restoring).await {
         Some(restored) => restored,
         None => tokio::join!(async { stop.cancel() }, restoring).1,
     };
-    let Restored { changes, previous, kept, undone, .. } = restored.map_err(|why| {
-        Failure::from(errand::Error::new(why.kind(), Screen::line(&why.to_string())))
-    })?;
-    let what = undone.map_or("Restored".into(), |call| format!("Undid `{call}`"));
-    console.print(Screen::line(&format!("{what}: {changes}")))?;
+    warn_of(&mut events, console);
+    let Restored { complete, kept, changes, previous, undone, passed, refs, .. } = restored
+        .map_err(|why| {
+            Failure::from(errand::Error::new(why.kind(), Screen::line(&why.to_string())))
+        })?;
     kept.iter().for_each(|it| console.warn(format!("not restored: {}", Screen::line(it))));
+    let what = undone.map_or("Restored".into(), |call| format!("Undid `{call}`"));
+    let extent = if complete { "" } else { " in part" };
+    console.print(Screen::line(&format!("{what}{extent}: {changes}")))?;
+    refs.iter().try_for_each(|it| console.print(format!("  {}", Screen::line(it))))?;
+    passed.iter().try_for_each(|it| console.print(format!("Left alone: {}", Screen::line(it))))?;
     if !changes.is_empty() {
         console.print(format!("To take that back: errand checkpoint restore {previous}"))?;
     }
-    Ok(if changes.is_empty() && !kept.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(if complete { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn list(all: &[Checkpoint], console: &dyn Console) -> io::Result<()> {
@@ -106,10 +154,14 @@ fn list(all: &[Checkpoint], console: &dyn Console) -> io::Result<()> {
         console.tell("There is no checkpoint of this directory with these settings.");
         return Ok(());
     };
-    for Checkpoint { id, time, label, changes, .. } in all {
+    let width =
+        all.iter().flat_map(|it| &it.session).map(|it| it.chars().count()).max().unwrap_or(0);
+    for Checkpoint { id, time, label, changes, session, .. } in all {
         let (id, time) =
             (screen.paint(Colour::Yellow, id), humantime::format_rfc3339_seconds(*time));
-        console.print(format!("{id}  {time}  {}", Screen::line(label)).trim_end())?;
+        let session = Screen::line(session.as_deref().unwrap_or_default());
+        console
+            .print(format!("{id}  {time}  {session:width$}  {}", Screen::line(label)).trim_end())?;
         if !changes.is_empty() {
             console.print(screen.paint(
                 Colour::Faint,

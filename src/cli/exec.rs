@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use errand::backend::{Control, ExecRequest, Exit, Reader, Stdin};
 use errand::{Event, Session};
+use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
 use tokio::io::AsyncWriteExt;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::console::{Console, Stream};
 use super::failure::{Failure, Outcome, exit_code};
+use super::screen::Screen;
 
 /// The exit code for a failure of errand itself, the same as for `env` and `docker run`.
 pub const FAILED: u8 = 125;
@@ -90,6 +92,7 @@ pub async fn run(session: &Session, options: Options, console: &dyn Console) -> 
         Failure::new(error).with_code(code)
     })?;
     session.backend().await?.facts().notices.iter().for_each(|it| console.warn(it));
+    warn_of(&mut events, console);
     let raw_mode = options.tty.then(|| console.raw_mode());
     let _feeding = process.stdin.map(|mut stdin| {
         let mut input = console.input();
@@ -118,11 +121,7 @@ pub async fn run(session: &Session, options: Options, console: &dyn Console) -> 
         pass_on(process.stderr, (console, Stream::Errors), control),
     );
     drop(raw_mode);
-    while let Some(Some(event)) = events.next().now_or_never() {
-        if let Event::Refusal(why) = event {
-            console.warn(why);
-        }
-    }
+    warn_of(&mut events, console);
     stdout.and(stderr)?;
     match outcome.exit {
         _ if interrupt.is_cancelled() => Ok(130.into()),
@@ -133,6 +132,15 @@ pub async fn run(session: &Session, options: Options, console: &dyn Console) -> 
         Exit::Signal(number) => Ok(exit_code(-i64::from(number))),
         Exit::Lost => {
             Err(Failure::new("the backend was lost while the program ran").with_code(FAILED))
+        }
+    }
+}
+
+/// Shows what has happened since the last time.
+pub fn warn_of(events: &mut BoxStream<'_, Event>, console: &dyn Console) {
+    while let Some(Some(event)) = events.next().now_or_never() {
+        if let Event::Refusal(why) | Event::Notice(why) = event {
+            console.warn(Screen::line(&why));
         }
     }
 }

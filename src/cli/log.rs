@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -26,15 +26,38 @@ pub struct Options {
     /// Go on showing new lines, until Ctrl-C
     #[arg(short, long)]
     follow: bool,
-    /// Start with only the last N lines of the file
+    /// Start with only the last N lines
     #[arg(short = 'n', long, value_name = "N")]
     lines: Option<usize>,
     /// Print the lines as they are, with all their arguments
     #[arg(long)]
     json: bool,
+    /// Only the sessions of the project in this directory. `--session` picks one by name or id
+    #[arg(long, value_name = "DIR", num_args = 0..=1, default_missing_value = ".")]
+    project: Option<PathBuf>,
+    #[arg(skip)]
+    pub of_session: Option<String>,
 }
 
-pub async fn run(session: &Session, options: Options) -> Outcome {
+impl Options {
+    fn wants(&self, line: &str) -> bool {
+        if self.project.is_none() && self.of_session.is_none() {
+            return true;
+        }
+        let event: Value = serde_json::from_str(line).unwrap_or_default();
+        let project = event["project"].as_str().map(Path::new);
+        self.project.as_ref().is_none_or(|dir| project.is_some_and(|it| it.starts_with(dir)))
+            && self
+                .of_session
+                .as_ref()
+                .is_none_or(|it| event["name"] == **it || event["session"] == **it)
+    }
+}
+
+pub async fn run(session: &Session, mut options: Options) -> Outcome {
+    if let Some(dir) = &mut options.project {
+        *dir = dir.canonicalize().or_else(|_| std::path::absolute(&*dir))?;
+    }
     let none = || Failure::new("there is no audit log: set audit.path to a file").with_code(2);
     let path = session.audit_log().ok_or_else(none)?;
     let open = || {
@@ -46,7 +69,7 @@ pub async fn run(session: &Session, options: Options) -> Outcome {
     while let Some(most) = options.lines
         && let Some(whole) = next_line(&mut file, &mut line)?
     {
-        last.push_back(whole);
+        last.extend(Some(whole).filter(|it| options.wants(it)));
         last.drain(..last.len().saturating_sub(most));
     }
     last.iter().try_for_each(|whole| timeline.add(whole))?;
@@ -54,7 +77,9 @@ pub async fn run(session: &Session, options: Options) -> Outcome {
         // This is asked first, so that the old file's last lines are not missed.
         let is_replaced = is_replaced(path, &mut file)?;
         while let Some(whole) = next_line(&mut file, &mut line)? {
-            timeline.add(&whole)?;
+            if options.wants(&whole) {
+                timeline.add(&whole)?;
+            }
         }
         timeline.flush()?;
         if !options.follow {
@@ -115,7 +140,14 @@ impl Timeline {
     fn show(&self, event: &Value) -> io::Result<()> {
         let text = |key: &str| Screen::line(event[key].as_str().unwrap_or_default());
         let paint = |colour, text: &str| self.screen.paint(colour, text);
-        let head = paint(Colour::Faint, &format!("{:.19}Z {}", text("time"), text("session")));
+        let session = text(if event["name"].is_string() { "name" } else { "session" });
+        let head = paint(Colour::Faint, &format!("{:.19}Z {session}", text("time")));
+        let changes = serde_json::from_value::<Changes>(event["changes"].clone());
+        let changes = changes.ok().map(|changes| Screen::line(&changes.to_string()));
+        if event["event"] == "step" {
+            let (cause, changes) = (text("cause"), changes.unwrap_or_default());
+            return print(format!("{head} ({cause}) step {} -> {changes}", text("checkpoint")));
+        }
         if event["event"] == "egress" {
             let colour = if event["decision"] == "allowed" { Colour::Green } else { Colour::Red };
             let line = format!(
@@ -138,8 +170,7 @@ impl Timeline {
             _ => format!("{:.1} s", ms / 1000.0),
         }));
         remarks.extend((event["rolled_back"] == true).then(|| "rolled back".into()));
-        let changes = serde_json::from_value::<Changes>(event["changes"].clone());
-        remarks.extend(changes.ok().map(|changes| Screen::line(&changes.to_string())));
+        remarks.extend(changes);
         let by = match event["origin"].as_str() {
             Some("script") => "  ",
             Some("owner") => "(owner) ",

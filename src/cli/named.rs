@@ -64,5 +64,8 @@ pub async fn run(name: &str, mut args: Args, config: &Config) -> Outcome {
         }
     };
     client.check(config)?;
+    if args.command.is_about_checkpoints() {
+        client.check_project(config)?;
+    }
     relay::run(client, args.command, args.on).await
 }

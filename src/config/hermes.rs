@@ -38,7 +38,6 @@ pub(crate) const IGNORED: &[&str] = &[
     "security.allow_lazy_installs",
     "web.use_gateway",
     "checkpoints.auto_prune",
-    "checkpoints.retention_days",
     "checkpoints.delete_orphans",
     "checkpoints.min_interval_hours",
     // Hermes sets up password managers here. Unlisted, it would pass for a misplaced `egress.secrets`.

@@ -37,6 +37,8 @@ pub struct About {
     pub started: String,
     /// Where its first command was given.
     pub directory: String,
+    /// As [`Config::project`].
+    pub project: String,
     pub config: Option<String>,
     /// How many commands it is running, an MCP server's too.
     pub clients: usize,
@@ -85,6 +87,7 @@ impl Server {
             backend: session.names().0.into(),
             started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
             directory: std::env::current_dir().unwrap_or_default().to_string_lossy().into(),
+            project: config.project().to_string_lossy().into(),
             config: config.path().map(|path| path.to_string_lossy().into()),
             identity: config.identity()?,
             ..About::default()

@@ -4,13 +4,17 @@ use std::path::Path;
 use std::sync::Arc;
 
 use errand_core::host::Commit;
-use errand_core::{Backend, Copied, Error, ErrorKind, ExecRequest, Process, Result};
+use errand_core::{
+    Backend, Copied, Error, ErrorKind, ExecRequest, Process, Reader, Result, WriteRequest, Written,
+};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
+use super::following::Following;
 use super::targets::Configured;
 use super::{Session, Shared};
 use crate::ToolError;
+use crate::targets::checkpoints::Cause;
 use crate::targets::{Context, Secrets, Target};
 
 /// A session's backend, as the user that [`Session::as_user`](crate::Session::as_user) names.
@@ -40,23 +44,47 @@ impl AsUser {
         let context = Context::new(self.stop.child_token(), Secrets::Shown);
         let arguments = json!({"argv": request.argv, "cwd": request.cwd, "user": self.user});
         let entry = self.shared.log_owner(&self.on, "exec", &arguments)?;
+        let following = self.follow((Cause::Exec, false), ("exec", &request.argv.join(" "))).await;
         let starting = async {
             let target = context.unless_cancelled(self.target()).await??;
             let backend = target.backend(&context).await?;
             target.shell.exec(&context, &*backend, request).await
         };
-        let started = starting.await.map_err(ToolError::from);
-        // The caller holds the process, so its start is all that is known here.
-        if let Err(why) = &started {
-            self.shared.log_end(entry, &why.clone().into_object(Value::Null));
+        match (starting.await.map_err(ToolError::from), following) {
+            (Ok(mut process), Some(following)) => {
+                process.control = following.until_the_end_of(process.control, entry);
+                Ok(process)
+            }
+            // The caller holds the process, so its start is all that is known here.
+            (Ok(process), None) => Ok(process),
+            (Err(why), following) => {
+                end(following).await;
+                self.shared.log_end(entry, &why.clone().into_object(Value::Null));
+                Err(why)
+            }
         }
-        started
+    }
+
+    /// Writes a file of `length` bytes, and makes its directories. Unlike a write through the
+    /// backend itself, it is a step of its own among the checkpoints.
+    pub async fn write(&self, path: &str, length: u64, data: Reader) -> Result<Written> {
+        let (backend, path) = self.locate(path).await?;
+        let following = self.follow((Cause::Owner, true), ("write", &path)).await;
+        following.iter().try_for_each(|it| it.watched.claim(&path))?;
+        let written = backend.write(WriteRequest::new(path, length), data).await;
+        end(following).await;
+        written
     }
 
     /// As [`Session::upload`](crate::Session::upload). The user owns the new files.
     pub async fn upload(&self, from: impl AsRef<Path>, to: &str) -> Result<Copied> {
         let (from, commit) = (from.as_ref(), Commit::default());
-        let copy = async { self.target().await?.upload(from, to, &commit).await };
+        let copy = async {
+            let following = self.follow((Cause::Owner, false), ("upload", to)).await;
+            let copied = async { self.target().await?.upload(from, to, &commit).await }.await;
+            end(following).await;
+            copied
+        };
         self.copy("upload", json!({"from": from.to_string_lossy(), "to": to}), &commit, copy).await
     }
 
@@ -71,6 +99,10 @@ impl AsUser {
     /// The user's backend, and the absolute form of `path` there.
     pub async fn locate(&self, path: &str) -> Result<(Arc<dyn Backend>, String)> {
         self.target().await?.locate(path).await
+    }
+
+    async fn follow(&self, kind: (Cause, bool), what: (&str, &str)) -> Option<Following> {
+        Following::begin((&self.shared, &self.on), &self.stop, kind, what).await
     }
 
     async fn target(&self) -> Result<Arc<Target>> {
@@ -95,5 +127,11 @@ impl AsUser {
         let copied = self.shared.tasks.track_future(copy).await.unwrap_or_else(closed);
         self.shared.log_outcome(entry, copied.as_ref().map(drop));
         copied
+    }
+}
+
+async fn end(following: Option<Following>) {
+    if let Some(following) = following {
+        following.end().await;
     }
 }

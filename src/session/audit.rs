@@ -7,12 +7,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use errand_core::{Error, Result, Settings, random_hex};
+use errand_core::{Error, Result, Settings};
 use serde_json::{Value, json};
 
 use super::masking::Mask;
 use crate::targets::Verdicts;
+use crate::targets::checkpoints::Party;
 use crate::tool::Object;
+use crate::{Checkpoint, Config};
 
 errand_core::define_keys! { KEYS:
     PATH = "audit.path", Path, "",
@@ -24,7 +26,8 @@ const MAX_ERROR: usize = 500;
 
 pub(super) struct Audit {
     pub path: PathBuf,
-    session: String,
+    party: Party,
+    project: String,
 }
 
 /// A call whose start has been logged.
@@ -36,10 +39,15 @@ pub(super) struct Entry {
 }
 
 impl Audit {
-    pub(super) fn new(settings: &Settings) -> Result<Option<Arc<Self>>> {
+    pub(super) fn new(
+        settings: &Settings,
+        party: &Party,
+        config: &Config,
+    ) -> Result<Option<Arc<Self>>> {
         let Some(path) = settings.get::<Option<PathBuf>>(&PATH)? else { return Ok(None) };
         let path = std::path::absolute(path).map_err(|why| settings.invalid(&PATH, why))?;
-        let audit = Self { path, session: random_hex(8) };
+        let audit =
+            Self { path, party: party.clone(), project: config.project().to_string_lossy().into() };
         // A sandbox can hide only a file that exists. If this fails, so does each call.
         let _ = audit.open();
         Ok(Some(Arc::new(audit)))
@@ -64,6 +72,23 @@ impl Audit {
         })
     }
 
+    /// What logs the steps that are no call's and no `exec`'s, and so are on no other line.
+    pub(super) fn steps(
+        self: &Arc<Self>,
+        mask: Mask,
+        target: &str,
+        backend: &str,
+    ) -> Arc<dyn Fn(&Checkpoint) + Send + Sync> {
+        let (audit, place) = (self.clone(), json!({"target": target, "backend": backend}));
+        Arc::new(move |Checkpoint { id, cause, changes, .. }| {
+            if cause.as_deref().is_some_and(|cause| cause != "call" && cause != "exec") {
+                let step = json!({"checkpoint": id, "cause": cause, "changes": mask.value(&json!(changes))});
+                // If the log cannot be written, the next call says so.
+                let _ = audit.write("step", [&place, &step]);
+            }
+        })
+    }
+
     /// It is opened for each line, so that it can be rotated. A FIFO must not block errand.
     fn open(&self) -> io::Result<File> {
         let mut options = File::options();
@@ -80,8 +105,12 @@ impl Audit {
             "format": FORMAT,
             "time": humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
             "event": event,
-            "session": self.session,
+            "session": self.party.run,
+            "project": self.project,
         });
+        if let Some(name) = &self.party.name {
+            line["name"] = name.as_str().into();
+        }
         let fields = parts.into_iter().filter_map(Value::as_object).flatten();
         for (name, value) in fields.filter(|(_, value)| !value.is_null()) {
             line[name] = value.clone();
@@ -110,6 +139,7 @@ impl Entry {
             (_, Some(status @ ("interrupted" | "timeout"))) => status,
             _ if get("timed_out") == true => "timeout",
             (Some(kind), _) => kind,
+            _ if get("complete") == false && !get("previous").is_null() => "incomplete",
             _ if get("error").is_null() => "ok",
             _ => "failed",
         };

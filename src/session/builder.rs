@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use errand_core::{Driver, Error, ErrorKind, Key, Result, keys};
+use errand_core::{Driver, Error, ErrorKind, Key, Result, keys, random_hex};
 use futures::FutureExt;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -16,7 +16,8 @@ use super::toolsets::{self, Toolsets};
 use super::{CallRequest, Decision, Events, Policy, Session, Shared, deny, routing};
 use crate::config::targets::{DEFAULT, reword};
 use crate::parser::{self, Parser};
-use crate::targets::{checkpoints, drivers, shell};
+use crate::targets::checkpoints::{self, Party};
+use crate::targets::{drivers, shell};
 use crate::{Config, Tool, network, tools};
 
 errand_core::define_keys! { KEYS:
@@ -33,6 +34,8 @@ pub struct SessionBuilder {
     policies: Vec<Policy>,
     drivers: Vec<Driver>,
     platform: String,
+    name: Option<String>,
+    is_brief: bool,
 }
 
 impl SessionBuilder {
@@ -44,6 +47,8 @@ impl SessionBuilder {
             policies: Vec::new(),
             drivers: drivers::BUILT_IN.to_vec(),
             platform: toolsets::DEFAULT_PLATFORM.into(),
+            name: None,
+            is_brief: false,
         }
     }
 
@@ -56,6 +61,8 @@ impl SessionBuilder {
             policies: self.policies.clone(),
             drivers: self.drivers.clone(),
             platform: self.platform.clone(),
+            name: None,
+            is_brief: false,
         }
     }
 
@@ -93,12 +100,27 @@ impl SessionBuilder {
         self
     }
 
+    /// Names the session in its checkpoints and in the audit log. Sessions of one name count as one,
+    /// so a later one can undo an earlier one's calls.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
+    /// Marks the session as one of a row of short ones, as each `errand call` is. They share their
+    /// `start` checkpoint, and each can undo the others' calls.
+    pub fn brief(mut self) -> Self {
+        self.is_brief = true;
+        self
+    }
+
     /// Checks the configuration and the tools. It does not connect to the backend.
     pub fn build(self) -> Result<Session> {
         let keys = all_keys(&self.drivers);
         let (mut settings, mut warnings) = self.config.check(&keys, drivers::OPTIONAL)?;
         let (builder, others) = (self.with_config(self.config.clone()), self.config.targets()?);
-        let audit = Audit::new(&settings)?;
+        let party = Party { run: random_hex(8), name: self.name, is_brief: self.is_brief };
+        let audit = Audit::new(&settings, &party, &self.config)?;
         let is_recorded =
             audit.is_some() || settings.get(&checkpoints::ENABLED)? || !others.is_empty();
         let mask =
@@ -112,6 +134,7 @@ impl SessionBuilder {
             events: &events,
             closing: &closing,
             names: &Vec::from_iter(names),
+            party: &party,
         };
         let own = Arc::new(Configured::new(DEFAULT, self.config.clone(), &mut settings, &parts)?);
         let mut targets = vec![own.clone()];

@@ -4,7 +4,7 @@ use errand_core::{Error, ErrorKind, Result, keys, random_hex};
 use serde_json::{Value, json};
 
 use super::{Session, closed, targets};
-use crate::targets::checkpoints::{Asker, Checkpoints, View, no_fork};
+use crate::targets::checkpoints::{Asker, Checkpoints, Form, View, no_fork};
 use crate::targets::{Context, Failure, Secrets};
 use crate::{Checkpoint, Config, Restored};
 
@@ -14,39 +14,97 @@ const WORKSPACE: &str = "/workspace";
 /// These need `checkpoints.enabled`. If the future of a restore or an undo is dropped, that can be
 /// left half done, and is then finished or reversed by another.
 impl Session {
-    /// Takes a checkpoint, which is pruned later than the automatic ones.
+    /// Takes a checkpoint. With a label it stays until [it is removed](Self::remove_checkpoint).
+    /// With none it is pruned in time, after the automatic ones.
     pub async fn checkpoint(&self, label: &str) -> Result<Checkpoint> {
-        self.with_checkpoints(None, async |it, context| it.create(context, label).await).await
+        self.with_checkpoints(None, async |it, context| {
+            it.create(context, Asker::Owner, label).await
+        })
+        .await
     }
 
-    /// The checkpoints of these paths, newest first: those of earlier sessions and of forks too.
+    /// The checkpoints of these paths, newest first: those of other sessions and of forks too.
     pub async fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
         self.with_checkpoints(None, async |it, context| it.list(context, Asker::Owner).await).await
     }
 
+    /// Removes a checkpoint, even one that would stay.
+    pub async fn remove_checkpoint(&self, id: &str) -> Result<()> {
+        let logged = Some(json!({"action": "remove", "id": id}));
+        self.with_checkpoints(logged, async |it, context| it.remove(context, id).await).await
+    }
+
     /// A patch that `git apply` takes: from one checkpoint to another, or to the files as they are.
-    /// With neither, it is that of the call which [`undo`](Self::undo) would revert.
+    /// With neither, it is that of the call which [`undo`](Self::undo) would revert. The id `start`
+    /// is the session's first checkpoint.
     pub async fn diff(&self, from: Option<&str>, to: Option<&str>) -> Result<String> {
+        self.diff_paths(from, to, &[]).await
+    }
+
+    /// As [`diff`](Self::diff), of only these files and directories, if there are any. A relative
+    /// path is as [`Changes`](crate::Changes) would give it.
+    pub async fn diff_paths(
+        &self,
+        from: Option<&str>,
+        to: Option<&str>,
+        paths: &[&str],
+    ) -> Result<String> {
+        self.compare([from, to], View::whole(paths, Form::Patch)).await
+    }
+
+    /// As [`diff_paths`](Self::diff_paths), with a line for each path in place of the patch.
+    pub async fn diff_stat(
+        &self,
+        from: Option<&str>,
+        to: Option<&str>,
+        paths: &[&str],
+    ) -> Result<String> {
+        self.compare([from, to], View::whole(paths, Form::Stat)).await
+    }
+
+    async fn compare(&self, ids: [Option<&str>; 2], view: View) -> Result<String> {
         self.with_checkpoints(None, async |it, context| {
-            it.diff(context, Asker::Owner, [from, to], View::whole()).await
+            it.diff(context, Asker::Owner, ids, view).await
         })
         .await
     }
 
-    /// Returns the files to a checkpoint, after taking one of them as they are.
+    /// Returns the files to a checkpoint, after taking one of them as they are. Look at
+    /// [`Restored::complete`] to know whether all is back.
     pub async fn restore(&self, id: &str) -> Result<Restored> {
-        let logged = Some(json!({"action": "restore", "id": id}));
-        self.with_checkpoints(logged, async |it, context| {
-            it.restore(context, Asker::Owner, id, false).await
+        self.restore_paths(id, &[]).await
+    }
+
+    /// As [`restore`](Self::restore), of only these files and directories, if there are any.
+    pub async fn restore_paths(&self, id: &str, paths: &[&str]) -> Result<Restored> {
+        let mut logged = json!({"action": "restore", "id": id});
+        if !paths.is_empty() {
+            logged["paths"] = paths.into();
+        }
+        let paths = paths.iter().map(|path| (*path).into()).collect();
+        self.with_checkpoints(Some(logged), async |it, context| {
+            it.restore(context, Asker::Owner, id, paths).await
         })
         .await
     }
 
-    /// Reverts the last call that changed files and is not yet undone, and keeps what has changed
-    /// since. If one file has both kinds of change, it fails as [`ErrorKind::Changed`] and does nothing.
+    /// Reverts this session's newest call or `exec` that changed files and is not yet undone, and
+    /// keeps what has changed since. If one file has both kinds of change, it fails as
+    /// [`ErrorKind::Changed`] and does nothing. A session that has no name and has done nothing yet
+    /// takes the project's newest.
     pub async fn undo(&self) -> Result<Restored> {
-        self.with_checkpoints(Some(json!({"action": "undo"})), async |it, context| {
-            it.undo(context, false).await
+        let logged = Some(json!({"action": "undo"}));
+        self.with_checkpoints(logged, async |it, context| {
+            it.undo(context, Asker::Owner, None).await
+        })
+        .await
+    }
+
+    /// As [`undo`](Self::undo), of the step that the checkpoint `id` ends, whoever made it.
+    pub async fn undo_step(&self, id: &str) -> Result<Restored> {
+        let logged = Some(json!({"action": "undo", "id": id}));
+        self.with_checkpoints(logged, async |it, context| {
+            it.undo(context, Asker::Owner, Some(id)).await
         })
         .await
     }
@@ -111,9 +169,7 @@ impl Session {
             _ => closed(),
         });
         shared.log_outcome(entry.flatten(), outcome.as_ref());
-        std::mem::take(&mut *context.notices.lock())
-            .into_iter()
-            .for_each(|it| shared.events.notice(it));
+        shared.events.announce(&context);
         outcome
     }
 }

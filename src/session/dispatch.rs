@@ -48,6 +48,7 @@ impl PendingCall {
             target: own.target.clone(),
             others: Vec::new(),
             is_inner: false,
+            watched: None,
             registry: session.clone(),
             parser: session.parser,
             images: Arc::default(),
@@ -278,7 +279,8 @@ async fn attempt(
     let is_its_copy = |own: &&Tool| tool.aim != Aim::Nowhere && own.spec.name == tool.spec.name;
     let handler = &route.to.tools.iter().find(is_its_copy).unwrap_or(tool).handler;
     let watch = watching::begin(session, tool, call, &arguments).await?;
-    let running = (handler)(arguments, call.clone());
+    let watched = watch.as_ref().filter(|_| tool.claims_its_files).map(|it| it.watched.clone());
+    let running = (handler)(arguments, Call { watched, ..call.clone() });
     let outcome = match tool.stops_itself {
         true => running.await,
         false => call.context.unless_cancelled(running).await.unwrap_or_else(|why| Err(why.into())),

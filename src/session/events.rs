@@ -11,7 +11,7 @@ use serde_json::Value;
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio_util::sync::CancellationToken;
 
-use crate::targets::{Report, Reporter};
+use crate::targets::{Context, Report, Reporter};
 
 /// How many events a slow reader, or the next result, may have waiting.
 const BACKLOG: usize = 128;
@@ -29,6 +29,9 @@ pub enum Event {
     Progress(Progress),
     /// The egress proxy refused a connection, or could not make it. The next result says so too.
     Refusal(String),
+    /// Something about the checkpoints of an `exec`, a copy or a restore, which have no result that
+    /// could say it. The next call's result says so too.
+    Notice(String),
 }
 
 #[derive(Clone)]
@@ -99,6 +102,14 @@ impl Events {
         let mut undelivered = self.undelivered.lock();
         if undelivered.notices.len() < BACKLOG && !undelivered.notices.contains(&text) {
             undelivered.notices.push(text);
+        }
+    }
+
+    /// Passes on the notices of something that the owner did.
+    pub(super) fn announce(&self, context: &Context) {
+        for text in std::mem::take(&mut *context.notices.lock()) {
+            self.send(Event::Notice(text.clone()));
+            self.notice(text);
         }
     }
 

@@ -1,14 +1,15 @@
 //! What tells two configs apart, for a command that joins a session which another has started.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
-use errand_core::Result;
+use errand_core::{Result, keys};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::builder::all_keys;
 use crate::Config;
-use crate::targets::drivers;
+use crate::targets::{checkpoints, drivers};
 
 /// For each backend, the variables that choose its machine.
 const PLACES: &[(&str, &[&str])] = &[
@@ -19,6 +20,34 @@ const PLACES: &[(&str, &[&str])] = &[
 ];
 
 impl Config {
+    /// The directory on the host that a session with this config is about: where it starts on the
+    /// local and confined backends, and otherwise where errand was started.
+    pub fn project(&self) -> PathBuf {
+        let here = std::env::current_dir().unwrap_or_default();
+        let is_on_the_host =
+            self.backend().is_none_or(|name| name == "local" || name == "confined");
+        let start = self.value(keys::CWD.name).and_then(Value::as_str).filter(|_| is_on_the_host);
+        let dir = match start.map(|it| it.strip_prefix('~').ok_or(it)) {
+            Some(Ok(rest)) => {
+                std::env::home_dir().unwrap_or_default().join(rest.trim_start_matches('/'))
+            }
+            Some(Err(path)) => here.join(path),
+            None => here,
+        };
+        dir.canonicalize().unwrap_or(dir)
+    }
+
+    /// A digest of all that chooses the files which checkpoints hold.
+    pub(super) fn place(&self) -> Option<String> {
+        let mut identity = self.identity().ok()?;
+        let is_variable = |name: &str| name.starts_with(|c: char| c.is_ascii_uppercase());
+        identity.retain(|name, _| {
+            name.starts_with("terminal.") || name == checkpoints::PATHS.name || is_variable(name)
+        });
+        let text = format!("{identity:?} {:?} {:?}", self.project(), std::env::home_dir());
+        Some(hex::encode(&Sha256::digest(text)[..16]))
+    }
+
     /// A digest of the value of each setting, and of each variable that chooses a target's machine.
     pub fn identity(&self) -> Result<BTreeMap<String, String>> {
         let keys = all_keys(drivers::BUILT_IN);

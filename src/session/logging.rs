@@ -14,8 +14,16 @@ use crate::{Call, Origin, ToolError};
 
 /// The most bytes of an id or a tool's name.
 const MAX_NAME: usize = 200;
+/// The most bytes of an argument in a checkpoint's label.
+const MAX_SUBJECT: usize = 100;
 
 impl Shared {
+    /// What a checkpoint calls a call, on one line and with no secret.
+    pub(super) fn label(&self, name: &str, subject: &str) -> String {
+        let subject = self.mask().text(subject.trim_start(), MAX_SUBJECT);
+        format!("{name}: {}", Vec::from_iter(subject.split_whitespace()).join(" "))
+    }
+
     pub(super) fn log_call(
         &self,
         call: &Call,

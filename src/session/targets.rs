@@ -10,6 +10,7 @@ use super::events::Events;
 use super::masking::Mask;
 use super::{Session, instructions};
 use crate::network::Rules;
+use crate::targets::checkpoints::{self, Holder, Party};
 use crate::targets::{Egress, Target, drivers};
 use crate::{Config, Tool, tools};
 
@@ -42,6 +43,7 @@ pub(super) struct Parts<'a> {
     pub events: &'a Events,
     pub closing: &'a CancellationToken,
     pub names: &'a [String],
+    pub party: &'a Party,
 }
 
 impl Configured {
@@ -67,9 +69,15 @@ impl Configured {
         let rules = egress.as_ref().map(|egress| egress.rules.clone());
         let report = parts.events.reporter((parts.names.len() > 1).then_some(name));
         let closing = parts.closing.child_token();
+        let mut target = Target::new(name, provider, settings, egress, report, closing)?;
+        target.checkpoints = checkpoints::State::new(settings, || {
+            let steps = parts.audit.map(|it| it.steps(parts.mask.clone(), name, driver.name));
+            let observer = steps.unwrap_or_else(|| Arc::new(|_| {}));
+            Holder { party: parts.party.clone(), place: config.place(), observer }
+        })?;
         Ok(Self {
             script_targets: script_targets(settings, driver, parts.names)?,
-            target: Arc::new(Target::new(name, provider, settings, egress, report, closing)?),
+            target: Arc::new(target),
             driver: driver.name,
             egress: rules,
             config,

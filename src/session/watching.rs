@@ -6,15 +6,12 @@ use serde_json::{Value, json};
 
 use super::Shared;
 use crate::targets::Failure;
-use crate::targets::checkpoints::{Aftermath, Watched};
+use crate::targets::checkpoints::{Cause, Settled, Subject, Watched};
 use crate::tool::Object;
 use crate::{Call, Tool, ToolError};
 
-/// The most bytes of an argument in a checkpoint's label.
-const MAX_SUBJECT: usize = 100;
-
 pub(super) struct Watch {
-    watched: Watched,
+    pub watched: Watched,
     is_all_or_nothing: bool,
 }
 
@@ -31,7 +28,10 @@ pub(super) async fn begin(
     let needs_one = !call.is_inner && !tool.spec.read_only && (tool.is_watched)(arguments);
     let watched = match call.target.checkpoints() {
         Ok(checkpoints) if needs_one => {
-            checkpoints.watch(&call.context, label(session, tool, arguments)).await
+            let (label, id) = (label(session, tool, arguments), call.id.to_string());
+            let subject =
+                Subject { cause: Cause::Call, label, id, is_exact: tool.claims_its_files };
+            checkpoints.watch(&call.context, subject).await
         }
         Err(why) if is_all_or_nothing => Err(why.into()),
         _ => return Ok(None),
@@ -57,9 +57,9 @@ impl Watch {
         let Ok(checkpoints) = call.target.checkpoints() else { return };
         let rolls_back =
             self.is_all_or_nothing && result.get("status").is_none_or(|it| it != "success");
-        let Aftermath { changed, rollback } =
+        let Settled { changed, rollback } =
             match checkpoints.settle(&call.context, self.watched, rolls_back).await {
-                Ok(aftermath) => aftermath,
+                Ok(settled) => settled,
                 Err(why) => {
                     let why = match why {
                         Failure::Backend(why) => why.to_string(),
@@ -77,24 +77,26 @@ impl Watch {
             };
         if rolls_back {
             let is_whole =
-                rollback.as_ref().is_none_or(|it| it.as_ref().is_ok_and(|it| !it.is_short));
+                rollback.as_ref().is_none_or(|it| it.as_ref().is_ok_and(|it| it.complete));
             result.insert("rolled_back".into(), is_whole.into());
-            let paths = checkpoints.paths().join(", ");
+            match &rollback {
+                Some(Ok(it)) if !it.complete => {
+                    call.notice(format!("Not rolled back: {}.", it.kept.join(", ")))
+                }
+                Some(Err(why)) => call.notice(format!("The rollback failed: {why}.")),
+                _ => {}
+            }
             call.notice(format!(
-                "A rollback covers the files in {paths}, less ignored directories and large files."
+                "A rollback covers the files in {}.",
+                checkpoints.paths().join(", ")
             ));
         }
         let Some((changes, before, after)) = changed else { return };
-        match rollback {
-            Some(Ok(restored)) => {
-                call.notice(format!("The script's changes were rolled back ({changes}). The checkpoint {after} has the files as the script left them."));
-                if !restored.kept.is_empty() {
-                    call.notice(format!("Not rolled back: {}.", restored.kept.join(", ")));
-                }
-                return;
-            }
-            Some(Err(why)) => call.notice(format!("The rollback failed: {why}.")),
-            None => {}
+        if let Some(Ok(restored)) = rollback {
+            let what = if restored.complete { "The script's changes were" } else { "The rest was" };
+            return call.notice(format!(
+                "{what} rolled back ({changes}). The checkpoint {after} has the files as the script left them."
+            ));
         }
         // A tool of the owner's may have such keys itself.
         result.entry("changes").or_insert(json!(changes));
@@ -110,11 +112,7 @@ fn label(session: &Shared, tool: &Tool, arguments: &Object) -> String {
     let subject = ["command", "path", "code", "action", "destination"]
         .iter()
         .find_map(|key| arguments.get(*key));
-    match subject.and_then(Value::as_str) {
-        Some(subject) => {
-            let subject = session.mask().text(subject.trim_start(), MAX_SUBJECT);
-            format!("{}: {}", tool.spec.name, Vec::from_iter(subject.split_whitespace()).join(" "))
-        }
-        None => tool.spec.name.clone(),
-    }
+    let subject = subject.and_then(Value::as_str);
+    subject
+        .map_or_else(|| tool.spec.name.clone(), |subject| session.label(&tool.spec.name, subject))
 }

@@ -11,6 +11,30 @@ pub(super) fn absolute(path: &str, cwd: &str, home: &str) -> String {
     format!("/{}", parts.collect::<Vec<_>>().join("/"))
 }
 
+/// `path`, which may be relative to `dir`, with no empty, `.` or `..` parts. No link is looked at.
+pub(super) fn tidied(dir: &[u8], path: &[u8]) -> Vec<u8> {
+    let dir = if path.starts_with(b"/") { &[][..] } else { dir };
+    let mut parts = Vec::new();
+    for part in [dir, path].into_iter().flat_map(|it| it.split(|byte| *byte == b'/')) {
+        match part {
+            b"" | b"." => {}
+            b".." => drop(parts.pop()),
+            _ => parts.push(part),
+        }
+    }
+    [&b"/"[..], &parts.join(&b'/')].concat()
+}
+
+/// The directory that holds `path`, and its name there.
+pub(super) fn split_last(path: &[u8]) -> (&[u8], &[u8]) {
+    memchr::memrchr(b'/', path).map_or((b"", path), |slash| (&path[..slash], &path[slash + 1..]))
+}
+
+/// `path` and the directories above it, nearest first, less `/`.
+pub(super) fn ancestors(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::successors(Some(path), |it| Some(split_last(it).0)).take_while(|it| !it.is_empty())
+}
+
 pub(super) fn join(dir: &[u8], name: &[u8]) -> Vec<u8> {
     [dir, b"/", name].concat()
 }

@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Tool, ToolError, ToolResult};
 use crate::parser::{Image, Parser};
+use crate::targets::checkpoints::Watched;
 use crate::targets::shell::MAX_PATH;
 use crate::targets::{Context, Target};
 
@@ -58,6 +59,8 @@ pub struct Call {
     pub(crate) others: Vec<Arc<Target>>,
     /// Whether a script on the same target made it, so that it lies between that one's checkpoints.
     pub(crate) is_inner: bool,
+    /// Set if it has checkpoints of its own, and its tool claims its files.
+    pub(crate) watched: Option<Watched>,
     pub(crate) registry: Arc<dyn Registry>,
     pub(crate) parser: Parser,
     pub(crate) images: Arc<Mutex<Vec<Image>>>,
@@ -93,6 +96,14 @@ impl Call {
             image
                 .map_err(|why| ToolError::invalid(format!("The picture was not shown: {why}.")))?,
         )
+    }
+
+    /// Says that the call is about to change the file at this absolute path.
+    pub(crate) fn claim(&self, path: &str) {
+        if let Some(Err(why)) = self.watched.as_ref().map(|it| it.claim(path)) {
+            self.context
+                .notice_once(format!("`undo` will not know that this call changed {path}: {why}."));
+        }
     }
 
     pub(crate) fn attach(&self, image: Image) -> Result<(), ToolError> {

@@ -10,15 +10,18 @@ use serde_json::{Value, json};
 
 use super::files::guard::Guard;
 use super::terminal::MAX_OUTPUT;
-use crate::targets::checkpoints::{Asker, PATHS, View};
-use crate::{Call, Tool, ToolError};
+use crate::targets::checkpoints::{Asker, Form, PATHS, View};
+use crate::{Call, Restored, Tool, ToolError};
 
 const DESCRIPTION: &str = "See and revert changes to the project's files. A checkpoint is taken round each call that \
-changes files, and its result gives `changes` and `checkpoint_before`. `create` takes one now and returns its `id`. \
-`list` shows them. `diff` gives a patch: of the last call that changed files, or since `id`. `undo` reverts that last \
-call and keeps later edits; repeat it to go further back. `restore` returns all files to `id`, and can itself be undone. \
-Only files are covered, and not ignored directories or very large files.";
+changes files, and its result gives `changes` and `checkpoint_before`. The id `start` is the one before your first call. \
+`create` takes one now. `list` shows the newest. `diff` gives a patch: of your last call that changed files, or since \
+`id`. `undo` reverts that last call, or the step `id`, and keeps later edits; repeat it to go further back. `restore` \
+reverts all that you changed since `id`, and can itself be undone. git's branches and index go back too, and no commit \
+is lost. Changes to caches such as node_modules are reported, and cannot be reverted.";
 
+/// The most checkpoints that `list` shows.
+const MAX_LISTED: usize = 30;
 /// A longer patch of a binary file is of no use to a model.
 const MAX_BINARY: usize = 4096;
 
@@ -36,14 +39,17 @@ enum Action {
 struct Arguments {
     /// What to do.
     action: Action,
-    /// The checkpoint to `restore`, or to `diff` from.
+    /// The checkpoint to `restore` or to `diff` from, or whose step to `undo`.
     id: Option<String>,
     /// For `create`: a note to know it by.
     label: Option<String>,
     /// For `diff`: the checkpoint to compare with, in place of the files as they are.
     to: Option<String>,
-    /// For `diff`: only this file or directory.
+    /// For `diff` and `restore`: only this file or directory.
     path: Option<String>,
+    /// For `diff`: a line for each file, in place of the patch.
+    #[serde(default)]
+    stat: bool,
 }
 
 pub(super) fn tool(settings: &Settings, guard: Arc<Guard>) -> Result<Tool> {
@@ -70,38 +76,66 @@ async fn run(
     let (checkpoints, context) = (call.target.checkpoints()?, &call.context);
     let [id, to, path] = [&arguments.id, &arguments.to, &arguments.path]
         .map(|it| it.as_deref().filter(|it| !it.is_empty()));
-    let is_inner = call.is_inner;
+    let asker = match call.id.rsplit_once('.').filter(|_| call.is_inner) {
+        Some((script, _)) => Asker::Script(checkpoints.key_of(script)),
+        None => Asker::Agent,
+    };
+    let paths = match path {
+        Some(path) => vec![call.resolve(path).await?],
+        None => Vec::new(),
+    };
     Ok(match (arguments.action, id) {
-        (Action::Create, _) => json!(
-            checkpoints.create(context, arguments.label.as_deref().unwrap_or_default()).await?
-        ),
+        (Action::Create, _) => {
+            json!(
+                checkpoints
+                    .create(context, asker, arguments.label.as_deref().unwrap_or_default())
+                    .await?
+            )
+        }
         (Action::List, _) => {
-            let mut all = checkpoints.list(context, Asker::Agent).await?;
+            let mut all = checkpoints.list(context, asker).await?;
+            if let older @ 1.. = all.len().saturating_sub(MAX_LISTED) {
+                call.notice(format!(
+                    "{older} older checkpoints are not shown. `start` needs no other id."
+                ));
+                all.truncate(MAX_LISTED);
+            }
             // It is much the same for each.
             all.iter_mut().skip(1).for_each(|older| older.left_out.clear());
             json!({"checkpoints": all})
         }
         (Action::Diff, _) => {
-            let only = match path {
-                Some(path) => Some(call.resolve(path).await?),
-                None => None,
-            };
             let unreadable = guard.unreadable(&*call.backend().await?);
             let withholds = Box::new(move |path: &str| unreadable.covers(Path::new(path)));
-            let view = View { only, max_bytes, max_binary: MAX_BINARY, withholds };
-            json!({"diff": checkpoints.diff(context, Asker::Agent, [id, to], view).await?})
+            let form = if arguments.stat { Form::Stat } else { Form::Patch };
+            let view = View { paths, form, max_bytes, max_binary: MAX_BINARY, withholds };
+            json!({"diff": checkpoints.diff(context, asker, [id, to], view).await?})
         }
         (Action::Restore, Some(id)) => {
-            json!(checkpoints.restore(context, Asker::Agent, id, is_inner).await?)
+            result_of(checkpoints.restore(context, asker, id, paths).await?)
         }
         (Action::Restore, None) => {
             return Err(ToolError::invalid("`restore` needs an `id`. `list` shows them."));
         }
-        (Action::Undo, None) => json!(checkpoints.undo(context, is_inner).await?),
-        (Action::Undo, Some(_)) => {
+        (Action::Undo, _) if path.is_some() => {
             return Err(ToolError::invalid(
-                "`undo` takes no `id`. To return to a checkpoint, use `restore`.",
+                "`undo` takes no `path`. To revert one path, use `restore`.",
             ));
         }
+        (Action::Undo, _) => result_of(checkpoints.undo(context, asker, id).await?),
     })
+}
+
+/// What is not back comes first, as an error.
+fn result_of(restored: Restored) -> Value {
+    let mut result = json!({});
+    if !restored.complete {
+        let error =
+            "Not all is back: `kept` says what is not, and why. `changes` says what was reverted.";
+        result = json!({"error": error, "error_kind": "incomplete"});
+    }
+    if let (Value::Object(result), Value::Object(rest)) = (&mut result, json!(restored)) {
+        result.extend(rest);
+    }
+    result
 }

@@ -119,13 +119,17 @@ fn script(text: &mut Text) {
 
 fn checkpoint(text: &mut Text) {
     let is_listing = text.has("diff") || text.has("checkpoints");
+    // The error tells of an undo that is not complete.
+    text.skip(&["complete"]);
     let diff = text.string("diff");
     text.body(&diff);
     for checkpoint in text.list("checkpoints") {
         text.part(checkpoint, |text| {
             let (id, time, label) = (text.string("id"), text.string("time"), text.string("label"));
             let changes = text.changes(true);
-            text.body(&format!("{id} {time} {label}"));
+            let session = text.string("session");
+            text.skip(&["cause"]);
+            text.body(&format!("{id} {time} {session} {label}"));
             text.remark(&changes.unwrap_or_default());
         });
     }

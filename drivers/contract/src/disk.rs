@@ -2,8 +2,12 @@
 //!
 //! Paths are bytes, since a name need not be UTF-8. Every method blocks.
 
-use crate::Result;
+use std::fs::File;
+use std::io::{self, Read};
+
 use serde::{Deserialize, Serialize};
+
+use crate::Result;
 
 /// The name under which [`Action::Write`] prepares a file. A killed restore can leave one.
 pub const DRAFT: &[u8] = b".errand-restore.tmp";
@@ -11,31 +15,73 @@ pub const DRAFT: &[u8] = b".errand-restore.tmp";
 /// The most failures that [`Disk::change`] describes.
 pub const MAX_FAILURES: usize = 20;
 
+/// The most paths in one [`News`]. With more, it is quicker to list everything.
+pub const MAX_NEWS: usize = 100_000;
+
 /// Why a step did nothing to a path that is not as [`Step::expected`] says.
 pub const MOVED_ON: &str = "it changed meanwhile";
 
 /// The target's files, in bulk.
-pub trait Disk: Send {
+pub trait Disk: Send + Sync {
     /// `path` with the links resolved in as much of it as exists.
     fn real_path(&self, path: &str) -> Result<Vec<u8>>;
 
     /// Lists `dirs` in order, and stops early once it has seen more than `most` entries. It cuts a
-    /// directory only if that alone has more. Of the first `above` it reads just the ignore files.
-    fn list(&self, dirs: &[Vec<u8>], above: usize, most: usize) -> Result<Survey>;
+    /// directory only if that alone has more.
+    fn list(&self, dirs: &[Vec<u8>], most: usize) -> Result<Survey>;
+
+    /// What has changed in the watched directories since the answer whose cursor was `since`.
+    /// `roots` are the outermost of them. A disk that cannot watch keeps this default, and is
+    /// listed whole each time.
+    fn news(&self, roots: &[Vec<u8>], since: u64) -> Result<News> {
+        let _ = (roots, since);
+        Ok(News::default())
+    }
 
     /// Hands over the first `most` bytes of each file, in order.
     fn fetch(&self, files: &[Vec<u8>], most: u64, take: Take) -> Result<()>;
 
-    /// Takes the steps in order, and goes on after one that fails. It follows no link from `root`
-    /// down. `content` gives the bytes for the step with that index, if it needs any.
+    /// Takes the steps in order, and goes on after one that fails, unless that one is needed. It
+    /// follows no link from `root` down.
     fn change(&self, root: &[u8], steps: &[Step], content: Content) -> Result<Failures>;
 }
 
 /// Takes one file of [`Disk::fetch`].
 pub type Take<'a> = &'a mut dyn FnMut(Fetched) -> Result<()>;
 
-/// Gives a file's content or a link's target to [`Disk::change`].
-pub type Content<'a> = &'a mut dyn FnMut(usize) -> Result<Vec<u8>>;
+/// Hands the bytes of the step with this index to the function: a file's content, a link's target,
+/// or nothing. [`Disk::change`] asks once for each step, in order.
+pub type Content<'a> = &'a mut dyn FnMut(usize, &mut dyn FnMut(Data) -> Result<()>) -> Result<()>;
+
+/// Bytes on their way, of any length.
+pub enum Data<'a> {
+    /// The start of a file on this machine, which the filesystem may be able to clone.
+    File(io::Take<File>),
+    /// Anything else.
+    Stream(&'a mut dyn Read),
+}
+
+impl Data<'_> {
+    /// Appends up to `most` bytes to `file`, and returns how many there were.
+    pub fn copy_to(&mut self, file: &mut File, most: u64) -> io::Result<u64> {
+        match self {
+            // Between two files this is `copy_file_range`, which clones where it can.
+            Self::File(from) => io::copy(&mut from.take(most), file),
+            Self::Stream(from) => {
+                io::copy(&mut io::BufReader::with_capacity(1 << 16, from.take(most)), file)
+            }
+        }
+    }
+}
+
+impl Read for Data<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self {
+            Self::File(file) => file.read(buffer),
+            Self::Stream(stream) => stream.read(buffer),
+        }
+    }
+}
 
 /// How many steps failed, and the index and the cause of the first few.
 pub type Failures = (usize, Vec<(usize, String)>);
@@ -55,24 +101,20 @@ pub struct Listing {
     pub mode: u32,
     /// `None` if it is no directory, or cannot be read.
     pub entries: Option<Vec<Entry>>,
-    /// What it tells git to ignore.
-    pub ignores: Ignores,
+    /// Whether [`Disk::news`] will report each later change to its entries.
+    pub is_watched: bool,
 }
 
-/// A directory's ignore files.
-#[derive(Default, Deserialize, Serialize)]
-pub struct Ignores {
-    /// Whether it holds a `.git`.
-    pub is_repository: bool,
-    /// The start of each of [`FILES`](Self::FILES).
-    pub texts: [Vec<u8>; 2],
-}
-
-impl Ignores {
-    /// Their names.
-    pub const FILES: [&str; 2] = [".gitignore", ".git/info/exclude"];
-    /// How many bytes of each are read.
-    pub const MAX_BYTES: usize = 1 << 20;
+/// What has changed since the last look.
+#[derive(Default)]
+pub struct News {
+    /// The target's clock before the paths were described, in nanoseconds since 1970.
+    pub began: i64,
+    /// What to give as `since` the next time. It is never 0 if `changed` can be known.
+    pub cursor: u64,
+    /// Each path that may have changed, in order, with what is there now. `None` if that is not
+    /// known, as after a lost event.
+    pub changed: Option<Vec<(Vec<u8>, Option<Entry>)>>,
 }
 
 /// What a directory holds under one name.
@@ -86,6 +128,8 @@ pub struct Entry {
     pub stamp: Stamp,
     /// A link's target.
     pub link: Vec<u8>,
+    /// Whether it is a file with other hard links, through which it may change too.
+    pub is_shared: bool,
 }
 
 /// The fields of `struct stat` that change with a file. Times are nanoseconds since 1970.
@@ -102,9 +146,9 @@ pub struct Stamp {
 }
 
 /// One file of [`Disk::fetch`].
-pub enum Fetched {
-    /// Its bytes.
-    Content(Vec<u8>),
+pub enum Fetched<'a> {
+    /// Its bytes, all of which the taker must read.
+    Content(Data<'a>),
     /// Nothing has the name any more.
     Gone,
     /// It cannot be read as a regular file.
@@ -123,6 +167,8 @@ pub struct Step {
     /// The file or link that the step removes or replaces. Its `changed` is not compared, since the
     /// removal of another hard link moves that.
     pub expected: Option<Stamp>,
+    /// Whether later steps depend on it, so that none is taken if it fails.
+    pub is_needed: bool,
 }
 
 /// What a step does. What root makes gets the owner of what it replaces, or else of its directory.

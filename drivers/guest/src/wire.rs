@@ -4,16 +4,18 @@
 //! is one conversation, with its flow control, and [`Request`] lists what can start one. The
 //! protocol is private to errand, and may change in any release.
 
+mod chunks;
 pub mod frame;
 mod lanes;
 mod messages;
 mod outbox;
 mod stream;
 
+pub use self::chunks::{Chunks, write_chunks};
 pub use self::lanes::{Download, Upload, pump};
 pub use self::messages::{
-    FetchedHead, Hello, Lines, ListingHead, Request, VERSION, decode, encode, read_record,
-    write_record,
+    FetchedHead, Hello, Lines, ListingHead, NewsHead, Request, VERSION, decode, encode,
+    read_record, write_record,
 };
 pub use self::outbox::Outbox;
 pub use self::stream::{CancelOnDrop, Stream};

@@ -18,6 +18,7 @@ pub(crate) struct Local {
     facts: Facts,
     launcher: Launcher,
     scratch: Scratch,
+    disk: ThisDisk,
 }
 
 impl Local {
@@ -30,7 +31,7 @@ impl Local {
         let facts = facts::gather(&env, &scratch.path);
         let (cwd, scratch_dir) = (facts.cwd.clone(), scratch.path.clone());
         let launcher = Launcher::new(Setup { env, cwd, scratch_dir, role: Role::Host { hold } });
-        Ok(Self { facts, launcher, scratch })
+        Ok(Self { facts, launcher, scratch, disk: ThisDisk::default() })
     }
 }
 
@@ -92,7 +93,7 @@ impl Backend for Local {
     }
 
     fn disk(&self, _abandoned: CancellationToken) -> Result<Box<dyn Disk>> {
-        Ok(Box::new(ThisDisk))
+        Ok(Box::new(self.disk.clone()))
     }
 
     async fn close(&self) -> Result<()> {

@@ -1,23 +1,28 @@
 //! This machine's files in bulk, for checkpoints.
 
-use std::ffi::OsStr;
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+mod steps;
+#[cfg_attr(not(target_os = "linux"), path = "disk/no_watch.rs")]
+mod watch;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use errand_contract::disk::{
-    Action, Content, DRAFT, Disk, Entry, Failures, Fetched, Ignores, Listing, MAX_FAILURES,
-    MOVED_ON, Stamp, Step, Survey, Take,
+    Content, Data, Disk, Entry, Failures, Fetched, Listing, MAX_FAILURES, News, Stamp, Step,
+    Survey, Take,
 };
 use errand_contract::{Result, plain_cause};
-use rustix::fs::{self as sys, AtFlags, CWD, FileType, Gid, Mode, OFlags, Stat, Uid};
+use rustix::fs::{self as sys, AtFlags, CWD, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
+
+use self::watch::Watcher;
 
 /// The most threads that list directories at once.
 pub const MAX_THREADS: usize = 8;
@@ -28,8 +33,26 @@ const PLAINLY: OFlags =
 const DIRECTORY: OFlags = PLAINLY.union(OFlags::DIRECTORY);
 const ITSELF: AtFlags = AtFlags::SYMLINK_NOFOLLOW;
 
-/// The files of the machine on which this runs.
-pub struct ThisDisk;
+/// The files of the machine on which this runs. Clones share their watches.
+#[derive(Clone, Default)]
+pub struct ThisDisk(Arc<Watcher>);
+
+impl ThisDisk {
+    fn listing(&self, dir: &[u8], most: usize) -> Listing {
+        // The watch comes first, so that no change falls between the two.
+        let is_watched = self.0.watch_dir(dir);
+        let mode = match describe(CWD, dir) {
+            Ok(entry) => entry.mode,
+            Err(why) if is_gone(why) => return Listing::default(),
+            Err(_) => 0o040_000,
+        };
+        let entries = entries(dir, most).ok();
+        if is_watched {
+            self.0.watch_files(dir, entries.iter().flatten());
+        }
+        Listing { mode, entries, is_watched }
+    }
+}
 
 impl Disk for ThisDisk {
     fn real_path(&self, path: &str) -> Result<Vec<u8>> {
@@ -42,8 +65,8 @@ impl Disk for ThisDisk {
         Ok(real.unwrap_or_else(|| path.into()).into_os_string().into_vec())
     }
 
-    fn list(&self, dirs: &[Vec<u8>], above: usize, most: usize) -> Result<Survey> {
-        let began = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as i64;
+    fn list(&self, dirs: &[Vec<u8>], most: usize) -> Result<Survey> {
+        let began = now();
         let (next, seen) = (AtomicUsize::new(0), AtomicUsize::new(0));
         let listings = Vec::from_iter(dirs.iter().map(|_| OnceLock::new()));
         let work = || {
@@ -51,14 +74,16 @@ impl Disk for ThisDisk {
                 && let index = next.fetch_add(1, Relaxed)
                 && let Some(dir) = dirs.get(index)
             {
-                let listing =
-                    listings[index].get_or_init(|| list(dir, (index >= above).then_some(most)));
+                let listing = listings[index].get_or_init(|| self.listing(dir, most));
                 seen.fetch_add(listing.entries.as_ref().map_or(0, Vec::len), Relaxed);
             }
         };
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = match MAX_THREADS.min(dirs.len() / DIRS_FOR_A_THREAD) {
+            few @ ..2 => few,
+            many => many.min(std::thread::available_parallelism().map_or(1, usize::from)),
+        };
         std::thread::scope(|scope| {
-            for _ in 1..cores.min(MAX_THREADS).min(dirs.len() / DIRS_FOR_A_THREAD) {
+            for _ in 1..threads {
                 // With no more threads it is only slower.
                 let _ = std::thread::Builder::new().spawn_scoped(scope, work);
             }
@@ -68,9 +93,21 @@ impl Disk for ThisDisk {
         Ok(Survey { began, listings })
     }
 
+    fn news(&self, roots: &[Vec<u8>], since: u64) -> Result<News> {
+        let began = now();
+        let (cursor, paths) = self.0.changed_paths(roots, since);
+        let described = |path: Vec<u8>| {
+            let entry = describe(CWD, &path).ok();
+            self.0.watch_files(&path[..memchr::memrchr(b'/', &path).unwrap_or(0)], &entry);
+            (path, entry)
+        };
+        let changed = paths.map(|paths| paths.into_iter().map(described).collect());
+        Ok(News { began, cursor, changed })
+    }
+
     fn fetch(&self, files: &[Vec<u8>], most: u64, take: Take) -> Result<()> {
         files.iter().try_for_each(|path| {
-            take(match read(path, most) {
+            take(match open(path, most) {
                 Ok(content) => Fetched::Content(content),
                 Err(why) if Errno::from_io_error(&why).is_some_and(is_gone) => Fetched::Gone,
                 Err(_) => Fetched::Unreadable,
@@ -81,8 +118,16 @@ impl Disk for ThisDisk {
     fn change(&self, root: &[u8], steps: &[Step], content: Content) -> Result<Failures> {
         let mut failures = Vec::new();
         for (index, step) in steps.iter().enumerate() {
-            if let Err(why) = take_step(root, step, &content(index)?) {
+            let mut outcome = Ok(());
+            content(index, &mut |data| {
+                outcome = steps::take(root, step, data);
+                Ok(())
+            })?;
+            if let Err(why) = outcome {
                 failures.push((index, plain_cause(&why)));
+                if step.is_needed {
+                    break;
+                }
             }
         }
         let count = failures.len();
@@ -95,54 +140,47 @@ fn is_gone(why: Errno) -> bool {
     matches!(why, Errno::NOENT | Errno::NOTDIR)
 }
 
+fn now() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as i64
+}
+
 #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between systems")]
-fn describe(about: &Stat) -> (u32, Stamp) {
+fn stamp_of(about: &Stat) -> Stamp {
     let nanoseconds = |whole: i64, rest| whole.wrapping_mul(1_000_000_000).wrapping_add(rest);
-    let stamp = Stamp {
+    Stamp {
         inode: about.st_ino as u64,
         size: about.st_size as u64,
         modified: nanoseconds(about.st_mtime as i64, about.st_mtime_nsec as i64),
         changed: nanoseconds(about.st_ctime as i64, about.st_ctime_nsec as i64),
-    };
-    (about.st_mode as u32, stamp)
+    }
 }
 
-/// With no `most`, only the ignore files are read.
-fn list(dir: &[u8], most: Option<usize>) -> Listing {
-    let mode = match sys::lstat(dir) {
-        Ok(about) => describe(&about).0,
-        Err(why) if is_gone(why) => return Listing::default(),
-        Err(_) => 0o040_000,
-    };
-    let entries = most.and_then(|most| entries(dir, most).ok());
-    let is_of_git = |entry: &Entry| entry.name.starts_with(b".git");
-    let mut ignores = Ignores::default();
-    if most.is_none() || entries.iter().flatten().any(is_of_git) {
-        let inside = |name: &str| [dir, b"/", name.as_bytes()].concat();
-        ignores.is_repository = sys::lstat(inside(".git")).is_ok();
-        ignores.texts = Ignores::FILES
-            .map(|name| read(&inside(name), Ignores::MAX_BYTES as u64).unwrap_or_default());
-    }
-    Listing { mode, entries, ignores }
+/// Describes `path`, which is relative to `dir`.
+#[allow(clippy::unnecessary_cast, reason = "the mode's type differs between systems")]
+fn describe(dir: BorrowedFd, path: &[u8]) -> Result<Entry, Errno> {
+    let about = sys::statat(dir, path, ITSELF)?;
+    let kind = FileType::from_raw_mode(about.st_mode);
+    let link = (kind == FileType::Symlink).then(|| sys::readlinkat(dir, path, [])).transpose()?;
+    Ok(Entry {
+        name: path.rsplit(|byte| *byte == b'/').next().unwrap_or_default().into(),
+        mode: about.st_mode as u32,
+        stamp: stamp_of(&about),
+        link: link.unwrap_or_default().into_bytes(),
+        is_shared: kind == FileType::RegularFile && about.st_nlink > 1,
+    })
 }
 
 fn entries(dir: &[u8], most: usize) -> io::Result<Vec<Entry>> {
     let (fd, mut found) = (sys::open(dir, DIRECTORY, Mode::empty())?, Vec::new());
     for entry in sys::Dir::read_from(&fd)? {
         let entry = entry?;
-        let name = entry.file_name();
+        let name = entry.file_name().to_bytes();
         if found.len() > most {
             break;
-        } else if matches!(name.to_bytes(), b"." | b"..") {
+        } else if matches!(name, b"." | b"..") {
             continue;
         }
-        let described = sys::statat(&fd, name, ITSELF).and_then(|about| {
-            let is_link = FileType::from_raw_mode(about.st_mode) == FileType::Symlink;
-            let link = is_link.then(|| sys::readlinkat(&fd, name, [])).transpose()?;
-            let ((mode, stamp), link) = (describe(&about), link.unwrap_or_default().into_bytes());
-            Ok(Entry { name: name.to_bytes().into(), mode, stamp, link })
-        });
-        match described {
+        match describe(fd.as_fd(), name) {
             // It has gone, or is no longer a link.
             Err(Errno::NOENT | Errno::INVAL) => {}
             described => found.push(described?),
@@ -151,85 +189,12 @@ fn entries(dir: &[u8], most: usize) -> io::Result<Vec<Entry>> {
     Ok(found)
 }
 
-fn read(path: &[u8], most: u64) -> io::Result<Vec<u8>> {
+/// A file is read as far as it went when it was opened, so that one which grows has an end.
+fn open(path: &[u8], most: u64) -> io::Result<Data<'static>> {
     let file = File::from(sys::open(path, PLAINLY, Mode::empty())?);
     let about = file.metadata()?;
     if !about.is_file() {
         return Err(Errno::INVAL.into());
     }
-    let mut content = Vec::with_capacity(about.len().min(most) as usize + 1);
-    file.take(most).read_to_end(&mut content).map(|_| content)
-}
-
-fn take_step(root: &[u8], step: &Step, content: &[u8]) -> io::Result<()> {
-    let mode = Mode::from_raw_mode(step.mode as sys::RawMode);
-    if step.path.is_empty() && step.action == Action::MakeDir {
-        return fs::create_dir_all(OsStr::from_bytes(root));
-    } else if step.path.is_empty() {
-        return set_mode(CWD, root, mode);
-    }
-    let mut parts = step.path.split(|byte| *byte == b'/');
-    let name = parts.next_back().unwrap_or_default();
-    let enter = |dir: OwnedFd, part| sys::openat(dir, part, DIRECTORY, Mode::empty());
-    let dir = parts.try_fold(sys::open(root, DIRECTORY, Mode::empty())?, enter)?;
-    match step.action {
-        Action::Remove => {
-            check(&dir, name, step.expected)?;
-            return Ok(sys::unlinkat(&dir, name, AtFlags::empty())?);
-        }
-        Action::RemoveDir => return Ok(sys::unlinkat(&dir, name, AtFlags::REMOVEDIR)?),
-        Action::SetMode => return set_mode(dir.as_fd(), name, mode),
-        Action::Write => return write(&dir, name, mode, step.expected, content),
-        Action::MakeDir => sys::mkdirat(&dir, name, mode)?,
-        Action::Link => sys::symlinkat(content, &dir, name)?,
-    }
-    give(&dir, name, &sys::fstat(&dir)?);
-    Ok(())
-}
-
-/// Returns what describes the path, or its directory if nothing is there.
-fn check(dir: &OwnedFd, name: &[u8], expected: Option<Stamp>) -> io::Result<Stat> {
-    match (sys::statat(dir, name, ITSELF), expected) {
-        (Ok(about), Some(it)) if Stamp { changed: it.changed, ..describe(&about).1 } == it => {
-            Ok(about)
-        }
-        (Err(Errno::NOENT), None) => Ok(sys::fstat(dir)?),
-        (Ok(_) | Err(Errno::NOENT), _) => Err(io::Error::other(MOVED_ON)),
-        (Err(why), _) => Err(why.into()),
-    }
-}
-
-fn write(
-    dir: &OwnedFd,
-    name: &[u8],
-    mode: Mode,
-    expected: Option<Stamp>,
-    content: &[u8],
-) -> io::Result<()> {
-    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    let mut draft = File::from(sys::openat(dir, DRAFT, flags, Mode::RUSR | Mode::WUSR)?);
-    let written = draft.write_all(content).and_then(|()| {
-        give(dir, DRAFT, &check(dir, name, expected)?);
-        sys::fchmod(&draft, mode)?;
-        Ok(sys::renameat(dir, DRAFT, dir, name)?)
-    });
-    if written.is_err() {
-        let _ = sys::unlinkat(dir, DRAFT, AtFlags::empty());
-    }
-    written
-}
-
-fn give(dir: &OwnedFd, name: &[u8], owner: &Stat) {
-    if rustix::process::geteuid().is_root() {
-        let (user, group) = (Uid::from_raw(owner.st_uid), Gid::from_raw(owner.st_gid));
-        let _ = sys::chownat(dir, name, Some(user), Some(group), ITSELF);
-    }
-}
-
-fn set_mode(dir: BorrowedFd, name: &[u8], mode: Mode) -> io::Result<()> {
-    Ok(match sys::openat(dir, name, PLAINLY, Mode::empty()) {
-        // A link would have failed in another way.
-        Err(Errno::ACCESS) => sys::chmodat(dir, name, mode, AtFlags::empty()),
-        opened => sys::fchmod(opened?, mode),
-    }?)
+    Ok(Data::File(file.take(about.len().min(most))))
 }

@@ -8,7 +8,6 @@
 mod automaton;
 mod glob;
 mod host;
-mod ignored;
 mod literals;
 mod misses;
 mod page;
@@ -22,4 +21,3 @@ mod text;
 mod window;
 
 pub use self::host::search_host;
-pub use self::ignored::Ignored;

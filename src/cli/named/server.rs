@@ -71,7 +71,7 @@ pub async fn serve(name: &str, mut starter: UnixStream) -> Outcome {
         let mut flags = Vec::new();
         starter.read_to_end(&mut flags)?;
         let config = serde_json::from_slice::<Source>(&flags).map_err(Failure::new)?.config()?;
-        let session = Session::new(config.clone())?;
+        let session = Session::builder(config.clone()).name(name).build()?;
         let server = Server::new(name, session.clone(), &config, crate::cli::interruption()?)?;
         Ok::<_, Failure>((server, address.listen(&lock)?, Arc::new((session, config))))
     };

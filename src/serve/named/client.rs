@@ -94,6 +94,20 @@ impl Client {
         ))
     }
 
+    /// Fails if the session works on another project than the one that this command was given in.
+    pub fn check_project(&self, config: &Config) -> Result<(), Error> {
+        let (About { name, project, .. }, own) = (&self.about, config.project());
+        // After `rm -rf "$PWD"` there is nothing to compare.
+        if own.starts_with(project) || std::env::current_dir().is_err() {
+            return Ok(());
+        }
+        let why = format!(
+            "the session {name} works on {project}, and this command was given in {}: go there, or leave out --session",
+            own.display()
+        );
+        Err(Error::new(ErrorKind::Config, why))
+    }
+
     pub fn request<T: Serialize>(&self, request: &Request<T>) -> Result<(), Error> {
         let json =
             serde_json::value::to_raw_value(request).ok().filter(|it| it.get().len() <= MAX_FRAME);

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use errand::backend::{Backend, Copied, FileKind, Links, ReadRequest, Stat, WriteRequest};
+use errand::backend::{Backend, Copied, FileKind, Links, ReadRequest, Stat};
 use errand::{AsUser, Error, ErrorKind};
 use futures::{StreamExt, TryStreamExt};
 use serde::Deserialize;
@@ -54,11 +54,7 @@ pub async fn run(
             Ok(Value::Null)
         }
         Action::Write { length } => {
-            let (backend, path) = user.locate(path).await?;
-            backend
-                .write(WriteRequest::new(path, length), exchange.input())
-                .await
-                .map(|_| Value::Null)
+            user.write(path, length, exchange.input()).await.map(|_| Value::Null)
         }
         Action::Stat { follow } => {
             let (backend, path) = user.locate(path).await?;

@@ -46,9 +46,11 @@ enum Work {
     Forward(u16),
     Checkpoint(String),
     Checkpoints {},
-    Diff(Option<String>, Option<String>),
-    Restore(String),
-    Undo {},
+    RemoveCheckpoint(String),
+    /// From, to, the paths, and whether a line for each will do.
+    Diff(Option<String>, Option<String>, Vec<String>, bool),
+    Restore(String, Vec<String>),
+    Undo(Option<String>),
     Warm {},
     Sandboxes {},
     Destroy {},
@@ -112,12 +114,18 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
         }
         Work::Checkpoint(label) => unless_cancelled(&cancel, session.checkpoint(&label)).await?,
         Work::Checkpoints {} => unless_cancelled(&cancel, session.checkpoints()).await?,
-        Work::Diff(from, to) => {
-            unless_cancelled(&cancel, session.diff(from.as_deref(), to.as_deref())).await?
+        Work::RemoveCheckpoint(id) => json!(session.remove_checkpoint(&id).await?),
+        Work::Diff(from, to, paths, is_stat) => {
+            let (from, to, paths) = (from.as_deref(), to.as_deref(), borrowed(&paths));
+            match is_stat {
+                true => unless_cancelled(&cancel, session.diff_stat(from, to, &paths)).await?,
+                false => unless_cancelled(&cancel, session.diff_paths(from, to, &paths)).await?,
+            }
         }
         // These run to their end, so that Ctrl-C does not leave the files half restored.
-        Work::Restore(id) => json!(session.restore(&id).await?),
-        Work::Undo {} => json!(session.undo().await?),
+        Work::Restore(id, paths) => json!(session.restore_paths(&id, &borrowed(&paths)).await?),
+        Work::Undo(None) => json!(session.undo().await?),
+        Work::Undo(Some(id)) => json!(session.undo_step(&id).await?),
         Work::Warm {} => {
             session.warm();
             Value::Null
@@ -129,6 +137,10 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
         Work::Destroy {} => destroy(session).await.map(|()| Value::Null)?,
     };
     Ok((value, Bytes::new()))
+}
+
+fn borrowed(paths: &[String]) -> Vec<&str> {
+    paths.iter().map(String::as_str).collect()
 }
 
 fn find(sessions: &Sessions, id: u32, target: &str) -> Result<Held, Error> {

@@ -1,38 +1,66 @@
-//! What checkpoints know of a git directory.
+//! What checkpoints know of git. A git directory is stored as files, and is read here as a history.
+//!
+//! Nothing here runs git, so nothing that a repository configures can run on the host.
 
+pub(super) mod outer;
+pub(super) mod refs;
+pub(super) mod staged;
+
+use errand_core::Result;
+
+use self::staged::Staged;
 use super::store::Store;
-use super::tree::{Node, Row};
+use super::tree::{Node, mode_of_dir};
 
-/// The path up to its first `.git`, if it has one.
-pub(super) fn dir_of(path: &[u8]) -> Option<&[u8]> {
-    let end = memchr::memmem::find(path, b"/.git/").map(|at| at + 5);
-    end.map(|end| &path[..end]).or(path.ends_with(b"/.git").then_some(path))
+/// Whether a directory is git's, given which names it has. A linked worktree's has a `commondir`.
+pub(super) fn is_git_dir(has: impl Fn(&[u8]) -> bool) -> bool {
+    has(b"HEAD") && (has(b"objects") && has(b"refs") || has(b"commondir") && has(b"gitdir"))
 }
 
-/// Whether the difference is only that of an index which `git status` has given fresh file times.
-pub(super) fn is_refresh(store: &Store, (path, nodes): &Row<2>) -> bool {
-    let [Some(Node::File { hash: old, .. }), Some(Node::File { hash: new, .. })] = nodes else {
-        return false;
-    };
-    let entries = |hash| staged(&store.get(hash).ok()?);
-    dir_of(path).is_some()
-        && path.ends_with(b"/index")
-        && entries(old).is_some_and(|old| entries(new) == Some(old))
+/// Whether git rewrites the file of this name as a side effect, so that a change to it means nothing.
+pub(super) fn is_scrap(name: &[u8]) -> bool {
+    const NAMES: [&[u8]; 7] = [
+        b"FETCH_HEAD",
+        b"ORIG_HEAD",
+        b"AUTO_MERGE",
+        b"COMMIT_EDITMSG",
+        b"gc.log",
+        b"gc.pid",
+        b"gitk.cache",
+    ];
+    NAMES.contains(&name) || name.ends_with(b".lock") || name.starts_with(b"fsmonitor--daemon")
 }
 
-/// The mode, the id, the flags and the name of each entry of an index, of version 2 or 3 with SHA-1.
-fn staged(index: &[u8]) -> Option<Vec<u8>> {
-    let ([b'D', b'I', b'R', b'C', 0, 0, 0, 2 | 3, count @ ..], mut rest) =
-        index.split_first_chunk::<12>()?
-    else {
-        return None;
-    };
-    let mut staged = Vec::new();
-    for _ in 0..u32::from_be_bytes(*count) {
-        let name = if rest.get(60)? & 0x40 == 0 { 62 } else { 64 };
-        let end = name + memchr::memchr(0, rest.get(name..)?)? + 1;
-        staged.extend(rest[24..28].iter().chain(&rest[40..end]));
-        rest = rest.get(end.next_multiple_of(8)..)?;
+/// Whether two versions of a git directory differ only as `git status` or an empty fetch makes them.
+pub(super) fn is_alike(store: &Store, nodes: [&Option<Node>; 2]) -> Result<bool> {
+    let (mut pending, mut indexes) = (vec![nodes.map(Option::clone)], Vec::new());
+    while let Some([old, new]) = pending.pop() {
+        if old == new {
+            continue;
+        } else if mode_of_dir(&old).is_none() || mode_of_dir(&old) != mode_of_dir(&new) {
+            return Ok(false);
+        }
+        for (name, row) in store.rows([&old, &new])? {
+            match &name[..] {
+                b"index" => indexes.push(row),
+                name if is_scrap(name) => {}
+                _ => pending.push(row),
+            }
+        }
     }
-    Some(staged)
+    // These come last, since they take longest.
+    Ok(indexes.iter().all(|[old, new]| stages_the_same(store, [old, new])))
+}
+
+/// Whether two versions of an index stage the same contents.
+pub(super) fn stages_the_same(store: &Store, [old, new]: [&Option<Node>; 2]) -> bool {
+    old == new || staged(store, old).zip(staged(store, new)).is_some_and(|(old, new)| old == new)
+}
+
+/// What the index `node` stages. A missing index stages nothing, and a broken one gives `None`.
+pub(super) fn staged(store: &Store, node: &Option<Node>) -> Option<Staged> {
+    match node {
+        None => Some(Staged::nothing()),
+        Some(_) => Staged::read(&store.content(node, b"").ok()??),
+    }
 }

@@ -1,8 +1,10 @@
 //! The `checkpoints` section.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use errand_core::{Result, Settings};
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 errand_core::define_keys! { KEYS:
     ENABLED = "checkpoints.enabled", Flag, "false",
@@ -10,26 +12,27 @@ errand_core::define_keys! { KEYS:
     PATHS = "checkpoints.paths", List, r#"["."]"#,
         "The directories on the backend that checkpoints hold. `.` is the directory in which the session starts.";
     EXCLUDE = "checkpoints.exclude", List, "",
-        "More directories to leave out, each written as a line of a `.gitignore` at the top of a path.";
-    MAX_SNAPSHOTS = "checkpoints.max_snapshots", Integer, "20",
-        "The most checkpoints that are kept of one set of paths.";
-    MAX_TOTAL = "checkpoints.max_total_size_mb", Number, "500",
-        "The most that the store holds, for all projects, and so the largest tree that gets a checkpoint; 0 for no limit.";
-    MAX_FILE = "checkpoints.max_file_size_mb", Number, "10",
-        "A larger file is left out; 0 stands for the ceiling, 1024.";
-    MAX_ENTRIES = "checkpoints.max_files", Integer, "200000",
-        "A tree with more files and directories gets no checkpoint.";
+        "More to leave out, each written as a line of a `.gitignore` at the top of a path.";
+    MAX_SNAPSHOTS = "checkpoints.max_snapshots", Integer, "0",
+        "The most steps that are kept of one set of paths; 0 for no limit.";
+    RETENTION = "checkpoints.retention_days", Number, "30",
+        "An older step is pruned; 0 for no limit.";
+    MAX_TOTAL = "checkpoints.max_total_size_mb", Number, "5120",
+        "The size to which the store is pruned, for all projects, and the most that one checkpoint holds; 0 for no limit.";
+    MAX_FILE = "checkpoints.max_file_size_mb", Number, "0",
+        "A larger file is left out, unless it is git's own; 0 for no limit.";
+    MAX_ENTRIES = "checkpoints.max_files", Integer, "1000000",
+        "The most files and directories that errand looks at. The directories past that are left out.";
 }
 
 const MAX_PATHS: usize = 64;
-/// A file is held in memory on its way to the store.
-const LARGEST_FILE: u64 = 1 << 30;
 
 pub(super) struct Options {
     pub store: PathBuf,
     pub paths: Vec<String>,
-    pub exclude: String,
-    pub max_snapshots: usize,
+    pub exclude: Gitignore,
+    pub max_steps: usize,
+    pub retention: Duration,
     pub max_total: u64,
     pub max_file: u64,
     pub max_entries: usize,
@@ -56,13 +59,21 @@ impl Options {
                 u64::MAX
             })
         };
+        let mut exclude = GitignoreBuilder::new("");
+        for line in settings.get::<Vec<String>>(&EXCLUDE)?.iter().flat_map(|it| it.lines()) {
+            exclude.add_line(None, line).map_err(|why| settings.invalid(&EXCLUDE, why))?;
+        }
+        let retention = Duration::try_from_secs_f64(settings.get::<f64>(&RETENTION)? * 86_400.0);
         let store = store_dir(settings)?;
         Ok(Some(Self {
             paths,
-            exclude: settings.get::<Vec<String>>(&EXCLUDE)?.join("\n"),
-            max_snapshots: settings.get::<usize>(&MAX_SNAPSHOTS)?.max(1),
+            exclude: exclude.build().map_err(|why| settings.invalid(&EXCLUDE, why))?,
+            max_steps: Some(settings.get(&MAX_SNAPSHOTS)?)
+                .filter(|it| *it > 0)
+                .unwrap_or(usize::MAX),
+            retention: retention.ok().filter(|it| !it.is_zero()).unwrap_or(Duration::MAX),
             max_total: bytes(&MAX_TOTAL)?,
-            max_file: bytes(&MAX_FILE)?.min(LARGEST_FILE),
+            max_file: bytes(&MAX_FILE)?,
             max_entries: settings.get::<usize>(&MAX_ENTRIES)?.min(u32::MAX as usize),
             own: store
                 .parent()

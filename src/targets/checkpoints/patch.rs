@@ -7,23 +7,26 @@ use std::time::{Duration, Instant};
 use errand_core::Result;
 use flate2::write::ZlibEncoder;
 use sha1::{Digest, Sha1};
-use similar::{Algorithm, DiffTag, capture_diff_slices_deadline, group_diff_ops};
+use similar::{Algorithm, DiffOp, DiffTag, capture_diff_slices_deadline, group_diff_ops};
 
-use super::git;
+use super::compare::Difference;
 use super::site::Site;
 use super::store::Store;
 use super::summary::brief;
-use super::tree::{Node, Row};
+use super::tree::{Node, why_out};
 use crate::targets::paths::inside;
 
 /// After this long, the rest of a file is shown as replaced.
 const DIFF_TIME: Duration = Duration::from_secs(1);
+/// A larger file is only named, since a diff holds both of its versions in memory.
+const MAX_FILE: u64 = 32 << 20;
 const LINK: u32 = 0o120_000;
 
 /// How much of a difference to show.
 pub(crate) struct View {
-    /// An absolute path, outside which nothing is shown.
-    pub only: Option<String>,
+    /// If there are any, nothing outside them is shown.
+    pub paths: Vec<String>,
+    pub form: Form,
     pub max_bytes: usize,
     /// The most bytes of one binary file's patch.
     pub max_binary: usize,
@@ -31,10 +34,18 @@ pub(crate) struct View {
     pub withholds: Box<dyn Fn(&str) -> bool + Send>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Form {
+    Patch,
+    /// A line for each path, with the number of lines added and removed.
+    Stat,
+}
+
 impl View {
-    pub(crate) fn whole() -> Self {
+    pub(crate) fn whole(paths: &[&str], form: Form) -> Self {
         Self {
-            only: None,
+            paths: paths.iter().map(|path| (*path).into()).collect(),
+            form,
             max_bytes: usize::MAX,
             max_binary: usize::MAX,
             withholds: Box::new(|_| false),
@@ -49,22 +60,32 @@ type Side = Option<(u32, Vec<u8>)>;
 pub(super) fn write(
     store: &Store,
     site: &Site,
-    differences: Vec<Row<2>>,
+    mut differences: Vec<Difference>,
     view: &View,
-    only: Option<&[u8]>,
 ) -> Result<String> {
+    let only = site.locate(&view.paths)?;
+    let is_wanted = |it: &Difference| {
+        only.iter().any(|path| inside(&it.path, path).or(inside(path, &it.path)).is_some())
+    };
+    differences.retain(|it| only.is_empty() || is_wanted(it));
+    if view.form == Form::Stat {
+        return stat(store, site, differences, view);
+    }
     let (mut patch, mut omitted, mut is_full) = (String::new(), Vec::new(), false);
-    for (path, nodes) in differences {
-        if git::dir_of(&path).is_some() || only.is_some_and(|only| inside(&path, only).is_none()) {
+    for Difference { path, nodes, .. } in differences.into_iter().filter(|it| !it.is_git) {
+        if let Some(why) = nodes.iter().find_map(why_out).and_then(|why| why.reason()) {
+            let inner = store.changed_inside(&path, nodes.each_ref());
+            omitted.extend(
+                inner
+                    .iter()
+                    .map(|it| format!("{} (not held: {why})", quoted("", site.relative(it)))),
+            );
             continue;
         }
         let mut omit =
             |why: &str| omitted.push(format!("{} ({why})", quoted("", site.relative(&path))));
-        let out = nodes
-            .iter()
-            .find_map(|node| if let Some(Node::Out(why)) = node { Some(why) } else { None });
-        if let Some(why) = out {
-            why.reason().into_iter().for_each(omit);
+        if nodes.iter().any(|node| size_of(node) > MAX_FILE) {
+            omit("too large for a patch");
             continue;
         } else if (view.withholds)(&String::from_utf8_lossy(&path)) {
             omit("it may hold credentials");
@@ -96,6 +117,69 @@ pub(super) fn write(
         }
     }
     Ok(brief(omitted).iter().map(|it| format!("# Not shown: {it}\n")).collect::<String>() + &patch)
+}
+
+fn stat(store: &Store, site: &Site, differences: Vec<Difference>, view: &View) -> Result<String> {
+    let (mut text, mut totals, mut unshown) = (String::new(), [0, 0], 0);
+    let count = differences.len();
+    for Difference { path, nodes, is_git } in differences {
+        let (mut names, sizes) = (vec![path.clone()], nodes.each_ref().map(size_of));
+        let in_bytes = format!("{} -> {} bytes", sizes[0], sizes[1]);
+        let what = if let Some(why) = nodes.iter().find_map(why_out).and_then(|why| why.reason()) {
+            names = store.changed_inside(&path, nodes.each_ref());
+            format!("not held: {why}")
+        } else if is_git {
+            "git's own files".into()
+        } else if sizes.iter().any(|size| *size > MAX_FILE) {
+            in_bytes
+        } else {
+            let [old, new] = nodes.map(|node| side(store, node));
+            let sides = [old?, new?];
+            match sides.each_ref().map(|side| side.as_ref().map_or(Some(""), |it| as_text(&it.1))) {
+                _ if sides == [None, None] => "a directory".into(),
+                [Some(old), Some(new)] => {
+                    let [added, removed] = count_lines(old, new);
+                    totals = [totals[0] + added, totals[1] + removed];
+                    format!("+{added} -{removed}")
+                }
+                _ => in_bytes,
+            }
+        };
+        for line in names.iter().map(|it| format!("{} | {what}\n", quoted("", site.relative(it)))) {
+            if unshown > 0 || text.len() + line.len() > view.max_bytes {
+                unshown += 1;
+            } else {
+                text += &line;
+            }
+        }
+    }
+    if unshown > 0 {
+        let _ = writeln!(text, "{unshown} more: ask for them by `path`");
+    }
+    if count > 0 {
+        let _ = writeln!(text, "{count} changed, +{} -{}", totals[0], totals[1]);
+    }
+    Ok(text)
+}
+
+fn size_of(node: &Option<Node>) -> u64 {
+    if let Some(Node::File { size, .. }) = node { *size } else { 0 }
+}
+
+/// How many lines were added, and how many removed.
+fn count_lines(old: &str, new: &str) -> [usize; 2] {
+    let changes = compare(old, new).1.into_iter().filter(|op| op.tag() != DiffTag::Equal);
+    changes.fold([0, 0], |[added, removed], op| {
+        [added + op.new_range().len(), removed + op.old_range().len()]
+    })
+}
+
+/// The lines of both, and how one becomes the other. For git only `\n` ends a line.
+fn compare<'a>(old: &'a str, new: &'a str) -> ([Vec<&'a str>; 2], Vec<DiffOp>) {
+    let [old, new] = [old, new].map(|text| Vec::from_iter(text.split_inclusive('\n')));
+    let deadline = Some(Instant::now() + DIFF_TIME);
+    let ops = capture_diff_slices_deadline(Algorithm::Myers, &old, &new, deadline);
+    ([old, new], ops)
 }
 
 fn side(store: &Store, node: Option<Node>) -> Result<Side> {
@@ -158,13 +242,9 @@ fn blob_id(side: &Side) -> String {
     )
 }
 
-/// For git only `\n` ends a line.
 fn hunks(old: &str, new: &str) -> String {
-    let [old, new] = [old, new].map(|text| Vec::from_iter(text.split_inclusive('\n')));
-    let deadline = Some(Instant::now() + DIFF_TIME);
-    let mut text = String::new();
-    let mut starts = [0, 0];
-    let ops = capture_diff_slices_deadline(Algorithm::Myers, &old, &new, deadline);
+    let ([old, new], ops) = compare(old, new);
+    let (mut text, mut starts) = (String::new(), [0, 0]);
     for group in group_diff_ops(ops, 3) {
         let (mut body, mut counts) = (String::new(), [0, 0]);
         if let Some(first) = group.first().filter(|first| first.tag() == DiffTag::Equal) {

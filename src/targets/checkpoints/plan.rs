@@ -1,64 +1,73 @@
-//! The steps that turn one tree into another, and touch nothing that either leaves out.
+//! The steps that turn one tree into another, and touch nothing that is not held.
 
 use errand_core::Result;
 use errand_core::disk::{Action, Step};
 
-use super::scan::Known;
-use super::store::Store;
-use super::tree::{Node, Out, mode_of_dir};
+use super::git;
+use super::hold::BYTECODE;
+use super::index::Index;
+use super::store::{Hash, Store};
+use super::tree::{Node, mode_of_dir, why_out};
 use crate::targets::paths::{inside, join};
 
 /// What an owner needs to change a directory's entries.
 const OPEN: u32 = 0o700;
 
-/// For one root.
-pub(super) struct Plan<'a> {
-    store: &'a Store,
-    known: &'a Known,
+/// For one top.
+#[derive(Default)]
+pub(super) struct Plan {
     pub root: Vec<u8>,
     pub steps: Vec<Step>,
     /// For each step, the file or the link that it makes.
     pub made: Vec<Option<Node>>,
     /// The paths that stay as they are, and why.
     pub kept: Vec<(Vec<u8>, String)>,
-    /// Whether one of them is in the way of something that is wanted.
-    pub is_short: bool,
-    /// Whether something that was left out has gone. A step may then remove what became of it.
-    pub has_lost: bool,
     /// The files whose wanted content the store has lost. They stay too.
     pub damaged: Vec<Vec<u8>>,
-    /// Whether the store has lost something that a step would destroy.
+    /// The objects that hold what the steps destroy.
+    pub replaced: Vec<Hash>,
+    /// Whether the store has lost one of those.
     pub is_unsafe: bool,
 }
 
-impl<'a> Plan<'a> {
-    pub(super) fn empty(store: &'a Store, known: &'a Known, root: &[u8]) -> Self {
-        let (steps, made, kept, damaged, [is_short, has_lost, is_unsafe]) = Default::default();
+pub(super) struct Planner<'a> {
+    store: &'a Store,
+    index: &'a Index,
+    pub plan: Plan,
+    /// Whether the steps are those that bring git's objects back, which its refs will name.
+    is_in_objects: bool,
+}
+
+impl<'a> Planner<'a> {
+    pub(super) fn new(store: &'a Store, index: &'a Index, root: &[u8]) -> Self {
         Self {
             store,
-            known,
-            root: root.into(),
-            steps,
-            made,
-            kept,
-            is_short,
-            has_lost,
-            damaged,
-            is_unsafe,
+            index,
+            plan: Plan { root: root.into(), ..Plan::default() },
+            is_in_objects: false,
         }
     }
 
     pub(super) fn step(&mut self, path: &[u8], action: Action, mode: u32, made: Option<Node>) {
-        let Some(relative) = inside(path, &self.root) else { return };
-        self.steps.push(Step { path: relative.into(), action, mode, expected: None });
-        self.made.push(made);
+        let Some(relative) = inside(path, &self.plan.root) else { return };
+        let is_needed = self.is_in_objects;
+        self.plan.steps.push(Step {
+            path: relative.into(),
+            action,
+            mode,
+            expected: None,
+            is_needed,
+        });
+        self.plan.made.push(made);
     }
 
-    /// A step that does away with the file or the link at `path`.
+    /// A step that does away with the file or the link at `path`, unless that changes meanwhile.
     pub(super) fn destroy(&mut self, path: &[u8], action: Action, mode: u32, made: Option<Node>) {
         self.step(path, action, mode, made);
-        if let Some(step) = self.steps.last_mut().filter(|_| inside(path, &self.root).is_some()) {
-            step.expected = self.known.stamp(path);
+        if let Some(step) =
+            self.plan.steps.last_mut().filter(|_| inside(path, &self.plan.root).is_some())
+        {
+            step.expected = self.index.item(path).map(|item| item.stamp);
         }
     }
 
@@ -70,58 +79,57 @@ impl<'a> Plan<'a> {
     ) -> Result<()> {
         match (now, wanted) {
             _ if now == wanted => {}
-            (Some(Node::Out(Out::Own)), _) | (_, Some(Node::Out(Out::Own))) => {}
-            (None, Some(Node::Out(why))) => {
-                self.has_lost = true;
-                let lost =
-                    why.reason().map(|why| format!("gone, and no checkpoint holds it: {why}"));
-                self.kept.extend(lost.map(|why| (path.into(), why)));
-            }
-            (_, Some(Node::Out(why))) | (Some(Node::Out(why)), None) => self.keep(path, *why),
-            (Some(Node::Out(why)), _) => {
-                self.is_short = true;
-                self.keep(path, *why);
-            }
-            (_, Some(Node::File { hash, .. })) if self.store.get(hash).is_err() => {
-                self.damaged.push(path.into())
+            _ if why_out(now).or(why_out(wanted)).is_some() => self.keep(path, [now, wanted]),
+            (_, Some(Node::File { hash, .. })) if self.store.check(hash).is_err() => {
+                self.plan.damaged.push(path.into());
             }
             (Some(Node::Dir { .. }), Some(Node::Dir { .. })) => drop(self.fill(path, now, wanted)?),
             (Some(Node::File { .. } | Node::Link(_)), Some(Node::File { mode, .. })) => {
                 self.check_held(now);
                 self.destroy(path, Action::Write, *mode, wanted.clone());
             }
-            _ if !self.remove(path, now)? => self.is_short |= wanted.is_some(),
-            (_, None) => {}
+            _ if !self.remove(path, now)? => {}
             (_, Some(Node::File { mode, .. })) => {
                 self.step(path, Action::Write, *mode, wanted.clone())
             }
             (_, Some(Node::Link(_))) => self.step(path, Action::Link, 0, wanted.clone()),
             (_, Some(Node::Dir { .. })) => {
-                self.step(path, Action::MakeDir, OPEN, None);
+                // A directory that has only bytecode is in no tree.
+                let found = self.index.folders.get(path).filter(|_| now.is_none());
+                self.step(
+                    path,
+                    if found.is_some() { Action::SetMode } else { Action::MakeDir },
+                    OPEN,
+                    None,
+                );
                 self.fill(path, &None, wanted)?;
             }
+            _ => {}
         }
         Ok(())
     }
 
-    fn keep(&mut self, path: &[u8], why: Out) {
-        self.kept.extend(why.reason().map(|why| (path.into(), why.into())));
+    fn keep(&mut self, path: &[u8], nodes: [&Option<Node>; 2]) {
+        let why = nodes.into_iter().find_map(why_out).and_then(|why| why.reason());
+        self.plan.kept.extend(why.map(|why| (path.into(), format!("not held: {why}"))));
     }
 
     fn check_held(&mut self, node: &Option<Node>) {
-        self.is_unsafe |=
-            matches!(node, Some(Node::File { hash, .. }) if self.store.get(hash).is_err());
+        if let Some(Node::File { hash, .. }) = node {
+            self.plan.is_unsafe |= self.store.check(hash).is_err();
+            self.plan.replaced.push(*hash);
+        }
     }
 
     /// Returns whether the name will be free.
     fn remove(&mut self, path: &[u8], now: &Option<Node>) -> Result<bool> {
         match now {
             None => {}
-            Some(Node::Out(why)) => {
-                self.keep(path, *why);
+            Some(Node::Out(_) | Node::Seen { .. }) => {
+                self.keep(path, [now, now]);
                 return Ok(false);
             }
-            Some(Node::Dir { .. }) if !self.fill(path, now, &None)? || path == self.root => {
+            Some(Node::Dir { .. }) if !self.fill(path, now, &None)? || path == self.plan.root => {
                 return Ok(false);
             }
             Some(Node::Dir { .. }) => self.step(path, Action::RemoveDir, 0, None),
@@ -136,35 +144,66 @@ impl<'a> Plan<'a> {
     /// Turns a directory's entries and its mode into those wanted. Returns whether all that is to
     /// go will go.
     fn fill(&mut self, path: &[u8], now: &Option<Node>, wanted: &Option<Node>) -> Result<bool> {
+        if let Some(Node::Dir { hash, .. }) = now {
+            self.plan.replaced.push(*hash);
+        }
         let mut rows = self.store.rows([now, wanted])?;
-        let is_large = |node: &Option<Node>| matches!(node, Some(Node::Out(Out::TooLarge { .. })));
-        // After `git gc`, these may be the index of a pack that stays, or the only copy of an object.
-        let keeps_packs = path.ends_with(b"/.git/objects/pack")
-            && rows.iter().flat_map(|row| &row.1).any(is_large);
+        let is_git =
+            git::is_git_dir(|name| rows.iter().any(|it| it.0 == name && it.1[1].is_some()));
+        let held_bytecode = rows.iter().find(|it| it.0 == BYTECODE).map(|it| it.1.clone());
         rows.retain(|(_, [now, wanted])| now != wanted);
         let mut mode = mode_of_dir(now);
-        if let Some(closed) = mode.filter(|mode| mode & OPEN != OPEN && !rows.is_empty()) {
+        if let Some(closed) =
+            mode.filter(|mode| mode & OPEN != OPEN && (!rows.is_empty() || wanted.is_none()))
+        {
             self.step(path, Action::SetMode, closed | OPEN, None);
             mode = Some(closed | OPEN);
         }
-        // Removals come first, since a filesystem may take two spellings for one name.
-        let (gone, others): (Vec<_>, Vec<_>) = rows.into_iter().partition(|row| row.1[1].is_none());
-        let mut is_cleared = true;
-        for (name, [now, _]) in gone {
-            if keeps_packs && !is_large(&now) {
-                self.kept.push((join(path, &name), "beside a pack that is left out".into()));
-                is_cleared = false;
-            } else {
-                is_cleared &= self.remove(&join(path, &name), &now)?;
-            }
+        let is_emptied =
+            wanted.is_none() || held_bytecode.as_ref().is_some_and(|it| it[1].is_none());
+        if is_emptied || rows.iter().any(|it| it.0.ends_with(b".py")) {
+            self.purge_bytecode(&join(path, BYTECODE), held_bytecode)?;
         }
-        for (name, [now, wanted]) in others {
-            self.turn(&join(path, &name), &now, &wanted)?;
+        // Objects come before the refs that name them. Then come removals, since a filesystem may
+        // take two spellings for one name.
+        let is_objects = |name: &[u8]| is_git && name == b"objects";
+        rows.sort_by_key(|(name, [_, wanted])| (!is_objects(name), wanted.is_some()));
+        let mut is_cleared = true;
+        for (name, [now, wanted]) in rows {
+            let (was_in_objects, damaged) = (self.is_in_objects, self.plan.damaged.len());
+            self.is_in_objects |= is_objects(&name);
+            match wanted {
+                None => is_cleared &= self.remove(&join(path, &name), &now)?,
+                Some(_) => self.turn(&join(path, &name), &now, &wanted)?,
+            }
+            self.is_in_objects = was_in_objects;
+            if is_objects(&name) && self.plan.damaged.len() > damaged {
+                break;
+            }
         }
         let last_mode = mode_of_dir(wanted).or(mode_of_dir(now).filter(|_| !is_cleared));
         if let Some(last_mode) = last_mode.filter(|last_mode| Some(*last_mode) != mode) {
             self.step(path, Action::SetMode, last_mode, None);
         }
         Ok(is_cleared)
+    }
+
+    /// Python takes bytecode for fresh if its source has the same size and was written in the same
+    /// second, so that goes when a source does. `held` is what the trees have of the directory.
+    fn purge_bytecode(&mut self, dir: &[u8], held: Option<[Option<Node>; 2]>) -> Result<()> {
+        let Some(folder) = self.index.folders.get(dir) else { return Ok(()) };
+        let stays = self.store.leaves(&held.as_ref().and_then(|it| it[0].clone()))?;
+        let names = folder.items.iter().filter(|(name, item)| {
+            name.ends_with(b".pyc") && !item.is_dir() && !stays.contains_key(*name)
+        });
+        let mut count = 0;
+        for (name, _) in names {
+            self.destroy(&join(dir, name), Action::Remove, 0, None);
+            count += 1;
+        }
+        if held.is_none() && count == folder.items.len() {
+            self.step(dir, Action::RemoveDir, 0, None);
+        }
+        Ok(())
     }
 }

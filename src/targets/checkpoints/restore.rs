@@ -1,217 +1,183 @@
-//! Brings the files to a tree: for a restore, an undo or a rollback.
+//! Restores, undos and rollbacks: works out the tree that is wanted, and tells what came of it.
 
-use std::collections::BTreeSet;
-
-use errand_core::disk::{Action, Failures};
 use errand_core::{Error, ErrorKind, Result};
 
-use super::history::{Call, Record};
-use super::plan::Plan;
-use super::revert::Revert;
-use super::scan::{Known, Scan};
-use super::store::Hash;
+use super::apply::Wanted;
+use super::choice::{Choice, Picked};
+use super::index::Depth;
+use super::record::{Call, Cause, Record};
+use super::revert::{Manner, Revert};
+use super::running;
+use super::scan::Scan;
+use super::shelf::Asker;
 use super::summary::{Restored, brief};
-use super::tree::{Node, Out};
 use super::work::Work;
-use crate::targets::paths::inside;
-
-/// How often the files are read again, each time to see what the last look could not.
-const MAX_LOOKS: usize = 16;
 
 impl Work<'_> {
-    pub(super) fn restore(&mut self, record: &Record, is_inner: bool) -> Result<Restored> {
-        let scan = self.scan_at_least(Some(record.tree))?;
-        let (label, restores) = (format!("restore {}", record.id), Some(record.id.clone()));
-        self.bring(scan, record.tree, Call { label, restores, is_inner, ..Call::default() })
+    /// A restore trusts no watch, since it destroys what it has not seen change.
+    fn look_well(&mut self) -> Result<Scan> {
+        self.catch_up(Depth::Everything, None)
     }
 
-    pub(super) fn undo(&mut self, is_inner: bool) -> Result<Restored> {
-        let scan = self.scan_at_least(None)?;
-        if let Some((_, call)) = self.history.pending.get(usize::from(is_inner)) {
-            let why =
-                format!("nothing was undone, since `{}` is still running: wait for it", call.label);
-            return Err(Error::new(ErrorKind::Changed, why));
+    fn reverting(&self, label: String, script: Option<Call>) -> Call {
+        let call = self.call(Cause::Call, label);
+        match script {
+            Some(script) => Call { id: script.id, is_inner: true, ..call },
+            None => call,
         }
-        let Some((record, call, is_resumed)) = self.history.last_change(is_inner) else {
-            let why = "there is nothing to undo: no checkpoint that is kept follows a call that changed files";
-            return Err(Error::new(ErrorKind::NotFound, why));
-        };
-        let mut revert = Revert { store: self.store, is_resumed, conflicts: Vec::new() };
-        let wanted = revert.tree(&self.site.roots, [call.before, record.tree, scan.tree])?;
-        let (record, undone) = (record.clone(), call.label.clone());
-        if !revert.conflicts.is_empty() {
-            let previous = self.history.records.iter().find(|it| it.id == call.previous.0);
-            let remedy =
-                previous.map(|it| format!(", or restore {}, which reverts all since", it.id));
-            let why = format!(
-                "nothing was undone, since what `{undone}` changed has changed again: {}. Mend that by hand{}",
-                brief(revert.conflicts.iter().map(|path| self.site.show(path))).join(", "),
-                remedy.unwrap_or_default()
-            );
-            return Err(Error::new(ErrorKind::Changed, why));
-        }
-        let (label, undoes) = (format!("undo of {undone}"), Some(record.id));
-        let mut restored =
-            self.bring(scan, wanted, Call { label, undoes, is_inner, ..Call::default() })?;
-        restored.changes.uncertain = record.changes.uncertain;
-        Ok(Restored { undone: Some(undone), ..restored })
     }
 
-    /// Returns the files to what the call of `record` found.
-    pub(super) fn roll_back(
+    /// Gives a new fork its files. That is no call of the fork's, and so nothing for it to undo.
+    pub(super) fn fill(&mut self, record: &Record) -> Result<()> {
+        let scan = self.look_well()?;
+        let choice = Choice { spans: vec![[record.tree, scan.tree]], ..Choice::default() };
+        let call = self.call(Cause::Owner, format!("the fork of {}", record.id));
+        self.revert(scan, (choice, Manner::Undo), call, ("", "")).map(drop)
+    }
+
+    /// With no `paths`, all is restored.
+    pub(super) fn restore(
         &mut self,
-        scan: Scan,
         record: &Record,
-        call: &Call,
+        paths: &[String],
+        asker: &Asker,
     ) -> Result<Restored> {
-        let (label, undoes) = (format!("rollback of {}", call.label), Some(record.id.clone()));
-        self.bring(scan, call.before, Call { label, undoes, ..Call::default() })
-    }
-
-    fn bring(&mut self, scan: Scan, wanted: Hash, call: Call) -> Result<Restored> {
-        self.check_roots()?;
-        let (mut scan, uncovered) = self.look_closer(scan, wanted)?;
-        let (known, store) = (self.memory.known.take().unwrap_or_default(), self.store);
-        let mut plans = Vec::new();
-        for (root, [now, wanted]) in store.roots(&self.site.roots, [scan.tree, wanted])? {
-            let mut plan = Plan::empty(store, &known, &root);
-            scan.drafts.iter().for_each(|draft| plan.destroy(draft, Action::Remove, 0, None));
-            plan.turn(&root, &now, &wanted)?;
-            plans.push(plan);
-        }
-        if plans.iter().any(|plan| plan.is_unsafe) {
-            // The damaged copies are gone now, so this scan stores those files again.
-            scan = self.scan(&uncovered).and_then(|again| {
-                let why = "nothing was restored, since the store was damaged and is now mended: try again";
-                if again.tree == scan.tree { Ok(again) } else { Err(Error::new(ErrorKind::Changed, why)) }
-            })?;
-        }
-        let pending = self.open_call(&scan, call)?;
-        let (previous, again) = (pending.call.previous.0.clone(), retry(&pending.call));
-        let removes = |plan: &Plan| plan.steps.iter().any(|step| step.action == Action::Remove);
-        let mut kept = Vec::new();
-        if plans.iter().any(|plan| plan.has_lost) && plans.iter().any(removes) {
-            self.history.hold(store, &previous)?;
-            kept.push(format!(
-                "if what is gone was moved or converted, the checkpoint {previous} has the result"
-            ));
-        }
-        let advice = format!("To finish, {again}. To go back, restore {previous}");
-        let cut = |why: Error| {
-            Error::new(why.kind(), format!("the restore was cut short: {why}. {advice}"))
-                .after_start()
-        };
-        let (mut failures, mut failed, mut left) = (Vec::new(), 0, Vec::new());
-        for plan in &plans {
-            let (count, first) = self.carry_out(plan).map_err(cut)?;
-            let show = |path: &[u8], why: &str| format!("{} ({why})", self.site.show(path));
-            let path_of = |index: usize| [&plan.root[..], b"/", &plan.steps[index].path].concat();
-            failures.extend(
-                first.iter().map(|(index, why)| show(&path_of(*index), &format!("{why:.200}"))),
-            );
-            failures
-                .extend(plan.damaged.iter().map(|path| show(path, "its stored copy is damaged")));
-            left.extend(plan.kept.iter().map(|(path, why)| show(path, why)));
-            failed = count.saturating_add(failed).saturating_add(plan.damaged.len());
-        }
-        let is_short = plans.iter().any(|plan| plan.is_short);
-        kept.splice(..0, brief(left));
-        drop(plans);
-        self.memory.known = Some(known);
-        let after = self.scan(&uncovered).map_err(cut)?;
-        let changes = self.changes(scan.tree, after.tree)?;
-        if !changes.is_empty() || pending.call.undoes.is_some() {
-            self.record_call(&after, &pending.call, changes.clone(), failed > 0)?;
-        }
-        self.close_call(pending);
-        if failed > 0 {
-            let why = format!(
-                "all was restored but for {failed} steps: {}. {advice}",
-                brief(failures).join(", ")
-            );
-            return Err(Error::new(ErrorKind::Other, why).after_start());
-        }
-        Ok(Restored { changes, previous, kept, undone: None, is_short })
-    }
-
-    fn check_roots(&self) -> Result<()> {
-        for root in &self.site.roots {
-            let path = String::from_utf8_lossy(root);
-            if path.as_bytes() == root && self.disk.real_path(&path)? != *root {
+        let (paths, scan) = (self.site.locate(paths)?, self.look_well()?);
+        let call = self.reverting(format!("restore {}", record.id), self.shelf().script(asker)?);
+        let call = Call { restores: Some(record.id.clone()), ..call };
+        let is_here = self.memory.history.find(&record.id).is_some();
+        let (mut choice, manner) = match is_here {
+            _ if *asker == Asker::Owner || !is_here && self.site.shared_by.is_none() => {
+                // A checkpoint says nothing of a git directory that it did not know.
+                let unknown = self.site.outer.iter().filter(|it| !record.outer.contains(it));
+                let unknown = Vec::from_iter(unknown.map(|it| it.common.clone()));
+                let before =
+                    self.store.graft(&self.site.tops(), [record.tree, scan.tree], &unknown)?;
+                (Choice { spans: vec![[before, scan.tree]], ..Choice::default() }, Manner::Restore)
+            }
+            true => (self.shelf().own_steps_since(record), Manner::Undo),
+            false => {
                 let why = format!(
-                    "nothing was restored, since {path} now leads through a link: remove the link"
+                    "the checkpoint {} is of another sandbox: only the owner can restore it here",
+                    record.id
+                );
+                return Err(Error::new(ErrorKind::Invalid, why));
+            }
+        };
+        for [before, after] in choice.spans.iter_mut().filter(|_| !paths.is_empty()) {
+            *before = self.store.graft(&self.site.tops(), [*after, *before], &paths)?;
+        }
+        let remedy = "Mend that by hand, or restore only other paths";
+        self.revert(scan, (choice, manner), call, ("this session", remedy))
+    }
+
+    /// Reverts the step that `id` ends, or else the asker's newest call.
+    pub(super) fn undo(&mut self, id: Option<&str>, asker: &Asker) -> Result<Restored> {
+        let (scan, shelf) = (self.look_well()?, self.shelf());
+        let script = shelf.script(asker)?;
+        let picked = match id {
+            Some(id) => Some(shelf.named_step(id, asker)?),
+            None => shelf.newest_call(asker, script.as_ref())?,
+        };
+        for running in running::calls(&shelf.history.dir)?.iter().map(|it| &it.call) {
+            let is_picked = picked.as_ref().is_some_and(|it| it.call.id == running.id);
+            let is_newer = running.cause == Cause::Call
+                && (shelf.speaks_for_the_project(asker) || running.by.is(shelf.me));
+            let is_in_the_way = if id.is_some() {
+                is_picked && running.cause == Cause::Call
+            } else {
+                is_picked || is_newer
+            };
+            if is_in_the_way && script.as_ref().is_none_or(|it| it.id != running.id) {
+                let why = format!(
+                    "nothing was undone, since `{}` is still running: wait for it, or give a step's id",
+                    running.label
                 );
                 return Err(Error::new(ErrorKind::Changed, why));
             }
         }
-        Ok(())
-    }
-
-    /// Scans until nothing more comes into view. Also returns the ignored directories that it now holds.
-    fn look_closer(&mut self, mut scan: Scan, wanted: Hash) -> Result<(Scan, BTreeSet<Vec<u8>>)> {
-        let (mut uncovered, mut opened, mut looks) =
-            (BTreeSet::new(), BTreeSet::new(), 0..MAX_LOOKS);
-        while self.uncover(&scan, wanted, &mut uncovered, &mut opened)? {
-            if looks.next().is_none() {
-                return Err(Error::new(
-                    ErrorKind::Changed,
-                    "nothing was restored, since the files keep changing",
-                ));
-            }
-            scan = self.scan(&uncovered)?;
+        let Some(picked) = picked else {
+            let whose = if shelf.speaks_for_the_project(asker) { "" } else { " of this session" };
+            let why = format!(
+                "there is nothing to undo: no call{whose} that changed files is left. List the steps"
+            );
+            return Err(Error::new(ErrorKind::NotFound, why));
+        };
+        if id.is_none() {
+            shelf.check_alone(&picked)?;
         }
-        Ok((scan, uncovered))
+        let (choice, call) = self.undoing(&picked, id.is_none(), "undo", script);
+        let undone = picked.call.label.clone();
+        let uncertain =
+            picked.records.iter().find_map(|it| it.step.as_ref()?.changes.uncertain.clone());
+        let previous = shelf.history.find(&picked.call.previous).filter(|_| *asker == Asker::Owner);
+        let remedy = previous.map(|it| format!(", or restore {}, which reverts all since", it.id));
+        let remedy = format!(
+            "Mend that by hand, or undo the later step first{}",
+            remedy.unwrap_or_default()
+        );
+        let manner = if choice.is_resumed { Manner::Resumed } else { Manner::Undo };
+        let mut restored =
+            self.revert(scan, (choice, manner), call, (&format!("`{undone}`"), &remedy))?;
+        restored.changes.uncertain = uncertain;
+        Ok(Restored { undone: Some(undone), ..restored })
     }
 
-    /// Brings into view what is ignored or closed now, and has to change. A checkpoint must hold it
-    /// first. Returns whether there was any.
-    fn uncover(
+    fn undoing(
+        &self,
+        picked: &Picked,
+        is_whole: bool,
+        verb: &str,
+        script: Option<Call>,
+    ) -> (Choice, Call) {
+        let call = self.reverting(format!("{verb} of {}", picked.call.label), script);
+        let undoes = picked.records.iter().map(|it| it.id.clone()).collect();
+        (self.shelf().choose(picked, is_whole), Call { undoes, ..call })
+    }
+
+    /// Reverts a script that has just ended.
+    pub(super) fn roll_back(&mut self, scan: Scan, script: &Call) -> Result<Restored> {
+        let picked = Picked { call: script, records: self.shelf().steps_of(script) };
+        self.shelf().check_alone(&picked)?;
+        let (choice, call) = self.undoing(&picked, true, "rollback", None);
+        self.revert(scan, (choice, Manner::Undo), call, ("the script", "Mend that by hand"))
+    }
+
+    /// `whose` and `remedy` are for the message of a conflict.
+    fn revert(
         &mut self,
-        scan: &Scan,
-        wanted: Hash,
-        ignored: &mut BTreeSet<Vec<u8>>,
-        opened: &mut BTreeSet<Vec<u8>>,
-    ) -> Result<bool> {
-        let (mut is_any, mut closed) = (false, Vec::new());
-        for (path, nodes) in self.differences(scan.tree, wanted)? {
-            match nodes {
-                [Some(Node::Out(Out::Ignored)), Some(Node::Dir { .. })] => {
-                    is_any |= ignored.insert(path)
-                }
-                [_, Some(Node::Out(_))] => {}
-                [Some(Node::Out(Out::Unreadable)), _] if opened.insert(path.clone()) => {
-                    closed.push(path)
-                }
-                _ => {}
-            }
+        scan: Scan,
+        (choice, manner): (Choice, Manner),
+        call: Call,
+        (whose, remedy): (&str, &str),
+    ) -> Result<Restored> {
+        let mut revert = Revert::new(self.store, self.site, manner, &call.label);
+        let mut tree = scan.tree;
+        for [before, after] in choice.spans.iter().rev() {
+            tree = revert.tree([*before, *after, tree])?;
         }
-        let nothing = Known::default();
-        if !closed.is_empty() && !self.commit.begin() {
-            return Ok(false);
+        let findings = revert.findings;
+        let verb = if call.restores.is_some() { "restored" } else { "undone" };
+        if !findings.conflicts.is_empty() {
+            let paths =
+                brief(findings.conflicts.iter().map(|path| self.site.show(path))).join(", ");
+            let later = Some(choice.passed).filter(|it| !it.is_empty());
+            let later = later
+                .map(|it| format!(". The later steps are {}", brief(it).join("; ")))
+                .unwrap_or_default();
+            let why = format!(
+                "nothing was {verb}, since what {whose} changed has changed again: {paths}. {remedy}{later}"
+            );
+            return Err(Error::new(ErrorKind::Changed, why));
+        } else if let Some(why) = findings.refusals.first() {
+            return Err(Error::new(ErrorKind::Changed, format!("nothing was {verb}, since {why}")));
         }
-        for root in
-            self.site.roots.iter().filter(|root| closed.iter().any(|it| inside(it, root).is_some()))
-        {
-            let mut plan = Plan::empty(self.store, &nothing, root);
-            closed.iter().for_each(|path| plan.step(path, Action::SetMode, 0o700, None));
-            // What belongs to another user stays closed, and so left out.
-            is_any |= self.carry_out(&plan)?.0 < plan.steps.len();
-        }
-        Ok(is_any)
-    }
-
-    fn carry_out(&self, plan: &Plan) -> Result<Failures> {
-        if plan.steps.is_empty() {
-            return Ok(Failures::default());
-        }
-        self.disk.change(&plan.root, &plan.steps, &mut |index| match &plan.made[index] {
-            Some(Node::File { hash, .. }) => self.store.get(hash),
-            Some(Node::Link(target)) => Ok(target.clone()),
-            _ => Ok(Vec::new()),
+        let mut restored = self.apply(scan, Wanted { tree, findings, call })?;
+        restored.kept.splice(..0, brief(choice.kept));
+        Ok(Restored {
+            complete: restored.kept.is_empty(),
+            passed: brief(choice.passed),
+            ..restored
         })
     }
-}
-
-fn retry(call: &Call) -> String {
-    call.restores.as_ref().map_or("undo".into(), |id| format!("restore {id} again"))
 }

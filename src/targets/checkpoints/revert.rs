@@ -1,89 +1,163 @@
-//! Takes one change out of a tree that has changed again since.
+//! Takes one change out of a tree that has changed again since. A restore is the case in which the
+//! change is all that has happened since a checkpoint.
+
+mod reflogs;
+mod repository;
 
 use errand_core::Result;
 
 use super::git;
+use super::site::Site;
 use super::store::{Hash, Store};
-use super::tree::{Dir, Node, Out, mode_of_dir};
+use super::tree::{Dir, Node, Out, Row, mode_of_dir, why_out};
 use crate::targets::paths::join;
 
-pub(super) struct Revert<'a> {
-    pub store: &'a Store,
-    /// Whether an earlier try was cut short. That may have left a name free, or a directory open.
-    pub is_resumed: bool,
-    /// The paths that both the change and something later have changed.
-    pub conflicts: Vec<Vec<u8>>,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Manner {
+    /// The change is known to be one party's.
+    Undo,
+    /// The same, after a try that was cut short. That may have left a name free, or a directory open.
+    Resumed,
+    /// The change may be anybody's, so git's newer refs stay.
+    Restore,
 }
 
-impl Revert<'_> {
-    /// `trees` are those before the change, after it, and now.
-    pub(super) fn tree(&mut self, roots: &[Vec<u8>], trees: [Hash; 3]) -> Result<Hash> {
-        let mut top = Dir::new();
-        for (index, (root, nodes)) in (0..).zip(self.store.roots(roots, trees)?) {
-            top.extend(self.node(&root, nodes)?.map(|node| (vec![index], node)));
-        }
-        self.store.put_dir(&top)
+pub(super) struct Revert<'a> {
+    store: &'a Store,
+    site: &'a Site,
+    manner: Manner,
+    /// What git's reflogs call this.
+    label: &'a str,
+    pub findings: Findings,
+    /// The repositories that come back whole, and whether any that is new has been left.
+    returned: Vec<Node>,
+    has_left_a_repository: bool,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Findings {
+    /// The paths that both the change and something later have changed.
+    pub conflicts: Vec<Vec<u8>>,
+    /// Why it must not be done, each as a clause.
+    pub refusals: Vec<String>,
+    /// The paths that cannot be reverted, and why.
+    pub kept: Vec<(Vec<u8>, String)>,
+    /// What is done to git's refs, for a person.
+    pub refs: Vec<String>,
+    /// Whether something is gone that no checkpoint holds and no tool rebuilds. The revert may
+    /// remove what became of it.
+    pub has_lost: bool,
+}
+
+impl<'a> Revert<'a> {
+    pub(super) fn new(store: &'a Store, site: &'a Site, manner: Manner, label: &'a str) -> Self {
+        let (findings, returned) = Default::default();
+        Self { store, site, manner, label, findings, returned, has_left_a_repository: false }
     }
 
-    /// A repository is reverted whole or not at all, since its files depend on each other.
-    fn repository(
+    /// `trees` are those before the change, after it, and now.
+    pub(super) fn tree(&mut self, trees: [Hash; 3]) -> Result<Hash> {
+        let (store, tops, findings) = (self.store, self.site.tops(), self.findings.clone());
+        let tree = store.map_tops(&tops, trees, |path, nodes| self.node(path, nodes))?;
+        if !std::mem::take(&mut self.has_left_a_repository) || self.returned.is_empty() {
+            return Ok(tree);
+        }
+        // A repository that seemed new may be one that was moved, which only the whole tree tells.
+        self.findings = findings;
+        store.map_tops(&tops, trees, |path, nodes| self.node(path, nodes))
+    }
+
+    fn keep(&mut self, path: &[u8], why: impl Into<String>) {
+        self.findings.kept.push((path.into(), why.into()));
+    }
+
+    pub(super) fn node(&mut self, path: &[u8], nodes: [Option<Node>; 3]) -> Result<Option<Node>> {
+        let [before, after, now] = &nodes;
+        let whys = nodes.each_ref().map(why_out);
+        if before == after || before == now || whys.contains(&Some(Out::Own)) {
+            return Ok(now.clone());
+        }
+        let is_untouched = after == now || self.manner == Manner::Resumed && now.is_none();
+        if whys != [None; 3] {
+            return Ok(self.not_held(path, nodes, is_untouched));
+        }
+        let rows = self.store.rows(nodes.each_ref())?;
+        let is_git = [0, 1, 2].map(|side| {
+            git::is_git_dir(|name| rows.iter().any(|it| it.0 == name && it.1[side].is_some()))
+        });
+        let is_dir_or_none = |node: &Option<Node>| node.is_none() || mode_of_dir(node).is_some();
+        let is_mergeable = mode_of_dir(now).is_some()
+            && (self.manner == Manner::Resumed || is_dir_or_none(before) && is_dir_or_none(after));
+        if is_git.contains(&true) && git::is_alike(self.store, [before, after])? {
+            Ok(now.clone())
+        } else if !is_untouched && !is_mergeable {
+            self.findings.conflicts.push(path.into());
+            Ok(now.clone())
+        } else if is_git[0] || is_git[1] && is_git[2] {
+            self.repository(path, nodes, is_git[0])
+        } else {
+            self.directory(path, nodes, rows)
+        }
+    }
+
+    /// Something that a checkpoint does not hold, at one time at least.
+    fn not_held(
         &mut self,
         path: &[u8],
-        [before, after, now]: [Option<Node>; 3],
-    ) -> Result<Option<Node>> {
-        let is_same = |old: &Option<Node>, new: &Option<Node>| {
-            let differences =
-                self.store.differences_under(vec![(path.into(), [old.clone(), new.clone()])]);
-            differences.map(|all| all.iter().all(|row| git::is_refresh(self.store, row)))
-        };
-        if is_same(&before, &after)? || is_same(&before, &now)? {
-            return Ok(now);
-        } else if !self.is_resumed && !is_same(&after, &now)? {
-            self.conflicts.push(path.into());
+        nodes: [Option<Node>; 3],
+        is_untouched: bool,
+    ) -> Option<Node> {
+        let [before, after, now] = nodes;
+        let reason = |why: Out| why.reason().unwrap_or_default();
+        match (why_out(&before), why_out(&after)) {
+            (Some(why), _) if now.is_none() => {
+                self.findings.has_lost |= !matches!(why, Out::Cache | Out::Special);
+                self.keep(path, format!("gone, and no checkpoint holds it: {}", reason(why)));
+            }
+            (Some(why), _) | (_, Some(why @ (Out::Ignored | Out::TooLarge { .. }))) => {
+                for inner in self.store.changed_inside(path, [&before, &after]) {
+                    self.keep(&inner, format!("no checkpoint holds what it was: {}", reason(why)));
+                }
+            }
+            // It is held first, if it can be. If not, the plan leaves it.
+            _ if is_untouched => return before,
+            (_, Some(why)) if before.is_none() => {
+                self.keep(path, format!("new, and not held: {}", reason(why)))
+            }
+            _ => self.findings.conflicts.push(path.into()),
         }
-        Ok(before)
+        now
     }
 
-    fn node(&mut self, path: &[u8], nodes: [Option<Node>; 3]) -> Result<Option<Node>> {
-        let [before, after, now] = &nodes;
-        let is_dir = |node: &Option<Node>| mode_of_dir(node).is_some();
-        let is_dir_or_none = |node: &Option<Node>| node.is_none() || is_dir(node);
-        // What became of a directory that the change took out of view is not known.
-        let is_unknown =
-            matches!(after, Some(Node::Out(Out::Ignored | Out::Own))) && is_dir_or_none(before);
-        if before == after || before == now || is_unknown {
-            return Ok(now.clone());
-        } else if after == now || matches!(before, Some(Node::Out(Out::Ignored | Out::Own))) {
-            return Ok(before.clone());
-        } else if path.ends_with(b"/.git") {
-            return self.repository(path, nodes);
-        } else if self.is_resumed
-            && (now.is_none() || is_dir(now) && is_dir(after) && !is_dir_or_none(before))
-        {
-            return Ok(before.clone());
-        }
-        let is_half_made = self.is_resumed && is_dir(before);
-        let Some(mode) = mode_of_dir(now)
-            .filter(|_| is_dir_or_none(before) && (is_dir_or_none(after) || is_half_made))
-        else {
-            self.conflicts.push(path.into());
-            return Ok(now.clone());
-        };
-        let mode = match [before, after].map(mode_of_dir) {
-            [Some(old), _] if self.is_resumed => old,
-            [Some(old), Some(new)] if mode == new => old,
-            [Some(old), Some(new)] if old != new && mode != old => {
-                self.conflicts.push(path.into());
-                mode
-            }
-            _ => mode,
-        };
+    /// A file or a link that is as the change left it, or a directory at one time at least.
+    fn directory(
+        &mut self,
+        path: &[u8],
+        nodes: [Option<Node>; 3],
+        rows: Vec<Row<3>>,
+    ) -> Result<Option<Node>> {
+        let (modes, conflicts) = (nodes.each_ref().map(mode_of_dir), self.findings.conflicts.len());
         let mut dir = Dir::new();
-        for (name, row) in self.store.rows(nodes.each_ref())? {
+        for (name, row) in rows {
             dir.extend(self.node(&join(path, &name), row)?.map(|node| (name, node)));
         }
-        if dir.is_empty() && before.is_none() {
-            return Ok(None);
+        let [before, after, now] = nodes;
+        let mode = match modes {
+            [None, ..] if dir.is_empty() => return Ok(before),
+            [Some(old), Some(new), Some(mode)] if self.manner != Manner::Resumed && mode != new => {
+                if old != new && mode != old {
+                    self.findings.conflicts.push(path.into());
+                }
+                mode
+            }
+            [Some(old), None, Some(mode)] if self.manner != Manner::Resumed && old != mode => mode,
+            [old, _, mode] => old.or(mode).unwrap_or(0o755),
+        };
+        if before.is_some() && modes[0].is_none() && self.findings.conflicts.len() == conflicts {
+            match after == now {
+                true => self.keep(path, "a directory that has to stay is in its place"),
+                false => self.findings.conflicts.push(path.into()),
+            }
         }
         Ok(Some(Node::Dir { mode, hash: self.store.put_dir(&dir)? }))
     }

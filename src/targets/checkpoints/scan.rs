@@ -1,339 +1,274 @@
-//! Reads the checkpointed paths into the store. Only a file whose stat has changed is fetched.
+//! Turns the files into a tree in the store. Only the folders that have changed are built again.
 
-use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
 
-use errand_core::disk::{DRAFT, Disk, Entry, Fetched, Ignores, Listing, Stamp};
-use errand_core::{Error, ErrorKind, FileKind, Key, Result, Stat};
-use errand_native::search::Ignored;
-use serde::{Deserialize, Serialize};
-use tokio_util::sync::CancellationToken;
+use errand_core::disk::DRAFT;
+use errand_core::{FileKind, Result};
 
-use super::git;
-use super::options::{MAX_ENTRIES, MAX_TOTAL, Options};
+use super::fetch::Fetcher;
+use super::hold::{self, BYTECODE, Candidate, Repositories, Rules, Verdict};
+use super::index::{Built, Content, Depth, Index, Item, Paths, Policy, Scope, kind};
+use super::options::Options;
 use super::site::Site;
-use super::store::{Hash, Store};
-use super::tree::{Node, Out};
-use crate::targets::paths::join;
+use super::store::{self, Hash, Store};
+use super::tree::{Dir, Node, Out};
+use crate::targets::paths::{ancestors, join, split_last};
 
-const MAX_DEPTH: usize = 128;
+/// The most left-out paths that a folder remembers, of those that hide no change.
+const MAX_LEFT_OUT: usize = 200;
 
-/// The files of the last scan.
-#[derive(Default, Serialize, Deserialize)]
-pub(super) struct Known {
-    /// The store's era in which all of their objects existed.
-    era: Vec<u8>,
-    /// All but the directories in each directory, by name.
-    dirs: HashMap<Vec<u8>, Vec<KnownFile>>,
+/// What a session remembers of the files between scans.
+#[derive(Default)]
+pub(super) struct Files {
+    pub index: Index,
+    is_loaded: bool,
+    tracked: Paths,
+    /// What the last tree held against the rules.
+    forced: Paths,
+    /// How many files and bytes have been fetched since the index was saved.
+    unsaved: (usize, u64),
+    /// The last scan, if nothing has changed since.
+    last: Option<Scan>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct KnownFile {
-    name: Vec<u8>,
-    stamp: Stamp,
-    /// Set if the file has this content for as long as it has that stamp.
-    hash: Option<Hash>,
-}
-
-impl Known {
-    fn file(&self, dir: &[u8], name: &[u8]) -> Option<&KnownFile> {
-        let files = self.dirs.get(dir)?;
-        files.get(files.binary_search_by(|file| file.name[..].cmp(name)).ok()?)
-    }
-
-    pub(super) fn stamp(&self, path: &[u8]) -> Option<Stamp> {
-        let slash = memchr::memrchr(b'/', path)?;
-        Some(self.file(&path[..slash], &path[slash + 1..])?.stamp)
-    }
-
-    /// Forgets the contents that the store no longer has.
-    fn check(&mut self, store: &Store) {
-        let era = store.era();
-        if era != self.era {
-            for file in self.dirs.values_mut().flatten() {
-                file.hash.take_if(|hash| !store.path_of(hash).exists());
-            }
-            self.era = era;
-        }
-    }
-}
-
-pub(super) struct Scanner<'a> {
-    pub store: &'a Store,
-    pub disk: &'a dyn Disk,
-    pub site: &'a Site,
-    pub options: &'a Options,
-    pub scratch: &'a [u8],
-    /// Directories to hold even though they are ignored.
-    pub wanted: &'a BTreeSet<Vec<u8>>,
-    /// If set, all other directories are left out.
-    pub only: Option<&'a BTreeSet<Vec<u8>>>,
-    pub abandoned: &'a CancellationToken,
-}
-
+#[derive(Clone)]
 pub(super) struct Scan {
     pub tree: Hash,
     pub left_out: Vec<(Vec<u8>, Out)>,
     /// What a killed restore left.
     pub drafts: Vec<Vec<u8>>,
-    /// How many files, and how many bytes.
-    pub fetched: (usize, u64),
 }
 
-/// A directory to list, the rules of its parent, and its depth.
-type Visit = (Vec<u8>, [Ignored; 2], usize);
-
-struct Visited {
-    path: Vec<u8>,
-    mode: u32,
-    /// With its node, once that is known.
-    entries: Option<Vec<(Entry, Option<Node>)>>,
-}
-
-fn kind(mode: u32) -> FileKind {
-    Stat::new(mode, 0, 0).kind
-}
-
-/// Whether a later change must give the file another ctime. One in the same tick of the clock would
-/// not, and a filesystem with whole seconds ticks as seldom as every two.
-fn is_settled(stamp: &Stamp, scan_began: i64) -> bool {
-    let tick = if stamp.changed % 1_000_000_000 == 0 { 2_100_000_000 } else { 25_000_000 };
-    stamp.changed.saturating_add(tick) < scan_began
+pub(super) struct Scanner<'a> {
+    pub fetcher: Fetcher<'a>,
+    pub site: &'a Site,
+    pub options: &'a Options,
+    /// The backend's scratch directory.
+    pub scratch: &'a [u8],
+    /// The history's directory.
+    pub dir: &'a Path,
 }
 
 impl Scanner<'_> {
-    pub(super) fn scan(&self, known: &mut Known) -> Result<Scan> {
-        known.check(self.store);
-        let (mut visited, began) = self.walk(known)?;
-        let fetched = self.fetch(&mut visited)?;
-        let (mut left_out, mut drafts) = (Vec::new(), Vec::new());
-        let (mut dirs, mut nodes) = (HashMap::new(), HashMap::new());
-        // A directory comes after its parent.
-        for Visited { path, mode, entries } in visited.into_iter().rev() {
-            let Some(entries) = entries else {
-                nodes.insert(path, Node::Out(Out::Unreadable));
+    /// Finds what has changed, and fetches nothing. Returns whether anything has.
+    pub(super) fn look(&self, files: &mut Files, depth: Depth) -> Result<bool> {
+        if !std::mem::replace(&mut files.is_loaded, true) {
+            let saved = store::read(&self.dir.join("index")).ok().flatten();
+            files.index = saved.and_then(|saved| Index::load(&saved)).unwrap_or_default();
+        }
+        let tops = Vec::from_iter(self.site.tops().into_iter().map(|top| top.path));
+        let own = [&self.site.own[..], &tops, &[self.scratch.into()]].concat();
+        let is_excluded = |path: &[u8]| hold::is_excluded(self.site, self.options, path, true);
+        let (disk, max_entries) = (self.fetcher.disk, self.options.max_entries);
+        let scope = Scope { disk, tops: &tops, own: &own, max_entries, is_excluded: &is_excluded };
+        let last = files.last.take();
+        let has_changed = files.index.look(&scope, depth)?;
+        files.last = last.filter(|_| !has_changed);
+        Ok(has_changed)
+    }
+
+    /// The files as the last look found them. `forced` are held whatever the rules say.
+    pub(super) fn build(&self, files: &mut Files, forced: &Paths) -> Result<Scan> {
+        let store = self.fetcher.store;
+        let is_whole = files.index.check(store);
+        if let Some(last) = files.last.take().filter(|_| is_whole && files.forced == *forced) {
+            return Ok(files.last.insert(last).clone());
+        }
+        files.forced.symmetric_difference(forced).for_each(|path| files.index.touch(path));
+        files.forced = forced.clone();
+        self.fetch_all(files)?;
+        let rules =
+            Rules { site: self.site, options: self.options, tracked: &files.tracked, forced };
+        let (mut top, mut left_out, mut drafts) = (Dir::new(), Vec::new(), Vec::new());
+        for it in self.site.tops() {
+            let Some(built) = build(store, &rules, &mut files.index, Policy::Usual, &it.path)?
+            else {
                 continue;
             };
-            let (mut dir, mut files) = (Vec::new(), Vec::new());
-            for (Entry { name, mode, stamp, .. }, mut node) in entries {
-                if kind(mode) == FileKind::Directory {
-                    node = node.or_else(|| nodes.remove(&join(&path, &name)));
-                } else {
-                    let hash = match node {
-                        Some(Node::File { hash, size, .. }) if size == stamp.size => Some(hash),
-                        _ => None,
-                    };
-                    let hash = hash.filter(|_| is_settled(&stamp, began));
-                    files.push(KnownFile { name: name.clone(), stamp, hash });
-                }
-                match node {
-                    Some(Node::Out(Out::Own)) if name == DRAFT => drafts.push(join(&path, &name)),
-                    Some(node) => {
-                        if let Node::Out(why) = node {
-                            left_out.push((join(&path, &name), why));
-                        }
-                        dir.push((name, node));
-                    }
-                    None => {}
-                }
-            }
-            let hash = self.store.put_dir(&dir)?;
-            nodes.insert(path.clone(), Node::Dir { mode: mode & 0o7777, hash });
-            dirs.insert(path, files);
+            top.extend(built.node.map(|node| (it.name, node)));
+            left_out.extend(built.left_out);
+            drafts.extend(built.drafts);
         }
-        let roots = (0..).zip(&self.site.roots);
-        let top = roots.filter_map(|(index, root)| Some((vec![index], nodes.remove(root)?)));
-        let tree = self.store.put_dir(&Vec::from_iter(top))?;
-        known.dirs = dirs;
-        left_out.sort_by(|a, b| a.0.cmp(&b.0));
-        Ok(Scan { tree, left_out, drafts, fetched })
+        top.sort_by(|a, b| a.0.cmp(&b.0));
+        // Saving costs as much as fetching a twentieth of the files.
+        let (count, (fetched, bytes)) = (files.index.count, files.unsaved);
+        if fetched > 64 + count / 20 || bytes > (1 << 20) + count as u64 * 200 {
+            let saved = postcard::to_stdvec(&files.index).unwrap_or_default();
+            store.write(&self.dir.join("index"), &saved)?;
+            files.unsaved = (0, 0);
+        }
+        Ok(files.last.insert(Scan { tree: store.put_dir(&top)?, left_out, drafts }).clone())
     }
 
-    /// The directories of the last scan are asked for at once, so a walk usually takes one request.
-    fn walk(&self, known: &Known) -> Result<(Vec<Visited>, i64)> {
-        let (roots, most) = (&self.site.roots, self.options.max_entries);
-        let above = roots.iter().flat_map(|root| parents(root)).collect::<Vec<_>>();
-        let inner = known.dirs.keys().filter(|dir| !roots.contains(dir));
-        let mut asked = Vec::from_iter(above.iter().chain(roots).chain(inner).cloned());
-        let survey = self.disk.list(&asked, above.len(), most)?;
-        let mut answers = asked.into_iter().zip(survey.listings);
-        let mut pending: Vec<Visit> = Vec::new();
-        for root in roots {
-            let outer = answers.by_ref().take(parents(root).count());
-            let of_git = Ignored::above(outer.map(|(dir, it)| (dir, it.ignores)), root);
-            let texts = [self.options.exclude.clone().into(), Vec::new()];
-            let excluded = Ignored::default().enter(root, Ignores { is_repository: false, texts });
-            pending.push((root.clone(), [of_git, excluded], 0));
-        }
-        let mut listed: HashMap<_, _> = answers.collect();
-        let (mut visited, mut waiting, mut totals) = (Vec::new(), Vec::new(), (0, 0));
-        loop {
-            while let Some(visit) = pending.pop() {
-                self.go_on()?;
-                match listed.remove(&visit.0) {
-                    Some(listing) => visited.extend(self.visit(
-                        visit,
-                        listing,
-                        known,
-                        &mut pending,
-                        &mut totals,
-                    )?),
-                    None => waiting.push(visit),
-                }
-            }
-            if waiting.is_empty() {
-                return Ok((visited, survey.began));
-            }
-            asked = waiting.iter().map(|visit| visit.0.clone()).collect();
-            let listings = self.disk.list(&asked, 0, most - totals.0)?.listings;
-            listed.extend(asked.into_iter().zip(listings));
-            pending.append(&mut waiting);
-        }
-    }
-
-    fn visit(
-        &self,
-        (path, [of_git, excluded], depth): Visit,
-        Listing { mode, entries, ignores }: Listing,
-        known: &Known,
-        pending: &mut Vec<Visit>,
-        (count, bytes): &mut (usize, u64),
-    ) -> Result<Option<Visited>> {
-        if depth == 0 && mode != 0 && kind(mode) != FileKind::Directory {
-            let why = "is not a directory: move it away, or correct checkpoints.paths";
-            let why = format!("{} {why}", String::from_utf8_lossy(&path));
-            return Err(Error::new(ErrorKind::NotDirectory, why));
-        } else if kind(mode) != FileKind::Directory {
-            return Ok(None);
-        }
-        let Some(mut entries) = entries else {
-            return Ok(Some(Visited { path, mode, entries: None }));
-        };
-        entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-        entries.dedup_by(|a, b| a.name == b.name);
-        *count += entries.len();
-        if *count > self.options.max_entries {
-            return Err(too_large(&format!("{} files", self.options.max_entries), &MAX_ENTRIES));
-        }
-        let rules = [of_git.enter(&path, ignores), excluded];
-        let own =
-            self.site.own.iter().chain(&self.site.roots).map(|it| &it[..]).chain([self.scratch]);
-        let own =
-            Vec::from_iter(own.filter_map(|own| own.strip_prefix(&path[..])?.strip_prefix(b"/")));
-        let mut judge = |entry: &mut Entry| match kind(entry.mode) {
-            _ if own.contains(&&entry.name[..]) => Some(Node::Out(Out::Own)),
-            FileKind::File if entry.name == DRAFT => Some(Node::Out(Out::Own)),
-            FileKind::File if entry.stamp.size > self.options.max_file => Some(oversized(entry)),
-            FileKind::File => {
-                *bytes += entry.stamp.size;
-                let known = known.file(&path, &entry.name).filter(|it| it.stamp == entry.stamp)?;
-                Some(Node::File {
-                    mode: entry.mode & 0o7777,
-                    size: entry.stamp.size,
-                    hash: known.hash?,
-                })
-            }
-            FileKind::Symlink => Some(Node::Link(std::mem::take(&mut entry.link))),
-            FileKind::Other => Some(Node::Out(Out::Special)),
-            FileKind::Directory if depth == MAX_DEPTH => Some(Node::Out(Out::TooDeep)),
-            FileKind::Directory => {
-                let inner = join(&path, &entry.name);
-                let is_ignored = rules[1].covers(&inner)
-                    || git::dir_of(&inner).is_none() && rules[0].covers(&inner);
-                if is_ignored && !self.wanted.contains(&inner) {
-                    return Some(Node::Out(Out::Ignored));
-                } else if self.only.is_some_and(|only| !only.contains(&inner)) {
-                    return Some(Node::Out(Out::Excess));
-                }
-                pending.push((inner, rules.clone(), depth + 1));
-                None
-            }
-        };
-        let judged = entries.into_iter().map(|mut entry| (judge(&mut entry), entry));
-        let entries = Some(judged.map(|(node, entry)| (entry, node)).collect());
-        self.within_total(*bytes)?;
-        Ok(Some(Visited { path, mode, entries }))
-    }
-
-    fn fetch(&self, visited: &mut [Visited]) -> Result<(usize, u64)> {
-        let (mut paths, mut slots) = (Vec::new(), Vec::new());
-        for Visited { path, entries, .. } in visited {
-            for slot in entries.iter_mut().flatten() {
-                if slot.1.is_none() && kind(slot.0.mode) == FileKind::File {
-                    paths.push(join(path, &slot.0.name));
-                    slots.push(slot);
-                }
-            }
-        }
-        let (mut slots, mut bytes) = (slots.into_iter(), 0);
-        let mut take = |fetched| {
-            let Some((entry, node)) = slots.next() else { return Ok(()) };
-            *node = match fetched {
-                Fetched::Gone => None,
-                Fetched::Unreadable => Some(Node::Out(Out::Unreadable)),
-                Fetched::Content(it) if it.len() as u64 > self.options.max_file => {
-                    Some(oversized(entry))
-                }
-                Fetched::Content(content) => {
-                    let (mode, size) = (entry.mode & 0o7777, content.len() as u64);
-                    bytes += size;
-                    self.within_total(bytes)?;
-                    Some(Node::File { mode, size, hash: self.store.put(&content)? })
-                }
+    /// Fetches all that is to be held and is not yet in the store.
+    fn fetch_all(&self, files: &mut Files) -> Result<()> {
+        let (mut found, mut skipped) = self.gather(files, Some(0));
+        if files.index.is_tracking_stale {
+            // git's own files tell what else to hold.
+            let tells = |it: &mut Candidate| {
+                !it.is_fetched
+                    && it.size < 1 << 30
+                    && matches!(split_last(&it.path).1, b"index" | b".git")
             };
-            self.go_on()
+            let is_needed =
+                !files.index.caches.is_empty() || self.room_for(&found, skipped).is_some();
+            if is_needed {
+                self.fetch(files, Vec::from_iter(found.extract_if(.., tells)))?;
+            }
+            if is_needed || !files.tracked.is_empty() {
+                self.find_tracked(files);
+                (found, skipped) = self.gather(files, Some(0));
+            }
+            files.index.is_tracking_stale = false;
+        }
+        if let Some(room) = self.room_for(&found, skipped) {
+            let (all, _) = self.gather(files, None);
+            for path in
+                self.rules(files).without_room((self.fetcher.store, &files.index), all, room)
+            {
+                files.index.set_content(&path, Content::NoRoom);
+                files.index.touch(&path);
+            }
+            (found, _) = self.gather(files, Some(0));
+        }
+        found.retain(|it| !it.is_fetched);
+        self.fetch(files, found)
+    }
+
+    fn rules<'a>(&'a self, Files { tracked, forced, .. }: &'a Files) -> Rules<'a> {
+        Rules { site: self.site, options: self.options, tracked, forced }
+    }
+
+    fn gather(&self, files: &Files, mut skipped: Option<u64>) -> (Vec<Candidate>, u64) {
+        let mut found = Vec::new();
+        for top in self.site.tops() {
+            self.rules(files).gather(
+                &files.index,
+                (Policy::Usual, &top.path),
+                &mut found,
+                &mut skipped,
+            );
+        }
+        (found, skipped.unwrap_or(0))
+    }
+
+    /// How many bytes may be held and how many fetched, if these files need more than that. A
+    /// checkpoint never takes more than half of what is free on the disk.
+    fn room_for(&self, files: &[Candidate], others: u64) -> Option<[u64; 2]> {
+        let sum = |is_counted: fn(&&Candidate) -> bool| {
+            files.iter().filter(is_counted).fold(0, |sum, it| it.size.saturating_add(sum))
         };
-        if !paths.is_empty() {
-            self.disk.fetch(&paths, self.options.max_file + 1, &mut take)?;
+        let room = [self.options.max_total, self.fetcher.store.free_bytes() / 2];
+        (sum(|_| true).saturating_add(others) > room[0] || sum(|it| !it.is_fetched) > room[1])
+            .then_some(room)
+    }
+
+    fn fetch(
+        &self,
+        Files { index, unsaved, .. }: &mut Files,
+        wanted: Vec<Candidate>,
+    ) -> Result<()> {
+        self.fetcher.fetch(&wanted, |path, content| {
+            if let Content::Held(_, size) = content {
+                *unsaved = (unsaved.0 + 1, unsaved.1 + size);
+            }
+            index.set_content(path, content);
+        })
+    }
+
+    fn find_tracked(&self, Files { index, tracked, .. }: &mut Files) {
+        let mut repositories = Repositories::new(self.fetcher.store, index, self.site);
+        let is_outermost =
+            |cache: &&Vec<u8>| !ancestors(cache).skip(1).any(|it| index.caches.contains(it));
+        let caches = index.caches.iter().filter(is_outermost);
+        let now = Paths::from_iter(caches.flat_map(|cache| repositories.tracked_in(cache, b"/")));
+        tracked.symmetric_difference(&now).for_each(|path| index.touch(path));
+        *tracked = now;
+    }
+}
+
+/// `None` if the folder has gone.
+fn build(
+    store: &Store,
+    rules: &Rules,
+    index: &mut Index,
+    above: Policy,
+    path: &[u8],
+) -> Result<Option<Built>> {
+    let Some(folder) = index.folders.get(path) else { return Ok(None) };
+    let policy = rules.policy(index, above, path, folder);
+    if let Some(built) = folder.built.as_ref().filter(|it| it.policy == policy) {
+        return Ok(Some(built.clone()));
+    }
+    let (mode, closed, is_hidden) =
+        (folder.mode & 0o7777, folder.closed, matches!(policy, Policy::Nothing(_)));
+    let mut built =
+        Built { policy, node: None, bytes: 0, left_out: Vec::new(), drafts: Vec::new() };
+    let mut entries = Vec::new();
+    for (name, item) in &folder.items {
+        if item.is_own && name == DRAFT {
+            built.drafts.extend((!is_hidden).then(|| join(path, name)));
+        } else if item.is_dir() {
+            entries.push((name.clone(), None));
+        } else if let Some(node) = leaf(rules, policy, (path, name), item) {
+            match node {
+                Node::File { size, .. } => built.bytes += size,
+                Node::Out(why) | Node::Seen { why, .. } if !is_hidden => {
+                    built.left_out.push((join(path, name), why))
+                }
+                _ => {}
+            }
+            entries.push((name.clone(), Some(node)));
         }
-        Ok((paths.len(), bytes))
     }
-
-    fn within_total(&self, bytes: u64) -> Result<()> {
-        let most = self.options.max_total;
-        if bytes <= most {
-            return Ok(());
+    for (name, node) in entries.iter_mut().filter(|(_, node)| node.is_none()) {
+        if let Some(inner) = build(store, rules, index, policy, &join(path, name))? {
+            *node = inner.node;
+            built.bytes += inner.bytes;
+            built
+                .left_out
+                .extend(inner.left_out.into_iter().filter(|it| !is_hidden || it.1.hides_changes()));
+            built.drafts.extend(inner.drafts);
         }
-        Err(too_large(&format!("{} MB", (most as f64 / 1048.576).round() / 1000.0), &MAX_TOTAL))
     }
-
-    fn go_on(&self) -> Result<()> {
-        if self.abandoned.is_cancelled() {
-            return Err(Error::new(ErrorKind::Other, "the checkpoint was abandoned"));
+    let dir = Dir::from_iter(entries.into_iter().filter_map(|(name, node)| Some((name, node?))));
+    built.node = match (closed, policy) {
+        (Some(why), _) => Some(Node::Out(why)),
+        _ if dir.is_empty() && split_last(path).1 == BYTECODE => None,
+        (_, Policy::Nothing(why)) => {
+            Some(Node::Seen { why, is_dir: true, mark: store.put_dir(&dir)? })
         }
-        Ok(())
+        _ => Some(Node::Dir { mode, hash: store.put_dir(&dir)? }),
+    };
+    if policy == Policy::Tracked {
+        built.left_out.retain(|it| it.1 != Out::Cache);
+        built.left_out.push((path.into(), Out::Cache));
+    } else if let Some(Node::Out(why) | Node::Seen { why, .. }) = built.node {
+        built.left_out.push((path.into(), why));
     }
+    built.left_out.sort_by_key(|it| !it.1.hides_changes());
+    built.left_out.truncate(MAX_LEFT_OUT);
+    index.folders.get_mut(path).into_iter().for_each(|it| it.built = Some(built.clone()));
+    Ok(Some(built))
 }
 
-fn oversized(entry: &Entry) -> Node {
-    Node::Out(Out::TooLarge { size: entry.stamp.size, modified: entry.stamp.modified })
+fn leaf(rules: &Rules, policy: Policy, (dir, name): (&[u8], &[u8]), item: &Item) -> Option<Node> {
+    Some(match kind(item.mode) {
+        _ if item.is_own => Node::Out(Out::Own),
+        FileKind::Symlink => Node::Link(item.link.clone()),
+        FileKind::File => match (rules.verdict(policy, dir, name, item), item.content) {
+            (Verdict::Seen(why), _) => Node::Seen { why, is_dir: false, mark: mark_of(item) },
+            (Verdict::Omitted, _) | (_, Content::Gone) => return None,
+            (_, Content::Held(hash, size)) => Node::File { mode: item.mode & 0o7777, size, hash },
+            _ => Node::Out(Out::Unreadable),
+        },
+        _ => Node::Out(Out::Special),
+    })
 }
 
-fn too_large(limit: &str, key: &Key) -> Error {
-    let why = format!(
-        "the checkpointed paths hold over {limit}: raise {}, or narrow checkpoints.paths or checkpoints.exclude",
-        key.name
-    );
-    Error::new(ErrorKind::TooLarge, why)
-}
-
-/// The directories above `path`, outermost first.
-fn parents(path: &[u8]) -> impl Iterator<Item = Vec<u8>> {
-    memchr::memchr_iter(b'/', path).map(|slash| path[..slash.max(1)].to_vec())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_file_changed_in_the_tick_of_the_scan_is_read_again() {
-        const SECOND: i64 = 1_000_000_000;
-        let changed_at = |changed| Stamp { inode: 1, size: 1, modified: 0, changed };
-        let began = 100 * SECOND + SECOND / 2;
-        assert!(!is_settled(&changed_at(began - 10_000_000), began));
-        assert!(is_settled(&changed_at(began - 100_000_000), began));
-        assert!(!is_settled(&changed_at(99 * SECOND), began), "whole seconds may tick in twos");
-        assert!(is_settled(&changed_at(98 * SECOND), began));
-        assert!(!is_settled(&changed_at(i64::MAX), began));
-    }
+/// The ctime of a file with other links moves whenever another project links to it too.
+fn mark_of(Item { stamp, mode, is_shared, .. }: &Item) -> Hash {
+    let changed = if *is_shared { 0 } else { stamp.changed };
+    let fields = [stamp.size, stamp.modified as u64, changed as u64, (*mode).into()];
+    std::array::from_fn(|at| fields[at / 8].to_le_bytes()[at % 8])
 }

@@ -5,14 +5,17 @@ use std::path::Path;
 
 use errand_core::disk::Disk;
 use errand_core::{Error, ErrorKind, Mount, Result};
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::git::outer::{self, Outer};
 use super::options::Options;
+use super::tree::Top;
 use crate::targets::jobs::RECORDS;
-use crate::targets::paths::{inside, moved};
+use crate::targets::paths::{inside, moved, tidied};
 
 /// What is known of a site before the target has resolved its paths.
-pub(super) struct Whereabouts {
+pub(super) struct Location {
     pub driver: String,
     /// The engine, cluster or account. Empty for the host.
     pub endpoint: String,
@@ -28,10 +31,13 @@ pub(super) struct Whereabouts {
     pub home: String,
 }
 
+#[derive(Clone, Deserialize, Serialize)]
 pub(super) struct Site {
     pub driver: String,
     /// The checkpointed directories, with no link in them.
     pub roots: Vec<Vec<u8>>,
+    /// The repositories that roots lie in, and whose git directories lie outside the roots.
+    pub outer: Vec<Outer>,
     /// The nearest directory that holds them all. Paths are shown from there.
     pub base: Vec<u8>,
     /// What the histories of one project share: of its throwaway sandboxes, and of its forks.
@@ -47,7 +53,7 @@ pub(super) struct Site {
 }
 
 impl Site {
-    pub(super) fn new(about: Whereabouts, options: &Options, disk: &dyn Disk) -> Result<Self> {
+    pub(super) fn new(about: Location, options: &Options, disk: &dyn Disk) -> Result<Self> {
         let mut roots = Vec::new();
         for path in &about.paths {
             let root = disk.real_path(path)?;
@@ -97,6 +103,7 @@ impl Site {
         let name = format!("{family}-{}", member.as_deref().unwrap_or("shared"));
         Ok(Self {
             driver: about.driver,
+            outer: outer::find(disk, &roots)?,
             roots,
             base,
             family,
@@ -105,6 +112,46 @@ impl Site {
             own,
             named: about.paths,
         })
+    }
+
+    /// The roots, and then the git directories outside them.
+    pub(super) fn tops(&self) -> Vec<Top> {
+        let roots = (0..).zip(&self.roots);
+        let mut tops =
+            Vec::from_iter(roots.map(|(index, it)| Top { name: vec![index], path: it.clone() }));
+        for Outer { common, .. } in &self.outer {
+            if tops.iter().all(|top| inside(common, &top.path).is_none()) {
+                tops.push(Top { name: common.clone(), path: common.clone() });
+            }
+        }
+        tops
+    }
+
+    pub(super) fn has_in_a_root(&self, path: &[u8]) -> bool {
+        self.roots.iter().any(|root| inside(path, root).is_some())
+    }
+
+    /// The real paths for those that a caller gave, which may be relative to the base.
+    pub(super) fn locate(&self, paths: &[String]) -> Result<Vec<Vec<u8>>> {
+        let locate = |given: &String| {
+            let path = tidied(&self.base, given.as_bytes());
+            let mut spellings = self.named.iter().zip(&self.roots);
+            let real = match self.has_in_a_root(&path) {
+                false => spellings.find_map(|(name, root)| moved(&path, name.as_bytes(), root)),
+                true => None,
+            };
+            let path = real.unwrap_or(path);
+            if self.has_in_a_root(&path) || self.roots.iter().any(|it| inside(it, &path).is_some())
+            {
+                return Ok(path);
+            }
+            let why = format!(
+                "{given:.300} is not in what checkpoints cover: {}",
+                self.paths().join(", ")
+            );
+            Err(Error::new(ErrorKind::Invalid, why))
+        };
+        paths.iter().map(locate).collect()
     }
 
     pub(super) fn holds(&self, path: &str) -> bool {

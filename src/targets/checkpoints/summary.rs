@@ -1,14 +1,14 @@
 //! What callers are told of checkpoints.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::git;
+use super::compare::{Difference, is_dir};
 use super::site::Site;
-use super::tree::{Node, Out, Row};
+use super::store::Store;
+use super::tree::{Out, why_out};
 
 /// The most paths that one list names.
 const MAX_NAMED: usize = 20;
@@ -22,9 +22,15 @@ pub struct Checkpoint {
     /// When it was taken.
     #[serde(serialize_with = "as_text")]
     pub time: SystemTime,
-    /// The label that it was given, or the call that it came before or after.
+    /// The label that it was given, `start`, or what it came before or after.
     pub label: String,
-    /// What changed during the call that it came after.
+    /// The name of the session that took it, or else that session's id.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub session: Option<String>,
+    /// Set if it ends a step: `call`, `exec`, `owner`, `job`, `loss` or `between calls`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<String>,
+    /// What changed in the step that it ends.
     #[serde(skip_serializing_if = "Changes::is_empty")]
     pub changes: Changes,
     /// What it does not hold, and why, for a person.
@@ -41,6 +47,9 @@ fn as_text<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::
 #[serde(default)]
 #[non_exhaustive]
 pub struct Changes {
+    /// What changed and is in no checkpoint, such as a file in a cache. It cannot be put back.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub not_held: Vec<String>,
     /// What is new.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub added: Vec<String>,
@@ -66,75 +75,76 @@ fn is_zero(count: &usize) -> bool {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Restored {
+    /// Whether all that was to be reverted is back. If not, [`kept`](Self::kept) says what is not.
+    pub complete: bool,
+    /// What it could not return to the wanted state, and why, for a person.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub kept: Vec<String>,
     /// What it changed.
     pub changes: Changes,
     /// The checkpoint of the files as they were just before.
     pub previous: String,
-    /// What it could not return to the wanted state, since a checkpoint leaves that out, for a person.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub kept: Vec<String>,
     /// The call that an undo reverted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub undone: Option<String>,
-    /// Whether something that was held could not be put back, since what is left out is in its way.
-    #[serde(skip)]
-    pub(crate) is_short: bool,
+    /// The later steps that it left alone, newest first, each with its id, for a person.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub passed: Vec<String>,
+    /// What it did to git's refs, for a person.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub refs: Vec<String>,
 }
 
 impl Changes {
-    pub(super) fn of(differences: &[Row<2>], site: &Site) -> Self {
-        let (mut named, mut of_git) = (Vec::new(), BTreeMap::new());
-        for (path, [old, new]) in differences {
+    pub(super) fn of(differences: &[Difference], store: &Store, site: &Site) -> Self {
+        let mut named = Vec::new();
+        let (of_git, others): (Vec<_>, Vec<_>) = differences.iter().partition(|it| it.is_git);
+        for Difference { path, nodes: [old, new], .. } in others.into_iter().chain(of_git) {
             let list = match (old, new) {
-                (Some(Node::Out(Out::Own)), _) | (_, Some(Node::Out(Out::Own))) => continue,
-                // It has only come into view, or gone out of it.
-                (None | Some(Node::Dir { .. }), Some(Node::Out(Out::Ignored))) => continue,
-                (Some(Node::Out(Out::Ignored)), Some(Node::Dir { .. })) => continue,
-                (None, _) => 0,
-                (_, Some(_)) => 1,
-                (_, None) => 2,
-            };
-            match git::dir_of(path).filter(|dir| dir.len() < path.len()) {
-                Some(dir) if path[dir.len()..] == *b"/HEAD" => drop(of_git.insert(dir, list)),
-                Some(dir) => drop(of_git.entry(dir).or_insert(1)),
-                None => {
-                    let node = new.as_ref().or(old.as_ref());
-                    let is_dir = matches!(
-                        node,
-                        Some(Node::Dir { .. } | Node::Out(Out::Ignored | Out::Excess))
-                    );
-                    named.push((&path[..], list, is_dir));
+                _ if why_out(old).or(why_out(new)).is_some() => {
+                    let inner = store.changed_inside(path, [old, new]);
+                    named.extend(inner.iter().map(|path| (0, site.show(path))));
+                    continue;
                 }
-            }
+                (None, _) => 1,
+                (_, Some(_)) => 2,
+                (_, None) => 3,
+            };
+            let slash = if is_dir(new.as_ref().or(old.as_ref())) { "/" } else { "" };
+            named.push((list, site.show(path) + slash));
         }
-        named.extend(of_git.into_iter().map(|(dir, list)| (dir, list, true)));
         let more = named.len().saturating_sub(MAX_NAMED);
         // Each list gets its turn, so that many new files cannot hide one that is gone.
-        let mut counts = [0; 3];
-        named.sort_by_cached_key(|(_, list, _)| {
+        let mut counts = [0; 4];
+        named.sort_by_cached_key(|(list, _)| {
             counts[*list] += 1;
             counts[*list]
         });
-        let mut lists: [Vec<String>; 3] = Default::default();
-        for (path, list, is_dir) in named.into_iter().take(MAX_NAMED) {
-            lists[list].push(site.show(path) + if is_dir { "/" } else { "" });
-        }
-        let [added, modified, deleted] = lists;
-        Self { added, modified, deleted, more, uncertain: None }
+        let mut lists: [Vec<String>; 4] = Default::default();
+        named.into_iter().take(MAX_NAMED).for_each(|(list, path)| lists[list].push(path));
+        let [not_held, added, modified, deleted] = lists;
+        Self { not_held, added, modified, deleted, more, uncertain: None }
     }
 
     /// Whether nothing changed.
     pub fn is_empty(&self) -> bool {
-        self.added.is_empty() && self.modified.is_empty() && self.deleted.is_empty()
+        self.lists().iter().all(|(_, paths)| paths.is_empty())
+    }
+
+    fn lists(&self) -> [(&'static str, &Vec<String>); 4] {
+        [
+            ("changed and not held:", &self.not_held),
+            ("added", &self.added),
+            ("modified", &self.modified),
+            ("deleted", &self.deleted),
+        ]
     }
 }
 
 /// One line, such as `added a.txt, b.txt; deleted c/`.
 impl fmt::Display for Changes {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let lists =
-            [("added", &self.added), ("modified", &self.modified), ("deleted", &self.deleted)];
-        let lists = lists.iter().filter(|(_, paths)| !paths.is_empty());
+        let lists = self.lists().into_iter().filter(|(_, paths)| !paths.is_empty());
         let mut parts =
             Vec::from_iter(lists.map(|(verb, paths)| format!("{verb} {}", paths.join(", "))));
         parts.extend((self.more > 0).then(|| format!("{} more", self.more)));
@@ -154,14 +164,18 @@ pub(super) fn brief(items: impl IntoIterator<Item = String>) -> Vec<String> {
     first
 }
 
+/// Whether it is no surprise that something is left out for this reason.
+pub(super) fn is_expected(why: Out) -> bool {
+    matches!(why, Out::Cache | Out::Excluded | Out::Special)
+}
+
 /// Paths that are left out, each with its reason.
 pub(super) fn left_out<'a>(
-    paths: impl Iterator<Item = (&'a Vec<u8>, Out)>,
+    paths: impl IntoIterator<Item = &'a (Vec<u8>, Out)>,
     site: &Site,
 ) -> Vec<String> {
     let mut paths = Vec::from_iter(paths);
-    // An ignored directory is the least surprise.
-    paths.sort_by_key(|(_, why)| *why == Out::Ignored);
+    paths.sort_by_key(|(_, why)| is_expected(*why));
     brief(
         paths
             .iter()

@@ -1,86 +1,60 @@
-//! Keeps the store within its size, and removes the objects that no checkpoint holds.
+//! Prunes steps by age and size, and removes the objects that no checkpoint holds.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use errand_core::Result;
 
-use super::history::{History, Record};
+use super::history::{History, name_of};
+use super::options::Options;
+use super::record::{self, Keep, Record};
+use super::running::{self, Fate, Run};
 use super::store::{Store, at, paths_in};
 use super::tree::Reached;
 
 /// How long a store that is over its limit is waited for.
 const PATIENCE: Duration = Duration::from_secs(2);
+pub(super) const DAY: Duration = Duration::from_secs(86_400);
+/// How long a session's `start` outlasts the session.
+const WEEK: Duration = DAY.saturating_mul(7);
 
-/// A sweep reads the whole store, so it waits until that has grown by a quarter, or is too large.
-pub(super) fn if_due(dir: &Path, current: &Path, most: u64) -> Result<()> {
+/// A sweep reads the whole store. So it runs when the store is too large, when checkpoints have been
+/// dropped and the store has grown by a quarter, and otherwise once a day.
+pub(super) fn if_due(options: &Options, current: &Path) -> Result<()> {
+    let dir = &options.store;
     let sum = |name| {
         let text = fs::read_to_string(dir.join(name)).unwrap_or_default();
         text.lines().filter_map(|line| line.parse::<u64>().ok()).fold(0, u64::saturating_add)
     };
-    let (size, added) = (sum("size"), sum("added"));
-    let is_over = added > 0 && size.saturating_add(added) > most;
-    if !is_over && added < size / 4 + (1 << 20) {
+    let (size, added, most) = (sum("size"), sum("added"), options.max_total);
+    // What must stay can be over the limit by itself, and sweeping again at once would not help.
+    let is_over = size.saturating_add(added) > most && (size < most || added > most / 10);
+    let has_waste = || added > size / 4 + (1 << 20) && dir.join("pruned").exists();
+    if !is_over && !has_waste() && age_of(&dir.join("size")) < DAY {
         return Ok(());
     }
     let began = Instant::now();
     // If others keep using it, the last of them sweeps.
     let store = Store::alone(dir, || is_over && began.elapsed() < PATIENCE);
-    store.map_or(Ok(()), |store| sweep(&store, current, most))
+    store.map_or(Ok(()), |store| sweep(&store, options, current))
 }
 
-fn sweep(store: &Store, current: &Path, most: u64) -> Result<()> {
+fn age_of(path: &Path) -> Duration {
+    let modified = path.metadata().and_then(|it| it.modified());
+    modified.map_or(Duration::MAX, |time| time.elapsed().unwrap_or_default())
+}
+
+fn sweep(store: &Store, options: &Options, current: &Path) -> Result<()> {
     let histories = History::all(store, "")?.into_iter().map(History::read);
-    let histories = histories.collect::<Result<Vec<_>>>()?;
-    let (mut held, mut candidates) = (Reached::default(), Vec::new());
-    for history in &histories {
-        let in_use = if history.dir == current { history.in_use() } else { Vec::new() };
-        for record in &history.records {
-            if in_use.contains(&record.id) {
-                held.absorb(weigh(store, history, record, &held));
-            } else {
-                candidates.push((history, record));
-            }
-        }
-        for (_, call) in &history.pending {
-            let mut found = Reached::default();
-            store.reach(call.before, &held, &mut found);
-            held.absorb(found);
-        }
+    let mut histories = histories.collect::<Result<Vec<_>>>()?;
+    let (held, dropped) = choose(store, options, &histories, current)?;
+    for history in &mut histories {
+        tidy(store, history, &dropped)?;
     }
-    // Some room is left, or every next checkpoint would need a sweep.
-    let budget = held.bytes + most.saturating_sub(held.bytes) / 10 * 9;
-    candidates.sort_by_key(|(_, record)| Reverse((record.time, record.number)));
-    let mut ended = HashSet::new();
-    for (history, record) in candidates {
-        let found = weigh(store, history, record, &held);
-        // With a call missing, `undo` would skip to an older one.
-        let is_stranded = record.call.is_some() && ended.contains(&history.dir);
-        if held.bytes + found.bytes <= budget && !is_stranded {
-            held.absorb(found);
-            continue;
-        }
-        ended.insert(&history.dir);
-        // Its own files may all be held anyway, as those that the next call found.
-        let alone = Record { call: None, ..record.clone() };
-        if history.dir == current && held.objects.contains(&record.tree) {
-            held.absorb(weigh(store, history, &alone, &held));
-            history.write(store, &alone)?;
-        } else {
-            let path = history.path_of(record);
-            fs::remove_file(&path).map_err(at(&path))?;
-        }
-    }
-    for history in &histories {
-        let is_left = |record| history.path_of(record).exists();
-        if history.pending.is_empty() && !history.records.iter().any(is_left) {
-            fs::remove_dir_all(&history.dir).map_err(at(&history.dir))?;
-        }
-    }
-    let wanted: HashSet<_> = held.objects.iter().map(|hash| store.path_of(hash)).collect();
+    let wanted: HashSet<PathBuf> = held.objects.iter().map(|hash| store.path_of(hash)).collect();
     let mut unwanted = paths_in(&store.dir.join("drafts"))?;
     for dir in paths_in(&store.dir.join("objects"))?.iter().filter(|dir| dir.is_dir()) {
         unwanted.extend(paths_in(dir)?.into_iter().filter(|path| !wanted.contains(path)));
@@ -88,21 +62,122 @@ fn sweep(store: &Store, current: &Path, most: u64) -> Result<()> {
     if !unwanted.is_empty() {
         store.begin_era()?;
     }
+    let places = paths_in(&store.dir.join("places"))?.into_iter();
+    unwanted.extend(places.filter(|path| age_of(path) > WEEK * 12));
+    unwanted.extend(Some(store.dir.join("pruned")).filter(|mark| mark.exists()));
     unwanted.iter().try_for_each(|path| fs::remove_file(path).map_err(at(path)))?;
     store.note_size(held.bytes)
 }
 
-/// What keeping `record` adds to `held`. The newest of a history also pays for that history's files.
-fn weigh(store: &Store, history: &History, record: &Record, held: &Reached) -> Reached {
-    let (mut found, size) =
-        (Reached::default(), |path: &Path| path.metadata().map_or(0, |it| it.len()));
-    for tree in [record.tree].into_iter().chain(record.call.as_ref().map(|call| call.before)) {
+/// The objects that stay, and the ids of the checkpoints that go.
+fn choose(
+    store: &Store,
+    options: &Options,
+    histories: &[History],
+    current: &Path,
+) -> Result<(Reached, HashSet<String>)> {
+    let (mut held, mut candidates) = (Reached::default(), Vec::new());
+    for history in histories {
+        let mut in_use =
+            Vec::from_iter(running::calls(&history.dir)?.into_iter().map(|it| it.call));
+        let last = history.records.last().filter(|_| history.dir == current);
+        in_use.extend(last.and_then(|it| it.step.as_ref()).map(|step| step.call.clone()));
+        for record in &history.records {
+            let is_in_use = last.is_some_and(|last| last.id == record.id)
+                || in_use.iter().any(|call| {
+                    call.previous == record.id
+                        || call.restores.as_ref() == Some(&record.id)
+                        || record.step.as_ref().is_some_and(|it| {
+                            it.call.id == call.id && call.cause == record::Cause::Call
+                        })
+                });
+            if is_in_use || is_pinned(history, record) {
+                held.absorb(weigh(store, record, &held));
+            } else {
+                candidates.push((history, record));
+            }
+        }
+        held.bytes += [history.journal(), history.dir.join("index")]
+            .map(|it| size_of(&it))
+            .iter()
+            .sum::<u64>();
+    }
+    // Some room is left, or every next checkpoint would need a sweep. Steps always get some.
+    let most = options.max_total;
+    let budget =
+        held.bytes.saturating_add((most.saturating_sub(held.bytes) / 10 * 9).max(most / 10));
+    // What came from format 1 is as old as its migration.
+    let store_age = age_of(&store.dir.join("format"));
+    candidates.sort_by_key(|(_, it)| Reverse((it.keep == Keep::Asked, it.time, it.number)));
+    let (mut dropped, mut ended) = (HashSet::new(), HashSet::new());
+    for (history, record) in candidates {
+        let age = Duration::from_millis(record::now().saturating_sub(record.time));
+        let age = if record.by.run.is_empty() { age.min(store_age) } else { age };
+        // `undo` stops at a step that is missing, so the older ones would be of little use.
+        let is_wanted = age <= options.retention && !ended.contains(&history.dir);
+        match is_wanted.then(|| weigh(store, record, &held)) {
+            Some(found) if held.bytes.saturating_add(found.bytes) <= budget => held.absorb(found),
+            _ => {
+                ended.extend(Some(&history.dir).filter(|_| record.keep == Keep::Step));
+                dropped.insert(record.id.clone());
+            }
+        }
+    }
+    Ok((held, dropped))
+}
+
+fn is_pinned(history: &History, record: &Record) -> bool {
+    match record.keep {
+        Keep::Step | Keep::Asked => false,
+        Keep::Always => true,
+        Keep::Run => match Run::fate(&history.dir, &record.by.run) {
+            Fate::Alive => true,
+            Fate::Closed(ago) => ago < WEEK,
+            Fate::Died => {
+                // When it died is not known, so its week starts a day after its last checkpoint.
+                let last = history.records.iter().rfind(|it| it.by.run == record.by.run);
+                if record::now().saturating_sub(last.map_or(0, |it| it.time))
+                    > DAY.as_millis() as u64
+                {
+                    Run::close_for(&history.dir, &record.by.run);
+                }
+                true
+            }
+        },
+    }
+}
+
+/// Takes the dropped checkpoints out of a history, and removes it if nothing is left.
+fn tidy(store: &Store, history: &mut History, dropped: &HashSet<String>) -> Result<()> {
+    let count = history.records.len();
+    history.records.retain(|it| !dropped.contains(&it.id));
+    let mut is_in_use = !running::calls(&history.dir)?.is_empty();
+    for path in paths_in(&history.dir.join("runs"))? {
+        if Run::fate(&history.dir, name_of(&path)) == Fate::Alive {
+            is_in_use = true;
+        } else if history.records.iter().all(|it| it.by.run != name_of(&path)) {
+            fs::remove_file(&path).map_err(at(&path))?;
+        }
+    }
+    if history.records.is_empty() && !is_in_use {
+        fs::remove_dir_all(&history.dir).map_err(at(&history.dir))
+    } else if history.records.len() < count || store.dir.join("pruned").exists() {
+        history.compact(store)
+    } else {
+        Ok(())
+    }
+}
+
+fn size_of(path: &Path) -> u64 {
+    path.metadata().map_or(0, |it| it.len())
+}
+
+/// What keeping `record` adds to `held`.
+fn weigh(store: &Store, record: &Record, held: &Reached) -> Reached {
+    let mut found = Reached::default();
+    for tree in [record.tree].into_iter().chain(record.step.as_ref().map(|step| step.before)) {
         store.reach(tree, held, &mut found);
     }
-    found.add(record.shell, size(&store.path_of(&record.shell)), held);
-    found.bytes += size(&history.path_of(record));
-    if history.records.last().is_some_and(|last| last.id == record.id) {
-        found.bytes += size(&history.dir) + size(&history.dir.join("known"));
-    }
+    found.add(record.shell, size_of(&store.path_of(&record.shell)), held);
     found
 }

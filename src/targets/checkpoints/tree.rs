@@ -1,28 +1,46 @@
 //! A checkpoint's files: a tree of objects, in which what is the same is stored once.
 //!
-//! The top directory has an entry for each of the checkpointed paths, named by its index.
+//! The top directory has an entry for each of the checkpointed paths, named by its index, and one
+//! for each git directory outside them, named by its path.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, HashSet};
 
 use errand_core::Result;
 use serde::{Deserialize, Serialize};
 
 use super::store::{Hash, Store, damaged};
-use crate::targets::paths::join;
+use crate::targets::paths::inside;
 
 /// This is stored: add variants only at the end.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Node {
-    File { mode: u32, size: u64, hash: Hash },
-    Dir { mode: u32, hash: Hash },
+    File {
+        mode: u32,
+        size: u64,
+        hash: Hash,
+    },
+    Dir {
+        mode: u32,
+        hash: Hash,
+    },
     Link(Vec<u8>),
+    /// Something of which not even a change can be seen.
     Out(Out),
+    /// Something that is not held. Its mark changes when it does. A directory's mark is the hash of
+    /// its entries, which are stored.
+    Seen {
+        why: Out,
+        is_dir: bool,
+        mark: Hash,
+    },
 }
 
 /// Why something is left out. This is stored too.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Out {
+    /// Only in format 1, which left out ignored directories.
     Ignored,
+    /// Only in format 1.
     TooLarge {
         size: u64,
         modified: i64,
@@ -32,23 +50,45 @@ pub(super) enum Out {
     TooDeep,
     /// errand's own state, its audit log, or another of the checkpointed paths.
     Own,
-    /// A new directory in a tree that is too large for a checkpoint.
+    /// A directory that did not fit `checkpoints.max_files`.
     Excess,
+    Cache,
+    Excluded,
+    OverFileSize,
+    NoRoom,
 }
 
 impl Out {
     pub(super) fn reason(self) -> Option<&'static str> {
         Some(match self {
             Self::Ignored => "an ignored directory",
-            Self::TooLarge { .. } => "over checkpoints.max_file_size_mb",
+            Self::TooLarge { .. } | Self::OverFileSize => "over checkpoints.max_file_size_mb",
             Self::Special => "not a regular file",
             Self::Unreadable => "unreadable",
             Self::TooDeep => "nested too deep",
-            Self::Excess => "new, in a tree that is past the limits",
+            Self::Excess => "past checkpoints.max_files",
+            Self::Cache => "a cache",
+            Self::Excluded => "in checkpoints.exclude",
+            Self::NoRoom => "no room on the disk, or in checkpoints.max_total_size_mb",
             Self::Own => return None,
         })
     }
+
+    /// Whether files can change under it with no sign.
+    pub(super) fn hides_changes(self) -> bool {
+        matches!(self, Self::Excess | Self::TooDeep)
+    }
 }
+
+/// An entry of the top directory.
+#[derive(Clone)]
+pub(super) struct Top {
+    pub name: Vec<u8>,
+    pub path: Vec<u8>,
+}
+
+/// A path below some directory, and what is to be there.
+pub(super) type Edit = (Vec<u8>, Option<Node>);
 
 pub(super) type Dir = Vec<(Vec<u8>, Node)>;
 
@@ -77,70 +117,134 @@ impl Store {
         Ok(rows.into_iter().collect())
     }
 
-    /// What the trees hold at each of `roots`, side by side.
-    pub(super) fn roots<const N: usize>(
+    /// The path of each top, and what the trees hold there.
+    pub(super) fn tops<const N: usize>(
         &self,
-        roots: &[Vec<u8>],
+        tops: &[Top],
         trees: [Hash; N],
     ) -> Result<Vec<Row<N>>> {
-        let tops = trees.map(|hash| Some(Node::Dir { mode: 0, hash }));
-        let mut rows = BTreeMap::from_iter(self.rows(tops.each_ref())?);
-        let row = |(index, root): (u8, &Vec<u8>)| {
-            (root.clone(), rows.remove(&vec![index]).unwrap_or([const { None }; N]))
-        };
-        Ok((0..).zip(roots).map(row).collect())
+        let dirs = trees.map(|hash| Some(Node::Dir { mode: 0, hash }));
+        let mut rows = BTreeMap::from_iter(self.rows(dirs.each_ref())?);
+        let row =
+            |top: &Top| (top.path.clone(), rows.remove(&top.name).unwrap_or([const { None }; N]));
+        Ok(tops.iter().map(row).collect())
     }
 
-    /// Each path at which two trees differ. A directory is listed only for its mode, or if it is empty.
-    pub(super) fn differences(&self, roots: &[Vec<u8>], trees: [Hash; 2]) -> Result<Vec<Row<2>>> {
-        let mut rows = self.roots(roots, trees)?;
-        rows.retain(|(_, [old, new])| old != new);
-        self.differences_under(rows)
-    }
-
-    pub(super) fn differences_under(&self, mut pending: Vec<Row<2>>) -> Result<Vec<Row<2>>> {
-        let mut found = Vec::new();
-        pending.reverse();
-        while let Some((path, nodes)) = pending.pop() {
-            let modes = nodes.each_ref().map(mode_of_dir);
-            let is_hidden =
-                nodes.iter().any(|it| matches!(it, Some(Node::Out(why)) if why.hides_a_dir()));
-            if modes == [None; 2] || is_hidden {
-                found.extend((nodes[0] != nodes[1]).then_some((path, nodes)));
-                continue;
-            }
-            let mut rows = self.rows(nodes.each_ref())?;
-            let is_empty = rows.is_empty();
-            rows.retain(|(_, [old, new])| old != new);
-            pending.extend(rows.into_iter().rev().map(|(name, row)| (join(&path, &name), row)));
-            if modes.iter().all(Option::is_some) {
-                found.extend((modes[0] != modes[1]).then_some((path, nodes)));
-                continue;
-            }
-            let nodes =
-                nodes.map(|node| node.filter(|it| is_empty || !matches!(it, Node::Dir { .. })));
-            found.extend((nodes != [None, None]).then_some((path, nodes)));
-        }
-        Ok(found)
-    }
-
-    /// Adds the path of each directory of `tree` to `found`.
-    pub(super) fn add_dirs(
+    /// Makes a tree of what `make` returns for each top.
+    pub(super) fn map_tops<const N: usize>(
         &self,
-        roots: &[Vec<u8>],
-        tree: Hash,
-        found: &mut BTreeSet<Vec<u8>>,
-    ) -> Result<()> {
-        let mut pending = self.roots(roots, [tree])?;
-        while let Some((path, [node])) = pending.pop() {
-            if mode_of_dir(&node).is_some() {
-                pending.extend(
-                    self.rows([&node])?.into_iter().map(|(name, row)| (join(&path, &name), row)),
-                );
-                found.insert(path);
+        tops: &[Top],
+        trees: [Hash; N],
+        mut make: impl FnMut(&[u8], [Option<Node>; N]) -> Result<Option<Node>>,
+    ) -> Result<Hash> {
+        let mut dir = BTreeMap::new();
+        for (top, (path, nodes)) in tops.iter().zip(self.tops(tops, trees)?) {
+            dir.extend(make(&path, nodes)?.map(|node| (top.name.clone(), node)));
+        }
+        self.put_dir(&Vec::from_iter(dir))
+    }
+
+    /// What lies at `path` below `node`. Inside a directory that is only seen, that is the directory.
+    pub(super) fn at(&self, node: &Option<Node>, path: &[u8]) -> Result<Option<Node>> {
+        let mut node = node.clone();
+        for name in path.split(|byte| *byte == b'/').filter(|name| !name.is_empty()) {
+            node = match node {
+                Some(Node::Dir { hash, .. }) => {
+                    self.dir(&hash)?.into_iter().find(|it| it.0 == name).map(|it| it.1)
+                }
+                Some(Node::Seen { is_dir: true, .. }) => break,
+                _ => None,
+            };
+        }
+        Ok(node)
+    }
+
+    /// The content of the file at `path` below `node`, if one is held there.
+    pub(super) fn content(&self, node: &Option<Node>, path: &[u8]) -> Result<Option<Vec<u8>>> {
+        /// No file that git keeps about its own state is larger.
+        const MOST: u64 = 1 << 30;
+        match self.at(node, path)? {
+            Some(Node::File { hash, size: ..=MOST, .. }) => self.get(&hash).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// All but the directories below `node`, by their paths from there.
+    pub(super) fn leaves(&self, node: &Option<Node>) -> Result<BTreeMap<Vec<u8>, Node>> {
+        let (mut leaves, mut pending) = (BTreeMap::new(), vec![(Vec::new(), node.clone())]);
+        while let Some((prefix, Some(Node::Dir { hash, .. }))) = pending.pop() {
+            for (name, node) in self.dir(&hash)? {
+                match node {
+                    Node::Dir { .. } => {
+                        pending.push(([&prefix, &name, &b"/"[..]].concat(), Some(node)))
+                    }
+                    _ => drop(leaves.insert([&prefix[..], &name].concat(), node)),
+                }
             }
         }
-        Ok(())
+        Ok(leaves)
+    }
+
+    /// `node` with the edits made, the later ones last. Missing directories are made on the way.
+    pub(super) fn edit(&self, node: &Option<Node>, edits: &[Edit]) -> Result<Option<Node>> {
+        let (mut node, mut inner) = (node.clone(), BTreeMap::<_, Vec<Edit>>::new());
+        for (path, new) in edits {
+            match split_first(path) {
+                (b"", _) => (node, inner) = (new.clone(), BTreeMap::new()),
+                (name, rest) => inner.entry(name).or_default().push((rest.into(), new.clone())),
+            }
+        }
+        if inner.is_empty() {
+            return Ok(node);
+        }
+        let mut dir = BTreeMap::from_iter(self.rows([&node])?);
+        for (name, edits) in inner {
+            let [child] = dir.entry(name.into()).or_default();
+            *child = self.edit(child, &edits)?;
+        }
+        let dir = Dir::from_iter(dir.into_iter().filter_map(|(name, [it])| Some((name, it?))));
+        Ok(match mode_of_dir(&node) {
+            None if dir.is_empty() => node,
+            mode => Some(Node::Dir { mode: mode.unwrap_or(0o755), hash: self.put_dir(&dir)? }),
+        })
+    }
+
+    /// The first tree, with what the second has at `paths`.
+    pub(super) fn graft(&self, tops: &[Top], trees: [Hash; 2], paths: &[Vec<u8>]) -> Result<Hash> {
+        self.map_tops(tops, trees, |top, nodes| {
+            let paths =
+                paths.iter().filter_map(|it| inside(it, top).or(inside(top, it).and(Some(b""))));
+            self.graft_below(nodes, paths.collect())
+        })
+    }
+
+    fn graft_below(
+        &self,
+        [base, new]: [Option<Node>; 2],
+        paths: Vec<&[u8]>,
+    ) -> Result<Option<Node>> {
+        let modes = [&base, &new].map(mode_of_dir);
+        let is_in_the_way = |node: &Option<Node>| node.is_some() && mode_of_dir(node).is_none();
+        if paths.is_empty() || base == new {
+            return Ok(base);
+        } else if paths.contains(&&b""[..]) || is_in_the_way(&base) || is_in_the_way(&new) {
+            return Ok(new);
+        }
+        let mut inner = BTreeMap::<_, Vec<_>>::new();
+        for (name, rest) in paths.into_iter().map(split_first) {
+            inner.entry(name).or_default().push(rest);
+        }
+        let mut dir = Dir::new();
+        for (name, row) in self.rows([&base, &new])? {
+            let paths = inner.remove(&name[..]).unwrap_or_default();
+            dir.extend(self.graft_below(row, paths)?.map(|node| (name, node)));
+        }
+        match modes[0].or(modes[1]) {
+            Some(mode) if !dir.is_empty() || !modes.contains(&None) => {
+                Ok(Some(Node::Dir { mode, hash: self.put_dir(&dir)? }))
+            }
+            _ => Ok(None),
+        }
     }
 
     /// Adds the objects of `tree` that `held` lacks to `found`, with their sizes. What lies under a
@@ -156,7 +260,9 @@ impl Store {
             for (_, node) in postcard::from_bytes::<Dir>(&bytes).unwrap_or_default() {
                 match node {
                     Node::File { size, hash, .. } => found.add(hash, size, held),
-                    Node::Dir { hash, .. } => pending.push(hash),
+                    Node::Dir { hash, .. } | Node::Seen { mark: hash, is_dir: true, .. } => {
+                        pending.push(hash)
+                    }
                     _ => {}
                 }
             }
@@ -164,19 +270,13 @@ impl Store {
     }
 }
 
-impl Out {
-    fn hides_a_dir(self) -> bool {
-        !matches!(self, Self::TooLarge { .. } | Self::Special)
-    }
-}
-
 /// A set of objects.
 #[derive(Default)]
 pub(super) struct Reached {
-    pub objects: BTreeSet<Hash>,
+    pub objects: HashSet<Hash>,
     pub bytes: u64,
     /// Those that have been read as directories. A file may have the same bytes.
-    dirs: BTreeSet<Hash>,
+    dirs: HashSet<Hash>,
 }
 
 impl Reached {
@@ -190,6 +290,19 @@ impl Reached {
         self.objects.extend(other.objects);
         self.dirs.extend(other.dirs);
         self.bytes += other.bytes;
+    }
+}
+
+/// The first name of a relative path, and the rest.
+pub(super) fn split_first(path: &[u8]) -> (&[u8], &[u8]) {
+    memchr::memchr(b'/', path).map_or((path, b""), |slash| (&path[..slash], &path[slash + 1..]))
+}
+
+/// Why `node` is not held, if it is not.
+pub(super) fn why_out(node: &Option<Node>) -> Option<Out> {
+    match node {
+        Some(Node::Out(why) | Node::Seen { why, .. }) => Some(*why),
+        _ => None,
     }
 }
 

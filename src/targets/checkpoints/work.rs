@@ -1,308 +1,376 @@
-//! One turn at a history: taking checkpoints, and recording what calls change. It blocks.
+//! One turn at a history: taking checkpoints, and giving each change to a step. It blocks.
+//!
+//! The checkpoints form a chain. Each step starts from the files of the checkpoint before it, so no
+//! change is in two steps, and none is in no step.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Instant;
 
 use errand_core::disk::Disk;
 use errand_core::host::Commit;
 use errand_core::{Error, ErrorKind, Result, random_hex};
 use tokio_util::sync::CancellationToken;
 
-use super::git;
-use super::history::{Call, History, Pending, Record};
+use super::fetch::Fetcher;
+use super::history::History;
+use super::index::{Depth, Paths};
 use super::options::Options;
-use super::scan::{Known, Scan, Scanner};
+use super::record::{self, Call, Cause, Keep, Party, Record, Step};
+use super::running::{self, Found, Run, Running};
+use super::scan::{Files, Scan, Scanner};
+use super::shelf::{START, Shelf};
 use super::site::Site;
-use super::store::{self, Hash, Store};
+use super::store::{Hash, Store};
 use super::summary::{self, Changes, Checkpoint};
-use super::tree::{Node, Row};
-use crate::targets::Context;
+use super::sweep::DAY;
+use super::tree::why_out;
+use crate::targets::paths::tidied;
+use crate::targets::{Context, Reporter};
 
 /// What a session remembers between turns.
 #[derive(Default)]
 pub(super) struct Memory {
-    pub known: Option<Known>,
+    pub me: Party,
+    /// Set once the session has its `start`.
+    run: Option<Run>,
+    pub history: History,
+    pub files: Files,
     /// The backend's scratch directory, as it is named and as it resolves. A new one means a new
     /// connection.
     pub scratch: (String, Vec<u8>),
     pub has_reconnected: bool,
-    last_tree: Option<Hash>,
+    /// When the changes were last given to steps.
+    pub last_look: Option<Instant>,
+    /// Two trees whose difference has been found to be no change.
+    alike: [Hash; 2],
     /// Whether the model has been told that its shell is outside the checkpointed paths.
     pub has_warned: bool,
-    /// A tree that took long to find too large is left alone for a while.
-    refusal: Option<(Instant, Error)>,
-}
-
-/// Whose checkpoints an id may name.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Asker {
-    /// A tool: those of this project.
-    Agent,
-    /// Also those that came from another backend.
-    Owner,
 }
 
 pub(super) struct Work<'a> {
     pub store: &'a Store,
-    pub history: History,
     pub site: &'a Site,
     pub options: &'a Options,
     pub disk: &'a dyn Disk,
     pub memory: &'a mut Memory,
     /// Gives the shell's state.
     pub shell: &'a dyn Fn() -> Vec<u8>,
+    /// Whether a background job has run since the last look.
+    pub has_job: bool,
     pub context: &'a Context,
+    pub report: &'a Reporter,
     pub commit: &'a Commit,
     pub abandoned: &'a CancellationToken,
-    /// The directories that scans keep to, once the whole has proved too large.
-    pub only: Option<BTreeSet<Vec<u8>>>,
+    /// The checkpoints that this turn has added.
+    pub added: Vec<Checkpoint>,
+}
+
+impl Memory {
+    pub(super) fn new(me: Party) -> Self {
+        Self { me, ..Self::default() }
+    }
+
+    /// Notes that the session has ended.
+    pub(super) fn close(&mut self) {
+        self.run = None;
+    }
 }
 
 impl Work<'_> {
-    /// Reads the files, and records the calls whose end nobody saw. `wanted` are directories to hold
-    /// even if they are ignored.
-    pub(super) fn scan(&mut self, wanted: &BTreeSet<Vec<u8>>) -> Result<Scan> {
-        let Self { store, disk, site, options, abandoned, .. } = *self;
-        let memory = self.history.dir.join("known");
-        let Memory { known, scratch, .. } = &mut *self.memory;
-        let known = known.get_or_insert_with(|| {
-            let saved = store::read(&memory).ok().flatten();
-            saved.and_then(|saved| postcard::from_bytes(&saved).ok()).unwrap_or_default()
-        });
-        let scanner = Scanner {
-            store,
-            disk,
-            site,
-            options,
-            scratch: &scratch.1,
-            wanted,
-            only: self.only.as_ref(),
-            abandoned,
-        };
-        let scan = scanner.scan(known)?;
-        // This spares the next errand the same fetching. An old copy is only less use.
-        if scan.fetched.0 >= 64 || scan.fetched.1 >= 1 << 20 {
-            store.write(&memory, &postcard::to_stdvec(known).unwrap_or_default())?;
+    pub(super) fn shelf(&self) -> Shelf<'_> {
+        Shelf {
+            store: self.store,
+            site: self.site,
+            history: &self.memory.history,
+            me: &self.memory.me,
         }
-        self.memory.last_tree = Some(scan.tree);
-        if std::mem::take(&mut self.memory.has_reconnected)
-            && let Some(last) = self.history.records.last().filter(|last| last.tree != scan.tree)
+    }
+
+    fn with_scanner<T>(&mut self, work: impl FnOnce(&Scanner, &mut Files) -> T) -> T {
+        let Self { store, disk, site, options, report, abandoned, .. } = *self;
+        let Memory { files, scratch, history, .. } = &mut *self.memory;
+        let fetcher = Fetcher { store, disk, report, abandoned };
+        work(&Scanner { fetcher, site, options, scratch: &scratch.1, dir: &history.dir }, files)
+    }
+
+    /// Returns whether anything has changed since the last look.
+    pub(super) fn look(&mut self, depth: Depth) -> Result<bool> {
+        self.with_scanner(|scanner, files| scanner.look(files, depth))
+    }
+
+    /// The files as the last look found them.
+    pub(super) fn build(&mut self, forced: &Paths) -> Result<Scan> {
+        self.with_scanner(|scanner, files| scanner.build(files, forced))
+    }
+
+    /// Reads the files, and gives what has changed to steps. `ender` is a call that has just ended.
+    pub(super) fn catch_up(&mut self, depth: Depth, ender: Option<&Running>) -> Result<Scan> {
+        self.look(depth)?;
+        let scan = self.build(&Paths::new())?;
+        self.account(&scan, ender).map(|()| scan)
+    }
+
+    pub(super) fn last(&self) -> Option<&Record> {
+        self.memory.history.records.last()
+    }
+
+    pub(super) fn account(&mut self, scan: &Scan, ender: Option<&Running>) -> Result<()> {
+        let running = running::calls(&self.memory.history.dir)?;
+        let is_loss = std::mem::take(&mut self.memory.has_reconnected);
+        let mut unrecorded =
+            Vec::from_iter(running.iter().filter(|it| it.is_orphan && it.call.restores.is_some()));
+        if let Some(last) = self
+            .last()
+            .filter(|it| it.tree != scan.tree && self.memory.alike != [it.tree, scan.tree])
         {
-            let id = &last.id;
-            self.context.notice(format!(
-                "The checkpoint {id} holds the files from before the backend was lost."
-            ));
-        }
-        for orphan in self.history.orphans() {
-            let mut changes = self.changes(orphan.call.before, scan.tree).unwrap_or_default();
-            changes.uncertain =
-                Some("the call's end was not seen, so these may have come later".into());
-            // An undo that is meant for a restore must not reach the call before it.
-            if !changes.is_empty() || orphan.call.restores.is_some() {
-                self.record_call(&scan, &orphan.call, changes, true)?;
+            if is_loss {
+                let id = &last.id;
+                self.context.notice(format!(
+                    "The checkpoint {id} holds the files from before the backend was lost."
+                ));
             }
-            orphan.end();
+            for found in running.iter().filter(|it| !it.claims.is_empty()) {
+                let paths = self.claimed(&found.claims)?;
+                self.record_paths(scan, &paths, self.step(found.call.clone()))?;
+            }
+            let step = self.blame(&running, ender, is_loss);
+            unrecorded.retain(|it| it.call.id != step.call.id);
+            let is_needed = step.is_cut && step.call.restores.is_some();
+            if self.record(scan, scan.tree, step, is_needed)?.is_none() {
+                self.memory.alike = [self.last().map_or(scan.tree, |it| it.tree), scan.tree];
+            }
+        }
+        // An undo that is meant for a restore must not reach the call before it.
+        for found in unrecorded {
+            self.record(
+                scan,
+                scan.tree,
+                Step { is_cut: true, ..self.step(found.call.clone()) },
+                true,
+            )?;
+        }
+        running
+            .iter()
+            .filter(|it| it.is_orphan)
+            .for_each(|it| drop(std::fs::remove_file(&it.path)));
+        self.memory.last_look = Some(Instant::now());
+        Ok(())
+    }
+
+    /// A step that is still to get its changes.
+    pub(super) fn step(&self, call: Call) -> Step {
+        Step {
+            call,
+            before: Hash::default(),
+            changes: Changes::default(),
+            rivals: Vec::new(),
+            is_cut: false,
+        }
+    }
+
+    /// The step for the changes that no call has claimed.
+    fn blame(&self, running: &[Found], ender: Option<&Running>, is_loss: bool) -> Step {
+        let mut suspects = Vec::from_iter(running.iter().filter(|it| !it.call.is_exact));
+        // The last is the likeliest: a call that was not seen to end, the one that ends now, a tool's.
+        suspects.sort_by_key(|it| {
+            (
+                it.is_orphan,
+                ender.is_some_and(|ender| ender.path == it.path),
+                it.call.cause != Cause::Exec,
+            )
+        });
+        let Some(found) = suspects.pop() else {
+            let (cause, label) = match () {
+                () if is_loss && self.site.shared_by.is_none() => {
+                    (Cause::Loss, "the loss of the sandbox")
+                }
+                () if self.has_job => (Cause::Job, "a background job"),
+                () => (Cause::Between, "changes between calls"),
+            };
+            return self.step(self.call(cause, label.into()));
+        };
+        let mut step = self.step(found.call.clone());
+        step.rivals =
+            suspects.iter().map(|it| it.call.clone()).filter(|it| it.id != found.call.id).collect();
+        step.is_cut = found.is_orphan;
+        let doubt = |why| Some(format!("{why}, so some may not be this call's"));
+        step.changes.uncertain = match () {
+            () if found.is_orphan => {
+                Some("the call's end was not seen, so these may have come later".into())
+            }
+            () if !step.rivals.is_empty() => doubt("another call ran meanwhile"),
+            () if self.has_job => doubt("a background job ran meanwhile"),
+            () => None,
+        };
+        step
+    }
+
+    /// The real paths of the files that a call has named, and of their other hard links.
+    fn claimed(&self, claims: &[String]) -> Result<Vec<Vec<u8>>> {
+        let (index, mut paths, mut shared) =
+            (&self.memory.files.index, Vec::new(), BTreeSet::new());
+        for claim in claims {
+            let mut path = tidied(b"", claim.as_bytes());
+            if claim.contains("/../") || index.item(&path).is_none_or(|it| !it.link.is_empty()) {
+                // The link itself may be what has gone.
+                let (dir, name) = claim.rsplit_once('/').unwrap_or_default();
+                paths.push(tidied(&self.disk.real_path(&format!("{dir}/"))?, name.as_bytes()));
+                path = self.disk.real_path(claim)?;
+            }
+            shared.extend(index.item(&path).filter(|it| it.is_shared).map(|it| it.stamp.inode));
+            paths.push(path);
+        }
+        if !shared.is_empty() {
+            paths.extend(index.twins(&shared));
+        }
+        Ok(paths)
+    }
+
+    /// Adds a step with what has changed at `paths`, if anything has.
+    pub(super) fn record_paths(
+        &mut self,
+        scan: &Scan,
+        paths: &[Vec<u8>],
+        step: Step,
+    ) -> Result<Option<Changes>> {
+        let Some(last) = self.last() else { return Ok(None) };
+        let tree = self.store.graft(&self.site.tops(), [last.tree, scan.tree], paths)?;
+        let is_needed = !step.call.undoes.is_empty();
+        self.record(scan, tree, step, is_needed)
+    }
+
+    /// Adds a step that leads to `tree`, if that is a change or if the step `is_needed` anyway.
+    fn record(
+        &mut self,
+        scan: &Scan,
+        tree: Hash,
+        mut step: Step,
+        is_needed: bool,
+    ) -> Result<Option<Changes>> {
+        let Some(before) = self.last().map(|last| last.tree) else { return Ok(None) };
+        let differences = self.store.differences(&self.site.tops(), [before, tree])?;
+        if differences.is_empty() && !is_needed {
+            return Ok(None);
+        }
+        let new = differences.iter().filter(|it| why_out(&it.nodes[0]).is_none());
+        let new =
+            Vec::from_iter(new.filter_map(|it| Some((it.path.clone(), why_out(&it.nodes[1])?))));
+        self.tell_of(summary::left_out(&new, self.site));
+        let changes = Changes {
+            uncertain: step.changes.uncertain.take(),
+            ..Changes::of(&differences, self.store, self.site)
+        };
+        let draft = self.draft(scan, format!("after {}", step.call.label), Keep::Step)?;
+        let (by, is_alone) = (
+            step.call.by.clone(),
+            step.call.cause.is_the_sessions() && step.stranger(&step.call.by).is_none(),
+        );
+        let since = draft.alone_since.clone().filter(|(party, _)| party.is(&by));
+        let alone_since = is_alone.then(|| since.unwrap_or((by.clone(), draft.number - 1)));
+        let step = Some(Step { before, changes: changes.clone(), ..step });
+        self.add(Record { tree, by, alone_since, step, steps: draft.steps + 1, ..draft })?;
+        Ok(Some(changes))
+    }
+
+    fn tell_of(&self, left_out: Vec<String>) {
+        if !left_out.is_empty() {
+            self.context.notice(format!("Checkpoints leave out: {}.", left_out.join(", ")));
+        }
+    }
+
+    fn draft(&self, scan: &Scan, label: String, keep: Keep) -> Result<Record> {
+        Ok(Record {
+            id: random_hex(12),
+            number: self.last().map_or(1, |last| last.number + 1),
+            steps: self.last().map_or(0, |last| last.steps),
+            time: record::now(),
+            label,
+            keep,
+            by: self.memory.me.clone(),
+            alone_since: self.last().and_then(|last| last.alone_since.clone()),
+            driver: self.site.driver.clone(),
+            paths: self.site.paths(),
+            outer: self.site.outer.clone(),
+            tree: scan.tree,
+            shell: self.store.put(&(self.shell)())?,
+            left_out: summary::left_out(&scan.left_out, self.site),
+            step: None,
+        })
+    }
+
+    fn add(&mut self, record: Record) -> Result<Checkpoint> {
+        self.memory.history.write(self.store, &record)?;
+        self.added.push(record.summary());
+        Ok(record.summary())
+    }
+
+    /// Adds a checkpoint that ends no step. The changes must have been accounted for.
+    pub(super) fn mark(&mut self, scan: &Scan, label: String, keep: Keep) -> Result<Checkpoint> {
+        self.add(self.draft(scan, label, keep)?)
+    }
+
+    /// A call of this session's that begins now.
+    pub(super) fn call(&self, cause: Cause, label: String) -> Call {
+        let (previous, steps_before) =
+            self.last().map(|it| (it.id.clone(), it.steps)).unwrap_or_default();
+        let by = self.memory.me.clone();
+        Call { id: random_hex(12), label, cause, by, previous, steps_before, ..Call::default() }
+    }
+
+    /// As [`catch_up`](Self::catch_up), and takes the session's `start` if it has none.
+    pub(super) fn begin(&mut self) -> Result<Scan> {
+        let Memory { me, run, history, .. } = &mut *self.memory;
+        let mut needs_start = run.is_none();
+        if needs_start && me.is_brief {
+            // A row of commands shares one `start`, until it rests for a day or another session works.
+            let is_recent =
+                |it: &&Record| record::now().saturating_sub(it.time) < DAY.as_millis() as u64;
+            let newest = history.records.iter().rfind(|it| {
+                it.keep == Keep::Run
+                    || it.step.as_ref().is_some_and(|it| {
+                        it.call.cause == Cause::Call
+                            && it.call.undoes.is_empty()
+                            && it.call.restores.is_none()
+                    })
+            });
+            let row = newest.filter(|it| it.by.is_brief).filter(is_recent).map(|it| &it.by.run);
+            if let Some(row) = row.filter(|row| {
+                history.records.iter().any(|it| it.keep == Keep::Run && it.by.run == **row)
+            }) {
+                (me.run, needs_start) = (row.clone(), false);
+            }
+        }
+        let is_first = history.records.is_empty();
+        let scan = self.catch_up(Depth::News, None)?;
+        if needs_start || self.last().is_none() {
+            let told =
+                scan.left_out.iter().filter(|(_, why)| is_first || !summary::is_expected(*why));
+            self.tell_of(summary::left_out(told, self.site));
+            self.mark(&scan, START.into(), Keep::Run)?;
+        }
+        if self.memory.run.is_none() {
+            self.memory.run = Some(Run::begin(&self.memory.history.dir, &self.memory.me.run)?);
         }
         Ok(scan)
     }
 
-    /// As [`scan`](Self::scan). If a call has made the tree too large, that call must still be possible
-    /// to revert, so this leaves out the directories that neither `also` nor the last checkpoint has.
-    pub(super) fn scan_at_least(&mut self, also: Option<Hash>) -> Result<Scan> {
-        match (self.scan(&BTreeSet::new()), self.history.records.last()) {
-            (Err(why), Some(last)) if why.kind() == ErrorKind::TooLarge && self.only.is_none() => {
-                let mut only = BTreeSet::new();
-                for tree in [last.tree]
-                    .into_iter()
-                    .chain(last.call.as_ref().map(|it| it.before))
-                    .chain(also)
-                {
-                    self.store.add_dirs(&self.site.roots, tree, &mut only)?;
-                }
-                self.only = Some(only);
-                self.scan(&BTreeSet::new())
-            }
-            (scanned, _) => scanned,
-        }
-    }
-
-    pub(super) fn differences(&self, from: Hash, to: Hash) -> Result<Vec<Row<2>>> {
-        self.store.differences(&self.site.roots, [from, to])
-    }
-
-    pub(super) fn changes(&self, from: Hash, to: Hash) -> Result<Changes> {
-        let mut differences = self.differences(from, to)?;
-        differences.retain(|row| !git::is_refresh(self.store, row));
-        Ok(Changes::of(&differences, self.site))
-    }
-
-    fn draft(&self, scan: &Scan, label: String) -> Result<Record> {
-        Ok(Record {
-            id: random_hex(12),
-            number: self.history.records.last().map_or(1, |last| last.number + 1),
-            time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
-            label,
-            is_named: false,
-            driver: self.site.driver.clone(),
-            paths: self.site.paths(),
-            tree: scan.tree,
-            shell: self.store.put(&(self.shell)())?,
-            left_out: summary::left_out(
-                scan.left_out.iter().map(|(path, why)| (path, *why)),
-                self.site,
-            ),
-            call: None,
-            changes: Changes::default(),
-            is_cut: false,
-        })
-    }
-
-    /// Adds an automatic checkpoint, and tells what it is the first to leave out.
-    fn add(&mut self, record: Record) -> Result<Record> {
-        let new = match self.history.records.last() {
-            _ if record.left_out.is_empty() => Vec::new(),
-            None => record.left_out.clone(),
-            Some(last) => {
-                let differences = self.differences(last.tree, record.tree).unwrap_or_default();
-                let new = differences.iter().filter_map(|(path, nodes)| match nodes {
-                    [Some(Node::Out(_)), _] => None,
-                    [_, Some(Node::Out(why))] => Some((path, *why)),
-                    _ => None,
-                });
-                summary::left_out(new, self.site)
-            }
-        };
-        if !new.is_empty() {
-            self.context.notice(format!("Checkpoints leave out: {}.", new.join(", ")));
-        }
-        self.history.add(self.store, record.clone()).map(|()| record)
-    }
-
-    pub(super) fn record_call(
-        &mut self,
-        scan: &Scan,
-        call: &Call,
-        changes: Changes,
-        is_cut: bool,
-    ) -> Result<Record> {
-        let draft = self.draft(scan, format!("after {}", call.label))?;
-        self.add(Record { call: Some(call.clone()), changes, is_cut, ..draft })
-    }
-
-    /// Makes sure that a checkpoint holds `scan`, and notes that `call` starts from there.
-    pub(super) fn open_call(&mut self, scan: &Scan, call: Call) -> Result<Pending> {
+    /// Notes that `call` is under way, unless its caller has gone.
+    pub(super) fn open(&mut self, call: Call) -> Result<Running> {
         if !self.commit.begin() {
             return Err(Error::new(ErrorKind::Other, "the call was abandoned"));
         }
-        let last = match self.history.records.last() {
-            Some(last) if last.tree == scan.tree => last.clone(),
-            _ => self.add(self.draft(scan, format!("before {}", call.label))?)?,
-        };
-        let call = Call { before: scan.tree, previous: (last.id, last.number), ..call };
-        let pending = self.history.begin(self.store, call)?;
-        self.history.pending.push((pending.path.clone(), pending.call.clone()));
-        Ok(pending)
+        Running::begin(&self.memory.history.dir, call)
     }
 
-    pub(super) fn close_call(&mut self, pending: Pending) {
-        self.history.pending.retain(|(path, _)| *path != pending.path);
-        pending.end();
-    }
-
-    pub(super) fn create(&mut self, label: String) -> Result<Checkpoint> {
-        let scan = self.scan(&BTreeSet::new())?;
-        let record = Record { is_named: true, ..self.draft(&scan, label)? };
-        self.history.add(self.store, record.clone()).map(|()| record.summary())
-    }
-
-    /// Also returns whether the files have changed since this session last looked.
-    pub(super) fn before_call(&mut self, label: String) -> Result<(Pending, bool)> {
-        let (began, last_tree) = (Instant::now(), self.memory.last_tree);
-        if let Some((_, why)) = self.memory.refusal.as_ref().filter(|(until, _)| began < *until) {
-            return Err(why.clone());
+    /// Drops the steps that are over `checkpoints.max_snapshots`.
+    pub(super) fn trim(&mut self) -> Result<()> {
+        let history = &mut self.memory.history;
+        if history.records.len() <= self.options.max_steps {
+            return Ok(());
         }
-        let scan = self.scan(&BTreeSet::new()).inspect_err(|why| {
-            let took = began.elapsed();
-            if why.kind() == ErrorKind::TooLarge && took > Duration::from_millis(200) {
-                self.memory.refusal =
-                    Some((began + (took * 30).min(Duration::from_secs(60)), why.clone()));
-            }
-        })?;
-        let has_moved = last_tree
-            .is_some_and(|last| self.changes(last, scan.tree).is_ok_and(|it| !it.is_empty()));
-        Ok((self.open_call(&scan, Call { label, ..Call::default() })?, has_moved))
-    }
-
-    /// `doubt` is what else may have changed files, as far as the caller knows.
-    pub(super) fn after_call(
-        &mut self,
-        pending: Pending,
-        doubt: Option<&str>,
-    ) -> Result<Option<(Record, Scan)>> {
-        let scan = self.scan_at_least(Some(pending.call.before))?;
-        let mut changes = self.changes(pending.call.before, scan.tree)?;
-        let is_other = |record: &Record| {
-            record.number > pending.call.previous.1
-                && record.call.as_ref().is_some_and(|call| !call.is_inner)
-        };
-        let has_company = self.history.pending.iter().any(|(path, _)| *path != pending.path)
-            || self.history.records.iter().any(is_other);
-        let doubt = has_company.then_some("another call ran meanwhile").or(doubt);
-        changes.uncertain = doubt.map(|doubt| format!("{doubt}, so some may not be this call's"));
-        let record =
-            (!changes.is_empty()).then(|| self.record_call(&scan, &pending.call, changes, false));
-        let record = record.transpose()?;
-        self.close_call(pending);
-        Ok(record.map(|record| (record, scan)))
-    }
-
-    /// Newest first. The owner also sees those of the project's throwaway sandboxes and forks.
-    pub(super) fn list(&self, asker: Asker) -> Result<Vec<Checkpoint>> {
-        let mut records = self.history.records.clone();
-        if asker == Asker::Owner {
-            for dir in History::all(self.store, &self.site.family)? {
-                if dir != self.history.dir {
-                    records.append(&mut History::read(dir)?.records);
-                }
-            }
-            records.sort_by_key(|record| record.time);
-        }
-        Ok(records.iter().rev().map(Record::summary).collect())
-    }
-
-    pub(super) fn find(&self, id: &str, asker: Asker) -> Result<Record> {
-        let search = |prefix| {
-            let dirs = History::all(self.store, prefix)?;
-            dirs.iter().find_map(|dir| History::find(dir, id).transpose()).transpose()
-        };
-        let refuse = |kind, why: String| Err(Error::new(kind, why));
-        let record = match search(&self.site.family)? {
-            Some(record) => record,
-            None => match if asker == Asker::Owner { search("")? } else { None } {
-                Some(it) if it.paths == self.site.paths() && self.site.shared_by.is_none() => it,
-                Some(Record { paths, driver, .. }) => {
-                    let why = format!(
-                        "the checkpoint {id} is of {} on the {driver} backend, with other settings or \
-                         in another directory: use those that it was taken with",
-                        paths.join(", ")
-                    );
-                    return refuse(ErrorKind::Invalid, why);
-                }
-                None => {
-                    let why = format!(
-                        "there is no checkpoint `{id:.64}`, or it has been pruned: list them"
-                    );
-                    return refuse(ErrorKind::NotFound, why);
-                }
-            },
-        };
-        if record.paths.len() != self.site.roots.len() {
-            let why = format!(
-                "the checkpoint {id} has {} paths: give as many in checkpoints.paths",
-                record.paths.len()
-            );
-            return refuse(ErrorKind::Invalid, why);
-        }
-        Ok(record)
+        let running =
+            running::calls(&history.dir)?.into_iter().filter(|it| it.call.cause == Cause::Call);
+        let in_use = running.filter_map(|it| Some(history.find(&it.call.previous)?.number)).min();
+        history.trim(self.store, self.options.max_steps, in_use.unwrap_or(u64::MAX))
     }
 }

@@ -82,6 +82,7 @@ struct Reply {
 pub(super) fn tool(guard: Arc<Guard>) -> Tool {
     Tool::new("patch", DESCRIPTION, move |arguments, call| patch(arguments, call, guard.clone()))
         .needs_backend()
+        .claims_its_files()
         .stops_itself()
         .failure_keys(|_| json!({"success": false}))
 }

@@ -76,6 +76,7 @@ pub(super) async fn commit(
     if call.cancellation().is_cancelled() {
         return Err(untouched());
     }
+    steps.iter().flat_map(Step::paths).for_each(|path| call.claim(path));
     // A single step is already atomic, so it is safe to cancel.
     if let [step] = steps {
         let done = step.run(backend, call.cancellation()).await;

@@ -56,6 +56,7 @@ pub(super) fn tool(guard: Arc<Guard>) -> Tool {
     };
     Tool::new("write_file", DESCRIPTION, handler)
         .needs_backend()
+        .claims_its_files()
         .stops_itself()
         .failure_keys(|_| json!({"bytes_written": 0, "dirs_created": false}))
 }
@@ -84,6 +85,7 @@ async fn write(
         Ok::<_, ToolError>((content, twin, locks::take(&*backend, [path].into()).await))
     };
     let (content, twin, _lock) = call.context.unless_cancelled(prepare).await??;
+    call.claim(path);
     let (content, written) = Writer { call, backend: &*backend, path, raw }.write(content).await?;
     call.target.seen.record(path, Version::Whole(content.version));
     if let Some(twin) = twin {

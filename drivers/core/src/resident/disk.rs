@@ -3,7 +3,9 @@
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 
 use errand_guest::wire::frame::MAX_DATA;
-use errand_guest::wire::{FetchedHead, ListingHead, Request, read_record, write_record};
+use errand_guest::wire::{
+    Chunks, FetchedHead, ListingHead, NewsHead, Request, read_record, write_chunks,
+};
 use errand_native::disk::MAX_THREADS;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::Handle;
@@ -11,7 +13,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::call::{Call, SMALL};
 use super::link::Link;
-use crate::disk::{Content, Disk, Entry, Failures, Fetched, Ignores, Listing, Step, Survey, Take};
+use crate::disk::{
+    Content, Data, Disk, Entry, Failures, Fetched, Listing, MAX_NEWS, News, Step, Survey, Take,
+};
 use crate::{Error, Result};
 
 const SUBJECT: &str = "the target's files";
@@ -68,8 +72,8 @@ impl Disk for Remote {
         })
     }
 
-    fn list(&self, dirs: &[Vec<u8>], above: usize, most: usize) -> Result<Survey> {
-        self.ask(Request::Survey { dirs: dirs.into(), above, most }, |answer| {
+    fn list(&self, dirs: &[Vec<u8>], most: usize) -> Result<Survey> {
+        self.ask(Request::Survey { dirs: dirs.into(), most }, |answer| {
             let (began, mut listings) = (read_record(answer, SMALL)?, Vec::new());
             // Each of the guest's threads may finish a directory as large as all before it.
             let mut room = most.saturating_add(1).saturating_mul(MAX_THREADS + 1);
@@ -77,13 +81,22 @@ impl Disk for Remote {
                 sound(listings.len() < dirs.len())?;
                 listings.push(listing(answer, &mut room)?);
             }
-            sound(listings.len() >= dirs.len().min(above + 1)).map(|()| Survey { began, listings })
+            sound(listings.len() >= dirs.len().min(1)).map(|()| Survey { began, listings })
+        })
+    }
+
+    fn news(&self, roots: &[Vec<u8>], since: u64) -> Result<News> {
+        self.ask(Request::News { roots: roots.into(), since }, |answer| {
+            let NewsHead { began, cursor, paths } = read_record(answer, SMALL)?;
+            sound(paths.is_none_or(|count| count <= MAX_NEWS))?;
+            let changed = paths.map(|count| (0..count).map(|_| change(answer)).collect());
+            Ok(News { began, cursor, changed: changed.transpose()? })
         })
     }
 
     fn fetch(&self, files: &[Vec<u8>], most: u64, take: Take) -> Result<()> {
         self.ask(Request::Fetch { files: files.into(), most }, |answer| {
-            files.iter().try_for_each(|_| take(file(answer, most)?).map_err(io::Error::other))
+            files.iter().try_for_each(|_| file(answer, most, take))
         })
     }
 
@@ -91,13 +104,14 @@ impl Disk for Remote {
         let request = Request::Change { root: root.into(), steps: steps.into() };
         let mut streams = Streams(self, self.link.request(&request)?);
         let mut upload = BufWriter::with_capacity(MAX_DATA, &mut streams);
+        let mut is_open = true;
         for index in 0..steps.len() {
-            let data = content(index)?;
+            content(index, &mut |mut data| {
+                is_open = write_chunks(&mut upload, &mut data).is_ok();
+                Ok(())
+            })?;
             // If a write fails, the answer says why.
-            if write_record(&mut upload, &data.len())
-                .and_then(|()| upload.write_all(&data))
-                .is_err()
-            {
+            if !is_open {
                 break;
             }
         }
@@ -117,29 +131,39 @@ fn sound(is_sound: bool) -> io::Result<()> {
 }
 
 fn listing(answer: &mut dyn Read, room: &mut usize) -> io::Result<Listing> {
-    let ListingHead { mode, entries, ignores } =
-        read_record(answer, SMALL + 2 * Ignores::MAX_BYTES)?;
+    let ListingHead { mode, entries, is_watched } = read_record(answer, SMALL)?;
     sound(entries.is_none_or(|count| count <= *room))?;
     *room -= entries.unwrap_or(0);
     let entries = entries.map(|count| (0..count).map(|_| entry(answer)).collect());
-    Ok(Listing { mode, entries: entries.transpose()?, ignores })
+    Ok(Listing { mode, entries: entries.transpose()?, is_watched })
 }
 
 fn entry(answer: &mut dyn Read) -> io::Result<Entry> {
-    let entry: Entry = read_record(answer, SMALL + 2 * MAX_PATH)?;
-    let Entry { name, link, .. } = &entry;
-    let is_path = matches!(&name[..], b"" | b"." | b"..") || name.contains(&b'/');
-    sound(!is_path && !name.contains(&0) && !link.contains(&0)).map(|()| entry)
+    let entry = read_record(answer, SMALL + 2 * MAX_PATH)?;
+    sound(is_plain(&entry)).map(|()| entry)
 }
 
-fn file(answer: &mut dyn Read, most: u64) -> io::Result<Fetched> {
-    Ok(match read_record(answer, SMALL)? {
-        FetchedHead::Gone => Fetched::Gone,
-        FetchedHead::Unreadable => Fetched::Unreadable,
-        FetchedHead::Content(length) => {
-            sound(length <= most)?;
-            let mut content = vec![0; length as usize];
-            answer.read_exact(&mut content).map(|()| Fetched::Content(content))?
+fn is_plain(Entry { name, link, .. }: &Entry) -> bool {
+    let is_path = matches!(&name[..], b"" | b"." | b"..") || name.contains(&b'/');
+    !is_path && !name.contains(&0) && !link.contains(&0)
+}
+
+fn change(answer: &mut dyn Read) -> io::Result<(Vec<u8>, Option<Entry>)> {
+    let (path, entry): (Vec<u8>, Option<Entry>) = read_record(answer, SMALL + 4 * MAX_PATH)?;
+    let name = path.rsplit(|byte| *byte == b'/').next();
+    sound(entry.as_ref().is_none_or(|it| is_plain(it) && name == Some(&it.name)))?;
+    Ok((path, entry))
+}
+
+fn file(answer: &mut dyn Read, most: u64, take: Take) -> io::Result<()> {
+    let taken = match read_record(answer, SMALL)? {
+        FetchedHead::Gone => take(Fetched::Gone),
+        FetchedHead::Unreadable => take(Fetched::Unreadable),
+        FetchedHead::Content => {
+            let mut chunks = Chunks::new(answer, most);
+            take(Fetched::Content(Data::Stream(&mut chunks))).map_err(io::Error::other)?;
+            return chunks.skip_the_rest();
         }
-    })
+    };
+    taken.map_err(io::Error::other)
 }

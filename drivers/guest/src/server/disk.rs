@@ -3,7 +3,7 @@
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::sync::Arc;
 
-use errand_contract::disk::{Disk, Fetched, Listing};
+use errand_contract::disk::{Data, Disk, Fetched, Listing, News};
 use errand_contract::{Error, Result};
 use errand_native::blocking;
 use errand_native::disk::ThisDisk;
@@ -12,10 +12,12 @@ use tokio_util::task::TaskTracker;
 
 use crate::wire::frame::{Lane, MAX_DATA};
 use crate::wire::{
-    Download, FetchedHead, ListingHead, Request, Stream, Upload, read_record, write_record,
+    Chunks, Download, FetchedHead, ListingHead, NewsHead, Request, Stream, Upload, write_chunks,
+    write_record,
 };
 
 pub(super) async fn serve(
+    disk: ThisDisk,
     request: Request,
     stream: &Arc<Stream>,
     tasks: &TaskTracker,
@@ -26,7 +28,9 @@ pub(super) async fn serve(
     blocking(move || {
         let (_counted, mut output) = (counted, BufWriter::with_capacity(MAX_DATA, output));
         let mut input = BufReader::with_capacity(MAX_DATA, input);
-        answer(request, &mut input, &mut output).and_then(|()| output.flush()).map_err(failed)
+        answer(&disk, request, &mut input, &mut output)
+            .and_then(|()| output.flush())
+            .map_err(failed)
     })
     .await
 }
@@ -35,41 +39,51 @@ fn failed(why: io::Error) -> Error {
     Error::io("the target's files", &why)
 }
 
-fn answer(request: Request, input: &mut impl Read, output: &mut impl Write) -> io::Result<()> {
+fn answer(
+    disk: &ThisDisk,
+    request: Request,
+    input: &mut impl Read,
+    output: &mut impl Write,
+) -> io::Result<()> {
     match request {
         Request::RealPath(path) => {
-            write_record(output, &ThisDisk.real_path(&path).map_err(io::Error::other)?)
+            write_record(output, &disk.real_path(&path).map_err(io::Error::other)?)
         }
-        Request::Survey { dirs, above, most } => {
-            let survey = ThisDisk.list(&dirs, above, most).map_err(io::Error::other)?;
+        Request::Survey { dirs, most } => {
+            let survey = disk.list(&dirs, most).map_err(io::Error::other)?;
             write_record(output, &survey.began)?;
-            survey.listings.into_iter().try_for_each(|Listing { mode, entries, ignores }| {
+            survey.listings.into_iter().try_for_each(|Listing { mode, entries, is_watched }| {
                 let count = entries.as_ref().map(Vec::len);
-                write_record(output, &ListingHead { mode, entries: count, ignores })?;
+                write_record(output, &ListingHead { mode, entries: count, is_watched })?;
                 entries.iter().flatten().try_for_each(|entry| write_record(output, entry))
             })
         }
+        Request::News { roots, since } => {
+            let News { began, cursor, changed } =
+                disk.news(&roots, since).map_err(io::Error::other)?;
+            let paths = changed.as_ref().map(Vec::len);
+            write_record(output, &NewsHead { began, cursor, paths })?;
+            changed.iter().flatten().try_for_each(|change| write_record(output, change))
+        }
         Request::Fetch { files, most } => {
-            let mut send = |file| {
-                let (head, content) = match file {
-                    Fetched::Content(bytes) => (FetchedHead::Content(bytes.len() as u64), bytes),
-                    Fetched::Gone => (FetchedHead::Gone, Vec::new()),
-                    Fetched::Unreadable => (FetchedHead::Unreadable, Vec::new()),
+            let mut send = |file: Fetched| {
+                let sent = match file {
+                    Fetched::Content(mut data) => write_record(output, &FetchedHead::Content)
+                        .and_then(|()| write_chunks(output, &mut data)),
+                    Fetched::Gone => write_record(output, &FetchedHead::Gone),
+                    Fetched::Unreadable => write_record(output, &FetchedHead::Unreadable),
                 };
-                write_record(output, &head)
-                    .and_then(|()| output.write_all(&content))
-                    .map_err(failed)
+                sent.map_err(failed)
             };
-            ThisDisk.fetch(&files, most, &mut send).map_err(io::Error::other)
+            disk.fetch(&files, most, &mut send).map_err(io::Error::other)
         }
         Request::Change { root, steps } => {
-            let mut content = |_| {
-                let mut bytes = vec![0; read_record(input, 16).map_err(failed)?];
-                input.read_exact(&mut bytes).map(|()| bytes).map_err(failed)
-            };
-            let failures =
-                ThisDisk.change(&root, &steps, &mut content).map_err(io::Error::other)?;
-            write_record(output, &failures)
+            let failures = disk.change(&root, &steps, &mut |_, take| {
+                let mut chunks = Chunks::new(input, u64::MAX);
+                take(Data::Stream(&mut chunks))?;
+                chunks.skip_the_rest().map_err(failed)
+            });
+            write_record(output, &failures.map_err(io::Error::other)?)
         }
         _ => Err(io::ErrorKind::InvalidInput.into()),
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use errand_contract::{Error, ErrorKind, Result};
+use errand_native::disk::ThisDisk;
 use errand_native::{Launcher, Role, Setup};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -35,6 +36,7 @@ pub(super) struct Router {
 struct Machine {
     launcher: Launcher,
     listeners: Listeners,
+    disk: ThisDisk,
     scratch_dir: String,
     closing: CancellationToken,
 }
@@ -100,6 +102,7 @@ impl Router {
         Arc::new(Machine {
             launcher: Launcher::new(Setup { env, cwd, scratch_dir: scratch_dir.clone(), role }),
             listeners: Listeners::default(),
+            disk: ThisDisk::default(),
             scratch_dir,
             closing: self.closing.clone(),
         })
@@ -149,9 +152,10 @@ impl Machine {
                 }
                 Request::RealPath(_)
                 | Request::Survey { .. }
+                | Request::News { .. }
                 | Request::Fetch { .. }
                 | Request::Change { .. } => {
-                    disk::serve(request, stream, self.launcher.tasks()).await
+                    disk::serve(self.disk.clone(), request, stream, self.launcher.tasks()).await
                 }
                 _ => calls::serve(request, stream, &self.scratch_dir, self.launcher.tasks()).await,
             }

@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 
 use bytes::Bytes;
-use errand_contract::disk::{Ignores, Step};
+use errand_contract::disk::Step;
 use errand_contract::{
     Error, ErrorKind, ExecRequest, LinesRequest, Links, ReadRequest, Result, SearchRequest,
     WriteRequest,
@@ -15,7 +15,7 @@ use super::frame::{BULK_WINDOW, PROCESS_WINDOW};
 
 /// A guest serves only a host that has the same version. The last number counts the changes to the
 /// protocol within a release.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "-1");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "-2");
 
 /// The host's first frame.
 #[derive(Deserialize, Serialize)]
@@ -62,10 +62,15 @@ pub enum Request {
     Survey {
         /// The directories.
         dirs: Vec<Vec<u8>>,
-        /// Of this many, only the ignore files are read.
-        above: usize,
         /// How many entries may be listed.
         most: usize,
+    },
+    /// The answer is records: a [`NewsHead`], and each path with its entry.
+    News {
+        /// The outermost directories.
+        roots: Vec<Vec<u8>>,
+        /// The cursor of the last answer.
+        since: u64,
     },
     /// The answer, for each file, is a record with a [`FetchedHead`], and then the content.
     Fetch {
@@ -74,8 +79,7 @@ pub enum Request {
         /// The most bytes of each.
         most: u64,
     },
-    /// For each step, a record with the length of its content follows, and then that content. The
-    /// answer is a record with the failures.
+    /// Each step's content follows, in chunks. The answer is a record with the failures.
     Change {
         /// The directory that the steps' paths start from.
         root: Vec<u8>,
@@ -115,15 +119,26 @@ pub struct ListingHead {
     pub mode: u32,
     /// How many entries follow. `None` if it cannot be listed.
     pub entries: Option<usize>,
-    /// What it tells git to ignore.
-    pub ignores: Ignores,
+    /// Whether its changes will be reported.
+    pub is_watched: bool,
+}
+
+/// What has changed, less the paths.
+#[derive(Deserialize, Serialize)]
+pub struct NewsHead {
+    /// The target's clock.
+    pub began: i64,
+    /// What the next request gives as `since`.
+    pub cursor: u64,
+    /// How many paths follow. `None` if what has changed is not known.
+    pub paths: Option<usize>,
 }
 
 /// A fetched file, less its content.
 #[derive(Deserialize, Serialize)]
 pub enum FetchedHead {
-    /// This many bytes follow.
-    Content(u64),
+    /// Its bytes follow, in chunks.
+    Content,
     /// Nothing has the name any more.
     Gone,
     /// It cannot be read as a regular file.

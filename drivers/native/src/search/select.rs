@@ -8,7 +8,6 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::glob::{Glob, MAX_GROUPS, as_path, name_of};
 use super::misses::Misses;
-use errand_contract::disk::Ignores;
 use errand_contract::{Miss, Places, Result, SearchFilter, SearchMode, SearchRequest};
 
 /// The ignore files of a directory, the strongest first. The last two are git's.
@@ -16,7 +15,7 @@ pub(super) const IGNORE_FILES: [&str; 4] =
     [".rgignore", ".ignore", ".gitignore", ".git/info/exclude"];
 const FIRST_OF_GIT: usize = 2;
 /// How many bytes of an ignore file are read.
-pub(super) const MAX_IGNORE_FILE: usize = Ignores::MAX_BYTES;
+pub(super) const MAX_IGNORE_FILE: usize = 1 << 20;
 
 /// What an entry of a directory is.
 #[derive(Clone, Copy, PartialEq, Eq)]

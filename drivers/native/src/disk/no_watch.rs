@@ -1,0 +1,18 @@
+//! Stands in for the watches on a system with no inotify, where every look lists everything.
+
+use errand_contract::disk::Entry;
+
+#[derive(Default)]
+pub(super) struct Watcher;
+
+impl Watcher {
+    pub(super) fn watch_dir(&self, _: &[u8]) -> bool {
+        false
+    }
+
+    pub(super) fn watch_files<'a>(&self, _: &[u8], _: impl IntoIterator<Item = &'a Entry>) {}
+
+    pub(super) fn changed_paths(&self, _: &[Vec<u8>], _: u64) -> (u64, Option<Vec<Vec<u8>>>) {
+        (0, None)
+    }
+}

@@ -1,0 +1,90 @@
+//! Takes one step of a restore, and follows no link on the way.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+
+use errand_contract::disk::{Action, DRAFT, Data, MOVED_ON, Stamp, Step};
+use rustix::fs::{self as sys, AtFlags, CWD, Gid, Mode, OFlags, Stat, Uid};
+use rustix::io::Errno;
+
+use super::{DIRECTORY, ITSELF, PLAINLY, stamp_of};
+
+pub(super) fn take(root: &[u8], step: &Step, mut content: Data) -> io::Result<()> {
+    let mode = Mode::from_raw_mode(step.mode as sys::RawMode);
+    if step.path.is_empty() && step.action == Action::MakeDir {
+        return fs::create_dir_all(OsStr::from_bytes(root));
+    } else if step.path.is_empty() {
+        return set_mode(CWD, root, mode);
+    }
+    let mut parts = step.path.split(|byte| *byte == b'/');
+    let name = parts.next_back().unwrap_or_default();
+    let enter = |dir: OwnedFd, part| sys::openat(dir, part, DIRECTORY, Mode::empty());
+    let dir = parts.try_fold(sys::open(root, DIRECTORY, Mode::empty())?, enter)?;
+    match step.action {
+        Action::Remove => {
+            check(&dir, name, step.expected)?;
+            return Ok(sys::unlinkat(&dir, name, AtFlags::empty())?);
+        }
+        Action::RemoveDir => return Ok(sys::unlinkat(&dir, name, AtFlags::REMOVEDIR)?),
+        Action::SetMode => return set_mode(dir.as_fd(), name, mode),
+        Action::Write => return write(&dir, name, mode, step.expected, content),
+        Action::MakeDir => sys::mkdirat(&dir, name, mode)?,
+        Action::Link => {
+            let mut target = Vec::new();
+            content.read_to_end(&mut target)?;
+            sys::symlinkat(target, &dir, name)?;
+        }
+    }
+    give(&dir, name, &sys::fstat(&dir)?);
+    Ok(())
+}
+
+/// Returns what describes the path, or its directory if nothing is there.
+fn check(dir: &OwnedFd, name: &[u8], expected: Option<Stamp>) -> io::Result<Stat> {
+    match (sys::statat(dir, name, ITSELF), expected) {
+        (Ok(about), Some(it)) if Stamp { changed: it.changed, ..stamp_of(&about) } == it => {
+            Ok(about)
+        }
+        (Err(Errno::NOENT), None) => Ok(sys::fstat(dir)?),
+        (Ok(_) | Err(Errno::NOENT), _) => Err(io::Error::other(MOVED_ON)),
+        (Err(why), _) => Err(why.into()),
+    }
+}
+
+fn write(
+    dir: &OwnedFd,
+    name: &[u8],
+    mode: Mode,
+    expected: Option<Stamp>,
+    mut content: Data,
+) -> io::Result<()> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let mut draft = File::from(sys::openat(dir, DRAFT, flags, Mode::RUSR | Mode::WUSR)?);
+    let written = content.copy_to(&mut draft, u64::MAX).and_then(|_| {
+        give(dir, DRAFT, &check(dir, name, expected)?);
+        sys::fchmod(&draft, mode)?;
+        Ok(sys::renameat(dir, DRAFT, dir, name)?)
+    });
+    if written.is_err() {
+        let _ = sys::unlinkat(dir, DRAFT, AtFlags::empty());
+    }
+    written
+}
+
+fn give(dir: &OwnedFd, name: &[u8], owner: &Stat) {
+    if rustix::process::geteuid().is_root() {
+        let (user, group) = (Uid::from_raw(owner.st_uid), Gid::from_raw(owner.st_gid));
+        let _ = sys::chownat(dir, name, Some(user), Some(group), ITSELF);
+    }
+}
+
+fn set_mode(dir: BorrowedFd, name: &[u8], mode: Mode) -> io::Result<()> {
+    Ok(match sys::openat(dir, name, PLAINLY, Mode::empty()) {
+        // A link would have failed in another way.
+        Err(Errno::ACCESS) => sys::chmodat(dir, name, mode, AtFlags::empty()),
+        opened => sys::fchmod(opened?, mode),
+    }?)
+}

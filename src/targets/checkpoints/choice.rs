@@ -1,0 +1,232 @@
+//! Decides which steps an undo, a rollback or a model's restore reverts.
+
+use std::collections::HashSet;
+
+use errand_core::{Error, ErrorKind, Result};
+
+use super::record::{Call, Cause, Record, Step};
+use super::running;
+use super::shelf::{Asker, Shelf, spans};
+use super::store::Hash;
+
+/// What to revert.
+#[derive(Default)]
+pub(super) struct Choice {
+    /// The trees before and after each change, oldest first.
+    pub spans: Vec<[Hash; 2]>,
+    /// The later steps that stay, newest first, for a person.
+    pub passed: Vec<String>,
+    /// What should be reverted too and cannot be, for a person.
+    pub kept: Vec<String>,
+    /// Whether an undo of these steps was cut short.
+    pub is_resumed: bool,
+}
+
+/// The steps of one call, oldest first.
+pub(super) struct Picked<'a> {
+    pub call: &'a Call,
+    pub records: Vec<&'a Record>,
+}
+
+impl<'a> Shelf<'a> {
+    /// The steps that no undo has reverted, newest first, and the ids of those whose undo was cut.
+    fn standing(&self) -> (Vec<(&'a Record, &'a Step)>, HashSet<&'a String>) {
+        let (mut standing, mut undone, mut tried) = (Vec::new(), HashSet::new(), HashSet::new());
+        for record in self.history.records.iter().rev() {
+            let Some(step) = record.step.as_ref().filter(|_| !undone.contains(&record.id)) else {
+                continue;
+            };
+            if step.is_cut { &mut tried } else { &mut undone }.extend(&step.call.undoes);
+            standing.push((record, step));
+        }
+        (standing, tried)
+    }
+
+    /// The call of the script that asks, if one does.
+    pub(super) fn script(&self, asker: &Asker) -> Result<Option<Call>> {
+        let Asker::Script(key) = asker else { return Ok(None) };
+        Ok(running::calls(&self.history.dir)?
+            .into_iter()
+            .map(|it| it.call)
+            .find(|it| it.key == *key))
+    }
+
+    /// The steps that `call` has, or may have had a part in, oldest first.
+    pub(super) fn steps_of(&self, call: &Call) -> Vec<&'a Record> {
+        let records = &self.history.records;
+        let since = &records[records.partition_point(|it| it.steps <= call.steps_before)..];
+        let is_its = |step: &Step| step.calls().any(|it| it.id == call.id);
+        since.iter().filter(|it| it.step.as_ref().is_some_and(is_its)).collect()
+    }
+
+    /// The newest call or `exec` of the asker's that changed files and has not been undone. `script`
+    /// is the call that asks, whose own writes are not yet a call to undo.
+    pub(super) fn newest_call(
+        &self,
+        asker: &Asker,
+        script: Option<&Call>,
+    ) -> Result<Option<Picked<'a>>> {
+        let ((standing, _), is_for_the_project) =
+            (self.standing(), self.speaks_for_the_project(asker));
+        let (mut expected, mut idle) =
+            (standing.first().map_or(0, |it| it.0.steps), HashSet::new());
+        let present = HashSet::<u64>::from_iter(
+            self.history.records.iter().filter(|it| it.step.is_some()).map(|it| it.steps),
+        );
+        for (record, step) in &standing {
+            // A step that is missing may be the one that is meant.
+            if (record.steps..expected).any(|it| !present.contains(&it)) {
+                break;
+            }
+            expected = record.steps;
+            let is_candidate = |call: &&Call| {
+                let is_the_scripts = script.is_some_and(|it| it.id == call.id);
+                matches!(call.cause, Cause::Call | Cause::Exec)
+                    && (call.undoes.is_empty() || call.is_inner && !is_the_scripts)
+                    && (call.is_inner || !is_the_scripts)
+                    && !idle.contains(&call.id)
+                    && (is_for_the_project || self.is_mine(&call.by, record))
+            };
+            let Some(call) = step.calls().find(is_candidate) else { continue };
+            let records = match script.is_some_and(|it| it.id == call.id) {
+                true => vec![*record],
+                false => standing
+                    .iter()
+                    .rev()
+                    .filter(|it| it.1.calls().any(|it| it.id == call.id))
+                    .map(|it| it.0)
+                    .collect(),
+            };
+            if records.len() == 1 || !self.differences_of(&records)?.is_empty() {
+                let call = records[0]
+                    .step
+                    .iter()
+                    .flat_map(Step::calls)
+                    .find(|it| it.id == call.id)
+                    .unwrap_or(call);
+                return Ok(Some(Picked { call, records }));
+            }
+            idle.insert(&call.id);
+        }
+        Ok(None)
+    }
+
+    /// The step that the checkpoint `id` ends. A tool's call is taken whole.
+    pub(super) fn named_step(&self, id: &str, asker: &Asker) -> Result<Picked<'a>> {
+        let (found, (standing, _)) = (self.find(id, asker)?, self.standing());
+        let refuse =
+            |why: &str| Err(Error::new(ErrorKind::Invalid, format!("the checkpoint {id} {why}")));
+        let Some((record, step)) = standing.iter().find(|it| it.0.id == found.id) else {
+            return refuse(match (&found.step, self.history.find(&found.id)) {
+                (None, _) => {
+                    "ends no step: give the id of one that lists changes, or restore this one"
+                }
+                (_, None) => "is of another sandbox: restore it, or one before it",
+                _ => "ends a step that has been undone already",
+            });
+        };
+        let is_mine = |call: &Call| call.cause.is_the_sessions() && self.is_mine(&call.by, record);
+        if *asker != Asker::Owner && !step.calls().any(is_mine) {
+            return refuse("ends a step that is not this session's: only the owner can undo it");
+        }
+        let is_of_the_call = |it: &&(&Record, &Step)| {
+            it.0.id == record.id || step.call.cause == Cause::Call && it.1.call.id == step.call.id
+        };
+        let records = Vec::from_iter(standing.iter().rev().filter(is_of_the_call).map(|it| it.0));
+        Ok(Picked { call: records[0].step.as_ref().map_or(&step.call, |it| &it.call), records })
+    }
+
+    /// Fails if another session's call may have made some of the changes.
+    pub(super) fn check_alone(&self, Picked { call, records }: &Picked) -> Result<()> {
+        let mixed = records.iter().find_map(|it| Some((it, it.step.as_ref()?.stranger(&call.by)?)));
+        let Some((record, other)) = mixed else { return Ok(()) };
+        let why = format!(
+            "nothing was reverted, since `{}` and the call `{}` of the session {} ran at once, and \
+             either may have made these changes: {}. To revert them all, undo {}",
+            call.label,
+            other.label,
+            other.by.shown().unwrap_or_default(),
+            record.describe(),
+            record.id
+        );
+        Err(Error::new(ErrorKind::Changed, why))
+    }
+
+    /// `is_whole` says that all of the call is meant.
+    pub(super) fn choose(&self, Picked { call, records }: &Picked, is_whole: bool) -> Choice {
+        let (standing, tried) = self.standing();
+        let first = records.first().map_or(u64::MAX, |it| it.number);
+        let is_passed = |(record, step): &&(&Record, &Step)| {
+            record.number > first
+                && step.call.undoes.is_empty()
+                && records.iter().all(|it| it.id != record.id)
+        };
+        let earlier =
+            self.history.records.iter().filter(|it| {
+                it.step.is_some() && it.steps > call.steps_before && it.number <= first
+            });
+        let has_gap = is_whole
+            && call.cause == Cause::Exec
+            && records
+                .first()
+                .is_some_and(|it| it.steps > call.steps_before + earlier.count() as u64);
+        Choice {
+            spans: spans(records),
+            passed: standing.iter().filter(is_passed).map(|it| it.0.describe()).collect(),
+            kept: Vec::from_iter(has_gap.then(|| {
+                format!("its first steps, which have been pruned: restore {}", call.previous)
+            })),
+            is_resumed: records.iter().any(|it| tried.contains(&it.id)),
+        }
+    }
+
+    /// This session's own steps since a checkpoint of this history.
+    pub(super) fn own_steps_since(&self, since: &Record) -> Choice {
+        let (all, mut choice) = (&self.history.records, Choice::default());
+        let mut records = &all[all.partition_point(|it| it.number < since.number)..];
+        while let [earlier @ .., record] = records
+            && let Some(last) = earlier.last()
+        {
+            let own = record.alone_since.as_ref().filter(|(party, _)| self.is_mine(party, record));
+            let base =
+                own.and_then(|(_, number)| earlier.iter().position(|it| it.number >= *number));
+            let span = match (base, &record.step) {
+                (Some(base), _) => Some([earlier[base].tree, record.tree]),
+                (_, Some(step))
+                    if step.call.cause.is_the_sessions()
+                        && self.is_mine(&step.call.by, record)
+                        && step.stranger(&step.call.by).is_none() =>
+                {
+                    Some([step.before, record.tree])
+                }
+                (_, Some(step))
+                    if step
+                        .calls()
+                        .any(|it| it.cause.is_the_sessions() && self.is_mine(&it.by, record)) =>
+                {
+                    choice
+                        .kept
+                        .push(format!("what two sessions changed at once: {}", record.describe()));
+                    None
+                }
+                (_, Some(_)) => {
+                    choice.passed.push(record.describe());
+                    None
+                }
+                (_, None) => None,
+            };
+            if base.is_none() && !record.follows(Some(last)) {
+                choice.kept.push(
+                    "steps that have been pruned: only the owner can restore past those".into(),
+                );
+            }
+            match (span, choice.spans.first_mut()) {
+                (Some([before, after]), Some(later)) if later[0] == after => later[0] = before,
+                (Some(span), _) => choice.spans.insert(0, span),
+                _ => {}
+            }
+            records = &records[..base.map_or(earlier.len(), |base| base + 1)];
+        }
+        choice
+    }
+}

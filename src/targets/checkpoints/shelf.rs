@@ -1,0 +1,180 @@
+//! The stored checkpoints of a project, as one session sees them. Nothing here needs the backend.
+
+use std::collections::BTreeMap;
+
+use errand_core::{Error, ErrorKind, Result};
+
+use super::compare::Difference;
+use super::history::History;
+use super::record::{Keep, Party, Record, Step};
+use super::running::{Fate, Run};
+use super::site::Site;
+use super::store::Store;
+use super::summary::Checkpoint;
+
+/// What a session's first checkpoint is called.
+pub(super) const START: &str = "start";
+
+/// Who asks, which decides whose checkpoints and steps may be meant.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Asker {
+    /// A model, directly.
+    Agent,
+    /// A model's script, whose call has this id.
+    Script(String),
+    /// A person, or the program that holds the session.
+    Owner,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Shelf<'a> {
+    pub store: &'a Store,
+    pub site: &'a Site,
+    pub history: &'a History,
+    pub me: &'a Party,
+}
+
+impl Shelf<'_> {
+    /// Newest first. The owner also sees those of the project's throwaway sandboxes and forks.
+    pub(super) fn list(&self, asker: &Asker) -> Result<Vec<Checkpoint>> {
+        let mut all = Vec::from_iter(self.history.records.iter().map(Record::summary));
+        if *asker == Asker::Owner {
+            let others = self.others(&self.site.family)?;
+            all.extend(others.iter().flat_map(|it| &it.records).map(Record::summary));
+            if !others.is_empty() {
+                all.sort_by_key(|it| it.time);
+            }
+        }
+        all.reverse();
+        Ok(all)
+    }
+
+    /// The other histories whose names start with `prefix`.
+    pub(super) fn others(&self, prefix: &str) -> Result<Vec<History>> {
+        let dirs = History::all(self.store, prefix)?.into_iter();
+        dirs.filter(|dir| *dir != self.history.dir).map(History::read).collect()
+    }
+
+    pub(super) fn find(&self, id: &str, asker: &Asker) -> Result<Record> {
+        let refuse = |kind, why: String| Err(Error::new(kind, why));
+        if id == START {
+            return self.start(asker);
+        } else if let Some(record) = self.history.find(id) {
+            return Ok(record.clone());
+        }
+        let search = |prefix| {
+            Ok::<_, Error>(self.others(prefix)?.iter().find_map(|it| it.find(id).cloned()))
+        };
+        let record = match search(&self.site.family)? {
+            Some(record) => record,
+            None => match if *asker == Asker::Owner { search("")? } else { None } {
+                Some(it) if it.paths == self.site.paths() && self.site.shared_by.is_none() => it,
+                Some(Record { paths, driver, .. }) => {
+                    let why = format!(
+                        "the checkpoint {id} is of {} on the {driver} backend, with other settings or \
+                         in another directory: use those that it was taken with",
+                        paths.join(", ")
+                    );
+                    return refuse(ErrorKind::Invalid, why);
+                }
+                None => {
+                    let why = format!(
+                        "there is no checkpoint `{id:.64}`, or it has been pruned: list them"
+                    );
+                    return refuse(ErrorKind::NotFound, why);
+                }
+            },
+        };
+        if record.paths.len() != self.site.roots.len() {
+            let why = format!(
+                "the checkpoint {id} has {} paths: give as many in checkpoints.paths",
+                record.paths.len()
+            );
+            return refuse(ErrorKind::Invalid, why);
+        }
+        Ok(record)
+    }
+
+    /// This session's `start`. For an owner who speaks for the project, it is that of the newest
+    /// session that changed files.
+    fn start(&self, asker: &Asker) -> Result<Record> {
+        let is_for_the_project = self.speaks_for_the_project(asker);
+        let others = if is_for_the_project { self.others(&self.site.family)? } else { Vec::new() };
+        let starts = [self.history].into_iter().chain(&others).flat_map(|history| {
+            let starts = history.records.iter().filter(|it| it.keep == Keep::Run);
+            starts.filter(|it| is_for_the_project || it.by.is(self.me)).map(|start| {
+                let is_its_work = |step: &Step| {
+                    step.call.by.run == start.by.run
+                        && step.call.cause.is_the_sessions()
+                        && step.call.restores.is_none()
+                        && step.call.undoes.is_empty()
+                };
+                let has_worked =
+                    history.records.iter().any(|it| it.step.as_ref().is_some_and(is_its_work));
+                ((is_for_the_project && has_worked, start.time), start)
+            })
+        });
+        let none = || {
+            Error::new(
+                ErrorKind::NotFound,
+                "there is no `start` yet: a session takes it before its first call",
+            )
+        };
+        starts.max_by_key(|it| it.0).map(|it| it.1.clone()).ok_or_else(none)
+    }
+
+    /// Whether `undo` and `start` mean the project's newest: they do for a person's command that names
+    /// no session, and for a session that has done nothing yet.
+    pub(super) fn speaks_for_the_project(&self, asker: &Asker) -> bool {
+        let has_begun = || {
+            self.history.records.iter().any(|it| it.keep == Keep::Run && it.by.run == self.me.run)
+        };
+        *asker == Asker::Owner && self.me.name.is_none() && (self.me.is_brief || !has_begun())
+    }
+
+    /// Whether what `party` did in the step of `record` counts as this session's work. So does that of
+    /// an errand that died before this one began, since an agent's host starts another in its place.
+    pub(super) fn is_mine(&self, party: &Party, record: &Record) -> bool {
+        let is_before_me = || {
+            let start = self
+                .history
+                .records
+                .iter()
+                .rfind(|it| it.keep == Keep::Run && it.by.run == self.me.run);
+            start.is_none_or(|start| record.number <= start.number)
+        };
+        party.run.is_empty()
+            || party.is(self.me)
+            || party.name.is_none()
+                && self.me.name.is_none()
+                && is_before_me()
+                && Run::fate(&self.history.dir, &party.run) == Fate::Died
+    }
+
+    /// What these steps changed together. They come oldest first.
+    pub(super) fn differences_of(&self, records: &[&Record]) -> Result<Vec<Difference>> {
+        let (tops, spans) = (self.site.tops(), spans(records));
+        if let [span] = spans[..] {
+            return self.store.differences(&tops, span);
+        }
+        let mut all = BTreeMap::<_, Difference>::new();
+        for span in spans {
+            for it in self.store.differences(&tops, span)? {
+                all.entry(it.path.clone()).or_insert(it.clone()).nodes[1] = it.nodes[1].clone();
+            }
+        }
+        Ok(all.into_values().filter(|it| it.nodes[0] != it.nodes[1]).collect())
+    }
+}
+
+/// The trees before and after each row of steps with nothing between them, oldest first.
+pub(super) fn spans(records: &[&Record]) -> Vec<[super::store::Hash; 2]> {
+    let mut spans: Vec<[_; 2]> = Vec::new();
+    for (record, step) in records.iter().filter_map(|it| Some((it, it.step.as_ref()?))) {
+        match spans.last_mut().filter(|last| last[1] == step.before) {
+            Some(last) => last[1] = record.tree,
+            None => spans.push([step.before, record.tree]),
+        }
+    }
+    spans
+}

@@ -1,0 +1,260 @@
+//! Runs an operation on a thread, with the store open and the history locked.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use errand_core::disk::Disk;
+use errand_core::host::{Commit, blocking};
+use errand_core::{Backend, Error, ErrorKind, Result, Settings, random_hex};
+use tokio::sync::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::history::History;
+use super::options::Options;
+use super::record::Party;
+use super::shelf::{Asker, Shelf};
+use super::site::{Location, Site};
+use super::store::{self, Lock, Store};
+use super::summary::Checkpoint;
+use super::work::{Memory, Work};
+use super::{migrate, sweep};
+use crate::targets::connection::Connection;
+use crate::targets::jobs::Jobs;
+use crate::targets::shell::Shell;
+use crate::targets::{Context, Failure, Reporter, drivers};
+
+/// The session whose checkpoints these are.
+pub(crate) struct Holder {
+    pub party: Party,
+    /// A digest of the settings that choose the files. It finds their history with no backend.
+    pub place: Option<String>,
+    /// It is told of each checkpoint that is taken.
+    pub observer: Arc<dyn Fn(&Checkpoint) + Send + Sync>,
+}
+
+/// What a target holds for its checkpoints.
+pub(crate) struct State {
+    options: Arc<Options>,
+    driver: String,
+    holder: Arc<Holder>,
+    /// It tells this session's calls from others with the same ids.
+    pub(super) instance: String,
+    /// The family of the session that this is a fork of.
+    pub(super) parent: OnceLock<String>,
+    pub(super) site: Arc<OnceLock<Site>>,
+    pub(super) memory: Arc<Mutex<Memory>>,
+}
+
+impl State {
+    /// `None` if checkpoints are off.
+    pub(crate) fn new(
+        settings: &Settings,
+        holder: impl FnOnce() -> Holder,
+    ) -> Result<Option<Self>> {
+        let driver = settings.get::<String>(&drivers::BACKEND)?.trim().to_ascii_lowercase();
+        let Some(options) = Options::new(settings)? else { return Ok(None) };
+        let holder = holder();
+        Ok(Some(Self {
+            options: Arc::new(options),
+            driver,
+            instance: random_hex(8),
+            parent: OnceLock::new(),
+            site: Arc::default(),
+            memory: Arc::new(Mutex::new(Memory::new(holder.party.clone()))),
+            holder: Arc::new(holder),
+        }))
+    }
+
+    fn place_file(&self) -> Option<PathBuf> {
+        Some(self.options.store.join("places").join(self.holder.place.as_ref()?))
+    }
+}
+
+/// A target's checkpoints.
+pub(crate) struct Checkpoints<'a> {
+    pub state: &'a State,
+    pub connection: &'a Connection,
+    pub shell: &'a Shell,
+    pub jobs: &'a Jobs,
+    pub report: &'a Reporter,
+}
+
+impl Checkpoints<'_> {
+    async fn location(&self, backend: &dyn Backend) -> Result<Location> {
+        let (provider, has_host_paths) =
+            (&self.connection.provider, backend.capabilities().has_host_paths());
+        let paths = self.state.options.paths.iter();
+        Ok(Location {
+            driver: self.state.driver.clone(),
+            endpoint: if has_host_paths { String::new() } else { provider.endpoint().await? },
+            sandbox: self.connection.sandbox().into(),
+            mounts: provider.mounts(),
+            has_host_paths,
+            throwaway: self.connection.throwaway().map(String::from),
+            parent: self.state.parent.get().cloned(),
+            paths: paths.map(|path| self.shell.resolve_from_start(backend, path)).collect(),
+            home: backend.facts().home.clone(),
+        })
+    }
+
+    /// A cancellation stops `operation` only before its commit.
+    pub(super) async fn turn<T: Send + 'static>(
+        &self,
+        context: &Context,
+        operation: impl FnOnce(&mut Work) -> Result<T> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let (commit, abandoned) = (Commit::default(), CancellationToken::new());
+        let _abandon_on_drop = abandoned.clone().drop_guard();
+        let turn = async {
+            let backend = self.connection.backend().await?;
+            let disk = backend.disk(abandoned.clone())?;
+            let mut memory = self.state.memory.clone().lock_owned().await;
+            let location = match self.state.site.get() {
+                None => Some((self.location(&*backend).await?, self.state.place_file())),
+                Some(_) => None,
+            };
+            let has_job = memory.last_look.is_some_and(|moment| self.jobs.ran_since(moment));
+            let State { options, site, holder, .. } = self.state;
+            let (options, site, holder) = (options.clone(), site.clone(), holder.clone());
+            let (shell, report) = (self.shell.carried(), self.report.clone());
+            let (context, commit, abandoned) = (context.clone(), commit.clone(), abandoned.clone());
+            blocking(move || {
+                let waits = || !abandoned.is_cancelled();
+                let store = Store::open(&options.store, waits, migrate::run)?;
+                if let Some((location, place)) = location {
+                    let found =
+                        find_site(&store, Site::new(location, &options, &*disk)?, &mut memory)?;
+                    let saved = serde_json::to_vec(&found).unwrap_or_default();
+                    place.iter().try_for_each(|path| store.write(path, &saved))?;
+                    let _ = site.set(found);
+                }
+                note_connection(&mut memory, &*backend, &*disk)?;
+                let lock = lock_history(&store, &mut memory.history, &context, waits)?;
+                let mut work = Work {
+                    store: &store,
+                    site: site.wait(),
+                    options: &options,
+                    disk: &*disk,
+                    memory: &mut memory,
+                    shell: &shell,
+                    has_job,
+                    context: &context,
+                    report: &report,
+                    commit: &commit,
+                    abandoned: &abandoned,
+                    added: Vec::new(),
+                };
+                let outcome = operation(&mut work);
+                work.added.iter().for_each(|it| (holder.observer)(it));
+                let (trimmed, has_grown) = (work.trim(), store.has_grown());
+                drop((lock, store));
+                let swept = || {
+                    if has_grown { sweep::if_due(&options, &memory.history.dir) } else { Ok(()) }
+                };
+                if let Err(why) = trimmed.and_then(|()| swept()) {
+                    context.notice(format!("Old checkpoints could not be removed: {why}."));
+                }
+                outcome
+            })
+            .await
+        };
+        Ok(commit.unless_stopped(&context.cancel, turn).await.ok_or(Failure::Interrupted)??)
+    }
+
+    /// Runs an operation on the stored checkpoints. The backend is opened only if these settings have
+    /// never been used, since only it can tell which files they mean.
+    pub(super) async fn browse<T: Send + 'static>(
+        &self,
+        context: &Context,
+        asker: &Asker,
+        operation: impl FnOnce(Shelf) -> Result<T> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let saved =
+            || serde_json::from_slice::<Site>(&store::read(&self.state.place_file()?).ok()??).ok();
+        // A throwaway sandbox's history is its own, and a model sees no other.
+        let is_shared = *asker == Asker::Owner || self.connection.throwaway().is_none();
+        let Some(site) = self.state.site.get().cloned().or_else(|| saved().filter(|_| is_shared))
+        else {
+            return self.turn(context, |work| operation(work.shelf())).await;
+        };
+        let (options, stop) = (self.state.options.clone(), context.cancel.clone());
+        let (mut memory, own) = (self.state.memory.clone().lock_owned().await, context.clone());
+        let browsing = blocking(move || {
+            let waits = || !stop.is_cancelled();
+            let store = Store::open(&options.store, waits, migrate::run)?;
+            let Memory { history, me, .. } = &mut *memory;
+            if history.dir != dir_of(&store, &site) {
+                *history = History::new(dir_of(&store, &site));
+            }
+            let _lock = lock_history(&store, history, &own, waits)?;
+            operation(Shelf { store: &store, site: &site, history, me })
+        });
+        Ok(context.unless_cancelled(browsing).await??)
+    }
+
+    /// Removes a checkpoint. Its contents go at the next sweep, unless another holds them.
+    pub(crate) async fn remove(&self, context: &Context, id: &str) -> Result<(), Failure> {
+        let id = id.to_owned();
+        let remove = move |shelf: Shelf| {
+            let id = shelf.find(&id, &Asker::Owner)?.id;
+            let mut all = shelf.others(&shelf.site.family)?;
+            all.push(History::read(shelf.history.dir.clone())?);
+            let Some(history) = all.iter_mut().find(|it| it.find(&id).is_some()) else {
+                let why = format!(
+                    "the checkpoint {id} is of another backend: remove it with that one's settings"
+                );
+                return Err(Error::new(ErrorKind::Invalid, why));
+            };
+            history.remove(shelf.store, [&id].into_iter())
+        };
+        self.browse(context, &Asker::Owner, remove).await
+    }
+}
+
+fn dir_of(store: &Store, site: &Site) -> PathBuf {
+    store.dir.join("histories").join(&site.name)
+}
+
+/// Opens the site's history. If a command has removed the way to the project's git directory, the last
+/// checkpoint still knows it.
+fn find_site(store: &Store, mut site: Site, memory: &mut Memory) -> Result<Site> {
+    memory.history = History::read(dir_of(store, &site))?;
+    if let Some(last) = memory.history.records.last().filter(|_| site.outer.is_empty()) {
+        site.outer = last.outer.clone();
+    }
+    Ok(site)
+}
+
+fn note_connection(memory: &mut Memory, backend: &dyn Backend, disk: &dyn Disk) -> Result<()> {
+    let scratch = &backend.facts().scratch_dir;
+    if memory.scratch.0 != *scratch {
+        memory.has_reconnected = !memory.scratch.0.is_empty();
+        memory.scratch = (scratch.clone(), disk.real_path(scratch)?);
+    }
+    Ok(())
+}
+
+/// Also reads what other errands have added.
+fn lock_history(
+    store: &Store,
+    history: &mut History,
+    context: &Context,
+    waits: impl Fn() -> bool,
+) -> Result<Lock> {
+    let path = history.dir.join("lock");
+    if !path.exists() {
+        store::make_dir(&history.dir)?;
+    }
+    let lock = Lock::wait(&path, File::try_lock, waits)?;
+    history.refresh()?;
+    if history.damaged > 0 {
+        let (count, path) = (history.damaged, history.journal());
+        context.notice(format!(
+            "{} was damaged: {count} of its checkpoints are dropped.",
+            path.display()
+        ));
+        history.compact(store)?;
+    }
+    Ok(lock)
+}

@@ -1,0 +1,186 @@
+//! The checkpoints round something that may change files: a tool's call, an `exec` or a copy.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use errand_core::{Error, ErrorKind, Result};
+use tokio_util::sync::CancellationToken;
+
+use super::index::{Depth, Paths};
+use super::record::{Call, Cause};
+use super::running::Running;
+use super::summary::{Changes, Restored};
+use super::turn::Checkpoints;
+use crate::targets::{Context, Failure};
+
+/// How long the checkpoint after an interrupted call may hold up its result.
+const GRACE: Duration = Duration::from_secs(2);
+/// The files of an `exec` have settled when they have not changed for this long.
+const REST: Duration = Duration::from_secs(1);
+/// Files that never settle get a step this often.
+const MAX_UNSETTLED: Duration = Duration::from_secs(60);
+
+/// What is about to run.
+pub(crate) struct Subject {
+    pub cause: Cause,
+    pub label: String,
+    /// The id of a tool's call.
+    pub id: String,
+    /// Whether it will [`claim`](Watched::claim) each file that it writes.
+    pub is_exact: bool,
+}
+
+/// A call between its two checkpoints.
+#[derive(Clone)]
+pub(crate) struct Watched {
+    running: Arc<Running>,
+    /// Whether the files had changed since the call before, with nothing of errand's running.
+    has_moved: bool,
+}
+
+/// What became of the files in a call.
+#[derive(Default)]
+pub(crate) struct Settled {
+    /// What changed, the checkpoint before, and the one after.
+    pub changed: Option<(Changes, String, String)>,
+    pub rollback: Option<Result<Restored>>,
+}
+
+impl Watched {
+    /// Says that the call is about to change the file at this absolute path.
+    pub(crate) fn claim(&self, path: &str) -> Result<()> {
+        self.running.claim(path)
+    }
+}
+
+impl Checkpoints<'_> {
+    /// How a script's call is known in the history.
+    pub(crate) fn key_of(&self, call_id: &str) -> String {
+        format!("{}:{call_id:.200}", self.state.instance)
+    }
+
+    /// Takes the checkpoint before a call.
+    pub(crate) async fn watch(
+        &self,
+        context: &Context,
+        subject: Subject,
+    ) -> Result<Watched, Failure> {
+        let Subject { cause, label, id, is_exact } = subject;
+        let backend = context.unless_cancelled(self.connection.backend()).await??;
+        let (cwd, key) = (self.shell.resolve(&*backend, "."), self.key_of(&id));
+        let has_left = cause == Cause::Call && cwd != self.shell.resolve_from_start(&*backend, ".");
+        self.turn(context, move |work| {
+            if has_left && !work.memory.has_warned && !work.site.holds(&cwd) {
+                work.memory.has_warned = true;
+                let paths = work.site.paths().join(", ");
+                work.context.notice(format!("Checkpoints cover only {paths}, and not {cwd}."));
+            }
+            let has_looked = work.memory.last_look.is_some();
+            work.begin()?;
+            let is_unexplained = work
+                .last()
+                .and_then(|it| it.step.as_ref())
+                .is_some_and(|it| it.call.cause == Cause::Between);
+            let has_moved = has_looked && is_unexplained && !work.added.is_empty();
+            let running = work.open(Call { key, is_exact, ..work.call(cause, label) })?;
+            Ok(Watched { running: Arc::new(running), has_moved })
+        })
+        .await
+    }
+
+    /// Takes the checkpoint after a call, even one that was interrupted. A rollback is never cut.
+    pub(crate) async fn settle(
+        &self,
+        context: &Context,
+        Watched { running, has_moved }: Watched,
+        rolls_back: bool,
+    ) -> Result<Settled, Failure> {
+        if !rolls_back && !self.is_connected() {
+            return Err(Error::new(ErrorKind::Lost, "the backend was lost").into());
+        }
+        let own = Context { cancel: CancellationToken::new(), ..context.clone() };
+        let settling = self.turn(&own, move |work| {
+            if rolls_back {
+                work.commit.begin();
+            }
+            let depth = if rolls_back { Depth::Everything } else { Depth::News };
+            let (scan, call) = (work.catch_up(depth, Some(&running))?, &running.call);
+            running.end();
+            let (shelf, mut settled) = (work.shelf(), Settled::default());
+            let records = shelf.steps_of(call);
+            let steps = Vec::from_iter(records.iter().filter_map(|it| it.step.as_ref()));
+            let mut changes = match steps[..] {
+                [only] => only.changes.clone(),
+                _ => Changes::of(&shelf.differences_of(&records)?, work.store, work.site),
+            };
+            let between = (has_moved && !call.is_exact)
+                .then(|| "files also changed between calls, so some may not be this call's".into());
+            changes.uncertain =
+                steps.iter().find_map(|it| it.changes.uncertain.clone()).or(between);
+            if let Some(last) = records.last().filter(|_| !changes.is_empty()) {
+                settled.changed = Some((changes, call.previous.clone(), last.id.clone()));
+            }
+            if rolls_back
+                && (settled.changed.is_some()
+                    || scan.left_out.iter().any(|it| it.1.hides_changes()))
+            {
+                settled.rollback = Some(work.roll_back(scan, call));
+            }
+            Ok(settled)
+        });
+        let impatient = async {
+            context.cancel.cancelled().await;
+            tokio::time::sleep(GRACE).await;
+        };
+        tokio::select! {
+            settled = settling => settled,
+            () = impatient, if !rolls_back => Err(Failure::Interrupted),
+        }
+    }
+
+    fn is_connected(&self) -> bool {
+        self.connection.open_backend().is_some_and(|backend| !backend.is_lost())
+    }
+
+    /// Adds a step each time the files settle, for as long as it is awaited.
+    pub(crate) async fn follow(&self, context: &Context) {
+        let (mut rest, mut unsettled_since) = (REST, None::<Instant>);
+        loop {
+            tokio::time::sleep(rest).await;
+            if !self.is_connected() {
+                continue;
+            }
+            let looking = self.turn(context, move |work| {
+                let began = Instant::now();
+                let (has_changed, took) = (work.look(Depth::News)?, began.elapsed());
+                let is_due =
+                    unsettled_since.is_some_and(|it| !has_changed || it.elapsed() > MAX_UNSETTLED);
+                if is_due {
+                    let scan = work.build(&Paths::new())?;
+                    work.account(&scan, None)?;
+                }
+                Ok((unsettled_since.or(Some(began)).filter(|_| has_changed && !is_due), took))
+            });
+            // If this fails, the checkpoint at the end tries again, and tells why.
+            if let Ok((since, took)) = looking.await {
+                // Where there are no watches, each look lists everything.
+                (unsettled_since, rest) = (since, REST.max(took * 10));
+            }
+        }
+    }
+
+    /// Gives the last changes of background jobs a step, and notes that the session has ended.
+    pub(crate) async fn close(&self, context: &Context) {
+        let closing = async {
+            let last_look = self.state.memory.lock().await.last_look;
+            if last_look.is_some_and(|moment| self.jobs.ran_since(moment)) && self.is_connected() {
+                // If this fails, the next session finds the changes.
+                let _ = self.turn(context, |work| work.catch_up(Depth::News, None).map(drop)).await;
+            }
+        };
+        let _ = tokio::time::timeout(GRACE, closing).await;
+        if let Ok(mut memory) = tokio::time::timeout(GRACE, self.state.memory.lock()).await {
+            memory.close();
+        }
+    }
+}
