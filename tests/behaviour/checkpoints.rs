@@ -2,21 +2,28 @@
 
 mod faults;
 mod fork;
+mod git;
+mod held;
+mod parties;
 mod property;
 mod reverting;
+mod steps;
 mod store;
 
 use std::ops::Deref;
 use std::path::PathBuf;
 
 use errand::backend::{quote, random_hex};
-use errand::{Compact, ErrorKind, ToolResult};
+use errand::{Compact, ErrorKind, Restored, Session, ToolResult};
 use errand_fixtures::{Config, Suite, Target, scratch_dir};
 use serde_json::json;
 
-use crate::harness::{Extra, Place, assert_has, on, spine, text};
+use crate::harness::{Extra, Place, assert_has, config_of, on, spine, text};
 
 const FINGERPRINT: &str = include_str!("checkpoints/fingerprint.py");
+/// Makes git work the same for whoever runs the tests, and start nothing in the background.
+const GIT: &str = "export GIT_CONFIG_GLOBAL=/dev/null GIT_AUTHOR_NAME=a GIT_COMMITTER_NAME=a \
+    EMAIL=a@example.org GIT_ALLOW_PROTOCOL=file GIT_CONFIG_PARAMETERS=\"'maintenance.auto=false'\"";
 
 pub fn add(suite: &mut Suite) {
     on!(
@@ -30,7 +37,7 @@ pub fn add(suite: &mut Suite) {
         &[Target::Local],
         it_is_all_off_by_default,
         no_call_is_blamed_for_anothers_work,
-        a_tree_past_the_limits_gets_a_notice_and_the_call_runs,
+        with_no_checkpoint_a_call_runs_and_an_all_or_nothing_script_does_not,
         a_shell_that_leaves_the_paths_is_told_once,
         a_model_gets_a_bounded_diff_without_credentials,
         several_paths_are_held,
@@ -39,6 +46,10 @@ pub fn add(suite: &mut Suite) {
     on!(suite, &[Target::DockerBare], a_bare_target_says_what_it_lacks);
     property::add(suite);
     reverting::add(suite);
+    steps::add(suite);
+    held::add(suite);
+    git::add(suite);
+    parties::add(suite);
     store::add(suite);
     fork::add(suite);
     faults::add(suite);
@@ -78,6 +89,26 @@ impl Project {
             place: Place::built(entries, extra, |it| it).await,
             store: state.join("checkpoints"),
         }
+    }
+
+    /// Another session on the same files, which has not opened its backend yet.
+    fn beside(&self, name: &str) -> Self {
+        self.session_in(self.dir.clone(), name)
+    }
+
+    /// A session in a subdirectory.
+    fn inside(&self, dir: &str) -> Self {
+        self.session_in(format!("{}/{dir}", self.dir), dir)
+    }
+
+    fn session_in(&self, dir: String, name: &str) -> Self {
+        let entries = [&self.entries[..], &[("terminal.cwd".into(), json!(dir))]].concat();
+        let session = Session::builder(config_of(&entries)).name(name).build().expect("a session");
+        Self { place: Place { session, dir, entries }, store: self.store.clone() }
+    }
+
+    async fn undone(&self) -> Restored {
+        self.undo().await.expect("it is undone")
     }
 
     async fn run(&self, command: &str) -> ToolResult {
@@ -175,19 +206,15 @@ async fn no_call_is_blamed_for_anothers_work(target: Target) {
     assert_has(&later["changes"]["uncertain"], "between calls");
 }
 
-async fn a_tree_past_the_limits_gets_a_notice_and_the_call_runs(target: Target) {
-    for (key, limit) in [("checkpoints.max_files", 5), ("checkpoints.max_total_size_mb", 1)] {
-        let project = Project::with(target, &[(key, json!(limit))]).await;
-        let small = project.create().await;
-        project.raw("for n in $(seq 6); do head -c 200000 /dev/urandom >$n; done", b"").await;
-        let result = project.run("touch ran").await;
-        assert_has(&result["notice"], "This call has no checkpoint");
-        assert_has(&result["notice"], key);
-        assert_eq!(project.act("restore", &small).await["error_kind"], "too_large");
-        let script = json!({"code": "open('script', 'w')", "rollback_on_error": true});
-        assert_has(&project.call("execute_code", script).await["error"], "did not run");
-        assert!(project.holds("test -e ran -a -e 6 -a ! -e script").await);
-    }
+async fn with_no_checkpoint_a_call_runs_and_an_all_or_nothing_script_does_not(target: Target) {
+    let project = Project::with(target, &[("checkpoints.paths", json!(["a-file"]))]).await;
+    project.raw("touch a-file", b"").await;
+    let result = project.run("touch ran").await;
+    assert_has(&result["notice"], "This call has no checkpoint");
+    assert_has(&result["notice"], "correct checkpoints.paths");
+    let script = json!({"code": "open('script', 'w')", "rollback_on_error": true});
+    assert_has(&project.call("execute_code", script).await["error"], "did not run");
+    assert!(project.holds("test -e ran -a ! -e script").await);
 }
 
 async fn a_shell_that_leaves_the_paths_is_told_once(target: Target) {

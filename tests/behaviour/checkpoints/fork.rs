@@ -13,7 +13,13 @@ const STATE: &str = "mkdir -p sub; cd sub; export COLOUR=red MY_TOKEN=hunter2 PA
 
 pub fn add(suite: &mut Suite) {
     on!(suite, CONTAINERS, a_fork_has_the_files_and_the_shell_and_nothing_shared);
-    on!(suite, &[Target::Docker], a_project_on_the_host_forks_into_a_container, a_mount_is_refused);
+    on!(
+        suite,
+        &[Target::Docker],
+        a_project_on_the_host_forks_into_a_container,
+        a_mount_is_refused,
+        many_forks_at_once_all_work
+    );
     on!(suite, &[Target::Local, Target::Confined, Target::Ssh], shared_files_are_refused);
 }
 
@@ -58,6 +64,24 @@ async fn a_project_on_the_host_forks_into_a_container(target: Target) {
         wanted.fold(config, |config: errand::Config, (name, value)| config.set(name, value.clone()))
     };
     check(&project, project.fork(&id, adjust).await.expect("a fork"), "/workspace").await;
+}
+
+async fn many_forks_at_once_all_work(target: Target) {
+    let project = &Project::with(target, &[("checkpoints.max_snapshots", json!(20))]).await;
+    project.run("echo 1 >a").await;
+    let named = project.checkpoint("mine").await.expect("a checkpoint").id;
+    let taken = futures::future::join_all((0..24).map(|_| project.checkpoint(""))).await;
+    let fork = async |checkpoint: Result<errand::Checkpoint, errand::Error>| {
+        let fork =
+            project.fork(&checkpoint.expect("a checkpoint").id, |it| it).await.expect("a fork");
+        assert_eq!(
+            fork.call("terminal", json!({"command": "cat a; touch b"})).await["output"],
+            "1"
+        );
+        fork.close().await.expect("it closes");
+    };
+    futures::future::join_all(taken.into_iter().map(fork)).await;
+    assert!(project.restore(&named).await.expect("it has stayed").complete);
 }
 
 async fn shared_files_are_refused(target: Target) {

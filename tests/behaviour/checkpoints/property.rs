@@ -2,7 +2,6 @@
 
 use errand::backend::quote;
 use errand_fixtures::{Suite, Target};
-use serde_json::json;
 
 use super::{FINGERPRINT, Project};
 use crate::faults::Dice;
@@ -19,7 +18,7 @@ pub fn mutation(seed: u64, count: u64) -> String {
 }
 
 async fn every_restore_gives_back_the_exact_tree(target: Target) {
-    let project = Project::with(target, &[("checkpoints.max_snapshots", json!(100_000))]).await;
+    let project = Project::new(target).await;
     let seed = dial("ERRAND_TEST_SEED", 1);
     let (mut dice, mut taken) = (Dice::new(seed), Vec::new());
     project.run(&mutation(seed, 80)).await;

@@ -7,8 +7,6 @@ use serde_json::{Value, json};
 use super::{Project, property};
 use crate::harness::{Place, Sleeper, assert_has, on, spine, text};
 
-const GIT: &str = "git -c user.name=a -c user.email=a@example.org";
-
 pub fn add(suite: &mut Suite) {
     on!(
         suite,
@@ -21,7 +19,6 @@ pub fn add(suite: &mut Suite) {
     on!(
         suite,
         &[Target::Local],
-        git_survives_an_undo,
         a_call_that_outgrows_the_limits_is_still_reverted,
         what_became_of_a_file_that_was_left_out_is_held_on_to,
         undo_takes_whole_calls_in_order,
@@ -73,23 +70,31 @@ async fn a_restore_leaves_alone_what_is_left_out(target: Target) {
                 echo 1 >grows; head -c 20000 /dev/zero >big";
     project.raw(seed, b"").await;
     let first = project.run("true").await;
-    for piece in
-        ["big (over checkpoints.max_file_size_mb)", "build (an ignored directory)", "data ("]
-    {
+    for piece in ["big (over checkpoints.max_file_size_mb)", "data (in checkpoints.exclude)"] {
         assert_has(&first["notice"], piece);
     }
     let id = project.create().await;
     let second = project
-        .run("echo 2 >build/o; echo 2 >.env; echo 2 >>big; cp big grows; mkdir new; cp big new; touch new/small; mkfifo pipe")
+        .run("echo 2 >build/o; echo 2 >.env; echo 2 >>big; cp big grows; mkdir new; cp big new; touch new/small data/new; mkfifo pipe")
         .await;
-    assert!(!text(&second["notice"]).contains("build"), "{second}");
+    assert!(!text(&second["notice"]).contains("data"), "{second}");
     let restored = project.act("restore", &id).await;
-    assert_eq!(restored["changes"], json!({"modified": [".env"], "deleted": ["new/small"]}));
-    assert_eq!(restored["kept"].as_array().map(Vec::len), Some(4), "{restored}");
     assert_eq!(
-        project.said("cat build/o .env; cat big grows new/big | wc -c; test -p pipe").await,
-        "2\n1\n60006\n"
+        restored["changes"],
+        json!({"modified": [".env", "build/o", "grows"], "deleted": ["new/small"]})
     );
+    let kept = restored["kept"].as_array().expect("a list").iter();
+    let kept = Vec::from_iter(kept.filter_map(|it| text(it).split(' ').next()));
+    assert_eq!(
+        (kept, text(&restored["error_kind"])),
+        (vec!["big", "data/new", "new/big", "pipe"], "incomplete")
+    );
+    assert_eq!(
+        project.said("cat build/o .env grows; cat big new/big | wc -c; test -p pipe").await,
+        "1\n1\n1\n40004\n"
+    );
+    project.restore(text(&restored["previous"])).await.expect("what it replaced was held");
+    assert_eq!(project.said("wc -c <grows").await.trim(), "20002");
 }
 
 async fn a_restore_follows_no_link(target: Target) {
@@ -157,49 +162,14 @@ async fn a_failed_script_is_rolled_back(target: Target) {
     assert_eq!(project.cli(&["exec", "cat", "a", "b"]).await.1, "1\n1\n");
 }
 
-async fn git_survives_an_undo(target: Target) {
-    let project = Project::new(target).await;
-    project
-        .raw(
-            &format!(
-                "git init -q; echo logs >.gitignore; echo 1 >a; git add .; {GIT} commit -qm one"
-            ),
-            b"",
-        )
-        .await;
-    let before = project.fingerprint().await;
-    let commit = format!("echo 2 >a; {GIT} commit -qam two");
-    assert_eq!(project.run(&commit).await["changes"], json!({"modified": ["a", ".git/"]}));
-    assert!(project.run("touch -t 200001010000 a; git status").await["changes"].is_null());
-    project.undo().await.expect("the commit is undone");
-    assert_eq!(project.said("git log --format=%s; git status --short").await, "one\n");
-    project
-        .restore(&project.checkpoints().await.expect("a list").pop().expect("one").id)
-        .await
-        .expect("it restores");
-    assert_eq!(project.fingerprint().await, before);
-
-    project.run(&commit).await;
-    project.raw("git branch owners", b"").await;
-    assert_has(&project.act("undo", "").await["error"], "changed again: .git.");
-    project.raw("echo 3 >a; echo 3 >>.gitignore", b"").await;
-    project.run("git add a").await;
-    project.raw("git add .gitignore", b"").await;
-    assert_eq!(project.act("undo", "").await["error_kind"], "changed");
-    assert_eq!(project.run("git reset -q -- a").await["changes"]["modified"], json!([".git/"]));
-    project.raw("touch -t 200001010000 .gitignore; git status", b"").await;
-    project.undo().await.expect("a refresh of the index is no conflict");
-    assert_eq!(project.said("git fsck; git status --short").await, "M  .gitignore\nM  a\n");
-}
-
 async fn a_call_that_outgrows_the_limits_is_still_reverted(target: Target) {
     let project = Project::with(target, &[("checkpoints.max_files", json!(20))]).await;
     project.raw("mkdir src; echo 1 >src/a", b"").await;
     let result = project.run("rm -r src; mkdir deps; cd deps; touch $(seq 30)").await;
-    assert_eq!(result["changes"], json!({"added": ["deps/"], "deleted": ["src/a"]}));
+    assert_eq!(result["changes"], json!({"not_held": ["deps/"], "deleted": ["src/a"]}));
     assert_eq!(
         project.undo().await.expect("it is undone").kept,
-        ["deps (new, in a tree that is past the limits)"]
+        ["deps (not held: past checkpoints.max_files)"]
     );
     assert!(project.holds("test -e src/a -a -e deps/30").await);
 }

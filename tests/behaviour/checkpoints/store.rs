@@ -21,6 +21,8 @@ pub fn add(suite: &mut Suite) {
         the_oldest_go_and_a_named_one_stays,
         an_old_restore_does_not_crowd_out_a_newer_checkpoint,
         it_keeps_to_its_size,
+        no_other_project_pushes_out_a_start_or_a_named_one,
+        old_steps_go_and_a_start_stays_for_a_week,
         several_errands_share_it,
         errands_own_files_are_never_wound_back,
         format_1_opens,
@@ -49,10 +51,10 @@ async fn it_is_private_and_holds_no_secret_variable(target: Target) {
 async fn a_later_format_is_refused_and_left_alone(target: Target) {
     let project = Project::new(target).await;
     project.create().await;
-    fs::write(project.store.join("format"), "2\n").expect("a later format");
+    fs::write(project.store.join("format"), "3\n").expect("a later format");
     let listing = format!("find {} -type f | sort", project.store.display());
     let before = project.said(&listing).await;
-    assert_has(&project.run("touch a").await["notice"], "have format 2");
+    assert_has(&project.run("touch a").await["notice"], "have format 3");
     assert_has(&project.act("list", "").await["error"], "upgrade errand");
     assert_eq!(project.said(&listing).await, before);
 }
@@ -71,7 +73,10 @@ async fn damage_is_found_and_never_restored(target: Target) {
 
     project
         .raw(
-            &format!("echo | tee -a {}/histories/*/*-{id}.checkpoint", project.store.display()),
+            &format!(
+                "cd {}/histories/*; sed /{id}/s/label/libel/ journal >new; mv new journal",
+                project.store.display()
+            ),
             b"",
         )
         .await;
@@ -85,9 +90,10 @@ async fn the_oldest_go_and_a_named_one_stays(target: Target) {
         project.run(&format!("head -c 1000000 /dev/urandom >a; : {number}")).await;
     }
     let all = project.checkpoints().await.expect("a list");
-    assert_eq!((all.len(), &all[3].id), (4, &named));
-    assert!(all[0].label.ends_with(": 11") && all[2].label.ends_with(": 9"), "{all:?}");
-    assert!(megabytes(&project).await < 7.0);
+    assert_eq!((all.len(), &all[4].id, &*all[5].label), (6, &named, "start"));
+    assert!(all[0].label.ends_with(": 11") && all[3].label.ends_with(": 8"), "{all:?}");
+    // Each of the four steps holds its megabyte, and the oldest the one before it too.
+    assert!(megabytes(&project).await < 8.0);
 }
 
 async fn an_old_restore_does_not_crowd_out_a_newer_checkpoint(target: Target) {
@@ -126,6 +132,59 @@ async fn it_keeps_to_its_size(target: Target) {
     assert_eq!(project.said("cat a same | wc -c").await.trim(), "1500000");
 }
 
+async fn no_other_project_pushes_out_a_start_or_a_named_one(target: Target) {
+    let outer = Project::with(target, &[("checkpoints.max_total_size_mb", json!(5))]).await;
+    outer.raw("mkdir ours theirs; head -c 1000000 /dev/urandom >ours/a; head -c 4900000 /dev/urandom >theirs/a", b"").await;
+    let (ours, theirs) = (outer.inside("ours"), outer.inside("theirs"));
+    let start = ours.fingerprint().await;
+    ours.run("head -c 1000000 /dev/urandom >a").await;
+    let (named, id) =
+        (ours.fingerprint().await, ours.checkpoint("mine").await.expect("a checkpoint").id);
+    ours.run("head -c 1000000 /dev/urandom >a").await;
+    ours.close().await.expect("it closes");
+    theirs.run("true").await;
+    for _ in 0..3 {
+        theirs.run("head -c 4900000 /dev/urandom >a").await;
+        theirs.create().await;
+    }
+    let ours = outer.inside("ours");
+    assert_eq!(
+        ours.checkpoints().await.expect("a list").iter().filter(|it| it.cause.is_some()).count(),
+        1,
+        "the last step was pruned"
+    );
+    for (id, wanted) in [("start", start), (&id, named)] {
+        assert!(ours.restore(id).await.expect("it has stayed").complete);
+        assert_eq!(ours.fingerprint().await, wanted);
+    }
+    assert_eq!(ours.cli(&["checkpoint", "rm", &id]).await.0, 0);
+    assert_has(&ours.act("restore", &id).await["error"], "there is no checkpoint");
+}
+
+async fn old_steps_go_and_a_start_stays_for_a_week(target: Target) {
+    let project = Project::with(target, &[("checkpoints.retention_days", json!(1e-9))]).await;
+    let (old, store) = (project.beside("old"), project.store.display());
+    old.run("touch a").await;
+    old.checkpoint("mine").await.expect("a checkpoint");
+    old.close().await.expect("it closes");
+    for (days, labels) in [(6, "start, mine, start"), (8, "mine, start")] {
+        let age = format!(
+            "import os, sys, time\nfor it in sys.argv[1:]: os.utime(it, (time.time() - {days} * 86400,) * 2)"
+        );
+        project
+            .raw(&format!("python3 -c '{age}' {store}/size {store}/histories/*/runs/*"), b"")
+            .await;
+        project.run(&format!("touch {days}")).await;
+        let all = project.checkpoints().await.expect("a list");
+        assert!(all.iter().all(|it| it.label != "after terminal: touch a"), "{all:?}");
+        assert_eq!(
+            Vec::from_iter(all.iter().rev().filter(|it| it.cause.is_none()).map(|it| &*it.label))
+                .join(", "),
+            labels
+        );
+    }
+}
+
 /// Each sweeps often, while the others add and read.
 async fn several_errands_share_it(target: Target) {
     let project = &Project::with(target, &[("checkpoints.max_snapshots", json!(3))]).await;
@@ -161,7 +220,7 @@ async fn errands_own_files_are_never_wound_back(target: Target) {
     );
     assert_eq!(session.restore(&id).await.expect("it restores").changes.to_string(), "deleted a");
     assert_eq!(project.said("wc -l <log").await.trim(), "4");
-    assert_eq!(session.checkpoints().await.expect("a list").len(), 3);
+    assert_eq!(session.checkpoints().await.expect("a list").len(), 4);
 }
 
 /// The store is laid out here by other means, so that a change to errand cannot change both sides.
@@ -205,4 +264,7 @@ async fn format_1_opens(target: Target) {
     let restored = project.restore("0123456789ab").await.expect("it restores");
     assert_eq!(restored.kept, ["c (gone, and no checkpoint holds it: an ignored directory)"]);
     assert_eq!(project.said("test -x a && test -L b && cat b").await, "hi\n");
+    assert_eq!(fs::read(project.store.join("format")).expect("its format"), b"2\n");
+    let all = project.checkpoints().await.expect("a list");
+    assert!(all.iter().any(|it| it.id == "0123456789ab"), "its age counts from the migration");
 }
