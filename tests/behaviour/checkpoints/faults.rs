@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::FINGERPRINT;
 use crate::faults::arena::{Arena, Fault};
 use crate::faults::{Dice, next_call};
-use crate::harness::{dial, on, text};
+use crate::harness::{dial, errand, finish, on, text};
 use crate::served::Served;
 
 pub fn add(suite: &mut Suite) {
@@ -113,24 +113,34 @@ async fn no_fault_loses_a_file(target: Target) {
             act(&mut errand, json!({"action": "undo"}), &named).await;
             assert_eq!(look().await, new, "{named}: it was not reversed");
         }
+        if action == "create" {
+            // The last changes are not the session's, so only the owner can restore past them.
+            let previous = restore_as_owner(arena, text(&id), &named).await;
+            assert_eq!(look().await, old, "{named}: it was not restored");
+            restore_as_owner(arena, &previous, &named).await;
+            assert_eq!(look().await, new, "{named}: the newest files were not held");
+            continue;
+        }
         let finish = if action == "undo" && found != old {
             request
         } else {
             json!({"action": "restore", "id": id})
         };
-        let finished = act(&mut errand, finish, &named).await;
+        act(&mut errand, finish, &named).await;
         assert_eq!(look().await, old, "{named}: it was not finished");
-        if action == "create" {
-            act(&mut errand, json!({"action": "restore", "id": finished["previous"]}), &named)
-                .await;
-            assert_eq!(look().await, new, "{named}: the newest files were not held");
-        }
     }
     println!("{}: ERRAND_TEST_SEED={seed}: {counts:?}", target.name());
 }
 
-async fn act(errand: &mut Served, arguments: Value, named: &str) -> Value {
+async fn act(errand: &mut Served, arguments: Value, named: &str) {
     let result = errand.call("checkpoint", arguments).await;
     assert!(result["error"].is_null(), "{named}: {result}");
-    result
+}
+
+/// Returns the checkpoint that takes it back.
+async fn restore_as_owner(arena: &Arena, id: &str, named: &str) -> String {
+    let (code, said, complaint) =
+        finish(errand(&arena.entries), &["checkpoint", "restore", id], "").await;
+    assert_eq!(code, 0, "{named}: {complaint}");
+    said.split_whitespace().last().expect("an id").into()
 }

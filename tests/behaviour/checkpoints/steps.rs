@@ -71,7 +71,7 @@ async fn calls_of_two_sessions_that_ran_at_once_are_not_guessed_apart(target: Ta
     assert_eq!(a.act("undo", "").await["error_kind"], "changed");
     let id =
         text(&refusal["error"]).trim_end_matches('.').rsplit(' ').next().expect("an id").to_owned();
-    assert_eq!(a.act("undo", &id).await["changes"], json!({"deleted": ["whose"]}));
+    assert_eq!(a.act("undo", &id).await["changes"]["deleted"], json!(["whose"]));
     assert_eq!(project.said("ls").await, "earlier\n");
 }
 

@@ -123,7 +123,8 @@ async fn it_keeps_to_its_size(target: Target) {
         assert!(megabytes(&project).await <= 4.0);
     }
     let all = project.checkpoints().await.expect("a list");
-    assert_eq!(all.iter().filter(|it| !it.changes.is_empty()).count(), 3, "{all:?}");
+    // Two steps hold three versions, and a fourth would not fit.
+    assert_eq!(all.iter().filter(|it| !it.changes.is_empty()).count(), 2, "{all:?}");
     let large = project.run("head -c 3000000 /dev/urandom >a").await;
     project.restore(text(&large["checkpoint_before"])).await.expect("the way back is kept");
     let all = project.checkpoints().await.expect("a list");
@@ -148,11 +149,7 @@ async fn no_other_project_pushes_out_a_start_or_a_named_one(target: Target) {
         theirs.create().await;
     }
     let ours = outer.inside("ours");
-    assert_eq!(
-        ours.checkpoints().await.expect("a list").iter().filter(|it| it.cause.is_some()).count(),
-        1,
-        "the last step was pruned"
-    );
+    assert_eq!(ours.checkpoints().await.expect("a list").len(), 2, "the steps were pruned");
     for (id, wanted) in [("start", start), (&id, named)] {
         assert!(ours.restore(id).await.expect("it has stayed").complete);
         assert_eq!(ours.fingerprint().await, wanted);
