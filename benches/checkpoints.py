@@ -1,4 +1,4 @@
-"""What a checkpoint costs after one edit, beside git and nono."""
+"""What checkpoints cost: beside the same command with none, `cp -r`, git and nono."""
 
 import json
 import os
@@ -9,15 +9,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from measure import Row, Series, at_most, expect, run, say, timed
+from agents import Errand
+from measure import Row, Series, at_most, expect, in_turn, run, say, timed
 from sites import ROOT, Bench, Site, need, program, site
 from workloads import Workloads, script
 
 NONO = "nono-py==0.16.0"
-FILES = 10_000
+FILES = 20_000
 EDITED = "0/0/0.txt"
-# Ten times the files may take this many times as long.
-LINEAR = 12
+# With checkpoints, a command or a first copy may take this many times as long.
+GOAL = 1.5
+FIRSTS = 3
 
 
 def tree(bench: Bench) -> Path:
@@ -80,56 +82,94 @@ class Project:
     """A tree on a backend. A second errand, with no checkpoints, makes and edits it."""
 
     def __init__(self, place: Site, files: int, cleanup: ExitStack) -> None:
-        sandbox = place.new_sandbox()
-        self.editor = cleanup.enter_context(place.errand(sandbox))
-        self.editor.shell(f"python3 -c {shlex.quote(script('tree'))} {files} && cd project")
-        paths = json.dumps([self.editor.shell("pwd")])
-        own = [f"checkpoints.paths={paths}", f"terminal.sandbox_dir={place.bench.directory()}"]
-        self.agent = cleanup.enter_context(place.errand(sandbox, "checkpoints.enabled=true", *own))
-        self.last, self.first = self.agent.call("checkpoint", action="create")
+        self.place, self.sandbox = place, place.new_sandbox()
+        self.shared = []
+        if place.settings["backend"] != "docker":
+            self.shared = [f"terminal.cwd={place.bench.directory()}"]
+        self.editor = cleanup.enter_context(place.errand(self.sandbox, *self.shared))
+        self.editor.shell(f"python3 -c {shlex.quote(script('tree'))} {files}")
+        self.path = self.editor.shell("pwd") + "/project"
+        self.agent = cleanup.enter_context(self.watcher())
+        self.last, _ = self.agent.call("checkpoint", action="create")
 
-    def sample(self) -> float:
+    def watcher(self) -> Errand:
+        """An errand with checkpoints, and with a store of its own."""
+        own = ["checkpoints.enabled=true", f"checkpoints.paths={json.dumps([self.path])}"]
+        own.append(f"terminal.sandbox_dir={self.place.bench.directory()}")
+        return self.place.errand(self.sandbox, *self.shared, *own)
+
+    def first(self) -> float:
+        with self.watcher() as agent:
+            agent.call("read_file", path=f"project/{EDITED}")
+            os.sync()
+            taken, took = agent.call("checkpoint", action="create")
+        expect("id" in taken and "left_out" not in taken, "a whole checkpoint", taken)
+        return took
+
+    def copy(self) -> float:
+        os.sync()
+        result, took = self.editor.call("terminal", command=f"cp -r project {os.urandom(4).hex()}")
+        expect(result["exit_code"] == 0, "a copy", result)
+        return took
+
+    def edit(self) -> float:
+        result, took = self.agent.call("terminal", command=f"echo more >>project/{EDITED}")
+        expect(result["changes"]["modified"] == [EDITED], "the edit", result)
+        return took
+
+    def edit_unwatched(self) -> float:
+        result, took = self.editor.call("terminal", command="echo more >>beside.txt")
+        expect(result["exit_code"] == 0, "the edit", result)
+        return took
+
+    def create(self) -> float:
         text = os.urandom(1024).hex()
-        self.editor.call("write_file", path=EDITED, content=text)
+        self.editor.call("write_file", path=f"project/{EDITED}", content=text)
         taken, took = self.agent.call("checkpoint", action="create")
         diff, _ = self.agent.call("checkpoint", action="diff", id=self.last["id"], to=taken["id"])
         expect(f"+{text}" in diff["diff"], "the edit", diff)
         self.last = taken
         return took
 
-    def restore(self) -> float:
-        self.editor.call("write_file", path=EDITED, content="changed")
-        restored, took = self.agent.call("checkpoint", action="restore", id=self.last["id"])
-        expect(restored["changes"] == {"modified": [EDITED]}, "one file", restored)
+    def undo(self) -> float:
+        self.edit()
+        undone, took = self.agent.call("checkpoint", action="undo")
+        expect(undone["complete"] and undone["changes"]["modified"] == [EDITED], "one file", undone)
         return took
 
 
-def measure(bench: Bench, backend: str) -> Iterator[Row]:
-    say(f"Checkpoints on {backend}")
-    with site(bench, backend) as place, ExitStack() as cleanup:
-        name, maker, factor = (
-            ("git", with_git, 1) if backend == "local" else ("nono", with_nono, 0.5)
-        )
-        small, large = (Project(place, files, cleanup) for files in (FILES, 10 * FILES))
-        samplers = {"errand": small.sample, name: maker(bench, cleanup), "large": large.sample}
+def measure(place: Site, files: int) -> Iterator[Row]:
+    bench, backend = place.bench, place.settings["backend"]
+    say(f"Checkpoints of {files:,} files on {backend}")
+
+    def row(name: str, goal: float, ours: Series, other: Series) -> Row:
+        return Row(f"{name}, {files:,} files", backend, ours, other, at_most(ours, goal, other))
+
+    with ExitStack() as cleanup:
+        project = Project(place, files, cleanup)
         os.sync()
-        ours, theirs, tenfold = all_series = [Series(n).fill(0, s) for n, s in samplers.items()]
-        for _ in range(bench.rounds):
-            for series in all_series:
-                series.take(samplers[series.name])
-        yield Row(
-            "after one edit, 10,000 files", backend, ours, theirs, at_most(ours, factor, theirs)
-        )
-        tenth = Series("10,000", ours.samples)
-        yield Row(
-            "the same, 100,000 files", backend, tenfold, tenth, at_most(tenfold, LINEAR, tenth)
-        )
-        yield Row("the first, 10,000 files", backend, Series("errand", [small.first]))
-        yield Row("a restore of one edit", backend, Series("errand").fill(10, small.restore))
-        echo = Workloads(small.agent).echo
-        yield Row("`echo`, with its two checkpoints", backend, Series("errand").fill(10, echo))
+        echo = {"errand": Workloads(project.agent).echo, "off": Workloads(project.editor).echo}
+        yield row("`echo`", GOAL, *in_turn(bench.rounds, echo))
+        edit = {"errand": project.edit, "off": project.edit_unwatched}
+        yield row("a command that edits", GOAL, *in_turn(bench.rounds, edit))
+        if files == FILES and backend != "confined":
+            name, maker = ("git", with_git) if backend == "local" else ("nono", with_nono)
+            rivals = {"errand": project.create, name: maker(bench, cleanup)}
+            yield row("`create` after an edit", 0.5, *in_turn(bench.rounds, rivals))
+        yield Row(f"`undo`, {files:,} files", backend, Series("errand").fill(10, project.undo))
+        ours, theirs = Series("errand"), Series("`cp -r`")
+        for _ in range(FIRSTS):
+            ours.take(project.first)
+            theirs.take(project.copy)
+        yield row("the first", GOAL, ours, theirs)
 
 
 def section(bench: Bench) -> list[Row]:
-    chosen = [backend for backend in ("local", "docker") if backend in bench.backends]
-    return [row for backend in chosen for row in measure(bench, backend)]
+    with ExitStack() as cleanup:
+        places = []
+        if "local" in bench.backends:
+            need("scripts/setup/00-packages.sh confined")
+            places += [Site(bench, {"backend": name}) for name in ("local", "confined")]
+        if "docker" in bench.backends:
+            places.append(cleanup.enter_context(site(bench, "docker")))
+        return [row for it in places for files in (FILES, 10 * FILES) for row in measure(it, files)]

@@ -97,7 +97,9 @@ impl Checkpoints<'_> {
             [Some(from), None] => {
                 self.turn(context, move |work| {
                     let from = work.shelf().find(&from, &asker)?.tree;
-                    let trees = [from, work.catch_up(Depth::News, None)?.tree];
+                    // A person who reviews a run must also see what no watch reports.
+                    let depth = if asker == Asker::Owner { Depth::Everything } else { Depth::News };
+                    let trees = [from, work.catch_up(depth, None)?.tree];
                     write(work.shelf(), work.store.differences(&work.site.tops(), trees)?)
                 })
                 .await

@@ -58,7 +58,7 @@ async fn every_call_is_logged(target: Target) {
     place.call("execute_code", json!({"code": code}).to_string()).id("mine").await;
     place.call("patch", json!({"path": "a"})).await;
     place.call("nothing", "{").await;
-    place.exec(ExecRequest::new(["true"])).await.expect("it starts");
+    place.exec(ExecRequest::new(["false"])).await.expect("it starts").control.wait().await;
     place.undo().await.expect("it is undone");
 
     let (starts, ends) = (log.events("start"), log.events("end"));
@@ -70,14 +70,15 @@ async fn every_call_is_logged(target: Target) {
         "direct execute_code, script write_file, script terminal, direct patch, direct nothing, owner exec, owner checkpoint"
     );
     let outcomes = Vec::from_iter(ends.iter().map(|it| text(&it["outcome"])));
-    assert_eq!(outcomes, ["ok", "ok", "ok", "denied", "unknown_tool", "ok"]);
+    assert_eq!(outcomes, ["ok", "ok", "ok", "denied", "unknown_tool", "ok", "ok"]);
+    assert_eq!((text(&ends[5]["tool"]), &ends[5]["exit_code"]), ("exec", &json!(1)));
     assert_eq!((&ends[1]["script"], &ends[1]["exit_code"]), (&json!("mine"), &json!(3)));
     assert_has(&ends[0]["arguments"]["content"], "more bytes]");
     assert_eq!(
         (&ends[2]["arguments"]["code"], &ends[2]["changes"]),
         (&json!(code), &json!({"added": ["a"]}))
     );
-    assert_eq!(ends[5]["changes"], json!({"deleted": ["a"]}));
+    assert_eq!(ends[6]["changes"], json!({"deleted": ["a"]}));
     for end in &ends {
         assert_eq!(
             (&end["session"], text(&end["backend"])),

@@ -33,6 +33,25 @@ def test_changes_are_seen_restored_and_undone():
             session.restore("nothing")
 
 
+def test_a_run_is_reviewed_and_reverted_in_parts():
+    with errand.Session(overrides=ON) as session:
+        session.write_bytes("a", b"1\n")
+        session.exec(["sh", "-c", "echo 1 >b; mkdir node_modules"])
+        session.call("terminal", {"command": "echo 1 >c; touch node_modules/x"})
+        call, run, write = session.checkpoints()[:3]
+        assert [it.cause for it in (call, run, write)] == ["call", "exec", "owner"]
+        assert call.changes == errand.Changes(added=["c"], not_held=["node_modules/x"])
+        assert session.diff("start", paths="b", stat=True) == "b | +1 -0\n1 changed, +1 -0\n"
+        undone = session.undo(write)
+        assert undone.complete and undone.changes.deleted == ["a"] and len(undone.passed) == 2
+        assert session.restore("start", paths=[Path("b")]).changes.deleted == ["b"]
+        undone = session.undo(call)
+        assert not undone.complete and undone.kept[0].startswith("node_modules/x")
+        named = session.checkpoint("mine")
+        session.remove_checkpoint(named)
+        assert named.id not in [it.id for it in session.checkpoints()]
+
+
 def test_a_fork_has_the_tools_and_the_policy_and_outlives_its_parent():
     def word() -> str:
         """Gives a word."""

@@ -95,7 +95,7 @@ impl History {
         (sum == checksum(json).as_bytes()).then_some(())?;
         if json.starts_with(b"\"") {
             let id: String = serde_json::from_slice(json).ok()?;
-            self.records.retain(|it| it.id != id);
+            self.retain(|it| it.id != id);
             return Some(());
         }
         let record: Record = serde_json::from_slice(json).ok()?;
@@ -104,6 +104,16 @@ impl History {
             Err(index) => self.records.insert(index, record),
         }
         Some(())
+    }
+
+    /// Drops checkpoints from the copy in memory.
+    pub(super) fn retain(&mut self, stays: impl FnMut(&Record) -> bool) {
+        let steps = self.records.last().map_or(0, |it| it.steps + u64::from(it.precedes_a_gap));
+        self.records.retain(stays);
+        self.records
+            .last_mut()
+            .into_iter()
+            .for_each(|last| last.precedes_a_gap = last.steps < steps);
     }
 
     pub(super) fn find(&self, id: &str) -> Option<&Record> {

@@ -118,6 +118,7 @@ impl OldRecord {
             shell,
             left_out,
             step,
+            precedes_a_gap: false,
         }
     }
 }

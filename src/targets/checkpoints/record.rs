@@ -33,6 +33,9 @@ pub(super) struct Record {
     pub shell: Hash,
     pub left_out: Vec<String>,
     pub step: Option<Step>,
+    /// Whether the steps after it have all been pruned, so that the next follows a gap.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub precedes_a_gap: bool,
 }
 
 /// How long a checkpoint is kept.

@@ -156,7 +156,9 @@ impl Work<'_> {
         for [before, after] in choice.spans.iter().rev() {
             tree = revert.tree([*before, *after, tree])?;
         }
-        let findings = revert.findings;
+        let mut findings = revert.findings;
+        findings.conflicts.sort();
+        findings.conflicts.dedup();
         let verb = if call.restores.is_some() { "restored" } else { "undone" };
         if !findings.conflicts.is_empty() {
             let paths =

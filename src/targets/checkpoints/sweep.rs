@@ -80,7 +80,13 @@ fn choose(
     for history in histories {
         let mut in_use =
             Vec::from_iter(running::calls(&history.dir)?.into_iter().map(|it| it.call));
-        let last = history.records.last().filter(|_| history.dir == current);
+        let is_alive = |it: &Record| {
+            it.keep == Keep::Run && Run::fate(&history.dir, &it.by.run) == Fate::Alive
+        };
+        let last = history
+            .records
+            .last()
+            .filter(|_| history.dir == current || history.records.iter().any(is_alive));
         in_use.extend(last.and_then(|it| it.step.as_ref()).map(|step| step.call.clone()));
         for record in &history.records {
             let is_in_use = last.is_some_and(|last| last.id == record.id)
@@ -150,7 +156,7 @@ fn is_pinned(history: &History, record: &Record) -> bool {
 /// Takes the dropped checkpoints out of a history, and removes it if nothing is left.
 fn tidy(store: &Store, history: &mut History, dropped: &HashSet<String>) -> Result<()> {
     let count = history.records.len();
-    history.records.retain(|it| !dropped.contains(&it.id));
+    history.retain(|it| !dropped.contains(&it.id));
     let mut is_in_use = !running::calls(&history.dir)?.is_empty();
     for path in paths_in(&history.dir.join("runs"))? {
         if Run::fate(&history.dir, name_of(&path)) == Fate::Alive {

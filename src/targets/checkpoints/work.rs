@@ -282,12 +282,15 @@ impl Work<'_> {
         Ok(Record {
             id: random_hex(12),
             number: self.last().map_or(1, |last| last.number + 1),
-            steps: self.last().map_or(0, |last| last.steps),
+            steps: self.last().map_or(0, |last| last.steps + u64::from(last.precedes_a_gap)),
             time: record::now(),
             label,
             keep,
             by: self.memory.me.clone(),
-            alone_since: self.last().and_then(|last| last.alone_since.clone()),
+            alone_since: self
+                .last()
+                .filter(|last| !last.precedes_a_gap)
+                .and_then(|last| last.alone_since.clone()),
             driver: self.site.driver.clone(),
             paths: self.site.paths(),
             outer: self.site.outer.clone(),
@@ -295,6 +298,7 @@ impl Work<'_> {
             shell: self.store.put(&(self.shell)())?,
             left_out: summary::left_out(&scan.left_out, self.site),
             step: None,
+            precedes_a_gap: false,
         })
     }
 

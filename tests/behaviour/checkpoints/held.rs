@@ -26,6 +26,12 @@ pub fn add(suite: &mut Suite) {
     );
     let name = "checkpoints::held::with_no_watches_left_all_is_scanned::local";
     suite.test_if(crate::faults::cannot_mount(), name, with_no_watches_left_all_is_scanned);
+    let name = "checkpoints::held::a_new_mount_and_one_with_no_events_are_scanned::local";
+    suite.test_if(
+        crate::faults::cannot_mount(),
+        name,
+        a_new_mount_and_one_with_no_events_are_scanned,
+    );
 }
 
 async fn tracked_and_ignored_files_come_back(target: Target) {
@@ -155,6 +161,22 @@ async fn with_no_watches_left_all_is_scanned() {
             assert_eq!(result["changes"], json!({"modified": [path]}), "{limit}: {result}");
         }
     }
+}
+
+/// A message queue's filesystem stands for NFS: errand does not count on its events.
+async fn a_new_mount_and_one_with_no_events_are_scanned() {
+    let project = Project::new(Target::Local).await;
+    project.raw("mkdir memory queues", b"").await;
+    let private = r#"exec unshare -Urmi "$0" "$@""#;
+    let mut errand =
+        crate::served::Served::start(crate::harness::errand_after(private, &project.entries)).await;
+    let mut run = async |command| errand.call("terminal", json!({"command": command})).await;
+    let mounted = run("mount -t tmpfs none memory && mount -t mqueue none queues").await;
+    assert_eq!(mounted["exit_code"], 0, "{mounted}");
+    assert_eq!(
+        run("touch memory/a queues/b").await["changes"],
+        json!({"added": ["memory/a", "queues/b"]})
+    );
 }
 
 async fn a_new_cache_is_removed_and_a_disguised_one_restored(target: Target) {

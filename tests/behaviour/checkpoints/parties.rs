@@ -22,7 +22,8 @@ pub fn add(suite: &mut Suite) {
 const START: &str = "git init -qb main; printf 'data/\\ntest\\nup*/\\ntrees/\\n' >.gitignore
     mkdir -p data lib/test up; for n in 0 1 2 3; do echo $n >f$n; done; echo c >lib/test/t.c; echo 0 >data/0
     git add .; git add -f lib/test; git commit -qm one; echo more >>f0; git commit -qam two
-    cd up; git init -qb main; echo up >u; git add .; git commit -qm up";
+    cd up; git init -qb main; echo up >u; git add .; git commit -qm up; cd ..
+    git submodule -q add ./up sub; git commit -qm sub; git worktree add -q trees/0 -b w0; git branch b0 HEAD~";
 
 /// `$N` is the round, and `$K` is a number below 4. Any may fail, as it may for an agent.
 const COMMANDS: &[&str] = &[
@@ -47,17 +48,18 @@ const COMMANDS: &[&str] = &[
     "echo $N >>f$K; git stash -q",
     "git stash pop -q",
     "git stash drop -q",
-    "git rebase -q b$K || git rebase -qf HEAD~",
+    "git rebase -q --autostash b$K || git rebase -qf --autostash HEAD~",
+    "git checkout -q --detach HEAD~; echo $N >f0; git commit -qam $N; git rebase -q main",
     "git rebase --abort",
     "git reset -q --hard HEAD~",
     "git gc -q",
     "git pack-refs --all; git status",
     "git reflog expire --expire=now --all; git gc -q --prune=now",
     "git worktree add -qf trees/$K -B w$K",
-    "cd trees/$K && git commit -q --allow-empty -m $N",
+    "set -- trees/*; cd $1 && git commit -q --allow-empty -m $N",
     "git worktree remove -f trees/$K",
     "git worktree add -qf $PWD-beside -B beside; cd $PWD-beside && git commit -q --allow-empty -m $N",
-    "git submodule -q add ./$(ls -d up*) sub",
+    "git submodule -q add ./$(ls -d up*) sub$K",
     "cd sub && git commit -q --allow-empty -m $N && git gc -q",
     "mv up* up$N",
     "cd up* && git commit -q --allow-empty -m $N",

@@ -150,6 +150,8 @@ async fn no_other_project_pushes_out_a_start_or_a_named_one(target: Target) {
     }
     let ours = outer.inside("ours");
     assert_eq!(ours.checkpoints().await.expect("a list").len(), 2, "the steps were pruned");
+    let by_the_model = ours.act("restore", "start").await;
+    assert_has(&by_the_model["kept"][0], "steps that have been pruned");
     for (id, wanted) in [("start", start), (&id, named)] {
         assert!(ours.restore(id).await.expect("it has stayed").complete);
         assert_eq!(ours.fingerprint().await, wanted);

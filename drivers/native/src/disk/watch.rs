@@ -5,11 +5,13 @@
 //! answer is that anything may have changed.
 
 use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 
 use errand_contract::disk::{Entry, MAX_NEWS};
 use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::fs::{self as sys, FileType};
 use rustix::io::Errno;
@@ -22,12 +24,15 @@ const LOCAL: [u32; 9] = [
     0x5846_5342,
     0x9123_683e,
     0x0102_1994,
-    0x794c_7630,
+    OVERLAY,
     0xf2f5_2010,
     0x2fc1_2fc1,
     0xca45_1a4e,
     0x8584_58f6,
 ];
+
+const OVERLAY: u32 = 0x794c_7630;
+const MOUNTS: &str = "/proc/self/mountinfo";
 
 /// A directory's watch misses a write through a hard link that lies elsewhere, and a file's own
 /// watch does not. Watches are scarce, so only this many files get one.
@@ -60,6 +65,10 @@ struct Watches {
     most: usize,
     files: usize,
     cursor: u64,
+    /// Before Linux 4.19, an open file on overlayfs was the underlying one, whose events went there.
+    trusts_overlay: bool,
+    /// The table of mounts, and its lines about the roots. A mount over a directory causes no event.
+    mounts: Option<(File, Vec<Vec<u8>>)>,
 }
 
 struct Watch {
@@ -71,8 +80,7 @@ struct Watch {
 impl Watcher {
     /// Returns whether each change to the directory's entries will be reported.
     pub(super) fn watch_dir(&self, dir: &[u8]) -> bool {
-        let is_local = || sys::statfs(dir).is_ok_and(|it| LOCAL.contains(&(it.f_type as u32)));
-        self.0.lock().as_mut().is_some_and(|it| is_local() && it.add(dir, OF_A_DIR))
+        self.0.lock().as_mut().is_some_and(|it| it.is_local(dir) && it.add(dir, OF_A_DIR))
     }
 
     pub(super) fn watch_files<'a>(&self, dir: &[u8], entries: impl IntoIterator<Item = &'a Entry>) {
@@ -97,7 +105,8 @@ impl Watcher {
         *watches = watches.take().or_else(Watches::new);
         let Some(watches) = &mut *watches else { return (0, None) };
         // Another cursor means that the last answer, and its events, never arrived.
-        let mut paths = watches.drain().filter(|_| since == watches.cursor);
+        let has_new_mounts = watches.has_new_mounts(roots);
+        let mut paths = watches.drain().filter(|_| since == watches.cursor && !has_new_mounts);
         if let Some(paths) = &mut paths {
             // No event tells that a directory above a root was renamed.
             paths.extend(roots.iter().filter(|root| !watches.covers(root)).cloned());
@@ -114,7 +123,35 @@ impl Watches {
         let most = limit.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(8192) / 2;
         // Starting from the time keeps the cursor of an earlier connection from matching.
         let cursor = super::now().unsigned_abs().max(1);
-        Some(Self { queue, by_number: HashMap::new(), most, files: 0, cursor })
+        let system = rustix::system::uname();
+        let release = system.release().to_string_lossy();
+        let version = release.split(['.', '-']).take(2).map(|it| it.parse().unwrap_or(0));
+        let (trusts_overlay, by_number) = (version.ge([4, 19]), HashMap::new());
+        Some(Self { queue, by_number, most, files: 0, cursor, trusts_overlay, mounts: None })
+    }
+
+    fn is_local(&self, dir: &[u8]) -> bool {
+        let kind = sys::statfs(dir).map(|it| it.f_type as u32);
+        kind.is_ok_and(|kind| LOCAL.contains(&kind) && (kind != OVERLAY || self.trusts_overlay))
+    }
+
+    fn has_new_mounts(&mut self, roots: &[Vec<u8>]) -> bool {
+        if let Some((table, _)) = &self.mounts
+            && poll(&mut [PollFd::new(table, PollFlags::PRI)], Some(&Timespec::default())) == Ok(0)
+        {
+            return false;
+        }
+        let (table, old) = self.mounts.take().unzip();
+        let Some(table) = table.or_else(|| File::open(MOUNTS).ok()) else { return false };
+        // The table escapes blanks and backslashes, so a path is compared up to the first of those.
+        let starts =
+            roots.iter().filter_map(|root| root.split(|it| b" \t\n\\".contains(it)).next());
+        let is_about_a_root =
+            |line: &&[u8]| starts.clone().any(|it| memchr::memmem::find(line, it).is_some());
+        let text = std::fs::read(MOUNTS).unwrap_or_default();
+        let lines =
+            Vec::from_iter(text.split(|it| *it == b'\n').filter(is_about_a_root).map(Vec::from));
+        old.as_ref() != Some(&self.mounts.insert((table, lines)).1)
     }
 
     fn add(&mut self, path: &[u8], flags: WatchFlags) -> bool {

@@ -225,6 +225,13 @@ impl Merge<'_, '_> {
                         .keep(&path, "errand cannot take that back and keep the repository whole");
                     continue;
                 }
+                (b"info", [before, after, now]) => {
+                    // Each `git gc` writes this list anew.
+                    let list = [(b"refs".to_vec(), store.at(now, b"refs")?)];
+                    let nodes =
+                        [store.edit(before, &list)?, store.edit(after, &list)?, now.clone()];
+                    self.revert.node(&path, nodes)?
+                }
                 (b"index", _) => self.index(&dir, row.clone()),
                 _ => self.revert.node(&path, row.clone())?,
             };
