@@ -7,12 +7,13 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from agents import Errand
 from measure import Row, Series, at_most, expect, in_turn, run, say, timed
 from sites import ROOT, Bench, Site, need, program, site
-from workloads import Workloads, script
+from workloads import script
 
 NONO = "nono-py==0.16.0"
 FILES = 20_000
@@ -76,6 +77,13 @@ def with_nono(bench: Bench, cleanup: ExitStack) -> Callable[[], float]:
 
     snapshot()
     return sample
+
+
+def echo(agent: Errand) -> float:
+    word = os.urandom(4).hex()
+    result, took = agent.call("terminal", command=f"echo {word}")
+    expect(result["output"] == word and "notice" not in result, word, result)
+    return took
 
 
 class Project:
@@ -148,8 +156,8 @@ def measure(place: Site, files: int) -> Iterator[Row]:
     with ExitStack() as cleanup:
         project = Project(place, files, cleanup)
         os.sync()
-        echo = {"errand": Workloads(project.agent).echo, "off": Workloads(project.editor).echo}
-        yield row("`echo`", GOAL, *in_turn(bench.rounds, echo))
+        idle = {"errand": partial(echo, project.agent), "off": partial(echo, project.editor)}
+        yield row("`echo`", GOAL, *in_turn(bench.rounds, idle))
         edit = {"errand": project.edit, "off": project.edit_unwatched}
         yield row("a command that edits", GOAL, *in_turn(bench.rounds, edit))
         if files == FILES and backend != "confined":
