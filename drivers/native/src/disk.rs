@@ -38,6 +38,11 @@ const ITSELF: AtFlags = AtFlags::SYMLINK_NOFOLLOW;
 pub struct ThisDisk(Arc<Watcher>);
 
 impl ThisDisk {
+    /// Whether [`Disk::news`] will be quick: it has few paths to describe, all on local filesystems.
+    pub fn has_little_news(&self) -> bool {
+        self.0.has_little_news()
+    }
+
     fn listing(&self, dir: &[u8], most: usize) -> Listing {
         // The watch comes first, so that no change falls between the two.
         let is_watched = self.0.watch_dir(dir);

@@ -108,16 +108,13 @@ impl Rules<'_> {
     ) {
         let Some(folder) = index.folders.get(path) else { return };
         let policy = self.policy(index, above, path, folder);
-        if let (Some(built), Some(skipped)) = (&folder.built, &mut *skipped)
-            && built.policy == policy
-        {
-            *skipped = skipped.saturating_add(built.bytes);
-            return;
-        } else if matches!(policy, Policy::Nothing(_)) {
+        if matches!(policy, Policy::Nothing(_)) {
             return;
         }
         for (name, item) in folder.items.iter().filter(|(_, item)| !item.is_own) {
-            if item.is_dir() {
+            if let (Some(built), Some(skipped)) = (item.built_under(policy), &mut *skipped) {
+                *skipped = skipped.saturating_add(built.bytes);
+            } else if item.is_dir() {
                 self.gather(index, (policy, &join(path, name)), found, skipped);
             } else if kind(item.mode) == FileKind::File
                 && matches!(self.verdict(policy, path, name, item), Verdict::Held)

@@ -47,9 +47,6 @@ pub(super) struct Folder {
     pub items: BTreeMap<Vec<u8>, Item>,
     /// Why it has not been listed, if it has not.
     pub closed: Option<Out>,
-    /// It is dropped when anything below the folder changes.
-    #[serde(skip)]
-    pub built: Option<Built>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,6 +60,9 @@ pub(super) struct Item {
     /// Whether a later change must give it another stamp.
     pub is_settled: bool,
     pub content: Content,
+    /// For a directory. It is dropped when anything below changes.
+    #[serde(skip)]
+    pub built: Option<Box<Built>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,9 +77,9 @@ pub(super) enum Content {
 }
 
 /// A folder as a part of a tree.
-#[derive(Clone)]
 pub(super) struct Built {
-    pub policy: Policy,
+    /// The policy of the folder above, with which this was built.
+    pub above: Policy,
     /// `None` if the tree leaves it out with no trace.
     pub node: Option<Node>,
     /// The size of the files that it holds.
@@ -131,6 +131,11 @@ fn is_settled(stamp: &Stamp, look_began: i64) -> bool {
 }
 
 impl Item {
+    /// What has been built of a directory, if that holds under a folder with this policy.
+    pub(super) fn built_under(&self, policy: Policy) -> Option<&Built> {
+        self.built.as_deref().filter(|it| it.above == policy)
+    }
+
     pub(super) fn is_dir(&self) -> bool {
         kind(self.mode) == FileKind::Directory && !self.is_own
     }
@@ -160,9 +165,13 @@ impl Index {
         self.folders.get(dir)?.items.get(name)
     }
 
-    pub(super) fn set_content(&mut self, path: &[u8], content: Content) {
+    pub(super) fn item_mut(&mut self, path: &[u8]) -> Option<&mut Item> {
         let (dir, name) = split_last(path);
-        if let Some(item) = self.folders.get_mut(dir).and_then(|it| it.items.get_mut(name)) {
+        self.folders.get_mut(dir)?.items.get_mut(name)
+    }
+
+    pub(super) fn set_content(&mut self, path: &[u8], content: Content) {
+        if let Some(item) = self.item_mut(path) {
             // It changed between its stat and its fetch.
             item.is_settled &= matches!(content, Content::Held(_, size) if size == item.stamp.size);
             item.content = content;
@@ -178,7 +187,7 @@ impl Index {
     /// Has the folders from `path` upwards built again.
     pub(super) fn touch(&mut self, path: &[u8]) {
         for dir in ancestors(path) {
-            self.folders.get_mut(dir).into_iter().for_each(|folder| folder.built = None);
+            self.item_mut(dir).into_iter().for_each(|item| item.built = None);
         }
     }
 
@@ -207,8 +216,8 @@ impl Index {
             return true;
         }
         for folder in self.folders.values_mut() {
-            folder.built = None;
             for item in folder.items.values_mut() {
+                item.built = None;
                 if matches!(&item.content, Content::Held(hash, _) if !store.path_of(hash).exists())
                 {
                     item.content = Content::Unknown;
@@ -275,8 +284,7 @@ impl Look<'_> {
                 entry.iter().filter(|it| it.is_shared && !is_in_a_cache()).map(|it| it.stamp.inode),
             );
             // The event tells of a write that the stamp may not show, as one through `mmap`.
-            let known = self.index.folders.get_mut(dir).and_then(|it| it.items.get_mut(name));
-            known.into_iter().for_each(|it| it.is_settled = false);
+            self.index.item_mut(&path).into_iter().for_each(|it| it.is_settled = false);
             if self.update(dir, name, entry, began) {
                 dirs.insert(dir.into());
             }
@@ -374,7 +382,16 @@ impl Look<'_> {
         let item = entry.map(|Entry { mode, stamp, link, is_shared, .. }| {
             let is_own = is_own || name == DRAFT && kind(mode) == FileKind::File;
             let is_settled = is_settled(&stamp, began);
-            Item { mode, stamp, link, is_shared, is_own, is_settled, content: Content::Unknown }
+            Item {
+                mode,
+                stamp,
+                link,
+                is_shared,
+                is_own,
+                is_settled,
+                content: Content::Unknown,
+                built: None,
+            }
         });
         let is_dir = item.as_ref().is_some_and(Item::is_dir);
         let old = match (folder.items.get_mut(name), item) {

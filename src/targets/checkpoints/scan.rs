@@ -197,19 +197,30 @@ fn build(
 ) -> Result<Option<Built>> {
     let Some(folder) = index.folders.get(path) else { return Ok(None) };
     let policy = rules.policy(index, above, path, folder);
-    if let Some(built) = folder.built.as_ref().filter(|it| it.policy == policy) {
-        return Ok(Some(built.clone()));
+    let stale =
+        folder.items.iter().filter(|(_, it)| it.is_dir() && it.built_under(policy).is_none());
+    for inner in Vec::from_iter(stale.map(|(name, _)| join(path, name))) {
+        let built = build(store, rules, index, policy, &inner)?.map(Box::new);
+        if let Some(item) = index.item_mut(&inner) {
+            item.built = built;
+        }
     }
+    let Some(folder) = index.folders.get(path) else { return Ok(None) };
     let (mode, closed, is_hidden) =
         (folder.mode & 0o7777, folder.closed, matches!(policy, Policy::Nothing(_)));
-    let mut built =
-        Built { policy, node: None, bytes: 0, left_out: Vec::new(), drafts: Vec::new() };
-    let mut entries = Vec::new();
+    let mut built = Built { above, node: None, bytes: 0, left_out: Vec::new(), drafts: Vec::new() };
+    let mut dir = Vec::with_capacity(folder.items.len());
     for (name, item) in &folder.items {
         if item.is_own && name == DRAFT {
             built.drafts.extend((!is_hidden).then(|| join(path, name)));
         } else if item.is_dir() {
-            entries.push((name.clone(), None));
+            let Some(inner) = &item.built else { continue };
+            dir.extend(inner.node.clone().map(|node| (name, node)));
+            built.bytes += inner.bytes;
+            built.left_out.extend(
+                inner.left_out.iter().filter(|it| !is_hidden || it.1.hides_changes()).cloned(),
+            );
+            built.drafts.extend_from_slice(&inner.drafts);
         } else if let Some(node) = leaf(rules, policy, (path, name), item) {
             match node {
                 Node::File { size, .. } => built.bytes += size,
@@ -218,20 +229,9 @@ fn build(
                 }
                 _ => {}
             }
-            entries.push((name.clone(), Some(node)));
+            dir.push((name, node));
         }
     }
-    for (name, node) in entries.iter_mut().filter(|(_, node)| node.is_none()) {
-        if let Some(inner) = build(store, rules, index, policy, &join(path, name))? {
-            *node = inner.node;
-            built.bytes += inner.bytes;
-            built
-                .left_out
-                .extend(inner.left_out.into_iter().filter(|it| !is_hidden || it.1.hides_changes()));
-            built.drafts.extend(inner.drafts);
-        }
-    }
-    let dir = Dir::from_iter(entries.into_iter().filter_map(|(name, node)| Some((name, node?))));
     built.node = match (closed, policy) {
         (Some(why), _) => Some(Node::Out(why)),
         _ if dir.is_empty() && split_last(path).1 == BYTECODE => None,
@@ -248,7 +248,6 @@ fn build(
     }
     built.left_out.sort_by_key(|it| !it.1.hides_changes());
     built.left_out.truncate(MAX_LEFT_OUT);
-    index.folders.get_mut(path).into_iter().for_each(|it| it.built = Some(built.clone()));
     Ok(Some(built))
 }
 

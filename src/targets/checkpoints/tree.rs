@@ -97,8 +97,9 @@ pub(super) type Row<const N: usize> = (Vec<u8>, [Option<Node>; N]);
 
 impl Store {
     /// The entries are sorted by name.
-    pub(super) fn put_dir(&self, dir: &[(Vec<u8>, Node)]) -> Result<Hash> {
-        self.put(&postcard::to_stdvec(dir).map_err(|_| damaged(&self.dir))?)
+    pub(super) fn put_dir(&self, dir: &[(impl AsRef<[u8]>, Node)]) -> Result<Hash> {
+        let dir = Vec::from_iter(dir.iter().map(|(name, node)| (name.as_ref(), node)));
+        self.put(&postcard::to_stdvec(&dir).map_err(|_| damaged(&self.dir))?)
     }
 
     pub(super) fn dir(&self, hash: &Hash) -> Result<Dir> {
@@ -107,14 +108,21 @@ impl Store {
 
     /// What the directories among `nodes` hold, side by side.
     pub(super) fn rows<const N: usize>(&self, nodes: [&Option<Node>; N]) -> Result<Vec<Row<N>>> {
-        let mut rows = BTreeMap::new();
+        let mut rows = Vec::<Row<N>>::new();
         for (column, node) in nodes.into_iter().enumerate() {
             let Some(Node::Dir { hash, .. }) = node else { continue };
-            for (name, node) in self.dir(hash)? {
-                rows.entry(name).or_insert([const { None }; N])[column] = Some(node);
+            let (dir, mut earlier) = (self.dir(hash)?, rows.into_iter().peekable());
+            rows = Vec::with_capacity(dir.len().max(earlier.len()));
+            for (name, node) in dir {
+                rows.extend(std::iter::from_fn(|| earlier.next_if(|it| it.0 < name)));
+                let mut row =
+                    earlier.next_if(|it| it.0 == name).unwrap_or((name, [const { None }; N]));
+                row.1[column] = Some(node);
+                rows.push(row);
             }
+            rows.extend(earlier);
         }
-        Ok(rows.into_iter().collect())
+        Ok(rows)
     }
 
     /// The path of each top, and what the trees hold there.

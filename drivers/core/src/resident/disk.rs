@@ -1,12 +1,15 @@
 //! The guest as a [`Disk`]. Each answer is checked, since a restore acts on the paths in it.
 
+use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 
+use bytes::Bytes;
 use errand_guest::wire::frame::MAX_DATA;
 use errand_guest::wire::{
     Chunks, FetchedHead, ListingHead, NewsHead, Request, read_record, write_chunks,
 };
 use errand_native::disk::MAX_THREADS;
+use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
@@ -26,6 +29,8 @@ pub(super) struct Remote {
     pub link: Link,
     pub runtime: Handle,
     pub abandoned: CancellationToken,
+    /// The files that came with the last news. They are newer than their entries, until the next listing.
+    pub ahead: Mutex<HashMap<Vec<u8>, Bytes>>,
 }
 
 /// An operation's two streams, for a thread that may block.
@@ -73,6 +78,7 @@ impl Disk for Remote {
     }
 
     fn list(&self, dirs: &[Vec<u8>], most: usize) -> Result<Survey> {
+        self.ahead.lock().clear();
         self.ask(Request::Survey { dirs: dirs.into(), most }, |answer| {
             let (began, mut listings) = (read_record(answer, SMALL)?, Vec::new());
             // Each of the guest's threads may finish a directory as large as all before it.
@@ -89,12 +95,29 @@ impl Disk for Remote {
         self.ask(Request::News { roots: roots.into(), since }, |answer| {
             let NewsHead { began, cursor, paths } = read_record(answer, SMALL)?;
             sound(paths.is_none_or(|count| count <= MAX_NEWS))?;
-            let changed = paths.map(|count| (0..count).map(|_| change(answer)).collect());
-            Ok(News { began, cursor, changed: changed.transpose()? })
+            let (mut ahead, mut room) = (HashMap::new(), NewsHead::MAX_AHEAD);
+            let next = |_| {
+                let (path, entry) = change(answer)?;
+                if let Some(content) = read_record::<Option<Bytes>>(answer, SMALL + room)? {
+                    room = room.saturating_sub(content.len());
+                    ahead.insert(path.clone(), content);
+                }
+                Ok((path, entry))
+            };
+            let changed =
+                paths.map(|count| (0..count).map(next).collect::<io::Result<_>>()).transpose()?;
+            *self.ahead.lock() = ahead;
+            Ok(News { began, cursor, changed })
         })
     }
 
     fn fetch(&self, files: &[Vec<u8>], most: u64, take: Take) -> Result<()> {
+        let known = |path| self.ahead.lock().remove(path).filter(|it| it.len() as u64 <= most);
+        if let Some(all) = files.iter().map(known).collect::<Option<Vec<_>>>() {
+            return all
+                .iter()
+                .try_for_each(|it| take(Fetched::Content(Data::Stream(&mut &it[..]))));
+        }
         self.ask(Request::Fetch { files: files.into(), most }, |answer| {
             files.iter().try_for_each(|_| file(answer, most, take))
         })

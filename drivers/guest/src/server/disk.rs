@@ -3,8 +3,9 @@
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::sync::Arc;
 
-use errand_contract::disk::{Data, Disk, Fetched, Listing, News};
-use errand_contract::{Error, Result};
+use bytes::Bytes;
+use errand_contract::disk::{Data, Disk, Entry, Fetched, Listing, News};
+use errand_contract::{Error, FileKind, Result, Stat};
 use errand_native::blocking;
 use errand_native::disk::ThisDisk;
 use tokio_util::io::SyncIoBridge;
@@ -16,12 +17,22 @@ use crate::wire::{
     write_record,
 };
 
+/// With more changed paths, no file is sent ahead.
+const FEW: usize = 32;
+
 pub(super) async fn serve(
     disk: ThisDisk,
     request: Request,
     stream: &Arc<Stream>,
     tasks: &TaskTracker,
 ) -> Result<()> {
+    // This comes before and after every call, and a thread would take longer than the work.
+    if matches!(request, Request::News { .. }) && disk.has_little_news() {
+        let mut bytes = Vec::new();
+        answer(&disk, request, &mut io::empty(), &mut bytes).map_err(failed)?;
+        let mut output = Upload::new(stream.clone(), Lane::Main);
+        return tokio::io::AsyncWriteExt::write_all(&mut output, &bytes).await.map_err(failed);
+    }
     let input = SyncIoBridge::new(Download::new(stream.clone(), Lane::Main));
     let output = SyncIoBridge::new(Upload::new(stream.clone(), Lane::Main));
     let counted = tasks.token();
@@ -37,6 +48,29 @@ pub(super) async fn serve(
 
 fn failed(why: io::Error) -> Error {
     Error::io("the target's files", &why)
+}
+
+fn read_ahead(
+    disk: &ThisDisk,
+    (path, entry): &(Vec<u8>, Option<Entry>),
+    room: &mut usize,
+) -> Option<Bytes> {
+    let is_file = |it: &&Entry| Stat::new(it.mode, 0, 0).kind == FileKind::File;
+    let size =
+        entry.as_ref().filter(is_file).map(|it| it.stamp.size).filter(|it| *it < *room as u64)?;
+    let mut content = None;
+    let mut keep = |fetched: Fetched| {
+        if let Fetched::Content(mut data) = fetched {
+            let mut bytes = Vec::with_capacity(size as usize + 1);
+            // One that has grown since is left to the fetch.
+            content =
+                data.read_to_end(&mut bytes).ok().filter(|it| *it as u64 == size).map(|_| bytes);
+        }
+        Ok(())
+    };
+    disk.fetch(std::slice::from_ref(path), size + 1, &mut keep).ok()?;
+    *room -= size as usize;
+    content.map(Bytes::from)
 }
 
 fn answer(
@@ -63,7 +97,11 @@ fn answer(
                 disk.news(&roots, since).map_err(io::Error::other)?;
             let paths = changed.as_ref().map(Vec::len);
             write_record(output, &NewsHead { began, cursor, paths })?;
-            changed.iter().flatten().try_for_each(|change| write_record(output, change))
+            let mut room = if paths.is_some_and(|it| it <= FEW) { NewsHead::MAX_AHEAD } else { 0 };
+            changed.iter().flatten().try_for_each(|change| {
+                write_record(output, change)?;
+                write_record(output, &read_ahead(disk, change, &mut room))
+            })
         }
         Request::Fetch { files, most } => {
             let mut send = |file: Fetched| {

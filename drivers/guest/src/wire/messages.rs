@@ -65,7 +65,8 @@ pub enum Request {
         /// How many entries may be listed.
         most: usize,
     },
-    /// The answer is records: a [`NewsHead`], and each path with its entry.
+    /// The answer is records: a [`NewsHead`], and for each path a record with it and its entry, and
+    /// one with its content if that is [sent ahead](NewsHead::MAX_AHEAD).
     News {
         /// The outermost directories.
         roots: Vec<Vec<u8>>,
@@ -132,6 +133,12 @@ pub struct NewsHead {
     pub cursor: u64,
     /// How many paths follow. `None` if what has changed is not known.
     pub paths: Option<usize>,
+}
+
+impl NewsHead {
+    /// A few small files come with the news, up to this many bytes in all. That spares the round trip
+    /// of their fetch.
+    pub const MAX_AHEAD: usize = 128 << 10;
 }
 
 /// A fetched file, less its content.

@@ -12,6 +12,10 @@ impl Watcher {
 
     pub(super) fn watch_files<'a>(&self, _: &[u8], _: impl IntoIterator<Item = &'a Entry>) {}
 
+    pub(super) fn has_little_news(&self) -> bool {
+        false
+    }
+
     pub(super) fn changed_paths(&self, _: &[Vec<u8>], _: u64) -> (u64, Option<Vec<Vec<u8>>>) {
         (0, None)
     }

@@ -65,6 +65,7 @@ struct Watches {
     most: usize,
     files: usize,
     cursor: u64,
+    covers_the_roots: bool,
     /// Before Linux 4.19, an open file on overlayfs was the underlying one, whose events went there.
     trusts_overlay: bool,
     /// The table of mounts, and its lines about the roots. A mount over a directory causes no event.
@@ -95,6 +96,15 @@ impl Watcher {
         }
     }
 
+    /// Whether few events wait, and the roots were all watched at the last look.
+    pub(super) fn has_little_news(&self) -> bool {
+        let is_short =
+            |it: &Watches| rustix::io::ioctl_fionread(&it.queue).is_ok_and(|bytes| bytes <= 4096);
+        self.0
+            .try_lock()
+            .is_some_and(|it| it.as_ref().is_some_and(|it| it.covers_the_roots && is_short(it)))
+    }
+
     /// The new cursor, and the paths in order, if they are known.
     pub(super) fn changed_paths(
         &self,
@@ -107,9 +117,11 @@ impl Watcher {
         // Another cursor means that the last answer, and its events, never arrived.
         let has_new_mounts = watches.has_new_mounts(roots);
         let mut paths = watches.drain().filter(|_| since == watches.cursor && !has_new_mounts);
+        // No event tells that a directory above a root was renamed.
+        let uncovered = Vec::from_iter(roots.iter().filter(|root| !watches.covers(root)).cloned());
+        watches.covers_the_roots = uncovered.is_empty();
         if let Some(paths) = &mut paths {
-            // No event tells that a directory above a root was renamed.
-            paths.extend(roots.iter().filter(|root| !watches.covers(root)).cloned());
+            paths.extend(uncovered);
         }
         watches.cursor += 1;
         (watches.cursor, paths.filter(|it| it.len() <= MAX_NEWS).map(Vec::from_iter))
@@ -127,7 +139,16 @@ impl Watches {
         let release = system.release().to_string_lossy();
         let version = release.split(['.', '-']).take(2).map(|it| it.parse().unwrap_or(0));
         let (trusts_overlay, by_number) = (version.ge([4, 19]), HashMap::new());
-        Some(Self { queue, by_number, most, files: 0, cursor, trusts_overlay, mounts: None })
+        Some(Self {
+            queue,
+            by_number,
+            most,
+            files: 0,
+            cursor,
+            covers_the_roots: false,
+            trusts_overlay,
+            mounts: None,
+        })
     }
 
     fn is_local(&self, dir: &[u8]) -> bool {

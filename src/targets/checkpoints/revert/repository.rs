@@ -7,7 +7,7 @@ use errand_core::Result;
 
 use super::super::git::refs::{self, PACKED, Refs, STASH, Value};
 use super::super::git::{self, is_alike};
-use super::super::tree::{Edit, Node, mode_of_dir, why_out};
+use super::super::tree::{Dir, Edit, Node, mode_of_dir, why_out};
 use super::reflogs::Reflogs;
 use super::{Manner, Revert};
 use crate::targets::paths::{inside, join, tidied};
@@ -187,7 +187,7 @@ impl Merge<'_, '_> {
                     }
                     Some(Node::Dir {
                         mode: mode_of_dir(before).unwrap_or(0o755),
-                        hash: store.put_dir(&[])?,
+                        hash: store.put_dir(&Dir::new())?,
                     })
                 }
                 (_, [before, _, now]) if name.starts_with(b"sharedindex.") => {
