@@ -14,7 +14,9 @@ mod git;
 mod history;
 mod hold;
 mod index;
+mod look;
 mod migrate;
+mod neighbours;
 mod options;
 mod patch;
 mod plan;
@@ -37,7 +39,7 @@ use std::time::Instant;
 
 use errand_core::{Error, ErrorKind, Result};
 
-use self::index::Depth;
+use self::look::Depth;
 pub(crate) use self::options::{ENABLED, KEYS, PATHS, store_dir};
 pub(crate) use self::patch::{Form, View};
 use self::record::Keep;

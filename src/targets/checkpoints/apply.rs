@@ -3,7 +3,8 @@
 use errand_core::disk::{Action, Data, Failures};
 use errand_core::{Error, ErrorKind, Result};
 
-use super::index::{Depth, Paths};
+use super::index::Paths;
+use super::look::Depth;
 use super::plan::{Plan, Planner};
 use super::record::{Call, Keep, Record, Step};
 use super::revert::{Findings, Manner, Revert};

@@ -170,14 +170,28 @@ impl<'a> Shelf<'a> {
             && records
                 .first()
                 .is_some_and(|it| it.steps > call.steps_before + earlier.count() as u64);
+        let mut kept = Vec::from_iter(has_gap.then(|| {
+            format!("its first steps, which have been pruned: restore {}", call.previous)
+        }));
+        for record in records.iter().filter(|it| it.step.as_ref().is_some_and(|it| it.shares_git)) {
+            let next = standing.iter().find(|it| it.0.steps == record.steps + 1).map(|it| &it.0.id);
+            kept.extend(next.map(|id| format!("changes to git that this call or another project's made: if they are its own, undo {id}")));
+        }
         Choice {
             spans: spans(records),
             passed: standing.iter().filter(is_passed).map(|it| it.0.describe()).collect(),
-            kept: Vec::from_iter(has_gap.then(|| {
-                format!("its first steps, which have been pruned: restore {}", call.previous)
-            })),
+            kept,
             is_resumed: records.iter().any(|it| tried.contains(&it.id)),
         }
+    }
+
+    /// Whether nothing but restores and undos has changed the files since a checkpoint of this history.
+    pub(super) fn has_only_reverts_since(&self, since: &Record) -> bool {
+        let later = self.history.records.iter().filter(|it| it.number > since.number);
+        let is_a_revert =
+            |it: &&Step| !it.is_cut && (it.call.restores.is_some() || !it.call.undoes.is_empty());
+        let reverts = later.filter_map(|it| it.step.as_ref()).filter(is_a_revert).count() as u64;
+        self.history.records.last().is_some_and(|last| since.steps + reverts == last.steps)
     }
 
     /// This session's own steps since a checkpoint of this history.

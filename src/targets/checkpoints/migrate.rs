@@ -100,6 +100,7 @@ impl OldRecord {
                 changes,
                 rivals: Vec::new(),
                 is_cut,
+                shares_git: false,
             }
         });
         Record {

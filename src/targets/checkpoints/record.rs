@@ -77,6 +77,9 @@ pub(super) struct Step {
     /// Whether the call did not get to its end, or was not seen to its end.
     #[serde(default, skip_serializing_if = "is_false")]
     pub is_cut: bool,
+    /// Whether the next step has changes to git that this call may have made, or another project's.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub shares_git: bool,
 }
 
 /// Something that may change files.

@@ -4,7 +4,7 @@ use errand_core::{Error, ErrorKind, Result};
 
 use super::apply::Wanted;
 use super::choice::{Choice, Picked};
-use super::index::Depth;
+use super::look::Depth;
 use super::record::{Call, Cause, Record};
 use super::revert::{Manner, Revert};
 use super::running;
@@ -45,6 +45,17 @@ impl Work<'_> {
         let (paths, scan) = (self.site.locate(paths)?, self.look_well()?);
         let call = self.reverting(format!("restore {}", record.id), self.shelf().script(asker)?);
         let call = Call { restores: Some(record.id.clone()), ..call };
+        for path in &paths {
+            let is_in =
+                |tree| self.store.lookup(&self.site.tops(), tree, path).map(|it| it.is_some());
+            if self.site.has_in_a_root(path) && !is_in(record.tree)? && !is_in(scan.tree)? {
+                let why = format!(
+                    "nothing was restored, since there is no {}, now or in that checkpoint",
+                    self.site.show(path)
+                );
+                return Err(Error::new(ErrorKind::NotFound, why));
+            }
+        }
         let is_here = self.memory.history.find(&record.id).is_some();
         let (mut choice, manner) = match is_here {
             _ if *asker == Asker::Owner || !is_here && self.site.shared_by.is_none() => {
@@ -53,7 +64,10 @@ impl Work<'_> {
                 let unknown = Vec::from_iter(unknown.map(|it| it.common.clone()));
                 let before =
                     self.store.graft(&self.site.tops(), [record.tree, scan.tree], &unknown)?;
-                (Choice { spans: vec![[before, scan.tree]], ..Choice::default() }, Manner::Restore)
+                // Then every ref that has moved is known to be errand's own work.
+                let takes_back = is_here && self.shelf().has_only_reverts_since(record);
+                let manner = if takes_back { Manner::Undo } else { Manner::Restore };
+                (Choice { spans: vec![[before, scan.tree]], ..Choice::default() }, manner)
             }
             true => (self.shelf().own_steps_since(record), Manner::Undo),
             false => {
@@ -99,7 +113,8 @@ impl Work<'_> {
         let Some(picked) = picked else {
             let whose = if shelf.speaks_for_the_project(asker) { "" } else { " of this session" };
             let why = format!(
-                "there is nothing to undo: no call{whose} that changed files is left. List the steps"
+                "there is nothing to undo in {}: no call{whose} that changed files is left. Check the directory, and list its checkpoints",
+                self.site.paths().join(", ")
             );
             return Err(Error::new(ErrorKind::NotFound, why));
         };

@@ -1,6 +1,8 @@
 //! Takes one change out of a tree that has changed again since. A restore is the case in which the
 //! change is all that has happened since a checkpoint.
 
+mod branches;
+mod merge;
 mod reflogs;
 mod repository;
 
@@ -32,6 +34,8 @@ pub(super) struct Revert<'a> {
     /// The repositories that come back whole, and whether any that is new has been left.
     returned: Vec<Node>,
     has_left_a_repository: bool,
+    /// The names in each directory that is gone and was not held.
+    lost: Vec<Vec<Vec<u8>>>,
 }
 
 #[derive(Clone, Default)]
@@ -51,18 +55,20 @@ pub(super) struct Findings {
 
 impl<'a> Revert<'a> {
     pub(super) fn new(store: &'a Store, site: &'a Site, manner: Manner, label: &'a str) -> Self {
-        let (findings, returned) = Default::default();
-        Self { store, site, manner, label, findings, returned, has_left_a_repository: false }
+        let (findings, returned, lost) = Default::default();
+        Self { store, site, manner, label, findings, returned, has_left_a_repository: false, lost }
     }
 
     /// `trees` are those before the change, after it, and now.
     pub(super) fn tree(&mut self, trees: [Hash; 3]) -> Result<Hash> {
         let (store, tops, findings) = (self.store, self.site.tops(), self.findings.clone());
         let tree = store.map_tops(&tops, trees, |path, nodes| self.node(path, nodes))?;
-        if !std::mem::take(&mut self.has_left_a_repository) || self.returned.is_empty() {
+        let may_have_moved =
+            std::mem::take(&mut self.has_left_a_repository) && !self.returned.is_empty();
+        if !may_have_moved && self.lost.is_empty() {
             return Ok(tree);
         }
-        // A repository that seemed new may be one that was moved, which only the whole tree tells.
+        // A repository or a directory that seemed new may have been moved, which only the whole tree tells.
         self.findings = findings;
         store.map_tops(&tops, trees, |path, nodes| self.node(path, nodes))
     }
@@ -78,7 +84,13 @@ impl<'a> Revert<'a> {
             return Ok(now.clone());
         }
         let is_untouched = after == now || self.manner == Manner::Resumed && now.is_none();
-        if whys != [None; 3] {
+        if before.is_none() && !self.lost.is_empty() && self.lost.contains(&self.names_in(now)) {
+            self.keep(
+                path,
+                "it may be all that is left of a directory that is gone and was not held",
+            );
+            return Ok(now.clone());
+        } else if whys != [None; 3] {
             return Ok(self.not_held(path, nodes, is_untouched));
         }
         let rows = self.store.rows(nodes.each_ref())?;
@@ -100,6 +112,15 @@ impl<'a> Revert<'a> {
         }
     }
 
+    fn names_in(&self, node: &Option<Node>) -> Vec<Vec<u8>> {
+        let (Some(Node::Dir { hash, .. }) | Some(Node::Seen { mark: hash, is_dir: true, .. })) =
+            node
+        else {
+            return Vec::new();
+        };
+        self.store.dir(hash).unwrap_or_default().into_iter().map(|it| it.0).collect()
+    }
+
     /// Something that a checkpoint does not hold, at one time at least.
     fn not_held(
         &mut self,
@@ -111,6 +132,7 @@ impl<'a> Revert<'a> {
         let reason = |why: Out| why.reason().unwrap_or_default();
         match (why_out(&before), why_out(&after)) {
             (Some(why), _) if now.is_none() => {
+                self.lost.extend(Some(self.names_in(&before)).filter(|it| !it.is_empty()));
                 self.findings.has_lost |= !matches!(why, Out::Cache | Out::Special);
                 self.keep(path, format!("gone, and no checkpoint holds it: {}", reason(why)));
             }

@@ -7,7 +7,8 @@ use errand_core::{FileKind, Result};
 
 use super::fetch::Fetcher;
 use super::hold::{self, BYTECODE, Candidate, Repositories, Rules, Verdict};
-use super::index::{Built, Content, Depth, Index, Item, Paths, Policy, Scope, kind};
+use super::index::{Built, Content, Index, Item, Paths, Policy, kind};
+use super::look::{Depth, Scope};
 use super::options::Options;
 use super::site::Site;
 use super::store::{self, Hash, Store};

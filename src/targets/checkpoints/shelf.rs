@@ -117,7 +117,7 @@ impl Shelf<'_> {
         let none = || {
             Error::new(
                 ErrorKind::NotFound,
-                "there is no `start` yet: a session takes it before its first call",
+                "there is no `start`: a session takes it before its first call, and it is kept for 7 days after",
             )
         };
         starts.max_by_key(|it| it.0).map(|it| it.1.clone()).ok_or_else(none)

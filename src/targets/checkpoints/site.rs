@@ -34,6 +34,8 @@ pub(super) struct Location {
 #[derive(Clone, Deserialize, Serialize)]
 pub(super) struct Site {
     pub driver: String,
+    /// Sites that have the same mean the same files by the same path.
+    pub machine: String,
     /// The checkpointed directories, with no link in them.
     pub roots: Vec<Vec<u8>>,
     /// The repositories that roots lie in, and whose git directories lie outside the roots.
@@ -84,6 +86,11 @@ impl Site {
         let family = about.parent.unwrap_or_else(digest);
         let member = about.throwaway.filter(|_| shared_by.is_none());
 
+        let machine = match about.has_host_paths {
+            true => String::new(),
+            false => serde_json::json!([about.driver, about.endpoint, sandbox, member]).to_string(),
+        };
+
         let home = disk.real_path(&about.home).unwrap_or(about.home.into());
         let mut own = vec![[&home, &b"/"[..], RECORDS.as_bytes()].concat()];
         for path in options.own.iter().map(|path| real(path)) {
@@ -103,6 +110,7 @@ impl Site {
         let name = format!("{family}-{}", member.as_deref().unwrap_or("shared"));
         Ok(Self {
             driver: about.driver,
+            machine,
             outer: outer::find(disk, &roots)?,
             roots,
             base,

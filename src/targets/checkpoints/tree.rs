@@ -167,6 +167,15 @@ impl Store {
         Ok(node)
     }
 
+    /// What a tree has at an absolute path.
+    pub(super) fn lookup(&self, tops: &[Top], tree: Hash, path: &[u8]) -> Result<Option<Node>> {
+        let rows = self.tops(tops, [tree])?.into_iter();
+        let nearest = rows
+            .filter_map(|(top, [node])| Some((inside(path, &top)?, node)))
+            .min_by_key(|it| it.0.len());
+        nearest.map_or(Ok(None), |(inner, node)| self.at(&node, inner))
+    }
+
     /// The content of the file at `path` below `node`, if one is held there.
     pub(super) fn content(&self, node: &Option<Node>, path: &[u8]) -> Result<Option<Vec<u8>>> {
         /// No file that git keeps about its own state is larger.

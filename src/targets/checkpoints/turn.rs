@@ -18,7 +18,7 @@ use super::site::{Location, Site};
 use super::store::{self, Lock, Store};
 use super::summary::Checkpoint;
 use super::work::{Memory, Work};
-use super::{migrate, sweep};
+use super::{migrate, neighbours, sweep};
 use crate::targets::connection::Connection;
 use crate::targets::jobs::Jobs;
 use crate::targets::shell::Shell;
@@ -223,6 +223,7 @@ fn find_site(store: &Store, mut site: Site, memory: &mut Memory) -> Result<Site>
     if let Some(last) = memory.history.records.last().filter(|_| site.outer.is_empty()) {
         site.outer = last.outer.clone();
     }
+    neighbours::announce(store, &site, &memory.history.dir)?;
     Ok(site)
 }
 

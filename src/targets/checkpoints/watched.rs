@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use errand_core::{Error, ErrorKind, Result};
 use tokio_util::sync::CancellationToken;
 
-use super::index::{Depth, Paths};
+use super::index::Paths;
+use super::look::Depth;
 use super::record::{Call, Cause};
 use super::running::Running;
 use super::summary::{Changes, Restored};

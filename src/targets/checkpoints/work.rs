@@ -4,7 +4,7 @@
 //! change is in two steps, and none is in no step.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use errand_core::disk::Disk;
 use errand_core::host::Commit;
@@ -13,7 +13,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::fetch::Fetcher;
 use super::history::History;
-use super::index::{Depth, Paths};
+use super::index::Paths;
+use super::look::Depth;
+use super::neighbours;
 use super::options::Options;
 use super::record::{self, Call, Cause, Keep, Party, Record, Step};
 use super::running::{self, Found, Run, Running};
@@ -133,8 +135,14 @@ impl Work<'_> {
                 let paths = self.claimed(&found.claims)?;
                 self.record_paths(scan, &paths, self.step(found.call.clone()))?;
             }
-            let step = self.blame(&running, ender, is_loss);
+            let mut step = self.blame(&running, ender, is_loss);
             unrecorded.retain(|it| it.call.id != step.call.id);
+            if let Some(tree) = self.own_part(scan, &step)? {
+                self.record(scan, tree, Step { shares_git: true, ..step }, false)?;
+                step = self.step(
+                    self.call(Cause::Between, "git, while another project's call ran".into()),
+                );
+            }
             let is_needed = step.is_cut && step.call.restores.is_some();
             if self.record(scan, scan.tree, step, is_needed)?.is_none() {
                 self.memory.alike = [self.last().map_or(scan.tree, |it| it.tree), scan.tree];
@@ -157,6 +165,23 @@ impl Work<'_> {
         Ok(())
     }
 
+    /// What `step` leads to, if a call in another project on the same repository may have made the rest.
+    fn own_part(&self, scan: &Scan, step: &Step) -> Result<Option<Hash>> {
+        let is_a_calls = step.call.cause.is_the_sessions() && step.call.restores.is_none();
+        let (Some(last), Some(looked)) =
+            (self.last().filter(|_| is_a_calls), self.memory.last_look)
+        else {
+            return Ok(None);
+        };
+        let (place, since) = (
+            (self.store, self.site, &*self.memory.history.dir),
+            SystemTime::now() - looked.elapsed(),
+        );
+        let tree = neighbours::own_part(place, [last.tree, scan.tree], since)?;
+        Ok((!self.store.differences(&self.site.tops(), [tree, scan.tree])?.is_empty())
+            .then_some(tree))
+    }
+
     /// A step that is still to get its changes.
     pub(super) fn step(&self, call: Call) -> Step {
         Step {
@@ -165,6 +190,7 @@ impl Work<'_> {
             changes: Changes::default(),
             rivals: Vec::new(),
             is_cut: false,
+            shares_git: false,
         }
     }
 

@@ -21,6 +21,11 @@ pub fn add(suite: &mut Suite) {
         a_bare_repository_is_a_history_too,
         a_revert_that_would_break_a_repository_is_refused,
         a_new_repository_stays_and_a_moved_one_goes_back,
+        another_projects_git_work_is_not_this_calls,
+        what_the_owner_did_to_the_objects_stays,
+        what_git_cannot_take_back_is_named,
+        a_branch_that_git_is_at_work_on_stays,
+        taking_an_undo_back_is_exact,
         nothing_that_a_repository_configures_runs,
     );
 }
@@ -227,6 +232,106 @@ async fn a_new_repository_stays_and_a_moved_one_goes_back(target: Target) {
     assert_eq!(
         project.git(&format!("git -C new log --format=%s; cd old; {STATE}")).await,
         "two\none\none\n"
+    );
+}
+
+async fn another_projects_git_work_is_not_this_calls(target: Target) {
+    let outer = Project::new(target).await;
+    outer
+        .git(&format!(
+            "mkdir main; cd main; mkdir x y; touch x/f y/f; {ONE}; git worktree add -q ../linked"
+        ))
+        .await;
+    // `theirs` runs from start to end while `own` waits.
+    let at_once = async |[a, b]: [&Project; 2], own: &str, theirs: &str| {
+        let go = format!("{}/go", outer.dir);
+        let waiting = format!("{own}; touch {go}; while [ -e {go} ]; do sleep .02; done");
+        let other = format!("{theirs}; rm {go}");
+        tokio::join!(a.run_git(&waiting), async {
+            outer.git("until [ -e go ]; do sleep .02; done").await;
+            b.run_git(&other).await
+        })
+        .0
+    };
+    let (main, linked) = (outer.inside("main"), outer.inside("linked"));
+    at_once([&main, &linked], TWO, "echo wip >a; git stash -q; git branch fix; git tag v1").await;
+    assert!(
+        at_once([&main, &linked], "true", "git commit -q --allow-empty -m theirs").await["changes"]
+            .is_null()
+    );
+    let undone = main.undone().await;
+    assert!(!undone.complete && undone.kept[0].contains("another project's"), "{undone:?}");
+    let refs = "git for-each-ref --format='%(refname:short) %(subject)' | cut -c1-13";
+    let all = "one\nfix one\nlinked theirs\nmain one\nstash WIP on \nv1 one\n";
+    assert_eq!(main.git(&format!("{STATE}; {refs}")).await, all);
+
+    let (x, y) = (outer.inside("main/x"), outer.inside("main/y"));
+    at_once([&x, &y], "touch new", "echo 2 >f; git commit -qam theirs").await;
+    assert_eq!(x.undone().await.changes.to_string(), "deleted new");
+    assert_eq!(main.git(STATE).await, "theirs\none\n");
+}
+
+async fn what_the_owner_did_to_the_objects_stays(target: Target) {
+    let outer = Project::new(target).await;
+    outer.git(&format!("mkdir up; cd up; {ONE}; git clone -q --shared . ../clone")).await;
+    let project = outer.inside("clone");
+    let secret = project.git("echo secret | git hash-object -w --stdin").await;
+    project.run_git("git tag v1").await;
+    project.git("mv ../up ../moved; echo $PWD/../moved/.git/objects >.git/objects/info/alternates; git prune").await;
+    assert!(project.undone().await.complete);
+    assert!(project.holds(&format!("! git cat-file -e {secret}")).await);
+    project.run("echo /nowhere >.git/objects/info/alternates").await;
+    assert!(project.undone().await.complete);
+    assert_eq!(project.git(&format!("{STATE}; git tag")).await, "one\n");
+}
+
+async fn what_git_cannot_take_back_is_named(target: Target) {
+    let outer = Project::new(target).await;
+    outer.git(&format!("mkdir up; cd up; mkdir part; touch part/f; {ONE}; {TWO}; git clone -q --depth 1 file://$PWD ../shallow")).await;
+    let (shallow, part, up) =
+        (outer.inside("shallow"), outer.inside("up/part"), outer.inside("up"));
+    shallow.run_git("git fetch -q --unshallow").await;
+    assert_has(&json!(shallow.undone().await.kept[0]), ".git/shallow");
+    assert_eq!(shallow.git(STATE).await, "two\none\n");
+
+    up.git("echo mine >a").await;
+    part.run_git("git stash -q").await;
+    assert_has(
+        &json!(part.undone().await.kept[0]),
+        "refs/stash (it may hold changes to files outside",
+    );
+    assert_eq!(up.git("git stash pop -q; cat a").await, "mine\n");
+
+    up.git("git branch other; git worktree add -q ../linked").await;
+    let id = up.create().await;
+    up.run_git("git config core.hooksPath /tmp; git branch -f other HEAD~").await;
+    let kept = up.restore(&id).await.expect("it restores").kept.join(", ");
+    assert!(kept.contains(".git/config (") && kept.contains("refs/heads/other ("), "{kept}");
+}
+
+async fn a_branch_that_git_is_at_work_on_stays(target: Target) {
+    let outer = Project::new(target).await;
+    outer.git(&format!("mkdir main; cd main; {ONE}; git checkout -qb other; echo 3 >a; git commit -qam three; git checkout -q main; {TWO}")).await;
+    let project = outer.inside("main");
+    project.run_git("git branch new other").await;
+    project.git("git worktree add -q ../linked new; cd ../linked; ! git rebase -q main").await;
+    assert_has(&json!(project.undone().await.kept[0]), "refs/heads/new (another worktree");
+    outer.git("cd linked; git add a; GIT_EDITOR=true git rebase --continue").await;
+
+    project.run_git("git branch -f other main").await;
+    project.git("touch .git/refs/heads/other.lock").await;
+    assert_has(&project.act("undo", "").await["error"], "git holds .git/refs/heads/other.lock");
+}
+
+async fn taking_an_undo_back_is_exact(target: Target) {
+    let project = Project::new(target).await;
+    project.git(&format!("{ONE}; git branch x; git tag v1; echo 2 >a; git stash -q")).await;
+    project.run_git("git branch -D x; git stash pop; git tag -d v1").await;
+    let undone = project.undone().await;
+    assert!(project.restore(&undone.previous).await.expect("it restores").complete);
+    assert_eq!(
+        project.git("git for-each-ref --format='%(refname:short)'; cat a").await,
+        "main\n2\n"
     );
 }
 

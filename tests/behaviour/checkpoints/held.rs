@@ -192,6 +192,10 @@ async fn a_new_cache_is_removed_and_a_disguised_one_restored(target: Target) {
     project.restore(&undone.previous).await.expect("what it removed was held");
     assert_eq!(project.fingerprint().await, after);
     assert!(project.run("true").await["changes"].is_null());
+
+    project.run("mv node_modules moved; touch other").await;
+    assert_has(&json!(project.undone().await.kept[0]), "moved (it may be all that is left");
+    assert!(project.holds("test -e moved/x/i.js -a ! -e other").await);
 }
 
 async fn tracked_and_small_files_come_first_when_not_all_fits(target: Target) {

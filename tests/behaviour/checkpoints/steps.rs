@@ -232,6 +232,13 @@ async fn a_run_is_reviewed_and_reverted_in_parts(target: Target) {
     let outside =
         project.diff_paths(Some("start"), None, &["../x"]).await.expect_err("it is outside");
     assert_eq!(outside.kind(), ErrorKind::Invalid);
+    assert!(
+        project
+            .cli(&["checkpoint", "restore", "start", "--", "scr"])
+            .await
+            .2
+            .contains("there is no scr")
+    );
 
     let all = project.checkpoints().await.expect("a list");
     assert!(

@@ -9,7 +9,6 @@ use gix_hash::ObjectId;
 use super::super::git::refs::{self, Refs, STASH, Value, lines, log_of, moved_to};
 use super::super::store::Store;
 use super::super::tree::{Edit, Node, mode_of_dir};
-use super::Manner;
 
 pub(super) struct Reflogs<'a> {
     store: &'a Store,
@@ -68,9 +67,10 @@ impl<'a> Reflogs<'a> {
         Ok(())
     }
 
-    /// Brings back the entries that the change dropped, and drops those that it added. Entries are
-    /// told apart by their commits, since git rewrites the rest of a line.
-    pub(super) fn revert_stash(&mut self, manner: Manner, wanted: &mut Refs) -> Result<()> {
+    /// Brings back the entries that the change dropped. Those that it added go if `drops` says so, and
+    /// the result says whether any has stayed. Entries are told apart by their commits, since git
+    /// rewrites the rest of a line.
+    pub(super) fn revert_stash(&mut self, drops: bool, wanted: &mut Refs) -> Result<bool> {
         let texts = self.versions(&log_of(STASH))?;
         let [before, after, now] = texts
             .each_ref()
@@ -80,10 +80,11 @@ impl<'a> Reflogs<'a> {
         let (added, newer): (Vec<_>, Vec<_>) = now
             .iter()
             .filter(|(id, _)| !has(&before, *id))
-            .partition(|(id, _)| manner != Manner::Restore && has(&after, *id));
+            .partition(|(id, _)| drops && has(&after, *id));
+        let has_left = newer.iter().any(|it: &&(ObjectId, &[u8])| has(&after, it.0));
         let entries = Vec::from_iter(older.chain(newer).copied());
         if entries.iter().map(|it| it.0).eq(now.iter().map(|it| it.0)) {
-            return Ok(());
+            return Ok(has_left);
         }
         self.abandoned.extend(added.iter().map(|(id, _)| (*id, STASH.into())));
         let text = entries.iter().flat_map(|it| it.1).copied().collect();
@@ -92,7 +93,7 @@ impl<'a> Reflogs<'a> {
             Some((id, _)) => wanted.0.insert(STASH.into(), Value::Object(*id)),
             None => wanted.0.remove(STASH),
         };
-        Ok(())
+        Ok(has_left)
     }
 
     /// Brings back the lines that the change took out of a worktree's reflogs, as `git reflog expire`

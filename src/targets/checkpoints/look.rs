@@ -1,0 +1,283 @@
+//! Brings the index up to date, at the cost of what has changed.
+
+use std::collections::BTreeSet;
+
+use errand_core::disk::{DRAFT, Disk, Entry, Listing, Stamp};
+use errand_core::{Error, ErrorKind, FileKind, Result};
+
+use super::index::{Content, Index, Item, Paths, kind};
+use super::tree::Out;
+use crate::targets::paths::{ancestors, inside, join, split_last};
+
+const MAX_DEPTH: usize = 128;
+/// How many directories one request lists.
+const BATCH: usize = 2048;
+
+/// What to look at.
+pub(super) struct Scope<'a> {
+    pub disk: &'a dyn Disk,
+    pub tops: &'a [Vec<u8>],
+    /// Paths that are errand's own.
+    pub own: &'a [Vec<u8>],
+    pub max_entries: usize,
+    pub is_excluded: &'a dyn Fn(&[u8]) -> bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Depth {
+    /// What the disk reports, and what it does not watch.
+    News,
+    Everything,
+}
+
+/// Whether a later change must give the file another ctime. One in the same tick of the clock would
+/// not, and a filesystem with whole seconds ticks as seldom as every two.
+fn is_settled(stamp: &Stamp, look_began: i64) -> bool {
+    let tick = if stamp.changed % 1_000_000_000 == 0 { 2_100_000_000 } else { 25_000_000 };
+    stamp.changed.saturating_add(tick) < look_began
+}
+
+impl Index {
+    /// Returns whether anything has changed since the last look.
+    pub(super) fn look(&mut self, scope: &Scope, depth: Depth) -> Result<bool> {
+        // If this fails half way, the next look starts from nothing.
+        let news = scope.disk.news(scope.tops, std::mem::take(&mut self.cursor))?;
+        let mut look = Look { index: self, scope, wanted: Paths::new(), has_changed: false };
+        match news.changed.filter(|_| depth == Depth::News) {
+            Some(changed) => look.take_news(changed, news.began),
+            None => look.want_everything(),
+        }
+        look.list()?;
+        let has_changed = look.has_changed;
+        self.cursor = news.cursor;
+        Ok(has_changed)
+    }
+}
+
+struct Look<'a> {
+    index: &'a mut Index,
+    scope: &'a Scope<'a>,
+    /// The directories that are still to be listed.
+    wanted: Paths,
+    has_changed: bool,
+}
+
+impl Look<'_> {
+    fn want_everything(&mut self) {
+        let tops = self.scope.tops;
+        let known = Vec::from_iter(self.index.folders.keys().cloned());
+        for path in known {
+            match tops.iter().any(|top| inside(&path, top).is_some()) {
+                true => drop(self.wanted.insert(path)),
+                false => self.forget(&path),
+            }
+        }
+        self.wanted.extend(tops.iter().cloned());
+        self.index.is_tracking_stale = true;
+    }
+
+    fn take_news(&mut self, changed: Vec<(Vec<u8>, Option<Entry>)>, began: i64) {
+        self.wanted = self.index.unwatched.clone();
+        let (mut shared, mut dirs) = (BTreeSet::new(), Paths::new());
+        for (path, entry) in changed {
+            // An event for a directory may mean that another has taken its place.
+            if self.index.folders.contains_key(&path) || self.scope.tops.contains(&path) {
+                self.wanted.extend(self.index.below(&path).map(|(dir, _)| dir.clone()));
+                self.wanted.insert(path.clone());
+            }
+            let (dir, name) = split_last(&path);
+            if self.index.folders.get(dir).is_none_or(|it| it.closed.is_some()) {
+                continue;
+            }
+            let is_in_a_cache = || ancestors(dir).any(|it| self.index.caches.contains(it));
+            shared.extend(
+                entry.iter().filter(|it| it.is_shared && !is_in_a_cache()).map(|it| it.stamp.inode),
+            );
+            // The event tells of a write that the stamp may not show, as one through `mmap`.
+            self.index.item_mut(&path).into_iter().for_each(|it| it.is_settled = false);
+            if self.update(dir, name, entry, began) {
+                dirs.insert(dir.into());
+            }
+        }
+        dirs.iter().for_each(|dir| self.note_change(dir));
+        if !shared.is_empty() {
+            self.wanted
+                .extend(self.index.twins(&shared).iter().map(|it| split_last(it).0.to_vec()));
+        }
+    }
+
+    fn list(&mut self) -> Result<()> {
+        while !self.wanted.is_empty() {
+            // Level by level, so that what fits `max_entries` is what lies nearest to the top.
+            let mut wave = Vec::from_iter(std::mem::take(&mut self.wanted));
+            let mut rest = &mut wave[..];
+            while !rest.is_empty() {
+                let count = rest.len().min(BATCH);
+                let survey = self.scope.disk.list(&rest[..count], self.scope.max_entries)?;
+                let listed;
+                (listed, rest) = rest.split_at_mut(survey.listings.len().clamp(1, count));
+                for (dir, listing) in listed.iter().zip(survey.listings) {
+                    self.take_listing(dir, listing, survey.began)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn take_listing(&mut self, dir: &[u8], listing: Listing, began: i64) -> Result<()> {
+        let Listing { mode, entries, is_watched } = listing;
+        let is_top = self.scope.tops.iter().any(|top| top == dir);
+        if is_top && mode != 0 && kind(mode) != FileKind::Directory {
+            let why = "is not a directory: move it away, or correct checkpoints.paths";
+            let why = format!("{} {why}", String::from_utf8_lossy(dir));
+            return Err(Error::new(ErrorKind::NotDirectory, why));
+        } else if kind(mode) != FileKind::Directory
+            || !is_top && !self.index.item(dir).is_some_and(Item::is_dir)
+        {
+            self.forget(dir);
+            self.index.unwatched.extend(is_top.then(|| dir.into()));
+            return Ok(());
+        }
+        let was = self.index.folders.get(dir).map(|it| (it.mode, it.closed));
+        let closed = match &entries {
+            None => Some(Out::Unreadable),
+            Some(all) if all.len() > self.scope.max_entries => Some(Out::Excess),
+            Some(all) if was.is_none_or(|it| it.1.is_some()) => self.why_not_admit(dir, all.len()),
+            Some(_) => None,
+        };
+        match is_watched || closed.is_some_and(Out::hides_changes) {
+            true => self.index.unwatched.remove(dir),
+            false => self.index.unwatched.insert(dir.into()),
+        };
+        let folder = self.index.folders.entry(dir.into()).or_default();
+        (folder.mode, folder.closed) = (mode, closed);
+        let mut entries = entries.filter(|_| closed.is_none()).unwrap_or_default();
+        entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        let is_gone = |name: &&Vec<u8>| entries.binary_search_by(|it| it.name.cmp(name)).is_err();
+        let gone = Vec::from_iter(folder.items.keys().filter(is_gone).cloned());
+        let mut has_changed = was != Some((mode, closed));
+        for name in gone {
+            has_changed |= self.update(dir, &name, None, began);
+        }
+        for mut entry in entries {
+            has_changed |= self.update(dir, &std::mem::take(&mut entry.name), Some(entry), began);
+        }
+        if has_changed {
+            self.note_change(dir);
+        }
+        Ok(())
+    }
+
+    /// Why a directory with this many entries is not taken in, if it is not.
+    fn why_not_admit(&self, dir: &[u8], entries: usize) -> Option<Out> {
+        let (count, most) = (self.index.count + entries, self.scope.max_entries);
+        let below_top =
+            self.scope.tops.iter().filter_map(|top| inside(dir, top)).min_by_key(|it| it.len());
+        // What is not held gets half, so that it cannot crowd out what is.
+        let is_aside = |it: &[u8]| self.index.caches.contains(it) || (self.scope.is_excluded)(it);
+        if below_top.is_some_and(|it| memchr::memchr_iter(b'/', it).count() >= MAX_DEPTH) {
+            return Some(Out::TooDeep);
+        }
+        (count > most || count > most / 2 && ancestors(dir).any(is_aside)).then_some(Out::Excess)
+    }
+
+    /// Notes what a folder has under `name`. Returns whether that may have changed.
+    fn update(&mut self, dir: &[u8], name: &[u8], entry: Option<Entry>, began: i64) -> bool {
+        let is_own = self
+            .scope
+            .own
+            .iter()
+            .any(|it| it.len() == dir.len() + 1 + name.len() && split_last(it) == (dir, name));
+        let Some(folder) = self.index.folders.get_mut(dir) else { return false };
+        let item = entry.map(|Entry { mode, stamp, link, is_shared, .. }| {
+            let is_own = is_own || name == DRAFT && kind(mode) == FileKind::File;
+            let is_settled = is_settled(&stamp, began);
+            Item {
+                mode,
+                stamp,
+                link,
+                is_shared,
+                is_own,
+                is_settled,
+                content: Content::Unknown,
+                built: None,
+            }
+        });
+        let is_dir = item.as_ref().is_some_and(Item::is_dir);
+        let old = match (folder.items.get_mut(name), item) {
+            (None, None) => return false,
+            (Some(old), Some(new)) if is_the_same(old, &new) => {
+                (old.stamp, old.is_shared) = (new.stamp, new.is_shared);
+                old.is_settled |= old.content == Content::Unknown && new.is_settled;
+                if is_dir && !self.index.folders.contains_key(&join(dir, name)) {
+                    self.wanted.insert(join(dir, name));
+                }
+                return false;
+            }
+            (_, Some(new)) => {
+                self.index.count += 1;
+                folder.items.insert(name.into(), new)
+            }
+            (_, None) => folder.items.remove(name),
+        };
+        self.index.count -= usize::from(old.is_some());
+        self.index.is_tracking_stale |= matches!(name, b"index" | b".git");
+        if is_dir {
+            self.wanted.insert(join(dir, name));
+        } else if old.is_some_and(|it| it.is_dir()) {
+            self.forget(&join(dir, name));
+        }
+        true
+    }
+
+    fn note_change(&mut self, dir: &[u8]) {
+        let Some(folder) = self.index.folders.get(dir) else { return };
+        let is_cache =
+            folder.is_cache(split_last(dir).1) && self.scope.tops.iter().all(|it| it != dir);
+        self.index.is_tracking_stale |= match is_cache {
+            true => self.index.caches.insert(dir.into()),
+            false => self.index.caches.remove(dir),
+        };
+        self.index.touch(dir);
+        self.has_changed = true;
+    }
+
+    /// Drops a folder and all below it, but for other tops.
+    fn forget(&mut self, dir: &[u8]) {
+        let mut pending = vec![dir.to_vec()];
+        while let Some(path) = pending.pop() {
+            let Some(folder) = self.index.folders.remove(&path) else { continue };
+            self.index.count -= folder.items.len();
+            self.index.caches.remove(&path);
+            self.index.unwatched.remove(&path);
+            pending
+                .extend(folder.items.iter().filter(|it| it.1.is_dir()).map(|it| join(&path, it.0)));
+            self.has_changed = true;
+        }
+        self.index.touch(dir);
+    }
+}
+
+/// Whether what is known of `old` still holds. A directory's own folder tells of its changes.
+fn is_the_same(old: &Item, new: &Item) -> bool {
+    let is_sure = old.is_settled || matches!(old.content, Content::Unknown | Content::NoRoom);
+    (old.mode, old.is_own) == (new.mode, new.is_own)
+        && (new.is_own || new.is_dir() || old.stamp == new.stamp && old.link == new.link && is_sure)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_changed_in_the_tick_of_the_look_is_read_again() {
+        const SECOND: i64 = 1_000_000_000;
+        let changed_at = |changed| Stamp { inode: 1, size: 1, modified: 0, changed };
+        let began = 100 * SECOND + SECOND / 2;
+        assert!(!is_settled(&changed_at(began - 10_000_000), began));
+        assert!(is_settled(&changed_at(began - 100_000_000), began));
+        assert!(!is_settled(&changed_at(99 * SECOND), began), "whole seconds may tick in twos");
+        assert!(is_settled(&changed_at(98 * SECOND), began));
+        assert!(!is_settled(&changed_at(i64::MAX), began));
+    }
+}
