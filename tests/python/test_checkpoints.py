@@ -34,7 +34,7 @@ def test_changes_are_seen_restored_and_undone():
 
 
 def test_a_run_is_reviewed_and_reverted_in_parts():
-    with errand.Session(overrides=ON) as session:
+    with errand.Session(overrides={**ON, "terminal.container_persistent": False}) as session:
         session.write_bytes("a", b"1\n")
         session.exec(["sh", "-c", "echo 1 >b; mkdir node_modules"])
         session.call("terminal", {"command": "echo 1 >c; touch node_modules/x"})

@@ -110,6 +110,9 @@ pub(super) struct Call {
     /// Whether it names each file that it writes, and so is to blame for no other.
     #[serde(skip_serializing_if = "is_false")]
     pub is_exact: bool,
+    /// Whether the files had changed since the call before, with nothing of errand's running.
+    #[serde(skip_serializing_if = "is_false")]
+    pub follows_changes: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -35,8 +35,6 @@ pub(crate) struct Subject {
 #[derive(Clone)]
 pub(crate) struct Watched {
     running: Arc<Running>,
-    /// Whether the files had changed since the call before, with nothing of errand's running.
-    has_moved: bool,
 }
 
 /// What became of the files in a call.
@@ -82,9 +80,10 @@ impl Checkpoints<'_> {
                 .last()
                 .and_then(|it| it.step.as_ref())
                 .is_some_and(|it| it.call.cause == Cause::Between);
-            let has_moved = has_looked && is_unexplained && !work.added.is_empty();
-            let running = work.open(Call { key, is_exact, ..work.call(cause, label) })?;
-            Ok(Watched { running: Arc::new(running), has_moved })
+            let follows_changes = has_looked && is_unexplained && !work.added.is_empty();
+            let running =
+                work.open(Call { key, is_exact, follows_changes, ..work.call(cause, label) })?;
+            Ok(Watched { running: Arc::new(running) })
         })
         .await
     }
@@ -93,7 +92,7 @@ impl Checkpoints<'_> {
     pub(crate) async fn settle(
         &self,
         context: &Context,
-        Watched { running, has_moved }: Watched,
+        Watched { running }: Watched,
         rolls_back: bool,
     ) -> Result<Settled, Failure> {
         if !rolls_back && !self.is_connected() {
@@ -114,10 +113,7 @@ impl Checkpoints<'_> {
                 [only] => only.changes.clone(),
                 _ => Changes::of(&shelf.differences_of(&records)?, work.store, work.site),
             };
-            let between = (has_moved && !call.is_exact)
-                .then(|| "files also changed between calls, so some may not be this call's".into());
-            changes.uncertain =
-                steps.iter().find_map(|it| it.changes.uncertain.clone()).or(between);
+            changes.uncertain = steps.iter().find_map(|it| it.changes.uncertain.clone());
             if let Some(last) = records.last().filter(|_| !changes.is_empty()) {
                 settled.changed = Some((changes, call.previous.clone(), last.id.clone()));
             }

@@ -226,6 +226,7 @@ impl Work<'_> {
             }
             () if !step.rivals.is_empty() => doubt("another call ran meanwhile"),
             () if self.has_job => doubt("a background job ran meanwhile"),
+            () if found.call.follows_changes => doubt("files also changed between calls"),
             () => None,
         };
         step

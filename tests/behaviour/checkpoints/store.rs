@@ -141,7 +141,7 @@ async fn no_other_project_pushes_out_a_start_or_a_named_one(target: Target) {
     ours.run("head -c 1000000 /dev/urandom >a").await;
     let (named, id) =
         (ours.fingerprint().await, ours.checkpoint("mine").await.expect("a checkpoint").id);
-    ours.run("head -c 1000000 /dev/urandom >a").await;
+    ours.run("head -c 1000000 /dev/urandom >b").await;
     ours.close().await.expect("it closes");
     theirs.run("true").await;
     for _ in 0..3 {

@@ -264,8 +264,9 @@ async fn checkpoints(tour: &mut Tour) {
     for action in ["list", "diff", "undo"] {
         tour.call("checkpoint", action, json!({"action": action})).await;
     }
+    tour.place.sh("touch later").await;
     tour.call("checkpoint", "restore", json!({"action": "restore", "id": id})).await;
-    tour.place.raw("touch between; echo >between", b"").await;
+    tour.place.raw("echo >later", b"").await;
     tour.call("checkpoint", "a conflict", json!({"action": "undo"})).await;
     let script = json!({"code": "open('c', 'w'); 1/0", "rollback_on_error": true});
     tour.call("execute_code", "rolled back", script).await;
