@@ -22,7 +22,7 @@ errand_core::define_keys! { KEYS:
     MAX_FILE = "checkpoints.max_file_size_mb", Number, "0",
         "A larger file is left out, unless it is git's own; 0 for no limit.";
     MAX_ENTRIES = "checkpoints.max_files", Integer, "1000000",
-        "The most files and directories that errand looks at. The directories past that are left out.";
+        "The most files and directories that errand looks at, past which directories are left out; 0 for no limit.";
 }
 
 const MAX_PATHS: usize = 64;
@@ -59,6 +59,8 @@ impl Options {
                 u64::MAX
             })
         };
+        let count =
+            |key| settings.get::<usize>(key).map(|it| if it == 0 { usize::MAX } else { it });
         let mut exclude = GitignoreBuilder::new("");
         for line in settings.get::<Vec<String>>(&EXCLUDE)?.iter().flat_map(|it| it.lines()) {
             exclude.add_line(None, line).map_err(|why| settings.invalid(&EXCLUDE, why))?;
@@ -68,13 +70,11 @@ impl Options {
         Ok(Some(Self {
             paths,
             exclude: exclude.build().map_err(|why| settings.invalid(&EXCLUDE, why))?,
-            max_steps: Some(settings.get(&MAX_SNAPSHOTS)?)
-                .filter(|it| *it > 0)
-                .unwrap_or(usize::MAX),
+            max_steps: count(&MAX_SNAPSHOTS)?,
             retention: retention.ok().filter(|it| !it.is_zero()).unwrap_or(Duration::MAX),
             max_total: bytes(&MAX_TOTAL)?,
             max_file: bytes(&MAX_FILE)?,
-            max_entries: settings.get::<usize>(&MAX_ENTRIES)?.min(u32::MAX as usize),
+            max_entries: count(&MAX_ENTRIES)?.min(u32::MAX as usize),
             own: store
                 .parent()
                 .map(Into::into)
