@@ -80,7 +80,7 @@ class Series:
         return sorted(self.samples)[math.ceil(len(self.samples) * 0.99) - 1]
 
 
-def in_turn(rounds: int, samples: dict[str, Callable[[], float]]) -> list[Series]:
+def in_turn(rounds: int, samples: Mapping[str, Callable[[], float]]) -> list[Series]:
     found = [Series(name).fill(0, sample) for name, sample in samples.items()]
     for _ in range(rounds):
         for series in found:
