@@ -38,6 +38,12 @@ pub trait Disk: Send + Sync {
         Ok(News::default())
     }
 
+    /// Says that [`news`](Self::news) comes next, with these arguments. A distant disk may ask now,
+    /// and that answer is then as old as this call. This alone does not block.
+    fn expect_news(&self, roots: &[Vec<u8>], since: u64) {
+        let _ = (roots, since);
+    }
+
     /// Hands over the first `most` bytes of each file, in order.
     fn fetch(&self, files: &[Vec<u8>], most: u64, take: Take) -> Result<()>;
 

@@ -121,7 +121,13 @@ impl Backend for Resident {
 
     fn disk(&self, abandoned: CancellationToken) -> Result<Box<dyn Disk>> {
         let (link, runtime) = (self.link.clone(), tokio::runtime::Handle::current());
-        Ok(Box::new(disk::Remote { link, runtime, abandoned, ahead: Default::default() }))
+        Ok(Box::new(disk::Remote {
+            link,
+            runtime,
+            abandoned,
+            ahead: Default::default(),
+            expected: Default::default(),
+        }))
     }
 
     fn transport(&self) -> Option<Arc<dyn Transport>> {

@@ -57,7 +57,7 @@ impl Scanner<'_> {
             let saved = store::read(&self.dir.join("index")).ok().flatten();
             files.index = saved.and_then(|saved| Index::load(&saved)).unwrap_or_default();
         }
-        let tops = Vec::from_iter(self.site.tops().into_iter().map(|top| top.path));
+        let tops = self.site.top_paths();
         let own = [&self.site.own[..], &tops, &[self.scratch.into()]].concat();
         let is_excluded = |path: &[u8]| hold::is_excluded(self.site, self.options, path, true);
         let (disk, max_entries) = (self.fetcher.disk, self.options.max_entries);

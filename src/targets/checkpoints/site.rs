@@ -135,6 +135,10 @@ impl Site {
         tops
     }
 
+    pub(super) fn top_paths(&self) -> Vec<Vec<u8>> {
+        self.tops().into_iter().map(|top| top.path).collect()
+    }
+
     pub(super) fn has_in_a_root(&self, path: &[u8]) -> bool {
         self.roots.iter().any(|root| inside(path, root).is_some())
     }

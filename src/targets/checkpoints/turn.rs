@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use errand_core::disk::Disk;
 use errand_core::host::{Commit, blocking};
@@ -23,6 +24,9 @@ use crate::targets::connection::Connection;
 use crate::targets::jobs::Jobs;
 use crate::targets::shell::Shell;
 use crate::targets::{Context, Failure, Reporter, drivers};
+
+/// News that has waited longer than this for the locks is asked for again.
+const FRESH: Duration = Duration::from_millis(5);
 
 /// The session whose checkpoints these are.
 pub(crate) struct Holder {
@@ -114,6 +118,12 @@ impl Checkpoints<'_> {
                 None => Some((self.location(&*backend).await?, self.state.place_file())),
                 Some(_) => None,
             };
+            // The news is on its way while a thread takes the locks.
+            let asked =
+                self.state.site.get().filter(|_| memory.files.index.cursor != 0).map(|site| {
+                    disk.expect_news(&site.top_paths(), memory.files.index.cursor);
+                    (Instant::now(), memory.history.records.last().map(|it| it.id.clone()))
+                });
             let has_job = memory.last_look.is_some_and(|moment| self.jobs.ran_since(moment));
             let State { options, site, holder, .. } = self.state;
             let (options, site, holder) = (options.clone(), site.clone(), holder.clone());
@@ -131,6 +141,10 @@ impl Checkpoints<'_> {
                 }
                 note_connection(&mut memory, &*backend, &*disk)?;
                 let lock = lock_history(&store, &mut memory.history, &context, waits)?;
+                let has_stale_news = asked.is_some_and(|(moment, last)| {
+                    moment.elapsed() > FRESH
+                        || last.as_ref() != memory.history.records.last().map(|it| &it.id)
+                });
                 let mut work = Work {
                     store: &store,
                     site: site.wait(),
@@ -139,6 +153,7 @@ impl Checkpoints<'_> {
                     memory: &mut memory,
                     shell: &shell,
                     has_job,
+                    has_stale_news,
                     context: &context,
                     report: &report,
                     commit: &commit,

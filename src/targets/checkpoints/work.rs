@@ -59,6 +59,8 @@ pub(super) struct Work<'a> {
     pub shell: &'a dyn Fn() -> Vec<u8>,
     /// Whether a background job has run since the last look.
     pub has_job: bool,
+    /// Whether the news that was asked for ahead may be older than what another errand has recorded.
+    pub has_stale_news: bool,
     pub context: &'a Context,
     pub report: &'a Reporter,
     pub commit: &'a Commit,
@@ -97,7 +99,11 @@ impl Work<'_> {
 
     /// Returns whether anything has changed since the last look.
     pub(super) fn look(&mut self, depth: Depth) -> Result<bool> {
-        self.with_scanner(|scanner, files| scanner.look(files, depth))
+        let is_stale = std::mem::take(&mut self.has_stale_news);
+        self.with_scanner(|scanner, files| {
+            let has_changed = is_stale && scanner.look(files, Depth::News)?;
+            Ok(scanner.look(files, depth)? || has_changed)
+        })
     }
 
     /// The files as the last look found them.

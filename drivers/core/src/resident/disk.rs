@@ -31,6 +31,8 @@ pub(super) struct Remote {
     pub abandoned: CancellationToken,
     /// The files that came with the last news. They are newer than their entries, until the next listing.
     pub ahead: Mutex<HashMap<Vec<u8>, Bytes>>,
+    /// A request for the news that is already on its way.
+    pub expected: Mutex<Option<Call>>,
 }
 
 /// An operation's two streams, for a thread that may block.
@@ -48,7 +50,9 @@ impl Remote {
         request: Request,
         read: impl FnOnce(&mut dyn BufRead) -> io::Result<T>,
     ) -> Result<T> {
-        let streams = Streams(self, self.link.request(&request)?);
+        let is_news = |_: &mut Call| matches!(request, Request::News { .. });
+        let expected = self.expected.lock().take_if(is_news);
+        let streams = Streams(self, expected.map_or_else(|| self.link.request(&request), Ok)?);
         read(&mut BufReader::with_capacity(MAX_DATA, streams)).map_err(failed)
     }
 }
@@ -109,6 +113,12 @@ impl Disk for Remote {
             *self.ahead.lock() = ahead;
             Ok(News { began, cursor, changed })
         })
+    }
+
+    fn expect_news(&self, roots: &[Vec<u8>], since: u64) {
+        // If this fails, so does the request that it was to spare.
+        *self.expected.lock() =
+            self.link.request(&Request::News { roots: roots.into(), since }).ok();
     }
 
     fn fetch(&self, files: &[Vec<u8>], most: u64, take: Take) -> Result<()> {
