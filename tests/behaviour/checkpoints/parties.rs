@@ -11,11 +11,12 @@ use serde_json::{Value, json};
 
 use super::{GIT, Project};
 use crate::faults::Dice;
-use crate::harness::{dial, on, spine, text};
+use crate::harness::{dial, on, text};
 
 pub fn add(suite: &mut Suite) {
     suite.allowing(Duration::from_secs(300 + 3 * dial("ERRAND_TEST_ROUNDS", 0)), |suite| {
-        on!(suite, spine(), no_mix_of_git_and_undo_loses_work);
+        let targets = &[Target::Local, Target::Confined, Target::Docker, Target::Ssh];
+        on!(suite, targets, no_mix_of_git_and_undo_loses_work);
     });
 }
 
