@@ -4,7 +4,7 @@ use errand_fixtures::{Suite, Target};
 use serde_json::json;
 
 use super::{GIT, Project};
-use crate::harness::{assert_has, on, spine};
+use crate::harness::{assert_has, on, spine, text};
 
 pub fn add(suite: &mut Suite) {
     on!(suite, spine(), a_restore_keeps_the_owners_commit, a_removed_repository_comes_back);
@@ -12,6 +12,7 @@ pub fn add(suite: &mut Suite) {
         suite,
         &[Target::Local],
         only_what_a_step_moved_goes_back,
+        commits_that_only_a_removed_ref_named_stay_reachable,
         a_commit_in_a_linked_worktree_is_undone,
         a_commit_from_a_subdirectory_is_undone,
         a_restore_leaves_other_worktrees_alone,
@@ -102,6 +103,18 @@ async fn only_what_a_step_moved_goes_back(target: Target) {
     project.git("touch b; git add b").await;
     assert_has(&project.act("undo", "").await["error"], "changed again: .git/index.");
     assert_eq!(project.git(STATE).await, "owners\ntwo\none\nM  a\nA  b\n");
+}
+
+async fn commits_that_only_a_removed_ref_named_stay_reachable(target: Target) {
+    let project = Project::new(target).await;
+    project.git(ONE).await;
+    let made = "git branch side $(git commit-tree -m side HEAD^{tree}); echo 2 >a; git stash -q; git rev-parse side stash";
+    let result = project.run_git(made).await;
+    assert!(project.undone().await.complete);
+    let reachable = project.git("git gc -q --prune=now; git rev-list --all --reflog").await;
+    let commits = Vec::from_iter(text(&result["output"]).lines());
+    assert!(commits.len() == 2 && commits.iter().all(|it| reachable.contains(it)), "{reachable}");
+    assert_eq!(project.git("git for-each-ref --format='%(refname:short)'").await, "main\n");
 }
 
 async fn a_commit_in_a_linked_worktree_is_undone(target: Target) {
