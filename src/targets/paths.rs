@@ -45,6 +45,11 @@ pub(super) fn inside<'a>(path: &'a [u8], dir: &[u8]) -> Option<&'a [u8]> {
     rest.strip_prefix(b"/").or(rest.is_empty().then_some(rest))
 }
 
+/// Whether the two paths are the same, or one lies below the other.
+pub(super) fn overlap(a: &[u8], b: &[u8]) -> bool {
+    inside(a, b).or(inside(b, a)).is_some()
+}
+
 /// Where `path` is if the directory `from` is at `to`. `None` if it lies outside that.
 pub(super) fn moved(path: &[u8], from: &[u8], to: &[u8]) -> Option<Vec<u8>> {
     inside(path, from).map(|rest| if rest.is_empty() { to.into() } else { join(to, rest) })

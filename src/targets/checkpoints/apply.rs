@@ -86,7 +86,7 @@ impl Work<'_> {
         }
 
         let after = self.look(Depth::News).and_then(|_| self.build(&forced)).map_err(cut)?;
-        let step = Step { is_cut: failed > 0, ..self.step(running.call.clone()) };
+        let step = Step { is_cut: failed > 0, ..Step::of(running.call.clone()) };
         let changes = self.record_paths(&after, &touched, step)?.unwrap_or_default();
         running.end();
         self.account(&after, None)?;

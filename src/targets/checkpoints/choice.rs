@@ -188,8 +188,7 @@ impl<'a> Shelf<'a> {
     /// Whether nothing but restores and undos has changed the files since a checkpoint of this history.
     pub(super) fn has_only_reverts_since(&self, since: &Record) -> bool {
         let later = self.history.records.iter().filter(|it| it.number > since.number);
-        let is_a_revert =
-            |it: &&Step| !it.is_cut && (it.call.restores.is_some() || !it.call.undoes.is_empty());
+        let is_a_revert = |it: &&Step| !it.is_cut && it.call.is_a_revert();
         let reverts = later.filter_map(|it| it.step.as_ref()).filter(is_a_revert).count() as u64;
         self.history.records.last().is_some_and(|last| since.steps + reverts == last.steps)
     }
@@ -229,7 +228,7 @@ impl<'a> Shelf<'a> {
                 }
                 (_, None) => None,
             };
-            if base.is_none() && !record.follows(Some(last)) {
+            if base.is_none() && !record.follows(last) {
                 choice.kept.push(
                     "steps that have been pruned: only the owner can restore past those".into(),
                 );

@@ -46,9 +46,7 @@ impl Store {
             return Ok(());
         }
         let rows = self.rows(nodes.each_ref())?;
-        if (0..2).any(|side| {
-            git::is_git_dir(|name| rows.iter().any(|it| it.0 == name && it.1[side].is_some()))
-        }) {
+        if git::git_dirs_among(&rows).contains(&true) {
             if !git::is_alike(self, nodes.each_ref())? {
                 found.push(Difference { path, nodes, is_git: true });
             }

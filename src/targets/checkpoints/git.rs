@@ -10,11 +10,18 @@ use errand_core::Result;
 
 use self::staged::Staged;
 use super::store::Store;
-use super::tree::{Node, mode_of_dir};
+use super::tree::{Node, Row, mode_of_dir};
 
 /// Whether a directory is git's, given which names it has. A linked worktree's has a `commondir`.
 pub(super) fn is_git_dir(has: impl Fn(&[u8]) -> bool) -> bool {
     has(b"HEAD") && (has(b"objects") && has(b"refs") || has(b"commondir") && has(b"gitdir"))
+}
+
+/// For each of the directories whose entries `rows` has side by side, whether it is git's.
+pub(super) fn git_dirs_among<const N: usize>(rows: &[Row<N>]) -> [bool; N] {
+    std::array::from_fn(|side| {
+        is_git_dir(|name| rows.iter().any(|it| it.0 == name && it.1[side].is_some()))
+    })
 }
 
 /// Whether git rewrites the file of this name as a side effect, so that a change to it means nothing.

@@ -116,6 +116,11 @@ impl History {
             .for_each(|last| last.precedes_a_gap = last.steps < steps);
     }
 
+    /// The `start` of the session with this id, if it has one.
+    pub(super) fn start_of(&self, run: &str) -> Option<&Record> {
+        self.records.iter().rfind(|it| it.keep == Keep::Run && it.by.run == run)
+    }
+
     pub(super) fn find(&self, id: &str) -> Option<&Record> {
         self.records.iter().rev().find(|it| it.id == id)
     }

@@ -14,7 +14,7 @@ use super::site::Site;
 use super::store::Store;
 use super::summary::brief;
 use super::tree::{Node, why_out};
-use crate::targets::paths::inside;
+use crate::targets::paths::overlap;
 
 /// After this long, the rest of a file is shown as replaced.
 const DIFF_TIME: Duration = Duration::from_secs(1);
@@ -64,9 +64,7 @@ pub(super) fn write(
     view: &View,
 ) -> Result<String> {
     let only = site.locate(&view.paths)?;
-    let is_wanted = |it: &Difference| {
-        only.iter().any(|path| inside(&it.path, path).or(inside(path, &it.path)).is_some())
-    };
+    let is_wanted = |it: &Difference| only.iter().any(|path| overlap(&it.path, path));
     differences.retain(|it| only.is_empty() || is_wanted(it));
     if view.form == Form::Stat {
         return stat(store, site, differences, view);

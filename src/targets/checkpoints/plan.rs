@@ -148,8 +148,7 @@ impl<'a> Planner<'a> {
             self.plan.replaced.push(*hash);
         }
         let mut rows = self.store.rows([now, wanted])?;
-        let is_git =
-            git::is_git_dir(|name| rows.iter().any(|it| it.0 == name && it.1[1].is_some()));
+        let [_, is_git] = git::git_dirs_among(&rows);
         let held_bytecode = rows.iter().find(|it| it.0 == BYTECODE).map(|it| it.1.clone());
         rows.retain(|(_, [now, wanted])| now != wanted);
         let mut mode = mode_of_dir(now);

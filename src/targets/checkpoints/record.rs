@@ -171,7 +171,20 @@ impl Cause {
     }
 }
 
+impl Call {
+    /// Whether it is a restore, an undo or a rollback.
+    pub(super) fn is_a_revert(&self) -> bool {
+        self.restores.is_some() || !self.undoes.is_empty()
+    }
+}
+
 impl Step {
+    /// A step that is still to get its changes.
+    pub(super) fn of(call: Call) -> Self {
+        let (before, changes, rivals) = Default::default();
+        Self { call, before, changes, rivals, is_cut: false, shares_git: false }
+    }
+
     /// Its own call, and the rivals.
     pub(super) fn calls(&self) -> impl Iterator<Item = &Call> {
         [&self.call].into_iter().chain(&self.rivals)
@@ -199,8 +212,8 @@ impl Record {
     }
 
     /// Whether no step has been pruned between `earlier` and this.
-    pub(super) fn follows(&self, earlier: Option<&Self>) -> bool {
-        earlier.map_or(0, |it| it.steps) + u64::from(self.step.is_some()) >= self.steps
+    pub(super) fn follows(&self, earlier: &Self) -> bool {
+        earlier.steps + u64::from(self.step.is_some()) >= self.steps
     }
 
     /// Its id, its call and what that changed, for a person.

@@ -94,9 +94,7 @@ impl<'a> Revert<'a> {
             return Ok(self.not_held(path, nodes, is_untouched));
         }
         let rows = self.store.rows(nodes.each_ref())?;
-        let is_git = [0, 1, 2].map(|side| {
-            git::is_git_dir(|name| rows.iter().any(|it| it.0 == name && it.1[side].is_some()))
-        });
+        let is_git = git::git_dirs_among(&rows);
         let is_dir_or_none = |node: &Option<Node>| node.is_none() || mode_of_dir(node).is_some();
         let is_mergeable = mode_of_dir(now).is_some()
             && (self.manner == Manner::Resumed || is_dir_or_none(before) && is_dir_or_none(after));

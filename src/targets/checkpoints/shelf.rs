@@ -9,7 +9,7 @@ use super::history::History;
 use super::record::{Keep, Party, Record, Step};
 use super::running::{Fate, Run};
 use super::site::Site;
-use super::store::Store;
+use super::store::{Hash, Store};
 use super::summary::Checkpoint;
 
 /// What a session's first checkpoint is called.
@@ -106,8 +106,7 @@ impl Shelf<'_> {
                 let is_its_work = |step: &Step| {
                     step.call.by.run == start.by.run
                         && step.call.cause.is_the_sessions()
-                        && step.call.restores.is_none()
-                        && step.call.undoes.is_empty()
+                        && !step.call.is_a_revert()
                 };
                 let has_worked =
                     history.records.iter().any(|it| it.step.as_ref().is_some_and(is_its_work));
@@ -126,9 +125,7 @@ impl Shelf<'_> {
     /// Whether `undo` and `start` mean the project's newest: they do for a person's command that names
     /// no session, and for a session that has done nothing yet.
     pub(super) fn speaks_for_the_project(&self, asker: &Asker) -> bool {
-        let has_begun = || {
-            self.history.records.iter().any(|it| it.keep == Keep::Run && it.by.run == self.me.run)
-        };
+        let has_begun = || self.history.start_of(&self.me.run).is_some();
         *asker == Asker::Owner && self.me.name.is_none() && (self.me.is_brief || !has_begun())
     }
 
@@ -136,11 +133,7 @@ impl Shelf<'_> {
     /// an errand that died before this one began, since an agent's host starts another in its place.
     pub(super) fn is_mine(&self, party: &Party, record: &Record) -> bool {
         let is_before_me = || {
-            let start = self
-                .history
-                .records
-                .iter()
-                .rfind(|it| it.keep == Keep::Run && it.by.run == self.me.run);
+            let start = self.history.start_of(&self.me.run);
             start.is_none_or(|start| record.number <= start.number)
         };
         party.run.is_empty()
@@ -168,7 +161,7 @@ impl Shelf<'_> {
 }
 
 /// The trees before and after each row of steps with nothing between them, oldest first.
-pub(super) fn spans(records: &[&Record]) -> Vec<[super::store::Hash; 2]> {
+pub(super) fn spans(records: &[&Record]) -> Vec<[Hash; 2]> {
     let mut spans: Vec<[_; 2]> = Vec::new();
     for (record, step) in records.iter().filter_map(|it| Some((it, it.step.as_ref()?))) {
         match spans.last_mut().filter(|last| last[1] == step.before) {

@@ -12,7 +12,7 @@ use super::git::outer::{self, Outer};
 use super::options::Options;
 use super::tree::Top;
 use crate::targets::jobs::RECORDS;
-use crate::targets::paths::{inside, moved, tidied};
+use crate::targets::paths::{inside, moved, overlap, tidied};
 
 /// What is known of a site before the target has resolved its paths.
 pub(super) struct Location {
@@ -69,7 +69,7 @@ impl Site {
         let mut mounts = about.mounts.clone().unwrap_or_default();
         mounts.retain(|mount| {
             let target = mount.target.trim_end_matches('/').as_bytes();
-            roots.iter().any(|root| inside(root, target).or(inside(target, root)).is_some())
+            roots.iter().any(|root| overlap(root, target))
         });
         let shared_by = match (&about.mounts, mounts.first()) {
             (None, _) => {
@@ -153,8 +153,7 @@ impl Site {
                 true => None,
             };
             let path = real.unwrap_or(path);
-            if self.has_in_a_root(&path) || self.roots.iter().any(|it| inside(it, &path).is_some())
-            {
+            if self.roots.iter().any(|root| overlap(root, &path)) {
                 return Ok(path);
             }
             let why = format!(

@@ -139,13 +139,13 @@ impl Work<'_> {
             }
             for found in running.iter().filter(|it| !it.claims.is_empty()) {
                 let paths = self.claimed(&found.claims)?;
-                self.record_paths(scan, &paths, self.step(found.call.clone()))?;
+                self.record_paths(scan, &paths, Step::of(found.call.clone()))?;
             }
             let mut step = self.blame(&running, ender, is_loss);
             unrecorded.retain(|it| it.call.id != step.call.id);
             if let Some(tree) = self.own_part(scan, &step)? {
                 self.record(scan, tree, Step { shares_git: true, ..step }, false)?;
-                step = self.step(
+                step = Step::of(
                     self.call(Cause::Between, "git, while another project's call ran".into()),
                 );
             }
@@ -159,7 +159,7 @@ impl Work<'_> {
             self.record(
                 scan,
                 scan.tree,
-                Step { is_cut: true, ..self.step(found.call.clone()) },
+                Step { is_cut: true, ..Step::of(found.call.clone()) },
                 true,
             )?;
         }
@@ -188,18 +188,6 @@ impl Work<'_> {
             .then_some(tree))
     }
 
-    /// A step that is still to get its changes.
-    pub(super) fn step(&self, call: Call) -> Step {
-        Step {
-            call,
-            before: Hash::default(),
-            changes: Changes::default(),
-            rivals: Vec::new(),
-            is_cut: false,
-            shares_git: false,
-        }
-    }
-
     /// The step for the changes that no call has claimed.
     fn blame(&self, running: &[Found], ender: Option<&Running>, is_loss: bool) -> Step {
         let mut suspects = Vec::from_iter(running.iter().filter(|it| !it.call.is_exact));
@@ -219,9 +207,9 @@ impl Work<'_> {
                 () if self.has_job => (Cause::Job, "a background job"),
                 () => (Cause::Between, "changes between calls"),
             };
-            return self.step(self.call(cause, label.into()));
+            return Step::of(self.call(cause, label.into()));
         };
-        let mut step = self.step(found.call.clone());
+        let mut step = Step::of(found.call.clone());
         step.rivals =
             suspects.iter().map(|it| it.call.clone()).filter(|it| it.id != found.call.id).collect();
         step.is_cut = found.is_orphan;
@@ -364,16 +352,13 @@ impl Work<'_> {
                 |it: &&Record| record::now().saturating_sub(it.time) < DAY.as_millis() as u64;
             let newest = history.records.iter().rfind(|it| {
                 it.keep == Keep::Run
-                    || it.step.as_ref().is_some_and(|it| {
-                        it.call.cause == Cause::Call
-                            && it.call.undoes.is_empty()
-                            && it.call.restores.is_none()
-                    })
+                    || it
+                        .step
+                        .as_ref()
+                        .is_some_and(|it| it.call.cause == Cause::Call && !it.call.is_a_revert())
             });
             let row = newest.filter(|it| it.by.is_brief).filter(is_recent).map(|it| &it.by.run);
-            if let Some(row) = row.filter(|row| {
-                history.records.iter().any(|it| it.keep == Keep::Run && it.by.run == **row)
-            }) {
+            if let Some(row) = row.filter(|row| history.start_of(row).is_some()) {
                 (me.run, needs_start) = (row.clone(), false);
             }
         }

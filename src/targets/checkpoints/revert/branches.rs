@@ -8,7 +8,7 @@ use super::super::git::refs::{self, PACKED, Refs, STASH, Value};
 use super::Manner;
 use super::merge::{Merge, Worktree};
 use super::reflogs::Reflogs;
-use crate::targets::paths::{inside, join};
+use crate::targets::paths::{join, overlap};
 
 impl Merge<'_, '_> {
     pub(super) fn refs(&mut self, worktrees: &[Worktree], has_foreign: bool) -> Result<()> {
@@ -179,7 +179,7 @@ impl Merge<'_, '_> {
             self.check_lock(name)?;
             // No ref may be named as the directory of another.
             let mut others = wanted.0.keys().filter(|other| *other != name);
-            if others.any(|other| inside(other, name).or(inside(name, other)).is_some()) {
+            if others.any(|other| overlap(other, name)) {
                 self.conflict(name);
             }
             let node = match value {
