@@ -1,5 +1,6 @@
 //! The commands: each parses its arguments, calls the library and prints.
 
+mod allow;
 mod args;
 mod call;
 mod checkpoint;
@@ -72,9 +73,13 @@ async fn start(mut args: Args) -> Outcome {
     if let Command::Log(options) = &mut args.command {
         options.of_session = args.session.take();
     }
+    if let Command::Allow(options) = args.command {
+        return allow::run(options, &args.source, args.session.as_deref(), args.on.as_deref())
+            .await;
+    }
     if args.session.is_some() && !args.command.runs_in_a_session() {
         return misuse(
-            "--session goes with call, run, exec, cp, forward, checkpoint, undo, log and mcp",
+            "--session goes with call, run, exec, cp, forward, allow, checkpoint, undo, log and mcp",
         );
     }
     match args.command {
@@ -109,6 +114,14 @@ async fn start(mut args: Args) -> Outcome {
         Command::Mcp(_) | Command::Exec(_) => Session::new(config.clone())?,
         _ => Session::builder(config.clone()).brief().build()?,
     };
+    let _listening = match args.command {
+        Command::Mcp(_) | Command::Exec(_) | Command::Forward(_) => {
+            crate::serve::allow::listen(&session, &config)
+        }
+        _ => None,
+    };
+    // A short session has ended before its owner reads a refusal.
+    args.source.command_to_save(&config).inspect(|command| session.name_allow_command(command));
     session.warnings().iter().for_each(warn);
     progress::show(&session);
     let outcome = match args.command {

@@ -29,7 +29,8 @@ pub use errand_core as backend;
 pub use errand_core::{Error, ErrorKind};
 pub use parser::Image;
 pub use session::{
-    AsUser, CallRequest, Decision, Event, McpServer, PendingCall, Session, SessionBuilder, Toolset,
+    AsUser, CallRequest, Decision, EgressChange, Event, McpServer, PendingCall, Session,
+    SessionBuilder, Toolset,
 };
 pub use targets::checkpoints::{Changes, Checkpoint, Restored};
 pub use targets::{Forward, Output};

@@ -1,9 +1,11 @@
 //! Where errand's own machine may connect for a model, and through which proxy.
 
 mod address;
+mod hosts;
 mod rules;
 mod upstream;
 
-pub(crate) use self::address::is_public;
-pub(crate) use self::rules::{Destination, ENFORCE, KEYS, Pattern, PrivateHosts, Rules, SECRETS};
+pub(crate) use self::address::{fake_hint, is_public};
+pub(crate) use self::hosts::{Destination, Pattern, parse_host};
+pub(crate) use self::rules::{ALLOW, ENFORCE, KEYS, PrivateHosts, Rules, SECRETS};
 pub(crate) use self::upstream::{Upstream, Upstreams};

@@ -1,5 +1,6 @@
 //! The ways in which other programs reach a session.
 
+pub mod allow;
 pub mod mcp;
 pub mod named;
 pub mod rpc;

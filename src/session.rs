@@ -7,6 +7,7 @@ mod builder;
 mod checkpoints;
 mod deny;
 mod dispatch;
+mod egress;
 mod events;
 mod following;
 mod identity;
@@ -38,6 +39,7 @@ pub use self::builder::SessionBuilder;
 #[cfg(test)]
 pub(crate) use self::builder::all_keys;
 pub use self::dispatch::PendingCall;
+pub use self::egress::EgressChange;
 pub use self::events::Event;
 use self::events::Events;
 use self::masking::Mask;

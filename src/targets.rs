@@ -37,8 +37,7 @@ use self::checkpoints::Checkpoints;
 use self::connection::Connection;
 pub use self::context::Output;
 pub(crate) use self::context::{Context, Failure, Report, Reporter, Secrets};
-use self::egress::Gate;
-pub(crate) use self::egress::{Egress, Verdicts};
+pub(crate) use self::egress::{Egress, Gate, Verdicts};
 pub use self::forward::Forward;
 use self::jobs::Jobs;
 use self::oom_kills::OomKills;
@@ -74,7 +73,7 @@ impl Target {
         name: &str,
         provider: Arc<dyn Provider>,
         settings: &Settings,
-        egress: Option<Arc<Egress>>,
+        gate: Option<Arc<Gate>>,
         report: Reporter,
         closing: CancellationToken,
     ) -> Result<Self> {
@@ -82,8 +81,6 @@ impl Target {
         let (mut request, reporter) = (OpenRequest::new(settings)?, report.clone());
         request.progress = Arc::new(move |step| reporter(Report::Progress(step)));
         request.closing = closing.clone();
-        let gate =
-            egress.map(|egress| Arc::new(Gate::new(egress, report.clone(), closing.clone())));
         Ok(Self {
             name: name.into(),
             connection: Connection::new(provider, request, gate.clone(), report.clone()),

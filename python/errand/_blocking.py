@@ -100,6 +100,7 @@ class Session:
     upload = blocking(AsyncSession.upload)
     download = blocking(AsyncSession.download)
     forward = blocking(AsyncSession.forward)
+    set_egress = blocking(AsyncSession.set_egress)
     checkpoint = blocking(AsyncSession.checkpoint)
     checkpoints = blocking(AsyncSession.checkpoints)
     remove_checkpoint = blocking(AsyncSession.remove_checkpoint)

@@ -318,6 +318,11 @@ class AsyncSession:
         exchange = Exchange(self._channel.link, self._blocking)
         return await open_forward(exchange, (self._channel.id, self._target), port)
 
+    async def set_egress(self, allow: Iterable[str]) -> None:
+        """Replaces `egress.allow` for the rest of the session. A connection that it no longer
+        allows ends at once, and the model is told. The hosts of secrets stay allowed."""
+        await self._request({"set_egress": [allow] if isinstance(allow, str) else list(allow)})
+
     async def checkpoint(self, label: str = "") -> Checkpoint:
         """Takes a checkpoint. With a label it stays until it is removed, and with none it is pruned
         in time. This and the next six need `checkpoints.enabled`."""

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use clap::{ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 use errand::Config;
+use errand::backend::quote;
 use serde::{Deserialize, Serialize};
 
-use super::{call, checkpoint, cp, exec, forward, log, mcp, run, sandbox, session, tools};
+use super::{allow, call, checkpoint, cp, exec, forward, log, mcp, run, sandbox, session, tools};
 
 /// The execution runtime for AI agents: a terminal, scripts that call tools, and file and web
 /// tools, on the backend that you configure.
@@ -58,6 +59,9 @@ pub enum Command {
     Cp(cp::Options),
     /// Make a port of the backend reachable here, until Ctrl-C; print the address to connect to
     Forward(forward::Options),
+    /// Let a running session reach more hosts, or fewer
+    #[serde(skip)]
+    Allow(allow::Options),
     /// List, compare and restore the checkpoints of the project's files
     #[command(subcommand)]
     Checkpoint(checkpoint::Action),
@@ -136,6 +140,14 @@ impl Command {
 }
 
 impl Source {
+    /// The command that allows a host in this config's later sessions, if a file is behind it.
+    pub fn command_to_save(&self, config: &Config) -> Option<String> {
+        let path = std::path::absolute(config.path()?).ok()?;
+        let flag =
+            self.config.as_ref().map(|_| format!(" --config {}", quote(&path.to_string_lossy())));
+        Some(format!("errand{} allow --save", flag.unwrap_or_default()))
+    }
+
     /// The file, with the flags on top.
     pub fn config(&self) -> Result<Config, errand::Error> {
         let mut config = match &self.config {

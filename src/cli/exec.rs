@@ -111,6 +111,9 @@ pub async fn run(session: &Session, options: Options, console: &dyn Console) -> 
                     control.kill_tree();
                     return control.wait().await;
                 }
+                // The owner can then allow a host while the program runs. On a terminal, the line
+                // would land in the middle of what the program draws.
+                Some(event) = events.next(), if !options.tty => show(event, console),
                 Some(size) = sizes.next() => drop(control.resize(size).await),
             }
         }
@@ -139,9 +142,13 @@ pub async fn run(session: &Session, options: Options, console: &dyn Console) -> 
 /// Shows what has happened since the last time.
 pub fn warn_of(events: &mut BoxStream<'_, Event>, console: &dyn Console) {
     while let Some(Some(event)) = events.next().now_or_never() {
-        if let Event::Refusal(why) | Event::Notice(why) = event {
-            console.warn(Screen::line(&why));
-        }
+        show(event, console);
+    }
+}
+
+fn show(event: Event, console: &dyn Console) {
+    if let Event::Refusal(why) | Event::Notice(why) = event {
+        console.warn(Screen::line(&why));
     }
 }
 

@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use errand::Session;
+use tokio::io::AsyncWriteExt;
 
 use super::console::Console;
 use super::exec;
@@ -34,11 +35,13 @@ pub async fn run(
     }
     let backend = session.backend().await?;
     backend.facts().notices.iter().for_each(|it| console.warn(it));
-    if let Err(why) = backend.dial(port).await {
-        console.warn(format!(
+    match backend.dial(port).await {
+        // Dropping it would reset it, which some servers log as an error.
+        Ok(mut trial) => drop(trial.shutdown().await),
+        Err(why) => console.warn(format!(
             "{why} in {} yet. If no other session shares that, start the server here: errand forward {port} -- CMD",
             backend.facts().id
-        ));
+        )),
     }
     interrupted.cancelled().await;
     Ok(ExitCode::SUCCESS)

@@ -10,6 +10,22 @@ pub(crate) fn is_public(address: IpAddr) -> bool {
     }
 }
 
+/// A local proxy such as Clash or Surge answers every lookup from this range, and then connects by
+/// the name. It is otherwise reserved for benchmarks.
+pub(super) fn is_fake(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V4(address) if matches!(address.octets(), [198, 18 | 19, ..]))
+}
+
+/// What to add to the refusal of an address, with a space before it.
+pub(crate) fn fake_hint(address: IpAddr) -> &'static str {
+    match is_fake(address) {
+        true => {
+            " If a local proxy gives every name such an address, add 198.18.0.0/15 to web.private_hosts."
+        }
+        false => "",
+    }
+}
+
 fn is_public_v4(address: Ipv4Addr) -> bool {
     let reserved = matches!(
         address.octets(),

@@ -1,160 +1,29 @@
 //! The lists of `egress`, and what they say of a destination.
 
-use std::collections::BTreeMap;
-use std::fmt;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::OnceLock;
 
-use errand_core::{Key, Result, Settings};
+use errand_core::{Key, Result, Settings, quote};
+use ipnet::IpNet;
+use parking_lot::RwLock;
 use serde_json::Value;
 use url::Host;
 
-use super::is_public;
+use super::address::{fake_hint, is_fake, is_public};
+use super::{Destination, Pattern};
 
 errand_core::define_keys! { KEYS:
     ALLOW = "egress.allow", List, "",
-        "The hosts that a sandbox and `web_extract` may reach, such as `example.com`, `*.example.com` or `10.0.0.5:8080`. With no port, an entry admits 80 and 443. `*` is every public host, and `[]` none.";
+        "The hosts that a sandbox and `web_extract` may reach, such as `example.com`, `*.example.com` or `10.0.0.5:8080`. With no port, an entry admits 80 and 443. `localhost:PORT` is that port of this machine. `*` is every public host, and `[]` none.";
     DENY = "egress.deny", List, "",
         "Hosts that stay closed whatever allows them. With no port, an entry covers every port.";
     SECRETS = "egress.secrets", Tree, "",
-        "`NAME: {hosts: [...]}` gives the sandbox a placeholder in the variable `NAME`, and puts errand's own value of it into the headers of requests to those hosts, which it also allows.";
+        "`NAME: {hosts: [...]}` gives the sandbox a placeholder in the variable `NAME`, and puts errand's own value of it into the requests to those hosts, which it also allows.";
     ENFORCE = "egress.enforce", Flag, "true",
         "Whether the sandbox loses its own network. If not, the proxy is only offered, which works on every backend.";
     PRIVATE_HOSTS = "web.private_hosts", List, "",
-        "Host names and addresses, as URLs spell them, that may be reached though they are private: by `web_extract`, and from a sandbox if `egress.allow` has them too.";
-}
-
-const MAX_NAME: usize = 253;
-
-/// A host, in the one spelling that is checked and connected to, and a port.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Destination {
-    pub host: Host,
-    pub port: u16,
-}
-
-impl Destination {
-    pub(crate) fn new(host: &str, port: u16) -> Option<Self> {
-        Some(Self { host: parse_host(host)?, port }).filter(|_| port > 0)
-    }
-
-    pub(crate) fn address(&self) -> Option<IpAddr> {
-        match self.host {
-            Host::Domain(_) => None,
-            Host::Ipv4(address) => Some(address.into()),
-            Host::Ipv6(address) => Some(address.into()),
-        }
-    }
-
-    /// The name, or the address with no brackets.
-    pub(crate) fn bare_host(&self) -> String {
-        self.address().map_or_else(|| self.host.to_string(), |address| address.to_string())
-    }
-
-    fn at(&self, address: IpAddr) -> Self {
-        Self { host: host_of(address), port: self.port }
-    }
-}
-
-impl fmt::Display for Destination {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}:{}", self.host, self.port)
-    }
-}
-
-fn host_of(address: IpAddr) -> Host {
-    match address.to_canonical() {
-        IpAddr::V4(address) => Host::Ipv4(address),
-        IpAddr::V6(address) => Host::Ipv6(address),
-    }
-}
-
-fn parse_host(text: &str) -> Option<Host> {
-    let is_label = |label: &str| {
-        !label.is_empty() && label.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
-    };
-    match Host::parse(text).ok()? {
-        Host::Domain(name) => {
-            let name = name.strip_suffix('.').unwrap_or(&name);
-            let is_name = name.len() <= MAX_NAME && name.split('.').all(is_label);
-            is_name.then(|| Host::Domain(name.into()))
-        }
-        Host::Ipv6(address) => Some(host_of(address.into())),
-        host => Some(host),
-    }
-}
-
-/// One entry of a list.
-#[derive(Clone, Debug)]
-pub(crate) struct Pattern {
-    hosts: Hosts,
-    port: Option<u16>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-enum Hosts {
-    All,
-    /// The names that end with this, which starts with a dot.
-    Under(String),
-    One(Host),
-}
-
-impl Pattern {
-    fn parse(entry: &str) -> Option<Self> {
-        let (hosts, port) = match entry.rsplit_once(':').filter(|_| !entry.ends_with(']')) {
-            Some((hosts, port)) => (hosts, Some(port.parse().ok().filter(|port| *port > 0)?)),
-            None => (entry, None),
-        };
-        let hosts = match hosts.strip_prefix("*.").map(parse_host) {
-            Some(Some(Host::Domain(name))) => Hosts::Under(format!(".{name}")),
-            Some(_) => return None,
-            None if hosts == "*" => Hosts::All,
-            // A port alone would read as an address.
-            None if hosts.parse::<u32>().is_ok() => return None,
-            None => Hosts::One(parse_host(hosts)?),
-        };
-        Some(Self { hosts, port })
-    }
-
-    fn list(settings: &Settings, key: &Key, entries: Vec<String>) -> Result<Vec<Self>> {
-        let parse = |entry: String| {
-            Self::parse(entry.trim()).ok_or_else(|| {
-                let why = format!(
-                    "`{entry:.100}` is no host: write example.com, *.example.com, 10.0.0.5 or \
-                     [fd00::5], with an optional :PORT, and no scheme, path or range"
-                );
-                settings.invalid(key, why)
-            })
-        };
-        entries.into_iter().map(parse).collect()
-    }
-
-    fn has_host(&self, host: &Host) -> bool {
-        match (&self.hosts, host) {
-            (Hosts::All, _) => true,
-            (Hosts::Under(end), Host::Domain(name)) => name.ends_with(end),
-            (Hosts::Under(_), _) => false,
-            (Hosts::One(one), _) => one == host,
-        }
-    }
-
-    pub(crate) fn admits(&self, to: &Destination) -> bool {
-        self.has_host(&to.host) && self.port.map_or(matches!(to.port, 80 | 443), |it| it == to.port)
-    }
-
-    fn denies(&self, to: &Destination) -> bool {
-        self.has_host(&to.host) && self.port.is_none_or(|port| port == to.port)
-    }
-}
-
-impl fmt::Display for Pattern {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.hosts {
-            Hosts::All => formatter.write_str("*")?,
-            Hosts::Under(end) => write!(formatter, "*{end}")?,
-            Hosts::One(host) => host.fmt(formatter)?,
-        }
-        self.port.map_or(Ok(()), |port| write!(formatter, ":{port}"))
-    }
+        "Host names and addresses, as URLs spell them, and ranges such as `10.1.0.0/16`, that may be reached though they are private: by `web_extract`, and from a sandbox if `egress.allow` has them too.";
 }
 
 /// The value of `web.private_hosts`.
@@ -169,34 +38,60 @@ impl PrivateHosts {
     pub(crate) fn has(&self, bare_host: &str) -> bool {
         self.0.iter().any(|entry| entry.trim_matches(['[', ']']).eq_ignore_ascii_case(bare_host))
     }
+
+    pub(crate) fn has_in_a_range(&self, address: IpAddr) -> bool {
+        let mut ranges = self.0.iter().flat_map(|entry| entry.parse::<IpNet>());
+        ranges.any(|range| range.contains(&address.to_canonical()))
+    }
 }
 
 /// Each refusal is a sentence for the model.
 #[derive(Debug)]
 pub(crate) struct Rules {
-    /// With the hosts of the secrets.
-    pub allow: Vec<Pattern>,
+    /// `egress.allow`, which the owner can change while the session runs.
+    listed: RwLock<Vec<Pattern>>,
     deny: Vec<Pattern>,
     /// The hosts of each secret, by its variable.
     pub secrets: BTreeMap<String, Vec<Pattern>>,
     private_hosts: PrivateHosts,
+    /// The command to which the owner gives a host to allow it, if there is one.
+    pub allow_command: OnceLock<String>,
 }
 
 impl Rules {
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
-        let list = |key| Pattern::list(settings, key, settings.get(key)?);
-        let (mut allow, deny, mut secrets) = (list(&ALLOW)?, list(&DENY)?, BTreeMap::new());
+        let list = |key: &Key| {
+            let entries: Vec<String> = settings.get(key)?;
+            Pattern::list(&entries).map_err(|why| settings.invalid(key, why))
+        };
+        let (listed, deny, mut secrets) = (list(&ALLOW)?, list(&DENY)?, BTreeMap::new());
         for (name, entry) in settings.get::<BTreeMap<String, Value>>(&SECRETS)? {
-            let hosts = hosts_of_secret(settings, &name, entry)?;
-            allow.extend_from_slice(&hosts);
-            secrets.insert(name, hosts);
+            secrets.insert(name.clone(), hosts_of_secret(settings, &name, entry)?);
         }
-        if allow.is_empty() && !deny.is_empty() {
+        if listed.is_empty() && secrets.is_empty() && !deny.is_empty() {
             let why =
                 r#"it only narrows egress.allow: for every other public host, add `allow: ["*"]`"#;
             return Err(settings.invalid(&DENY, why));
         }
-        Ok(Self { allow, deny, secrets, private_hosts: PrivateHosts::new(settings)? })
+        let (listed, private_hosts) = (RwLock::new(listed), PrivateHosts::new(settings)?);
+        Ok(Self { listed, deny, secrets, private_hosts, allow_command: OnceLock::new() })
+    }
+
+    pub(crate) fn listed(&self) -> Vec<Pattern> {
+        self.listed.read().clone()
+    }
+
+    pub(crate) fn set_listed(&self, entries: Vec<Pattern>) {
+        *self.listed.write() = entries;
+    }
+
+    /// With the hosts of the secrets.
+    pub(crate) fn allowed(&self) -> Vec<Pattern> {
+        self.listed.read().iter().chain(self.secrets.values().flatten()).cloned().collect()
+    }
+
+    fn allows(&self, test: impl Fn(&Pattern) -> bool) -> bool {
+        self.listed.read().iter().chain(self.secrets.values().flatten()).any(test)
     }
 
     /// Judges a destination as it was named. One that is refused must not even be looked up, since
@@ -205,13 +100,31 @@ impl Rules {
         if self.is_denied(to) {
             return Err(format!("{to} is refused by egress.deny."));
         }
-        if self.allow.iter().any(|entry| entry.admits(to)) {
+        if self.allows(|entry| entry.admits(to)) {
             return Ok(());
         }
         let entry = if matches!(to.port, 80 | 443) { to.host.to_string() } else { to.to_string() };
-        Err(format!(
-            "{to} is refused, since egress.allow lacks it. The user can add `{entry}` there."
-        ))
+        Err(format!("{to} is refused, since egress.allow lacks it. {}", self.remedy(&entry)))
+    }
+
+    /// The ports on which a name may be reached. `*` does not count for a name of the sandbox itself.
+    pub(crate) fn ports_of(&self, host: &Host, is_own: bool) -> Result<Vec<u16>, String> {
+        let mut entries = self.allowed();
+        entries.retain(|entry| entry.has_host(host) && !(is_own && entry.is_for_all()));
+        let is_open =
+            |port: &u16| !self.is_denied(&Destination { host: host.clone(), port: *port });
+        let ports = BTreeSet::from_iter(entries.iter().flat_map(Pattern::ports).filter(is_open));
+        if !ports.is_empty() {
+            Ok(ports.into_iter().collect())
+        } else if !entries.is_empty() || !is_open(&443) {
+            Err(format!("{host} is refused by egress.deny."))
+        } else {
+            Err(format!(
+                "{host} is refused, since egress.allow lacks it. {} A port other than 80 and 443 \
+                 goes after a colon.",
+                self.remedy(&host.to_string())
+            ))
+        }
     }
 
     /// Judges an address that the destination resolves to.
@@ -221,24 +134,43 @@ impl Rules {
         if self.is_denied(&at) {
             return Err(format!("{subject} is refused by egress.deny."));
         }
-        let is_named = |entry: &Pattern| entry.hosts != Hosts::All && entry.admits(&at);
+        let is_named = |to| self.allows(|entry| !entry.is_for_all() && entry.admits(to));
+        let is_expected =
+            is_fake(address) || address.is_loopback() && to.bare_host() == "localhost";
         if is_public(address)
-            || self.allow.iter().any(is_named)
+            || is_named(&at)
+            || is_expected && is_named(to)
             || self.private_hosts.has(&to.bare_host())
+            || self.private_hosts.has_in_a_range(address)
         {
             return Ok(());
         }
         Err(format!(
-            "{subject} is refused, since it is a private or reserved address. The user can add `{at}` \
-             to egress.allow."
+            "{subject} is refused, since it is a private or reserved address. {}{}",
+            self.remedy(&at.to_string()),
+            fake_hint(address)
         ))
     }
 
-    /// A text that is the same for the same settings.
+    /// How the owner allows an entry. A model chooses its text, so it must stay one argument.
+    fn remedy(&self, entry: &str) -> String {
+        let Some(command) = self.allow_command.get() else {
+            return format!("The user can add `{entry}` to egress.allow.");
+        };
+        let end_of_flags = if entry.starts_with('-') { "-- " } else { "" };
+        let word = if entry.contains('[') { quote(entry) } else { entry.into() };
+        format!("The user can run `{command} {end_of_flags}{word}`.")
+    }
+
+    /// A text that is the same for the same settings. Containers are named after it.
     pub(crate) fn summary(&self) -> String {
+        self.summary_with(&self.allowed())
+    }
+
+    pub(crate) fn summary_with(&self, allow: &[Pattern]) -> String {
         let texts = |list: &[Pattern]| Vec::from_iter(list.iter().map(Pattern::to_string));
         let secrets = Vec::from_iter(self.secrets.iter().map(|(name, hosts)| (name, texts(hosts))));
-        serde_json::json!([texts(&self.allow), texts(&self.deny), secrets, self.private_hosts.0])
+        serde_json::json!([texts(allow), texts(&self.deny), secrets, self.private_hosts.0])
             .to_string()
     }
 
@@ -263,8 +195,8 @@ fn hosts_of_secret(settings: &Settings, name: &str, entry: Value) -> Result<Vec<
     let entry = entry.ok_or_else(|| {
         invalid("write `{hosts: [api.example.com]}`, and put the value in that variable or in the .env file")
     })?;
-    let hosts = Pattern::list(settings, &SECRETS, entry.hosts)?;
-    if hosts.iter().any(|entry| entry.hosts == Hosts::All) {
+    let hosts = Pattern::list(&entry.hosts).map_err(|why| settings.invalid(&SECRETS, why))?;
+    if hosts.iter().any(Pattern::is_for_all) {
         return Err(invalid("`*` would send it to anyone: name its hosts"));
     }
     Ok(hosts)
@@ -278,7 +210,7 @@ mod tests {
         let mut settings = Settings::default();
         settings.set(ALLOW.name, Vec::from_iter(allow.split_whitespace()), "test");
         settings.set(DENY.name, Vec::from_iter(deny.split_whitespace()), "test");
-        settings.set(PRIVATE_HOSTS.name, "intranet.test", "test");
+        settings.set(PRIVATE_HOSTS.name, vec!["intranet.test", "10.9.0.0/16"], "test");
         Rules::new(&settings)
     }
 
@@ -312,6 +244,27 @@ mod tests {
         {
             assert!(!passes("a.test:80", address), "{address}");
         }
+    }
+
+    #[test]
+    fn only_an_entry_of_its_own_opens_localhost_or_a_fake_address() {
+        let rules = rules("* *:81 localhost:82 a.test", "").unwrap();
+        let check = |name, address: &str| rules.check_address(&to(name), address.parse().unwrap());
+        assert!(check("localhost:82", "::1").is_ok() && check("a.test:443", "198.18.0.9").is_ok());
+        assert!(check("localhost:81", "127.0.0.1").is_err());
+        assert!(check("localhost:82", "10.0.0.1").is_err());
+        assert!(check("b.test:443", "198.18.0.9").unwrap_err().contains("198.18.0.0/15"));
+        assert!(check("b.test:443", "10.9.0.1").is_ok());
+        assert_eq!(rules.ports_of(&to("localhost:1").host, true), Ok(vec![82]));
+        assert_eq!(rules.ports_of(&to("a.test:1").host, false), Ok(vec![80, 81, 443]));
+    }
+
+    #[test]
+    fn a_name_stays_one_argument_of_the_owners_command() {
+        let rules = rules("", "").unwrap();
+        rules.allow_command.set("errand allow".into()).unwrap();
+        assert!(rules.check(&to("--save:80")).unwrap_err().ends_with("`errand allow -- --save`."));
+        assert!(rules.check(&to("[fd00::1]:22")).unwrap_err().ends_with(" '[fd00::1]:22'`."));
     }
 
     #[test]

@@ -4,7 +4,7 @@
 //! and the request `"close"` keep their form in every release, so that any errand can list and close
 //! any session.
 
-mod address;
+pub(super) mod address;
 mod client;
 
 use std::collections::BTreeMap;
@@ -67,7 +67,7 @@ pub fn version() -> String {
 
 pub struct Server {
     session: Session,
-    about: About,
+    about: Mutex<About>,
     /// How many commands run, and when one last ended or a job last ran.
     activity: Mutex<(usize, Instant)>,
     stop: CancellationToken,
@@ -92,7 +92,12 @@ impl Server {
             identity: config.identity()?,
             ..About::default()
         };
-        Ok(Arc::new(Self { session, about, activity: Mutex::new((0, Instant::now())), stop }))
+        Ok(Arc::new(Self {
+            session,
+            about: about.into(),
+            activity: Mutex::new((0, Instant::now())),
+            stop,
+        }))
     }
 
     /// Serves until it is closed or idle. `run` does what a client asks for.
@@ -125,7 +130,12 @@ impl Server {
             let (input, output) = socket.into_split();
             let (peer, server, run) = (Peer::start(output), self.clone(), run.clone());
             let (clients, jobs) = (self.activity.lock().0, self.session.running_jobs());
-            peer.send(Kind::Event, 0, &About { clients, jobs, ..self.about.clone() }, Bytes::new());
+            peer.send(
+                Kind::Event,
+                0,
+                &About { clients, jobs, ..self.about.lock().clone() },
+                Bytes::new(),
+            );
             let answer = move |exchange, frame| server.clone().answer(exchange, frame, run.clone());
             connections.spawn(rpc::converse(input, peer, self.stop.clone(), answer));
         }
@@ -135,6 +145,22 @@ impl Server {
         let _ = tokio::join!(self.session.close(), connections.wait());
         // The last replies are still to be written.
         tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+
+    /// Runs `save`, which edits the config file to follow the session. Commands that read the new
+    /// file can then still join. `read` gives the session's config as the file now is.
+    pub fn while_saving<T>(
+        &self,
+        read: impl Fn() -> Result<Config, Error>,
+        save: impl FnOnce() -> T,
+    ) -> T {
+        let (mut about, identity) = (self.about.lock(), || read().ok()?.identity().ok());
+        let was_current = identity().as_ref() == Some(&about.identity);
+        let saved = save();
+        if let Some(identity) = identity().filter(|_| was_current) {
+            about.identity = identity;
+        }
+        saved
     }
 
     fn is_idle(&self) -> bool {

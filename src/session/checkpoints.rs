@@ -4,6 +4,7 @@ use errand_core::{Error, ErrorKind, Result, keys, random_hex};
 use serde_json::{Value, json};
 
 use super::{Session, closed, targets};
+use crate::network::ALLOW;
 use crate::targets::checkpoints::{Asker, Checkpoints, Form, View, no_fork};
 use crate::targets::{Context, Failure, Secrets};
 use crate::{Checkpoint, Config, Restored};
@@ -123,6 +124,8 @@ impl Session {
     /// Build a session from it, and give that to [`seed`](Self::seed).
     pub fn config_of_a_fork(&self) -> Config {
         let config = targets::alone(&self.own.config).set(keys::PERSISTENT.name, false);
+        let config =
+            self.egress().into_iter().fold(config, |config, list| config.set(ALLOW.name, list));
         let config = config.set(keys::SANDBOX.name, format!("fork-{}", random_hex(8)));
         match self.provider().mounts() {
             None => config.set(keys::CWD.name, WORKSPACE),

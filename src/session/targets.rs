@@ -11,7 +11,7 @@ use super::masking::Mask;
 use super::{Session, instructions};
 use crate::network::Rules;
 use crate::targets::checkpoints::{self, Holder, Party};
-use crate::targets::{Egress, Target, drivers};
+use crate::targets::{Egress, Gate, Target, drivers};
 use crate::{Config, Tool, tools};
 
 errand_core::define_keys! { KEYS:
@@ -69,7 +69,8 @@ impl Configured {
         let rules = egress.as_ref().map(|egress| egress.rules.clone());
         let report = parts.events.reporter((parts.names.len() > 1).then_some(name));
         let closing = parts.closing.child_token();
-        let mut target = Target::new(name, provider, settings, egress, report, closing)?;
+        let gate = egress.map(|it| Arc::new(Gate::new(it, report.clone(), closing.clone())));
+        let mut target = Target::new(name, provider, settings, gate, report, closing)?;
         target.checkpoints = checkpoints::State::new(settings, || {
             let steps = parts.audit.map(|it| it.steps(parts.mask.clone(), name, driver.name));
             let observer = steps.unwrap_or_else(|| Arc::new(|_| {}));

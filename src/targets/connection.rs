@@ -10,7 +10,7 @@ use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::egress::Gate;
+use super::egress::{Gate, join_without_network};
 use super::{Report, Reporter};
 
 type Opening = Shared<BoxFuture<'static, Result<Arc<dyn Backend>>>>;
@@ -20,7 +20,7 @@ const ATTEMPTS: usize = 3;
 
 pub(crate) struct Connection {
     pub provider: Arc<dyn Provider>,
-    pub(super) gate: Option<Arc<Gate>>,
+    pub gate: Option<Arc<Gate>>,
     request: OpenRequest,
     report: Reporter,
     state: Mutex<State>,
@@ -100,14 +100,6 @@ impl Connection {
         opening.await
     }
 
-    /// What to say when a program finds no network, if `egress` took that away.
-    pub(crate) fn network_hint(&self) -> Option<&'static str> {
-        self.gate.as_ref().filter(|gate| gate.egress.is_enforced).map(|_| {
-            "The sandbox has no DNS and no direct network. Only a program that uses $HTTPS_PROXY \
-             gets out, to the hosts in egress.allow."
-        })
-    }
-
     pub(crate) fn sandbox(&self) -> &str {
         &self.request.sandbox
     }
@@ -117,7 +109,7 @@ impl Connection {
         (!self.request.persistent).then_some(&self.request.owner)
     }
 
-    pub(super) fn keeps_processes(&self) -> bool {
+    pub(crate) fn keeps_processes(&self) -> bool {
         self.provider.keeps_processes(self.request.persistent)
     }
 
@@ -154,12 +146,16 @@ impl Connection {
             backend.facts().notices.iter().cloned().map(Report::Notice).for_each(&*report);
             Ok::<_, Error>(backend)
         };
-        let gate = self.gate.clone();
+        let (gate, provider, is_shared) =
+            (self.gate.clone(), self.provider.clone(), self.keeps_processes());
         let task = tokio::spawn(async move {
             let backend = connect.await?;
-            if let Some(gate) = gate
-                && let Err(error) = gate.open(&*backend).await
-            {
+            let opened = match gate {
+                Some(gate) => gate.open(&*backend, &*provider, is_shared).await,
+                None if is_shared => join_without_network(&*backend).await,
+                None => Ok(()),
+            };
+            if let Err(error) = opened {
                 let _ = backend.close().await;
                 return Err(error);
             }

@@ -1,63 +1,79 @@
-//! A sandbox's way out: a port on its loopback, whose connections reach a proxy in errand.
+//! A sandbox's way out. Its programs connect to an allowed name on their own loopback, or to a proxy
+//! there, and errand makes the real connection.
+//!
+//! [`gate`] sets that up in a sandbox, and [`names`] answers its lookups. Each connection is a
+//! [`visit`], which reaches the outside only through [`dial`]. Its bytes pass as they are, except
+//! that [`proxy`] reads the heads of requests, and [`intercept`] reads all that a secret's host gets.
 
 mod authority;
 mod dial;
+mod gate;
+mod intercept;
+mod names;
+mod peek;
+mod placeholder;
 mod proxy;
+mod request;
 mod scrub;
 mod secrets;
+mod variables;
+mod visit;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use errand_core::{
-    Backend, Error, ErrorKind, ExecRequest, Exit, Provider, ReadRequest, Result, Settings, Stdin,
-    keys, random_hex,
-};
-use parking_lot::Mutex;
+use errand_core::{Backend, Error, ErrorKind, Provider, ReadRequest, Result, Settings, keys};
 use sha2::{Digest, Sha256};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio_util::sync::CancellationToken;
+use tokio::io::AsyncReadExt;
 
 use self::authority::Authority;
 use self::dial::Dialer;
 pub(crate) use self::dial::Verdicts;
-use self::proxy::Proxy;
+pub(crate) use self::gate::Gate;
+pub(super) use self::gate::join_without_network;
+use self::placeholder::Seal;
 use self::secrets::Secret;
 use super::paths::absolute;
-use super::{Reporter, sockets};
-use crate::network::{ENFORCE, Rules, SECRETS};
+use crate::network::{ENFORCE, Pattern, Rules, SECRETS};
 
-const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"];
-/// The sandbox's loopback stays its own.
-const NO_PROXY: &str = "localhost,127.0.0.1,::1,0.0.0.0";
-const CA_VARIABLES: &str = "SSL_CERT_FILE CURL_CA_BUNDLE REQUESTS_CA_BUNDLE PIP_CERT GIT_SSL_CAINFO \
-    CARGO_HTTP_CAINFO NODE_EXTRA_CA_CERTS AWS_CA_BUNDLE NIX_SSL_CERT_FILE npm_config_cafile";
-/// The most characters of a list in a description.
-const MAX_LISTED: usize = 80;
+/// The most characters of the hosts in a description, and of the secrets with theirs.
+const MAX_HOSTS: usize = 80;
+const MAX_SECRETS: usize = 200;
 
 /// What a session's `egress` section asks for.
 pub(crate) struct Egress {
     pub rules: Arc<Rules>,
-    pub(super) is_enforced: bool,
+    is_enforced: bool,
     secrets: Vec<Secret>,
     dialer: Dialer,
     /// Only a session with secrets ends TLS.
     authority: Option<Authority>,
     /// `terminal.cwd`.
     start: String,
+    /// What the session must be told when its sandbox opens.
+    notice: Option<String>,
 }
 
 impl Egress {
     /// Also tells drivers, through `settings`, what their sandboxes must keep out.
     pub(crate) fn new(settings: &mut Settings, verdicts: Option<Verdicts>) -> Result<Self> {
         let (rules, is_enforced) = (Arc::new(Rules::new(settings)?), settings.get(&ENFORCE)?);
-        let secrets = rules.secrets.iter().map(|(name, hosts)| Secret::new(settings, name, hosts));
-        let secrets = secrets.collect::<Result<Vec<_>>>()?;
+        let (mut secrets, mut authority, mut notice) = (Vec::new(), None, None);
+        if !rules.secrets.is_empty() {
+            let seal = Seal::of_this_machine(settings).unwrap_or_else(|why| {
+                notice = Some(format!(
+                    "The placeholders of egress.secrets will differ in the next session: {why}. \
+                     The user can set terminal.sandbox_dir to a directory of theirs."
+                ));
+                Seal::for_one_session()
+            });
+            for (name, hosts) in &rules.secrets {
+                secrets.push(Secret::new(settings, name, hosts, &seal)?);
+            }
+            authority = Some(Authority::new().map_err(|why| settings.invalid(&SECRETS, why))?);
+        }
         let digest = hex::encode(Sha256::digest(rules.summary()));
         settings.boundary.egress = Some(digest).filter(|_| is_enforced);
         settings.boundary.secrets = rules.secrets.keys().cloned().collect();
-        let authority = (!secrets.is_empty()).then(Authority::new).transpose();
-        let authority = authority.map_err(|why| settings.invalid(&SECRETS, why))?;
         Ok(Self {
             dialer: Dialer::new(settings, rules.clone(), verdicts),
             rules,
@@ -65,6 +81,7 @@ impl Egress {
             secrets,
             authority,
             start: settings.get(&keys::CWD)?,
+            notice,
         })
     }
 
@@ -81,17 +98,34 @@ impl Egress {
 
     /// For a model.
     pub(crate) fn description(&self) -> String {
-        let hosts = self.rules.allow.iter().map(ToString::to_string);
-        let mut text = match (listed(hosts), self.is_enforced) {
-            (hosts, true) if hosts.is_empty() => "It has no network.".into(),
-            (hosts, true) => format!("Its only network is a preset HTTP proxy, to: {hosts}."),
-            (hosts, false) => format!("A preset HTTP proxy reaches only: {hosts}."),
-        };
+        let mut text = self.reach();
         if !self.secrets.is_empty() {
-            let names = listed(self.secrets.iter().map(|secret| format!("${}", secret.name)));
-            text += &format!(" Placeholders that work in request headers: {names}.");
+            let all = self.secrets.iter().map(Secret::description);
+            text += &format!(
+                " These hold secrets' placeholders, which work in request headers and for git, \
+                 only to their hosts: {}.",
+                listed(all, MAX_SECRETS, "and the rest of $ERRAND_PLACEHOLDERS")
+            );
         }
         text
+    }
+
+    fn reach(&self) -> String {
+        let hosts = self.rules.allowed().into_iter().map(|entry| entry.to_string());
+        match (listed(hosts, MAX_HOSTS, "and more"), self.is_enforced) {
+            (hosts, true) if hosts.is_empty() => "It has no network.".into(),
+            (hosts, true) => format!("Its network leads only to: {hosts}."),
+            (hosts, false) => format!("A preset HTTP proxy reaches only: {hosts}."),
+        }
+    }
+
+    /// What is the same for two sessions only if they may share a sandbox, given this `egress.allow`.
+    fn mark(&self, listed: &[Pattern]) -> String {
+        let mut listed = listed.to_vec();
+        listed.sort_by_cached_key(Pattern::to_string);
+        listed.dedup();
+        let values = String::from_iter(self.secrets.iter().map(|secret| &*secret.fingerprint));
+        hex::encode(&Sha256::digest(self.rules.summary_with(&listed) + &values)[..16])
     }
 
     /// The name of a secret whose value the text holds.
@@ -130,11 +164,12 @@ impl Egress {
     }
 }
 
-fn listed(items: impl Iterator<Item = String>) -> String {
+/// As many of the items as fit in `most` characters, and then `rest`.
+fn listed(items: impl Iterator<Item = String>, most: usize, rest: &str) -> String {
     let mut kept = Vec::new();
     for item in items {
-        if kept.iter().map(String::len).sum::<usize>() + 2 * kept.len() + item.len() > MAX_LISTED {
-            kept.push("and more".into());
+        if kept.iter().map(String::len).sum::<usize>() + 2 * kept.len() + item.len() > most {
+            kept.push(rest.into());
             break;
         }
         if !kept.contains(&item) {
@@ -142,98 +177,4 @@ fn listed(items: impl Iterator<Item = String>) -> String {
         }
     }
     kept.join(", ")
-}
-
-pub(super) type Variables = Arc<BTreeMap<String, String>>;
-
-/// One connection's port to the proxy. It keeps its number across a reconnection if it can, since
-/// tools write the proxy's address into their settings.
-pub(super) struct Gate {
-    pub egress: Arc<Egress>,
-    /// What makes the port useless to a process that was not given it.
-    password: String,
-    state: Mutex<(u16, Variables)>,
-    report: Reporter,
-    closing: CancellationToken,
-}
-
-impl Gate {
-    pub(super) fn new(egress: Arc<Egress>, report: Reporter, closing: CancellationToken) -> Self {
-        Self { egress, password: random_hex(32), state: Mutex::default(), report, closing }
-    }
-
-    /// What commands and scripts need, to use it.
-    pub(super) fn variables(&self) -> Variables {
-        self.state.lock().1.clone()
-    }
-
-    /// Serves `backend` for as long as that lasts.
-    pub(super) async fn open(&self, backend: &dyn Backend) -> Result<()> {
-        let egress = &self.egress;
-        egress.check_secrets_stay_out(backend).await?;
-        let last_port = self.state.lock().0;
-        let listener = match backend.listen(last_port).await {
-            Err(why)
-                if why.kind() == ErrorKind::Unsupported
-                    && egress.rules.allow.is_empty()
-                    && egress.is_enforced =>
-            {
-                return Ok(());
-            }
-            listener => listener.map_err(|why| Error::new(why.kind(), format!("egress: {why}")))?,
-        };
-        let credentials = format!("errand:{}", self.password);
-        let url = format!("http://{credentials}@127.0.0.1:{}", listener.port);
-        let mut variables = BTreeMap::new();
-        let mut set = |name: &str, value: &str| variables.insert(name.to_owned(), value.to_owned());
-        for name in PROXY_VARIABLES {
-            set(name, &url);
-        }
-        set("no_proxy", NO_PROXY);
-        set("NO_PROXY", NO_PROXY);
-        set("NODE_USE_ENV_PROXY", "1");
-        if let Some(authority) = &egress.authority {
-            let bundle =
-                place_bundle(backend, authority.pem(), egress.dialer.roots_as_pem().await).await?;
-            for name in CA_VARIABLES.split_whitespace() {
-                set(name, &bundle);
-            }
-            set("WGETRC", &format!("{bundle}.wgetrc"));
-        }
-        for secret in &egress.secrets {
-            set(&secret.name, &secret.placeholder);
-        }
-        *self.state.lock() = (listener.port, Arc::new(variables));
-
-        let (report, closing) = (self.report.clone(), self.closing.clone());
-        let proxy = Arc::new(Proxy::new(egress.clone(), &credentials, report.clone()));
-        tokio::spawn(async move {
-            let serve = |client| proxy.clone().serve(client);
-            closing
-                .run_until_cancelled(sockets::serve(listener, "The egress proxy", &report, serve))
-                .await
-        });
-        Ok(())
-    }
-}
-
-/// Writes the certificates that the sandbox's clients trust, and gives the file's path.
-async fn place_bundle(backend: &dyn Backend, own: &str, of_host: String) -> Result<String> {
-    let path = format!("{}/ca.pem", backend.facts().scratch_dir);
-    let mut request =
-        ExecRequest::new(["sh", "-c", include_str!("egress/bundle.sh"), "sh", &path, own]);
-    (request.stdin, request.cwd) = (Stdin::Piped, Some("/".into()));
-    request.timeout = Some(std::time::Duration::from_secs(60));
-    let mut process = backend.exec(request).await?;
-    if let Some(mut stdin) = process.stdin.take() {
-        // It reads them only if the target has none.
-        let _ = stdin.write_all(of_host.as_bytes()).await;
-    }
-    if process.control.wait().await.exit == Exit::Code(0) {
-        return Ok(path);
-    }
-    Err(Error::new(
-        ErrorKind::Unavailable,
-        format!("egress: cannot write {path}: free some space there"),
-    ))
 }

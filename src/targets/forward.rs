@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use errand_core::{Error, ErrorKind, Result, Socket, no_sockets};
+use errand_native::sockets::{listen, splice};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Target, sockets};
@@ -39,14 +40,14 @@ impl Target {
         if !capabilities.resident && !capabilities.host {
             return Err(no_sockets());
         }
-        let listener = errand_native::sockets::listen(0).await?;
-        let address = (Ipv4Addr::LOCALHOST, listener.port).into();
+        let (own_port, arrivals) = listen(0).await?;
+        let address = (Ipv4Addr::LOCALHOST, own_port).into();
         let target = self.clone();
-        let carry = move |client: Socket| {
+        let carry = move |client: Socket, _| {
             let target = target.clone();
             async move {
                 match async { target.connection.backend().await?.dial(port).await }.await {
-                    Ok(server) => sockets::splice(client, server).await,
+                    Ok(server) => splice(client, server).await,
                     Err(why) => tracing::warn!("a connection to {address} was dropped: {why}"),
                 }
             }
@@ -54,7 +55,7 @@ impl Target {
         let (closing, report) = (self.closing.clone(), self.report.clone());
         let task = self.tasks.spawn(async move {
             let name = format!("The forward of port {port}");
-            closing.run_until_cancelled(sockets::serve(listener, &name, &report, carry)).await;
+            closing.run_until_cancelled(sockets::serve(arrivals, &name, &report, carry)).await;
         });
         Ok(Forward { address, task: AbortOnDropHandle::new(task) })
     }

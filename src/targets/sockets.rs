@@ -1,85 +1,92 @@
-//! Serves the connections of a port, within bounds on their number and their silence.
+//! Serves the connections of a port, within a bound on their number.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use errand_core::{Duplex, Listener, Socket};
+use errand_core::Socket;
+use errand_core::network::{Arrival, Arrivals};
 use futures::StreamExt;
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio_util::io::{InspectReader, InspectWriter};
 
 use super::{Report, Reporter};
 
 const MAX_CONNECTIONS: usize = 256;
-/// A connection ends once a whole such period has passed with no byte in either direction.
-const IDLE_PERIOD: Duration = Duration::from_secs(15 * 60);
-const BUFFER: usize = 64 << 10;
+/// A connection whose client has gone may still have bytes for the server. It no longer counts, and
+/// ends once a whole such period has passed in which none has moved.
+const LINGER: Duration = Duration::from_secs(30);
+const MAX_LINGERING: usize = 256;
 
-/// Runs until the listener ends. Dropping the future ends every connection. `name` is for a notice.
+/// Runs until the arrivals end. Dropping the future ends every connection. `name` is for a notice.
 pub(super) async fn serve<F: Future<Output = ()> + Send + 'static>(
-    mut listener: Listener,
+    mut arrivals: Arrivals,
     name: &str,
     report: &Reporter,
-    handle: impl Fn(Socket) -> F,
+    handle: impl Fn(Socket, Option<(String, u16)>) -> F,
 ) {
+    let [slots, lingering] =
+        [MAX_CONNECTIONS, MAX_LINGERING].map(|it| Arc::new(Semaphore::new(it)));
     let mut open = JoinSet::new();
-    while let Some(socket) = listener.connections.next().await {
+    while let Some(Arrival { socket, destination, gone }) = arrivals.next().await {
         while open.try_join_next().is_some() {}
-        if open.len() == MAX_CONNECTIONS {
+        if slots.available_permits() == 0 {
             let text = format!(
                 "{name} carries its limit of {MAX_CONNECTIONS} connections, so more must wait."
             );
             report(Report::Notice(text));
-            open.join_next().await;
         }
+        let (slot, lingering) = (slots.clone().acquire_owned().await, lingering.clone());
         let has_moved = Arc::new(AtomicBool::new(false));
         let note = || {
             let has_moved = has_moved.clone();
             move |_: &[u8]| has_moved.store(true, Ordering::Relaxed)
         };
-        let work = handle(Box::new(InspectWriter::new(InspectReader::new(socket, note()), note())));
+        let socket = InspectWriter::new(InspectReader::new(socket, note()), note());
+        let mut work = Box::pin(handle(Box::new(socket), destination));
         open.spawn(async move {
-            let mut work = Box::pin(work);
-            while tokio::time::timeout(IDLE_PERIOD, &mut work).await.is_err()
+            tokio::select! {
+                biased;
+                () = &mut work => return,
+                () = gone => drop(slot),
+            }
+            let Ok(_place) = lingering.try_acquire() else { return };
+            has_moved.store(false, Ordering::Relaxed);
+            while tokio::time::timeout(LINGER, &mut work).await.is_err()
                 && has_moved.swap(false, Ordering::Relaxed)
             {}
         });
     }
 }
 
-/// Carries bytes and ends of input both ways, until both have ended or one side fails.
-pub(super) async fn splice(mut one: impl Duplex, mut other: impl Duplex) {
-    let _ = tokio::io::copy_bidirectional_with_sizes(&mut one, &mut other, BUFFER, BUFFER).await;
-}
-
 #[cfg(test)]
 mod tests {
+    use futures::FutureExt;
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
     use tokio::time::{Instant, sleep};
 
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn only_a_silent_connection_is_ended() {
-        let (mut client, server) = tokio::io::duplex(64);
-        let connections = futures::stream::iter([Box::new(server) as Socket]);
-        let listener = Listener {
-            port: 1,
-            connections: connections.chain(futures::stream::pending()).boxed(),
-        };
+    async fn a_connection_is_ended_only_when_it_is_silent_and_its_client_has_gone() {
+        let ((mut client, server), day) = (tokio::io::duplex(64), Duration::from_secs(86_400));
+        let arrival =
+            Arrival { socket: Box::new(server), destination: None, gone: sleep(day).boxed() };
+        let arrivals = futures::stream::iter([arrival]).chain(futures::stream::pending()).boxed();
         tokio::spawn(async {
-            let drain = |mut socket: Socket| async move {
+            let drain = |mut socket: Socket, _| async move {
                 drop(tokio::io::copy(&mut socket, &mut tokio::io::sink()).await);
             };
-            serve(listener, "", &(Arc::new(drop) as Reporter), drain).await;
+            serve(arrivals, "", &(Arc::new(drop) as Reporter), drain).await;
         });
+        sleep(day).await;
         for _ in 0..10 {
-            sleep(IDLE_PERIOD * 9 / 10).await;
+            sleep(LINGER * 9 / 10).await;
             client.write_all(b".").await.unwrap();
         }
         let last = Instant::now();
         assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
-        assert!((IDLE_PERIOD..=IDLE_PERIOD * 2).contains(&last.elapsed()));
+        assert!((LINGER..=LINGER * 2).contains(&last.elapsed()));
     }
 }

@@ -23,7 +23,7 @@ impl Target {
                     &self.name,
                     Arc::new(Through { target: Arc::downgrade(self), user }),
                     &self.settings,
-                    self.connection.gate.as_ref().map(|gate| gate.egress.clone()),
+                    self.connection.gate.as_ref().map(|gate| Arc::new(gate.for_another_user())),
                     self.report.clone(),
                     self.closing.child_token(),
                 )?;

@@ -87,10 +87,12 @@ pub(super) fn named_by(mut tool: Tool) -> Tool {
 /// The setting behind what a sandbox refused, if the text shows a refusal.
 fn refusal(call: &Call, backend: &dyn Backend, text: &str) -> Option<String> {
     let limits = &backend.facts().limits;
-    if OFFLINE.iter().any(|sign| text.contains(sign)) {
-        return call.target.connection.network_hint().or(limits.network).map(String::from);
-    }
-    limits.refusal.as_ref()?.0(text)
+    let is_offline = OFFLINE.iter().any(|sign| text.contains(sign));
+    let of_the_network = match &call.target.connection.gate {
+        Some(gate) => gate.explain(text, is_offline),
+        None => limits.network.filter(|_| is_offline).map(String::from),
+    };
+    of_the_network.or_else(|| limits.refusal.as_ref().filter(|_| !is_offline)?.0(text))
 }
 
 fn in_error(kind: &str, message: &str) -> Option<Limit> {

@@ -31,7 +31,7 @@ pub enum Mount {
     ReadOnly,
     /// An empty directory, or a file that cannot be opened.
     Hidden,
-    /// This directory of the session's.
+    /// This directory or file of the session's.
     Private(PathBuf),
     /// This path of the host, read-only.
     Elsewhere(PathBuf),
@@ -46,6 +46,8 @@ pub struct Layout {
     pub covers: BTreeMap<PathBuf, Mount>,
     pub placeholders: Vec<Placeholder>,
     pub notices: Vec<String>,
+    /// The trust stores that are the session's own copies.
+    pub java_stores: Vec<String>,
     pub home: PathBuf,
     pub project: PathBuf,
     /// What the user listed as writable or readable, which no default covers.

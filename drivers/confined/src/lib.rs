@@ -10,6 +10,7 @@ mod hints;
 #[cfg(target_os = "linux")]
 mod inherit;
 mod layout;
+mod network;
 mod options;
 mod placeholder;
 mod provider;

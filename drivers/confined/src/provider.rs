@@ -21,7 +21,7 @@ use crate::git_config::Config;
 use crate::layout::Layout;
 use crate::options::Options;
 use crate::sandbox::{GUEST, Sandbox, Start};
-use crate::{environment, git, hints, toolchains};
+use crate::{environment, git, hints, network, toolchains};
 
 const ISOLATION: [&str; 5] =
     ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"];
@@ -96,6 +96,13 @@ fn prepare(
     toolchains::offer(layout, options, directory).map_err(failed)?;
     git::protect(layout, options, repositories);
     layout.finish(options)?;
+    if options.settings.boundary.egress.is_some() {
+        network::replace_resolver(layout, directory).map_err(failed)?;
+    }
+    if !options.settings.boundary.secrets.is_empty() {
+        layout.java_stores =
+            network::copy_java_stores(layout, options, directory).map_err(failed)?;
+    }
     git::tell_of_tracked_secrets(layout, repositories);
     repositories[0].config.write_into(&home, layout, options).map_err(failed)?;
     let mut arguments = Vec::from(ISOLATION.map(OsString::from));
@@ -177,6 +184,7 @@ impl Provider for Confined {
             project: layout.project,
             base: crate::layout::real(&self.0.base),
             notices: layout.notices,
+            java_stores: layout.java_stores,
             start: Mutex::new(Some(Start { arguments, placeholders: layout.placeholders })),
             stop: CancellationToken::new(),
             ended: CancellationToken::new(),
@@ -188,13 +196,15 @@ impl Provider for Confined {
             format!("the confined backend needs errand's guest. {why}")
         });
         #[cfg(target_os = "linux")]
+        if sandbox.has_egress {
+            // If this fails, so does the DNS server, and the session is told of that.
+            let _ = sandbox.first_process().and_then(errand_core::host::open_low_ports);
+        }
+        #[cfg(target_os = "linux")]
         if !layout.covers.is_empty() {
-            let watching = crate::watch::start(
-                &sandbox.directory,
-                layout.covers,
-                sandbox.stop.clone(),
-                sandbox.ended.clone(),
-            );
+            let (stop, ended) = (sandbox.stop.clone(), sandbox.ended.clone());
+            let start = |pid| crate::watch::start(pid, layout.covers, stop, ended);
+            let watching = sandbox.first_process().and_then(start);
             fault = fault
                 .or(watching.err().map(|why| format!("cannot watch the sandbox's mounts: {why}")));
         }

@@ -37,6 +37,7 @@ pub struct Sandbox {
     pub has_egress: bool,
     pub refusals: Refusal,
     pub notices: Vec<String>,
+    pub java_stores: Vec<String>,
     /// Taken by the one start.
     pub start: Mutex<Option<Start>>,
     /// Asks for the end, and tells of it.
@@ -50,6 +51,14 @@ pub struct Start {
 }
 
 impl Sandbox {
+    /// The host's id for the sandbox's first process.
+    #[cfg(target_os = "linux")]
+    pub fn first_process(&self) -> io::Result<i32> {
+        let info: serde_json::Value =
+            serde_json::from_slice(&fs::read(self.directory.join("info"))?)?;
+        Ok(serde_json::from_value(info["child-pid"].clone())?)
+    }
+
     fn launch(&self, arguments: &[OsString], argv: &[String]) -> io::Result<(Child, Channel)> {
         // In a file, so that the variables reach neither `ps` nor a program on the host.
         let words = arguments.iter().flat_map(|word| [word.as_bytes(), b"\0"]);
@@ -117,6 +126,7 @@ impl Transport for Sandbox {
         facts.id = format!("bubblewrap on {}", self.project.display());
         facts.cwd = self.base.to_string_lossy().into();
         facts.notices.extend_from_slice(&self.notices);
+        facts.java_stores.clone_from(&self.java_stores);
         facts.read_only_hint = Some(hints::READ_ONLY.into());
         facts.limits.refusal = Some(self.refusals.clone());
         facts.limits.network = (!self.has_egress)

@@ -3,15 +3,13 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use errand_core::host::within_namespace;
 use libc::c_long;
 use rustix::fs::{AtFlags, FileType, StatxAttributes, StatxFlags, statx};
 use tokio_util::sync::CancellationToken;
@@ -20,21 +18,19 @@ use crate::layout::{EMPTY, Mount};
 
 const PERIOD: Duration = Duration::from_millis(100);
 
-// From the kernel's linux/mount.h and linux/nsfs.h.
+// From the kernel's linux/mount.h.
 const OPEN_TREE_CLONE: c_long = 1;
 const MOVE_MOUNT_F_EMPTY_PATH: c_long = 4;
 const MOUNT_ATTR_RDONLY_AND_NODEV: u64 = 1 | 4;
-const NS_GET_USERNS: c_long = 0xb701;
 
 /// Watches until the sandbox ends, and stops that if a cover cannot be put back.
 pub fn start(
-    directory: &Path,
+    pid: i32,
     covers: BTreeMap<PathBuf, Mount>,
     stop: CancellationToken,
     ended: CancellationToken,
 ) -> io::Result<()> {
-    let info: serde_json::Value = serde_json::from_slice(&fs::read(directory.join("info"))?)?;
-    let open = |name: &str| File::open(format!("/proc/{}/{name}", info["child-pid"]));
+    let open = |name: &str| File::open(format!("/proc/{pid}/{name}"));
     let (root, namespace) = (open("root")?, open("ns/mnt")?);
     let watch = move || {
         while !ended.is_cancelled() {
@@ -72,22 +68,17 @@ fn cover(namespace: &File, path: &Path, mount: &Mount, is_dir: bool) -> io::Resu
     let target = CString::new(path.as_os_str().as_bytes())?;
     let source = match mount {
         Mount::Hidden => CString::new(if is_dir { EMPTY } else { "/dev/null" })?,
+        Mount::Elsewhere(copy) => CString::new(copy.as_os_str().as_bytes())?,
         _ => target.clone(),
     };
     let attributes =
         [if *mount == Mount::Writable { 0 } else { MOUNT_ATTR_RDONLY_AND_NODEV }, 0, 0, 0];
-    let (namespace, mut child): (RawFd, _) = (namespace.as_raw_fd(), Command::new("/"));
     let checked =
         |result: c_long| if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) };
-    // SAFETY: after the fork this makes only system calls, on memory that it owns, and runs no program.
+    // SAFETY: after the fork this makes only system calls, on memory that it owns.
     unsafe {
-        child.stdin(Stdio::null()).pre_exec(move || {
+        within_namespace(namespace, move || {
             let (here, empty) = (c_long::from(libc::AT_FDCWD), c"".as_ptr());
-            let owner =
-                checked(libc::syscall(libc::SYS_ioctl, c_long::from(namespace), NS_GET_USERNS))?;
-            // This fails if it is errand's own, which is as good.
-            libc::setns(owner as RawFd, libc::CLONE_NEWUSER);
-            checked(libc::setns(namespace, libc::CLONE_NEWNS).into())?;
             let flags =
                 OPEN_TREE_CLONE | c_long::from(libc::AT_RECURSIVE | libc::AT_SYMLINK_NOFOLLOW);
             let tree = checked(libc::syscall(libc::SYS_open_tree, here, source.as_ptr(), flags))?;
@@ -108,8 +99,7 @@ fn cover(namespace: &File, path: &Path, mount: &Mount, is_dir: bool) -> io::Resu
                 target.as_ptr(),
                 MOVE_MOUNT_F_EMPTY_PATH,
             ))?;
-            libc::_exit(0)
-        });
+            Ok(())
+        })
     }
-    child.status().map(drop)
 }

@@ -69,6 +69,8 @@ pub struct Facts {
     /// The first words of a command that starts errand's helper on the target, if they are known.
     /// The helper keeps lasting jobs, confines strict scripts and changes users.
     pub helper: Option<Vec<String>>,
+    /// Java's trust stores, where the driver has put a writable copy in place of the host's file.
+    pub java_stores: Vec<String>,
 }
 
 /// The limits that the driver has put on the sandbox, for the errors that they cause.

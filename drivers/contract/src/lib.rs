@@ -11,6 +11,7 @@ mod facts;
 mod files;
 pub mod mailbox;
 mod names;
+pub mod network;
 mod progress;
 mod search;
 mod settings;

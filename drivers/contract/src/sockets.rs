@@ -8,7 +8,8 @@ pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
-/// One connection. Shut it down before dropping it, or its last bytes may be lost.
+/// One connection. Shut it down before dropping it: otherwise it is reset, and its last bytes may
+/// be lost. A read fails if the other end has reset it.
 pub type Socket = Box<dyn Duplex>;
 
 /// An open port. Dropping it closes the port.

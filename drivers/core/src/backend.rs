@@ -1,6 +1,7 @@
 //! An open sandbox.
 
 use async_trait::async_trait;
+use futures::StreamExt;
 use futures::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 
@@ -95,7 +96,13 @@ pub trait Backend: Send + Sync {
     }
 
     /// Opens a port of the target's 127.0.0.1: the wanted one if that is free and not 0, or else any.
-    async fn listen(&self, _wanted_port: u16) -> Result<Listener> {
+    async fn listen(&self, wanted_port: u16) -> Result<Listener> {
+        let (port, arrivals) = self.network()?.listen(wanted_port).await?;
+        Ok(Listener { port, connections: arrivals.map(|arrival| arrival.socket).boxed() })
+    }
+
+    /// Its loopback, for `egress`.
+    fn network(&self) -> Result<std::sync::Arc<dyn crate::network::Network>> {
         Err(no_sockets())
     }
 

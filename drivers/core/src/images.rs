@@ -28,6 +28,17 @@ pub mod lent {
         later as python3, and with musl or glibc 2.33 or later, such as python:3.12-slim";
 }
 
+/// Where Java's trust store may be: in the places that distributions use, and in these installations.
+pub fn java_stores<'a>(homes: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+    let of_the_system = ["ssl/certs/java", "ssl/certs/adoptium", "pki/ca-trust/extracted/java"];
+    let homes = homes.into_iter().filter(|home| home.starts_with('/'));
+    let of_homes = homes.flat_map(|home| {
+        ["lib", "jre/lib"].map(|lib| format!("{}/{lib}/security", home.trim_end_matches('/')))
+    });
+    let dirs = of_the_system.into_iter().map(|dir| format!("/etc/{dir}")).chain(of_homes);
+    dirs.map(|dir| dir + "/cacerts").collect()
+}
+
 /// The value of `terminal.container_mode`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {

@@ -6,7 +6,7 @@
 //! ports too.
 //!
 //! A backend that is written by hand offers checkpoints through [`disk`], and ports through
-//! [`Listener`] and [`Socket`]. [`images`], [`host`] and [`streams`] hold what drivers often need.
+//! [`network`] and [`Socket`]. [`images`], [`host`] and [`streams`] hold what drivers often need.
 
 mod backend;
 mod bare;

@@ -24,10 +24,11 @@ use self::link::Link;
 #[cfg(feature = "conformance")]
 pub use self::link::accepts_frames;
 use crate::disk::Disk;
+use crate::network::Network;
 use crate::{
-    Backend, Capabilities, Channel, Download, ExecRequest, Facts, LinesRequest, Links, Listener,
-    OpenRequest, Page, Process, ReadRequest, Reader, Result, SearchRequest, SearchResult, Socket,
-    Stat, Transport, WriteRequest, Written,
+    Backend, Capabilities, Channel, Download, ExecRequest, Facts, LinesRequest, Links, OpenRequest,
+    Page, Process, ReadRequest, Reader, Result, SearchRequest, SearchResult, Socket, Stat,
+    Transport, WriteRequest, Written,
 };
 
 /// A target that the guest serves.
@@ -112,11 +113,11 @@ impl Backend for Resident {
     }
 
     async fn dial(&self, port: u16) -> Result<Socket> {
-        sockets::dial(&self.link, port).await
+        Ok(sockets::connection(&self.link, Request::Dial(port)).await?.socket)
     }
 
-    async fn listen(&self, wanted_port: u16) -> Result<Listener> {
-        sockets::listen(&self.link, wanted_port).await
+    fn network(&self) -> Result<Arc<dyn Network>> {
+        Ok(Arc::new(self.link.clone()))
     }
 
     fn disk(&self, abandoned: CancellationToken) -> Result<Box<dyn Disk>> {

@@ -20,7 +20,7 @@ use crate::channel::Eof;
 use crate::engine::{CONFLICT, Engine, Force, refusal, status};
 use crate::options::Options;
 use crate::spec::Spec;
-use crate::{creation, guest, inventory, labels, limits, volumes};
+use crate::{creation, guest, inventory, labels, limits, network, volumes};
 
 /// How long another process may take to create or remove the container.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -227,6 +227,9 @@ impl Container {
         );
         let mut spec = spec?;
         let offers_shell = guest.is_some_and(|guest| guest::add_to(&mut spec, guest, &info));
+        if options.egress.is_some() {
+            network::lead_names_to(guest, engine, &mut spec, &info).await?;
+        }
         if spec.persistent && self.made.notices.is_none() {
             self.made.notices = Some(creation::notices(engine, &spec, options).await?);
         }

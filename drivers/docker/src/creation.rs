@@ -11,7 +11,7 @@ use crate::engine::Engine;
 use crate::options::Options;
 use crate::spec::Spec;
 use crate::survey::Survey;
-use crate::{copies, inventory, labels, volumes};
+use crate::{copies, inventory, labels, network, volumes};
 
 /// Fits `spec` to what is in the image. Its name stays.
 pub async fn complete(
@@ -27,14 +27,21 @@ pub async fn complete(
         spec.user.clear();
         spec.body.labels.get_or_insert_default().insert(labels::USER.into(), String::new());
     }
-    if options.mode == Mode::Hardened {
-        let survey = Survey::of(engine, &spec, options, chores).await?;
+    let cannot_write = options.read_only_root || plain_user(&spec.user).is_some();
+    let survey = match options.mode == Mode::Hardened || options.has_secrets && cannot_write {
+        true => Some(Survey::of(engine, &spec, options, chores).await?),
+        false => None,
+    };
+    if let Some(survey) = survey.as_ref().filter(|_| options.mode == Mode::Hardened) {
         spec.lay_out(options, Some(&survey.home), &survey.filled);
         if !survey.has_account && plain_user(&spec.user).is_some() && options.read_only_root {
             // `user.sh` adds the account.
             spec.mounts.make_writable(options, "/etc");
             spec.mounts.apply(options, spec.body.host_config.get_or_insert_default());
         }
+    }
+    if let Some(survey) = survey {
+        network::open_java_stores(&mut spec, options, &survey.java_stores);
     }
     if let Some(volume) = spec.body.labels.as_ref().and_then(|it| it.get(labels::BORROWS)) {
         let host = spec.body.host_config.get_or_insert_default();

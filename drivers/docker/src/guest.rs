@@ -30,7 +30,7 @@ pub fn path(label: &str) -> Option<String> {
         .map(|name| format!("{DIR}/{name}"))
 }
 
-fn volume(guest: &Guest) -> String {
+pub fn volume(guest: &Guest) -> String {
     format!("errand-{}", guest.name())
 }
 
@@ -54,6 +54,11 @@ pub async fn provide(
     Some(guest)
 }
 
+/// Podman names no init program.
+pub fn is_docker(info: &SystemInfo) -> bool {
+    info.init_binary.as_ref().is_some_and(|name| !name.is_empty())
+}
+
 /// Mounts the guest in the container that `spec` asks for. Returns whether it has also become the
 /// container's first process, which gives the first session its shell with no exec.
 pub fn add_to(spec: &mut Spec, guest: &Guest, info: &SystemInfo) -> bool {
@@ -61,10 +66,9 @@ pub fn add_to(spec: &mut Spec, guest: &Guest, info: &SystemInfo) -> bool {
     body.labels.get_or_insert_default().insert(labels::GUEST.into(), guest.name());
     let host = body.host_config.get_or_insert_default();
     host.mounts.get_or_insert_default().push(copies::mount(&volume(guest), DIR, true));
-    // A plain user needs an exec in any case, to be given a home. Podman, which names no init
-    // program, takes some bytes on a container's stdin for the keys that detach.
-    let is_docker = info.init_binary.as_ref().is_some_and(|name| !name.is_empty());
-    if plain_user(&spec.user).is_some() || !is_docker {
+    // A plain user needs an exec in any case, to be given a home. Podman takes some bytes on a
+    // container's stdin for the keys that detach.
+    if plain_user(&spec.user).is_some() || !is_docker(info) {
         return false;
     }
     let init = [format!("{DIR}/{}", guest.name()), "init".into(), SESSION_ENDED.into()];
@@ -111,6 +115,10 @@ fn archive(guest: &Guest, program: &[u8]) -> io::Result<Vec<u8>> {
         header.set_size(size);
         header
     };
+    for (name, text) in crate::network::FILES {
+        let mut header = header(tar::EntryType::Regular, text.len() as u64);
+        archive.append_data(&mut header, name, text.as_bytes())?;
+    }
     archive.append_data(
         &mut header(tar::EntryType::Regular, program.len() as u64),
         &name,

@@ -20,6 +20,7 @@ mod labels;
 mod lending;
 mod limits;
 mod mounts;
+mod network;
 mod options;
 mod provider;
 mod spec;

@@ -31,7 +31,7 @@ pub struct Mounts {
     tmpfs: Vec<(String, &'static str)>,
     /// The named volumes of errand's.
     pub volumes: Vec<String>,
-    /// The mount points of errand's that the container's user should own.
+    /// The mount points and files of errand's that the container's user should own.
     pub own_dirs: Vec<String>,
 }
 

@@ -37,6 +37,8 @@ pub struct Options {
     pub host_user: bool,
     /// The digest of what the proxy lets through, if that is the only way out.
     pub egress: Option<String>,
+    /// Whether `egress.secrets` has an entry.
+    pub has_secrets: bool,
     pub run: RunFlags,
 }
 
@@ -77,6 +79,7 @@ impl Options {
             workspace: None,
             host_user: settings.get(&keys::HOST_USER)?,
             egress: settings.boundary.egress.clone(),
+            has_secrets: !settings.boundary.secrets.is_empty(),
             run,
         };
         let clash = |key, why: &str| Err(settings.invalid(key, format!("{why}: drop one of them")));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bollard::models::{ContainerCreateBody, HealthConfig, HostConfig, ImageInspect};
-use errand_core::images::{DEFAULT_HOME, Mode, plain_user};
+use errand_core::images::{DEFAULT_HOME, Mode, java_stores, plain_user};
 use errand_core::{DEFAULT_PATH, OpenRequest, random_hex};
 use sha2::{Digest, Sha256};
 
@@ -32,6 +32,8 @@ pub struct Spec {
     pub named_home: Option<String>,
     /// Whether the session is to be served by the guest that errand brings.
     pub wants_guest: bool,
+    /// Where the image may have a trust store that needs the session's certificate.
+    pub java_stores: Vec<String>,
     image_path: String,
 }
 
@@ -49,6 +51,8 @@ impl Spec {
             config.env.iter().flatten().filter_map(|v| v.split_once('=')).collect();
         let named = options.run.env.get("HOME").map(String::as_str);
         let named = named.or(of_image.get("HOME").copied()).map(|it| it.trim_end_matches('/'));
+        let java_home = options.run.env.get("JAVA_HOME").map(String::as_str);
+        let java_home = java_home.or(of_image.get("JAVA_HOME").copied());
         let user = options.run.user.clone().or(config.user).unwrap_or_default();
         let host = host_config(options, shared);
         let mut ports: Vec<_> =
@@ -87,6 +91,7 @@ impl Spec {
             user,
             named_home: named.filter(|home| home.starts_with('/')).map(String::from),
             wants_guest: request.resident && request.guest_path.is_none(),
+            java_stores: if options.has_secrets { java_stores(java_home) } else { Vec::new() },
             image_path: of_image.get("PATH").unwrap_or(&DEFAULT_PATH).to_string(),
         };
         spec.lay_out(options, None, &[]);
@@ -141,8 +146,8 @@ impl Spec {
         if options.read_only_root && plain_user(&self.user).is_some() && self.named_home.is_none() {
             value["Home"] = "passwd".into();
         }
-        // Sessions in one container can reach each other's proxies. But one with a writable root
-        // holds files, which a change of the list must not leave behind.
+        // Sessions in one container share their way out, so another list gets another container.
+        // But one with a writable root holds files, which a change of the list must not leave behind.
         if let Some(egress) = options.egress.as_deref().filter(|_| options.read_only_root) {
             value["Egress"] = egress.into();
         }

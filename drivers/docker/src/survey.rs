@@ -30,7 +30,7 @@ const MAX_PASSWD: usize = 4 << 20;
 const MAX_LISTING: usize = 64 << 10;
 const MAX_REMEMBERED: usize = 64;
 /// The version of a survey's file, which starts its name, and the most such files.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const MAX_KEPT: usize = 4096;
 
 /// An image's id names its content, so sessions that start together share one survey.
@@ -43,6 +43,8 @@ pub struct Survey {
     pub home: String,
     /// Those of [`Mounts::places`] in which the image has files. Empty for a persistent sandbox.
     pub filled: Vec<String>,
+    /// Those of the spec's Java trust stores that are plain files.
+    pub java_stores: Vec<String>,
 }
 
 impl Survey {
@@ -53,8 +55,8 @@ impl Survey {
         options: &Options,
         chores: &TaskTracker,
     ) -> Result<Self> {
-        let key =
-            format!("{:?}", (&spec.body.image, &spec.user, &spec.named_home, spec.persistent));
+        let Spec { body, user, named_home, persistent, java_stores, .. } = spec;
+        let key = format!("{:?}", (&body.image, user, named_home, persistent, java_stores));
         let name = format!("{FORMAT}-{}.json", hex::encode(&Sha256::digest(&key)[..16]));
         let file = options.surveys.as_ref().map(|dir| dir.join(name));
         let cell = {
@@ -138,7 +140,19 @@ impl Survey {
             }
         };
         let filled = try_join_all(places.map(if_filled)).await?.into_iter().flatten().collect();
-        Ok(Self { has_account: listed.is_some(), home: home.into(), filled })
+        let if_plain = async |path: &String| {
+            let start = download(engine, container, path, MAX_LISTING).await?;
+            let mut archive = tar::Archive::new(&start[..]);
+            let first = archive.entries().into_iter().flatten().flatten().next();
+            Result::<_>::Ok(
+                first.filter(|it| it.header().entry_type().is_file()).map(|_| path.clone()),
+            )
+        };
+        let mut java_stores = Vec::new();
+        for path in &spec.java_stores {
+            java_stores.extend(if_plain(path).await?);
+        }
+        Ok(Self { has_account: listed.is_some(), home: home.into(), filled, java_stores })
     }
 }
 

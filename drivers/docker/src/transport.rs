@@ -168,6 +168,10 @@ impl Transport for Exec {
             (Mode::Hardened, true) => PERSISTENT_IS_FULL,
             (Mode::Hardened, false) => THROWAWAY_IS_FULL,
         });
+        if host.network_mode.as_deref() == Some("none") && self.options.egress.is_none() {
+            facts.limits.network =
+                Some("The sandbox has no network. The user can list hosts in egress.allow.");
+        }
         // The ids that own the host's files mean nothing in the container.
         if self.options.host_mounts().next().is_some() {
             trust_repositories(facts, "*");

@@ -1,13 +1,16 @@
 //! This machine, as a backend.
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
 use errand_core::disk::Disk;
+use errand_core::network::Network;
 use errand_core::{
-    Backend, Capabilities, Download, ExecRequest, Facts, LinesRequest, Links, Listener, Page,
-    Process, ReadRequest, Reader, Result, SearchRequest, SearchResult, Socket, Stat, WriteRequest,
-    Written,
+    Backend, Capabilities, Download, ExecRequest, Facts, LinesRequest, Links, Page, Process,
+    ReadRequest, Reader, Result, SearchRequest, SearchResult, Socket, Stat, WriteRequest, Written,
 };
 use errand_native::disk::ThisDisk;
+use errand_native::network::ThisNetwork;
 use errand_native::{Environment, Launcher, Role, Setup, files, sockets};
 use tokio_util::sync::CancellationToken;
 
@@ -19,6 +22,7 @@ pub(crate) struct Local {
     launcher: Launcher,
     scratch: Scratch,
     disk: ThisDisk,
+    network: Arc<ThisNetwork>,
 }
 
 impl Local {
@@ -31,7 +35,7 @@ impl Local {
         let facts = facts::gather(&env, &scratch.path);
         let (cwd, scratch_dir) = (facts.cwd.clone(), scratch.path.clone());
         let launcher = Launcher::new(Setup { env, cwd, scratch_dir, role: Role::Host { hold } });
-        Ok(Self { facts, launcher, scratch, disk: ThisDisk::default() })
+        Ok(Self { facts, launcher, scratch, disk: ThisDisk::default(), network: Arc::default() })
     }
 }
 
@@ -56,8 +60,8 @@ impl Backend for Local {
         sockets::dial(port).await
     }
 
-    async fn listen(&self, wanted_port: u16) -> Result<Listener> {
-        sockets::listen(wanted_port).await
+    fn network(&self) -> Result<Arc<dyn Network>> {
+        Ok(self.network.clone())
     }
 
     async fn stat(&self, path: &str, links: Links) -> Result<Stat> {

@@ -9,9 +9,11 @@
 //! | `confine` | runs a script's Python under Landlock |
 //! | `become` | runs a program as another user |
 //! | `tar` | stands in for `tar` on a target that has none |
+//! | `java-trust` | adds the session's certificate to Java's trust stores |
 
 mod archive;
 mod confine;
+mod java;
 pub mod jobs;
 mod usage;
 mod user;
@@ -33,6 +35,7 @@ pub fn run(arguments: &[OsString]) -> u8 {
         [name, rest @ ..] if name == "confine" => confine::run(rest),
         [name, rest @ ..] if name == "become" => user::run(rest),
         [name, rest @ ..] if name == "tar" => archive::run(rest),
+        [name, rest @ ..] if name == "java-trust" => java::run(rest),
         _ => Err(misuse()),
     };
     let Err(why) = outcome else { return 0 };

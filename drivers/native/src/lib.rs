@@ -2,8 +2,8 @@
 //!
 //! The local driver calls it in errand's own process, and the guest calls it on every other
 //! target. So all backends share one implementation of [processes](Launcher), [files],
-//! [searches](search), [checkpoints' walks](disk) and [sockets]. What must run in a process of its
-//! own, such as the parent of a lasting job, is in [`helper`].
+//! [searches](search), [checkpoints' walks](disk), [sockets] and [names](network). What must run in
+//! a process of its own, such as the parent of a lasting job, is in [`helper`].
 
 mod blocking;
 mod cleaner;
@@ -12,9 +12,13 @@ mod descriptors;
 pub mod disk;
 pub mod files;
 pub mod helper;
+mod lineage;
 #[cfg(target_os = "macos")]
 mod macos;
 mod mailbox;
+#[cfg(target_os = "linux")]
+mod namespaces;
+pub mod network;
 mod process;
 mod pty;
 mod relaunch;
@@ -29,6 +33,9 @@ pub use blocking::{blocking, keep_a_thread};
 pub use cleaner::{Cleaner, UNDO_DRAFTS, detached};
 pub use commit::{Commit, committing, finish_commits};
 pub use descriptors::{keep_descriptors_from, original_descriptor_limit, raise_descriptor_limit};
+pub use lineage::is_supervised;
+#[cfg(target_os = "linux")]
+pub use namespaces::{open_low_ports, within_namespace};
 pub use process::Launcher;
 pub use relaunch::ThisProgram;
 pub use setup::{Environment, Role, Setup};

@@ -1,11 +1,24 @@
-//! TCP on this machine's loopback.
+//! TCP on this machine's loopback, and the carrying of one connection over another.
 
+mod table;
+mod tcp;
+
+use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::pin::pin;
 use std::time::Duration;
 
-use errand_contract::{Error, ErrorKind, Listener, Result, Socket};
-use futures::StreamExt;
+use errand_contract::network::{Arrival, Arrivals};
+use errand_contract::{Duplex, Error, ErrorKind, Result, Socket};
+use futures::{FutureExt, StreamExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+
+pub(crate) use self::table::udp_socket_at;
+use self::tcp::Tcp;
+
+/// The most bytes that one step of a copy moves.
+const PIECE: usize = 64 << 10;
 
 /// Connects to a port of this machine's loopback. If nothing listens there, it is `NotFound`.
 pub async fn dial(port: u16) -> Result<Socket> {
@@ -16,24 +29,59 @@ pub async fn dial(port: u16) -> Result<Socket> {
 }
 
 /// Opens a port of this machine's 127.0.0.1: the wanted one if that is free and not 0, or else any.
-pub async fn listen(wanted_port: u16) -> Result<Listener> {
+pub async fn listen(wanted_port: u16) -> Result<(u16, Arrivals)> {
     let failed = |why| Error::io("cannot open a port on 127.0.0.1", &why);
     let either = [wanted_port, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
     let listener = TcpListener::bind(&either[..]).await.map_err(failed)?;
-    let port = listener.local_addr().map_err(failed)?.port();
+    Ok((listener.local_addr().map_err(failed)?.port(), arrivals(listener)))
+}
+
+pub(crate) fn arrivals(listener: TcpListener) -> Arrivals {
     let accept = |listener: TcpListener| async {
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => return Some((socket(stream), listener)),
+                Ok((stream, _)) => {
+                    let socket = Tcp::new(stream);
+                    let gone = socket.gone().boxed();
+                    let arrival = Arrival { socket: Box::new(socket), destination: None, gone };
+                    return Some((arrival, listener));
+                }
                 // No descriptor is free.
                 Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
             }
         }
     };
-    Ok(Listener { port, connections: futures::stream::unfold(listener, accept).boxed() })
+    futures::stream::unfold(listener, accept).boxed()
 }
 
-fn socket(stream: TcpStream) -> Socket {
-    let _ = stream.set_nodelay(true);
-    Box::new(stream)
+/// A connection that behaves as [`Socket`] says.
+pub fn socket(stream: TcpStream) -> Socket {
+    Box::new(Tcp::new(stream))
+}
+
+/// Copies one direction of a connection, with its end. It fails only if `from` does. If `to` fails,
+/// its reader will learn why, once it has taken what had already arrived.
+pub async fn relay(from: impl AsyncRead, to: impl AsyncWrite) -> io::Result<()> {
+    let (mut from, mut to, mut piece) = (pin!(from), pin!(to), Vec::with_capacity(PIECE));
+    loop {
+        match from.read_buf(&mut piece).await {
+            Ok(0) => break,
+            // Many servers close a connection with no goodbye in TLS.
+            Err(why) if why.kind() == io::ErrorKind::UnexpectedEof => break,
+            read => read?,
+        };
+        if to.write_all(&piece).await.is_err() || to.flush().await.is_err() {
+            return Ok(());
+        }
+        piece.clear();
+    }
+    let _ = to.shutdown().await;
+    Ok(())
+}
+
+/// Carries bytes and ends of input both ways. If one side is reset, so is the other.
+pub async fn splice(one: impl Duplex, other: impl Duplex) {
+    let ((from_one, to_one), (from_other, to_other)) =
+        (tokio::io::split(one), tokio::io::split(other));
+    let _ = tokio::try_join!(relay(from_one, to_other), relay(from_other, to_one));
 }

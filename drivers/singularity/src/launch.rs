@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout};
 use crate::container::{Container, host_name};
 use crate::options::{Limit, Options};
 use crate::sif::OciConfig;
-use crate::spawner::{MOUNT, SCRIPT, Spawner};
+use crate::spawner::{MOUNT, RESOLVER, SCRIPT, Spawner};
 use crate::store::{self, FORMAT, Layout, Manifest, PAUSE, Store, at, make_dir};
 
 /// Long enough for a host without FUSE to unpack a large SIF.
@@ -205,6 +205,11 @@ impl Launch<'_> {
                 return Err(Error::new(ErrorKind::Unavailable, why));
             }
         }
+        #[cfg(target_os = "linux")]
+        if self.options.settings.boundary.egress.is_some() {
+            // A setuid Apptainer does not allow it. The DNS server then fails, and the session is told.
+            let _ = errand_core::host::open_low_ports(container.manifest.wrapper as i32);
+        }
         tokio::spawn(async move { wrapper.wait().await });
         Ok(Ok(container))
     }
@@ -222,6 +227,9 @@ impl Launch<'_> {
 
         let (data, run) = (store.dir.display(), run_dir.display());
         command.args([format!("--workdir={run}"), format!("--bind={run}/door:{MOUNT}:ro")]);
+        if options.settings.boundary.egress.is_some() {
+            command.arg(format!("--bind={run}/door/{RESOLVER}:/etc/resolv.conf:ro"));
+        }
         match way.layout {
             Layout::Overlay => {
                 // Create these on the host, so the user owns them even if the image differs.

@@ -6,6 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use errand_core::network::RESOLV_CONF;
 use errand_core::{Channel, Error, ErrorKind, Guest, Result, quote, random_hex};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe::{OpenOptions, Sender};
@@ -16,6 +17,8 @@ use crate::store::{at, make_dir};
 /// Where the container sees the directory.
 pub const MOUNT: &str = "/.errand";
 pub const SCRIPT: &str = "spawner.sh";
+/// The `/etc/resolv.conf` of a container that has `egress`.
+pub const RESOLVER: &str = "resolv.conf";
 
 /// How long a running spawner may take to answer.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -34,6 +37,8 @@ impl Spawner {
         make_dir(&self.dir)?;
         let script = self.dir.join(SCRIPT);
         fs::write(&script, include_str!("spawner.sh")).map_err(at(&script))?;
+        let resolver = self.dir.join(RESOLVER);
+        fs::write(&resolver, RESOLV_CONF).map_err(at(&resolver))?;
         if let Some(guest) = Guest::for_the_host() {
             // On a filesystem that has no hard links, the guest is sent to each session instead.
             let _ = fs::hard_link(guest.on_the_host(scratch_dir)?, self.dir.join(guest.name()));

@@ -20,6 +20,7 @@ use super::{Cue, Order};
 use crate::cli::args::Source;
 use crate::cli::console::Console;
 use crate::cli::failure::{Failure, Outcome};
+use crate::serve::allow;
 use crate::serve::named::{Address, Lock, Server};
 use crate::serve::rpc::{self, Exchange, PROTOCOL};
 
@@ -70,16 +71,21 @@ pub async fn serve(name: &str, mut starter: UnixStream) -> Outcome {
     let mut open = || {
         let mut flags = Vec::new();
         starter.read_to_end(&mut flags)?;
-        let config = serde_json::from_slice::<Source>(&flags).map_err(Failure::new)?.config()?;
+        let source = serde_json::from_slice::<Source>(&flags).map_err(Failure::new)?;
+        let config = source.config()?;
         let session = Session::builder(config.clone()).name(name).build()?;
         let server = Server::new(name, session.clone(), &config, crate::cli::interruption()?)?;
-        Ok::<_, Failure>((server, address.listen(&lock)?, Arc::new((session, config))))
+        let (saver, own) = (server.clone(), config.clone());
+        let listening = allow::listen_as(name, &session, &config, move |target, change| {
+            saver.while_saving(|| source.config(), || own.save_egress(target, change))
+        });
+        Ok::<_, Failure>((server, address.listen(&lock)?, Arc::new((session, config)), listening))
     };
     let opened = open();
     // If the starter is gone, the session waits for the next command.
     let _ = starter.write_all(json!(opened.as_ref().map(drop)).to_string().as_bytes());
     let _ = starter.shutdown(std::net::Shutdown::Both);
-    if let Ok((server, listener, held)) = opened {
+    if let Ok((server, listener, held, _listening)) = opened {
         server.serve(listener, move |order, exchange| obey(held.clone(), order, exchange)).await;
     }
     address.clear(lock);

@@ -23,7 +23,7 @@ pub struct Lock(pub File);
 
 /// It depends on no config, and on no variable that an MCP client would strip. It is not in the
 /// home directory, which several hosts may share.
-fn directory() -> Result<PathBuf, Error> {
+pub fn directory() -> Result<PathBuf, Error> {
     let user = rustix::process::geteuid().as_raw();
     let named = std::env::var_os(VARIABLE).filter(|dir| !dir.is_empty());
     let dir = named.map_or_else(|| format!("/tmp/errand.{user}").into(), PathBuf::from);
@@ -114,7 +114,7 @@ fn is_at(file: &File, path: &Path) -> bool {
 
 /// The process at the other end, if it is the same user's, and no sandbox lies between the two.
 /// So a sandbox gains nothing if the directory is mounted in it.
-pub(super) fn neighbour(socket: &UnixStream) -> Option<i32> {
+pub fn neighbour(socket: &UnixStream) -> Option<i32> {
     let peer =
         socket.peer_cred().ok().filter(|it| it.uid() == rustix::process::geteuid().as_raw())?;
     let pid = peer.pid().filter(|pid| *pid > 0)?;

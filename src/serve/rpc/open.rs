@@ -1,12 +1,14 @@
 //! Makes a session from what a client asks for.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use errand::{Config, Error, Session};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::callbacks::{Client, Definition};
+use crate::serve::allow;
 
 type Settings = Map<String, Value>;
 
@@ -31,6 +33,7 @@ enum Source {
 #[derive(Clone)]
 pub struct Held {
     pub session: Session,
+    _listening: Option<Arc<allow::Listening>>,
     /// Whether it has a policy, and if so the tools for whose calls that needs no directory.
     without_directory: Option<Vec<String>>,
 }
@@ -53,7 +56,7 @@ impl Held {
         for (name, value) in by_name(options.defaults) {
             config = config.set_default(&name, value);
         }
-        let mut builder = Session::builder(config);
+        let mut builder = Session::builder(config.clone());
         let mut on_the_host = vec!["web_search".to_owned(), "web_extract".to_owned()];
         for definition in options.tools {
             on_the_host.push(definition.name.clone());
@@ -66,8 +69,10 @@ impl Held {
             let client = client.clone();
             builder = builder.policy(move |request| client.clone().decide(request));
         }
+        let session = builder.build()?;
         Ok(Self {
-            session: builder.build()?,
+            _listening: allow::listen(&session, &config).map(Arc::new),
+            session,
             without_directory: options.has_policy.then_some(on_the_host),
         })
     }

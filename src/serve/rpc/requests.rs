@@ -44,6 +44,7 @@ enum Work {
     Tools(Format, bool),
     /// Its one event is the host's port, and its cancellation closes that.
     Forward(u16),
+    SetEgress(Vec<String>),
     Checkpoint(String),
     Checkpoints {},
     RemoveCheckpoint(String),
@@ -112,6 +113,7 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
             forward.close().await;
             Value::Null
         }
+        Work::SetEgress(allow) => json!(session.set_egress(allow).await?),
         Work::Checkpoint(label) => unless_cancelled(&cancel, session.checkpoint(&label)).await?,
         Work::Checkpoints {} => unless_cancelled(&cancel, session.checkpoints()).await?,
         Work::RemoveCheckpoint(id) => json!(session.remove_checkpoint(&id).await?),

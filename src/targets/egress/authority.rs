@@ -14,6 +14,7 @@ use super::dial::{Fault, crypto};
 pub(super) struct Authority {
     issuer: Issuer<'static, KeyPair>,
     pem: String,
+    der: Vec<u8>,
 }
 
 impl Authority {
@@ -23,16 +24,24 @@ impl Authority {
         params.distinguished_name.push(DnType::CommonName, name);
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        let pem = params.self_signed(&key)?.pem();
-        Ok(Self { issuer: Issuer::new(params, key), pem })
+        let own = params.self_signed(&key)?;
+        Ok(Self { issuer: Issuer::new(params, key), pem: own.pem(), der: own.der().to_vec() })
     }
 
     pub(super) fn pem(&self) -> &str {
         &self.pem
     }
 
-    /// Ends TLS as `host`, whatever name the client asks for.
-    pub(super) fn acceptor(&self, host: String) -> Result<TlsAcceptor, Fault> {
+    pub(super) fn der(&self) -> &[u8] {
+        &self.der
+    }
+
+    /// Ends TLS as `host`, and agrees to `protocol` if there is one.
+    pub(super) fn acceptor(
+        &self,
+        host: String,
+        protocol: Option<Vec<u8>>,
+    ) -> Result<TlsAcceptor, Fault> {
         let (mut params, key) = (CertificateParams::new([host])?, KeyPair::generate()?);
         params.distinguished_name.push(DnType::CommonName, "errand egress proxy");
         // Python 3.13 refuses a certificate without these.
@@ -43,7 +52,7 @@ impl Authority {
         let builder =
             ServerConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions()?;
         let mut config = builder.with_no_client_auth().with_single_cert(chain, key.into())?;
-        config.alpn_protocols = vec![b"http/1.1".into()];
+        config.alpn_protocols = Vec::from_iter(protocol);
         Ok(Arc::new(config).into())
     }
 }

@@ -2,12 +2,13 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
 use errand_core::streams::causes;
 use errand_core::{Settings, Socket};
+use errand_native::sockets::socket;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use http_body_util::Empty;
@@ -17,6 +18,7 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::SocksV5;
 use hyper_util::client::proxy::matcher::Intercept;
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
@@ -24,9 +26,12 @@ use tokio::net::{TcpStream, lookup_host};
 use tokio::sync::OnceCell;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tokio_util::sync::CancellationToken;
 use tower_service::Service;
+use url::Host;
 
-use crate::network::{Destination, Rules, Upstreams};
+use crate::network::{Destination, Pattern, Rules, Upstreams};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long one address gets before the next is tried beside it.
@@ -34,13 +39,13 @@ const HEAD_START: Duration = Duration::from_millis(250);
 
 pub(super) type Fault = Box<dyn std::error::Error + Send + Sync>;
 
-/// Records a destination, `allowed`, `refused` or `failed`, and the reason. A connection that cannot
-/// be recorded is not made.
+/// Records a destination, `allowed`, `refused` or `failed`, and the reason; or an entry of the list,
+/// and `added` or `removed`. A connection that cannot be recorded is not made.
 pub(crate) type Verdicts =
     Arc<dyn Fn(&str, &str, Option<&str>) -> errand_core::Result<()> + Send + Sync>;
 
 /// Why there is no connection, as a sentence for the model.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub(super) enum Unreached {
     #[error("{0}")]
     Refused(String),
@@ -48,21 +53,35 @@ pub(super) enum Unreached {
     Failed(String),
 }
 
-/// What will be spoken on a connection.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Speech {
+/// What errand will send on a connection.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) enum Protocol {
     /// The client's own bytes.
     Opaque,
     Http,
-    Https,
+    /// HTTP in TLS, which offers the server these versions by their names in ALPN.
+    Https(Vec<Vec<u8>>),
 }
+
+/// Set if the other end is the host's proxy, which wants whole URLs and these credentials.
+pub(super) type ToProxy = Option<Option<HeaderValue>>;
 
 pub(super) struct Line {
     pub socket: Socket,
     /// Whether no other machine can read what is sent.
     pub is_private: bool,
-    /// Set if the other end is the host's proxy, which wants whole URLs and these credentials.
-    pub to_proxy: Option<Option<HeaderValue>>,
+    pub to_proxy: ToProxy,
+    /// The version of HTTP that the server chose in TLS.
+    pub agreed: Option<Vec<u8>>,
+    /// While this is held, a change of the list can end the connection.
+    pub permit: Arc<Permit>,
+}
+
+/// What a connection was allowed by, and how to end it.
+pub(super) struct Permit {
+    to: Destination,
+    addresses: Vec<SocketAddr>,
+    cut: CancellationToken,
 }
 
 pub(super) struct Dialer {
@@ -72,7 +91,8 @@ pub(super) struct Dialer {
     /// `SSL_CERT_FILE` and `SSL_CERT_DIR`.
     roots_from: [Option<PathBuf>; 2],
     roots: OnceCell<Vec<CertificateDer<'static>>>,
-    tls: OnceCell<TlsConnector>,
+    tls: OnceCell<ClientConfig>,
+    permits: Mutex<Vec<Weak<Permit>>>,
 }
 
 #[allow(deprecated, reason = "ring is the one provider that errand links")]
@@ -91,12 +111,19 @@ impl Dialer {
             roots_from,
             roots: OnceCell::new(),
             tls: OnceCell::new(),
+            permits: Mutex::default(),
         }
     }
 
-    pub(super) async fn dial(&self, to: &Destination, speech: Speech) -> Result<Line, Unreached> {
+    /// `cut` fires if the owner takes the destination away.
+    pub(super) async fn dial(
+        &self,
+        to: &Destination,
+        protocol: &Protocol,
+        cut: &CancellationToken,
+    ) -> Result<Line, Unreached> {
         self.rules.check(to).map_err(Unreached::Refused)?;
-        let why = match timeout(CONNECT_TIMEOUT, self.connect(to, speech)).await {
+        let why = match timeout(CONNECT_TIMEOUT, self.connect(to, protocol, cut)).await {
             Ok(Ok(line)) => return Ok(line),
             Ok(Err(fault)) => match fault.downcast::<Unreached>() {
                 Ok(refusal) => return Err(*refusal),
@@ -104,61 +131,111 @@ impl Dialer {
             },
             Err(_) => format!("no answer in {} s", CONNECT_TIMEOUT.as_secs()),
         };
-        Err(Unreached::Failed(format!(
-            "{to} is allowed, but errand could not reach it: {}.",
-            why.trim_end_matches('.')
-        )))
+        Err(failed(to, &why))
+    }
+
+    /// Whether a name is allowed and exists. One that the host's proxy would look up is taken to exist.
+    pub(super) async fn check_name(&self, host: &Host, is_own: bool) -> Result<(), Unreached> {
+        let ports = self.rules.ports_of(host, is_own).map_err(Unreached::Refused)?;
+        let is_proxied = |port| self.upstreams.to(&format!("https://{host}:{port}")).is_some();
+        if ports.into_iter().any(is_proxied) {
+            return Ok(());
+        }
+        lookup_host((host.to_string(), 0))
+            .await
+            .map(drop)
+            .map_err(|why| failed(host, &causes(&why)))
     }
 
     pub(super) fn record(
         &self,
-        to: &Destination,
+        to: &str,
         unreached: Option<&Unreached>,
     ) -> errand_core::Result<()> {
         let Some(verdicts) = &self.verdicts else { return Ok(()) };
         match unreached {
-            None => verdicts(&to.to_string(), "allowed", None),
-            Some(Unreached::Refused(why)) => verdicts(&to.to_string(), "refused", Some(why)),
-            Some(Unreached::Failed(why)) => verdicts(&to.to_string(), "failed", Some(why)),
+            None => verdicts(to, "allowed", None),
+            Some(Unreached::Refused(why)) => verdicts(to, "refused", Some(why)),
+            Some(Unreached::Failed(why)) => verdicts(to, "failed", Some(why)),
         }
     }
 
-    async fn connect(&self, to: &Destination, speech: Speech) -> Result<Line, Fault> {
+    pub(super) fn record_change(
+        &self,
+        old: &[Pattern],
+        new: &[Pattern],
+    ) -> errand_core::Result<()> {
+        let Some(verdicts) = &self.verdicts else { return Ok(()) };
+        let removed = old.iter().filter(|it| !new.contains(it)).map(|it| (it, "removed"));
+        let added = new.iter().filter(|it| !old.contains(it)).map(|it| (it, "added"));
+        removed
+            .chain(added)
+            .try_for_each(|(entry, change)| verdicts(&entry.to_string(), change, None))
+    }
+
+    /// Ends the connections that the list no longer allows, and gives a sentence for each.
+    pub(super) fn cut_refused(&self) -> Vec<String> {
+        let mut permits = Vec::from_iter(self.permits.lock().iter().filter_map(Weak::upgrade));
+        permits.retain(|permit| self.judge(permit).is_err());
+        permits.iter().for_each(|permit| permit.cut.cancel());
+        let said = |permit: &Arc<Permit>| {
+            format!("A connection to {} was ended, since the user took it off the list.", permit.to)
+        };
+        permits.iter().map(said).collect()
+    }
+
+    fn judge(&self, Permit { to, addresses, .. }: &Permit) -> Result<(), String> {
+        self.rules.check(to)?;
+        addresses.iter().try_for_each(|address| self.rules.check_address(to, address.ip()))
+    }
+
+    async fn connect(
+        &self,
+        to: &Destination,
+        protocol: &Protocol,
+        cut: &CancellationToken,
+    ) -> Result<Line, Fault> {
         let found = lookup_host((to.bare_host(), to.port)).await.map(Vec::from_iter);
-        for address in found.iter().flatten() {
-            self.rules.check_address(to, address.ip()).map_err(Unreached::Refused)?;
+        let addresses = found.iter().flatten().copied().collect();
+        let permit = Arc::new(Permit { to: to.clone(), addresses, cut: cut.clone() });
+        {
+            // It is listed before it is judged, so that no change of the list can miss it.
+            let mut permits = self.permits.lock();
+            permits.retain(|other| other.strong_count() > 0);
+            permits.push(Arc::downgrade(&permit));
         }
-        self.record(to, None)
+        self.judge(&permit).map_err(Unreached::Refused)?;
+        self.record(&to.to_string(), None)
             .map_err(|why| Unreached::Refused(format!("{to} is refused, since {why}.")))?;
         let is_loopback =
             found.as_ref().is_ok_and(|all| all.iter().all(|it| it.ip().is_loopback()));
-        let scheme = if speech == Speech::Http { "http" } else { "https" };
+        let scheme = if *protocol == Protocol::Http { "http" } else { "https" };
         // To the host's proxy, loopback would mean another machine.
         let (socket, to_proxy) =
             match self.upstreams.to(&format!("{scheme}://{to}")).filter(|_| !is_loopback) {
                 None => (tcp(&found?).await?, None),
                 Some(upstream) => {
-                    let through = async { self.through(&upstream.parse()?, to, speech).await };
+                    let through = async { self.through(&upstream.parse()?, to, protocol).await };
                     let named = |why: Fault| {
                         format!("the proxy in {} failed: {}", upstream.variable, causes(&*why))
                     };
                     through.await.map_err(named)?
                 }
             };
-        Ok(match speech {
-            Speech::Https => {
-                Line { socket: self.secure(socket, to).await?, is_private: true, to_proxy }
-            }
-            _ => Line { socket, is_private: is_loopback, to_proxy },
-        })
+        let Protocol::Https(offered) = protocol else {
+            return Ok(Line { socket, is_private: is_loopback, to_proxy, agreed: None, permit });
+        };
+        let socket = self.secure(socket, to, offered).await?;
+        let agreed = socket.get_ref().1.alpn_protocol().map(Vec::from);
+        Ok(Line { socket: Box::new(socket), is_private: true, to_proxy, agreed, permit })
     }
 
     async fn through(
         &self,
         proxy: &Intercept,
         to: &Destination,
-        speech: Speech,
-    ) -> Result<(Socket, Option<Option<HeaderValue>>), Fault> {
+        protocol: &Protocol,
+    ) -> Result<(Socket, ToProxy), Fault> {
         let uri = proxy.uri();
         let scheme = uri.scheme_str().unwrap_or_default();
         let usual_port = match scheme {
@@ -177,17 +254,15 @@ impl Dialer {
             if let Some((user, password)) = proxy.raw_auth() {
                 socks = socks.with_auth(user.into(), password.into());
             }
-            return Ok((
-                Box::new(socks.call(format!("http://{to}").parse()?).await?.into_inner()),
-                None,
-            ));
+            let stream = socks.call(format!("http://{to}").parse()?).await?.into_inner();
+            return Ok((socket(stream), None));
         }
         let mut socket =
             tcp(&Vec::from_iter(lookup_host((at.bare_host(), at.port)).await?)).await?;
         if scheme == "https" {
-            socket = self.secure(socket, &at).await?;
+            socket = Box::new(self.secure(socket, &at, &[]).await?);
         }
-        if speech == Speech::Http {
+        if *protocol == Protocol::Http {
             return Ok((socket, Some(proxy.basic_auth().cloned())));
         }
         let mut request = Request::connect(to.to_string()).header(HOST, to.to_string());
@@ -209,17 +284,23 @@ impl Dialer {
     }
 
     /// Starts TLS, and verifies that the server is `to`.
-    async fn secure(&self, socket: Socket, to: &Destination) -> Result<Socket, Fault> {
-        let connector = self.tls.get_or_try_init(async || {
+    async fn secure(
+        &self,
+        socket: Socket,
+        to: &Destination,
+        offered: &[Vec<u8>],
+    ) -> Result<TlsStream<Socket>, Fault> {
+        let config = self.tls.get_or_try_init(async || {
             let mut roots = RootCertStore::empty();
             roots.add_parsable_certificates(self.roots().await.iter().cloned());
             let builder = ClientConfig::builder_with_provider(crypto())
                 .with_safe_default_protocol_versions()?;
-            Ok::<_, Fault>(
-                Arc::new(builder.with_root_certificates(roots).with_no_client_auth()).into(),
-            )
+            Ok::<_, Fault>(builder.with_root_certificates(roots).with_no_client_auth())
         });
-        Ok(Box::new(connector.await?.connect(ServerName::try_from(to.bare_host())?, socket).await?))
+        let mut config = config.await?.clone();
+        config.alpn_protocols = offered.into();
+        let name = ServerName::try_from(to.bare_host())?;
+        Ok(TlsConnector::from(Arc::new(config)).connect(name, socket).await?)
     }
 
     async fn roots(&self) -> &[CertificateDer<'static>] {
@@ -242,6 +323,11 @@ impl Dialer {
     }
 }
 
+fn failed(to: &impl std::fmt::Display, why: &str) -> Unreached {
+    let why = why.trim_end_matches('.');
+    Unreached::Failed(format!("{to} is allowed, but errand could not reach it: {why}."))
+}
+
 /// Connects to whichever address answers first.
 async fn tcp(addresses: &[SocketAddr]) -> Result<Socket, Fault> {
     let attempt = |(place, address): (u32, SocketAddr)| async move {
@@ -255,7 +341,7 @@ async fn tcp(addresses: &[SocketAddr]) -> Result<Socket, Fault> {
     let mut failure: Fault = "it has no address".into();
     while let Some(outcome) = attempts.next().await {
         match outcome {
-            Ok(stream) => return Ok(stream.set_nodelay(true).map(|()| Box::new(stream))?),
+            Ok(stream) => return Ok(socket(stream)),
             Err(why) => failure = why.into(),
         }
     }

@@ -1,30 +1,38 @@
-//! Replaces texts in a stream with others of the same length.
+//! Replaces texts in a reply, however it is cut into pieces.
 
 use std::io;
 
 use bytes::Bytes;
 use futures::TryStreamExt;
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, StreamBody};
-use hyper::HeaderMap;
-use hyper::body::{Frame, Incoming};
-use hyper::header::HeaderValue;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::{Body as _, Frame, Incoming};
+use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, TRANSFER_ENCODING};
+use hyper::{HeaderMap, Response, StatusCode};
+use memchr::memmem;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
 pub(super) type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
-#[derive(Default)]
+/// A body or a message up to this size is read whole, so that its length can change. In a larger
+/// one, each replacement is cut or padded to the length of what it replaces.
+const MAX_WHOLE: u64 = 64 << 10;
+
+#[derive(Clone, Default)]
 pub(super) struct Scrubber {
-    pairs: Vec<(Vec<u8>, Vec<u8>)>,
+    pairs: Vec<(Bytes, Bytes)>,
     /// The end of what came so far, if it may be the start of a text.
     held: Vec<u8>,
 }
 
-/// Says whether it found any. `old` and `new` have one length.
-pub(super) fn replace(text: &mut [u8], old: &[u8], new: &[u8]) -> bool {
-    let places = Vec::from_iter(memchr::memmem::find_iter(text, old));
-    places.iter().for_each(|&at| text[at..at + new.len()].copy_from_slice(new));
-    !places.is_empty()
+/// `None` if the text does not hold `old`.
+pub(super) fn replaced(text: &[u8], old: &[u8], new: &[u8]) -> Option<Vec<u8>> {
+    let (mut changed, mut from) = (None::<Vec<u8>>, 0);
+    for at in memmem::find_iter(text, old) {
+        changed.get_or_insert_default().extend(text[from..at].iter().chain(new));
+        from = at + old.len();
+    }
+    changed.map(|start| [&start, &text[from..]].concat())
 }
 
 fn is_an_early_end(error: &hyper::Error) -> bool {
@@ -33,41 +41,56 @@ fn is_an_early_end(error: &hyper::Error) -> bool {
 }
 
 impl Scrubber {
-    /// `new` is cut or padded to the length of `old`.
     pub(super) fn add(&mut self, old: &str, new: &str) {
         if self.pairs.iter().all(|(known, _)| known != old.as_bytes()) {
-            let new = new.bytes().chain(std::iter::repeat(b'_')).take(old.len()).collect();
-            self.pairs.push((old.into(), new));
+            self.pairs.push((old.to_owned().into(), new.to_owned().into()));
         }
     }
 
-    fn clean(&self, text: &mut [u8]) {
-        for (old, new) in &self.pairs {
-            replace(text, old, new);
-        }
+    pub(super) fn extend(&mut self, other: &Self) {
+        self.pairs.extend_from_slice(&other.pairs);
     }
 
-    fn push(&mut self, piece: &[u8]) -> Vec<u8> {
-        let mut text = std::mem::take(&mut self.held);
-        text.extend_from_slice(piece);
-        self.clean(&mut text);
-        let open_at = |(old, _): &(Vec<u8>, _)| {
+    /// One whose replacements keep the length.
+    fn fitted(&self) -> Self {
+        let fit = |(old, new): &(Bytes, Bytes)| {
+            (
+                old.clone(),
+                new.iter().copied().chain(std::iter::repeat(b'_')).take(old.len()).collect(),
+            )
+        };
+        Self { pairs: self.pairs.iter().map(fit).collect(), held: Vec::new() }
+    }
+
+    fn clean(&self, text: Bytes) -> Bytes {
+        let step = |text: Bytes, (old, new): &(Bytes, Bytes)| {
+            replaced(&text, old, new).map_or(text, Bytes::from)
+        };
+        self.pairs.iter().fold(text, step)
+    }
+
+    fn push(&mut self, piece: Bytes) -> Bytes {
+        let held = std::mem::take(&mut self.held);
+        let mut text =
+            self.clean(if held.is_empty() { piece } else { [&held, &*piece].concat().into() });
+        let open_at = |(old, _): &(Bytes, _)| {
             (text.len().saturating_sub(old.len())..text.len())
                 .find(|&at| old.starts_with(&text[at..]))
         };
         let first_open = self.pairs.iter().filter_map(open_at).min();
-        self.held = text.split_off(first_open.unwrap_or(text.len()));
+        self.held = text.split_off(first_open.unwrap_or(text.len())).into();
         text
     }
 
-    fn finish(&mut self) -> Vec<u8> {
-        std::mem::take(&mut self.held)
+    fn finish(&mut self) -> Bytes {
+        std::mem::take(&mut self.held).into()
     }
 
-    pub(super) fn headers(&self, headers: &mut HeaderMap) {
+    fn headers(&self, headers: &mut HeaderMap) {
         let is_telling = |name: &str| {
-            let has = |(old, _): &(Vec<u8>, _)| {
-                memchr::memmem::find(name.as_bytes(), &old.to_ascii_lowercase()).is_some()
+            let has = |(old, _): &(Bytes, _)| {
+                old.len() <= name.len()
+                    && memmem::find(name.as_bytes(), &old.to_ascii_lowercase()).is_some()
             };
             self.pairs.iter().any(has)
         };
@@ -76,36 +99,80 @@ impl Scrubber {
             headers.remove(name);
         }
         for value in headers.values_mut() {
-            let mut text = value.as_bytes().to_vec();
-            self.clean(&mut text);
-            *value = HeaderValue::from_bytes(&text).unwrap_or(HeaderValue::from_static(""));
+            let text = self.clean(Bytes::copy_from_slice(value.as_bytes()));
+            *value = HeaderValue::from_maybe_shared(text).unwrap_or(HeaderValue::from_static(""));
         }
     }
 
-    /// Trailers are dropped. Many servers end a body that has no length with no goodbye in TLS.
-    pub(super) fn body(self, body: Incoming, has_length: bool) -> Body {
-        let pieces = futures::stream::try_unfold(
-            Some((self, body.into_data_stream())),
-            move |state| async move {
-                let Some((mut scrubber, mut body)) = state else { return Ok(None) };
-                Ok(Some(match body.try_next().await {
-                    Ok(Some(piece)) => (scrubber.push(&piece), Some((scrubber, body))),
-                    Err(why) if has_length || !is_an_early_end(&why) => return Err(why),
-                    _ => (scrubber.finish(), None),
-                }))
-            },
-        );
-        StreamBody::new(pieces.map_ok(|piece| Frame::data(Bytes::from(piece)))).boxed_unsync()
+    pub(super) async fn reply(self, reply: Response<Incoming>) -> hyper::Result<Response<Body>> {
+        let (mut head, body) = reply.into_parts();
+        // They hold the server's own reason phrase, and its spelling of the headers' names.
+        head.extensions.clear();
+        self.headers(&mut head.headers);
+        let kind = head.headers.get(CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
+        let messages = kind.starts_with(b"application/grpc").then(Messages::default);
+        let may_resize = messages.is_none() && head.status != StatusCode::PARTIAL_CONTENT;
+        let has_length = head.headers.contains_key(CONTENT_LENGTH);
+        let is_framed = has_length || head.headers.contains_key(TRANSFER_ENCODING);
+        let body = match body.size_hint().exact() {
+            _ if body.is_end_stream() => body.boxed_unsync(),
+            Some(..=MAX_WHOLE) if may_resize && has_length => {
+                let whole = body.collect().await?;
+                let mut trailers = whole.trailers().cloned();
+                trailers.iter_mut().for_each(|trailers| self.headers(trailers));
+                let text = self.clean(whole.to_bytes());
+                head.headers.insert(CONTENT_LENGTH, text.len().into());
+                let body = Full::new(text).map_err(|never| match never {});
+                body.with_trailers(std::future::ready(trailers.map(Ok))).boxed_unsync()
+            }
+            _ if may_resize && !has_length => self.stream(body, None, is_framed),
+            _ => self.fitted().stream(body, messages, is_framed),
+        };
+        Ok(Response::from_parts(head, body))
+    }
+
+    /// Many servers end a body that is not framed with no goodbye in TLS.
+    fn stream(self, body: Incoming, messages: Option<Messages>, is_framed: bool) -> Body {
+        let step = move |state: Option<(Self, Incoming, Option<Messages>)>| async move {
+            let Some((mut scrubber, mut body, mut messages)) = state else { return Ok(None) };
+            let (frames, goes_on) =
+                match body.frame().await.map(|frame| frame.map(Frame::into_data)) {
+                    Some(Ok(Ok(piece))) => {
+                        // A peer may wait for the answer to a message, so none of one is held back.
+                        let ends = messages.as_mut().is_some_and(|it| it.end_with(&piece));
+                        let pieces = [Some(scrubber.push(piece)), ends.then(|| scrubber.finish())];
+                        (Vec::from_iter(pieces.into_iter().flatten().map(Frame::data)), true)
+                    }
+                    Some(Ok(Err(other))) => {
+                        let mut trailers = other.into_trailers().unwrap_or_default();
+                        scrubber.headers(&mut trailers);
+                        (vec![Frame::data(scrubber.finish()), Frame::trailers(trailers)], false)
+                    }
+                    Some(Err(why)) if is_framed || !is_an_early_end(&why) => return Err(why),
+                    _ => (vec![Frame::data(scrubber.finish())], false),
+                };
+            let frames =
+                frames.into_iter().filter(|it| it.data_ref().is_none_or(|it| !it.is_empty()));
+            let frames = futures::stream::iter(Vec::from_iter(frames.map(Ok)));
+            Ok(Some((frames, goes_on.then_some((scrubber, body, messages)))))
+        };
+        let frames = futures::stream::try_unfold(Some((self, body, messages)), step).try_flatten();
+        StreamBody::new(frames).boxed_unsync()
     }
 
     /// Copies a WebSocket server's frames. Nothing is held past the end of one.
     pub(super) async fn frames(
-        mut self,
+        self,
         from: impl AsyncRead + Unpin,
         mut to: impl AsyncWrite + Unpin,
     ) -> io::Result<()> {
         let (mut from, mut head) = (BufReader::with_capacity(64 << 10, from), [0; 10]);
-        while from.read_exact(&mut head[..2]).await.is_ok() {
+        let mut fitted = self.fitted();
+        loop {
+            match from.read_exact(&mut head[..2]).await {
+                Err(why) if why.kind() == io::ErrorKind::UnexpectedEof => break,
+                read => read?,
+            };
             let (head_length, short) = match head[1] {
                 126 => (4, 0),
                 127 => (10, 0),
@@ -115,16 +182,62 @@ impl Scrubber {
             from.read_exact(&mut head[2..head_length]).await?;
             let length =
                 head[2..head_length].iter().fold(short, |sum, byte| sum << 8 | u64::from(*byte));
-            let (mut payload, mut piece) = ((&mut from).take(length), Vec::with_capacity(16 << 10));
-            to.write_all(&head[..head_length]).await?;
-            while payload.read_buf(&mut piece).await? > 0 {
-                to.write_all(&self.push(&piece)).await?;
-                piece.clear();
+            // A control frame must stay short.
+            if length <= MAX_WHOLE && head[0] & 8 == 0 {
+                let mut payload = vec![0; length as usize];
+                from.read_exact(&mut payload).await?;
+                let payload = self.clean(payload.into());
+                to.write_all(&[&head[..1], &frame_length(payload.len()), &payload].concat())
+                    .await?;
+            } else {
+                let (mut payload, mut piece) = ((&mut from).take(length), bytes::BytesMut::new());
+                to.write_all(&head[..head_length]).await?;
+                loop {
+                    piece.reserve(64 << 10);
+                    if payload.read_buf(&mut piece).await? == 0 {
+                        break;
+                    }
+                    to.write_all(&fitted.push(piece.split().freeze())).await?;
+                }
+                to.write_all(&fitted.finish()).await?;
             }
-            to.write_all(&self.finish()).await?;
             to.flush().await?;
         }
         to.shutdown().await
+    }
+}
+
+/// How a WebSocket frame states the length of its payload.
+fn frame_length(length: usize) -> Vec<u8> {
+    match u16::try_from(length) {
+        Ok(short @ ..126) => vec![short as u8],
+        Ok(medium) => [&[126][..], &medium.to_be_bytes()].concat(),
+        Err(_) => [&[127][..], &(length as u64).to_be_bytes()].concat(),
+    }
+}
+
+/// Follows gRPC's messages, each of which starts with a flag and a length.
+#[derive(Default)]
+struct Messages {
+    head: Vec<u8>,
+    /// How many bytes of the current message are still to come.
+    left: usize,
+}
+
+impl Messages {
+    /// Takes the next piece, and says whether a message ends with it.
+    fn end_with(&mut self, mut piece: &[u8]) -> bool {
+        loop {
+            let skipped = self.left.min(piece.len());
+            (self.left, piece) = (self.left - skipped, &piece[skipped..]);
+            let Some(byte) = piece.split_off_first() else {
+                return self.left == 0 && self.head.is_empty();
+            };
+            self.head.push(*byte);
+            if let [_, a, b, c, d] = self.head[..] {
+                (self.left, self.head) = (u32::from_be_bytes([a, b, c, d]) as usize, Vec::new());
+            }
+        }
     }
 }
 
@@ -143,9 +256,12 @@ mod tests {
         fn a_text_is_replaced_however_the_stream_is_cut(parts in vec("a|ab|abab|ababc|c|-", 0..30), step in 1..9usize) {
             let (mut scrubber, text) = (Scrubber::default(), parts.concat());
             scrubber.add("ababc", "XYZ");
-            let mut cleaned = Vec::from_iter(text.as_bytes().chunks(step).flat_map(|piece| scrubber.push(piece)));
-            cleaned.extend(scrubber.finish());
-            prop_assert_eq!(String::from_utf8(cleaned).unwrap(), text.replace("ababc", "XYZ__"));
+            for (mut scrubber, new) in [(scrubber.fitted(), "XYZ__"), (scrubber, "XYZ")] {
+                let pieces = text.as_bytes().chunks(step).map(Bytes::copy_from_slice);
+                let mut cleaned = Vec::from_iter(pieces.flat_map(|piece| scrubber.push(piece)));
+                cleaned.extend(scrubber.finish());
+                prop_assert_eq!(String::from_utf8(cleaned).unwrap(), text.replace("ababc", new));
+            }
         }
     }
 }

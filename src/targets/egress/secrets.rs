@@ -1,11 +1,18 @@
-//! A secret's value goes into a request's headers, and is taken out of the reply.
+//! A secret's value goes into a request, and is taken out of the reply.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use errand_core::{Result, Settings, random_hex};
-use hyper::HeaderMap;
+use errand_core::{Result, Settings, is_secret};
+use http_body_util::BodyExt;
+use hyper::Request;
+use hyper::body::Incoming;
 use hyper::header::{ACCEPT_ENCODING, AUTHORIZATION, HOST, HeaderValue, SEC_WEBSOCKET_EXTENSIONS};
+use memchr::memmem;
+use url::form_urlencoded::byte_serialize;
 
-use super::scrub::Scrubber;
+use super::dial::Fault;
+use super::placeholder::Seal;
+use super::scrub::{Body, Scrubber, replaced};
+use super::visit::Visit;
 use crate::network::{Destination, Pattern, SECRETS};
 
 /// A shorter value would turn up in replies by chance.
@@ -13,14 +20,22 @@ const LENGTHS: std::ops::RangeInclusive<usize> = 8..=8192;
 
 pub(super) struct Secret {
     pub name: String,
-    /// As long as the value, so that replacing one with the other keeps a body's length.
     pub placeholder: String,
+    pub hosts: Vec<Pattern>,
+    /// It differs for each value, and shows nothing of it.
+    pub fingerprint: String,
     value: String,
-    hosts: Vec<Pattern>,
+    /// It knows the value in each spelling.
+    scrubber: Scrubber,
 }
 
 impl Secret {
-    pub(super) fn new(settings: &Settings, name: &str, hosts: &[Pattern]) -> Result<Self> {
+    pub(super) fn new(
+        settings: &Settings,
+        name: &str,
+        hosts: &[Pattern],
+        seal: &Seal,
+    ) -> Result<Self> {
         let invalid = |why| settings.invalid(&SECRETS, format!("{name} {why}"));
         let value = settings.variable(name).ok_or_else(|| {
             invalid("is not set: export it to errand, or put it in the .env file beside the config")
@@ -32,9 +47,16 @@ impl Secret {
                 "must have 8 to 8192 printable ASCII characters, to go in a header",
             ));
         }
-        let mark = if value.len() >= 20 { "errand_" } else { "" };
-        let placeholder = format!("{mark}{}", random_hex(value.len() - mark.len()));
-        Ok(Self { name: name.into(), placeholder, value, hosts: hosts.into() })
+        let (placeholder, mut scrubber) = (seal.placeholder(name, &value), Scrubber::default());
+        spellings(&value).iter().for_each(|spelling| scrubber.add(spelling, &placeholder));
+        // Within base64, another length would garble all that follows.
+        let fitted =
+            String::from_iter(placeholder.chars().chain(std::iter::repeat('_')).take(value.len()));
+        (0..3).for_each(|before| {
+            scrubber.add(&in_base64(&value, before), &in_base64(&fitted, before))
+        });
+        let (name, fingerprint) = (name.into(), seal.fingerprint(&value));
+        Ok(Self { name, placeholder, hosts: hosts.into(), fingerprint, value, scrubber })
     }
 
     pub(super) fn is_in(&self, text: &str) -> bool {
@@ -44,69 +66,112 @@ impl Secret {
     pub(super) fn is_for(&self, to: &Destination) -> bool {
         self.hosts.iter().any(|entry| entry.admits(to))
     }
+
+    /// Its variable and its hosts, for a model.
+    pub(super) fn description(&self) -> String {
+        let hosts = Vec::from_iter(self.hosts.iter().map(Pattern::to_string));
+        format!("${} ({})", self.name, hosts.join(" "))
+    }
 }
 
 /// What was done to one request.
+#[derive(Default)]
 pub(super) struct Swap {
     /// A secret whose value it now holds.
     pub carries: Option<String>,
     pub scrubber: Scrubber,
 }
 
-/// Puts the values in place of their placeholders, and asks for a reply that can be searched.
-pub(super) fn swap(secrets: &[&Secret], headers: &mut HeaderMap) -> Swap {
-    let mut swap = Swap { carries: None, scrubber: Scrubber::default() };
-    for (name, header) in headers.iter_mut().filter(|(name, _)| *name != HOST) {
+/// Puts the values in place of their placeholders, and asks for a reply that can be searched. The
+/// model is told of a placeholder that stays.
+pub(super) fn swap(
+    visit: &Visit,
+    to: &Destination,
+    request: Request<Incoming>,
+) -> Result<(Request<Body>, Swap), Fault> {
+    let secrets = Vec::from_iter(visit.egress.secrets.iter().filter(|secret| secret.is_for(to)));
+    let ((mut head, body), mut swap) = (request.into_parts(), Swap::default());
+    for (name, header) in head.headers.iter_mut().filter(|(name, _)| *name != HOST) {
         let basic = header.to_str().ok().filter(|_| name == AUTHORIZATION).and_then(|text| {
             let (_, encoded) =
                 text.split_once(' ').filter(|it| it.0.eq_ignore_ascii_case("basic"))?;
             Some((encoded.trim().to_owned(), BASE64_STANDARD.decode(encoded.trim()).ok()?))
         });
-        let mut fill = |text: &[u8]| {
-            let mut text = text.to_vec();
-            let mut is_changed = false;
-            for secret in secrets {
-                if super::scrub::replace(
-                    &mut text,
-                    secret.placeholder.as_bytes(),
-                    secret.value.as_bytes(),
-                ) {
-                    (is_changed, swap.carries) = (true, Some(secret.name.clone()));
-                }
-            }
-            is_changed.then_some(text)
-        };
-        let filled = match basic.and_then(|(sent, pair)| Some((sent, fill(&pair)?))) {
+        let filled = match basic.and_then(|(sent, pair)| Some((sent, swap.fill(&secrets, &pair)?)))
+        {
             Some((sent, pair)) => {
                 let encoded = BASE64_STANDARD.encode(pair);
                 swap.scrubber.add(&encoded, &sent);
                 Some(format!("Basic {encoded}").into_bytes())
             }
-            None => fill(header.as_bytes()),
+            None => swap.fill(&secrets, header.as_bytes()),
         };
         if let Some(value) = filled.and_then(|text| HeaderValue::from_bytes(&text).ok()) {
             *header = value;
         }
     }
-    for secret in secrets {
-        for (spelling, stand_in) in
-            spellings(&secret.value).iter().zip(spellings(&secret.placeholder))
-        {
-            swap.scrubber.add(spelling, &stand_in);
-        }
+    let target = head.uri.to_string();
+    if let Some((path, query)) = target.split_once('?') {
+        let pairs = Vec::from_iter(query.split('&').map(|pair| swap.fill_pair(&secrets, pair)));
+        head.uri = format!("{path}?{}", pairs.join("&")).parse()?;
     }
-    headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-    headers.remove(SEC_WEBSOCKET_EXTENSIONS);
-    swap
+    secrets.iter().for_each(|secret| swap.scrubber.extend(&secret.scrubber));
+    head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    head.headers.remove("grpc-accept-encoding");
+    head.headers.remove(SEC_WEBSOCKET_EXTENSIONS);
+
+    let (visit, to) = (visit.clone(), to.clone());
+    let tell_of_leftovers = move |text: &[u8], part: &str| {
+        let is_in = |secret: &&Secret| memmem::find(text, secret.placeholder.as_bytes()).is_some();
+        for secret in visit.egress.secrets.iter().filter(is_in) {
+            visit.tell(format!(
+                "The {part} of a request to {to} held the placeholder of ${}, which went as it is. \
+                 Its value goes only to its own hosts, in a header or in a query parameter with a \
+                 name such as `key` or `token`.",
+                secret.name
+            ));
+        }
+    };
+    tell_of_leftovers(head.uri.to_string().as_bytes(), "URL");
+    let body = body.map_frame(move |frame| {
+        frame.data_ref().into_iter().for_each(|data| tell_of_leftovers(data, "body"));
+        frame
+    });
+    Ok((Request::from_parts(head, body.boxed_unsync()), swap))
 }
 
-/// As it is, in JSON, in a URL, and within base64 at each alignment.
+impl Swap {
+    /// `None` if the text has no placeholder.
+    fn fill(&mut self, secrets: &[&Secret], text: &[u8]) -> Option<Vec<u8>> {
+        secrets.iter().fold(None, |filled: Option<Vec<u8>>, secret| {
+            let (old, new) = (secret.placeholder.as_bytes(), secret.value.as_bytes());
+            let again = replaced(filled.as_deref().unwrap_or(text), old, new);
+            again.inspect(|_| self.carries = Some(secret.name.clone())).or(filled)
+        })
+    }
+
+    /// Fills a parameter only if it is plainly a credential. A host may publish any other, as the
+    /// text of a message or the name of a file.
+    fn fill_pair(&mut self, secrets: &[&Secret], pair: &str) -> String {
+        let credential = pair.split_once('=').filter(|(name, _)| is_secret(name));
+        let found = credential.and_then(|(name, value)| {
+            Some((name, secrets.iter().find(|secret| secret.placeholder == value)?))
+        });
+        let Some((name, secret)) = found else { return pair.into() };
+        self.carries = Some(secret.name.clone());
+        format!("{name}={}", String::from_iter(byte_serialize(secret.value.as_bytes())))
+    }
+}
+
+/// The characters that the text alone decides, when this many bytes come before it in base64.
+fn in_base64(text: &str, before: usize) -> String {
+    let encoded = BASE64_STANDARD.encode([&"  "[..before], text].concat());
+    encoded[(before * 4).div_ceil(3)..(before + text.len()) * 4 / 3].to_owned()
+}
+
+/// As it is, in JSON, and in a URL.
 fn spellings(text: &str) -> Vec<String> {
     let json = text.replace('\\', r"\\").replace('"', "\\\"");
-    let in_base64 = |before: usize| {
-        let encoded = BASE64_STANDARD.encode([&"  "[..before], text].concat());
-        encoded[(before * 4).div_ceil(3)..(before + text.len()) * 4 / 3].to_owned()
-    };
     // Encoders differ in what they keep, in their case, and in how they write a space.
     let in_url = |kept: &str, is_upper: bool, space: &str| {
         let escape = |c: char| match c {
@@ -121,8 +186,5 @@ fn spellings(text: &str) -> Vec<String> {
         [(true, "%20"), (true, "+"), (false, "%20"), (false, "+")]
             .map(|(is_upper, space)| in_url(kept, is_upper, space))
     });
-    [text.into(), json.replace('/', r"\/"), json, in_base64(0), in_base64(1), in_base64(2)]
-        .into_iter()
-        .chain(in_urls)
-        .collect()
+    [text.into(), json.replace('/', r"\/"), json].into_iter().chain(in_urls).collect()
 }

@@ -9,7 +9,7 @@ use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use url::{Host, Url};
 
 use super::ALLOW_PRIVATE;
-use crate::network::{Destination, PrivateHosts, Rules, is_public};
+use crate::network::{Destination, PrivateHosts, Rules, fake_hint, is_public};
 
 /// A refusal, which travels through the HTTP client as an error's source.
 #[derive(Debug, thiserror::Error)]
@@ -83,14 +83,14 @@ impl Guard {
         }
         let is_literal = host.starts_with('[') || host.parse::<IpAddr>().is_ok();
         let name = |address: IpAddr| if is_literal { address.to_string() } else { host.into() };
-        let subject = match addresses.find(|it| !is_public(*it) && !self.allows(&name(*it))) {
-            Some(address) if is_literal => address.to_string(),
-            Some(address) => format!("{host} ({address})"),
-            None => return Ok(()),
-        };
+        let is_open =
+            |it| is_public(it) || self.allows(&name(it)) || self.allowed.has_in_a_range(it);
+        let Some(address) = addresses.find(|it| !is_open(*it)) else { return Ok(()) };
+        let subject = if is_literal { address.to_string() } else { format!("{host} ({address})") };
         Err(Refusal(format!(
             "{subject} is a private or reserved address. The owner can allow it with \
-             web.private_hosts or security.allow_private_urls."
+             web.private_hosts or security.allow_private_urls.{}",
+            fake_hint(address)
         )))
     }
 }

@@ -1,27 +1,57 @@
-//! TCP on the target's loopback.
+//! TCP and DNS on the target's loopback.
 
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use async_trait::async_trait;
 use errand_guest::wire::frame::Lane;
 use errand_guest::wire::{CancelOnDrop, Download, Request, Upload};
 use futures::StreamExt;
-use tokio::io::AsyncWrite;
+use tokio::io::{AsyncReadExt, AsyncWrite};
 
+use super::call::{SMALL, value};
 use super::link::Link;
-use crate::{Listener, Result, Socket};
+use crate::Result;
+use crate::network::{Arrival, Arrivals, Lookup, Network};
 
 /// How many streams wait for a connection, so that accepting one costs no round trip.
 const READY: usize = 8;
+/// The most bytes of an answer that holds a name, and of one that holds a list.
+const NAME: usize = 1 << 10;
+const LIST: usize = 256 << 10;
+const SUBJECT: &str = "the sandbox's network";
 
-pub(super) async fn dial(link: &Link, port: u16) -> Result<Socket> {
-    connection(link, Request::Dial(port)).await
+#[async_trait]
+impl Network for Link {
+    async fn listen(&self, wanted_port: u16) -> Result<(u16, Arrivals)> {
+        listener(self, Request::Listen(wanted_port)).await
+    }
+
+    async fn arrivals(&self) -> Result<Arrivals> {
+        Ok(listener(self, Request::Arrivals).await?.1)
+    }
+
+    async fn serve_dns(&self) -> Result<()> {
+        self.call(Request::ServeDns, SMALL, SUBJECT).await
+    }
+
+    async fn next_lookup(&self) -> Result<Lookup> {
+        self.call(Request::NextLookup, NAME, SUBJECT).await
+    }
+
+    async fn publish(&self, name: &str, ports: &[u16]) -> Result<Vec<u16>> {
+        self.call(Request::Publish(name.into(), ports.into()), LIST, SUBJECT).await
+    }
+
+    async fn mark(&self, mark: &str) -> Result<Vec<String>> {
+        self.call(Request::Mark(mark.into()), LIST, SUBJECT).await
+    }
 }
 
-pub(super) async fn listen(link: &Link, wanted_port: u16) -> Result<Listener> {
-    let listening = CancelOnDrop(link.open(&Request::Listen(wanted_port))?);
+async fn listener(link: &Link, request: Request) -> Result<(u16, Arrivals)> {
+    let listening = CancelOnDrop(link.open(&request)?);
     let (port, link) = (listening.0.started().await? as u16, link.clone());
     let accept = move || {
         let (link, listening) = (link.clone(), &listening);
@@ -29,16 +59,19 @@ pub(super) async fn listen(link: &Link, wanted_port: u16) -> Result<Listener> {
         async move { connection(&link, Request::Accept(id)).await.ok() }
     };
     let accepted = futures::stream::repeat_with(accept).buffer_unordered(READY);
-    let connections = accepted.scan((), |(), socket| std::future::ready(socket)).boxed();
-    Ok(Listener { port, connections })
+    Ok((port, accepted.scan((), |(), arrival| std::future::ready(arrival)).boxed()))
 }
 
-async fn connection(link: &Link, request: Request) -> Result<Socket> {
+pub(super) async fn connection(link: &Link, request: Request) -> Result<Arrival> {
     let stream = link.open(&request)?;
     let cancel = Arc::new(CancelOnDrop(stream.clone()));
     stream.started().await?;
+    let destination = value(Download::new(stream.clone(), Lane::Mail), NAME, SUBJECT).await?;
+    let mut presence = Download::new(stream.clone(), Lane::Errors);
+    let gone = Box::pin(async move { drop(presence.read_u8().await) });
     let sending = Sending(Upload::new(stream, Lane::Main));
-    Ok(Box::new(tokio::io::join(Download::of_call(cancel), sending)))
+    let socket = Box::new(tokio::io::join(Download::of_call(cancel), sending));
+    Ok(Arrival { socket, destination, gone })
 }
 
 /// Its shutdown waits until the guest has written everything, since a drop discards what it holds.

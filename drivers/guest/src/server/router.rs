@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::sockets::Listeners;
+use super::sockets::Sockets;
 use super::stdio::Input;
 use super::{calls, disk, process};
 use crate::wire::frame::{self, Frame, Kind, Lane, Sender};
@@ -35,7 +35,7 @@ pub(super) struct Router {
 /// What the streams' tasks share.
 struct Machine {
     launcher: Launcher,
-    listeners: Listeners,
+    sockets: Sockets,
     disk: ThisDisk,
     scratch_dir: String,
     closing: CancellationToken,
@@ -101,7 +101,7 @@ impl Router {
         let (scratch_dir, role) = (self.scratch_dir.clone(), Role::Guest { has_memory_limit });
         Arc::new(Machine {
             launcher: Launcher::new(Setup { env, cwd, scratch_dir: scratch_dir.clone(), role }),
-            listeners: Listeners::default(),
+            sockets: Sockets::default(),
             disk: ThisDisk::default(),
             scratch_dir,
             closing: self.closing.clone(),
@@ -140,16 +140,24 @@ impl Machine {
         cancel: &CancellationToken,
         orders: mpsc::UnboundedReceiver<Frame>,
     ) -> Result<()> {
-        // A process that is cancelled still reports its end.
-        if let Request::Exec(request) = request {
-            let ending = process::Ending { kill: cancel, closing: &self.closing };
-            return process::serve(&self.launcher, request, stream, orders, ending).await;
+        // A process that is cancelled still reports its end, and a connection passes on what it has.
+        match request {
+            Request::Exec(request) => {
+                let ending = process::Ending { kill: cancel, closing: &self.closing };
+                return process::serve(&self.launcher, request, stream, orders, ending).await;
+            }
+            Request::Dial(_)
+            | Request::Listen(_)
+            | Request::Arrivals
+            | Request::Accept(_)
+            | Request::ServeDns
+            | Request::NextLookup
+            | Request::Publish(..)
+            | Request::Mark(_) => return self.sockets.serve(request, stream, cancel).await,
+            _ => {}
         }
         let work = async {
             match request {
-                Request::Dial(_) | Request::Listen(_) | Request::Accept(_) => {
-                    self.listeners.serve(request, stream).await
-                }
                 Request::RealPath(_)
                 | Request::Survey { .. }
                 | Request::News { .. }

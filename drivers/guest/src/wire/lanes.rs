@@ -25,19 +25,26 @@ pub async fn pump(from: impl AsyncRead, to: impl AsyncWrite) -> io::Result<()> {
 pub struct Download {
     stream: Arc<Stream>,
     lane: Lane,
-    /// Set for an operation: keeps it from being cancelled, and makes reads fail if it fails.
-    call: Option<Arc<CancelOnDrop>>,
+    /// Whether the last read fails if the stream does.
+    shows_failure: bool,
+    /// Set for an operation, to keep it from being cancelled.
+    _call: Option<Arc<CancelOnDrop>>,
 }
 
 impl Download {
     /// A reader that simply ends when the stream does.
     pub fn new(stream: Arc<Stream>, lane: Lane) -> Self {
-        Self { stream, lane, call: None }
+        Self { stream, lane, shows_failure: false, _call: None }
+    }
+
+    /// A reader of the main lane whose last read fails if the stream does.
+    pub fn of_connection(stream: Arc<Stream>) -> Self {
+        Self { stream, lane: Lane::Main, shows_failure: true, _call: None }
     }
 
     /// A reader of an operation's answer.
     pub fn of_call(call: Arc<CancelOnDrop>) -> Self {
-        Self { stream: call.0.clone(), lane: Lane::Main, call: Some(call) }
+        Self { stream: call.0.clone(), lane: Lane::Main, shows_failure: true, _call: Some(call) }
     }
 
     /// Discards the rest, and tells the other side so.
@@ -64,7 +71,7 @@ impl AsyncRead for Download {
         let lane = &mut incoming[self.lane as usize];
         if lane.unread.is_empty() {
             return match result {
-                Some(Err(error)) if self.call.is_some() => {
+                Some(Err(error)) if self.shows_failure => {
                     Poll::Ready(Err(io::Error::other(error.clone())))
                 }
                 None if !lane.ended => {

@@ -15,7 +15,7 @@ use super::frame::{BULK_WINDOW, PROCESS_WINDOW};
 
 /// A guest serves only a host that has the same version. The last number counts the changes to the
 /// protocol within a release.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "-2");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "-3");
 
 /// The host's first frame.
 #[derive(Deserialize, Serialize)]
@@ -54,8 +54,19 @@ pub enum Request {
     Dial(u16),
     /// Opens this port, or another. The `Started` frame tells which.
     Listen(u16),
-    /// Takes the next connection of the listener that has this stream, as `Dial` would.
+    /// Stands for the listeners of all published names, as `Listen` does for one port.
+    Arrivals,
+    /// Takes the next connection of the listener that has this stream, as `Dial` would. The mail
+    /// lane holds its destination, and the errors lane ends once its client has gone.
     Accept(u32),
+    /// Starts the DNS server.
+    ServeDns,
+    /// Waits for the DNS server's next question.
+    NextLookup,
+    /// Gives this name these ports.
+    Publish(String, Vec<u16>),
+    /// Shows this mark to the other guests.
+    Mark(String),
     /// The answer is a record with the path that has this one's links resolved.
     RealPath(String),
     /// The answer is records: the time, and for each directory a [`ListingHead`] and its entries.
@@ -94,7 +105,7 @@ impl Request {
     pub fn window(&self) -> usize {
         match self {
             Self::Exec(_) | Self::Dial(_) | Self::Accept(_) => PROCESS_WINDOW,
-            Self::Listen(_) => 0,
+            Self::Listen(_) | Self::Arrivals => 0,
             _ => BULK_WINDOW,
         }
     }

@@ -1,0 +1,120 @@
+//! The other sessions on the same loopback, which find each other by the names of Unix sockets.
+//!
+//! Such a name is in Linux's abstract namespace, which belongs to the network. So it is seen by
+//! exactly those who share the loopback, and it goes when its process does.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::net;
+use std::time::Duration;
+use std::{fs, io};
+
+use tokio::net::UnixDatagram;
+
+use super::dns::MAX_QUERY;
+use super::names::BLOCKS;
+use crate::lineage::{lineage, processes};
+use crate::sockets::udp_socket_at;
+
+/// Each is followed by a process id; the first also by a slash and a mark.
+const MARK: &str = "errand-mark/";
+const MAILBOX: &str = "errand-dns/";
+/// It is followed by the number of a block of addresses.
+const BLOCK: &str = "errand-block/";
+const MAX_MARKS: usize = 256;
+
+#[cfg(target_os = "linux")]
+fn address(name: String) -> io::Result<net::SocketAddr> {
+    use std::os::linux::net::SocketAddrExt;
+    net::SocketAddr::from_abstract_name(name)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn address(_: String) -> io::Result<net::SocketAddr> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+fn claim(name: String) -> io::Result<UnixDatagram> {
+    let socket = net::UnixDatagram::bind_addr(&address(name)?)?;
+    socket.set_nonblocking(true)?;
+    UnixDatagram::from_std(socket)
+}
+
+/// What follows `prefix` in the names of the other processes' sockets, as an id and the rest.
+fn others(prefix: &str) -> Vec<(i32, String)> {
+    let table = fs::read("/proc/net/unix").unwrap_or_default();
+    let entry = |line: &str| {
+        let rest = line.split_once(" @")?.1.strip_prefix(prefix)?;
+        let (pid, rest) = rest.split_once('/').unwrap_or((rest, ""));
+        Some((pid.parse().ok().filter(|pid| *pid != std::process::id() as i32)?, rest.into()))
+    };
+    String::from_utf8_lossy(&table).lines().filter_map(entry).collect()
+}
+
+pub(super) fn show_mark(mark: &str) -> io::Result<UnixDatagram> {
+    claim(format!("{MARK}{}/{mark}", std::process::id()))
+}
+
+pub(super) fn marks() -> Vec<String> {
+    others(MARK).into_iter().map(|(_, mark)| mark).take(MAX_MARKS).collect()
+}
+
+/// Where the other sessions pass on the queries of this one's programs. A program then gets an
+/// address of its own session, so its connections and their notices do not depend on another.
+pub(super) struct Mailbox {
+    pub block: u8,
+    socket: UnixDatagram,
+    _block: UnixDatagram,
+}
+
+impl Mailbox {
+    pub fn open() -> io::Result<Self> {
+        let free =
+            (0..BLOCKS).find_map(|block| Some((block, claim(format!("{BLOCK}{block}")).ok()?)));
+        let too_many = || io::Error::other(format!("it has {BLOCKS} sessions already"));
+        let (block, claimed) = free.ok_or_else(too_many)?;
+        let socket = claim(format!("{MAILBOX}{}", std::process::id()))?;
+        Ok(Self { block, socket, _block: claimed })
+    }
+
+    /// Returns false if the query is for this session to answer.
+    pub async fn pass_to_its_session(&self, (client, message): &(SocketAddr, Vec<u8>)) -> bool {
+        let (SocketAddr::V4(client), sessions) = (*client, others(MAILBOX)) else { return false };
+        if sessions.is_empty() {
+            return false;
+        }
+        let letter = [&client.ip().octets()[..], &client.port().to_be_bytes(), message].concat();
+        let pass = move || {
+            let is_session = |pid: &i32| sessions.iter().any(|it| it.0 == *pid);
+            let session = lineage(asker(client.port())?).find(is_session)?;
+            let socket = net::UnixDatagram::unbound().ok()?;
+            // A session that has been stopped must not hold up this one.
+            socket.set_write_timeout(Some(Duration::from_millis(250))).ok()?;
+            socket.send_to_addr(&letter, &address(format!("{MAILBOX}{session}")).ok()?).ok()
+        };
+        matches!(tokio::task::spawn_blocking(pass).await, Ok(Some(_)))
+    }
+
+    pub async fn receive(&self) -> (SocketAddr, Vec<u8>) {
+        let mut buffer = [0; 6 + MAX_QUERY];
+        loop {
+            if let Ok(length) = self.socket.recv(&mut buffer).await
+                && let [a, b, c, d, high, low, ref message @ ..] = buffer[..length]
+            {
+                let client = (Ipv4Addr::new(a, b, c, d), u16::from_be_bytes([high, low]));
+                return (client.into(), message.into());
+            }
+        }
+    }
+}
+
+/// The process that holds the UDP socket with this port.
+fn asker(port: u16) -> Option<i32> {
+    let socket = format!("socket:[{}]", udp_socket_at(port)?);
+    let holds = |pid: &i32| {
+        let mut descriptors =
+            fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+        descriptors.any(|entry| fs::read_link(entry.path()).is_ok_and(|to| *to == *socket))
+    };
+    // It is most likely one of the newest.
+    Vec::from_iter(processes()).into_iter().rev().find(holds)
+}

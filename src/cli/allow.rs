@@ -1,0 +1,139 @@
+//! `errand allow`.
+
+use std::process::ExitCode;
+
+use errand::{Config, EgressChange};
+
+use super::args::Source;
+use super::console::warn;
+use super::failure::{Failure, Outcome, print};
+use crate::serve::allow::{Client, Request, Target};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Entries as in egress.allow, such as example.com or example.com:22. With none, show the list
+    #[arg(value_name = "HOST")]
+    hosts: Vec<String>,
+    /// Take them off the list, and end their connections
+    #[arg(long, requires = "hosts")]
+    remove: bool,
+    /// Change the config file too, for later sessions
+    #[arg(long, requires = "hosts")]
+    save: bool,
+}
+
+/// With no `name`, it acts on each session that works on the project in which it is given.
+pub async fn run(
+    options: Options,
+    source: &Source,
+    name: Option<&str>,
+    on: Option<&str>,
+) -> Outcome {
+    let (Options { hosts, remove, save }, on) = (options, on.unwrap_or("default"));
+    let kind = if remove { EgressChange::Remove } else { EgressChange::Add };
+    let change = kind(hosts.clone());
+    change.applied_to(&[])?;
+    let (mut clients, here) = (Client::all().await?, Config::default().project());
+    let is_meant = |client: &Client| match name {
+        Some(name) => client.greeting.name == name,
+        None => here.starts_with(&client.greeting.project),
+    };
+    // Of projects that lie in each other, the nearest is meant.
+    let nearest =
+        clients.iter().filter(|it| is_meant(it)).map(|it| it.greeting.project.clone()).max();
+    let is_meant =
+        |client: &Client| is_meant(client) && Some(&client.greeting.project) == nearest.as_ref();
+    let chosen = with_their_neighbours(&clients, is_meant, on);
+    if chosen.is_empty() {
+        let why = absence(&clients, name, on, nearest.is_some());
+        if !save {
+            return Err(Failure::new(why));
+        }
+        print(format!("Saved in {}", source.config()?.save_egress(on, &change)?.display()))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    if let Some(absent) = hosts.iter().filter(|_| remove && !save).find(|host| {
+        let without = |it: &Choice| kind(vec![(*host).clone()]).applied_to(&it.list).ok();
+        chosen.iter().all(|it| without(it).as_ref() == Some(&it.list))
+    }) {
+        return Err(Failure::new(format!(
+            "the list has no entry `{absent}`, so nothing changed. `errand allow` shows its \
+             entries; the hosts of egress.secrets are not among them"
+        )));
+    }
+    let mut code = ExitCode::SUCCESS;
+    for Choice { client, target, list, sessions, is_meant } in chosen {
+        let request = Request { target, change: change.clone(), sessions, saves: save && is_meant };
+        let client = &mut clients[client];
+        let reply = if hosts.is_empty() { Ok((list, None)) } else { client.ask(&request).await };
+        let name = &client.greeting.name;
+        match reply {
+            Ok((list, file)) => {
+                print(format!("The session {name} allows [{}]", list.join(", ")))?;
+                file.map_or(Ok(()), |file| print(format!("Saved in {}", file.display())))?;
+            }
+            Err(why) => {
+                warn(format!("the session {name}: {why}"));
+                code = ExitCode::FAILURE;
+            }
+        }
+    }
+    Ok(code)
+}
+
+/// One target of one session.
+struct Choice {
+    /// The session's place among all.
+    client: usize,
+    target: String,
+    list: Vec<String>,
+    /// How many sessions share its sandbox.
+    sessions: usize,
+    /// False if it only shares the sandbox of one that is meant.
+    is_meant: bool,
+}
+
+/// Sessions in one sandbox must have one list, so a change goes to all of them.
+fn with_their_neighbours(
+    clients: &[Client],
+    is_meant: impl Fn(&Client) -> bool,
+    on: &str,
+) -> Vec<Choice> {
+    let all = clients.iter().enumerate().flat_map(|(place, client)| {
+        let is_meant = is_meant(client);
+        client.greeting.targets.iter().map(move |it| (place, it, is_meant && it.name == on))
+    });
+    let all = Vec::from_iter(all);
+    let choose = |&(client, target, is_meant): &(usize, &Target, bool)| {
+        let shares = |other: &&(usize, &Target, bool)| {
+            target.sandbox.is_some() && other.1.sandbox == target.sandbox
+        };
+        let sessions = all.iter().filter(shares).count().max(1);
+        let (name, list) = (target.name.clone(), target.list.clone());
+        (is_meant || all.iter().filter(shares).any(|other| other.2)).then_some(Choice {
+            client,
+            target: name,
+            list,
+            sessions,
+            is_meant,
+        })
+    };
+    all.iter().filter_map(choose).collect()
+}
+
+fn absence(clients: &[Client], name: Option<&str>, on: &str, is_found: bool) -> String {
+    let what = match name {
+        _ if is_found => {
+            return format!("the session has no target `{on}` with `egress`: name one with --on");
+        }
+        Some(name) => format!("no session {name} is running with `egress`"),
+        None => "no session with `egress` is running in this directory".into(),
+    };
+    let other =
+        |it: &Client| format!("{} (in {})", it.greeting.name, it.greeting.project.display());
+    let others = match Vec::from_iter(clients.iter().take(8).map(other)).join(", ") {
+        none if none.is_empty() => none,
+        others => format!(", or name one with --session: {others}"),
+    };
+    format!("{what}. Add --save to change the config for later ones{others}")
+}

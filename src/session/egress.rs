@@ -1,0 +1,136 @@
+//! The owner's changes to `egress.allow`: in a session that runs, and in the config file.
+
+use std::path::PathBuf;
+
+use errand_core::{Error, ErrorKind, Result};
+
+use super::Session;
+use crate::Config;
+use crate::config::ListEdit;
+use crate::config::targets::DEFAULT;
+use crate::network::{ALLOW, Pattern};
+
+/// A change to some entries of `egress.allow`, which leaves the others.
+#[derive(Clone, Debug, serde::Deserialize, serde::Serialize)]
+pub enum EgressChange {
+    /// Adds those that the list lacks.
+    Add(Vec<String>),
+    /// Takes them off the list.
+    Remove(Vec<String>),
+}
+
+impl EgressChange {
+    /// The list with this change. It fails if an entry is no host.
+    pub fn applied_to(&self, list: &[String]) -> Result<Vec<String>> {
+        let (Self::Add(entries) | Self::Remove(entries)) = self;
+        let (changed, old) = (parse(entries)?, parse(list)?);
+        let mut kept = Vec::from_iter(old.into_iter().zip(list.iter().cloned()));
+        for entry in changed {
+            match self {
+                Self::Remove(_) => kept.retain(|other| other.0 != entry),
+                Self::Add(_) if kept.iter().any(|other| other.0 == entry) => {}
+                Self::Add(_) => kept.push((entry.clone(), entry.to_string())),
+            }
+        }
+        Ok(kept.into_iter().map(|(_, text)| text).collect())
+    }
+}
+
+fn parse(entries: &[String]) -> Result<Vec<Pattern>> {
+    Pattern::list(entries).map_err(|why| Error::new(ErrorKind::Config, why))
+}
+
+impl Session {
+    /// `egress.allow` as it is now, without the hosts of secrets. `None` if there is no `egress`.
+    pub fn egress(&self) -> Option<Vec<String>> {
+        Some(self.own.egress.as_ref()?.listed().iter().map(Pattern::to_string).collect())
+    }
+
+    /// Replaces `egress.allow` for the rest of the session. A connection that it no longer allows
+    /// ends at once, and the model is told. The hosts of secrets stay allowed.
+    ///
+    /// If another session uses the same sandbox, this only takes entries away, and fails.
+    pub async fn set_egress(
+        &self,
+        allow: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<()> {
+        self.set_shared_egress(allow.into_iter().map(Into::into).collect(), 1).await
+    }
+
+    /// As [`set_egress`](Self::set_egress), for a sandbox that this many sessions share, each of
+    /// which the caller gives the same list.
+    pub async fn set_shared_egress(&self, allow: Vec<String>, sessions: usize) -> Result<()> {
+        let Some(gate) = &self.own.target.connection.gate else {
+            let why = "the session has no list to change: start it with an `egress` section, such \
+                as `egress: {allow: []}`";
+            return Err(Error::new(ErrorKind::Config, why));
+        };
+        if self.shared.closing.is_cancelled() {
+            return Err(super::closed());
+        }
+        // In a task, so that a caller who gives up leaves no change half made.
+        let (gate, wanted) = (gate.clone(), parse(&allow)?);
+        let changing = tokio::spawn(async move { gate.set_list(wanted, sessions.max(1)).await });
+        changing.await.map_err(|why| Error::new(ErrorKind::Other, why.to_string()))?
+    }
+
+    /// The id of the sandbox, if it is open now and other sessions may use it too.
+    pub fn shared_sandbox(&self) -> Option<String> {
+        let connection = &self.own.target.connection;
+        connection
+            .open_backend()
+            .filter(|_| connection.keeps_processes())
+            .map(|it| it.facts().id.clone())
+    }
+
+    /// Makes refusals name a command, such as `errand allow`, to which the owner gives a host to
+    /// allow it. `--on TARGET` is added where that is needed. Only the first call counts.
+    pub fn name_allow_command(&self, command: &str) {
+        for target in &self.shared.targets {
+            let on = if target.name() == DEFAULT {
+                String::new()
+            } else {
+                format!(" --on {}", target.name())
+            };
+            target
+                .egress
+                .iter()
+                .for_each(|rules| drop(rules.allow_command.set(format!("{command}{on}"))));
+        }
+    }
+}
+
+impl Config {
+    /// Edits `egress.allow` in the config file, for this one of the [targets](Session::targets). The
+    /// rest of the file stays as it is. Returns the file's path.
+    pub fn save_egress(&self, target: &str, change: &EgressChange) -> Result<PathBuf> {
+        let refuse = |why: String| Error::new(ErrorKind::Config, why);
+        if self.path().is_none() {
+            return Err(refuse(
+                "there is no config file to save the list in: give --config FILE".into(),
+            ));
+        }
+        self.edit(|saved| {
+            let own = match target {
+                DEFAULT => Some(saved.clone()),
+                _ => saved.targets()?.into_iter().find(|it| it.0 == target).map(|it| it.1),
+            };
+            let own = own.ok_or_else(|| refuse(format!("the config has no target `{target:.64}`")))?;
+            // A first entry would take away all the rest of a sandbox's network.
+            if !own.has_egress() && own.backend().as_deref() != Some("confined") {
+                let why = "the config file has no `egress` section to save the list in: add `egress: {allow: []}`";
+                return Err(refuse(why.into()));
+            }
+            let old: Vec<String> = own.settings(&[&ALLOW]).get(&ALLOW)?;
+            let new = change.applied_to(&old)?;
+            let prefix = if target == DEFAULT { String::new() } else { format!("targets.{target}.") };
+            let edit = |item: &String| {
+                let (setting, present) = (format!("{prefix}{}", ALLOW.name), new.contains(item));
+                ListEdit { setting, item: item.clone(), present }
+            };
+            // A target that has inherited its list gets all of that first.
+            let kept = old.iter().chain(&new).map(|item| ListEdit { present: true, ..edit(item) });
+            Ok(kept.chain(old.iter().map(edit)).filter(|_| new != old).collect())
+        })
+    }
+}

@@ -1,0 +1,326 @@
+//! The connections to a secret's host, which errand reads as HTTP/1 or HTTP/2, with TLS or without.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use errand_core::Socket;
+use errand_core::streams::causes;
+use errand_native::sockets::relay;
+use futures::future::BoxFuture;
+use futures::{FutureExt, TryFutureExt};
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Body as _, Incoming};
+use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::http::uri::Authority;
+use hyper::upgrade::OnUpgrade;
+use hyper::{Method, Request, Response, StatusCode, Version, client, server};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use super::dial::{Fault, Line, Permit, Protocol, ToProxy, Unreached};
+use super::peek::{Hello, Peeked};
+use super::proxy::status_of;
+use super::request::{MAX_HEAD, host_field};
+use super::scrub::{Body, Scrubber};
+use super::secrets;
+use super::visit::Visit;
+use crate::network::{Destination, parse_host};
+
+/// How long a client gets for a handshake.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_FIELDS: usize = 1000;
+/// The versions of HTTP, by their names in TLS.
+const HTTP_1: &[u8] = b"http/1.1";
+const HTTP_2: &[u8] = b"h2";
+
+/// One client's connection. It speaks the same version to errand as errand does to the server.
+struct Client {
+    visit: Visit,
+    to: Destination,
+    protocol: Protocol,
+    is_http_2: bool,
+    /// What was dialled during the client's handshake, for its first request.
+    first_line: Mutex<Option<Result<Line, Unreached>>>,
+    server: tokio::sync::Mutex<Option<Server>>,
+    /// What carries the connection once it has become a WebSocket.
+    switched: Mutex<Option<BoxFuture<'static, Result<(), Fault>>>>,
+}
+
+struct Server {
+    sender: Sender,
+    is_private: bool,
+    to_proxy: ToProxy,
+    _permit: Arc<Permit>,
+}
+
+enum Sender {
+    One(client::conn::http1::SendRequest<Body>),
+    Two(client::conn::http2::SendRequest<Body>),
+}
+
+/// `hello` is what the client has said, if it starts with TLS.
+pub(super) async fn serve_tunnel(
+    visit: &Visit,
+    mut socket: Peeked,
+    to: Destination,
+    hello: Option<Hello>,
+) -> Result<(), Fault> {
+    let Some((Hello { mut protocols, .. }, authority)) = hello.zip(visit.egress.authority.as_ref())
+    else {
+        let is_http_2 = socket.starts_with(b"PRI * HTTP/2").await?;
+        let protocol = if is_http_2 { Protocol::Opaque } else { Protocol::Http };
+        return Client::new(visit, to, protocol, is_http_2).serve(Box::new(socket), true).await;
+    };
+    protocols.retain(|name| name == HTTP_1 || name == HTTP_2);
+    let line = visit.dial(&to, &Protocol::Https(protocols.clone())).await;
+    // With no server, the handshake goes on, so that the client gets the reason as a reply.
+    let agreed = line.as_ref().map_or_else(|_| protocols.pop(), |line| line.agreed.clone());
+    let accepting = authority.acceptor(to.bare_host(), agreed.clone())?.accept(socket);
+    let socket = timeout(HANDSHAKE_TIMEOUT, accepting).await?.inspect_err(|_| {
+        visit.tell(format!(
+            "A client gave up on TLS to {to}. That is a host of egress.secrets, so it must trust \
+             the certificates in $SSL_CERT_FILE. A Java that was installed later does after \
+             `keytool -importcert -cacerts -storepass changeit -noprompt -alias $RANDOM -file \
+             $SSL_CERT_FILE`."
+        ));
+    })?;
+    let is_http_2 = agreed.as_deref() == Some(HTTP_2);
+    let client = Client::new(visit, to, Protocol::Https(Vec::from_iter(agreed)), is_http_2);
+    *client.first_line.lock() = Some(line);
+    client.serve(Box::new(socket), true).await
+}
+
+/// Serves one request that came to the proxy, since the next may be for another host.
+pub(super) async fn serve_request(
+    visit: &Visit,
+    socket: Peeked,
+    to: Destination,
+    protocol: Protocol,
+) -> Result<(), Fault> {
+    Client::new(visit, to, protocol, false).serve(Box::new(socket), false).await
+}
+
+impl Client {
+    fn new(visit: &Visit, to: Destination, protocol: Protocol, is_http_2: bool) -> Arc<Self> {
+        let (first_line, server, switched) = Default::default();
+        Arc::new(Self {
+            visit: visit.clone(),
+            to,
+            protocol,
+            is_http_2,
+            first_line,
+            server,
+            switched,
+        })
+    }
+
+    async fn serve(self: Arc<Self>, socket: Socket, keeps_alive: bool) -> Result<(), Fault> {
+        let (served, socket) = (self.clone(), TokioIo::new(socket));
+        let service = hyper::service::service_fn(move |request| {
+            served.clone().answer(request).map_err(io::Error::other).boxed()
+        });
+        let outcome = if self.is_http_2 {
+            let mut builder = server::conn::http2::Builder::new(TokioExecutor::new());
+            builder.auto_date_header(false).max_header_list_size(MAX_HEAD as u32);
+            builder.serve_connection(socket, service).await
+        } else {
+            let mut builder = server::conn::http1::Builder::new();
+            builder.header_read_timeout(None).keep_alive(keeps_alive);
+            builder.max_buf_size(MAX_HEAD).max_headers(MAX_FIELDS).half_close(true);
+            builder.preserve_header_case(true).auto_date_header(false);
+            builder.serve_connection(socket, service).with_upgrades().await
+        };
+        if let Some(why) = outcome.as_ref().err().filter(|why| why.is_parse()) {
+            self.visit.tell(format!(
+                "A request to {} is refused. That is a host of egress.secrets, so it must get \
+                 valid HTTP, with `<`, `>` and `\"` escaped in a URL: {why}.",
+                self.to
+            ));
+        }
+        let switched = self.switched.lock().take();
+        match switched {
+            Some(switched) => switched.await,
+            None => Ok(outcome?),
+        }
+    }
+
+    /// An error resets the connection, or in HTTP/2 the stream, as the server's own ended.
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>, Fault> {
+        let why = match self.pass_on(request).await {
+            Ok(reply) => return Ok(reply),
+            Err(fault) => fault.downcast::<Unreached>()?,
+        };
+        let body = Full::from(format!("errand: {why}\n")).map_err(|never| match never {});
+        let reply = Response::builder().status(status_of(&why));
+        Ok(reply.header(header::CONTENT_TYPE, "text/plain").body(body.boxed_unsync())?)
+    }
+
+    fn refusal(&self, why: String) -> Fault {
+        self.visit.told(&self.to, Unreached::Refused(why)).into()
+    }
+
+    async fn pass_on(&self, mut request: Request<Incoming>) -> Result<Response<Body>, Fault> {
+        let to = &self.to;
+        if !names_only(&request, to) {
+            return Err(self.refusal(format!(
+                "A request to {to} is refused: that is a host of egress.secrets, and the request names another."
+            )));
+        }
+        let upgrade = request.headers().get(header::UPGRADE).cloned();
+        let upgrade = upgrade.filter(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"));
+        let client = upgrade.is_some().then(|| hyper::upgrade::on(&mut request));
+        let version = request.version();
+        start_a_hop(request.headers_mut(), upgrade);
+        let (mut request, swap) = secrets::swap(&self.visit, to, request)?;
+
+        let (sending, is_first) = {
+            let mut held = self.server.lock().await;
+            let is_first = match &mut *held {
+                Some(last) => !last.sender.is_open().await,
+                None => true,
+            };
+            let server = match held.take().filter(|_| !is_first) {
+                Some(last) => held.insert(last),
+                None => held.insert(self.connect().await?),
+            };
+            if let Some(name) = swap.carries.as_ref().filter(|_| !server.is_private) {
+                return Err(self.refusal(format!(
+                    "A request to {to} is refused, since egress.secrets sends {name} only over TLS: use https."
+                )));
+            }
+            self.address(&mut request, &server.to_proxy)?;
+            let sending = match &mut server.sender {
+                Sender::One(sender) => sender.send_request(request).boxed(),
+                Sender::Two(sender) => sender.send_request(request).boxed(),
+            };
+            (sending, is_first)
+        };
+        let mut reply = sending.await.map_err(|why| -> Fault {
+            let text = format!("{to} gave no reply that errand can pass on: {}.", causes(&why));
+            if why.is_parse() {
+                return self.visit.told(to, Unreached::Failed(text)).into();
+            }
+            // A client tries again by itself if a connection that it had kept turns out closed.
+            if is_first {
+                self.visit.tell(text);
+            }
+            why.into()
+        })?;
+        *reply.version_mut() = version.max(Version::HTTP_10);
+        if swap.carries.is_some() && is_compressed(reply.headers()) && !reply.body().is_end_stream()
+        {
+            return Err(self.refusal(format!(
+                "A reply from {to} is refused: it is compressed though errand asked for plain text, so it cannot be searched for the value of egress.secrets."
+            )));
+        }
+        let switches = reply.status() == StatusCode::SWITCHING_PROTOCOLS;
+        let upgrade = reply.headers().get(header::UPGRADE).filter(|_| switches).cloned();
+        start_a_hop(reply.headers_mut(), upgrade);
+        if let Some(client) = client.filter(|_| switches) {
+            let server = hyper::upgrade::on(&mut reply);
+            *self.switched.lock() = Some(websocket(client, server, swap.scrubber.clone()).boxed());
+        }
+        Ok(swap.scrubber.reply(reply).await?)
+    }
+
+    async fn connect(&self) -> Result<Server, Fault> {
+        let first = self.first_line.lock().take();
+        let Line { socket, is_private, to_proxy, permit, .. } = match first {
+            Some(line) => line?,
+            None => self.visit.dial(&self.to, &self.protocol).await?,
+        };
+        let socket = TokioIo::new(socket);
+        let (sender, connection) = if self.is_http_2 {
+            let mut builder = client::conn::http2::Builder::new(TokioExecutor::new());
+            builder.max_header_list_size(MAX_HEAD as u32);
+            let (sender, connection) = builder.handshake(socket).await?;
+            (Sender::Two(sender), connection.boxed())
+        } else {
+            let mut builder = client::conn::http1::Builder::new();
+            builder.preserve_header_case(true).max_buf_size(MAX_HEAD).max_headers(MAX_FIELDS);
+            builder.allow_obsolete_multiline_headers_in_responses(true);
+            builder.allow_spaces_after_header_name_in_responses(true);
+            builder.ignore_invalid_headers_in_responses(true);
+            let (sender, connection) = builder.handshake(socket).await?;
+            (Sender::One(sender), connection.with_upgrades().boxed())
+        };
+        // It closes by itself once the sender and the replies have been dropped.
+        tokio::spawn(self.visit.cut.clone().run_until_cancelled_owned(connection));
+        Ok(Server { sender, is_private, to_proxy, _permit: permit })
+    }
+
+    /// Writes the request's target and its `Host` afresh, from the destination.
+    fn address(&self, request: &mut Request<Body>, to_proxy: &ToProxy) -> Result<(), Fault> {
+        let host = host_field(&self.to, &self.protocol);
+        let origin = match self.protocol {
+            Protocol::Https(_) if self.is_http_2 => format!("https://{host}"),
+            _ if self.is_http_2 || to_proxy.is_some() => format!("http://{host}"),
+            _ => String::new(),
+        };
+        let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
+        let path = Some(request.uri().path()).filter(|path| path.starts_with('/')).unwrap_or("/");
+        *request.uri_mut() = format!("{origin}{path}{query}").parse()?;
+        if self.is_http_2 {
+            request.headers_mut().remove(header::HOST);
+        } else {
+            *request.version_mut() = Version::HTTP_11;
+            request.headers_mut().insert(header::HOST, host.try_into()?);
+        }
+        let credentials = to_proxy.clone().flatten();
+        request.headers_mut().extend(credentials.map(|it| (header::PROXY_AUTHORIZATION, it)));
+        Ok(())
+    }
+}
+
+impl Sender {
+    async fn is_open(&mut self) -> bool {
+        match self {
+            Self::One(sender) => sender.ready().await.is_ok(),
+            Self::Two(sender) => sender.ready().await.is_ok(),
+        }
+    }
+}
+
+/// Whether the request is for `to` alone. A server that hosts several sites would follow another name.
+fn names_only(request: &Request<Incoming>, to: &Destination) -> bool {
+    let is_same =
+        |authority: &Authority| parse_host(authority.host()).is_some_and(|it| it == to.host);
+    let mut hosts = request.headers().get_all(header::HOST).iter();
+    request.method() != Method::CONNECT
+        && request.uri().authority().is_none_or(is_same)
+        && hosts.all(|host| Authority::try_from(host.as_bytes()).is_ok_and(|it| is_same(&it)))
+}
+
+fn is_compressed(headers: &HeaderMap) -> bool {
+    let codings = ["content-encoding", "transfer-encoding", "grpc-encoding"].into_iter();
+    codings.flat_map(|name| headers.get_all(name)).any(|it| it != "identity" && it != "chunked")
+}
+
+/// Drops the headers that concern the last connection alone.
+fn start_a_hop(headers: &mut HeaderMap, upgrade: Option<HeaderValue>) {
+    let named = headers.get_all(header::CONNECTION).iter().flat_map(HeaderValue::to_str);
+    let named =
+        Vec::from_iter(named.flat_map(|it| it.split(',')).map(|it| it.trim().to_lowercase()));
+    // gRPC's servers insist on this one.
+    let trailers = headers.remove(header::TE).filter(|it| it == "trailers");
+    let fixed =
+        "connection keep-alive proxy-connection proxy-authenticate proxy-authorization upgrade";
+    for name in fixed.split(' ').chain(named.iter().map(String::as_str)) {
+        headers.remove(name);
+    }
+    headers.extend(trailers.map(|it| (header::TE, it)));
+    if let Some(protocol) = upgrade {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+        headers.insert(header::UPGRADE, protocol);
+    }
+}
+
+async fn websocket(client: OnUpgrade, server: OnUpgrade, scrubber: Scrubber) -> Result<(), Fault> {
+    let (client, server) = (TokioIo::new(client.await?), TokioIo::new(server.await?));
+    let ((from_client, to_client), (from_server, to_server)) =
+        (tokio::io::split(client), tokio::io::split(server));
+    tokio::try_join!(relay(from_client, to_server), scrubber.frames(from_server, to_client))?;
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! A look at the start of a connection, which takes nothing from those who read it later.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::{Buf, BytesMut};
+use errand_core::Socket;
+use rustls::server::Acceptor;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+
+pub(super) struct Peeked<T = Socket> {
+    inner: T,
+    /// What has arrived, and the next read gives.
+    pub ahead: BytesMut,
+}
+
+/// What a client says first in TLS.
+pub(super) struct Hello {
+    pub site: Option<String>,
+    /// The names of the protocols that it offers.
+    pub protocols: Vec<Vec<u8>>,
+}
+
+impl<T: AsyncRead + Unpin> Peeked<T> {
+    pub fn new(inner: T) -> Self {
+        Self { inner, ahead: BytesMut::new() }
+    }
+
+    /// Waits for more bytes. Returns false if there will be none.
+    pub async fn look_further(&mut self) -> io::Result<bool> {
+        self.ahead.reserve(4 << 10);
+        Ok(self.inner.read_buf(&mut self.ahead).await? > 0)
+    }
+
+    /// Whether the connection starts with these bytes. It waits only while it still may.
+    pub async fn starts_with(&mut self, start: &[u8]) -> io::Result<bool> {
+        while self.ahead.len() < start.len()
+            && start.starts_with(&self.ahead)
+            && self.look_further().await?
+        {}
+        Ok(self.ahead.starts_with(start))
+    }
+
+    /// `None` if the connection does not start with TLS. The inner error says why TLS cannot be read.
+    pub async fn hello(&mut self, port: u16) -> io::Result<Result<Option<Hello>, rustls::Error>> {
+        // A server may skip other records, or accept a strange version, to reach a hello that
+        // follows. So each type of record counts, and on HTTPS's own port each version does.
+        let is_a_record = |start: &[u8]| matches!(start, [20..=24, ..]);
+        while (self.ahead.is_empty() || self.ahead.len() == 1 && is_a_record(&self.ahead))
+            && self.look_further().await?
+        {}
+        if !is_a_record(&self.ahead) || port != 443 && self.ahead.get(1) != Some(&3) {
+            return Ok(Ok(None));
+        }
+        let (mut acceptor, mut taken) = (Acceptor::default(), 0);
+        loop {
+            if taken == self.ahead.len() && !self.look_further().await? {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            taken += acceptor.read_tls(&mut &self.ahead[taken..])?;
+            match acceptor.accept() {
+                Ok(None) => {}
+                Ok(Some(accepted)) => {
+                    let hello = accepted.client_hello();
+                    let protocols = hello.alpn().into_iter().flatten().map(Vec::from).collect();
+                    let site = hello.server_name().map(String::from);
+                    return Ok(Ok(Some(Hello { site, protocols })));
+                }
+                Err((why, _)) => return Ok(Err(why)),
+            }
+        }
+    }
+}
+
+impl<T: AsyncRead + Unpin> AsyncRead for Peeked<T> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.ahead.is_empty() {
+            return Pin::new(&mut self.inner).poll_read(context, buffer);
+        }
+        let count = self.ahead.len().min(buffer.remaining());
+        buffer.put_slice(&self.ahead[..count]);
+        self.ahead.advance(count);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<T: AsyncWrite + Unpin> AsyncWrite for Peeked<T> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.inner).poll_write(context, data)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_shutdown(context)
+    }
+}

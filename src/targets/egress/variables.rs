@@ -1,0 +1,112 @@
+//! The variables, and the files that they name, which lead a sandbox's programs to errand.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use errand_core::{Backend, Error, ErrorKind, ExecRequest, Exit, Result, Stdin, quote};
+use tokio::io::AsyncWriteExt;
+
+use super::Egress;
+use super::secrets::Secret;
+use crate::network::{Pattern, Rules};
+
+pub(crate) type Variables = BTreeMap<String, String>;
+
+const PROXY: [&str; 4] = ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"];
+/// The sandbox's loopback stays its own.
+const NO_PROXY: &str = "localhost,127.0.0.1,::1,0.0.0.0";
+const CERTIFICATES: &str = "SSL_CERT_FILE CURL_CA_BUNDLE REQUESTS_CA_BUNDLE PIP_CERT GIT_SSL_CAINFO \
+    CARGO_HTTP_CAINFO NODE_EXTRA_CA_CERTS AWS_CA_BUNDLE NIX_SSL_CERT_FILE npm_config_cafile \
+    GRPC_DEFAULT_SSL_ROOTS_FILE_PATH HTTPLIB2_CA_CERTS CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE DENO_CERT \
+    CONDA_SSL_VERIFY BUNDLE_SSL_CA_CERT HEX_CACERTS_PATH";
+const NODE_USES_THE_PROXY: &str = "NODE_USE_ENV_PROXY";
+
+/// Writes the files, adds the session's certificate to these trust stores, and gives the variables.
+pub(super) async fn place(
+    egress: &Egress,
+    backend: &dyn Backend,
+    port: u16,
+    password: Option<&str>,
+    java_stores: Vec<String>,
+) -> Result<Variables> {
+    let credentials = password.map(|password| format!("errand:{password}@")).unwrap_or_default();
+    let mut variables = Variables::new();
+    let mut set = |name: &str, value: &str| drop(variables.insert(name.into(), value.into()));
+    for name in PROXY {
+        set(name, &format!("http://{credentials}127.0.0.1:{port}"));
+    }
+    set("no_proxy", NO_PROXY);
+    set("NO_PROXY", NO_PROXY);
+    let Some(authority) = &egress.authority else { return Ok(variables) };
+
+    let (facts, roots) = (backend.facts(), egress.dialer.roots_as_pem().await);
+    let bundle = format!("{}/ca.pem", facts.scratch_dir);
+    let script = ["sh", "-c", include_str!("bundle.sh"), "sh", &bundle, authority.pem()];
+    // The script reads the host's certificates only if the target has none.
+    let bundling = run(backend, script.map(String::from).into(), &roots, &bundle);
+    let trusting = async {
+        let Some(helper) = facts.helper.clone().filter(|_| !java_stores.is_empty()) else {
+            return Ok(());
+        };
+        let job = vec!["java-trust".into(), hex::encode(authority.der())];
+        run(backend, [helper, job, java_stores].concat(), "", "Java's trust store").await
+    };
+    tokio::try_join!(bundling, trusting)?;
+    CERTIFICATES.split_whitespace().for_each(|name| set(name, &bundle));
+    set("WGETRC", &format!("{bundle}.wgetrc"));
+    set("APT_CONFIG", &format!("{bundle}.apt"));
+    let of_git = facts.env.get("GIT_CONFIG_PARAMETERS").cloned().into_iter();
+    let of_git = of_git.chain(egress.secrets.iter().flat_map(git_settings));
+    set("GIT_CONFIG_PARAMETERS", &Vec::from_iter(of_git).join(" "));
+    set(
+        "ERRAND_PLACEHOLDERS",
+        &Vec::from_iter(egress.secrets.iter().map(Secret::description)).join(", "),
+    );
+    egress.secrets.iter().for_each(|secret| set(&secret.name, &secret.placeholder));
+    Ok(variables)
+}
+
+/// Some versions of Node print a warning at each start if they are told to use the proxy, so they
+/// are told only if a host cannot be reached by its name.
+pub(super) fn follow_the_list(variables: &mut Arc<Variables>, rules: &Rules, has_names: bool) {
+    if !variables.is_empty()
+        && !variables.contains_key(NODE_USES_THE_PROXY)
+        && (!has_names || rules.allowed().iter().any(Pattern::is_an_address))
+    {
+        Arc::make_mut(variables).insert(NODE_USES_THE_PROXY.into(), "1".into());
+    }
+}
+
+/// A credential helper for each of the secret's hosts. It gives the placeholder as the password,
+/// and the name that the host wants with a token, unless git has a name already.
+fn git_settings(secret: &Secret) -> impl Iterator<Item = String> {
+    let urls =
+        secret.hosts.iter().flat_map(|host| ["https", "http"].map(|it| format!("{it}://{host}")));
+    urls.map(|url| {
+        let user = match () {
+            () if url.contains("github") => "x-access-token",
+            () if url.contains("bitbucket") => "x-token-auth",
+            () => "oauth2",
+        };
+        quote(&format!(
+            "credential.{url}.helper=!grep -q ^username= || echo username={user}; echo password={}; :",
+            secret.placeholder
+        ))
+    })
+}
+
+async fn run(backend: &dyn Backend, argv: Vec<String>, input: &str, file: &str) -> Result<()> {
+    let mut request = ExecRequest::new(argv);
+    (request.stdin, request.cwd) = (Stdin::Piped, Some("/".into()));
+    request.timeout = Some(Duration::from_secs(60));
+    let mut process = backend.exec(request).await?;
+    if let Some(mut stdin) = process.stdin.take() {
+        let _ = stdin.write_all(input.as_bytes()).await;
+    }
+    if process.control.wait().await.exit == Exit::Code(0) {
+        return Ok(());
+    }
+    let why = format!("egress: cannot write {file}: free some space there");
+    Err(Error::new(ErrorKind::Unavailable, why))
+}
