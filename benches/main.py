@@ -19,6 +19,7 @@ import bulk
 import chart
 import checkpoints
 import confinement
+import network
 import distance
 import package
 import pings
@@ -40,6 +41,7 @@ SECTIONS: dict[str, Callable[[Bench], list[Row]]] = {
         pings,
         package,
         confinement,
+        network,
         checkpoints,
     )
 }

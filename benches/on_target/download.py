@@ -1,4 +1,4 @@
-"""Fetches a URL through the proxy, and prints the bytes and the milliseconds."""
+"""Fetches a URL, and prints the bytes and the milliseconds."""
 
 import os
 import sys

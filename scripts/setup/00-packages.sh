@@ -29,6 +29,11 @@ want docker openssl
 want docker runc
 want docker podman podman catatonit
 want ssh ssh-agent openssh-client
+want network ip iproute2
+want network ssh openssh-client
+want network wget
+want network javac default-jdk-headless
+want network mvn maven
 want mcp git
 want jobs nano
 want web searx-run searx

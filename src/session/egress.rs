@@ -74,13 +74,11 @@ impl Session {
         changing.await.map_err(|why| Error::new(ErrorKind::Other, why.to_string()))?
     }
 
-    /// The id of the sandbox, if it is open now and other sessions may use it too.
+    /// The id of the sandbox, if it is open now and other sessions may share it and its list.
     pub fn shared_sandbox(&self) -> Option<String> {
         let connection = &self.own.target.connection;
-        connection
-            .open_backend()
-            .filter(|_| connection.keeps_processes())
-            .map(|it| it.facts().id.clone())
+        connection.gate.as_ref().filter(|gate| gate.is_shared())?;
+        Some(connection.open_backend()?.facts().id.clone())
     }
 
     /// Makes refusals name a command, such as `errand allow`, to which the owner gives a host to

@@ -109,7 +109,7 @@ impl Connection {
         (!self.request.persistent).then_some(&self.request.owner)
     }
 
-    pub(crate) fn keeps_processes(&self) -> bool {
+    pub(super) fn keeps_processes(&self) -> bool {
         self.provider.keeps_processes(self.request.persistent)
     }
 
@@ -146,8 +146,8 @@ impl Connection {
             backend.facts().notices.iter().cloned().map(Report::Notice).for_each(&*report);
             Ok::<_, Error>(backend)
         };
-        let (gate, provider, is_shared) =
-            (self.gate.clone(), self.provider.clone(), self.keeps_processes());
+        let (gate, provider) = (self.gate.clone(), self.provider.clone());
+        let is_shared = provider.shares_sandboxes(self.request.persistent);
         let task = tokio::spawn(async move {
             let backend = connect.await?;
             let opened = match gate {

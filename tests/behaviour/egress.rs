@@ -1,9 +1,13 @@
-//! The egress proxy and its lists. All servers are the test's own, on 127.0.0.2.
+//! The egress proxy and its lists. All servers are the test's own: on 127.0.0.2, or in a network
+//! namespace that it makes.
 
+mod changes;
 mod forward;
 mod least;
+mod names;
 mod outside;
 mod secrets;
+mod world;
 
 use errand::{Config, Session};
 use errand_fixtures::{Suite, Target, eventually};
@@ -23,7 +27,7 @@ pub fn add(suite: &mut Suite) {
         a_refusal_names_the_host_and_the_setting
     );
     on!(suite, &ENFORCING[..2], each_decision_is_in_the_audit_log);
-    on!(suite, &ENFORCING[1..], another_sessions_port_is_useless);
+    on!(suite, &ENFORCING[1..], sessions_with_other_lists_or_secrets_share_no_sandbox);
     on!(
         suite,
         &ENFORCING[..2],
@@ -45,6 +49,8 @@ pub fn add(suite: &mut Suite) {
         a_setting_that_cannot_be_upheld_is_an_error,
     );
     secrets::add(suite);
+    changes::add(suite);
+    names::add(suite);
     forward::add(suite);
     least::add(suite);
 }
@@ -69,22 +75,17 @@ async fn pip_installs_from_an_allowed_index(target: Target) {
 
 async fn there_is_no_way_round(target: Target) {
     let outside = Outside::start().await;
-    let allow = json!(["<plain>", "<other>", "localhost:<closed port>", "*:<closed port>"]);
+    let allow = json!(["<plain>", "<other>", "<other_tls>", "*:<closed port>"]);
     let place = outside
         .place(target, &[("egress.allow", allow), ("egress.deny", json!(["<other>"]))])
         .await;
     let code = r#"
-def fails(work, *arguments):
-    try:
-        work(*arguments)
-    except OSError:
-        return True
-
 assert get("http://<plain>/") == (200, "hello")
 assert len(open("/proc/net/route").readlines()) <= 1, "there is a route"
 assert fails(socket.create_connection, ("127.0.0.2", <plain port>))
 socket.socket(type=socket.SOCK_DGRAM).sendto(b"out", ("127.0.0.2", <udp port>))
-assert fails(socket.getaddrinfo, "leak.invalid", 80)
+assert fails(socket.create_connection, ("localhost", <closed port>))
+assert fails(tunnel, "<other_tls>", "front.invalid")
 for host in "localhost", "127.0.0.2", "0x7f.2", "2130706434", "[::ffff:127.0.0.2]", "0.0.0.0":
     assert raw(f"CONNECT {host}:<closed port>")[1] == 403, host
     assert raw(f"GET http://{host}:<closed port>/")[1] == 403, host
@@ -96,7 +97,7 @@ line, _ = raw("GET http://<plain>/redirect?to=/")
 assert ask(line, "http://<closed>/", **{"Proxy-Authorization": PASS}).status == 403
 "#;
     outside.run(&place, code).await;
-    for server in ["closed", "other", "udp"] {
+    for server in ["closed", "other", "other_tls", "udp"] {
         assert_eq!(outside.seen(server), [""; 0], "{server}");
     }
 }
@@ -112,16 +113,15 @@ async fn a_refusal_names_the_host_and_the_setting(target: Target) {
         .args(["exec", "--cwd=/", "git", "ls-remote", "https://code.invalid/a"])
         .output()
         .await;
-    assert!(
-        String::from_utf8_lossy(&output.expect("it runs").stderr).contains("egress.allow lacks it")
-    );
+    let said = String::from_utf8_lossy(&output.expect("it runs").stderr).into_owned();
+    assert!(said.contains("lacks it. The user can run `errand --session "), "{said}");
     let many = outside.run(&place, "for n in range(50): get(f'http://{n}.invalid/')").await;
     assert_eq!(text(&many["notice"]).matches("is refused").count(), 8);
     assert_has(&many["notice"], "more connections");
     let direct = place
         .call("terminal", json!({"command": "no_proxy='*' git ls-remote https://code.invalid/a"}))
         .await;
-    assert_has(&direct["notice"], "Only a program that uses $HTTPS_PROXY");
+    assert_has(&direct["notice"], "code.invalid is refused, since egress.allow lacks it");
     assert!(
         place.instructions().contains(&outside.fill("to: <plain>")),
         "{}",
@@ -130,32 +130,51 @@ async fn a_refusal_names_the_host_and_the_setting(target: Target) {
     assert!(place.tools().iter().all(|tool| tool.description.chars().count() <= 2048));
 }
 
-async fn another_sessions_port_is_useless(target: Target) {
+async fn sessions_with_other_lists_or_secrets_share_no_sandbox(target: Target) {
     let outside = Outside::start().await;
-    let shared = ("terminal.container_persistent", json!(true));
-    let first = outside.place(target, std::slice::from_ref(&shared)).await;
-    let url = first.sh("echo $https_proxy").await;
-    let port = url.rsplit(':').next().expect("a port");
-    let same = outside.place(target, std::slice::from_ref(&shared)).await;
-    outside.run(&same, &format!("assert raw('GET http://<plain>/', {port})[1] == 407")).await;
+    let mut shared = vec![("terminal.container_persistent", json!(true))];
+    // Such a container is kept whatever the lists are, since it holds files.
+    shared.extend(
+        (target == Target::Docker).then(|| ("terminal.docker_read_only_root", json!(false))),
+    );
+    let (first, same) =
+        (outside.place(target, &shared).await, outside.place(target, &shared).await);
+    let id = async |place: &Place| place.backend().await.expect("it is open").facts().id.clone();
+    assert_eq!(id(&first).await, id(&same).await);
 
-    // With other lists it must not even be near, since it could read the first's variables.
-    let mut entries = same.entries.clone();
-    entries.push(("egress.allow".into(), json!([])));
-    let other = Session::new(config_of(&entries)).expect("a session");
-    match other.backend().await {
-        Ok(backend) => {
-            assert_ne!(backend.facts().id, first.backend().await.expect("open").facts().id)
-        }
-        Err(why) => assert!(
-            why.to_string().contains("in use with another image or other settings"),
-            "{why}"
-        ),
+    // Each session hears of its own commands' lookups, whichever holds the port.
+    for (place, name) in
+        [(&first, "one.invalid"), (&same, "two.invalid"), (&first, "three.invalid")]
+    {
+        let result =
+            place.call("terminal", json!({"command": format!("getent hosts {name}")})).await;
+        let notice = text(&result["notice"]);
+        assert!(notice.contains(&format!("{name} is refused")), "{result}");
+        assert_eq!(notice.matches("is refused").count(), 1, "{result}");
     }
-    assert_eq!(outside.seen("plain"), [""; 0]);
-    for session in [&other, &*same, &*first] {
-        session.close().await.expect("it closes");
+
+    let config = config_of(&same.entries);
+    let mut others = vec![
+        config.clone().set("egress.allow", json!([])),
+        config.set_variable("API_TOKEN", "another-persons-token"),
+    ];
+    if target == Target::Docker {
+        let mut entries = same.entries.clone();
+        entries.retain(|entry| !entry.0.starts_with("egress."));
+        others.push(config_of(&entries).set("terminal.docker_network", false));
     }
+    for config in others {
+        let why = Session::new(config).expect("a session").backend().await.err().expect("an error");
+        assert!(why.to_string().contains(" is in use "), "{why}");
+    }
+
+    let why = first.set_egress([outside.fill("<plain>"), outside.fill("<closed>")]).await;
+    assert!(why.expect_err("it is shared").to_string().contains("No host was added"));
+    assert_eq!(first.egress(), Some(vec![outside.fill("<plain>")]));
+    same.close().await.expect("it closes");
+    first.set_egress([outside.fill("<closed>")]).await.expect("it is alone");
+    outside.run(&first, "assert get('http://<closed>/')[0] == 200").await;
+    first.close().await.expect("it closes");
     let provider = first.provider();
     for sandbox in
         provider.list().await.expect("a list").iter().filter(|it| it.name == first.names().1)
@@ -170,7 +189,7 @@ async fn websockets_and_bodies_pass(target: Target) {
     let code = r#"
 direct = socket.create_connection(("127.0.0.1", PROXY.port))
 assert websocket(direct, "http://<plain>/socket", "<plain>") == "ping  t"
-assert websocket(tunnel("<other_tls>", "a"), "/socket", "<other_tls>") == "ping  t"
+assert websocket(secure("<other_tls>"), "/socket", "<other_tls>") == "ping  t"
 body = os.urandom(3 << 20).hex()
 for url in "http://<plain>/", "https://<tls>/":
     assert get(url, body.encode()) == (200, body)
@@ -223,7 +242,7 @@ async fn the_hosts_own_proxy_is_used(target: Target) {
     let code = r#"
 assert get("http://192.0.2.1/a?b") == (200, "hello")
 assert get("https://192.0.2.1/private", **BEARER) == (200, "hello")
-assert ask(tunnel("192.0.2.1:22", "a"), "/").read() == b"hello"
+assert ask(secure("192.0.2.1:22"), "/").read() == b"hello"
 assert "only over TLS" in get("http://192.0.2.1/private", **BEARER)[1]
 assert get("http://192.0.2.2/")[0] == 403
 "#;
@@ -241,7 +260,7 @@ assert get("http://192.0.2.2/")[0] == 403
 
 async fn requests_and_connections_are_bounded(target: Target) {
     let outside = Outside::start().await;
-    let place = outside.place(target, &[]).await;
+    let place = outside.place(target, &[("egress.allow", json!(["<plain>", "<frozen>"]))]).await;
     let code = r#"
 for line in "GET /", "GET ftp://<plain>/", "CONNECT 127.0.0.2", "CONNECT 127.0.0.2:99999", "GET http://a..b/", "\0":
     assert raw(line)[1] == 400, line
@@ -258,6 +277,14 @@ except socket.timeout:
     socket.setdefaulttimeout(None)
 held.clear()
 assert get("http://<plain>/") == (200, "hello")
+
+# A server that has frozen holds no slot once its clients have gone, even if they were sending.
+held = [tunnel("<frozen>") for _ in range(256)]
+held[0].settimeout(1)
+assert fails(held[0].sendall, bytes(200 << 20))
+held.clear()
+socket.setdefaulttimeout(20)
+held = [tunnel("<plain>") for _ in range(256)]
 "#;
     assert_has(&outside.run(&place, code).await["notice"], "limit of 256 connections");
 }
@@ -288,7 +315,14 @@ async fn web_extract_obeys_the_lists(target: Target) {
 async fn a_host_is_offered_the_proxy_only_if_asked(target: Target) {
     let outside = Outside::start().await;
     let place = outside.place(target, &[("egress.enforce", json!(false))]).await;
-    outside.run(&place, "assert get('https://<tls>/private', **BEARER) == (200, 'hello')\nassert get('http://<closed>/')[0] == 403").await;
+    let code = r#"
+assert get("https://<tls>/private", **BEARER) == (200, "hello")
+assert get("http://<closed>/")[0] == 403
+assert raw("GET http://<plain>/", credentials="Basic Og==")[1] == 407
+assert raw("CONNECT <plain>", credentials="")[1] == 407
+"#;
+    outside.run(&place, code).await;
+    assert_eq!(outside.seen("plain"), [""; 0]);
     let refusal = Session::new(config_of(&place.entries).set("egress.enforce", true))
         .err()
         .expect("an error");

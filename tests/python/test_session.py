@@ -223,6 +223,19 @@ def test_the_two_sessions_have_the_same_documented_methods():
         assert method.__doc__
 
 
+def test_the_allowed_hosts_change_while_a_session_runs(tmp_path):
+    config = {"terminal": {"cwd": str(tmp_path)}, "egress": {"enforce": False, "allow": []}}
+    with socket.create_server(("127.0.0.1", 0)) as server, errand.Session(config) as session:
+        entry = f"127.0.0.1:{server.getsockname()[1]}"
+        curl = f"curl -sp --noproxy '' -m 1 -w '%{{http_connect}}' http://{entry}"
+        refused = session.call("terminal", {"command": curl})
+        assert refused["output"] == "403" and f"allow {entry}`" in refused["notice"]
+        session.set_egress([entry])
+        assert session.call("terminal", {"command": curl})["output"] == "200"
+        with pytest.raises(errand.Error, match="is no host"):
+            session.set_egress(["https://example.com"])
+
+
 def test_a_forward_reaches_a_server_until_it_is_closed(session):
     session.write_bytes("page", b"served")
     command = "python3 -m http.server -b 127.0.0.1 0"

@@ -62,6 +62,11 @@ pub trait Provider: Send + Sync {
         false
     }
 
+    /// Whether several sessions can be in one sandbox at once, given whether it is persistent.
+    fn shares_sandboxes(&self, persistent: bool) -> bool {
+        self.keeps_processes(persistent)
+    }
+
     /// Whether a sandbox of this name, or its data, is there before a session opens it.
     async fn has_sandbox(&self, _name: &str) -> Result<bool> {
         Ok(true)

@@ -188,6 +188,10 @@ impl Provider for Singularity {
         true
     }
 
+    fn shares_sandboxes(&self, persistent: bool) -> bool {
+        persistent
+    }
+
     async fn endpoint(&self) -> Result<String> {
         let (program, data) = (self.0.program()?, self.0.scratch_dir.display());
         Ok(format!("{}, with its data in {data}", program.display()))

@@ -24,7 +24,7 @@ use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::sync::OnceCell;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_util::sync::CancellationToken;
@@ -330,20 +330,15 @@ fn failed(to: &impl std::fmt::Display, why: &str) -> Unreached {
 
 /// Connects to whichever address answers first.
 async fn tcp(addresses: &[SocketAddr]) -> Result<Socket, Fault> {
-    let attempt = |(place, address): (u32, SocketAddr)| async move {
-        if place > 0 {
-            sleep(HEAD_START * place).await;
-        }
-        TcpStream::connect(address).await
-    };
-    let mut attempts =
-        FuturesUnordered::from_iter((0..).zip(addresses.iter().copied()).map(attempt));
+    let (mut untried, mut attempts) = (addresses.iter().copied(), FuturesUnordered::new());
     let mut failure: Fault = "it has no address".into();
-    while let Some(outcome) = attempts.next().await {
-        match outcome {
-            Ok(stream) => return Ok(socket(stream)),
-            Err(why) => failure = why.into(),
+    loop {
+        attempts.extend(untried.next().map(TcpStream::connect));
+        match timeout(HEAD_START, attempts.next()).await {
+            Ok(Some(Ok(stream))) => return Ok(socket(stream)),
+            Ok(Some(Err(why))) => failure = why.into(),
+            Ok(None) => return Err(failure),
+            Err(_) => {}
         }
     }
-    Err(failure)
 }

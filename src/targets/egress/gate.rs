@@ -70,6 +70,11 @@ impl Gate {
         variables.clone()
     }
 
+    /// Whether other sessions may use the sandbox, and so must have the same list.
+    pub fn is_shared(&self) -> bool {
+        self.state.lock().shared.is_some()
+    }
+
     fn names(&self) -> Option<Arc<Names>> {
         self.first.as_deref().unwrap_or(self).state.lock().names.clone()
     }

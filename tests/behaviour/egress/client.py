@@ -37,12 +37,23 @@ def status_of(line):
 
 
 def tunnel(to, name=None):
-    """With a name, it starts TLS and verifies nothing."""
+    """With a name, it starts TLS and verifies nothing. An address is not sent as a name."""
     line, status = raw(f"CONNECT {to}")
     assert status == 200, status
     return (
         ssl._create_unverified_context().wrap_socket(line, server_hostname=name) if name else line
     )
+
+
+def secure(to):
+    return tunnel(to, to.split(":")[0])
+
+
+def fails(work, *arguments):
+    try:
+        work(*arguments)
+    except OSError:
+        return True
 
 
 def ask(line, target, **headers):

@@ -1,12 +1,14 @@
 //! The servers of `servers.py`, and sessions whose proxy leads to some of them.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use errand::backend::random_hex;
 use errand_fixtures::{Target, sandbox_name, scratch_dir};
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose,
+};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
@@ -20,21 +22,36 @@ pub struct Outside {
     _servers: Child,
 }
 
+/// A new directory with a CA in `ca.pem`, and a certificate of its in `server.pem`.
+pub fn certified_directory() -> PathBuf {
+    let dir = scratch_dir(&format!("outside-{}", random_hex(8)));
+    let key = || KeyPair::generate().expect("a key");
+    let mut params = CertificateParams::default();
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    params.distinguished_name.push(DnType::CommonName, "The test's CA");
+    let (issuer, own) = (CertifiedIssuer::self_signed(params, key()).expect("a CA"), key());
+    let names = ["127.0.0.2", "192.0.2.1", "site.test", "secret.test", "front.test"];
+    let params = CertificateParams::new(names.map(String::from)).expect("names");
+    let certificate = params.signed_by(&own, &issuer).expect("a certificate");
+    std::fs::write(dir.join("ca.pem"), issuer.pem()).expect("a file");
+    std::fs::write(dir.join("server.pem"), certificate.pem() + &own.serialize_pem())
+        .expect("a file");
+    dir
+}
+
+/// What reached the server of this name in that directory, a line each.
+pub fn seen_in(dir: &Path, server: &str) -> Vec<String> {
+    let all = std::fs::read_to_string(dir.join("seen")).expect("the record");
+    all.lines()
+        .filter_map(|line| line.strip_prefix(server)?.strip_prefix(' '))
+        .map(Into::into)
+        .collect()
+}
+
 impl Outside {
     pub async fn start() -> Self {
-        let dir = scratch_dir(&format!("outside-{}", random_hex(8)));
-        let token = format!("to+/{}", random_hex(30));
-        let key = || KeyPair::generate().expect("a key");
-        let mut params = CertificateParams::default();
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.distinguished_name.push(DnType::CommonName, "The test's CA");
-        let (issuer, own) = (CertifiedIssuer::self_signed(params, key()).expect("a CA"), key());
-        let names = CertificateParams::new(["127.0.0.2", "192.0.2.1"].map(String::from));
-        let certificate = names.expect("names").signed_by(&own, &issuer).expect("a certificate");
-        std::fs::write(dir.join("ca.pem"), issuer.pem()).expect("a file");
-        std::fs::write(dir.join("server.pem"), certificate.pem() + &own.serialize_pem())
-            .expect("a file");
-
+        let (dir, token) = (certified_directory(), format!("to+/{}", random_hex(30)));
         let mut python = Command::new("python3");
         python.args(["-c", include_str!("servers.py")]).arg(&dir).arg(&token).kill_on_drop(true);
         let mut servers =
@@ -54,11 +71,7 @@ impl Outside {
 
     /// What reached the server of this name, a line each.
     pub fn seen(&self, server: &str) -> Vec<String> {
-        let all = std::fs::read_to_string(self.dir.join("seen")).expect("the record");
-        all.lines()
-            .filter_map(|line| line.strip_prefix(server)?.strip_prefix(' '))
-            .map(Into::into)
-            .collect()
+        seen_in(&self.dir, server)
     }
 
     /// `tls` gets the secret, `closed` is not allowed, and the rest are. `extra` is filled.

@@ -17,6 +17,7 @@ pub fn add(suite: &mut Suite) {
         the_real_server_is_verified,
         curl_and_strict_scripts_trust_the_session,
         errands_own_variable_stays_out,
+        a_saved_remote_works_in_the_next_session,
         a_value_in_the_projects_dotenv_is_an_error
     );
     on!(
@@ -31,9 +32,8 @@ async fn git_clones_with_a_token_that_is_nowhere_inside(target: Target) {
     let outside = Outside::start().await;
     let place = outside.place(target, &[]).await;
     place.admit_variables(["API_TOKEN"]);
-    let without = place
-        .call("terminal", json!({"command": outside.fill("git clone -q https://<tls>/repo")}))
-        .await;
+    let without = outside.fill("git -c credential.helper= clone -q https://<tls>/repo");
+    let without = place.call("terminal", json!({"command": without})).await;
     assert_eq!(without["exit_code"], 128, "{without}");
     let clones = r#"git clone -q "https://me:$API_TOKEN@<tls>/repo" a &&
         git -c http.extraHeader="Authorization: Bearer $API_TOKEN" clone -q https://<tls>/repo b && cat a/file b/file"#;
@@ -73,19 +73,24 @@ assert get("https://<tls>/private", **BEARER) == (200, "hello")
 assert get("http://<other>/private", Host="<tls>", **BEARER)[0] == 401
 assert get("https://<tls>/redirect?to=http://<other>/private", **BEARER)[0] == 401
 assert ask(tunnel("<other_tls>", "127.0.0.2"), "/private", Host="<tls>", **BEARER).status == 401
-assert ask(tunnel("<tls>", "front.invalid"), "/private", Host="<tls>", **BEARER).status == 200
-assert ask(tunnel("<tls>", "a"), "/fronted", Host="front.invalid", **BEARER).status == 403
-assert ask(tunnel("<tls>", "a"), "https://front.invalid/fronted", Host="<tls>", **BEARER).status == 403
-assert ask(tunnel("<tls>", "a"), "https://<other_tls>/private", Host="<other_tls>", **BEARER).status == 200
+assert fails(tunnel, "<tls>", "front.invalid")
+assert ask(secure("<tls>"), "/fronted", Host="front.invalid", **BEARER).status == 403
+assert ask(secure("<tls>"), "https://front.invalid/fronted", Host="<tls>", **BEARER).status == 403
+assert ask(secure("<tls>"), "https://<other_tls>/private", Host="<other_tls>", **BEARER).status == 200
 placeholder = os.environ["API_TOKEN"]
-assert get(f"https://<tls>/kept?{placeholder}", placeholder.encode()) == (200, placeholder)
+assert get(f"https://<tls>/private?api_key={placeholder}")[0] == 200
+assert get(f"https://<tls>/kept?text={placeholder}", placeholder.encode()) == (200, placeholder)
 "#;
-    outside.run(&place, code).await;
+    let result = outside.run(&place, code).await;
+    for part in ["URL", "body"] {
+        let said = format!("The {part} of a request to <tls> held the placeholder of $API_TOKEN");
+        assert_has(&result["notice"], &outside.fill(&said));
+    }
     let others = [outside.seen("other"), outside.seen("other_tls")].concat();
     assert!(others.len() == 3 && !others.concat().contains(&outside.token), "{others:?}");
     let own = outside.seen("tls");
     assert!(
-        !own.concat().contains("front") && !own[own.len() - 1].contains(&outside.token),
+        !own.concat().contains("front") && !own[own.len() - 1].contains(&outside.token[4..]),
         "{own:?}"
     );
 }
@@ -96,12 +101,12 @@ async fn an_echo_is_replaced(target: Target) {
     let code = r#"
 placeholder = os.environ["API_TOKEN"]
 for given in BEARER["Authorization"], "Basic " + base64.b64encode(f"me:{placeholder}".encode()).decode():
-    reply = ask(tunnel("<tls>", "a"), "/echo", Host="<tls>", Authorization=given)
+    reply = ask(secure("<tls>"), "/echo", Host="<tls>", Authorization=given)
     echoed, in_json, in_url, *in_base64 = reply.read().decode().split("\n")
     assert (reply.reason, reply.headers["X-Given"], echoed) == ("OK", given, given)
     assert placeholder in in_json and placeholder in in_url
-    assert all(placeholder[1:-1].encode() in base64.b64decode(it) for it in in_base64)
-assert websocket(tunnel("<tls>", "a"), "/socket", "<tls>", **BEARER) == f"ping Bearer {placeholder} t"
+    assert all(placeholder[1:32].encode() in base64.b64decode(it) for it in in_base64)
+assert websocket(secure("<tls>"), "/socket", "<tls>", **BEARER) == f"ping Bearer {placeholder} t"
 assert get("https://<tls>/abrupt") == (200, "hello")
 try:
     assert not get("https://<tls>/abrupt?cut=1")
@@ -148,6 +153,23 @@ async fn errands_own_variable_stays_out(target: Target) {
         .expect("it runs");
     let said = String::from_utf8_lossy(&output.stdout);
     assert!(said.contains("PLAIN_NAME=errand_") && !said.contains(&outside.token), "{output:?}");
+}
+
+async fn a_saved_remote_works_in_the_next_session(target: Target) {
+    let outside = Outside::start().await;
+    let first = outside.place(target, &[]).await;
+    assert!(first.instructions().contains(&outside.fill("$API_TOKEN (<tls>)")));
+    first.sh(&outside.fill(r#"git clone -q "https://me:$API_TOKEN@<tls>/repo" a"#)).await;
+    first.close().await.expect("it closes");
+
+    let fetch = async |config| {
+        let command = json!({"command": "git -C a -c credential.helper= fetch -q"});
+        Session::new(config).expect("a session").call("terminal", command).await
+    };
+    let config = config_of(&first.entries);
+    assert_eq!(fetch(config.clone()).await["exit_code"], 0);
+    let of_another_machine = config.set("terminal.sandbox_dir", json!(outside.dir.join("state")));
+    assert_has(&fetch(of_another_machine).await["output"], "Authentication failed");
 }
 
 async fn a_value_in_the_projects_dotenv_is_an_error(target: Target) {

@@ -1,6 +1,7 @@
 """The world outside a sandbox, on 127.0.0.2. It prints its ports, and runs until its stdin ends.
 
 Arguments: its directory, which has `server.pem`, and the token. It notes in `seen` what reaches it.
+`world.py` serves the same handler under names.
 """
 
 import base64
@@ -17,18 +18,25 @@ import threading
 import time
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import TCPServer
 from urllib.parse import parse_qs, quote, urlsplit
 
 ADDRESS = "127.0.0.2"
 os.chdir(sys.argv[1])
 TOKEN = sys.argv[2]
-CREDENTIALS = (f"Bearer {TOKEN}", "Basic " + base64.b64encode(f"me:{TOKEN}".encode()).decode())
 WHEEL = "parcel-1.0-py3-none-any.whl"
 
 
 def note(text):
     with open("seen", "a") as file:
         file.write(text + "\n")
+
+
+def has_the_token(given, query):
+    scheme, _, rest = given.partition(" ")
+    if scheme == "Basic":
+        rest = base64.b64decode(rest).decode().partition(":")[2]
+    return TOKEN in (rest, query.get("api_key"))
 
 
 def wheel():
@@ -53,7 +61,7 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {"Content_Length": len(body), **headers}.items():
             self.send_header(name.replace("_", "-"), value)
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(body * (self.command != "HEAD"))
 
     def body(self):
         if self.headers["Transfer-Encoding"] != "chunked":
@@ -69,12 +77,18 @@ class Handler(BaseHTTPRequestHandler):
         url, given = urlsplit(self.path), self.headers["Authorization"] or ""
         query = {name: values[0] for name, values in parse_qs(url.query).items()}
         body = self.body()
-        if url.path == "/simple/parcel/":
+        is_private = url.path.startswith(("/repo/", "/private"))
+        if (is_private or self.headers["Host"] == "secret.test") and not has_the_token(given, query):
+            self.reply(status=401, WWW_Authenticate='Basic realm="test"')
+        elif os.path.isfile(file := f"www{url.path}"):
+            with open(file, "rb") as content:
+                self.reply(content.read())
+        elif url.path.startswith(("/apt/", "/go/")):
+            self.reply(status=404)
+        elif url.path == "/simple/parcel/":
             self.reply(f'<a href="/{WHEEL}">{WHEEL}</a>'.encode(), Content_Type="text/html")
         elif url.path.endswith(WHEEL):
             self.reply(wheel())
-        elif url.path.startswith(("/repo/", "/private")) and given not in CREDENTIALS:
-            self.reply(status=401, WWW_Authenticate='Basic realm="test"')
         elif url.path.startswith("/repo/"):
             self.git(url, body)
         elif url.path == "/redirect":
@@ -96,12 +110,12 @@ class Handler(BaseHTTPRequestHandler):
         else:
             self.reply(body or b"hello", Content_Type="text/plain")
 
-    do_POST = do_GET
+    do_POST = do_HEAD = do_GET
 
     def git(self, url, body):
         env = {"GIT_PROJECT_ROOT": ".", "GIT_HTTP_EXPORT_ALL": "1", "PATH": os.environ["PATH"]}
         env |= {"PATH_INFO": url.path, "QUERY_STRING": url.query, "REQUEST_METHOD": self.command}
-        env |= {"CONTENT_TYPE": self.headers["Content-Type"] or ""}
+        env |= {"CONTENT_TYPE": self.headers["Content-Type"] or "", "REMOTE_USER": "me"}
         done = subprocess.run(["git", "http-backend"], env=env, input=body, capture_output=True)
         head, _, content = done.stdout.partition(b"\r\n\r\n")
         self.reply(content, **dict(line.split(": ", 1) for line in head.decode().splitlines()))
@@ -148,6 +162,11 @@ class Handler(BaseHTTPRequestHandler):
 class Server(ThreadingHTTPServer):
     request_queue_size = 512
 
+    def server_bind(self):
+        """Python's own would look the address up."""
+        TCPServer.server_bind(self)
+        self.server_port = self.server_address[1]
+
     def handle_error(self, *_):
         pass
 
@@ -161,17 +180,24 @@ for command in ("init -q repo", "-C repo add -A", "-C repo commit -qm First"):
 context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 context.load_cert_chain("server.pem")
 ports = {}
-for name in ("plain", "tls", "other", "other_tls", "closed", "proxy"):
-    server = Server((ADDRESS, 0), Handler)
+
+
+def serve(name, address):
+    server = Server(address, Handler)
     server.name, ports[name] = name, server.server_port
     if name.endswith("tls"):
         server.socket = context.wrap_socket(server.socket, True, do_handshake_on_connect=False)
     threading.Thread(target=server.serve_forever, daemon=True).start()
 
-udp = socket.socket(type=socket.SOCK_DGRAM)
-udp.bind((ADDRESS, 0))
-ports["udp"] = udp.getsockname()[1]
-threading.Thread(target=lambda: note(f"udp {udp.recv(99)}"), daemon=True).start()
-note("up")
-print(json.dumps(ports), flush=True)
-sys.stdin.read()
+
+if __name__ == "__main__":
+    for name in ("plain", "tls", "other", "other_tls", "closed", "proxy"):
+        serve(name, (ADDRESS, 0))
+    frozen = socket.create_server((ADDRESS, 0), backlog=1024)
+    udp = socket.socket(type=socket.SOCK_DGRAM)
+    udp.bind((ADDRESS, 0))
+    ports |= {"udp": udp.getsockname()[1], "frozen": frozen.getsockname()[1]}
+    threading.Thread(target=lambda: note(f"udp {udp.recv(99)}"), daemon=True).start()
+    note("up")
+    print(json.dumps(ports), flush=True)
+    sys.stdin.read()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use errand_core::Removal;
-use errand_fixtures::{BUSYBOX_IMAGE, Suite, at_exit, cache_dir, eventually, scratch_dir};
+use errand_fixtures::{BUSYBOX_IMAGE, Podman, Suite, cache_dir, eventually, scratch_dir};
 use tokio::net::UnixStream;
 use tokio::process::Command;
 
@@ -132,35 +132,11 @@ async fn with_dev() -> String {
     dir.join("dev.tar").to_string_lossy().into_owned()
 }
 
-/// A Podman with storage of its own, and no network, so that it changes nothing on the host.
+/// Its containers have no network, so that it changes nothing on the host.
 async fn podman_serves_too() {
-    let dir = scratch_dir("podman");
-    let socket = format!("unix://{}/sock", dir.display());
-    // Podman's own default limits are more than a container may raise its own to.
-    let config = "[containers]\ndefault_ulimits = ['nofile=1024:1024', 'nproc=4096:4096']\n";
-    fs::write(dir.join("containers.conf"), config).expect("a scratch file");
-    let podman = move |arguments: &[&str]| {
-        let mut command = Command::new("podman");
-        for flag in ["root", "runroot", "tmpdir"] {
-            command.arg(format!("--{flag}={}/{flag}", dir.display()));
-        }
-        command.args(["--storage-driver=vfs", "--runtime=runc", "--cgroup-manager=cgroupfs"]);
-        command
-            .env("CONTAINERS_CONF", dir.join("containers.conf"))
-            .arg("--events-backend=file")
-            .args(arguments);
-        command
-    };
-    host(&mut podman(&[
-        "import",
-        &cache_dir().join("busybox.tar").to_string_lossy(),
-        BUSYBOX_IMAGE,
-    ]))
-    .await;
-    let mut sweep = podman(&["rm", "--all", "--force", "--time=0"]);
-    at_exit(async move { drop(sweep.output().await) });
-    let _service = server::spawn(&mut podman(&["system", "service", "--time=300", &socket]));
-    let sandbox = Sandbox::new("podman").with("$DOCKER_HOST", socket);
+    let podman = Podman::start("podman").await;
+    podman.import(&cache_dir().join("busybox.tar"), BUSYBOX_IMAGE, &[]).await;
+    let sandbox = Sandbox::new("podman").with("$DOCKER_HOST", podman.socket.clone());
     let sandbox = sandbox.with("docker_image", BUSYBOX_IMAGE).with("docker_network", false);
     eventually("Podman answers", || async { sandbox.provider().list().await.is_ok() }).await;
 
@@ -181,14 +157,7 @@ async fn podman_serves_too() {
     sandbox.provider().destroy(&info, Removal::WithData).await.expect("it goes");
     assert!(listed(&sandbox).await.is_empty());
 
-    host(&mut podman(&[
-        "import",
-        "--change=USER=dev",
-        "--change=WORKDIR=/srv",
-        &with_dev().await,
-        "dev",
-    ]))
-    .await;
+    podman.import(with_dev().await.as_ref(), "dev", &["USER=dev", "WORKDIR=/srv"]).await;
     for (mode, cwd) in [("hardened", "/home/dev"), ("image", "/srv")] {
         let dev = sandbox.with("docker_image", "dev").with("container_mode", mode);
         let dev = dev.with("container_persistent", false);
@@ -201,14 +170,7 @@ async fn podman_serves_too() {
         backend.close().await.expect("it closes");
     }
 
-    let debian = cache_dir().join("debian.tar");
-    host(&mut podman(&[
-        "import",
-        "--change=ENV=PATH=/usr/bin",
-        &debian.to_string_lossy(),
-        "lender",
-    ]))
-    .await;
+    podman.import(&cache_dir().join("debian.tar"), "lender", &["ENV=PATH=/usr/bin"]).await;
     let borrower = sandbox.with("guest_python_image", "lender").with("container_persistent", false);
     let backend = borrower.open().await;
     assert!(backend.capabilities().resident);

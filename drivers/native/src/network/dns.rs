@@ -100,8 +100,9 @@ impl Server {
                 let found = reversed(&name).and_then(|address| names.name_of(address));
                 found.map(|name| vec![RData::PTR(PTR(Name::new_unchecked(name).into_owned()))])
             }
-            // Clients ask for these with every address, and do as well without.
+            // Browsers and apt ask for these with every address, and do as well without.
             QTYPE::TYPE(TYPE::HTTPS | TYPE::SVCB | TYPE::CNAME) => Some(Vec::new()),
+            QTYPE::TYPE(TYPE::SRV) if name.starts_with("_http") => Some(Vec::new()),
             QTYPE::TYPE(other) => {
                 let _ = self.asked.try_send(Lookup::Record(format!("{other:?}"), name));
                 Some(Vec::new())
