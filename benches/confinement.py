@@ -1,22 +1,15 @@
 """What the confined backend costs beside sandlock."""
 
 import json
-import os
-import shlex
-import ssl
 import subprocess
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
-from agents import Errand
-from measure import Row, Series, Verdict, at_most, expect, figure, in_turn, run, say, since, timed
-from sites import ROOT, Bench, Site, need, program, site
-from workloads import Workloads, script
+from measure import Row, Series, at_most, expect, in_turn, since, timed
+from sites import ROOT, Bench, Site, need, program
+from workloads import Workloads
 
 SANDLOCK = "sandlock==0.9.0"
 

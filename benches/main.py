@@ -19,8 +19,8 @@ import bulk
 import chart
 import checkpoints
 import confinement
-import network
 import distance
+import network
 import package
 import pings
 import report

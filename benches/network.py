@@ -96,7 +96,9 @@ def rows(place: Site, cleanup: ExitStack) -> Iterator[Row]:
         ("a download, HTTPS with a secret", f"https://{secret}"),
     ):
         ways = {"errand": NO_PROXY, "the proxy": ""}
-        ours, proxy = in_turn(DOWNLOADS, {way: partial(download, it, origin) for way, it in ways.items()})
+        ours, proxy = in_turn(
+            DOWNLOADS, {way: partial(download, it, origin) for way, it in ways.items()}
+        )
         # Both ways share one pipe, so what differs by less than this is noise.
         verdict = at_most(ours, 1.1, proxy)
         speed = f"{figure(size * 1000 / ours.median)} MB/s, {verdict.reached}"

@@ -18,7 +18,7 @@ pub(crate) use self::table::udp_socket_at;
 use self::tcp::Tcp;
 
 /// The most bytes that one step of a copy moves.
-const PIECE: usize = 64 << 10;
+const PIECE: usize = 256 << 10;
 
 /// Connects to a port of this machine's loopback. If nothing listens there, it is `NotFound`.
 pub async fn dial(port: u16) -> Result<Socket> {

@@ -79,7 +79,9 @@ async fn real_clients_give_what_they_give_outside(docker: Target) {
         world.config(Target::Confined, &[("terminal.confined_readable", json!(shared))]).await;
     let of_java = std::fs::read_dir("/etc").expect("/etc").flatten().map(|entry| entry.path());
     let of_java = of_java.filter(|path| path.to_string_lossy().starts_with("/etc/java"));
-    let system = ["/usr", "/etc/alternatives", "/etc/maven"].map(Into::into);
+    let system =
+        ["/usr/bin", "/usr/lib", "/usr/share", "/usr/local", "/etc/alternatives", "/etc/maven"]
+            .map(Into::into);
     let mounts = shared.into_iter().chain(system).chain(of_java);
     let settings = [
         ("terminal.docker_image", json!(image)),

@@ -78,7 +78,9 @@ class Handler(BaseHTTPRequestHandler):
         query = {name: values[0] for name, values in parse_qs(url.query).items()}
         body = self.body()
         is_private = url.path.startswith(("/repo/", "/private"))
-        if (is_private or self.headers["Host"] == "secret.test") and not has_the_token(given, query):
+        if (is_private or self.headers["Host"] == "secret.test") and not has_the_token(
+            given, query
+        ):
             self.reply(status=401, WWW_Authenticate='Basic realm="test"')
         elif os.path.isfile(file := f"www{url.path}"):
             with open(file, "rb") as content:

@@ -21,6 +21,9 @@ pub const MAX_REQUEST: usize = 256 << 20;
 /// The flow-control window of each lane of a process, in bytes.
 pub const PROCESS_WINDOW: usize = 256 << 10;
 
+/// The flow-control window of a connection, in bytes.
+pub const SOCKET_WINDOW: usize = 1 << 20;
+
 /// The flow-control window of an operation, in bytes.
 pub const BULK_WINDOW: usize = 2 << 20;
 

@@ -11,7 +11,7 @@ use errand_contract::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::frame::{BULK_WINDOW, PROCESS_WINDOW};
+use super::frame::{BULK_WINDOW, PROCESS_WINDOW, SOCKET_WINDOW};
 
 /// A guest serves only a host that has the same version. The last number counts the changes to the
 /// protocol within a release.
@@ -104,7 +104,8 @@ impl Request {
     /// How far a sender may be ahead of its receiver on each of the stream's lanes, in bytes.
     pub fn window(&self) -> usize {
         match self {
-            Self::Exec(_) | Self::Dial(_) | Self::Accept(_) => PROCESS_WINDOW,
+            Self::Exec(_) => PROCESS_WINDOW,
+            Self::Dial(_) | Self::Accept(_) => SOCKET_WINDOW,
             Self::Listen(_) | Self::Arrivals => 0,
             _ => BULK_WINDOW,
         }

@@ -69,7 +69,12 @@ impl Outbox {
             && let Some(stream) = turns.pop_front()
             && let Some(queue) = frames.get_mut(&stream)
         {
-            batch.extend_from_slice(&queue.pop_front().unwrap_or_default());
+            let frame = queue.pop_front().unwrap_or_default();
+            match batch.is_empty() {
+                // This takes over the frame's memory, and copies nothing.
+                true => batch = frame.into(),
+                false => batch.extend_from_slice(&frame),
+            }
             if queue.is_empty() {
                 frames.remove(&stream);
             } else {

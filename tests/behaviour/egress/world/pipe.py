@@ -12,19 +12,23 @@ PROXY = urllib.parse.urlsplit(os.environ.get("https_proxy", ""))
 
 
 def start(path, body=b""):
-    line = socket.create_connection(("site.test", 9000) if WAY == "name" else ("127.0.0.1", PROXY.port))
+    line = socket.create_connection(
+        ("site.test", 9000) if WAY == "name" else ("127.0.0.1", PROXY.port)
+    )
     if WAY == "tunnel":
         line.sendall(b"CONNECT site.test:9000 HTTP/1.1\r\n\r\n")
         line.recv(100)
     origin = "http://site.test:9000" if WAY == "proxy" else ""
-    line.sendall(f"PUT {origin}{path} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
+    line.sendall(
+        f"PUT {origin}{path} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+    )
     return line
 
 
 def rest(line):
     got = b""
     try:
-        while piece := line.recv(65536):
+        for piece in iter(lambda: line.recv(65536), b""):
             got += piece
     except OSError as error:
         return got, type(error).__name__

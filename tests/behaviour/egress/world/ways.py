@@ -57,7 +57,14 @@ assert socket.gethostbyname(socket.gethostname()).startswith("127.")
 for name in "site.test", "pinned.example", "a.under.test":
     assert page(socket.create_connection((name, 80)), name).endswith(b"hello"), name
 
-for name in "leak.test", "leak.site.test", "under.test", "no.under.test", "local.example", "missing.under.test":
+for name in (
+    "leak.test",
+    "leak.site.test",
+    "under.test",
+    "no.under.test",
+    "local.example",
+    "missing.under.test",
+):
     assert fails(socket.getaddrinfo, name, 80), name
 for kind in 1, 2, 5, 12, 15, 16, 28, 33, 65, 255:
     assert ask_dns("127.0.0.1", [b"leak", b"test"], kind) == 0, kind

@@ -48,7 +48,8 @@ def furnish():
         keytool -importcert -keystore cacerts -storepass changeit -noprompt -file ca.pem 2>&1
         mount --bind cacerts /etc/ssl/certs/java/cacerts
         # A plain user must reach the tools in root's home.
-        mkdir home-of-root; mount --rbind "$HOME" home-of-root; mount -t tmpfs -o mode=755 none "$HOME"
+        mkdir home-of-root; mount --rbind "$HOME" home-of-root
+        mount -t tmpfs -o mode=755 none "$HOME"
         for dir in home-of-root/* home-of-root/.[!.]*; do
             [ ! -d "$dir" ] || mount --rbind -o X-mount.mkdir "$dir" "$HOME/${{dir##*/}}"
         done
@@ -99,8 +100,7 @@ def odd(line):
             time.sleep(0.2)
             line.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         elif b"/half" in asked:
-            while more := line.recv(65536):
-                said += more
+            said += line.makefile("rb").read()
             time.sleep(1.5)
             line.sendall(head + b"\r\n" + said.partition(b"\r\n\r\n")[2][::-1])
         elif b"/listen" in asked:
@@ -146,7 +146,9 @@ def remote_calls():
 
     methods = {"Say": grpc.unary_unary_rpc_method_handler(say)}
     methods["Talk"] = grpc.stream_stream_rpc_method_handler(talk)
-    server = grpc.server(ThreadPoolExecutor(), [grpc.method_handlers_generic_handler("Echo", methods)])
+    server = grpc.server(
+        ThreadPoolExecutor(), [grpc.method_handlers_generic_handler("Echo", methods)]
+    )
     both = Path("server.pem").read_bytes()
     server.add_secure_port(f"{ADDRESS}:50051", grpc.ssl_server_credentials([(both, both)]))
     server.start()
@@ -156,9 +158,9 @@ def remote_calls():
 def ssh(line):
     """OpenSSH from the Debian tree, which sees the directory at /mnt."""
     options = "-o AuthorizedKeysFile=/mnt/key.pub -o StrictModes=no -h /mnt/host-key -f /dev/null"
-    root = f"bwrap --ro-bind {CACHE}/debian.dir / --dev /dev --tmpfs /run --dir /run/sshd --bind . /mnt"
+    root = f"bwrap --ro-bind {CACHE}/debian.dir / --dev /dev --tmpfs /run --dir /run/sshd"
     with line:
-        command = f"{root} --cap-add ALL /usr/sbin/sshd -i {options}"
+        command = f"{root} --bind . /mnt --cap-add ALL /usr/sbin/sshd -i {options}"
         subprocess.run(command.split(), stdin=line, stdout=line)
 
 
@@ -188,7 +190,9 @@ accept(9000, odd)
 accept(9443, odd, servers.context)
 calls = remote_calls()
 pipe = subprocess.PIPE
-node = subprocess.Popen([f"{CACHE}/network-clients/bin/node", "-e", ONLY_HTTP_2, TOKEN], stdin=pipe, stdout=pipe)
+node = subprocess.Popen(
+    [f"{CACHE}/network-clients/bin/node", "-e", ONLY_HTTP_2, TOKEN], stdin=pipe, stdout=pipe
+)
 node.stdout.readline()
 note("up")
 print(flush=True)
