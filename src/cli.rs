@@ -74,8 +74,13 @@ async fn start(mut args: Args) -> Outcome {
         options.of_session = args.session.take();
     }
     if let Command::Allow(options) = args.command {
-        return allow::run(options, &args.source, args.session.as_deref(), args.on.as_deref())
-            .await;
+        return allow::run(
+            options,
+            || args.source.config(),
+            args.session.as_deref(),
+            args.on.as_deref(),
+        )
+        .await;
     }
     if args.session.is_some() && !args.command.runs_in_a_session() {
         return misuse(

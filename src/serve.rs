@@ -5,3 +5,4 @@ pub mod mcp;
 pub mod named;
 pub mod rpc;
 pub mod schemas;
+mod sockets;

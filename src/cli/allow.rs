@@ -1,13 +1,15 @@
 //! `errand allow`.
 
+use std::path::Path;
 use std::process::ExitCode;
 
-use errand::{Config, EgressChange};
+use errand::{Config, EgressChange, Error};
 
-use super::args::Source;
 use super::console::warn;
 use super::failure::{Failure, Outcome, print};
-use crate::serve::allow::{Client, Request, Target};
+use crate::serve::allow::{Changed, Client, Request, Target};
+
+const DEFAULT: &str = "default";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -25,11 +27,11 @@ pub struct Options {
 /// With no `name`, it acts on each session that works on the project in which it is given.
 pub async fn run(
     options: Options,
-    source: &Source,
+    config: impl FnOnce() -> Result<Config, Error>,
     name: Option<&str>,
     on: Option<&str>,
 ) -> Outcome {
-    let (Options { hosts, remove, save }, on) = (options, on.unwrap_or("default"));
+    let (Options { hosts, remove, save }, on) = (options, on.unwrap_or(DEFAULT));
     let kind = if remove { EgressChange::Remove } else { EgressChange::Add };
     let change = kind(hosts.clone());
     change.applied_to(&[])?;
@@ -49,7 +51,17 @@ pub async fn run(
         if !save {
             return Err(Failure::new(why));
         }
-        print(format!("Saved in {}", source.config()?.save_egress(on, &change)?.display()))?;
+        let config = config()?;
+        let (is_saved, file) =
+            (config.save_egress(on, &change)?, config.path().unwrap_or("".as_ref()));
+        match is_saved {
+            true => print(format!("Saved in {}", file.display()))?,
+            false if remove => {
+                return Err(Failure::new(format!("{} has no such entry", file.display())));
+            }
+            false => print(format!("{} has that already", file.display()))?,
+        }
+        keep_joinable(&mut clients, file, |_| !remove).await;
         return Ok(ExitCode::SUCCESS);
     }
     if let Some(absent) = hosts.iter().filter(|_| remove && !save).find(|host| {
@@ -61,24 +73,49 @@ pub async fn run(
              entries; the hosts of egress.secrets are not among them"
         )));
     }
-    let mut code = ExitCode::SUCCESS;
-    for Choice { client, target, list, sessions, is_meant } in chosen {
+    let (mut code, mut file, mut changed) = (ExitCode::SUCCESS, None, Vec::new());
+    for Choice { client: place, target, list, sessions, is_meant } in chosen {
         let request = Request { target, change: change.clone(), sessions, saves: save && is_meant };
-        let client = &mut clients[client];
-        let reply = if hosts.is_empty() { Ok((list, None)) } else { client.ask(&request).await };
+        let client = &mut clients[place];
+        let reply = match hosts.is_empty() {
+            true => Ok(Changed { list, ..Changed::default() }),
+            false => client.ask(&request).await,
+        };
         let name = &client.greeting.name;
-        match reply {
-            Ok((list, file)) => {
+        let faults = match reply {
+            Ok(Changed { list, is_saved, overruled }) => {
                 print(format!("The session {name} allows [{}]", list.join(", ")))?;
-                file.map_or(Ok(()), |file| print(format!("Saved in {}", file.display())))?;
+                if let Some(saved) = client.greeting.config.clone().filter(|_| is_saved) {
+                    print(format!("Saved in {}", file.insert(saved).display()))?;
+                }
+                changed.push(place);
+                overruled
             }
-            Err(why) => {
-                warn(format!("the session {name}: {why}"));
-                code = ExitCode::FAILURE;
-            }
+            Err(why) => vec![why],
+        };
+        for fault in faults {
+            warn(format!("the session {name}: {fault}"));
+            code = ExitCode::FAILURE;
         }
     }
+    if let Some(file) = file {
+        keep_joinable(&mut clients, &file, |place| !remove || changed.contains(&place)).await;
+    }
     Ok(code)
+}
+
+/// A named session refuses commands whose config differs from its own. Saving nothing makes it
+/// accept the file as it now is, which is safe for each that reaches no more than the file allows.
+async fn keep_joinable(clients: &mut [Client], file: &Path, is_safe: impl Fn(usize) -> bool) {
+    let file = file.canonicalize().ok();
+    for (place, client) in clients.iter_mut().enumerate() {
+        if client.greeting.config == file && is_safe(place) {
+            let change = EgressChange::Add(Vec::new());
+            let request =
+                Request { target: DEFAULT.into(), change, sessions: usize::MAX, saves: true };
+            let _ = client.ask(&request).await;
+        }
+    }
 }
 
 /// One target of one session.

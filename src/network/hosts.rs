@@ -120,6 +120,12 @@ impl Pattern {
         matches!(self.hosts, Hosts::One(Host::Ipv4(_) | Host::Ipv6(_)))
     }
 
+    /// What it admits, if it names one host.
+    pub(crate) fn destinations(&self) -> Vec<Destination> {
+        let Hosts::One(host) = &self.hosts else { return Vec::new() };
+        self.ports().into_iter().map(|port| Destination { host: host.clone(), port }).collect()
+    }
+
     /// The ports that it admits.
     pub(crate) fn ports(&self) -> Vec<u16> {
         self.port.map_or(vec![80, 443], |port| vec![port])

@@ -68,7 +68,7 @@ impl Rules {
         for (name, entry) in settings.get::<BTreeMap<String, Value>>(&SECRETS)? {
             secrets.insert(name.clone(), hosts_of_secret(settings, &name, entry)?);
         }
-        if listed.is_empty() && secrets.is_empty() && !deny.is_empty() {
+        if !settings.is_set(&ALLOW) && secrets.is_empty() && !deny.is_empty() {
             let why =
                 r#"it only narrows egress.allow: for every other public host, add `allow: ["*"]`"#;
             return Err(settings.invalid(&DENY, why));
@@ -208,7 +208,9 @@ mod tests {
 
     fn rules(allow: &str, deny: &str) -> Result<Rules> {
         let mut settings = Settings::default();
-        settings.set(ALLOW.name, Vec::from_iter(allow.split_whitespace()), "test");
+        if !allow.is_empty() {
+            settings.set(ALLOW.name, Vec::from_iter(allow.split_whitespace()), "test");
+        }
         settings.set(DENY.name, Vec::from_iter(deny.split_whitespace()), "test");
         settings.set(PRIVATE_HOSTS.name, vec!["intranet.test", "10.9.0.0/16"], "test");
         Rules::new(&settings)

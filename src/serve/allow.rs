@@ -18,7 +18,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio_util::codec::{Framed, LinesCodec};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::named::address::{directory, neighbour};
+use super::sockets::{directory, neighbour};
 
 const EXTENSION: &str = "allow";
 const MAX_MESSAGE: usize = 4 << 20;
@@ -32,6 +32,7 @@ pub struct Greeting {
     pub name: String,
     /// As [`Config::project`].
     pub project: PathBuf,
+    pub config: Option<PathBuf>,
     /// Those that have `egress`.
     pub targets: Vec<Target>,
 }
@@ -53,11 +54,19 @@ pub struct Request {
     pub saves: bool,
 }
 
-/// The new list and the file that it was saved in, or why not.
-pub type Reply = Result<(Vec<String>, Option<PathBuf>), String>;
+pub type Reply = Result<Changed, String>;
+
+#[derive(Default, Deserialize, Serialize)]
+pub struct Changed {
+    pub list: Vec<String>,
+    /// Whether the config file was edited.
+    pub is_saved: bool,
+    /// As [`Session::overruled`].
+    pub overruled: Vec<String>,
+}
 
 /// Edits the config file for a target.
-type Save = dyn Fn(&str, &EgressChange) -> Result<PathBuf, Error> + Send + Sync;
+type Save = dyn Fn(&str, &EgressChange) -> Result<bool, Error> + Send + Sync;
 
 /// The socket is there until this is dropped.
 pub struct Listening {
@@ -82,7 +91,7 @@ pub fn listen_as(
     name: &str,
     session: &Session,
     config: &Config,
-    save: impl Fn(&str, &EgressChange) -> Result<PathBuf, Error> + Send + Sync + 'static,
+    save: impl Fn(&str, &EgressChange) -> Result<bool, Error> + Send + Sync + 'static,
 ) -> Option<Listening> {
     if targets(session).is_empty() {
         return None;
@@ -97,6 +106,7 @@ pub fn listen_as(
         session: session.clone(),
         name: name.into(),
         project: config.project(),
+        config: config.path().and_then(|path| path.canonicalize().ok()),
         save: Box::new(save),
         turn: Default::default(),
     };
@@ -126,6 +136,7 @@ struct Served {
     session: Session,
     name: String,
     project: PathBuf,
+    config: Option<PathBuf>,
     save: Box<Save>,
     /// Held from the reading of a list until it is replaced.
     turn: tokio::sync::Mutex<()>,
@@ -137,7 +148,16 @@ impl Served {
         let mut line = Framed::new(socket, LinesCodec::new_with_max_length(MAX_MESSAGE));
         let (name, project) =
             (self.name.clone(), self.project.to_string_lossy().into_owned().into());
-        send(&mut line, &Greeting { name, project, targets: targets(&self.session) }).await?;
+        send(
+            &mut line,
+            &Greeting {
+                name,
+                project,
+                config: self.config.clone().filter(|it| it.to_str().is_some()),
+                targets: targets(&self.session),
+            },
+        )
+        .await?;
         loop {
             let request = receive(&mut line).await?;
             let reply: Reply = match is_a_models {
@@ -150,14 +170,15 @@ impl Served {
         }
     }
 
-    async fn change(&self, request: Request) -> Result<(Vec<String>, Option<PathBuf>), Error> {
+    async fn change(&self, request: Request) -> Result<Changed, Error> {
         let Request { target, change, sessions, saves } = request;
         let (session, _turn) = (self.session.on(&target)?, self.turn.lock().await);
         let list = change.applied_to(&session.egress().unwrap_or_default())?;
         session.set_shared_egress(list.clone(), sessions).await?;
         let unsaved =
             |why| Error::new(ErrorKind::Config, format!("the list is changed, but {why}"));
-        Ok((list, saves.then(|| (self.save)(&target, &change)).transpose().map_err(unsaved)?))
+        let is_saved = saves && (self.save)(&target, &change).map_err(unsaved)?;
+        Ok(Changed { list, is_saved, overruled: session.overruled(&change) })
     }
 }
 

@@ -4,7 +4,7 @@
 //! and the request `"close"` keep their form in every release, so that any errand can list and close
 //! any session.
 
-pub(super) mod address;
+mod address;
 mod client;
 
 use std::collections::BTreeMap;
@@ -124,7 +124,7 @@ impl Server {
                 tokio::time::sleep(TICK).await;
                 continue;
             };
-            if address::neighbour(&socket).is_none() {
+            if super::sockets::neighbour(&socket).is_none() {
                 continue;
             }
             let (input, output) = socket.into_split();

@@ -1,7 +1,5 @@
 //! The owner's changes to `egress.allow`: in a session that runs, and in the config file.
 
-use std::path::PathBuf;
-
 use errand_core::{Error, ErrorKind, Result};
 
 use super::Session;
@@ -74,6 +72,25 @@ impl Session {
         changing.await.map_err(|why| Error::new(ErrorKind::Other, why.to_string()))?
     }
 
+    /// A sentence for each host of a change that has been made, but that other entries overrule.
+    pub fn overruled(&self, change: &EgressChange) -> Vec<String> {
+        let (EgressChange::Add(entries) | EgressChange::Remove(entries)) = change;
+        let judge = |entry: Pattern| {
+            let rules = self.own.egress.as_ref()?;
+            entry.destinations().iter().find_map(|to| match (change, rules.check(to)) {
+                (EgressChange::Add(_), Err(why)) => Some(why),
+                (EgressChange::Remove(_), Ok(())) => {
+                    let by = rules.allowed().into_iter().find(|other| other.admits(to))?;
+                    Some(format!(
+                        "{to} is still allowed, by `{by}` in egress.allow or egress.secrets."
+                    ))
+                }
+                _ => None,
+            })
+        };
+        parse(entries).unwrap_or_default().into_iter().filter_map(judge).collect()
+    }
+
     /// The id of the sandbox, if it is open now and other sessions may share it and its list.
     pub fn shared_sandbox(&self) -> Option<String> {
         let connection = &self.own.target.connection;
@@ -100,14 +117,15 @@ impl Session {
 
 impl Config {
     /// Edits `egress.allow` in the config file, for this one of the [targets](Session::targets). The
-    /// rest of the file stays as it is. Returns the file's path.
-    pub fn save_egress(&self, target: &str, change: &EgressChange) -> Result<PathBuf> {
+    /// rest of the file stays as it is. Returns whether the file had to change.
+    pub fn save_egress(&self, target: &str, change: &EgressChange) -> Result<bool> {
         let refuse = |why: String| Error::new(ErrorKind::Config, why);
         if self.path().is_none() {
             return Err(refuse(
                 "there is no config file to save the list in: give --config FILE".into(),
             ));
         }
+        let mut is_changed = false;
         self.edit(|saved| {
             let own = match target {
                 DEFAULT => Some(saved.clone()),
@@ -121,6 +139,7 @@ impl Config {
             }
             let old: Vec<String> = own.settings(&[&ALLOW]).get(&ALLOW)?;
             let new = change.applied_to(&old)?;
+            is_changed = new != old;
             let prefix = if target == DEFAULT { String::new() } else { format!("targets.{target}.") };
             let edit = |item: &String| {
                 let (setting, present) = (format!("{prefix}{}", ALLOW.name), new.contains(item));
@@ -128,7 +147,8 @@ impl Config {
             };
             // A target that has inherited its list gets all of that first.
             let kept = old.iter().chain(&new).map(|item| ListEdit { present: true, ..edit(item) });
-            Ok(kept.chain(old.iter().map(edit)).filter(|_| new != old).collect())
-        })
+            Ok(kept.chain(old.iter().map(edit)).filter(|_| is_changed).collect())
+        })?;
+        Ok(is_changed)
     }
 }

@@ -2,8 +2,8 @@
 //! there, and errand makes the real connection.
 //!
 //! [`gate`] sets that up in a sandbox, and [`names`] answers its lookups. Each connection is a
-//! [`visit`], which reaches the outside only through [`dial`]. Its bytes pass as they are, except
-//! that [`proxy`] reads the heads of requests, and [`intercept`] reads all that a secret's host gets.
+//! [`visit`], which reaches the outside only through [`dial`]. In a [`tunnel`] its bytes pass as they
+//! are. [`proxy`] reads the heads of requests, and [`intercept`] reads all that a secret's host gets.
 
 mod authority;
 mod dial;
@@ -16,6 +16,8 @@ mod proxy;
 mod request;
 mod scrub;
 mod secrets;
+mod tunnel;
+mod upload;
 mod variables;
 mod visit;
 

@@ -194,6 +194,14 @@ body = os.urandom(3 << 20).hex()
 for url in "http://<plain>/", "https://<tls>/":
     assert get(url, body.encode()) == (200, body)
     assert get(url, iter([b"in ", b"chunks"])) == (200, "in chunks")
+
+# The proxy never gives one host's reply for another's.
+line = socket.create_connection(("127.0.0.1", PROXY.port))
+line.sendall(b"GET http://<plain>/ HTTP/1.1\r\n\r\nGET http://<other>/private HTTP/1.1\r\n\r\n")
+assert status_of(line) == 200 and line.makefile().read() == "hello"
+line = socket.create_connection(("127.0.0.1", PROXY.port))
+line.sendall(b"POST http://<plain>/ HTTP/1.1\r\nUpgrade: h2c\r\nExpect: 100-continue\r\nContent-Length: 1\r\n\r\n")
+assert status_of(line) == 100
 "#;
     outside.run(&place, code).await;
 }

@@ -7,6 +7,7 @@ use bollard::models::{HostConfig, SystemInfo};
 use bollard::query_parameters::UploadToContainerOptions;
 use errand_core::host::blocking;
 use errand_core::images::plain_user;
+use errand_core::network::{HOSTS, RESOLV_CONF};
 use errand_core::{Error, Guest, Result, random_hex};
 
 use crate::attachment::SESSION_ENDED;
@@ -20,6 +21,9 @@ const DIR: &str = "/.errand/guest";
 
 /// Another errand's guest may still be in use, so it is kept for this long after it was made.
 const KEPT: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// The files that the volume also holds, for a Podman container with `egress` to have under `/etc`.
+pub const RESOLVER_FILES: [(&str, &str); 2] = [("hosts", HOSTS), ("resolv.conf", RESOLV_CONF)];
 
 /// Where a container has this errand's guest, if its label names that one.
 pub fn path(label: &str) -> Option<String> {
@@ -115,7 +119,7 @@ fn archive(guest: &Guest, program: &[u8]) -> io::Result<Vec<u8>> {
         header.set_size(size);
         header
     };
-    for (name, text) in crate::network::FILES {
+    for (name, text) in RESOLVER_FILES {
         let mut header = header(tar::EntryType::Regular, text.len() as u64);
         archive.append_data(&mut header, name, text.as_bytes())?;
     }

@@ -3,16 +3,12 @@
 use std::path::Path;
 
 use bollard::models::SystemInfo;
-use errand_core::network::{HOSTS, RESOLV_CONF};
 use errand_core::{Guest, Result};
 
 use crate::engine::Engine;
 use crate::guest;
 use crate::options::{Options, WORKSPACE};
 use crate::spec::Spec;
-
-/// The files that the guest's volume holds for Podman, by their names under `/etc`.
-pub const FILES: [(&str, &str); 2] = [("hosts", HOSTS), ("resolv.conf", RESOLV_CONF)];
 
 /// Points the container's resolver at its loopback, and lets any user listen on low ports there.
 pub async fn lead_names_to(
@@ -31,7 +27,7 @@ pub async fn lead_names_to(
         let volume = engine.api.inspect_volume(&guest::volume(guest)).await;
         let dir = volume.map_err(|why| engine.failure("find the guest", &why))?.mountpoint;
         let binds = host.binds.get_or_insert_default();
-        for (name, _) in FILES {
+        for (name, _) in guest::RESOLVER_FILES {
             if binds.iter().all(|bind| bind.split(':').nth(1) != Some(&format!("/etc/{name}"))) {
                 binds.push(format!("{dir}/{name}:/etc/{name}:ro"));
             }

@@ -100,6 +100,8 @@ async fn serve(scratch_dir: &str, lease: Duration, own_path: &str) -> io::Result
         outbox.close();
     }
     let _ = timeout(SHUTDOWN_TIMEOUT, router.close()).await;
+    // Once the host has its answer, no other session may still find this one's ports or its mark.
+    drop(router);
     handover::remove_if_settled(Path::new(scratch_dir));
     if is_heard {
         outbox.send_last(0, Kind::Bye, Lane::Main);

@@ -1,14 +1,15 @@
 //! Where a named session is: a socket and a lock, in a directory that only its user can enter.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use errand::{Error, ErrorKind};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixListener;
 
-const VARIABLE: &str = "ERRAND_SESSIONS_DIR";
+use crate::serve::sockets::{VARIABLE, directory};
+
 const MAX_NAME: usize = 40;
 /// The longest path of a socket on macOS. Linux takes four more bytes.
 const MAX_PATH: usize = 103;
@@ -20,25 +21,6 @@ pub struct Address {
 
 /// Whoever holds it may start the server, which then holds it for life.
 pub struct Lock(pub File);
-
-/// It depends on no config, and on no variable that an MCP client would strip. It is not in the
-/// home directory, which several hosts may share.
-pub fn directory() -> Result<PathBuf, Error> {
-    let user = rustix::process::geteuid().as_raw();
-    let named = std::env::var_os(VARIABLE).filter(|dir| !dir.is_empty());
-    let dir = named.map_or_else(|| format!("/tmp/errand.{user}").into(), PathBuf::from);
-    let made = DirBuilder::new().recursive(true).mode(0o700).create(&dir);
-    let about = dir.symlink_metadata().or_else(|why| made.and(Err(why)));
-    let about = about.map_err(|why| Error::io(dir.display(), &why))?;
-    if !about.is_dir() || about.uid() != user || about.mode() & 0o077 != 0 {
-        let why = format!(
-            "{} must be a directory of your own with the mode 700: mend that, or name another in {VARIABLE}",
-            dir.display()
-        );
-        return Err(Error::new(ErrorKind::Config, why));
-    }
-    Ok(dir)
-}
 
 impl Address {
     pub fn of(name: &str) -> Result<Self, Error> {
@@ -110,16 +92,4 @@ impl Address {
 
 fn is_at(file: &File, path: &Path) -> bool {
     file.metadata().is_ok_and(|own| path.metadata().is_ok_and(|there| own.ino() == there.ino()))
-}
-
-/// The process at the other end, if it is the same user's, and no sandbox lies between the two.
-/// So a sandbox gains nothing if the directory is mounted in it.
-pub fn neighbour(socket: &UnixStream) -> Option<i32> {
-    let peer =
-        socket.peer_cred().ok().filter(|it| it.uid() == rustix::process::geteuid().as_raw())?;
-    let pid = peer.pid().filter(|pid| *pid > 0)?;
-    let namespaces = |process: &str| {
-        ["mnt", "pid"].map(|it| fs::read_link(format!("/proc/{process}/ns/{it}")).ok())
-    };
-    (namespaces(&pid.to_string()) == namespaces("self")).then_some(pid)
 }

@@ -11,9 +11,10 @@ use tokio::net::UnixStream;
 use tokio::net::unix::OwnedReadHalf;
 use tokio_util::codec::FramedRead;
 
-use super::address::{Address, neighbour};
+use super::address::Address;
 use super::{About, Request, version};
 use crate::serve::rpc::{Frames, Kind, MAX_FRAME, Peer};
+use crate::serve::sockets::neighbour;
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(20);
 /// The most settings that an error names.

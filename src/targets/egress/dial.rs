@@ -12,8 +12,8 @@ use errand_native::sockets::socket;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use http_body_util::Empty;
-use hyper::Request;
 use hyper::header::{HOST, HeaderValue, PROXY_AUTHORIZATION};
+use hyper::{Request, StatusCode};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::SocksV5;
 use hyper_util::client::proxy::matcher::Intercept;
@@ -51,6 +51,15 @@ pub(super) enum Unreached {
     Refused(String),
     #[error("{0}")]
     Failed(String),
+}
+
+impl Unreached {
+    pub(super) fn status(&self) -> StatusCode {
+        match self {
+            Self::Refused(_) => StatusCode::FORBIDDEN,
+            Self::Failed(_) => StatusCode::BAD_GATEWAY,
+        }
+    }
 }
 
 /// What errand will send on a connection.

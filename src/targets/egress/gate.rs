@@ -6,17 +6,20 @@ use std::time::Duration;
 
 use errand_core::images::java_stores;
 use errand_core::network::{Arrival, Arrivals, Network};
-use errand_core::{Backend, Error, ErrorKind, Listener, Provider, Result, random_hex};
+use errand_core::streams::causes;
+use errand_core::{Backend, Error, ErrorKind, Listener, Provider, Result, Socket, random_hex};
 use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::Egress;
 use super::names::Names;
+use super::peek::Peeked;
+use super::tunnel::Tunnel;
 use super::variables::{self, Variables};
 use super::visit::Visit;
-use crate::network::Pattern;
+use super::{Egress, proxy};
+use crate::network::{Destination, Pattern};
 use crate::targets::{Report, Reporter, sockets};
 
 /// How long a sandbox gets to follow a change of the list. The change holds without it.
@@ -135,7 +138,8 @@ impl Gate {
         let (egress, password) = (egress.clone(), self.password.clone());
         tokio::spawn(self.closing.clone().run_until_cancelled_owned(async move {
             let visit = |socket, destination| {
-                Visit::new(egress.clone(), report.clone()).serve(
+                serve(
+                    Visit::new(egress.clone(), report.clone()),
                     socket,
                     destination,
                     password.clone(),
@@ -188,6 +192,25 @@ impl Gate {
             let _ = timeout(FOLLOW_TIMEOUT, async { Some(names?.follow_the_list().await) }).await;
         }
         outcome
+    }
+}
+
+/// With no `destination`, the client has come to the proxy. If this fails, the client is reset.
+async fn serve(
+    visit: Visit,
+    client: Socket,
+    destination: Option<(String, u16)>,
+    password: Option<String>,
+) {
+    let work = async {
+        let Some((name, port)) = destination else {
+            return proxy::serve(&visit, client, password.as_deref()).await;
+        };
+        let to = Destination::new(&name, port).ok_or("the sandbox names no host")?;
+        Tunnel::open(&visit, to).await?.carry(&visit, Peeked::new(client)).await
+    };
+    if let Some(Err(why)) = visit.cut.run_until_cancelled(work).await {
+        tracing::debug!("a connection from the sandbox ended: {}", causes(&*why));
     }
 }
 

@@ -21,16 +21,20 @@ use tokio::time::timeout;
 
 use super::dial::{Fault, Line, Permit, Protocol, ToProxy, Unreached};
 use super::peek::{Hello, Peeked};
-use super::proxy::status_of;
 use super::request::{MAX_HEAD, host_field};
 use super::scrub::{Body, Scrubber};
 use super::secrets;
+use super::upload::Upload;
 use super::visit::Visit;
 use crate::network::{Destination, parse_host};
 
 /// How long a client gets for a handshake.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_FIELDS: usize = 1000;
+const MAX_STREAMS: u32 = 1000;
+/// HTTP/2's flow control, in bytes. A connection has room for many streams that nobody reads.
+const STREAM_WINDOW: u32 = 1 << 20;
+const CONNECTION_WINDOW: u32 = 64 << 20;
 /// The versions of HTTP, by their names in TLS.
 const HTTP_1: &[u8] = b"http/1.1";
 const HTTP_2: &[u8] = b"h2";
@@ -124,6 +128,8 @@ impl Client {
         let outcome = if self.is_http_2 {
             let mut builder = server::conn::http2::Builder::new(TokioExecutor::new());
             builder.auto_date_header(false).max_header_list_size(MAX_HEAD as u32);
+            builder.initial_stream_window_size(STREAM_WINDOW).max_concurrent_streams(MAX_STREAMS);
+            builder.initial_connection_window_size(CONNECTION_WINDOW);
             builder.serve_connection(socket, service).await
         } else {
             let mut builder = server::conn::http1::Builder::new();
@@ -153,7 +159,7 @@ impl Client {
             Err(fault) => fault.downcast::<Unreached>()?,
         };
         let body = Full::from(format!("errand: {why}\n")).map_err(|never| match never {});
-        let reply = Response::builder().status(status_of(&why));
+        let reply = Response::builder().status(why.status());
         Ok(reply.header(header::CONTENT_TYPE, "text/plain").body(body.boxed_unsync())?)
     }
 
@@ -169,10 +175,21 @@ impl Client {
             )));
         }
         let upgrade = request.headers().get(header::UPGRADE).cloned();
-        let upgrade = upgrade.filter(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"));
+        let is_websocket = |it: &HeaderValue| it.as_bytes().eq_ignore_ascii_case(b"websocket");
+        if upgrade.as_ref().is_some_and(|it| !is_websocket(it) && it != "h2c") {
+            self.visit.tell(format!(
+                "A request to {to} went without its `Upgrade`. That is a host of egress.secrets, \
+                 with which a connection can become only a WebSocket."
+            ));
+        }
+        let upgrade = upgrade.filter(is_websocket);
         let client = upgrade.is_some().then(|| hyper::upgrade::on(&mut request));
         let version = request.version();
         start_a_hop(request.headers_mut(), upgrade);
+        let request = request.map(|body| match self.is_http_2 {
+            true => Upload::new(body).boxed_unsync(),
+            false => body.boxed_unsync(),
+        });
         let (mut request, swap) = secrets::swap(&self.visit, to, request)?;
 
         let (sending, is_first) = {
@@ -222,7 +239,9 @@ impl Client {
             let server = hyper::upgrade::on(&mut reply);
             *self.switched.lock() = Some(websocket(client, server, swap.scrubber.clone()).boxed());
         }
-        Ok(swap.scrubber.reply(reply).await?)
+        Ok(swap.scrubber.reply(reply).await.inspect_err(|why| {
+            self.visit.tell(format!("A reply from {to} broke off: {}.", causes(why)));
+        })?)
     }
 
     async fn connect(&self) -> Result<Server, Fault> {
@@ -234,7 +253,8 @@ impl Client {
         let socket = TokioIo::new(socket);
         let (sender, connection) = if self.is_http_2 {
             let mut builder = client::conn::http2::Builder::new(TokioExecutor::new());
-            builder.max_header_list_size(MAX_HEAD as u32);
+            builder.max_header_list_size(MAX_HEAD as u32).initial_stream_window_size(STREAM_WINDOW);
+            builder.initial_connection_window_size(CONNECTION_WINDOW);
             let (sender, connection) = builder.handshake(socket).await?;
             (Sender::Two(sender), connection.boxed())
         } else {

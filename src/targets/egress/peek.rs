@@ -22,6 +22,23 @@ pub(super) struct Hello {
     pub protocols: Vec<Vec<u8>>,
 }
 
+/// This many bytes tell whether a connection starts with TLS, and cannot hold the name of a site.
+pub(super) const NAMELESS: usize = 6;
+
+/// `None` if it takes more bytes to tell. A server may skip other records, or accept a strange version,
+/// to reach a hello that follows. So each type of record counts, and on HTTPS's own port each version.
+fn is_tls(start: &[u8], port: u16) -> Option<bool> {
+    match start {
+        [] => None,
+        [20..=24, ..] if port == 443 => Some(true),
+        [20..=24, 3, 1..=4, ..] => Some(true),
+        // Other protocols start with a length that reads as a record of the oldest version.
+        [22, 3, 0, high, low, kind, ..] => Some(*kind == 1 && (*high, *low) >= (0, 40)),
+        [20..=24] | [20..=24, 3] | [22, 3, 0, ..] => None,
+        _ => Some(false),
+    }
+}
+
 impl<T: AsyncRead + Unpin> Peeked<T> {
     pub fn new(inner: T) -> Self {
         Self { inner, ahead: BytesMut::new() }
@@ -44,13 +61,8 @@ impl<T: AsyncRead + Unpin> Peeked<T> {
 
     /// `None` if the connection does not start with TLS. The inner error says why TLS cannot be read.
     pub async fn hello(&mut self, port: u16) -> io::Result<Result<Option<Hello>, rustls::Error>> {
-        // A server may skip other records, or accept a strange version, to reach a hello that
-        // follows. So each type of record counts, and on HTTPS's own port each version does.
-        let is_a_record = |start: &[u8]| matches!(start, [20..=24, ..]);
-        while (self.ahead.is_empty() || self.ahead.len() == 1 && is_a_record(&self.ahead))
-            && self.look_further().await?
-        {}
-        if !is_a_record(&self.ahead) || port != 443 && self.ahead.get(1) != Some(&3) {
+        while is_tls(&self.ahead, port).is_none() && self.look_further().await? {}
+        if is_tls(&self.ahead, port) != Some(true) {
             return Ok(Ok(None));
         }
         let (mut acceptor, mut taken) = (Acceptor::default(), 0);

@@ -3,6 +3,7 @@
 
 use std::io;
 use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -13,11 +14,13 @@ use hyper::StatusCode;
 use sha2::{Digest, Sha256};
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
+use tokio_util::io::InspectReader;
 
-use super::dial::{Fault, Line, Protocol, Unreached};
+use super::dial::{Fault, Line, Protocol};
 use super::intercept;
 use super::peek::Peeked;
 use super::request::Head;
+use super::tunnel::Tunnel;
 use super::visit::Visit;
 
 /// How long a client gets for its first request's head, and to read an error.
@@ -51,19 +54,19 @@ pub(super) async fn serve(
         if password.is_some_and(|password| !has_the_password(&head, password)) {
             return fail(client, 407, "Use the proxy's URL as $HTTPS_PROXY has it.").await;
         } else if head.protocol == Protocol::Opaque {
-            let tunnel = match visit.tunnel(head.to).await {
+            let tunnel = match Tunnel::open(visit, head.to).await {
                 Ok(tunnel) => tunnel,
-                Err(why) => return fail(client, status_of(&why).as_u16(), &why.to_string()).await,
+                Err(why) => return fail(client, why.status().as_u16(), &why.to_string()).await,
             };
             client.ahead.advance(head.size);
             client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
-            return visit.carry(tunnel, client).await;
+            return tunnel.carry(visit, client).await;
         } else if visit.has_a_secret_for(&head.to) {
             return intercept::serve_request(visit, client, head.to, head.protocol).await;
         }
         let line = match visit.dial(&head.to, &head.protocol).await {
             Ok(line) => line,
-            Err(why) => return fail(client, status_of(&why).as_u16(), &why.to_string()).await,
+            Err(why) => return fail(client, why.status().as_u16(), &why.to_string()).await,
         };
         if let Next::Finished = pass_on(&mut client, head, line).await? {
             return Ok(());
@@ -97,6 +100,9 @@ async fn pass_on(client: &mut Peeked, mut head: Head, line: Line) -> io::Result<
     let mut from_client = Peeked::new(from_client);
     from_client.ahead = ahead;
     let next = {
+        let (is_answered, mut is_pipelined) = (AtomicBool::new(false), false);
+        let from_server =
+            InspectReader::new(from_server, |_| is_answered.store(true, Ordering::Relaxed));
         let mut replies = pin!(relay(from_server, to_client));
         let requests = async {
             if !head.wants_an_upgrade() {
@@ -107,7 +113,12 @@ async fn pass_on(client: &mut Peeked, mut head: Head, line: Line) -> io::Result<
                     (&next.to, &next.protocol) == (&head.to, &head.protocol)
                         && !next.wants_an_upgrade()
                 };
-                let Some(next) = next.ok().filter(is_same) else { return Ok(Next::Request) };
+                is_pipelined |= !is_answered.swap(false, Ordering::Relaxed);
+                // Where the last reply ends is not known then. So the connection ends with it, and
+                // the client sends the request again, as it must after any pipelining.
+                let Some(next) = next.ok().filter(is_same) else {
+                    return Ok(if is_pipelined { Next::Finished } else { Next::Request });
+                };
                 head = next;
                 head.send(&mut from_client, &mut to_server, &to_proxy).await?;
             }
@@ -138,13 +149,6 @@ async fn pass_on(client: &mut Peeked, mut head: Head, line: Line) -> io::Result<
     drop(from_client);
     client.ahead = ahead;
     Ok(next)
-}
-
-pub(super) fn status_of(why: &Unreached) -> StatusCode {
-    match why {
-        Unreached::Refused(_) => StatusCode::FORBIDDEN,
-        Unreached::Failed(_) => StatusCode::BAD_GATEWAY,
-    }
 }
 
 async fn fail(mut client: Peeked, status: u16, why: &str) -> Result<(), Fault> {

@@ -17,7 +17,8 @@ pub(super) const MAX_HEAD: usize = 128 << 10;
 /// The fields that are for the proxy itself.
 const OF_THE_PROXY: [&str; 3] = ["host", "proxy-authorization", "proxy-connection"];
 /// The fields that `Connection` cannot take away.
-const ESSENTIAL: [&str; 4] = ["content-length", "transfer-encoding", "upgrade", "http2-settings"];
+const OF_THE_BODY: [&str; 2] = ["content-length", "transfer-encoding"];
+const OF_AN_UPGRADE: [&str; 2] = ["upgrade", "http2-settings"];
 
 pub(super) struct Head {
     method: String,
@@ -80,12 +81,20 @@ impl Head {
             body: Body::Sized(0),
         };
         head.body = head.find_body().ok_or_else(|| invalid("the length of its body is unclear"))?;
+        // The proxy waits for the answer to an upgrade, so it cannot pass on one that comes during
+        // an upload. Clients that offer HTTP/2 this way do as well without.
+        let has_a_body = !matches!(head.body, Body::Sized(0));
+        if has_a_body
+            && (head.field("upgrade").any(|it| it == b"h2c") || head.field("expect").count() > 0)
+        {
+            head.fields
+                .retain(|(name, _)| !OF_AN_UPGRADE.iter().any(|it| it.eq_ignore_ascii_case(name)));
+        }
         Ok(Some(head))
     }
 
     fn find_body(&self) -> Option<Body> {
-        let [lengths, codings] =
-            ["content-length", "transfer-encoding"].map(|name| Vec::from_iter(self.field(name)));
+        let [lengths, codings] = OF_THE_BODY.map(|name| Vec::from_iter(self.field(name)));
         match (&lengths[..], &codings[..]) {
             ([], []) => Some(Body::Sized(0)),
             ([], [only]) if only.eq_ignore_ascii_case(b"chunked") && self.minor_version > 0 => {
@@ -120,7 +129,7 @@ impl Head {
         let stays = |name: &str| {
             let is_in = |names: &[&str]| names.iter().any(|it| it.eq_ignore_ascii_case(name));
             let is_named = named.iter().any(|it| it.eq_ignore_ascii_case(name.as_bytes()));
-            !is_in(&OF_THE_PROXY) && (!is_named || is_in(&ESSENTIAL))
+            !is_in(&OF_THE_PROXY) && (!is_named || is_in(&OF_THE_BODY) || is_in(&OF_AN_UPGRADE))
         };
         let kept = self.fields.iter().filter(|it| stays(&it.0)).map(|it| (&*it.0, &*it.1));
         let credentials =

@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
 pub(super) type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
-/// A body or a message up to this size is read whole, so that its length can change. In a larger
+/// A body up to this size is read whole, so that its length can change. In a larger
 /// one, each replacement is cut or padded to the length of what it replaces.
 const MAX_WHOLE: u64 = 64 << 10;
 
@@ -160,14 +160,15 @@ impl Scrubber {
         StreamBody::new(frames).boxed_unsync()
     }
 
-    /// Copies a WebSocket server's frames. Nothing is held past the end of one.
+    /// Copies a WebSocket server's frames. Nothing is held past the end of a message.
     pub(super) async fn frames(
-        self,
+        mut self,
         from: impl AsyncRead + Unpin,
         mut to: impl AsyncWrite + Unpin,
     ) -> io::Result<()> {
+        const FINAL: u8 = 0x80;
+        const CONTROL: u8 = 8;
         let (mut from, mut head) = (BufReader::with_capacity(64 << 10, from), [0; 10]);
-        let mut fitted = self.fitted();
         loop {
             match from.read_exact(&mut head[..2]).await {
                 Err(why) if why.kind() == io::ErrorKind::UnexpectedEof => break,
@@ -182,26 +183,26 @@ impl Scrubber {
             from.read_exact(&mut head[2..head_length]).await?;
             let length =
                 head[2..head_length].iter().fold(short, |sum, byte| sum << 8 | u64::from(*byte));
-            // A control frame must stay short.
-            if length <= MAX_WHOLE && head[0] & 8 == 0 {
-                let mut payload = vec![0; length as usize];
-                from.read_exact(&mut payload).await?;
-                let payload = self.clean(payload.into());
-                to.write_all(&[&head[..1], &frame_length(payload.len()), &payload].concat())
+            // A large frame goes on as several, of which all but the first are continuations.
+            let (mut left, mut kind) = (length, head[0] & !FINAL);
+            loop {
+                let mut payload = vec![0; left.min(MAX_WHOLE) as usize];
+                left -= from.read_exact(&mut payload).await? as u64;
+                let end = if left == 0 { head[0] & FINAL } else { 0 };
+                let payload = match (kind & CONTROL, end) {
+                    (0, 0) => self.push(payload.into()),
+                    (0, _) => [self.push(payload.into()), self.finish()].concat().into(),
+                    // A control frame must stay short, and may come in the middle of a message.
+                    _ => self.fitted().clean(payload.into()),
+                };
+                to.write_all(&[&[end | kind][..], &frame_length(payload.len()), &payload].concat())
                     .await?;
-            } else {
-                let (mut payload, mut piece) = ((&mut from).take(length), bytes::BytesMut::new());
-                to.write_all(&head[..head_length]).await?;
-                loop {
-                    piece.reserve(64 << 10);
-                    if payload.read_buf(&mut piece).await? == 0 {
-                        break;
-                    }
-                    to.write_all(&fitted.push(piece.split().freeze())).await?;
+                to.flush().await?;
+                if left == 0 {
+                    break;
                 }
-                to.write_all(&fitted.finish()).await?;
+                kind = 0;
             }
-            to.flush().await?;
         }
         to.shutdown().await
     }

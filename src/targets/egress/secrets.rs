@@ -1,10 +1,9 @@
 //! A secret's value goes into a request, and is taken out of the reply.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE, Engine};
 use errand_core::{Result, Settings, is_secret};
 use http_body_util::BodyExt;
 use hyper::Request;
-use hyper::body::Incoming;
 use hyper::header::{ACCEPT_ENCODING, AUTHORIZATION, HOST, HeaderValue, SEC_WEBSOCKET_EXTENSIONS};
 use memchr::memmem;
 use url::form_urlencoded::byte_serialize;
@@ -52,9 +51,12 @@ impl Secret {
         // Within base64, another length would garble all that follows.
         let fitted =
             String::from_iter(placeholder.chars().chain(std::iter::repeat('_')).take(value.len()));
-        (0..3).for_each(|before| {
-            scrubber.add(&in_base64(&value, before), &in_base64(&fitted, before))
-        });
+        for engine in [BASE64_STANDARD, BASE64_URL_SAFE] {
+            for before in 0..3 {
+                let [old, new] = [&value, &fitted].map(|text| in_base64(&engine, text, before));
+                scrubber.add(&old, &new);
+            }
+        }
         let (name, fingerprint) = (name.into(), seal.fingerprint(&value));
         Ok(Self { name, placeholder, hosts: hosts.into(), fingerprint, value, scrubber })
     }
@@ -87,7 +89,7 @@ pub(super) struct Swap {
 pub(super) fn swap(
     visit: &Visit,
     to: &Destination,
-    request: Request<Incoming>,
+    request: Request<Body>,
 ) -> Result<(Request<Body>, Swap), Fault> {
     let secrets = Vec::from_iter(visit.egress.secrets.iter().filter(|secret| secret.is_for(to)));
     let ((mut head, body), mut swap) = (request.into_parts(), Swap::default());
@@ -164,14 +166,25 @@ impl Swap {
 }
 
 /// The characters that the text alone decides, when this many bytes come before it in base64.
-fn in_base64(text: &str, before: usize) -> String {
-    let encoded = BASE64_STANDARD.encode([&"  "[..before], text].concat());
+fn in_base64(engine: &impl Engine, text: &str, before: usize) -> String {
+    let encoded = engine.encode([&"  "[..before], text].concat());
     encoded[(before * 4).div_ceil(3)..(before + text.len()) * 4 / 3].to_owned()
 }
 
 /// As it is, in JSON, and in a URL.
 fn spellings(text: &str) -> Vec<String> {
     let json = text.replace('\\', r"\\").replace('"', "\\\"");
+    // Go, Gson and .NET also escape what would mean something in HTML.
+    let in_safe_json = |(escaped, is_upper): (&str, bool)| {
+        let escape = |c: char| match c {
+            _ if escaped.contains(c) && is_upper => format!("\\u{:04X}", c as u8),
+            _ if escaped.contains(c) => format!("\\u{:04x}", c as u8),
+            '"' | '\\' => format!("\\{c}"),
+            _ => c.to_string(),
+        };
+        String::from_iter(text.chars().map(escape))
+    };
+    let in_safe_jsons = [("<>&", false), ("<>&='", false), ("<>&+'\"`", true)].map(in_safe_json);
     // Encoders differ in what they keep, in their case, and in how they write a space.
     let in_url = |kept: &str, is_upper: bool, space: &str| {
         let escape = |c: char| match c {
@@ -186,5 +199,9 @@ fn spellings(text: &str) -> Vec<String> {
         [(true, "%20"), (true, "+"), (false, "%20"), (false, "+")]
             .map(|(is_upper, space)| in_url(kept, is_upper, space))
     });
-    [text.into(), json.replace('/', r"\/"), json].into_iter().chain(in_urls).collect()
+    [text.into(), json.replace('/', r"\/"), json]
+        .into_iter()
+        .chain(in_safe_jsons)
+        .chain(in_urls)
+        .collect()
 }

@@ -149,6 +149,10 @@ async fn the_command_in_a_notice_works(target: Target) {
     let command = command_for("").await;
     assert_eq!(command, outside.fill("errand allow --save <closed>"));
     assert_eq!(owner.sh(&command).await.0, 0);
+    assert_eq!(owner.sh("errand --session a allow --save '*.a.test' b.a.test").await.0, 0);
+    let (code, said) = owner.sh("errand --session a allow --remove b.a.test").await;
+    assert!(code == 1 && said.contains("still allowed, by `*.a.test`"), "{said}");
+    assert_eq!(owner.sh("errand --session a allow b.a.test").await.0, 0);
     for session in ["", "--session a", "--session b"] {
         assert_eq!(owner.terminal(session, &fetch).await["exit_code"], 0, "{session}");
     }
@@ -185,4 +189,9 @@ async fn only_the_list_is_saved(target: Target) {
     let after =
         before.replace("box:\n", "box:\n    egress:\n      allow: [\"A.test\", \"*.b.test:22\"]\n");
     assert_eq!(std::fs::read_to_string(&owner.config).expect("a file"), after);
+
+    std::fs::write(&owner.config, "egress: {enforce: false, allow: [a.test], deny: [b.test]}")
+        .expect("a file");
+    assert_eq!(owner.sh("errand allow --save --remove a.test && errand exec true").await.0, 0);
+    assert_eq!(owner.sh("errand allow --save --remove a.test").await.0, 1);
 }

@@ -70,5 +70,8 @@ def websocket(line, target, host, **more):
     line.sendall("\r\n".join([*lines, "", ""]).encode())
     assert status_of(line) == 101
     line.sendall(b"\x81\x84\0\0\0\0ping")
-    frames = line.makefile("rb")
-    return frames.read(frames.read(2)[1]).decode()
+    frames, text, kind = line.makefile("rb"), "", 0
+    while kind < 128:
+        kind, length = frames.read(2)
+        text += frames.read(length).decode()
+    return text

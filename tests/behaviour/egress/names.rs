@@ -11,7 +11,7 @@ use tokio::process::Command;
 use super::world::{NOBODY, World, missing, output, tools};
 use crate::harness::assert_has;
 
-const CLIENTS: &str = "java maven node npm yarn aiohttp urllib3 pip grpcio go grpcurl cargo uv git ssh \
+const CLIENTS: &str = "java maven node streams npm yarn aiohttp urllib3 pip grpcio go grpcurl cargo uv git ssh \
     busybox curl wget apt";
 const NO_PROXY: [&str; 6] =
     ["env", "-uhttp_proxy", "-uhttps_proxy", "-uHTTP_PROXY", "-uHTTPS_PROXY", "--"];
@@ -154,7 +154,11 @@ async fn odd_peers_behave_as_they_do_outside(target: Target) {
     for way in ["name", "tunnel", "proxy"] {
         let (got, _) =
             output(world.errand("0", &config), &["exec", "/usr/bin/python3", &script, way]).await;
-        let applies = |line: &&str| way != "proxy" || !line.starts_with("still open");
+        let applies = |line: &&str| match &line[..6] {
+            "still " => way != "proxy",
+            "binary" => way == "name",
+            _ => true,
+        };
         assert_eq!(
             Vec::from_iter(got.lines()),
             Vec::from_iter(expected.lines().filter(applies)),

@@ -104,7 +104,7 @@ for given in BEARER["Authorization"], "Basic " + base64.b64encode(f"me:{placehol
     reply = ask(secure("<tls>"), "/echo", Host="<tls>", Authorization=given)
     echoed, in_json, in_url, *in_base64 = reply.read().decode().split("\n")
     assert (reply.reason, reply.headers["X-Given"], echoed) == ("OK", given, given)
-    assert placeholder in in_json and placeholder in in_url
+    assert in_json.count(placeholder) == 2 and placeholder in in_url
     assert all(placeholder[1:32].encode() in base64.b64decode(it) for it in in_base64)
 assert websocket(secure("<tls>"), "/socket", "<tls>", **BEARER) == f"ping Bearer {placeholder} t"
 assert get("https://<tls>/abrupt") == (200, "hello")

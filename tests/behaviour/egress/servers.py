@@ -125,9 +125,8 @@ class Handler(BaseHTTPRequestHandler):
     def echo(self, given):
         """In the status line, in a header, and slowly in the body, in several spellings."""
         shifted = [base64.b64encode(b"ab"[:count] + TOKEN.encode()).decode() for count in range(3)]
-        body = "\n".join(
-            [given, json.dumps(TOKEN).replace("/", "\\/"), quote(TOKEN), *shifted]
-        ).encode()
+        in_json = json.dumps(TOKEN).replace("/", "\\/") + json.dumps(TOKEN).replace("+", "\\u002B")
+        body = "\n".join([given, in_json, quote(TOKEN), *shifted]).encode()
         self.reply(reason=given, X_Given=given, Content_Length=len(body))
         for at in range(0, len(body), 9):
             self.wfile.write(body[at : at + 9])
@@ -143,7 +142,9 @@ class Handler(BaseHTTPRequestHandler):
         asked = bytes(byte ^ mask[at % 4] for at, byte in enumerate(self.rfile.read(size)))
         # It ends as the token starts, and must arrive though nothing follows.
         text = b" ".join([asked, given.encode(), TOKEN[:1].encode()])
-        self.wfile.write(bytes([129, len(text)]) + text)
+        # It comes in two frames, with the cut inside the token.
+        for kind, part in (1, text[:-9]), (128, text[-9:]):
+            self.wfile.write(bytes([kind, len(part)]) + part)
         self.rfile.read()
 
     def do_CONNECT(self):

@@ -140,9 +140,11 @@ impl Shared {
 
     async fn write(&self, mut input: Writer) {
         let pump = async {
-            while let Some(batch) = self.outbox.next_batch().await {
+            let mut written = Vec::new();
+            while let Some(batch) = self.outbox.next_batch(written).await {
                 input.write_all(&batch).await?;
                 input.flush().await?;
+                written = batch;
             }
             std::io::Result::Ok(())
         };

@@ -86,8 +86,10 @@ impl Output {
 
     /// Writes the outbox's frames until it is closed.
     pub async fn carry(self, outbox: Arc<Outbox>) -> io::Result<()> {
-        while let Some(batch) = outbox.next_batch().await {
+        let mut written = Vec::new();
+        while let Some(batch) = outbox.next_batch(written).await {
             self.write_all(&batch).await?;
+            written = batch;
         }
         Ok(())
     }

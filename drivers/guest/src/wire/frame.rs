@@ -106,13 +106,25 @@ pub struct Frame {
 pub type Violation = &'static str;
 
 /// The bytes of a frame.
-pub fn encode(stream: u32, kind: Kind, lane: Lane, payload: &[u8]) -> Bytes {
-    let mut frame = BytesMut::with_capacity(HEADER + payload.len());
+pub fn encode(stream: u32, kind: Kind, lane: Lane, payload: &[u8]) -> Vec<u8> {
+    encode_in(Vec::new(), stream, kind, lane, payload)
+}
+
+/// The same, in the memory of `frame`.
+pub(super) fn encode_in(
+    mut frame: Vec<u8>,
+    stream: u32,
+    kind: Kind,
+    lane: Lane,
+    payload: &[u8],
+) -> Vec<u8> {
+    frame.clear();
+    frame.reserve(HEADER + payload.len());
     frame.put_u32(payload.len() as u32);
     frame.put_u32(stream);
     frame.put_slice(&[kind as u8, lane as u8]);
     frame.put_slice(payload);
-    frame.freeze()
+    frame
 }
 
 /// Takes the first frame off `buffer`, if all of it is there. A bad header is refused at once.

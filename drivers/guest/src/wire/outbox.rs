@@ -2,11 +2,12 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::frame::{self, Kind, Lane, MAX_DATA};
+use super::frame::{self, Kind, Lane, MAX_DATA, SOCKET_WINDOW};
+
+const MAX_SPARE: usize = SOCKET_WINDOW / MAX_DATA;
 
 /// The frames of one side that wait to be written.
 #[derive(Default)]
@@ -17,17 +18,21 @@ pub struct Outbox {
 
 #[derive(Default)]
 struct Queues {
-    frames: HashMap<u32, VecDeque<Bytes>>,
+    frames: HashMap<u32, VecDeque<Vec<u8>>>,
     turns: VecDeque<u32>,
     /// The frame that goes after all the others.
-    last: Option<Bytes>,
+    last: Option<Vec<u8>>,
+    /// The memory of large frames that have been written. If it were freed, the allocator would give
+    /// it back to the kernel, and each frame would cost its page faults again.
+    spare: Vec<Vec<u8>>,
     closed: bool,
 }
 
 impl Outbox {
     /// Queues a frame, unless the outbox is closed.
     pub fn send(&self, stream: u32, kind: Kind, lane: Lane, payload: &[u8]) {
-        let frame = frame::encode(stream, kind, lane, payload);
+        let spare = (payload.len() == MAX_DATA).then(|| self.queues.lock().spare.pop()).flatten();
+        let frame = frame::encode_in(spare.unwrap_or_default(), stream, kind, lane, payload);
         let Queues { frames, turns, closed: false, .. } = &mut *self.queues.lock() else { return };
         let queue = frames.entry(stream).or_insert_with(|| {
             turns.push_back(stream);
@@ -49,8 +54,13 @@ impl Outbox {
         self.filled.notify_one();
     }
 
-    /// Waits for frames, and returns enough for one write. Returns `None` once closed.
-    pub async fn next_batch(&self) -> Option<Vec<u8>> {
+    /// Waits for frames, and returns enough for one write. Returns `None` once closed. `written`
+    /// is the last batch, or an empty one.
+    pub async fn next_batch(&self, written: Vec<u8>) -> Option<Vec<u8>> {
+        if (MAX_DATA..4 * MAX_DATA).contains(&written.capacity()) {
+            let spare = &mut self.queues.lock().spare;
+            spare.extend((spare.len() < MAX_SPARE).then_some(written));
+        }
         loop {
             match self.take() {
                 Some(batch) if batch.is_empty() => self.filled.notified().await,
@@ -60,7 +70,7 @@ impl Outbox {
     }
 
     fn take(&self) -> Option<Vec<u8>> {
-        let Queues { frames, turns, last, closed: closed @ false } = &mut *self.queues.lock()
+        let Queues { frames, turns, last, closed: closed @ false, .. } = &mut *self.queues.lock()
         else {
             return None;
         };
@@ -72,7 +82,7 @@ impl Outbox {
             let frame = queue.pop_front().unwrap_or_default();
             match batch.is_empty() {
                 // This takes over the frame's memory, and copies nothing.
-                true => batch = frame.into(),
+                true => batch = frame,
                 false => batch.extend_from_slice(&frame),
             }
             if queue.is_empty() {

@@ -15,12 +15,11 @@ use tokio::net::UdpSocket;
 use tokio::sync::mpsc;
 
 use super::names::Names;
-use super::neighbours::Mailbox;
+use super::neighbours::{MAX_QUERY, Mailbox};
 
 /// The most names whose lookups wait, and the most queries for each. A client repeats one that is
 /// dropped.
 pub(super) const MAX_WAITING: usize = 1024;
-pub(super) const MAX_QUERY: usize = 1232;
 const TTL_SECONDS: u32 = 5;
 
 /// A client's port on 127.0.0.1 or another loopback address, and its message.

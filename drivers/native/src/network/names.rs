@@ -55,12 +55,11 @@ impl Names {
         };
         listeners.retain(|port, _| ports.contains(port));
         let mut busy = Vec::new();
-        for &port in ports {
-            if !listeners.contains_key(&port) {
-                match self.listen(name, address, port) {
-                    Ok(task) => drop(listeners.insert(port, task)),
-                    Err(_) => busy.push(port),
-                }
+        let missing = Vec::from_iter(ports.iter().filter(|port| !listeners.contains_key(port)));
+        for &port in missing {
+            match self.listen(name, address, port) {
+                Ok(task) => drop(listeners.insert(port, task)),
+                Err(_) => busy.push(port),
             }
         }
         let entry = Entry { address, listeners, is_complete: busy.is_empty() };

@@ -10,7 +10,6 @@ use std::{fs, io};
 
 use tokio::net::UnixDatagram;
 
-use super::dns::MAX_QUERY;
 use super::names::BLOCKS;
 use crate::lineage::{lineage, processes};
 use crate::sockets::udp_socket_at;
@@ -20,6 +19,8 @@ const MARK: &str = "errand-mark/";
 const MAILBOX: &str = "errand-dns/";
 /// It is followed by the number of a block of addresses.
 const BLOCK: &str = "errand-block/";
+/// The most bytes of a DNS query.
+pub(super) const MAX_QUERY: usize = 1232;
 const MAX_MARKS: usize = 256;
 
 #[cfg(target_os = "linux")]

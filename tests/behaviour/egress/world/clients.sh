@@ -30,6 +30,17 @@ npm() {
     command npm view --no-update-notifier --registry "$url/npm/" "--//$host/npm/:_authToken=$key" parcel version
 }
 
+# Streams that nobody reads, and many that are open, must hold up no other.
+streams() {
+    command node -e 'const line = http2.connect(process.argv[1]);
+        for (let n = 0; n < 250; n++) line.request({":path": n < 8 ? "/large" : "/never"}).pause();
+        setTimeout(() => line.request().on("response", head => {
+            console.log(head[":status"]);
+            process.exit();
+        }), 500);
+        setTimeout(() => process.exit(1), 60000)' "$url:8443"
+}
+
 yarn() {
     echo '{}' >package.json && touch yarn.lock
     YARN_ENABLE_TELEMETRY=0 YARN_NPM_REGISTRY_SERVER=$url/npm YARN_NPM_AUTH_TOKEN=$key \
@@ -114,7 +125,12 @@ busybox() {
 }
 
 curl() {
-    command curl -sS -H "Authorization: Bearer $key" "$url/" "$url:8443/"
+    command curl -sS -H "Authorization: Bearer $key" "$url/" "$url:8443/" || return
+    # The server answers before it has read the upload.
+    head -c 20M /dev/zero >large
+    for _ in 1 2 3 4 5; do
+        command curl -sS -T large -w '%{http_code}' "$url:8443/early" || return
+    done
 }
 
 wget() {

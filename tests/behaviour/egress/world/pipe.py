@@ -46,6 +46,11 @@ if WAY != "proxy":
     line.sendall(b"after the end")
     line.close()
     time.sleep(0.5)
+if WAY == "name":
+    for first in b"\x15", (790).to_bytes(4, "little") + bytes(8):
+        line = socket.create_connection(("site.test", 9000))
+        line.sendall(first)
+        print("binary", *rest(line))
 
 # A secret's host is read as HTTP, so only what that means must be the same.
 for path in "/reset", "/many", "/folded":

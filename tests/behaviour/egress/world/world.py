@@ -166,7 +166,10 @@ def ssh(line):
 
 ONLY_HTTP_2 = """
 const both = fs.readFileSync("server.pem");
-http2.createSecureServer({key: both, cert: both}, (request, reply) => {
+http2.createSecureServer({key: both, cert: both, maxSessionMemory: 500}, (request, reply) => {
+    if (request.url == "/never") return;
+    if (request.url == "/large") return reply.end(Buffer.alloc(5 << 20));
+    if (request.url == "/early") return reply.writeHead(413).end("too large");
     const hasToken = request.headers.authorization == `Bearer ${process.argv[1]}`;
     reply.end(`${request.httpVersion} ${hasToken}`);
 }).listen(8443, () => console.log());
