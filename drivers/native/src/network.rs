@@ -1,7 +1,7 @@
 //! Names on this machine's loopback, whose connections the caller carries somewhere else.
 //!
-//! [`names`] holds the addresses and their listeners, and [`dns`] tells programs those addresses.
-//! Several sessions may share one container, and [`neighbours`] lets each serve its own programs.
+//! `names` holds the addresses and their listeners, and `dns` tells programs those addresses.
+//! Several sessions may share one container, and `neighbours` lets each serve its own programs.
 
 mod dns;
 mod names;

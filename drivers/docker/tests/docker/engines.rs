@@ -1,6 +1,5 @@
 //! Finding the engine, and engines other than the usual one.
 
-use std::fs;
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
