@@ -171,6 +171,12 @@ impl Container {
                 self.engine.remove(&self.id, Force::EvenIfRunning).await.map(|()| false)
             }
             Some(Status::PAUSED) => Err(self.paused()),
+            // It holds no files, and its resolver cannot be changed once it is made.
+            Some(Status::EXITED)
+                if options.read_only_root && network::is_unprepared(&self.host, options) =>
+            {
+                self.engine.remove(&self.id, Force::OnlyIfStopped).await.map(|()| false)
+            }
             _ => self.run().await,
         }
     }

@@ -2,13 +2,21 @@
 
 use std::path::Path;
 
-use bollard::models::SystemInfo;
+use bollard::models::{HostConfig, SystemInfo};
 use errand_core::{Guest, Result};
 
 use crate::engine::Engine;
 use crate::guest;
 use crate::options::{Options, WORKSPACE};
 use crate::spec::Spec;
+
+/// Whether a container needs what [`lead_names_to`] gives, and was made without it.
+pub fn is_unprepared(host: &HostConfig, options: &Options) -> bool {
+    let names_the_resolver = |it: &Vec<String>| {
+        it.iter().any(|it| it == "127.0.0.1" || it.contains(":/etc/resolv.conf"))
+    };
+    options.egress.is_some() && !host.dns.iter().chain(&host.binds).any(names_the_resolver)
+}
 
 /// Points the container's resolver at its loopback, and lets any user listen on low ports there.
 pub async fn lead_names_to(

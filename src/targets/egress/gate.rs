@@ -8,6 +8,7 @@ use errand_core::images::java_stores;
 use errand_core::network::{Arrival, Arrivals, Network};
 use errand_core::streams::causes;
 use errand_core::{Backend, Error, ErrorKind, Listener, Provider, Result, Socket, random_hex};
+use futures::future::OptionFuture;
 use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::time::timeout;
@@ -145,7 +146,7 @@ impl Gate {
                     password.clone(),
                 )
             };
-            let lookups = async { Some(names?.serve().await) };
+            let lookups = OptionFuture::from(names.as_deref().map(Names::serve));
             tokio::join!(sockets::serve(arrivals, "The egress proxy", &report, visit), lookups);
         }));
         Ok(())
@@ -189,7 +190,9 @@ impl Gate {
             let notice = format!("The user has changed the sandbox's network. {}", egress.reach());
             (self.report)(Report::Notice(notice));
             egress.dialer.cut_refused().into_iter().map(Report::Refusal).for_each(&*self.report);
-            let _ = timeout(FOLLOW_TIMEOUT, async { Some(names?.follow_the_list().await) }).await;
+            if let Some(names) = names {
+                let _ = timeout(FOLLOW_TIMEOUT, names.follow_the_list()).await;
+            }
         }
         outcome
     }

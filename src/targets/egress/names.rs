@@ -47,7 +47,7 @@ impl Names {
     ) -> Arc<Self> {
         let served = network.serve_dns().await;
         if let Some(why) = served.as_ref().err().filter(|_| !egress.rules.allowed().is_empty()) {
-            report(Report::Notice(format!(
+            report(Report::Refusal(format!(
                 "Only programs that use $HTTPS_PROXY reach the allowed hosts, since errand cannot \
                  serve DNS in this sandbox ({why}). A container from an older errand needs \
                  removing, and a setuid Apptainer needs --userns in terminal.singularity_extra_args."
