@@ -90,7 +90,8 @@ impl Rules {
         self.listed.read().iter().chain(self.secrets.values().flatten()).cloned().collect()
     }
 
-    fn allows(&self, test: impl Fn(&Pattern) -> bool) -> bool {
+    /// Whether an entry passes the test, among those of the secrets too.
+    pub(crate) fn allows(&self, test: impl Fn(&Pattern) -> bool) -> bool {
         self.listed.read().iter().chain(self.secrets.values().flatten()).any(test)
     }
 

@@ -28,13 +28,14 @@ use sha2::{Digest, Sha256};
 use tokio::io::AsyncReadExt;
 
 use self::authority::Authority;
-use self::dial::Dialer;
 pub(crate) use self::dial::Verdicts;
+use self::dial::{Dialer, Unreached};
 pub(crate) use self::gate::Gate;
 pub(super) use self::gate::join_without_network;
 use self::placeholder::Seal;
 use self::secrets::Secret;
 use super::paths::absolute;
+use super::{Report, Reporter};
 use crate::network::{ENFORCE, Pattern, Rules, SECRETS};
 
 /// The most characters of the hosts in a description, and of the secrets with theirs.
@@ -128,6 +129,14 @@ impl Egress {
         listed.dedup();
         let values = String::from_iter(self.secrets.iter().map(|secret| &*secret.fingerprint));
         hex::encode(&Sha256::digest(self.rules.summary_with(&listed) + &values)[..16])
+    }
+
+    /// Tells the audit log and the model why `to` was not reached.
+    fn tell_of(&self, to: &str, why: &Unreached, report: &Reporter) {
+        tracing::info!("egress: {why}");
+        // The refusal stands, recorded or not.
+        let _ = self.dialer.record(to, Some(why));
+        report(Report::Refusal(why.to_string()));
     }
 
     /// The name of a secret whose value the text holds.

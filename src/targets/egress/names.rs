@@ -10,7 +10,6 @@ use regex::Regex;
 use url::Host;
 
 use super::Egress;
-use super::dial::Unreached;
 use crate::network::{Destination, parse_host};
 use crate::targets::{Report, Reporter};
 
@@ -31,7 +30,7 @@ pub(super) struct Names {
     turn: tokio::sync::RwLock<()>,
 }
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 struct Name {
     text: String,
     /// Whether it also means the sandbox itself.
@@ -97,7 +96,7 @@ impl Names {
         };
         if let Err(why) = verdict {
             if let Some(why) = why.filter(|_| !name.is_own) {
-                self.tell(&name.text, &why);
+                self.egress.tell_of(&name.text, &why, &self.report);
             }
             let _ = self.network.publish(&name.text, &[]).await;
             return;
@@ -113,12 +112,6 @@ impl Names {
             let _ = self.network.publish(&oldest.text, &[]).await;
         }
         self.publish(&name).await;
-    }
-
-    fn tell(&self, name: &str, why: &Unreached) {
-        // The refusal stands, recorded or not.
-        let _ = self.egress.dialer.record(name, Some(why));
-        (self.report)(Report::Refusal(why.to_string()));
     }
 
     fn ports_of(&self, name: &Name) -> Vec<u16> {
@@ -141,7 +134,7 @@ impl Names {
     /// What to say of a failure that the sandbox's kernel caused, and which errand so never saw.
     pub fn explain(&self, text: &str) -> Option<String> {
         let shows = |signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
-        let published = Vec::from_iter(self.published.lock().iter().rev().cloned());
+        let published = self.published.lock();
         if shows(&["ENETUNREACH", "etwork is unreachable"]) {
             return Some(
                 "The sandbox has no route to any address. It reaches the hosts in egress.allow by \
@@ -149,7 +142,7 @@ impl Names {
                     .into(),
             );
         } else if shows(&["EADDRINUSE", "ddress already in use", "ddress in use"]) {
-            let held = published.iter().cloned().chain([localhost()]).flat_map(|name| {
+            let held = published.iter().rev().cloned().chain([localhost()]).flat_map(|name| {
                 self.ports_of(&name).into_iter().map(move |port| format!("{}:{port}", name.text))
             });
             let held = Some(super::listed(held, 120, "and more")).filter(|it| !it.is_empty())?;
@@ -161,8 +154,8 @@ impl Names {
             return None;
         }
         // An address of errand's stands for the name that was looked up last.
-        let named = published.iter().find(|name| text.contains(&name.text));
-        let name = named.or(published.first())?;
+        let named = published.iter().rfind(|name| text.contains(&name.text));
+        let name = named.or(published.back())?;
         let pattern = format!(
             r#"(?:{}|127\.(?:6[4-9]|[7-9]\d|\d\d\d)\.\d+\.\d+)[\])'"]*(?::|,? port[ =]|, )(\d+)"#,
             regex::escape(&name.text)

@@ -72,7 +72,7 @@ pub(super) async fn place(
 pub(super) fn follow_the_list(variables: &mut Arc<Variables>, rules: &Rules, has_names: bool) {
     if !variables.is_empty()
         && !variables.contains_key(NODE_USES_THE_PROXY)
-        && (!has_names || rules.allowed().iter().any(Pattern::is_an_address))
+        && (!has_names || rules.allows(Pattern::is_an_address))
     {
         Arc::make_mut(variables).insert(NODE_USES_THE_PROXY.into(), "1".into());
     }

@@ -34,9 +34,7 @@ impl Visit {
 
     /// Tells the model and the audit log.
     pub fn told(&self, to: &Destination, why: Unreached) -> Unreached {
-        // The refusal stands, recorded or not.
-        let _ = self.egress.dialer.record(&to.to_string(), Some(&why));
-        self.tell(why.to_string());
+        self.egress.tell_of(&to.to_string(), &why, &self.report);
         why
     }
 

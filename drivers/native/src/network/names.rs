@@ -49,8 +49,11 @@ impl Names {
     /// Returns the name's address, if it now has one, and the ports that could not be opened.
     pub fn publish(&mut self, name: &str, ports: &[u16]) -> (Option<Ipv4Addr>, Vec<u16>) {
         let old = self.entries.remove(name).map(|entry| (entry.address, entry.listeners));
+        if ports.is_empty() {
+            return (None, Vec::new());
+        }
         let entry = old.or_else(|| Some((self.free_address(name)?, HashMap::new())));
-        let Some((address, mut listeners)) = entry.filter(|_| !ports.is_empty()) else {
+        let Some((address, mut listeners)) = entry else {
             return (None, ports.into());
         };
         listeners.retain(|port, _| ports.contains(port));
