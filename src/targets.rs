@@ -80,6 +80,8 @@ impl Target {
         errand_native::raise_descriptor_limit();
         let (mut request, reporter) = (OpenRequest::new(settings)?, report.clone());
         request.progress = Arc::new(move |step| reporter(Report::Progress(step)));
+        let reporter = report.clone();
+        request.notices = Arc::new(move |text| reporter(Report::Warning(text)));
         request.closing = closing.clone();
         Ok(Self {
             name: name.into(),

@@ -41,6 +41,9 @@ pub struct ToolSpec {
     pub input_schema: Map<String, Value>,
     /// Whether it changes nothing.
     pub read_only: bool,
+    /// Whether it sends its arguments out from the host, whatever network the sandbox has.
+    #[serde(skip)]
+    pub leaves_the_host: bool,
     /// Whether it only runs other tools, so that an agent loop may refund an iteration that
     /// called nothing else.
     pub programmatic: bool,
@@ -142,6 +145,7 @@ impl Tool {
                 description,
                 input_schema,
                 read_only: false,
+                leaves_the_host: false,
                 programmatic: false,
             },
             parameters,
@@ -197,6 +201,11 @@ impl Tool {
     #[must_use]
     pub fn read_only(mut self) -> Self {
         self.spec.read_only = true;
+        self
+    }
+
+    pub(crate) fn leaving_the_host(mut self) -> Self {
+        self.spec.leaves_the_host = true;
         self
     }
 

@@ -1,6 +1,7 @@
 """What the frameworks' adapters share."""
 
 import contextlib
+import subprocess
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,8 @@ from ._types import Completed, Error
 
 # These have no sandbox to throw away: all sessions share the account's files.
 SHARED_BACKENDS = ("local", "ssh")
+# This one works on a directory of the host, so a sandbox of its own needs a directory of its own.
+CONFINED = "confined"
 # An evaluation's image is run as it was built. With no config at all, it is not this machine.
 FOR_EVALUATIONS = {"terminal.backend": "docker", "terminal.container_mode": "image"}
 # The most bytes of each stream that an adapter holds, if its framework names no limit.
@@ -24,6 +27,12 @@ def image_settings(image: str | None) -> dict[str, Any]:
         **{f"terminal.{backend}_image": image for backend in backends},
         "terminal.singularity_image": image if is_for_apptainer else f"docker://{image}",
     }
+
+
+def remove_from_the_host(directory: str) -> None:
+    """Commands may have left read-only directories there."""
+    script = 'chmod -R u+rwx -- "$1"; rm -rf -- "$1"'
+    subprocess.run(["sh", "-c", script, "sh", directory], check=True, capture_output=True)
 
 
 def shell_code(done: Completed) -> int:

@@ -1,9 +1,11 @@
 """errand as a sandbox of Inspect AI: `sandbox="errand"`, or `sandbox=("errand", "errand.yaml")`."""
 
+import asyncio
 import contextlib
 import logging
 import os
 import posixpath
+import tempfile
 from collections.abc import Iterator
 from typing import Any, Literal, overload
 
@@ -22,9 +24,11 @@ from pydantic import BaseModel
 
 from . import AsyncSession, Error, ExecTimeout
 from ._adapting import (
+    CONFINED,
     FOR_EVALUATIONS,
     SHARED_BACKENDS,
     image_settings,
+    remove_from_the_host,
     shell_code,
     text,
     unreachable_as,
@@ -46,10 +50,10 @@ class ErrandConfig(BaseModel, frozen=True, extra="forbid"):
 class ErrandSandbox(SandboxEnvironment):
     """One sample's throwaway sandbox. On a backend that has none, it is a new directory."""
 
-    def __init__(self, session: AsyncSession, directory: str = "") -> None:
+    def __init__(self, session: AsyncSession, directory: str = "", project: str = "") -> None:
         super().__init__()
         self.session = session
-        self._directory = directory
+        self._directory, self._project = directory, project
 
     @classmethod
     def config_files(cls) -> list[str]:
@@ -75,8 +79,12 @@ class ErrandSandbox(SandboxEnvironment):
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        session, directory = open_session(config), ""
+        session, directory, project = open_session(config), "", ""
         try:
+            if session.backend == CONFINED:
+                await session.close()
+                project = tempfile.mkdtemp(prefix="errand-sample-")
+                session = open_session(config, project)
             if session.backend in SHARED_BACKENDS:
                 directory = f"/tmp/errand-sample-{os.urandom(8).hex()}"
                 made = await session.exec(["mkdir", "-m", "700", directory])
@@ -86,8 +94,10 @@ class ErrandSandbox(SandboxEnvironment):
                 await session.stat(".")
         except BaseException:
             await session.close()
+            if project:
+                remove_from_the_host(project)
             raise
-        return {"default": cls(session, directory)}
+        return {"default": cls(session, directory, project)}
 
     @classmethod
     async def sample_cleanup(
@@ -103,6 +113,8 @@ class ErrandSandbox(SandboxEnvironment):
                 with contextlib.suppress(FileNotFoundError):
                     if sandbox._directory:
                         await session.remove(sandbox._directory)
+            if sandbox._project:
+                await asyncio.to_thread(remove_from_the_host, sandbox._project)
 
     async def exec(
         self,
@@ -168,11 +180,13 @@ class ErrandSandbox(SandboxEnvironment):
         return posixpath.join(self._directory, path)
 
 
-def open_session(config: SandboxEnvironmentConfigType | None) -> AsyncSession:
+def open_session(config: SandboxEnvironmentConfigType | None, project: str = "") -> AsyncSession:
     own = ErrandConfig(file=config) if config is None or isinstance(config, str) else config
     if not isinstance(own, ErrandConfig):
         raise TypeError("the errand sandbox takes the path of a config file, or an ErrandConfig")
     overrides = {"terminal.container_persistent": False, **image_settings(own.image)}
+    if project:
+        overrides["terminal.cwd"] = project
     return AsyncSession(own.file, overrides=overrides, defaults=FOR_EVALUATIONS)
 
 

@@ -22,7 +22,15 @@ from pydantic_ai.workspaces import (
 )
 
 from . import AsyncSession, ExecTimeout, FileInfo
-from ._adapting import MAX_OUTPUT, SHARED_BACKENDS, shell_code, text, unreachable_as
+from ._adapting import (
+    CONFINED,
+    MAX_OUTPUT,
+    SHARED_BACKENDS,
+    remove_from_the_host,
+    shell_code,
+    text,
+    unreachable_as,
+)
 from ._session import Config
 
 __all__ = ["ErrandWorkspace", "ErrandWorkspaceBackend"]
@@ -31,7 +39,8 @@ PROVIDER = "errand"
 # A ref may come from a message history, and must not be able to name any other sandbox or path.
 ID = re.compile(r"workspace-[0-9a-f]{16}")
 # Each workspace has a directory here, under its id. That is where it works if the backend has no
-# sandboxes, and on the others it shows that the sandbox has not been replaced.
+# sandboxes, and it is the project of a confined one. On the others it shows
+# that the sandbox has not been replaced.
 FORMAT_1 = "~/.errand/workspaces/1"
 
 
@@ -68,9 +77,12 @@ class ErrandWorkspaceBackend:
         if self._opening:
             with contextlib.suppress(Exception):
                 await (await self._opening)[0].close()
-        async with self._new_session() as session:
+        async with await self._new_session() as session:
             if session.backend not in SHARED_BACKENDS:
-                return await session.destroy()
+                await session.destroy()
+                if session.backend == CONFINED:
+                    await asyncio.to_thread(remove_from_the_host, os.path.expanduser(self._mark))
+                return
             with contextlib.suppress(FileNotFoundError):
                 await session.remove(self._mark)
 
@@ -158,12 +170,19 @@ class ErrandWorkspaceBackend:
         if done.exit_code:
             raise OSError(done.stderr.strip())
 
-    def _new_session(self) -> AsyncSession:
+    async def _new_session(self) -> AsyncSession:
         own = {"terminal.sandbox": self._id, "terminal.container_persistent": True}
-        return AsyncSession(self._config, overrides=own, defaults={"terminal.backend": "docker"})
+        session = AsyncSession(self._config, overrides=own, defaults={"terminal.backend": "docker"})
+        if session.backend != CONFINED:
+            return session
+        await session.close()
+        project = os.path.expanduser(self._mark)
+        if self._ref is None:
+            os.makedirs(project, exist_ok=True)
+        return AsyncSession(self._config, overrides={**own, "terminal.cwd": project})
 
     async def _open(self) -> tuple[AsyncSession, str]:
-        session = self._new_session()
+        session = await self._new_session()
         is_shared = session.backend in SHARED_BACKENDS
         if self._ref is None:
             await session.stat("/")

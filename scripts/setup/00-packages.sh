@@ -22,6 +22,12 @@ python3 -c 'import ensurepip' 2>/dev/null || wanted+=(python3-venv)
 want confined bwrap bubblewrap
 want confined curl
 want confined openssl
+want toolchains chromium
+want toolchains gdb
+want toolchains strace
+want toolchains make
+want toolchains setpriv util-linux
+[[ $groups != '  ' && $groups != *' toolchains '* || -d /var/lib/extrausers ]] || wanted+=(libnss-extrausers)
 want docker docker-registry
 want docker socat
 want docker openssl

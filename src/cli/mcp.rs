@@ -2,10 +2,12 @@
 
 use std::process::ExitCode;
 
-use errand::{Config, Session};
+use errand::{Config, Event, Session};
+use futures::StreamExt;
 
 use super::console::Console;
 use super::failure::{Failure, Outcome};
+use super::screen::Screen;
 use crate::serve::mcp::{Rendering, serve};
 
 /// Clients strip the environment, so a server may not find the config that its owner meant.
@@ -37,8 +39,16 @@ pub async fn run(
         instructions = format!("{UNSANDBOXED} {instructions}");
     }
     let rendering = if options.compact { Rendering::Compact } else { Rendering::Json };
-    serve(session, instructions, rendering, console.pipes(), console.interruption()?)
-        .await
-        .map_err(Failure::new)?;
+    let serving = serve(session, instructions, rendering, console.pipes(), console.interruption()?);
+    // Clients keep a server's stderr for the owner, who may never read a tool's result.
+    let warning = session.events().chain(futures::stream::pending()).for_each(async |event| {
+        if let Event::Notice(text) = event {
+            console.warn(Screen::line(&text));
+        }
+    });
+    tokio::select! {
+        served = serving => served.map_err(Failure::new)?,
+        () = warning => {}
+    }
     Ok(ExitCode::SUCCESS)
 }

@@ -110,7 +110,8 @@ pub fn listing(spec: ToolSpec) -> Tool {
     let limit = serde_json::Map::from_iter([(RESULT_LIMIT.0.into(), RESULT_LIMIT.1.into())]);
     Tool::new(spec.name, spec.description, spec.input_schema)
         .with_meta(MetaObject(limit))
-        .annotate(ToolAnnotations::new().read_only(spec.read_only))
+        // Clients run a read-only tool without asking, and a URL can carry data out.
+        .annotate(ToolAnnotations::new().read_only(spec.read_only && !spec.leaves_the_host))
 }
 
 impl ServerHandler for Server {
@@ -179,6 +180,8 @@ impl ServerHandler for Server {
                 build(vec![ContentBlock::text(text)])
             }
         };
+        // Some clients give a model only the structured part, if there is one.
+        reply.structured_content.take_if(|_| !images.is_empty());
         reply.content.extend(images);
         Ok(reply.into())
     }

@@ -287,6 +287,10 @@ async fn attempt(
     };
     // A call that fails may have changed files too.
     let mut result = outcome.unwrap_or_else(|error| failure_of(tool, error));
+    let backends = route.all().into_iter().filter_map(|on| on.target.connection.open_backend());
+    for observer in Vec::from_iter(backends.filter_map(|it| it.transport()?.observer())) {
+        observer.settle().await;
+    }
     if let Some(watch) = watch {
         watch.end(call, &mut result).await;
     }

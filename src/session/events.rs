@@ -29,8 +29,8 @@ pub enum Event {
     Progress(Progress),
     /// The egress proxy refused a connection, or could not make it. The next result says so too.
     Refusal(String),
-    /// Something about the checkpoints of an `exec`, a copy or a restore, which have no result that
-    /// could say it. The next call's result says so too.
+    /// Something that the owner should know: a file that errand took back from the sandbox, or a
+    /// remark on the checkpoints of an `exec`, a copy or a restore. The next call's result says so too.
     Notice(String),
 }
 
@@ -60,6 +60,10 @@ impl Events {
             (self.clone(), name.map(|it| format!("On `{it}`: ")).unwrap_or_default());
         Arc::new(move |report| match report {
             Report::Notice(text) => events.notice(on.clone() + &text),
+            Report::Warning(text) => {
+                events.send(Event::Notice(on.clone() + &text));
+                events.notice(on.clone() + &text);
+            }
             Report::Refusal(text) => {
                 let text = on.clone() + &text;
                 let refusals = &mut events.undelivered.lock().refusals;

@@ -98,6 +98,8 @@ impl From<Error> for Failure {
 pub(crate) enum Report {
     /// A change that nobody asked for, such as a reconnection.
     Notice(String),
+    /// The same, if the owner must hear of it too.
+    Warning(String),
     /// A connection that the egress proxy did not make. A command can cause any number of these.
     Refusal(String),
     Progress(Progress),

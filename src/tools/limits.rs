@@ -48,6 +48,16 @@ const OFFLINE: &[&str] = &[
     "etwork is unreachable",
 ];
 
+/// How git's complaints begin when it cannot change a file.
+const GIT_GOES_ON: &[&str] = &[
+    "error: unable to unlink",
+    "warning: unable to unlink",
+    "warning: unable to rmdir",
+    "error: unable to create",
+    "error: could not write config",
+    "error: failed to delete",
+];
+
 /// Makes the failures of a tool that works on the target name the limit behind them.
 pub(super) fn named_by(mut tool: Tool) -> Tool {
     let (handler, runs) = (tool.handler.clone(), tool.nature.runs_code);
@@ -113,16 +123,26 @@ fn in_text(text: &str) -> Option<Limit> {
     SIGNS.iter().find(|(sign, _)| text.contains(sign) && is_cause(sign)).map(|(_, limit)| *limit)
 }
 
-/// Looks at the result of a command, a job or a script that ended by itself, and badly.
+/// Looks at the result of a command, a job or a script that ended by itself.
 async fn explain(call: &Call, result: &mut Object) {
     let code = result.get("exit_code").and_then(Value::as_i64).unwrap_or(0);
     let text = |key| result.get(key).and_then(Value::as_str);
-    if code == 0 || text("completion_reason").is_some_and(|reason| reason != "exited") {
+    if text("completion_reason").is_some_and(|reason| reason != "exited") {
         return;
     }
     let Some(backend) = call.target.connection.open_backend() else { return };
     let output = text("output").unwrap_or_default();
     let output = &output[output.floor_char_boundary(output.len().saturating_sub(LAST_BYTES))..];
+    if code == 0 {
+        // git goes on, and exits with 0, after a write that failed.
+        let complaints =
+            output.lines().filter(|line| GIT_GOES_ON.iter().any(|it| line.starts_with(it)));
+        let refusal = backend.facts().limits.refusal.as_ref();
+        if let Some(advice) = complaints.into_iter().find_map(|line| refusal?.0(line)) {
+            call.notice(format!("git left a part of that undone. {advice}"));
+        }
+        return;
+    }
     let advice = if matches!(code, -9 | 137)
         || output.contains("Killed")
         || output.contains("SIGKILL")

@@ -1,5 +1,8 @@
 //! The confined backend, through the real binary, in a home that the test makes.
 
+mod autorun;
+mod boundary;
+mod everyday;
 mod git;
 mod home;
 
@@ -35,6 +38,9 @@ pub fn add(suite: &mut Suite) {
         it_fails_closed_where_namespaces_are_forbidden,
         nothing_outlives_errands_sigkill,
     );
+    autorun::add(suite);
+    boundary::add(suite);
+    everyday::add(suite);
     git::add(suite);
 }
 
@@ -179,7 +185,8 @@ async fn the_users_toolchains_work_without_their_credentials(_: Target) {
         home.ok("cat ~/.cargo/c*; . .venv/bin/activate; python -c 'print(1)'").await,
         "[build]\njobs = 1\n\n[registry]\n1"
     );
-    assert_has(&home.sh("echo >~/.cargo/bin/one").await["hint"], "terminal.confined_writable");
+    home.ok("echo >>~/.cargo/bin/one").await;
+    assert_eq!(home.outside("wc -l <~/.cargo/bin/one").await, "1");
     home.ok("cp ~/.pyenv/shims/two ~/.pyenv/shims/rehashed").await;
     assert_eq!(home.outside("ls ~/.pyenv/shims").await, "two");
     let moved = r#"cp -r ~/.cargo ../../cargo-$$; CARGO_HOME=$HOME/../cargo-$$ "$ERRAND" exec -- sh -c 'one; cat $CARGO_HOME/c*'"#;
@@ -187,7 +194,11 @@ async fn the_users_toolchains_work_without_their_credentials(_: Target) {
 
     // Downloads join what the user has, and never reach it.
     home.set("egress.allow", json!(["example.com"]));
-    assert_eq!(home.ok("cd ~/.cargo/registry/cache/site; echo new >b.crate; (echo x >a.crate) 2>/dev/null; cat *").await, "old\nnew");
+    assert_eq!(
+        home.ok("cd ~/.cargo/registry/cache/site; echo new >b.crate; echo x >>a.crate; cat *")
+            .await,
+        "old\nx\nnew"
+    );
     assert_eq!(home.outside("cat ~/.cargo/registry/cache/site/*").await, "old");
 }
 
@@ -227,7 +238,10 @@ async fn a_link_in_the_project_opens_nothing(_: Target) {
     let mut home = Home::new(setup).await;
     let look =
         r#"PATH=$PWD/bin:$PATH VIRTUAL_ENV=$PWD/.venv "$ERRAND" exec -- ls -A ~; [ ! -e ~/ran ]"#;
-    assert_eq!(home.outside(look).await, ".gitconfig\n.gitignore_errand\nproject");
+    assert_eq!(
+        home.outside(look).await,
+        ".bashrc\n.config\n.gitconfig\n.profile\n.shrc\n.zshrc\nproject"
+    );
     home.set("terminal.confined_readable", json!(["data"]));
     assert_has(&home.sh("cat data/id").await["error"], "goes through a link");
 }
@@ -240,7 +254,7 @@ async fn paths_work_as_the_users_shell_has_them(_: Target) {
 
 async fn errands_config_in_the_project_is_out_of_reach(_: Target) {
     let home = Home::new("cp ~/.config/errand/config.yaml errand.yaml; git init -q").await;
-    let attempts = "cat errand.yaml || echo x >errand.yaml || rm errand.yaml || echo TERMINAL_ENV=local >.env || rm .env || git add -A";
+    let attempts = "cat errand.yaml || echo x >errand.yaml || rm errand.yaml || git add -A; echo TERMINAL_ENV=local >.env";
     home.outside(&format!("\"$ERRAND\" --config errand.yaml exec -- sh -c '{attempts}'")).await;
     assert_eq!(
         home.outside("cmp errand.yaml ~/.config/errand/config.yaml; ls -A; git ls-files").await,
@@ -249,7 +263,7 @@ async fn errands_config_in_the_project_is_out_of_reach(_: Target) {
     let plant =
         "mkdir -p settings/errand; echo 'terminal: {backend: local}' >settings/errand/config.yaml";
     home.outside(&format!(
-        r#"! XDG_CONFIG_HOME=$PWD/settings "$ERRAND" --backend confined exec -- sh -c "{plant}" && [ ! -e settings/errand/config.yaml ]"#
+        r#"XDG_CONFIG_HOME=$PWD/settings "$ERRAND" --backend confined exec -- sh -c "{plant}" 2>&1 | grep 'is not written' && [ ! -e settings/errand/config.yaml ]"#
     ))
     .await;
 }
@@ -296,5 +310,5 @@ async fn nothing_outlives_errands_sigkill(target: Target) {
     let hosts = || std::fs::read_dir(state.join("confined")).expect("the store").flatten();
     let is_empty =
         |host: std::fs::DirEntry| host.path().read_dir().expect("a directory").next().is_none();
-    eventually("the private home is gone", async || hosts().all(is_empty)).await;
+    eventually("the session's directory is gone", async || hosts().all(is_empty)).await;
 }

@@ -94,6 +94,12 @@ pub fn add(suite: &mut Suite) {
         suite.test_if(no_image().or(lacks("frameworks")), "python::agents", || async {
             pytest("frameworks", "agents", &images::config(Target::Docker, "dev").await, &[]).await;
         });
+        let missing = Target::Confined.missing().or(lacks("frameworks"));
+        suite.test_if(missing, "python::adapters_on_confined", || async {
+            let mut config = Target::Confined.config().await;
+            config.push(("$HOME".into(), scratch_dir("adapters-home").to_string_lossy().into()));
+            pytest("frameworks", "confined", &config, &[]).await;
+        });
         suite.test_if(Target::Docker.missing().or(lacks("hermes")), "python::hermes", || async {
             let mut config = Target::Docker.config().await;
             config

@@ -254,7 +254,7 @@ async fn the_cli_lists_and_saves() {
     let tools: Vec<Value> = serde_json::from_str(&printed).expect("JSON");
     let marked = tools.iter().filter(|tool| tool["annotations"]["readOnlyHint"] == true);
     let marked: Vec<_> = marked.map(|tool| text(&tool["name"])).collect();
-    assert_eq!((tools.len(), marked), (8, vec!["read_file", "search_files", "web_extract"]));
+    assert_eq!((tools.len(), marked), (8, vec!["read_file", "search_files"]));
 
     for (format, name, schema) in [
         ("mcp", "/0/name", "/0/inputSchema"),

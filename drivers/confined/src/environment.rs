@@ -10,7 +10,7 @@ use crate::options::Options;
 
 /// These name what is not there: the host's sockets, its temporary files and its proxies.
 const OF_THE_HOST: &str = "SSH_AUTH_SOCK SSH_AGENT_PID GPG_AGENT_INFO DBUS_SESSION_BUS_ADDRESS DISPLAY \
-    WAYLAND_DISPLAY XAUTHORITY XDG_RUNTIME_DIR XDG_CACHE_HOME XDG_STATE_HOME TMUX STY DOCKER_HOST \
+    WAYLAND_DISPLAY XAUTHORITY XDG_RUNTIME_DIR TMUX STY DOCKER_HOST \
     TMPDIR TMP TEMP HTTP_PROXY HTTPS_PROXY ALL_PROXY FTP_PROXY NO_PROXY GIT_CONFIG_GLOBAL ERRAND_CONFIG";
 
 /// Whether the text has a URL with something before an `@`, other than a bare name for SSH.
@@ -43,6 +43,9 @@ pub fn variables(
     let is_gits = |name: &OsString| name.to_string_lossy().starts_with("GIT_CONFIG_");
     variables.retain(|name, _| !is_gits(name));
     variables.insert("HOME".into(), home.into());
+    variables.insert("ENV".into(), home.join(".shrc").into());
+    // No hard link can lead from a cache to the project, and uv would warn of that each time.
+    variables.entry("UV_LINK_MODE".into()).or_insert("copy".into());
     variables.insert(
         "PATH".into(),
         std::env::join_paths(path(options, programs)).unwrap_or_else(|_| DEFAULT_PATH.into()),
@@ -58,7 +61,9 @@ pub fn path_of_the_host(options: &Options) -> Vec<PathBuf> {
 /// Toolchains go ahead of the system's directories, and behind an activated environment.
 fn path(options: &Options, mut missing: Vec<PathBuf>) -> Vec<PathBuf> {
     let mut path = path_of_the_host(options);
-    let is_system = |dir: &PathBuf| std::env::split_paths(DEFAULT_PATH).any(|it| it == *dir);
+    let is_system = |dir: &PathBuf| {
+        dir.ends_with("snap/bin") || std::env::split_paths(DEFAULT_PATH).any(|it| it == *dir)
+    };
     let place = path.iter().position(is_system).unwrap_or(path.len());
     missing.retain(|dir| !path.contains(dir));
     path.splice(place..place, missing);

@@ -1,184 +1,154 @@
-//! Lets git commit in the sandbox, and keeps commands from the files by which it runs code outside.
+//! Shows the sandbox the repository that its project belongs to, wherever that lies.
 
+use std::collections::HashSet;
+use std::ffi::OsStr;
 use std::fs;
-use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::git_config::Config;
+use errand_autorun::files::read_through_links;
+use errand_autorun::{git_config, read_index};
+
 use crate::layout::{Layout, Mount, real};
-use crate::options::{Options, expand};
 
-/// git takes its hooks and config from the directory that `commondir` names. This names the usual one.
-const SAME_DIRECTORY: &str = "./\n";
-const NO_SETTINGS: &str = "# Kept by errand.\n";
-/// How many entries of one directory are looked at, and how many repositories are protected.
-const MAX_CHILDREN: usize = 500;
-
+/// The repository that git finds from the project.
 pub struct Repository {
-    pub root: PathBuf,
-    pub config: Config,
+    /// The top of its work tree.
+    pub top: PathBuf,
+    /// The directory with that work tree's index.
+    own: PathBuf,
+    /// The one with the config and the objects. It differs in a linked work tree.
+    pub common: PathBuf,
 }
 
-/// The project, which need not be a repository. Then each writable directory, those directly under
-/// it, and their submodules, where they are one.
-pub fn find(options: &Options, layout: &Layout) -> Vec<Repository> {
-    let mut roots = vec![layout.project.clone()];
-    let add = |roots: &mut Vec<PathBuf>, root: PathBuf| {
-        let root = real(&root);
-        let is_new = !roots.contains(&root) && roots.len() < MAX_CHILDREN;
-        roots.extend(
-            (is_new && layout.is_writable(&root) && root.join(".git").exists()).then_some(root),
-        );
+/// A repository that is the home, as for dotfiles, does not count.
+pub fn find(layout: &Layout) -> Option<Repository> {
+    let mut tops = layout
+        .project
+        .ancestors()
+        .take_while(|it| *it == layout.project || !layout.home.starts_with(it));
+    let top = tops.find(|it| it.join(".git/HEAD").exists() || it.join(".git").is_file())?;
+    let dot_git = top.join(".git");
+    if dot_git.is_dir() {
+        // A command could have made a link.
+        let is_safe = !dot_git.is_symlink() || layout.is_visible(&real(&dot_git));
+        return is_safe.then(|| Repository {
+            top: top.into(),
+            own: real(&dot_git),
+            common: real(&dot_git),
+        });
+    }
+    // A command could have written this file too, so the repository must point back.
+    let own = named_in(&dot_git)?;
+    let common = match own.parent().filter(|it| it.ends_with("worktrees")) {
+        Some(all) => {
+            all.parent().filter(|_| named_in(&own.join("gitdir")) == Some(dot_git))?.into()
+        }
+        None => {
+            let settings = git_config::read(&own.join("config"));
+            let named = settings.iter().rfind(|it| it.0.form() == "core.worktree")?;
+            Some(own.clone()).filter(|_| real(&own.join(OsStr::from_bytes(&named.1))) == top)?
+        }
     };
-    for top in [&options.project].into_iter().chain(&options.writable) {
-        children(top).chain([top.clone()]).for_each(|root| add(&mut roots, root));
-    }
-    let mut next = 0;
-    while let Some(root) = roots.get(next).cloned() {
-        let listing = read(&root.join(".gitmodules"), 1 << 20).unwrap_or_default();
-        for (name, path) in
-            String::from_utf8_lossy(&listing).lines().filter_map(|it| it.split_once('='))
-        {
-            if name.trim() == "path" {
-                add(&mut roots, root.join(path.trim().trim_matches('"')));
-            }
+    Some(Repository { top: top.into(), own, common })
+        .filter(|it| it.common.join("objects").is_dir())
+}
+
+/// The path in one of git's files that hold only that.
+pub fn path_in(file: &Path) -> Option<PathBuf> {
+    let text = read_through_links(file, 8192)?;
+    let path = text.strip_prefix(b"gitdir: ").unwrap_or(&text).trim_ascii_end();
+    Some(real(&file.with_file_name("").join(OsStr::from_bytes(path))))
+}
+
+fn named_in(file: &Path) -> Option<PathBuf> {
+    path_in(file).filter(|it| it.exists())
+}
+
+impl Repository {
+    /// Lets git work. Returns the repository's directory, if that is writable only for this.
+    pub fn show(&self, layout: &mut Layout) -> Option<PathBuf> {
+        // git would take every file that it cannot see for deleted.
+        if !layout.is_visible(&self.top) {
+            layout.show(&self.top, Mount::ReadOnly);
+            let ignored = ignored_beside(&self.top, &layout.project).into_iter();
+            let ignored = Vec::from_iter(ignored.filter(|it| {
+                layout.at(it) == Some(&Mount::ReadOnly)
+                    && !layout
+                        .listed
+                        .iter()
+                        .any(|listed| listed.starts_with(it) || it.starts_with(listed))
+            }));
+            layout.covers.extend(ignored.into_iter().map(|path| (path, Mount::Hidden)));
         }
-        next += 1;
+        let is_closed = !layout.is_writable(&self.common)
+            && !layout.listed.iter().any(|it| self.common.starts_with(it));
+        is_closed.then(|| layout.show(&self.common, Mount::Writable)).map(|()| self.common.clone())
     }
-    roots.into_iter().map(|root| Repository { root, config: Config::default() }).collect()
-}
 
-fn children(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(directory).into_iter().flatten().flatten().take(MAX_CHILDREN).map(|it| it.path())
-}
-
-/// The start of a regular file.
-fn read(file: &Path, limit: u64) -> Option<Vec<u8>> {
-    let mut start = Vec::new();
-    fs::File::open(Some(file).filter(|it| it.is_file())?)
-        .ok()?
-        .take(limit)
-        .read_to_end(&mut start)
-        .ok()?;
-    Some(start)
-}
-
-pub fn protect(layout: &mut Layout, options: &Options, repositories: &[Repository]) {
-    if let Some((own, common)) = linked_worktree(&layout.project) {
-        layout.show(&common, Mount::Writable);
-        protect_directory(layout, &common, &repositories[0].config);
-        layout.covers.remove(&own);
-        layout.mounts.insert(own.clone(), Mount::Writable);
-        protect_directory(layout, &own, &repositories[0].config);
-        layout.protect(&own.join("gitdir"), Mount::ReadOnly);
-    } else if let Some(top) = repository_out_of_sight(layout) {
-        layout.notices.push(format!(
-            "git does not work here, since the project belongs to the repository in {}, which the \
-             sandbox does not show. The user can add that to terminal.confined_writable.",
-            top.display()
-        ));
-    }
-    for Repository { root, config } in repositories {
-        let dot_git = root.join(".git");
-        if dot_git.is_file() {
-            layout.protect(&dot_git, Mount::ReadOnly);
-        } else if dot_git.is_dir() {
-            protect_directory(layout, &dot_git, config);
-        }
-        config.files().for_each(|file| layout.protect(file, Mount::ReadOnly));
-        for file in config.includes(&options.home) {
-            layout.reserve(&file, NO_SETTINGS, Mount::ReadOnly);
-        }
-        if let Some(hooks) = config.get("core.hookspath").filter(|_| dot_git.exists()) {
-            let hooks = root.join(expand(hooks, &options.home));
-            // husky's `_` runs the scripts beside it.
-            protect_hooks(
-                layout,
-                hooks.parent().filter(|_| hooks.ends_with("_")).unwrap_or(&hooks),
-            );
-        }
-    }
-}
-
-fn repository_out_of_sight(layout: &Layout) -> Option<PathBuf> {
-    let mut tops = layout.project.ancestors().take_while(|it| **it != layout.home);
-    let top = tops.find(|it| it.join(".git/HEAD").exists())?;
-    (!layout.is_visible(top)).then(|| top.into())
-}
-
-/// A hidden file looks changed or deleted to git, and its commits are not hidden.
-pub fn tell_of_tracked_secrets(layout: &mut Layout, repositories: &[Repository]) {
-    for Repository { root, .. } in repositories {
-        let inside =
-            layout.hidden().filter(|it| it.exists()).filter_map(|it| it.strip_prefix(root).ok());
-        let inside = Vec::from_iter(inside.map(|it| it.to_string_lossy().into_owned()));
-        let index = inside
-            .first()
-            .and_then(|_| read(&root.join(".git/index"), 256 << 20))
-            .unwrap_or_default();
-        // In the index, a path follows its length, whose first byte is nearly always 0.
-        let is_tracked = |path: &&String| {
-            memchr::memmem::find_iter(&index, path).any(|at| {
-                at >= 2
-                    && index[at - 2] == 0
-                    && matches!(index.get(at + path.len()), Some(0 | b'/'))
-            })
+    /// git would prune the record of a work tree that the sandbox does not show, so those are
+    /// read-only. Returns whether there is one.
+    pub fn keep_other_work_trees(&self, layout: &mut Layout) -> bool {
+        let is_absent = |record: &PathBuf| {
+            let tree = path_in(&record.join("gitdir")).unwrap_or_default();
+            tree.exists() && !layout.is_writable(&tree) && *record != self.own
         };
-        layout.notices.extend(inside.iter().filter(is_tracked).map(|path| {
+        let records = fs::read_dir(self.common.join("worktrees")).into_iter().flatten().flatten();
+        let absent = Vec::from_iter(records.map(|it| it.path()).filter(is_absent));
+        absent.iter().for_each(|record| layout.protect(record, Mount::ReadOnly));
+        !absent.is_empty()
+    }
+
+    /// A hidden file looks changed or deleted to git, and its commits are not hidden.
+    pub fn tell_of_tracked_secrets(&self, layout: &mut Layout) {
+        let hidden = layout
+            .hidden()
+            .filter(|it| it.exists())
+            .filter_map(|it| it.strip_prefix(&self.top).ok());
+        let hidden = Vec::from_iter(hidden.map(Path::to_owned));
+        let index =
+            hidden.first().and_then(|_| read_through_links(&self.own.join("index"), 1 << 30));
+        let Some(index) = index.and_then(|it| read_index(&it)) else { return };
+        let is_tracked = |path: &&PathBuf| {
+            let entries =
+                index.prefixed_entries(path.as_os_str().as_bytes().into()).unwrap_or_default();
+            entries
+                .iter()
+                .any(|entry| Path::new(OsStr::from_bytes(entry.path(&index))).starts_with(path))
+        };
+        layout.notices.extend(hidden.iter().filter(is_tracked).take(8).map(|path| {
             format!(
-                "The sandbox hides {path}, but git tracks it, so its committed content is readable \
-                 and git takes it for changed. Add files by name, and do not use `commit -a` or `stash`."
+                "The sandbox hides {}, but git tracks it, so its committed content is readable \
+                 and git takes it for changed. Add files by name, and do not use `commit -a` or `stash`.",
+                path.display()
             )
         }));
     }
 }
 
-fn protect_directory(layout: &mut Layout, directory: &Path, config: &Config) {
-    if directory.is_symlink() {
-        layout.protect(directory, Mount::Writable);
-    }
-    if directory.join("objects").exists() {
-        protect_hooks(layout, &directory.join("hooks"));
-        layout.protect(&directory.join("config"), Mount::ReadOnly);
-    }
-    layout.reserve(&directory.join("commondir"), SAME_DIRECTORY, Mount::ReadOnly);
-    if config.get("extensions.worktreeconfig").is_some() {
-        layout.reserve(&directory.join("config.worktree"), NO_SETTINGS, Mount::ReadOnly);
-    }
-    for other in children(&directory.join("worktrees")).chain([directory.join("modules")]) {
-        if other.exists() {
-            layout.protect(&other, Mount::ReadOnly);
-        }
-    }
-}
-
-fn protect_hooks(layout: &mut Layout, hooks: &Path) {
-    if real(hooks) == layout.project {
-        let why = "git's hooks are not protected, since core.hooksPath is the project itself.";
-        return layout.notices.push(why.into());
-    }
-    if layout.is_writable(&real(hooks)) {
-        let _ = fs::create_dir_all(real(hooks));
-    }
-    layout.protect(hooks, Mount::ReadOnly);
-    for hook in children(hooks) {
-        layout.protect(&real(&hook), Mount::ReadOnly);
-    }
-}
-
-/// The project's own directory in its repository, and that repository's. The repository must point
-/// back, since a command could have written the project's `.git`.
-fn linked_worktree(project: &Path) -> Option<(PathBuf, PathBuf)> {
-    let named_in = |file: &Path| {
-        let text = String::from_utf8(read(file, 8192)?).ok()?;
-        fs::canonicalize(
-            file.with_file_name("").join(text.trim_start_matches("gitdir: ").trim_end()),
-        )
-        .ok()
+/// What git ignores in a work tree, outside the project. The rest is as readable as the history is,
+/// but secrets are kept in ignored files. It does not ask the index, which a command can write.
+fn ignored_beside(top: &Path, project: &Path) -> Vec<PathBuf> {
+    let is_apart = {
+        let project = project.to_owned();
+        move |path: &Path| path == project || path.ends_with(".git")
     };
-    let own = named_in(&project.join(".git"))?;
-    let common = own.parent().filter(|it| it.ends_with("worktrees"))?.parent()?.to_owned();
-    let is_known =
-        named_in(&own.join("gitdir"))? == project.join(".git") && common.join("objects").is_dir();
-    is_known.then_some((own, common))
+    let mut walk = ignore::WalkBuilder::new(top);
+    let enters = is_apart.clone();
+    walk.hidden(false)
+        .ignore(false)
+        .parents(false)
+        .filter_entry(move |entry| !enters(entry.path()));
+    let shown = Vec::from_iter(walk.build().flatten());
+    let paths = HashSet::<_>::from_iter(shown.iter().map(ignore::DirEntry::path));
+    let dirs = shown.iter().filter(|it| it.file_type().is_some_and(|it| it.is_dir()));
+    let all = dirs.flat_map(|dir| fs::read_dir(dir.path())).flatten().flatten().map(|it| it.path());
+    // An ignored directory that holds the project stays, or the project would go with it.
+    all.filter(|path| {
+        !paths.contains(&**path)
+            && !is_apart(path)
+            && !project.starts_with(path)
+            && !path.is_symlink()
+    })
+    .collect()
 }

@@ -4,25 +4,24 @@
 //! through one can add to what is visible.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{CStr, OsString};
 use std::fs;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use errand_autorun::files;
+pub use errand_autorun::files::real;
 use errand_core::{Error, ErrorKind, Result};
 
-use crate::options::{HIDDEN, Options, READABLE, WRITABLE};
-use crate::placeholder::Placeholder;
+use crate::options::{Options, READABLE, WRITABLE};
 
-const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /sys /nix/store /snap \
-    /home/linuxbrew/.linuxbrew /var/lib/dpkg /var/cache/fontconfig /run/current-system";
-/// Under the home. They matter only where the user has made that visible.
-const CREDENTIALS: &str = ".ssh .gnupg .aws .azure .kube .docker .netrc .pgpass .npmrc .pypirc \
-    .git-credentials .config/gh .config/gcloud .config/git/credentials";
+const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /sys /nix/store /gnu/store \
+    /nix/var/nix/profiles /snap /var/lib/snapd/snap /home/linuxbrew/.linuxbrew /var/lib/dpkg \
+    /var/lib/ca-certificates /var/lib/alternatives /var/lib/gems /var/lib/texmf /var/lib/ghc \
+    /var/cache/fontconfig /run/current-system /run/opengl-driver";
 /// An empty directory in the sandbox.
 pub const EMPTY: &str = "/dev/.errand/empty";
-const NO_DOTENV: &str =
-    "# errand keeps this file while a confined session runs, so that no command can make one.\n";
+/// Where the sandbox has the files that errand writes for it. They are read-only.
+pub const OWN: &str = "/dev/.errand/own";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Mount {
@@ -36,6 +35,34 @@ pub enum Mount {
     /// This path of the host, read-only.
     Elsewhere(PathBuf),
     Link(PathBuf),
+    Device,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+/// A change to the mounts of a sandbox that runs, for what bubblewrap cannot do, or not in every
+/// version. Its paths are the sandbox's.
+#[derive(Clone)]
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+pub enum Step {
+    Bind {
+        source: PathBuf,
+        target: PathBuf,
+        access: Access,
+    },
+    /// A new filesystem, whose options may call its target `.`. If the kernel refuses that, what is
+    /// there stays, or with `or_unmount` goes.
+    Mount {
+        kind: &'static CStr,
+        target: PathBuf,
+        options: String,
+        or_unmount: bool,
+    },
+    Unmount(PathBuf),
 }
 
 #[derive(Default)]
@@ -44,29 +71,25 @@ pub struct Layout {
     pub mounts: BTreeMap<PathBuf, Mount>,
     /// What lies over a part of a visible directory, whether that exists now or not.
     pub covers: BTreeMap<PathBuf, Mount>,
-    pub placeholders: Vec<Placeholder>,
+    /// What is done once the sandbox runs, before any command does.
+    pub steps: Vec<Step>,
     pub notices: Vec<String>,
     /// The trust stores that are the session's own copies.
     pub java_stores: Vec<String>,
     pub home: PathBuf,
     pub project: PathBuf,
+    /// What the user listed as writable within what is writable already.
+    pub lifted: Vec<PathBuf>,
     /// What the user listed as writable or readable, which no default covers.
-    listed: Vec<PathBuf>,
+    pub listed: Vec<PathBuf>,
     /// Other spellings of visible paths.
     links: Vec<(PathBuf, PathBuf)>,
 }
 
-/// With links resolved, as far as it exists.
-pub fn real(path: &Path) -> PathBuf {
-    fs::canonicalize(path).unwrap_or_else(|_| match (path.parent(), path.file_name()) {
-        (Some(parent), Some(name)) => real(parent).join(name),
-        _ => path.into(),
-    })
-}
-
 impl Layout {
-    /// Starts with what is writable and readable. `private` is the session's directory on the host.
-    pub fn new(options: &Options, private: &Path) -> Result<Self> {
+    /// Starts with what is writable and readable. `private` is the session's directory on the host,
+    /// and `own_home` the one that stands for the home.
+    pub fn new(options: &Options, private: &Path, own_home: &Path) -> Result<Self> {
         let (home, project) = (real(&options.home), real(&options.project));
         let mut layout = Self { home, project, ..Self::default() };
         layout.listed =
@@ -89,6 +112,11 @@ impl Layout {
                     real(path).display()
                 );
                 return Err(options.settings.invalid(key, why));
+            } else if mount == Mount::Writable
+                && layout.is_writable(&real(path))
+                && real(path) != layout.project
+            {
+                layout.lifted.push(real(path));
             } else if !path.exists() {
                 layout.notices.push(format!(
                     "{} in {} does not exist, so it was left out.",
@@ -110,7 +138,8 @@ impl Layout {
             let is_wanted =
                 |it: &PathBuf| if name == "home" { path.starts_with(it) } else { path == *it };
             if !layout.listed.iter().chain([&layout.project]).any(is_wanted) {
-                layout.mounts.insert(path, Mount::Private(private.join(name)));
+                let source = if name == "home" { own_home.into() } else { private.join(name) };
+                layout.mounts.insert(path, Mount::Private(source));
             }
         }
         layout.links.insert(0, (options.home.clone(), layout.home.clone()));
@@ -126,7 +155,7 @@ impl Layout {
         {
             format!(
                 "the project would be {shown}, which holds all of your files: start errand in a \
-                 project, or name one in terminal.cwd. To allow this, list {shown} in {}",
+                 project, or name one with `--set terminal.cwd=DIRECTORY`. To allow this, list {shown} in {}",
                 WRITABLE.name
             )
         } else {
@@ -181,6 +210,7 @@ impl Layout {
         let is_fit = target.exists()
             && !self.home.starts_with(&target)
             && !self.passes_a_writable_directory(path)
+            && !self.is_writable(&target)
             && !options.hidden.iter().any(|hidden| target.starts_with(real(hidden)));
         if is_fit {
             self.show(path, Mount::ReadOnly);
@@ -189,7 +219,7 @@ impl Layout {
     }
 
     /// Takes access to a visible path away. It never adds any.
-    fn cover(&mut self, path: &Path, mount: Mount) {
+    pub fn cover(&mut self, path: &Path, mount: Mount) {
         let path = real(path);
         if !(self.is_writable(&path) || (mount == Mount::Hidden && self.is_visible(&path))) {
             return;
@@ -218,52 +248,8 @@ impl Layout {
         self.cover(path, mount);
     }
 
-    /// As [`protect`](Self::protect), for a file whose very creation would do harm.
-    pub fn reserve(&mut self, path: &Path, harmless: &'static str, mount: Mount) {
-        if self.is_writable(&real(path)) && !self.listed.contains(&real(path)) {
-            let _ = fs::create_dir_all(real(path).with_file_name(""));
-            self.placeholders.extend(Placeholder::hold(path, harmless));
-        }
-        self.protect(path, mount);
-    }
-
-    /// Hides what must not be read, wherever it is visible. This comes last.
-    pub fn finish(&mut self, options: &Options) -> Result<()> {
-        let mut secret = vec![
-            options.settings.state_dir()?,
-            options.directory("XDG_CONFIG_HOME", ".config").join("errand"),
-            options.directory("HERMES_HOME", ".hermes"),
-        ];
-        // Or a command could make one, and errand would take its next config from there.
-        for directory in secret.iter().filter(|it| self.is_writable(&real(it))) {
-            let _ = fs::create_dir_all(real(directory));
-        }
-        let cargo = options.directory("CARGO_HOME", ".cargo");
-        secret.extend(["credentials", "credentials.toml"].map(|name| cargo.join(name)));
-        secret.extend(CREDENTIALS.split_whitespace().map(|name| self.home.join(name)));
-        secret.extend(options.settings.boundary.config_file.clone());
-        secret.extend(options.settings.boundary.audit_log.clone());
-        secret.extend(sockets_of_the_host());
-        if rustix::process::geteuid().is_root() {
-            closed_to_others("/etc".as_ref(), &mut secret);
-        }
-        for path in secret {
-            self.protect(&path, Mount::Hidden);
-        }
-        // errand would take its next settings from it. A directory of that name is a venv.
-        let dotenv =
-            options.settings.boundary.config_file.as_ref().map(|it| it.with_file_name(".env"));
-        if let Some(dotenv) = dotenv {
-            let mount = if dotenv.is_dir() { Mount::Writable } else { Mount::Hidden };
-            self.reserve(&dotenv, NO_DOTENV, mount);
-        }
-        for path in &options.hidden {
-            if !path.exists() {
-                let (path, key) = (path.display(), HIDDEN.name);
-                self.notices.push(format!("{path} in {key} does not exist yet."));
-            }
-            self.cover(path, Mount::Hidden);
-        }
+    /// Drops what lies under a hidden directory, and adds the other spellings of paths. This comes last.
+    pub fn finish(&mut self, options: &Options) {
         let hidden = Vec::from_iter(
             self.mounts.iter().filter(|it| *it.1 == Mount::Hidden).map(|it| it.0.clone()),
         );
@@ -292,6 +278,41 @@ impl Layout {
                 self.mounts.insert(path, Mount::Link(target));
             }
         }
+    }
+
+    /// The path on the host, if the sandbox has this one in a directory that is its own.
+    pub fn in_a_private_directory(&self, path: &Path) -> Option<(&Path, PathBuf)> {
+        let (place, mount) = path.ancestors().find_map(|it| self.mounts.get_key_value(it))?;
+        let Mount::Private(source) = mount else { return None };
+        Some((source, source.join(path.strip_prefix(place).ok()?)))
+    }
+
+    /// Makes the mount points and links in the sandbox's own directories. A command of an earlier
+    /// session may have left a link there, which bubblewrap would follow.
+    pub fn make_mount_points(&mut self) -> std::io::Result<()> {
+        let mut made = Vec::new();
+        for (path, mount) in &self.mounts {
+            let Some(((top, dir), name)) =
+                path.parent().and_then(|it| self.in_a_private_directory(it)).zip(path.file_name())
+            else {
+                continue;
+            };
+            let (place, source) = (
+                dir.join(name),
+                if let Mount::Private(it) | Mount::Elsewhere(it) = mount { it } else { path },
+            );
+            if let Mount::Link(target) = mount {
+                if place.read_link().ok().as_ref() != Some(target) || real(&dir) != dir {
+                    // If the sandbox has filled a directory of that name, that stays.
+                    let _ = files::make_mount_point(top, &place, false)
+                        .and_then(|()| files::link(&place, target));
+                }
+                made.push(path.clone());
+            } else {
+                files::make_mount_point(top, &place, source.is_dir())?;
+            }
+        }
+        made.iter().for_each(|link| _ = self.mounts.remove(link));
         Ok(())
     }
 
@@ -313,6 +334,7 @@ impl Layout {
                     Mount::Private(source) => add("--bind", &[source, path]),
                     Mount::Elsewhere(source) => add("--ro-bind", &[source, path]),
                     Mount::Link(target) => add("--symlink", &[target, path]),
+                    Mount::Device => add("--dev-bind", &[path, path]),
                     Mount::Hidden if !path.is_dir() => {
                         add("--ro-bind", &["/dev/null".as_ref(), path])
                     }
@@ -327,35 +349,12 @@ impl Layout {
                 add("--dev", &["/dev".as_ref()]);
             }
         }
+        // Files in `/dev` would take memory, with no bound.
+        sealed.push("/dev".as_ref());
         add("--dir", &[EMPTY.as_ref()]);
         add("--dir", &[start]);
         sealed.into_iter().for_each(|path| add("--remount-ro", &[path]));
         add("--chdir", &[start]);
         words
-    }
-}
-
-/// A read-only mount does not stop a connection to a socket on it.
-fn sockets_of_the_host() -> Vec<PathBuf> {
-    let table = fs::read("/proc/net/unix").unwrap_or_default();
-    let table = String::from_utf8_lossy(&table);
-    let paths = table.lines().filter_map(|line| Some(PathBuf::from(&line[line.find(" /")? + 1..])));
-    let is_socket = |path: &PathBuf| path.metadata().is_ok_and(|it| it.file_type().is_socket());
-    std::collections::BTreeSet::from_iter(paths).into_iter().filter(is_socket).collect()
-}
-
-/// Root owns the system's secrets, and so could read them with no capability.
-fn closed_to_others(directory: &Path, found: &mut Vec<PathBuf>) {
-    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
-        match entry
-            .file_type()
-            .ok()
-            .filter(|kind| !kind.is_symlink())
-            .and_then(|_| entry.metadata().ok())
-        {
-            Some(about) if about.mode() & 0o004 == 0 => found.push(entry.path()),
-            Some(about) if about.is_dir() => closed_to_others(&entry.path(), found),
-            _ => {}
-        }
     }
 }

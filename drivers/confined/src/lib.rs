@@ -1,23 +1,28 @@
 //! The errand driver that runs this machine's own programs, on one project, inside bubblewrap.
 //!
-//! A session has one sandbox, whose first program is the probe. `layout` decides what that sees.
+//! A session has one sandbox, whose first program is the probe. `layout` decides what that sees, and
+//! `errand-autorun` which files of the project it may not write.
 
-mod cargo;
+mod cgroup;
+mod covers;
 mod environment;
 mod git;
 mod git_config;
 mod hints;
-#[cfg(target_os = "linux")]
-mod inherit;
+mod home;
+#[cfg_attr(not(target_os = "linux"), path = "no_kernel.rs")]
+mod kernel;
 mod layout;
 mod network;
 mod options;
-mod placeholder;
+mod patterns;
+mod preparation;
 mod provider;
 mod sandbox;
+mod store;
+mod system;
+mod tool_settings;
 mod toolchains;
-#[cfg(target_os = "linux")]
-mod watch;
 
 use errand_core::Driver;
 

@@ -8,30 +8,26 @@ use errand_core::images::java_stores;
 use errand_core::network::{HOSTS, RESOLV_CONF};
 
 use crate::environment::path_of_the_host;
-use crate::layout::{Layout, Mount, real};
+use crate::layout::{Layout, Mount, OWN, real};
 use crate::options::Options;
 
-/// Where the sandbox has second copies of the resolver's files, from which a cover is put back.
-const COPIES: &str = "/dev/.errand/etc";
 /// The directories that hold installations of Java. Those that are relative are under the home.
 const JAVAS: &str = "/usr/lib/jvm /usr/lib64/jvm /usr/java /opt /opt/java .sdkman/candidates/java \
     .asdf/installs/java .local/share/mise/installs/java";
 
-/// Hides the host's own names and servers. `private` is the session's directory on the host.
-pub fn replace_resolver(layout: &mut Layout, private: &Path) -> io::Result<()> {
+/// Hides the host's own names and servers. `shown` is the directory that the sandbox has at [`OWN`].
+pub fn replace_resolver(layout: &mut Layout, shown: &Path) -> io::Result<()> {
     let services = fs::read_to_string("/etc/nsswitch.conf").unwrap_or_default();
     let others = services.lines().filter(|line| !line.trim_start().starts_with("hosts:"));
     let services = Vec::from_iter(others.chain(["hosts: files dns\n"])).join("\n");
     for (name, text) in
         [("hosts", HOSTS), ("resolv.conf", RESOLV_CONF), ("nsswitch.conf", &services)]
     {
-        let (path, own) = (real(&Path::new("/etc").join(name)), private.join(name));
+        let (path, own) = (real(&Path::new("/etc").join(name)), shown.join(name));
         if path.is_file() {
             fs::write(&own, text)?;
-            let copy = Path::new(COPIES).join(name);
-            layout.mounts.insert(copy.clone(), Mount::Elsewhere(own.clone()));
             layout.mounts.insert(path.clone(), Mount::Elsewhere(own));
-            layout.covers.insert(path, Mount::Elsewhere(copy));
+            layout.covers.insert(path, Mount::Elsewhere(Path::new(OWN).join(name)));
         }
     }
     Ok(())

@@ -4,13 +4,19 @@ use std::path::{Path, PathBuf};
 
 use errand_core::{Error, Key, Result, Settings, keys as shared};
 
+use crate::patterns::Pattern;
+
 errand_core::define_keys! { KEYS:
     WRITABLE = "terminal.confined_writable", List, "",
-        "Paths that the confined backend can change, besides the project. A relative one starts at the project, and `~` at your home.";
+        "Paths that the confined backend can change, besides the project. A relative one starts at the project, and `~` at your home. One inside the project is no longer protected.";
     READABLE = "terminal.confined_readable", List, "",
         "Paths that it can read, besides the system and your toolchains. One inside the project becomes read-only.";
     HIDDEN = "terminal.confined_hidden", List, "",
-        "Paths that it cannot read, though they are in the project or would be readable.";
+        "Paths that it cannot read, though they are in the project or would be readable. A pattern with no slash, such as `*.pem`, counts in every directory of the project.";
+    DEVICES = "terminal.confined_devices", List, "",
+        "Devices that it can use, as paths or patterns: `[/dev/nvidia*, /dev/dri]`.";
+    PIDS = "terminal.confined_pids_limit", Integer, "2048",
+        "The most processes and threads in the sandbox; 0 for no limit.";
 }
 
 /// For an account whose own is `/`, or that has none.
@@ -26,6 +32,9 @@ pub struct Options {
     pub writable: Vec<PathBuf>,
     pub readable: Vec<PathBuf>,
     pub hidden: Vec<PathBuf>,
+    pub hidden_patterns: Vec<Pattern>,
+    pub devices: Vec<PathBuf>,
+    pub device_patterns: Vec<Pattern>,
 }
 
 impl Options {
@@ -45,22 +54,49 @@ impl Options {
             false => launch_directory(settings)?,
         };
         let project: PathBuf = base.join(start).components().collect();
-        let list = |key: &Key| -> Result<Vec<PathBuf>> {
-            let entries: Vec<String> = settings.get(key)?;
-            let is_unusable = |entry: &&String| entry.is_empty() || entry.contains(['\0', '*']);
-            if let Some(entry) = entries.iter().find(is_unusable) {
-                return Err(settings.invalid(
-                    key,
-                    format!("{entry:.100?} is no path: name each file or directory, with no `*`"),
-                ));
+        let list = |key: &Key, takes_patterns: bool| -> Result<(Vec<PathBuf>, Vec<Pattern>)> {
+            let (mut paths, mut patterns) = (Vec::new(), Vec::new());
+            for entry in settings.get::<Vec<String>>(key)? {
+                let invalid = |why: &str| settings.invalid(key, format!("{entry:.100?} {why}"));
+                let (path, is_a_pattern) = (expand(&entry, &home), entry.contains('*'));
+                if entry.is_empty() || entry.contains('\0') || is_a_pattern && !takes_patterns {
+                    return Err(invalid("is no path: name each file or directory"));
+                } else if (key.name == DEVICES.name) != is_a_device(&project.join(&path))
+                    && key.name != HIDDEN.name
+                {
+                    let place = if key.name == DEVICES.name {
+                        "is not in /dev: list other files in terminal.confined_writable"
+                    } else {
+                        "is for a device: list it in terminal.confined_devices"
+                    };
+                    return Err(invalid(place));
+                } else if is_a_pattern {
+                    let pattern = Pattern::new(&entry, &path, &project);
+                    patterns.push(
+                        pattern
+                            .map_err(|why| invalid(&format!("is no pattern: {}", why.kind())))?,
+                    );
+                } else {
+                    paths.push(project.join(path).components().collect());
+                }
             }
-            Ok(entries
-                .iter()
-                .map(|entry| project.join(expand(entry, &home)).components().collect())
-                .collect())
+            Ok((paths, patterns))
         };
-        let (writable, readable, hidden) = (list(&WRITABLE)?, list(&READABLE)?, list(&HIDDEN)?);
-        Ok(Self { settings: settings.clone(), home, project, base, writable, readable, hidden })
+        let ((writable, _), (readable, _)) = (list(&WRITABLE, false)?, list(&READABLE, false)?);
+        let ((hidden, hidden_patterns), (devices, device_patterns)) =
+            (list(&HIDDEN, true)?, list(&DEVICES, true)?);
+        Ok(Self {
+            settings: settings.clone(),
+            home,
+            project,
+            base,
+            writable,
+            readable,
+            hidden,
+            hidden_patterns,
+            devices,
+            device_patterns,
+        })
     }
 
     /// The path in a variable, or else `usual` under the home.
@@ -68,6 +104,12 @@ impl Options {
         let named = self.settings.variable(variable).map(|path| expand(&path, &self.home));
         named.filter(|path| path.is_absolute()).unwrap_or_else(|| self.home.join(usual))
     }
+}
+
+/// `/dev/shm` holds ordinary files.
+fn is_a_device(path: &Path) -> bool {
+    let path = errand_autorun::files::real(path);
+    path.starts_with("/dev") && !path.starts_with("/dev/shm")
 }
 
 /// As the user's shell spells it, so that the links on the way exist in the sandbox too.

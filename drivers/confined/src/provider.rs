@@ -1,122 +1,41 @@
 //! Plans a sandbox, starts it, and says what to do if that fails.
 
-use std::ffi::OsString;
-use std::fs::{self, DirBuilder};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use errand_autorun::Watch;
 use errand_core::host::blocking;
+use errand_core::keys::PERSISTENT;
 use errand_core::{
-    Backend, DEFAULT_PATH, Error, ErrorKind, Guest, OpenRequest, Provider, Result, Settings,
-    connect, random_hex,
+    Backend, Error, OpenRequest, Provider, Removal, Result, SandboxInfo, Settings, connect,
+    random_hex,
 };
-use futures::StreamExt;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::git::Repository;
-use crate::git_config::Config;
-use crate::layout::Layout;
+use crate::cgroup::{self, Groups, Limit};
+use crate::covers::Covers;
+use crate::kernel::{self, Mounts};
+use crate::layout::{Layout, real};
 use crate::options::Options;
-use crate::sandbox::{GUEST, Sandbox, Start};
-use crate::{environment, git, hints, network, toolchains};
+use crate::preparation::{Prepared, bubblewrap, prepare, unavailable};
+use crate::sandbox::{Sandbox, Start};
+use crate::{hints, store};
 
-const ISOLATION: [&str; 5] =
-    ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"];
+const NO_CGROUP: &str = "this user may have no cgroup with that controller here: run errand under \
+    `systemd-run --user --scope`, or set this to 0";
 
-struct Confined(Arc<Options>);
+struct Confined {
+    options: Arc<Options>,
+    limits: Vec<Limit>,
+}
 
 pub fn build(settings: &Settings) -> Result<Arc<dyn Provider>> {
-    Ok(Arc::new(Confined(Arc::new(Options::new(settings)?))))
-}
-
-fn unavailable(why: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Unavailable, why.into())
-}
-
-/// A program for the host to run, and so none that a command could have replaced.
-fn trusted(name: &str, options: &Options, layout: &Layout) -> Option<PathBuf> {
-    let path = environment::path_of_the_host(options)
-        .into_iter()
-        .chain(std::env::split_paths(DEFAULT_PATH));
-    path.filter(|dir| dir.is_absolute()).map(|dir| dir.join(name)).find(|file| {
-        let runs =
-            file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
-        runs && !layout.is_writable(&crate::layout::real(file))
-            && !file.parent().is_some_and(|dir| layout.is_writable(&crate::layout::real(dir)))
-    })
-}
-
-fn bubblewrap(options: &Options, layout: &Layout) -> Result<PathBuf> {
-    if !cfg!(target_os = "linux") {
-        return Err(unavailable("the confined backend needs Linux: on this system, use docker"));
-    }
-    trusted("bwrap", options, layout).ok_or_else(|| {
-        unavailable("the confined backend needs bubblewrap: install it, as with `sudo apt install bubblewrap` or `sudo dnf install bubblewrap`")
-    })
-}
-
-/// Each holds its boot's id, so that what a crash of the machine left can be told.
-fn new_directory(options: &Options) -> Result<PathBuf> {
-    let read = |name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
-    let (host, boot) = (read("hostname"), read("random/boot_id"));
-    let parent = options.settings.state_dir()?.join("confined").join(host.trim().replace('/', "_"));
-    for stale in fs::read_dir(&parent).into_iter().flatten().flatten() {
-        if !stale.file_name().to_string_lossy().starts_with(boot.trim()) {
-            let _ = fs::remove_dir_all(stale.path());
-        }
-    }
-    let directory = parent.join(format!("{}-{}", boot.trim(), random_hex(12)));
-    std::path::absolute(directory).map_err(|why| Error::io("terminal.sandbox_dir", &why))
-}
-
-/// Fills the session's directory, and settles the layout.
-fn prepare(
-    options: &Options,
-    layout: &mut Layout,
-    repositories: &[Repository],
-    directory: &Path,
-) -> Result<Vec<OsString>> {
-    let failed = |why| {
-        unavailable(format!(
-            "cannot write in {} ({why}): set terminal.sandbox_dir to a directory of yours",
-            directory.display()
-        ))
-    };
-    for name in ["home", "tmp", "var-tmp"] {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(directory.join(name))
-            .map_err(failed)?;
-    }
-    let home = directory.join("home");
-    toolchains::offer(layout, options, directory).map_err(failed)?;
-    git::protect(layout, options, repositories);
-    layout.finish(options)?;
-    if options.settings.boundary.egress.is_some() {
-        network::replace_resolver(layout, directory).map_err(failed)?;
-    }
-    if !options.settings.boundary.secrets.is_empty() {
-        layout.java_stores =
-            network::copy_java_stores(layout, options, directory).map_err(failed)?;
-    }
-    git::tell_of_tracked_secrets(layout, repositories);
-    repositories[0].config.write_into(&home, layout, options).map_err(failed)?;
-    let mut arguments = Vec::from(ISOLATION.map(OsString::from));
-    arguments.extend(layout.arguments(&crate::layout::real(&options.base)));
-    if let Some(guest) = Guest::for_the_host() {
-        let guest = guest.on_the_host(&options.settings.state_dir()?)?;
-        arguments.extend(["--ro-bind".into(), guest.into(), GUEST.into()]);
-    }
-    for (name, value) in
-        environment::variables(options, &layout.home, toolchains::programs(options))
-    {
-        arguments.extend(["--setenv".into(), name, value]);
-    }
-    Ok(arguments)
+    Ok(Arc::new(Confined {
+        options: Arc::new(Options::new(settings)?),
+        limits: cgroup::limits(settings)?,
+    }))
 }
 
 /// Puts bubblewrap's own complaint first, with its remedy.
@@ -132,110 +51,155 @@ fn explain(error: Error, program: &Path) -> Error {
     if !is_forbidden {
         return unavailable(format!("{said}. Check the paths in the terminal.confined_* settings"));
     }
-    let program = crate::layout::real(program);
+    let program = real(program);
     unavailable(format!(
         "this system forbids bubblewrap its namespaces, so nothing ran ({said}).\n\
-         On Ubuntu 24.04 or later, save this AppArmor profile as /etc/apparmor.d/bwrap, and run \
+         On Ubuntu 24.04 and 24.10, save this AppArmor profile as /etc/apparmor.d/bwrap, and run \
          `sudo apparmor_parser -r /etc/apparmor.d/bwrap`:\n  \
          abi <abi/4.0>,\n  profile bwrap {} flags=(unconfined) {{\n    userns,\n  }}\n\
+         Later releases have a stricter one for /usr/bin/bwrap, so use the system's bubblewrap there. \
          Elsewhere, raise the sysctl user.max_user_namespaces. Inside a container, use another backend",
         program.display()
     ))
 }
 
+impl Confined {
+    /// Checks a sandbox that has started, and gives it the rest of its mounts. No command has run yet.
+    async fn complete(
+        &self,
+        backend: &dyn Backend,
+        sandbox: &Sandbox,
+        covers: impl FnOnce(i32, Mounts) -> Covers,
+    ) -> Result<()> {
+        if !backend.capabilities().resident {
+            let why = backend.facts().notices.last().cloned().unwrap_or_default();
+            return Err(unavailable(format!("the confined backend needs errand's guest. {why}")));
+        }
+        let failed = |why| {
+            unavailable(format!(
+                "cannot complete the sandbox's mounts, which takes Linux 5.12: {why}"
+            ))
+        };
+        let pid = sandbox.first_process().map_err(failed)?;
+        let (settings, applied) = (&self.options.settings, sandbox.groups.applied(pid));
+        if let Some(limit) =
+            self.limits.iter().find(|it| settings.is_set(it.key) && !applied.contains(&it.key.name))
+        {
+            return Err(settings.invalid(limit.key, NO_CGROUP));
+        }
+        let (covers, has_egress) =
+            (Arc::new(covers(pid, Mounts::of(pid).map_err(failed)?)), sandbox.has_egress);
+        let own = covers.clone();
+        blocking(move || {
+            if has_egress {
+                // If this fails, so does the DNS server, and the session is told of that.
+                let _ = kernel::open_low_ports(pid);
+            }
+            own.complete().map_err(failed)
+        })
+        .await?;
+        sandbox.watch.attach(covers).await
+    }
+}
+
 #[async_trait]
 impl Provider for Confined {
     async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
-        let options = self.0.clone();
-        let (directory, mut layout, program, git, mut repositories) = blocking(move || {
-            let directory = new_directory(&options)?;
-            let layout = Layout::new(&options, &directory)?;
-            let (program, git) =
-                (bubblewrap(&options, &layout)?, trusted("git", &options, &layout));
-            let repositories = git::find(&options, &layout);
-            Ok((directory, layout, program, git, repositories))
+        let (options, limits, own) = (self.options.clone(), self.limits.clone(), request.clone());
+        let (prepared, groups) = blocking(move || {
+            let prepared = prepare(&options, &own, &limits)?;
+            Ok((prepared, Groups::new(&limits, format!("errand-{}", random_hex(12)))))
         })
         .await?;
-        if let Some(git) = git {
-            let reading = futures::stream::iter(&mut repositories);
-            let (git, options) = (&git, &*self.0);
-            reading
-                .for_each_concurrent(8, |it| async move {
-                    it.config = Config::read(git, &it.root, options).await;
-                })
-                .await;
-        }
-        let (options, own) = (self.0.clone(), directory.clone());
-        let (arguments, layout) =
-            blocking(move || match prepare(&options, &mut layout, &repositories, &own) {
-                Ok(arguments) => Ok((arguments, layout)),
-                Err(error) => {
-                    layout.placeholders.into_iter().for_each(|it| it.release());
-                    let _ = fs::remove_dir_all(own);
-                    Err(error)
-                }
-            })
-            .await?;
+        let Prepared { program, directory, arguments, mut layout, plan, store } = prepared;
+        let staged = Vec::from_iter(plan.stages().map(|it| it.0.to_owned()));
+        let lasting = request.persistent.then(|| store.dir.clone());
         let sandbox = Arc::new(Sandbox {
             program,
             directory,
-            refusals: hints::refusals(&layout),
-            has_egress: self.0.settings.boundary.egress.is_some(),
-            project: layout.project,
-            base: crate::layout::real(&self.0.base),
-            notices: layout.notices,
-            java_stores: layout.java_stores,
-            start: Mutex::new(Some(Start { arguments, placeholders: layout.placeholders })),
+            groups,
+            watch: Watch::start(plan, request.notices.clone())?,
+            refusals: hints::refusals(&layout, &self.options),
+            has_egress: self.options.settings.boundary.egress.is_some(),
+            project: layout.project.clone(),
+            base: real(&self.options.base),
+            notices: std::mem::take(&mut layout.notices),
+            java_stores: std::mem::take(&mut layout.java_stores),
+            start: Mutex::new(Some(Start { arguments, store })),
             stop: CancellationToken::new(),
             ended: CancellationToken::new(),
         });
         let backend =
             connect(sandbox.clone(), request).await.map_err(|it| explain(it, &sandbox.program))?;
-        let mut fault = (!backend.capabilities().resident).then(|| {
-            let why = backend.facts().notices.last().cloned().unwrap_or_default();
-            format!("the confined backend needs errand's guest. {why}")
-        });
-        #[cfg(target_os = "linux")]
-        if sandbox.has_egress {
-            // If this fails, so does the DNS server, and the session is told of that.
-            let _ = sandbox.first_process().and_then(errand_core::host::open_low_ports);
-        }
-        #[cfg(target_os = "linux")]
-        if !layout.covers.is_empty() {
-            let (stop, ended) = (sandbox.stop.clone(), sandbox.ended.clone());
-            let start = |pid| crate::watch::start(pid, layout.covers, stop, ended);
-            let watching = sandbox.first_process().and_then(start);
-            fault = fault
-                .or(watching.err().map(|why| format!("cannot watch the sandbox's mounts: {why}")));
-        }
-        match fault.take() {
-            None => Ok(backend),
-            Some(why) => backend.close().await.and(Err(unavailable(why))),
+        let covers = |first_process, mounts| Covers {
+            first_process,
+            mounts,
+            all: Mutex::new(layout.covers.clone()),
+            layout,
+            patterns: self.options.hidden_patterns.clone(),
+            staged,
+            store: lasting,
+            stop: sandbox.stop.clone(),
+        };
+        match self.complete(&*backend, &sandbox, covers).await {
+            Ok(()) => Ok(backend),
+            Err(why) => backend.close().await.and(Err(why)),
         }
     }
 
     fn description(&self) -> Option<String> {
-        let Options { project, writable, settings, .. } = &*self.0;
+        let Options { project, writable, settings, .. } = &*self.options;
         let more = if writable.is_empty() { "" } else { " and paths that the user listed" };
         let network = if settings.boundary.egress.is_some() {
             ""
         } else {
             " It has no network but its own localhost."
         };
+        let fate = if settings.get(&PERSISTENT).ok()? { "$HOME lasts" } else { "thrown away" };
         Some(format!(
             "Commands run in a sandbox on the user's Linux machine. They can change only the project, \
-             {:.100}{more}, less git's hooks and config. The system and toolchains are read-only, so apt \
-             fails. $HOME and /tmp are private and thrown away; the user's other files are absent.{network}",
+             {:.100}{more}, less hooks and the settings of editors and agents. The system is read-only, so apt \
+             fails. $HOME and /tmp are private ({fate}); the user's other files are absent.{network}",
             project.to_string_lossy()
         ))
     }
 
+    fn caveat(&self) -> Option<String> {
+        let groups = Groups::new(&self.limits, format!("errand-{}", random_hex(12)));
+        groups.remove();
+        let missing =
+            Vec::from_iter(self.limits.iter().map(|it| it.key.name).filter(|it| !groups.plans(it)));
+        (!missing.is_empty()).then(|| {
+            format!(
+                "{} cannot be applied, since this user may have no cgroup here",
+                missing.join(" and ")
+            )
+        })
+    }
+
     async fn endpoint(&self) -> Result<String> {
-        let layout = Layout::new(&self.0, Path::new(""))?;
-        Ok(bubblewrap(&self.0, &layout)?.display().to_string())
+        let layout = Layout::new(&self.options, Path::new(""), Path::new(""))?;
+        Ok(bubblewrap(&self.options, &layout)?.display().to_string())
     }
 
     fn can_close_network(&self) -> bool {
         true
+    }
+
+    async fn list(&self) -> Result<Vec<SandboxInfo>> {
+        let options = self.options.clone();
+        blocking(move || store::list(&options.settings, &options.project)).await
+    }
+
+    /// A sandbox ends with its session, so all that there is to remove is its home.
+    async fn destroy(&self, sandbox: &SandboxInfo, removal: Removal) -> Result<()> {
+        match removal {
+            Removal::WithData => store::remove(&self.options.settings, &sandbox.id).await,
+            Removal::KeepData if sandbox.in_use => Err(Error::new(
+                errand_core::ErrorKind::Unsupported,
+                "a confined sandbox ends only with its session",
+            )),
+            Removal::KeepData => Ok(()),
+        }
     }
 }

@@ -6,31 +6,38 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
 use async_trait::async_trait;
+use errand_autorun::Watch;
 use errand_core::host::detached;
-use errand_core::{Channel, Delivery, Error, ErrorKind, Facts, Refusal, Result, Transport};
+use errand_core::keys::MEMORY;
+use errand_core::{
+    Channel, Delivery, Error, ErrorKind, Facts, Observer, Refusal, Result, Transport,
+};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Child;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::hints;
-use crate::placeholder::Placeholder;
+use crate::cgroup::Groups;
+use crate::options::PIDS;
+use crate::preparation::GUEST;
+use crate::store::Store;
+use crate::{hints, kernel};
 
 /// How long a close waits for the session's directory to be removed.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// Where the sandbox has errand's guest. `/dev` is the sandbox's own, whatever else it is shown.
-pub const GUEST: &str = "/dev/.errand-guest";
 
 pub struct Sandbox {
     pub program: PathBuf,
     /// The session's directory, which the wrapper removes.
     pub directory: PathBuf,
+    pub groups: Groups,
+    pub watch: Arc<Watch>,
     pub project: PathBuf,
     /// What `terminal.cwd` is relative to.
     pub base: PathBuf,
@@ -47,31 +54,43 @@ pub struct Sandbox {
 
 pub struct Start {
     pub arguments: Vec<OsString>,
-    pub placeholders: Vec<Placeholder>,
+    /// It is held for as long as the sandbox runs.
+    pub store: Store,
 }
 
 impl Sandbox {
     /// The host's id for the sandbox's first process.
-    #[cfg(target_os = "linux")]
     pub fn first_process(&self) -> io::Result<i32> {
         let info: serde_json::Value =
             serde_json::from_slice(&fs::read(self.directory.join("info"))?)?;
         Ok(serde_json::from_value(info["child-pid"].clone())?)
     }
 
+    /// Does the wrapper's work, if that never started.
+    async fn discard(&self) {
+        self.groups.remove();
+        self.watch.finish().await;
+        let _ = fs::remove_dir_all(&self.directory);
+    }
+
     fn launch(&self, arguments: &[OsString], argv: &[String]) -> io::Result<(Child, Channel)> {
         // In a file, so that the variables reach neither `ps` nor a program on the host.
         let words = arguments.iter().flat_map(|word| [word.as_bytes(), b"\0"]);
         fs::write(self.directory.join("arguments"), Vec::from_iter(words).concat())?;
+        let entries = self.groups.entries.iter().flat_map(|it| [it.as_os_str().as_bytes(), b"\n"]);
+        fs::write(self.directory.join("groups"), Vec::from_iter(entries).concat())?;
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let mut command = detached("/bin/sh");
         command.env("PATH", errand_core::DEFAULT_PATH.to_owned() + ":/run/current-system/sw/bin");
         command.args(["-c", include_str!("wrapper.sh"), "errand-confined"]);
-        command.args([&self.directory, &self.program]).args(argv);
+        command
+            .args([&self.directory, &self.program])
+            .arg(self.groups.properties.join(" "))
+            .args(argv);
+        command.env("XDG_RUNTIME_DIR", format!("/run/user/{}", rustix::process::getuid().as_raw()));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(OwnedFd::from(theirs));
-        #[cfg(target_os = "linux")]
-        crate::inherit::nothing(command.as_std_mut());
+        kernel::inherit_nothing(command.as_std_mut());
         let stderr = tokio::net::UnixStream::from_std(ours)?;
         let mut child = command.spawn()?;
         let (stdin, stdout) =
@@ -83,7 +102,7 @@ impl Sandbox {
 #[async_trait]
 impl Transport for Sandbox {
     async fn spawn(&self, argv: &[String]) -> Result<Channel> {
-        let Some(Start { arguments, placeholders }) = self.start.lock().take() else {
+        let Some(Start { arguments, store }) = self.start.lock().take() else {
             return Err(Error::new(
                 ErrorKind::Unsupported,
                 "a confined sandbox has one user and one connection",
@@ -93,14 +112,14 @@ impl Transport for Sandbox {
         let (mut child, channel) = match self.launch(&arguments, argv) {
             Ok(launched) => launched,
             Err(why) => {
-                placeholders.into_iter().for_each(Placeholder::release);
-                let _ = fs::remove_dir_all(&self.directory);
+                self.discard().await;
                 return Err(Error::new(
                     ErrorKind::Unavailable,
                     format!("cannot start bubblewrap: {why}"),
                 ));
             }
         };
+        let watch = self.watch.clone();
         tokio::spawn(async move {
             let _ended = ended;
             let group = child.id().and_then(|id| Pid::from_raw(id as i32));
@@ -109,7 +128,8 @@ impl Transport for Sandbox {
                 let _ = kill_process_group(group, Signal::TERM);
                 let _ = child.wait().await;
             }
-            placeholders.into_iter().for_each(Placeholder::release);
+            drop(store);
+            watch.finish().await;
         });
         Ok(channel)
     }
@@ -122,12 +142,20 @@ impl Transport for Sandbox {
         true
     }
 
+    fn observer(&self) -> Option<Arc<dyn Observer>> {
+        Some(self.watch.clone())
+    }
+
     fn describe(&self, facts: &mut Facts) {
         facts.id = format!("bubblewrap on {}", self.project.display());
         facts.cwd = self.base.to_string_lossy().into();
         facts.notices.extend_from_slice(&self.notices);
         facts.java_stores.clone_from(&self.java_stores);
         facts.read_only_hint = Some(hints::READ_ONLY.into());
+        let applied = self.first_process().map(|pid| self.groups.applied(pid)).unwrap_or_default();
+        facts.limits.memory = Some(MEMORY.name).filter(|it| applied.contains(it));
+        facts.limits.processes = Some(PIDS.name).filter(|it| applied.contains(it));
+        facts.limits.disk = Some(hints::FULL);
         facts.limits.refusal = Some(self.refusals.clone());
         facts.limits.network = (!self.has_egress)
             .then_some("The sandbox has no network. The user can list hosts in egress.allow.");
@@ -136,9 +164,8 @@ impl Transport for Sandbox {
     async fn close(&self) -> Result<()> {
         self.stop.cancel();
         let unused = self.start.lock().take();
-        if let Some(Start { placeholders, .. }) = unused {
-            placeholders.into_iter().for_each(Placeholder::release);
-            let _ = fs::remove_dir_all(&self.directory);
+        if unused.is_some() {
+            self.discard().await;
         } else {
             let _ = timeout(CLOSE_TIMEOUT, self.ended.cancelled()).await;
         }

@@ -12,6 +12,7 @@ mod files;
 pub mod mailbox;
 mod names;
 pub mod network;
+mod observer;
 mod progress;
 mod search;
 mod settings;
@@ -30,7 +31,8 @@ pub use files::{
     ReadRequest, Stat, WriteRequest, Written, validate_file_path, validate_path,
 };
 pub use names::{quote, quote_into, random_hex};
-pub use progress::{Progress, ProgressSink};
+pub use observer::{Observer, UnderWay};
+pub use progress::{NoticeSink, Progress, ProgressSink};
 pub use search::{
     FoundFile, FoundLine, Miss, Places, SearchFilter, SearchMode, SearchRequest, SearchResult,
 };

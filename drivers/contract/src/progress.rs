@@ -23,3 +23,6 @@ impl Progress {
 
 /// Receives [`Progress`]. It must not block.
 pub type ProgressSink = Arc<dyn Fn(Progress) + Send + Sync>;
+
+/// Receives what both the model and the owner must hear of. It must not block.
+pub type NoticeSink = Arc<dyn Fn(String) + Send + Sync>;

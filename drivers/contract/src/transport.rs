@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::{Error, ErrorKind, Facts, PtySize, Reader, Result, Writer};
+use crate::{Error, ErrorKind, Facts, Observer, PtySize, Reader, Result, Writer};
 
 /// A way to start a program in a sandbox and reach its standard streams.
 ///
@@ -55,6 +55,11 @@ pub trait Transport: Send + Sync {
 
     /// Adds what only the driver knows: `id`, `notices`, `read_only_hint`, or another `cwd`.
     fn describe(&self, facts: &mut Facts);
+
+    /// What checks the files that the sandbox writes on the host, if anything does.
+    fn observer(&self) -> Option<std::sync::Arc<dyn Observer>> {
+        None
+    }
 
     /// After the connection was lost: whether to connect again through this transport, since
     /// closing it would destroy a sandbox that still runs. After an error, the next call asks again.

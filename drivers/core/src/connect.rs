@@ -18,6 +18,7 @@ use self::probe::{Probe, Report, Word};
 pub use self::user::User;
 use crate::bare::{self, Helper};
 use crate::host::blocking;
+use crate::observed::observed;
 use crate::resident::Resident;
 use crate::streams::tail;
 use crate::{
@@ -61,7 +62,8 @@ pub async fn attach(
     let helper = match guest {
         Ok(path) => {
             facts.helper = Some(vec![path]);
-            return Ok(Arc::new(Resident::new(transport, facts, environment, request, channel)));
+            let resident = Resident::new(transport, facts, environment, request, channel);
+            return Ok(observed(Arc::new(resident)));
         }
         Err(NoGuest::Unwanted) => {
             let (transport, request) = (transport.clone(), request.clone());
@@ -74,7 +76,7 @@ pub async fn attach(
             Helper::Never(why.into())
         }
     };
-    Ok(bare::backend(transport, facts, request, channel, helper))
+    Ok(observed(bare::backend(transport, facts, request, channel, helper)))
 }
 
 /// Brings the guest's file to a target that sh serves, for use as the helper. An idle guest holds

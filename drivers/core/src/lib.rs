@@ -18,6 +18,7 @@ mod defaults;
 mod guest;
 pub mod host;
 pub mod images;
+mod observed;
 mod provider;
 mod resident;
 pub mod streams;

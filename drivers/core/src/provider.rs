@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
 use crate::images::Mode;
-use crate::{Backend, Error, ErrorKind, Key, ProgressSink, Result, Settings, keys};
+use crate::{Backend, Error, ErrorKind, Key, NoticeSink, ProgressSink, Result, Settings, keys};
 
 /// One value of `terminal.backend`.
 #[derive(Clone, Copy)]
@@ -157,6 +157,8 @@ pub struct OpenRequest {
     pub patience: Duration,
     /// Where to report slow work.
     pub progress: ProgressSink,
+    /// Where to tell of what the driver does by itself while the sandbox runs.
+    pub notices: NoticeSink,
     /// Fires when the session closes. A slow start should then give up, and clean up.
     pub closing: CancellationToken,
 }
@@ -187,6 +189,7 @@ impl OpenRequest {
             lease: settings.seconds(&keys::LEASE)?,
             patience: settings.seconds(&keys::PATIENCE)?,
             progress: Arc::new(|_| {}),
+            notices: Arc::new(|_| {}),
             closing: CancellationToken::new(),
         })
     }

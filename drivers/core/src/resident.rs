@@ -48,8 +48,13 @@ impl Resident {
         request: &OpenRequest,
         channel: Channel,
     ) -> Self {
-        let (cwd, has_memory_limit) = (facts.cwd.clone(), facts.limits.memory.is_some());
-        let hello = Hello { environment: environment.into(), cwd, has_memory_limit };
+        // A sandbox on the host shares errand's own limit, if it has no other.
+        let has_memory_limit = facts.limits.memory.is_some() || transport.mirrors_host();
+        // A guest that was sent is reached through its own entry in `/proc`.
+        let is_placed = facts.helper.iter().flatten().all(|path| !path.starts_with("/proc/"));
+        let is_untraceable = is_placed && transport.observer().is_some();
+        let (environment, cwd) = (environment.into(), facts.cwd.clone());
+        let hello = Hello { environment, cwd, has_memory_limit, is_untraceable };
         let link = Link::start(channel, &hello, request);
         Self { transport, facts, link, closed: AtomicBool::new(false) }
     }

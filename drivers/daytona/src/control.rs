@@ -26,13 +26,21 @@ pub(crate) struct ControlPlane {
 pub(crate) struct Sandbox {
     pub id: String,
     pub status: String,
-    pub error: Option<String>,
+    error: Option<String>,
+    /// Why its last start failed.
+    last_error: Option<String>,
+    /// Whether a start waits in a queue, while the sandbox is still at rest.
+    pub start_pending: Option<bool>,
     pub persistent: Option<bool>,
     toolbox_proxy_url: Option<String>,
     labels: Option<BTreeMap<String, String>>,
 }
 
 impl Sandbox {
+    pub fn failure(&self) -> Option<String> {
+        [&self.error, &self.last_error].into_iter().flatten().find(|it| !it.is_empty()).cloned()
+    }
+
     pub fn label(&self, name: &str) -> Option<&str> {
         self.labels.as_ref()?.get(name).map(String::as_str)
     }

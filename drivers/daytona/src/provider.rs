@@ -139,7 +139,10 @@ impl Daytona {
             let Some(sandbox) = self.read(id).await? else { break "it was deleted".to_owned() };
             match sandbox.status.as_str() {
                 "running" => return Ok(sandbox),
-                "failed" | "lost" => break sandbox.error.unwrap_or(sandbox.status),
+                "failed" | "lost" => break sandbox.failure().unwrap_or(sandbox.status),
+                "stopped" | "paused" if sandbox.start_pending == Some(true) => {
+                    asked = Some(Instant::now())
+                }
                 rest @ ("stopped" | "paused") if asked.is_none() => {
                     let action = if rest == "paused" { "resume" } else { "start" };
                     let taken = self.control.ask(id, action).await;
@@ -147,7 +150,11 @@ impl Daytona {
                     asked = taken.then(Instant::now);
                 }
                 "stopped" | "paused" if asked.is_some_and(|when| when.elapsed() > LAG) => {
-                    break sandbox.error.unwrap_or_else(|| format!("it stays {}", sandbox.status));
+                    let why =
+                        sandbox.failure().unwrap_or_else(|| format!("it stays {}", sandbox.status));
+                    return Err(unavailable(format!(
+                        "the Daytona sandbox {id} did not start: {why}; its data is kept, so try again later"
+                    )));
                 }
                 _ => {}
             }

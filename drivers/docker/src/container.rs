@@ -11,6 +11,7 @@ use bollard::models::{
     ContainerInspectResponse, ContainerStateStatusEnum as Status, ContainerUpdateBody, HostConfig,
 };
 use bollard::query_parameters::{AttachContainerOptions, LogsOptions};
+use errand_autorun::{Cover, Members};
 use errand_core::{Error, ErrorKind, Result};
 use futures::StreamExt;
 use tokio_util::task::TaskTracker;
@@ -20,7 +21,7 @@ use crate::channel::Eof;
 use crate::engine::{CONFLICT, Engine, Force, refusal, status};
 use crate::options::Options;
 use crate::spec::Spec;
-use crate::{creation, guest, inventory, labels, limits, network, volumes};
+use crate::{creation, guest, inventory, labels, limits, network, project, volumes};
 
 /// How long another process may take to create or remove the container.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -45,6 +46,10 @@ pub struct Container {
     pub host: HostConfig,
     /// Whether this attempt found it stopped, and started it.
     pub started: bool,
+    /// The id of its first process, on the engine's machine.
+    pub first_process: i64,
+    /// The files of a mounted project that were read-only in it when it was made.
+    pub covers: Vec<Cover>,
     made: Made,
     /// Whether a container with more limits than the engine admits to has been refused.
     believes_engine: bool,
@@ -79,6 +84,8 @@ impl Container {
             notices: Vec::new(),
             host: HostConfig::default(),
             started: false,
+            first_process: 0,
+            covers: Vec::new(),
             made: Made::default(),
             guest: None,
             attachment: None,
@@ -164,6 +171,10 @@ impl Container {
             let _ = self.engine.api.update_container(&self.id, update).await;
         }
 
+        self.covers = project::covers_of(&marks);
+        let has_other_covers = self.covers
+            != self.spec.body.labels.as_ref().map(project::covers_of).unwrap_or_default();
+        self.first_process = found.state.as_ref().and_then(|state| state.pid).unwrap_or_default();
         match found.state.and_then(|state| state.status) {
             Some(Status::RUNNING) => Ok(true),
             Some(Status::REMOVING | Status::RESTARTING) => Ok(false),
@@ -171,14 +182,30 @@ impl Container {
                 self.engine.remove(&self.id, Force::EvenIfRunning).await.map(|()| false)
             }
             Some(Status::PAUSED) => Err(self.paused()),
-            // It holds no files, and its resolver cannot be changed once it is made.
+            // It holds no files, and its resolver and mounts cannot be changed once it is made.
             Some(Status::EXITED)
-                if options.read_only_root && network::is_unprepared(&self.host, options) =>
+                if options.read_only_root
+                    && (has_other_covers || network::is_unprepared(&self.host, options)) =>
             {
                 self.engine.remove(&self.id, Force::OnlyIfStopped).await.map(|()| false)
             }
             _ => self.run().await,
         }
+    }
+
+    /// How the host finds its processes.
+    pub async fn members(&self) -> Members {
+        let pid = match self.first_process {
+            0 => self
+                .engine
+                .api
+                .inspect_container(&self.id, None)
+                .await
+                .ok()
+                .and_then(|it| it.state?.pid),
+            pid => Some(pid),
+        };
+        Members::of_container(pid.unwrap_or_default(), &self.id)
     }
 
     /// Whether it still runs. A pause is an error, since it may end.

@@ -47,6 +47,12 @@ pub async fn complete(
         let host = spec.body.host_config.get_or_insert_default();
         host.mounts.get_or_insert_default().push(copies::mount(volume, lent::DIR, true));
     }
+    spec.body
+        .host_config
+        .get_or_insert_default()
+        .mounts
+        .get_or_insert_default()
+        .extend(spec.covers.clone());
     let own_dirs = serde_json::json!(spec.mounts.own_dirs).to_string();
     spec.body.labels.get_or_insert_default().insert(labels::OWN_DIRS.into(), own_dirs);
     let kept = spec.body.host_config.get_or_insert_default().cap_add.get_or_insert_default();

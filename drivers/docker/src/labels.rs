@@ -39,6 +39,9 @@ pub const PYTHON: &str = "errand.python";
 /// On a container: the volume of the Python that is lent to it.
 pub const BORROWS: &str = "errand.borrows";
 
+/// On a container: the files of a mounted project that are read-only in it, as a JSON list.
+pub const COVERS: &str = "errand.covers";
+
 /// On a container: the name of the guest that it has mounted.
 pub const GUEST: &str = "errand.guest";
 /// On the volumes of a guest, which belong to no sandbox: when they were made, in seconds since 1970.

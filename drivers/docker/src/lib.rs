@@ -22,6 +22,7 @@ mod limits;
 mod mounts;
 mod network;
 mod options;
+mod project;
 mod provider;
 mod spec;
 mod survey;

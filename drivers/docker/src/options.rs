@@ -112,7 +112,17 @@ impl Options {
         // An explicit mount at /workspace takes precedence over mounting the launch directory.
         if settings.get(&keys::MOUNT_CWD)? && !options.run.mounts.contains_key(WORKSPACE) {
             let dir = flags::host_path(".", settings);
-            options.workspace = Some(dir.map_err(|why| settings.invalid(&keys::MOUNT_CWD, why))?);
+            let dir = dir.map_err(|why| settings.invalid(&keys::MOUNT_CWD, why))?;
+            // Some MCP clients start their servers in the home directory.
+            let home = settings.variable("HOME").and_then(|it| std::fs::canonicalize(it).ok());
+            if home.is_some_and(|home| home.starts_with(&dir)) {
+                let why = format!(
+                    "errand was started in {dir}, which holds all of your files: start it in a project, \
+                     or name the directory in terminal.docker_volumes, as DIRECTORY:{WORKSPACE}"
+                );
+                return Err(settings.invalid(&keys::MOUNT_CWD, why));
+            }
+            options.workspace = Some(dir);
         }
         Ok(options)
     }

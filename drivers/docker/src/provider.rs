@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use errand_autorun::{Plan, Watch, plan_for_mounts};
 use errand_core::images::{Mode, describe_sandbox, plain_user};
 use errand_core::{
     Backend, Error, ErrorKind, Mount, OpenRequest, Provider, Removal, Result, SandboxInfo,
@@ -14,8 +15,9 @@ use tokio::io::AsyncReadExt;
 use crate::container::Container;
 use crate::engine::Engine;
 use crate::options::{Options, WORKSPACE};
+use crate::project::{self, Running};
 use crate::spec::Spec;
-use crate::transport::Exec;
+use crate::transport::{Exec, PROTECTED};
 use crate::{discovery, image, inventory, lending, volumes};
 
 /// A shared container may stop itself just as a session arrives, which then starts it again.
@@ -40,8 +42,9 @@ impl DockerProvider {
         &self,
         container: &Arc<Container>,
         request: &OpenRequest,
+        plan: Option<Plan>,
     ) -> Result<Arc<dyn Backend>> {
-        let exec = Exec::new(container.clone(), self.options.clone(), &self.settings);
+        let mut exec = Exec::new(container.clone(), self.options.clone(), &self.settings);
         if plain_user(&container.user).is_some() {
             let home = match self.options.mode {
                 Mode::Hardened => &container.home,
@@ -62,7 +65,32 @@ impl DockerProvider {
                 return Err(Error::new(ErrorKind::Unavailable, why));
             }
         }
-        errand_core::connect(Arc::new(exec), request).await
+        let Some(mut plan) = plan else {
+            return errand_core::connect(Arc::new(exec), request).await;
+        };
+        plan.covers.clone_from(&container.covers);
+        let (roots, without_the_watch) = (plan.roots().to_vec(), exec.clone());
+        let watch = exec.watch.insert(Watch::start(plan, request.notices.clone())?).clone();
+        let backend = errand_core::connect(Arc::new(exec), request).await?;
+        let (members, runtime) = (container.members().await, tokio::runtime::Handle::current());
+        watch
+            .attach(Arc::new(Running { exec: without_the_watch, members, roots, runtime }))
+            .await?;
+        Ok(backend)
+    }
+
+    /// The paths of a distant engine's mounts are not this machine's.
+    async fn plan(&self, engine: &Engine) -> Result<Option<Plan>> {
+        let address = &engine.endpoint.address;
+        let is_here = ["unix://", "/", "tcp://localhost:", "tcp://127."]
+            .iter()
+            .any(|it| address.starts_with(it));
+        plan_for_mounts(
+            &self.settings,
+            self.mounts().filter(|_| is_here).unwrap_or_default(),
+            PROTECTED,
+        )
+        .await
     }
 }
 
@@ -78,10 +106,12 @@ impl Provider for DockerProvider {
         let spec = Spec::new(options, request, image, python);
         let mut attempts = 1..ATTEMPTS;
         loop {
+            let (plan, mut spec) = (self.plan(&engine).await?, spec.clone());
+            plan.iter().for_each(|plan| project::add_covers(&mut spec, options, plan));
             let container =
                 Arc::new(Container::start(engine.clone(), spec.clone(), options.clone()).await?);
             tracing::debug!(endpoint = %engine.endpoint, container = spec.name, "entering");
-            let error = match self.enter(&container, request).await {
+            let error = match self.enter(&container, request, plan).await {
                 Ok(backend) => return Ok(backend),
                 Err(error) => error,
             };

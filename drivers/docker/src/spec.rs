@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bollard::models::{ContainerCreateBody, HealthConfig, HostConfig, ImageInspect};
+use bollard::models::{ContainerCreateBody, HealthConfig, HostConfig, ImageInspect, Mount};
 use errand_core::images::{DEFAULT_HOME, Mode, java_stores, plain_user};
 use errand_core::{DEFAULT_PATH, OpenRequest, random_hex};
 use sha2::{Digest, Sha256};
@@ -34,6 +34,8 @@ pub struct Spec {
     pub wants_guest: bool,
     /// Where the image may have a trust store that needs the session's certificate.
     pub java_stores: Vec<String>,
+    /// The read-only mounts in a mounted project.
+    pub covers: Vec<Mount>,
     image_path: String,
 }
 
@@ -92,6 +94,7 @@ impl Spec {
             named_home: named.filter(|home| home.starts_with('/')).map(String::from),
             wants_guest: request.resident && request.guest_path.is_none(),
             java_stores: if options.has_secrets { java_stores(java_home) } else { Vec::new() },
+            covers: Vec::new(),
             image_path: of_image.get("PATH").unwrap_or(&DEFAULT_PATH).to_string(),
         };
         spec.lay_out(options, None, &[]);

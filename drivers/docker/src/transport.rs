@@ -7,10 +7,12 @@ use async_trait::async_trait;
 use bollard::errors::Error as ApiError;
 use bollard::exec::{ResizeExecOptions, StartExecOptions, StartExecResults};
 use bollard::models::ExecConfig;
+use errand_autorun::Watch;
 use errand_core::images::{Mode, trust_repositories};
 use errand_core::keys::MEMORY;
 use errand_core::{
-    Channel, Delivery, Error, ErrorKind, Facts, PtySize, Resize, Result, Settings, Transport, quote,
+    Channel, Delivery, Error, ErrorKind, Facts, Observer, PtySize, Resize, Result, Settings,
+    Transport, quote,
 };
 use futures::StreamExt;
 use tokio::io::AsyncWriteExt;
@@ -31,6 +33,9 @@ const SIZED: &str = r#"stty rows "$1" cols "$2" 2>/dev/null; shift 2; exec "$@""
 const READ_ONLY_HINT: &str = "the container's root is read-only: write under $HOME, /workspace or \
     /tmp, or set terminal.docker_read_only_root: false";
 
+pub const PROTECTED: &str =
+    "The user can allow a path by mounting it at its own place in terminal.docker_volumes.";
+
 const THROWAWAY_IS_FULL: &str = "This sandbox keeps its files in memory: remove some, raise \
     terminal.container_memory, or set terminal.container_persistent to have a disk.";
 const DISK_IS_FULL: &str = "This sandbox keeps its files on the engine's disk, within \
@@ -45,6 +50,8 @@ pub struct Exec {
     user: String,
     /// What each program gets besides the container's variables. The engine stores none of it.
     env: BTreeMap<String, String>,
+    /// Follows the project, if the container has one mounted.
+    pub watch: Option<Arc<Watch>>,
 }
 
 impl Exec {
@@ -59,7 +66,7 @@ impl Exec {
             env.insert("HOME".into(), String::new());
         }
         env.extend(options.run.forwarded.clone());
-        Self { user: container.user.clone(), container, options, env }
+        Self { user: container.user.clone(), container, options, env, watch: None }
     }
 
     pub async fn start(&self, argv: &[String], user: &str, tty: bool) -> Result<Channel> {
@@ -154,11 +161,18 @@ impl Transport for Exec {
         Some(Arc::new(other))
     }
 
+    fn observer(&self) -> Option<Arc<dyn Observer>> {
+        Some(self.watch.clone()?)
+    }
+
     fn describe(&self, facts: &mut Facts) {
         facts.id.clone_from(&self.container.spec.name);
         facts.notices.extend_from_slice(&self.container.notices);
         if self.options.read_only_root {
             facts.read_only_hint = Some(READ_ONLY_HINT.into());
+        }
+        if self.watch.is_some() {
+            errand_autorun::explain_covers(facts, PROTECTED);
         }
         let host = &self.container.host;
         facts.limits.memory = host.memory.filter(|limit| *limit > 0).map(|_| MEMORY.name);
@@ -187,7 +201,12 @@ impl Transport for Exec {
 
     async fn close(&self) -> Result<()> {
         let Container { engine, id, spec, .. } = &*self.container;
-        if spec.shared { Ok(()) } else { engine.remove(id, Force::EvenIfRunning).await }
+        let removed =
+            if spec.shared { Ok(()) } else { engine.remove(id, Force::EvenIfRunning).await };
+        if let Some(watch) = &self.watch {
+            watch.finish().await;
+        }
+        removed
     }
 }
 

@@ -39,3 +39,4 @@ pub use namespaces::{open_low_ports, within_namespace};
 pub use process::Launcher;
 pub use relaunch::ThisProgram;
 pub use setup::{Environment, Role, Setup};
+pub use supervisor::allow_tracing;

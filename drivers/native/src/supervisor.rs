@@ -25,6 +25,7 @@ use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 
 pub(crate) use self::ending::{Tree, adopt_orphans};
+pub use self::forked::allow_tracing;
 pub(crate) use self::forked::{SIDE, default_signals, set_oom_score};
 use crate::descriptors::original_descriptor_limit;
 use crate::setup::{Role, Setup};

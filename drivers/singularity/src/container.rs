@@ -1,12 +1,14 @@
 //! A running container, as a transport.
 
 use std::fs::File;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use errand_autorun::Watch;
 use errand_core::images::DEFAULT_HOME;
 use errand_core::keys::MEMORY;
-use errand_core::{Channel, Delivery, Error, ErrorKind, Facts, Guest, Result, Transport};
+use errand_core::{Channel, Delivery, Error, ErrorKind, Facts, Guest, Observer, Result, Transport};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::ChildStdin;
@@ -18,12 +20,17 @@ use crate::store::{self, Manifest, PAUSE, Store};
 /// How long to wait for a container to stop when asked, and again after it is killed.
 const GRACE: Duration = Duration::from_secs(10);
 
+pub const PROTECTED: &str =
+    "The user can allow a path by binding it at its own place in terminal.singularity_binds.";
+
 pub struct Container {
     pub store: Store,
     pub manifest: Manifest,
     pub spawner: Spawner,
     /// A throwaway container ends when this closes, as it does when errand dies.
     lifeline: Mutex<Option<ChildStdin>>,
+    /// Follows the project, if the container has one bound.
+    pub watch: OnceLock<Arc<Watch>>,
 }
 
 pub fn host_name() -> String {
@@ -34,7 +41,7 @@ impl Container {
     /// The container that `manifest` describes. It may have stopped.
     pub fn new(store: Store, manifest: Manifest, lifeline: Option<ChildStdin>) -> Self {
         let spawner = Spawner::of(&store.dir.join(&manifest.run));
-        Self { store, manifest, spawner, lifeline: Mutex::new(lifeline) }
+        Self { store, manifest, spawner, lifeline: Mutex::new(lifeline), watch: OnceLock::new() }
     }
 
     /// An error, if another machine that shares this directory is running the container.
@@ -98,7 +105,14 @@ impl Transport for Container {
         Guest::for_the_host().map_or(Delivery::Sent, place)
     }
 
+    fn observer(&self) -> Option<Arc<dyn Observer>> {
+        Some(self.watch.get()?.clone())
+    }
+
     fn describe(&self, facts: &mut Facts) {
+        if self.watch.get().is_some() {
+            errand_autorun::explain_covers(facts, PROTECTED);
+        }
         facts.id.clone_from(&self.store.id);
         facts.notices.extend_from_slice(&self.manifest.notices);
         if let Some(user) = self.manifest.user.as_ref().filter(|_| facts.home == DEFAULT_HOME) {
@@ -117,6 +131,10 @@ impl Transport for Container {
     }
 
     async fn close(&self) -> Result<()> {
-        if self.manifest.persistent { Ok(()) } else { self.stop().await }
+        let stopped = if self.manifest.persistent { Ok(()) } else { self.stop().await };
+        if let Some(watch) = self.watch.get() {
+            watch.finish().await;
+        }
+        stopped
     }
 }

@@ -35,6 +35,8 @@ pub struct Launch<'a> {
     pub image: &'a Path,
     /// The manifest of the sandbox's previous container, if the sandbox has data.
     pub previous: Option<&'a Manifest>,
+    /// The options that make files of a bound project read-only.
+    pub covers: &'a [String],
 }
 
 /// One combination of options to try.
@@ -255,7 +257,7 @@ impl Launch<'_> {
         let lifetime = options.lifetime.as_secs_f64().ceil() as u64;
         let tick = (lifetime / 10).clamp(1, LONGEST_TICK);
         let idle_ticks = if request.persistent { lifetime.div_ceil(tick) } else { 0 };
-        command.args(&options.arguments).arg(self.image);
+        command.args(&options.arguments).args(self.covers).arg(self.image);
         command.args(["/bin/sh", &format!("{MOUNT}/{SCRIPT}")]);
         command.args([tick.to_string(), idle_ticks.to_string()]);
         let start = Some(&*config.working_dir).filter(|_| options.mode == Mode::Image);

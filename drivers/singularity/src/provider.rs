@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use errand_autorun::{Members, Plan, Watch, plan_for_mounts};
 use errand_core::images::describe_sandbox;
 use errand_core::{
     Backend, Error, ErrorKind, Mount, OpenRequest, Provider, Removal, Result, SandboxInfo, connect,
@@ -12,7 +13,7 @@ use errand_core::{
 };
 use tokio::time::{Instant, sleep};
 
-use crate::container::Container;
+use crate::container::{Container, PROTECTED};
 use crate::launch::Launch;
 use crate::options::Options;
 use crate::spawner::Spawner;
@@ -32,6 +33,24 @@ impl Singularity {
         Self(Arc::new(options))
     }
 
+    /// With the options for its covers. Apptainer cannot bind a path that has a colon or a comma.
+    async fn plan(&self) -> Result<(Option<Plan>, Vec<String>)> {
+        // The target `/` stands for an option whose paths are not known.
+        let mounts = self.mounts().into_iter().flatten().filter(|it| it.target != "/").collect();
+        let Some(mut plan) = plan_for_mounts(&self.0.settings, mounts, PROTECTED).await? else {
+            return Ok((None, Vec::new()));
+        };
+        let binds = plan
+            .binds()
+            .into_iter()
+            .filter(|it| ![&it.1, &it.2].iter().any(|it| it.contains([':', ',', '\\'])));
+        let options;
+        (plan.covers, options) = binds
+            .map(|(cover, source, target)| (cover, format!("--bind={source}:{target}:ro")))
+            .unzip();
+        Ok((Some(plan), options))
+    }
+
     async fn open_throwaway(
         &self,
         request: &OpenRequest,
@@ -40,12 +59,20 @@ impl Singularity {
         // A sandbox's name cannot contain '+', so this id never collides with a shared sandbox's.
         let store =
             Store::new(&self.0.scratch_dir, &format!("{}+{}", request.sandbox, random_hex(8)));
-        let launch = Launch { options: &self.0, request, store: &store, image, previous: None };
+        let (plan, covers) = self.plan().await?;
+        let launch = Launch {
+            options: &self.0,
+            request,
+            store: &store,
+            image,
+            previous: None,
+            covers: &covers,
+        };
         let started = launch.start().await;
         if started.is_err() {
             store::remove(&store.dir).await?;
         }
-        connect(Arc::new(started?), request).await
+        enter(Arc::new(started?), plan, request).await
     }
 
     async fn open_shared(&self, request: &OpenRequest, image: &Path) -> Result<Arc<dyn Backend>> {
@@ -61,7 +88,10 @@ impl Singularity {
             if manifest.fingerprint != self.0.fingerprint(image) {
                 retire(&container).await?;
             } else if container.spawner.is_listening() {
-                match connect(container.clone(), request).await {
+                // Which of its covers are still there is not known.
+                let (mut plan, _) = self.plan().await?;
+                plan.iter_mut().for_each(|it| it.covers.clear());
+                match enter(container.clone(), plan, request).await {
                     // The container stopped for being idle just as we connected. Start a new one.
                     Err(_) if !container.spawner.is_listening() => {}
                     joined => return joined,
@@ -72,10 +102,12 @@ impl Singularity {
 
         let is_new = !store.dir.exists();
         let previous = previous.as_ref();
-        let launch = Launch { options: &self.0, request, store: &store, image, previous };
+        let (plan, covers) = self.plan().await?;
+        let launch =
+            Launch { options: &self.0, request, store: &store, image, previous, covers: &covers };
         let opened = async {
             let container = Arc::new(launch.start().await?);
-            let backend = connect(container.clone(), request).await;
+            let backend = enter(container.clone(), plan, request).await;
             if backend.is_err() {
                 container.stop().await?;
             }
@@ -87,6 +119,20 @@ impl Singularity {
         }
         opened
     }
+}
+
+/// Connects, with a watch on the project if there is one.
+async fn enter(
+    container: Arc<Container>,
+    plan: Option<Plan>,
+    request: &OpenRequest,
+) -> Result<Arc<dyn Backend>> {
+    let Some(plan) = plan else { return connect(container, request).await };
+    let watch = Watch::start(plan, request.notices.clone())?;
+    container.watch.get_or_init(|| watch.clone());
+    let backend = connect(container.clone(), request).await?;
+    watch.attach(Arc::new(Members::Below(container.manifest.wrapper as i32))).await?;
+    Ok(backend)
 }
 
 /// Stops a container whose settings are no longer wanted, unless it is in use.

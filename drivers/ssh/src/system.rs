@@ -1,7 +1,7 @@
 //! The user's own `ssh` as the transport.
 //!
 //! One `ssh` logs in and stays for the session. Each program is another, which shares that
-//! connection through a control socket: the user's if the SSH config names one, and else errand's.
+//! connection through a control socket: the user's if that has or gets a master, and else errand's.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -45,6 +45,29 @@ const FIXED: &str = "-T -x -e none -o RemoteCommand=none -o PermitLocalCommand=n
 const VARIABLES: &[&str] =
     &["PATH", "HOME", "SSH_AUTH_SOCK", "SSH_ASKPASS", "SSH_ASKPASS_REQUIRE", "KRB5CCNAME"];
 
+/// How an `ssh` may ask for a password or a second factor.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Prompts {
+    OnTheTerminal,
+    ByAskpass,
+}
+
+impl Prompts {
+    /// Under an MCP client the terminal, if there is one, is the client's.
+    fn of_a_login() -> Self {
+        match io::stdin().is_terminal() || io::stderr().is_terminal() {
+            true => Self::OnTheTerminal,
+            false => Self::ByAskpass,
+        }
+    }
+}
+
+#[allow(unsafe_code, reason = "it must happen between the fork and the exec")]
+fn leave_the_terminal(command: &mut Command) {
+    // SAFETY: this is a plain system call.
+    unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+}
+
 #[derive(Clone)]
 pub(crate) struct System {
     arguments: Vec<OsString>,
@@ -72,37 +95,52 @@ impl System {
         let checking = strict.map(|strict| if strict { "yes" } else { "accept-new" });
         add("-o", checking.map(|how| format!("StrictHostKeyChecking={how}").into()));
 
-        let mut env = Vec::from_iter(VARIABLES.iter().map(|&name| (name, settings.variable(name))));
-        // Under an MCP client the terminal, if there is one, is the client's.
-        if !io::stdin().is_terminal() && !io::stderr().is_terminal() {
-            env.push(("SSH_ASKPASS_REQUIRE", Some("force".into())));
-            if settings.variable("SSH_ASKPASS").is_none() {
-                add("-o", Some("BatchMode=yes".into()));
-                // The ssh that reaches a jump host is not given that option.
-                env.push(("SSH_ASKPASS", Some("false".into())));
-            }
-        }
+        let env = Vec::from_iter(VARIABLES.iter().map(|&name| (name, settings.variable(name))));
         Ok(Self { arguments, host: address.host, env })
     }
 
-    /// `ssh` stays in errand's process group, so that it can ask on the terminal. It ignores the
-    /// Ctrl-C that is meant for errand, which still needs the connection to end its commands.
-    fn command(&self, options: &[OsString]) -> Command {
+    /// An `ssh` that may ask on the terminal stays in errand's process group. It ignores the Ctrl-C
+    /// that is meant for errand, which still needs the connection to end its commands. The client of
+    /// a control socket cannot ignore that, so it must have no terminal.
+    fn command(&self, options: &[OsString], prompts: Prompts) -> Command {
         let mut command = Command::new("/bin/sh");
         command.args(["-c", r#"trap '' INT; exec ssh "$@""#, "errand"]);
-        command.args(&self.arguments).args(options).args(["--", &self.host]);
         for (name, value) in &self.env {
             match value {
                 Some(value) => command.env(name, value),
                 None => command.env_remove(name),
             };
         }
+        if prompts == Prompts::ByAskpass {
+            leave_the_terminal(&mut command);
+            command.env("SSH_ASKPASS_REQUIRE", "force");
+            // Before 8.4, OpenSSH ignores that, and asks so if it has no terminal and this is set.
+            command.env("DISPLAY", std::env::var_os("DISPLAY").unwrap_or_default());
+            if !self.env.iter().any(|(name, value)| *name == "SSH_ASKPASS" && value.is_some()) {
+                // The ssh that reaches a jump host is not given the option.
+                command.arg("-oBatchMode=yes").env("SSH_ASKPASS", "false");
+            }
+        }
+        command.args(&self.arguments).args(options).args(["--", &self.host]);
         command
+    }
+
+    /// Whether a first `ssh` would find a master of the user's, or become one.
+    async fn has_a_master(&self, configured: &HashMap<String, String>) -> bool {
+        let is_set =
+            |name, unset: &[&str]| configured.get(name).is_some_and(|it| !unset.contains(&&**it));
+        let check = async {
+            let mut check = self.command(&["-O".into(), "check".into()], Prompts::ByAskpass);
+            timeout(CONFIG_TIMEOUT, check.stdin(Stdio::null()).kill_on_drop(true).output()).await
+        };
+        is_set("controlpath", &["none"])
+            && (is_set("controlmaster", &["false", "no"])
+                || matches!(check.await, Ok(Ok(it)) if it.status.success()))
     }
 
     /// The options that `ssh` would use, by lower-case name.
     async fn options(&self) -> Result<HashMap<String, String>> {
-        let mut asking = self.command(&["-G".into()]);
+        let mut asking = self.command(&["-G".into()], Prompts::of_a_login());
         let answer =
             timeout(CONFIG_TIMEOUT, asking.stdin(Stdio::null()).kill_on_drop(true).output());
         let why = match answer.await {
@@ -125,12 +163,12 @@ impl System {
     /// Starts an `ssh` that runs `argv`, and that is ended when `stop` fires.
     fn start(
         &self,
-        options: &[OsString],
+        (options, prompts): (&[OsString], Prompts),
         argv: &[String],
         stop: CancellationToken,
     ) -> Result<Channel> {
         let failed = |why| Error::new(ErrorKind::Unavailable, format!("cannot run ssh: {why}"));
-        let mut command = self.command(options);
+        let mut command = self.command(options, prompts);
         command.arg(command_line(argv));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().map_err(failed)?;
@@ -164,7 +202,7 @@ impl System {
         }
         let mut first = options.clone();
         let mut socket_dir = None;
-        if is_unset("controlpath") {
+        if !self.has_a_master(&configured).await {
             // A socket's path is short, and a Mac's TMPDIR is long.
             let failed = |why| Error::io("cannot make a directory in /tmp for ssh's socket", &why);
             let dir = TempDir::with_prefix_in("errand-ssh-", "/tmp").map_err(failed)?;
@@ -178,7 +216,8 @@ impl System {
         let (marker, stop) = (random_hex(16), CancellationToken::new());
         let unless_in = stop.clone().drop_guard();
         let stay = ["sh", "-c", "echo; echo $0; exec cat", &marker].map(String::from);
-        let Channel { stdin, stdout, mut stderr, .. } = self.start(&first, &stay, stop)?;
+        let Channel { stdin, stdout, mut stderr, .. } =
+            self.start((&first, Prompts::of_a_login()), &stay, stop)?;
         let banner = Banner::default();
         let said = banner.clone();
         let listening = tokio::spawn(async move {
@@ -275,7 +314,7 @@ impl Transport for Login {
                 format!("the connection to {} is closed", self.id),
             ));
         }
-        self.system.start(&self.options, argv, self.closing.clone())
+        self.system.start((&self.options, Prompts::ByAskpass), argv, self.closing.clone())
     }
 
     fn delivery(&self) -> Delivery {

@@ -94,7 +94,11 @@ pub(super) fn tool(settings: &Settings, egress: Option<Arc<Rules>>) -> errand_co
     };
     let tool = Tool::new("web_extract", DESCRIPTION, handler)
         .advice("The web tools run on errand's own machine, and use its network.");
-    Ok(tool.toolset("web").read_only().failure_keys(|_| json!({"success": false})))
+    Ok(tool
+        .toolset("web")
+        .read_only()
+        .leaving_the_host()
+        .failure_keys(|_| json!({"success": false})))
 }
 
 impl Extractor {

@@ -60,7 +60,11 @@ pub(super) fn tool(settings: &Settings) -> errand_core::Result<Tool> {
         async move { service?.search(arguments, Instant::now() + timeout, &call).await }
     };
     let tool = Tool::new("web_search", DESCRIPTION, handler);
-    let tool = tool.toolset("web").read_only().failure_keys(|_| json!({"success": false}));
+    let tool = tool
+        .toolset("web")
+        .read_only()
+        .leaving_the_host()
+        .failure_keys(|_| json!({"success": false}));
     Ok(reason.into_iter().fold(tool, Tool::unavailable))
 }
 

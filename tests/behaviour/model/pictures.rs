@@ -74,7 +74,9 @@ async fn a_client_gets_image_blocks(target: Target) {
         let seen = through_the_sdk(&place, flags, &calls).await;
         for result in [&seen["results"][0], &seen["results"][1]] {
             assert_eq!(of_block(&result["content"][1]), picture);
-            let rest = json!([result["content"][0], result["structuredContent"]]).to_string();
+            // Codex would show the model that, and not the picture.
+            assert!(result["structuredContent"].is_null(), "{result}");
+            let rest = result["content"][0].to_string();
             assert!(!rest.contains("iVBOR") && result["isError"] == false, "{result}");
         }
     }

@@ -120,6 +120,10 @@ impl Transport for Borrowed {
         self.transport.delivery()
     }
 
+    fn observer(&self) -> Option<Arc<dyn crate::Observer>> {
+        self.transport.observer()
+    }
+
     fn describe(&self, facts: &mut Facts) {
         self.transport.describe(facts);
         facts.notices.clear();

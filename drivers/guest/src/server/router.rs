@@ -92,7 +92,11 @@ impl Router {
         Some(())
     }
 
-    fn machine(&self, Hello { environment, cwd, has_memory_limit }: Hello) -> Arc<Machine> {
+    fn machine(&self, hello: Hello) -> Arc<Machine> {
+        let Hello { environment, cwd, has_memory_limit, is_untraceable } = hello;
+        if is_untraceable {
+            errand_native::allow_tracing(false);
+        }
         let variable = |entry: &[u8]| {
             let (name, value) = entry.split_at(memchr::memchr(b'=', entry)?);
             Some((OsStr::from_bytes(name).into(), OsStr::from_bytes(&value[1..]).into()))

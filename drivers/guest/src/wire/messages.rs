@@ -15,7 +15,7 @@ use super::frame::{BULK_WINDOW, PROCESS_WINDOW, SOCKET_WINDOW};
 
 /// A guest serves only a host that has the same version. The last number counts the changes to the
 /// protocol within a release.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "-3");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "-4");
 
 /// The host's first frame.
 #[derive(Deserialize, Serialize)]
@@ -26,6 +26,8 @@ pub struct Hello {
     pub cwd: String,
     /// Whether the sandbox's memory is limited.
     pub has_memory_limit: bool,
+    /// Whether commands must not be able to trace the guest, since the host takes it for idle.
+    pub is_untraceable: bool,
 }
 
 /// What opens a stream. Unless a variant says otherwise, the answer is the value that the backend's

@@ -249,6 +249,8 @@ fn become_command(launch: &Launch) -> ! {
             give_up(LIFELINE, report::NO_DIRECTORY, errno());
         }
         if plan.is_expendable {
+            // The file of an untraceable process is root's.
+            allow_tracing(true);
             set_oom_score(b"1000");
         }
         send_report(LIFELINE, report::STARTING, libc::getpid());
@@ -272,6 +274,19 @@ fn become_command(launch: &Launch) -> ! {
         }
         give_up(LIFELINE, report::NO_START, cause)
     }
+}
+
+/// Sets whether other processes of the user can trace this one and its forks, until they start a
+/// program. It does nothing on other systems than Linux.
+pub fn allow_tracing(is_allowed: bool) {
+    #[cfg(target_os = "linux")]
+    {
+        use rustix::process::DumpableBehavior::{Dumpable, NotDumpable};
+        let _ =
+            rustix::process::set_dumpable_behavior(if is_allowed { Dumpable } else { NotDumpable });
+    }
+    #[cfg(not(target_os = "linux"))]
+    let _ = is_allowed;
 }
 
 /// Sets how soon Linux kills this process and its later children when memory runs out.

@@ -38,6 +38,12 @@ async fn a_second_factor_is_asked_for_once() {
         assert_eq!(output(&backend, "id -un").await, "agent\n");
     }
     assert_eq!(std::fs::read(sshd.home.join("asked")).expect("it was asked"), b"\n");
+
+    // A path for a master is no master.
+    std::fs::write(sshd.home.join("ssh_config"), "ControlPath /tmp/errand-test-no-master-%C\n")
+        .expect("a writable home");
+    assert_eq!(output(&client.backend().await, "id -un").await, "agent\n");
+    assert_eq!(std::fs::read(sshd.home.join("asked")).expect("it was asked"), b"\n\n");
 }
 
 async fn a_failed_login_gives_what_ssh_said() {

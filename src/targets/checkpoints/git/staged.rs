@@ -1,11 +1,8 @@
 //! What an index stages, apart from the file times that `git status` refreshes.
 
-use std::time::SystemTime;
-
 use gix_hash::{Kind, ObjectId};
+use gix_index::State;
 use gix_index::entry::Flags;
-use gix_index::{State, decode};
-use sha2::{Digest, Sha256};
 
 use crate::targets::paths::inside;
 
@@ -23,20 +20,7 @@ impl Staged {
 
     /// `None` if it is no index.
     pub fn read(index: &[u8]) -> Option<Self> {
-        let read = |kind| {
-            let options = decode::Options {
-                thread_limit: Some(1),
-                // An index may claim any number of entries.
-                alloc_limit_bytes: Some(index.len().saturating_mul(16) + (1 << 20)),
-                ..Default::default()
-            };
-            State::from_bytes(index, SystemTime::UNIX_EPOCH.into(), kind, options).ok()
-        };
-        // Only its checksum tells which hash an index uses. With `index.skipHash` that is zero.
-        let (body, sum) = index.split_last_chunk::<32>()?;
-        let may_be_long = *sum == [0; 32] || Sha256::digest(body)[..] == *sum;
-        let long = may_be_long.then(|| read(Kind::Sha256)).flatten();
-        long.or_else(|| read(Kind::Sha1)).map(|(state, _)| Self(state))
+        errand_autorun::read_index(index).map(Self)
     }
 
     /// The staged paths that start with `prefix`.

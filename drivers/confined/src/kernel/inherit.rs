@@ -7,7 +7,7 @@ const KEYCTL_JOIN_SESSION_KEYRING: libc::c_long = 1;
 
 /// Leaves out the descriptors that errand's own parent left open, and the login's keyring.
 #[allow(unsafe_code, reason = "it must happen between the fork and the exec")]
-pub fn nothing(command: &mut Command) {
+pub fn inherit_nothing(command: &mut Command) {
     errand_core::host::keep_descriptors_from(command);
     // SAFETY: this is a plain system call.
     unsafe {

@@ -1,0 +1,104 @@
+//! Learns from inotify which paths have appeared or changed.
+//!
+//! The kernel queues an event before the call that caused it returns. So once a command has ended,
+//! an empty queue means that it planted nothing.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::io::Errno;
+
+const PLAINLY: WatchFlags =
+    WatchFlags::DONT_FOLLOW.union(WatchFlags::MASK_ADD).union(WatchFlags::ATTRIB);
+
+/// A path, and what happened to it.
+pub struct Event {
+    pub path: PathBuf,
+    pub is_dir: bool,
+    /// Whether it was made or moved there.
+    pub is_new: bool,
+}
+
+#[derive(Default)]
+pub struct Events {
+    /// `None` if the user has as many queues as the kernel allows.
+    pub queue: Option<Arc<OwnedFd>>,
+    /// A file has several paths if it has hard links.
+    paths: HashMap<i32, Vec<PathBuf>>,
+    /// A quarter of what the user may have. Checkpoints take half, and editors need the rest.
+    most: usize,
+}
+
+impl Events {
+    pub fn new() -> Self {
+        let limit = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches");
+        let most = limit.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(8192) / 4;
+        let queue = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok().map(Arc::new);
+        Self { queue, paths: HashMap::new(), most }
+    }
+
+    /// Returns whether entries that come and go will be reported.
+    pub fn watch_dir(&mut self, dir: &Path) -> bool {
+        let entries =
+            WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE | WatchFlags::ONLYDIR;
+        self.add(dir, entries, self.most).map(|paths| *paths = vec![dir.into()]).is_some()
+    }
+
+    /// Returns whether writes will be reported, also those through another hard link.
+    pub fn watch_file(&mut self, file: &Path) -> bool {
+        let paths = self.add(file, WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE, usize::MAX);
+        paths
+            .map(|paths| paths.extend((!paths.iter().any(|it| it == file)).then(|| file.into())))
+            .is_some()
+    }
+
+    fn add(&mut self, path: &Path, flags: WatchFlags, most: usize) -> Option<&mut Vec<PathBuf>> {
+        let queue = self.queue.as_ref()?;
+        let number = inotify::add_watch(queue, path, flags | PLAINLY).ok()?;
+        if self.paths.len() >= most && !self.paths.contains_key(&number) {
+            return inotify::remove_watch(queue, number).ok().and(None);
+        }
+        Some(self.paths.entry(number).or_default())
+    }
+
+    /// The bytes of the events that wait.
+    pub fn backlog(&self) -> u64 {
+        self.queue.as_ref().map_or(0, |queue| rustix::io::ioctl_fionread(queue).unwrap_or(u64::MAX))
+    }
+
+    /// Takes the events that wait now. `None` if some were lost.
+    pub fn take(&mut self) -> Option<Vec<Event>> {
+        // No event is smaller, so this many are enough, and a fast writer cannot keep the loop going.
+        let mut left = self.backlog() / 16;
+        let Some(queue) = &self.queue else { return Some(Vec::new()) };
+        let mut buffer = [MaybeUninit::uninit(); 16 << 10];
+        let (mut reader, mut all, mut is_lost) =
+            (inotify::Reader::new(queue, &mut buffer), Vec::new(), false);
+        while left > 0 || !reader.is_buffer_empty() {
+            left = left.saturating_sub(1);
+            let event = match reader.next() {
+                Ok(event) => event,
+                Err(Errno::INTR) => continue,
+                Err(_) => break,
+            };
+            let kinds = event.events();
+            is_lost |= kinds.contains(ReadFlags::QUEUE_OVERFLOW);
+            if kinds.contains(ReadFlags::IGNORED) {
+                self.paths.remove(&event.wd());
+            }
+            let name = event.file_name().map(|it| OsStr::from_bytes(it.to_bytes()));
+            all.extend(self.paths.get(&event.wd()).into_iter().flatten().map(|path| Event {
+                path: name.map_or_else(|| path.clone(), |name| path.join(name)),
+                is_dir: kinds.contains(ReadFlags::ISDIR),
+                is_new: kinds.intersects(ReadFlags::CREATE | ReadFlags::MOVED_TO),
+            }));
+        }
+        (!is_lost).then_some(all)
+    }
+}

@@ -1,0 +1,25 @@
+//! git's index.
+
+use std::time::SystemTime;
+
+use gix_hash::Kind;
+use gix_index::{State, decode};
+use sha2::{Digest, Sha256};
+
+/// Parses an index that anyone may have written. `None` if it is none.
+pub fn read_index(index: &[u8]) -> Option<State> {
+    let read = |kind| {
+        let options = decode::Options {
+            thread_limit: Some(1),
+            // An index may claim any number of entries.
+            alloc_limit_bytes: Some(index.len().saturating_mul(16) + (1 << 20)),
+            ..Default::default()
+        };
+        State::from_bytes(index, SystemTime::UNIX_EPOCH.into(), kind, options).ok()
+    };
+    // Only its checksum tells which hash an index uses. With `index.skipHash` that is zero.
+    let (body, sum) = index.split_last_chunk::<32>()?;
+    let may_be_long = *sum == [0; 32] || Sha256::digest(body)[..] == *sum;
+    let long = may_be_long.then(|| read(Kind::Sha256)).flatten();
+    long.or_else(|| read(Kind::Sha1)).map(|(state, _)| state)
+}

@@ -1,0 +1,358 @@
+//! Walks the project, follows its changes, and decides what becomes of each protected file.
+
+mod covers;
+mod repositories;
+mod verdicts;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::ffi::OsStr;
+use std::fs::{self, DirEntry};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use crate::activity::Activity;
+use crate::aside::Aside;
+use crate::events::{Event, Events};
+use crate::files::{self, Content};
+use crate::known::{Known, is_named};
+use crate::project::Sandbox;
+use crate::table;
+
+pub use self::repositories::named_files;
+
+/// The names that can make a directory a repository, or lead to one.
+const TELLING: [&str; 4] = [".git", "head", "objects", "commondir"];
+
+/// Whose work the files are that the inspector finds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// The owner's. Only the tops of the roots are read, to plan the covers.
+    Plan,
+    /// The owner's, since no command has run yet.
+    Survey,
+    /// The sandbox's, unless it has been idle.
+    Watch,
+    /// The sandbox's.
+    Sweep,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Depth {
+    /// The directory is new, and so is all under it.
+    All,
+    /// Only those under it that hold protected files.
+    Notable,
+}
+
+/// The sandbox's copy of a repository's config.
+pub struct Stage {
+    pub config: PathBuf,
+    pub copy: PathBuf,
+    /// What the copy held when it was last taken over.
+    pub seen: Vec<u8>,
+}
+
+pub struct Inspector {
+    pub known: Known,
+    pub events: Events,
+    pub mode: Mode,
+    pub activity: Arc<Activity>,
+    pub sandbox: Option<Arc<dyn Sandbox>>,
+    pub stages: Vec<Stage>,
+    pub also_watched: Vec<PathBuf>,
+    pub remedy: &'static str,
+    /// Whether `known` has changed since it was stored.
+    pub has_learnt: bool,
+    aside: Aside,
+    queue: VecDeque<(PathBuf, Depth)>,
+    /// The directories that have no watch, each with the time of its last change when it was listed.
+    polled: BTreeMap<PathBuf, Option<(i64, i64)>>,
+    has_polled_files: bool,
+    /// The directories that could not be listed.
+    closed: BTreeSet<PathBuf>,
+    /// What each protected file that has no cover held when it was last judged.
+    judged: HashMap<PathBuf, Content>,
+    /// Whether the sandbox is known to have run, for the rest of this look.
+    has_run: bool,
+    has_new_links: bool,
+    /// The places that are to be covered once the sandbox runs.
+    uncovered: Vec<PathBuf>,
+    appeared: Vec<PathBuf>,
+    /// The indexes that git has written since the last call ended, and what has been said of them.
+    indexes: BTreeSet<PathBuf>,
+    stuck: BTreeSet<(PathBuf, gix_hash::ObjectId)>,
+    /// What was done in this look, with where the sandbox's version is.
+    disarmed: Vec<(String, PathBuf)>,
+    notices: Vec<String>,
+}
+
+impl Inspector {
+    pub fn new(known: Known, events: Events, mode: Mode) -> Self {
+        Self {
+            aside: Aside::new(known.aside.clone().into()),
+            known,
+            events,
+            mode,
+            activity: Arc::default(),
+            sandbox: None,
+            stages: Vec::new(),
+            also_watched: Vec::new(),
+            remedy: "",
+            has_learnt: true,
+            queue: VecDeque::new(),
+            polled: BTreeMap::new(),
+            has_polled_files: false,
+            closed: BTreeSet::new(),
+            judged: HashMap::new(),
+            has_run: false,
+            has_new_links: false,
+            uncovered: Vec::new(),
+            appeared: Vec::new(),
+            indexes: BTreeSet::new(),
+            stuck: BTreeSet::new(),
+            disarmed: Vec::new(),
+            notices: Vec::new(),
+        }
+    }
+
+    /// Reads all of the project.
+    pub fn walk(&mut self) {
+        self.check_covers();
+        self.queue.extend(self.known.roots.iter().map(|root| (root.into(), Depth::All)));
+        self.drain();
+        self.watch_outside();
+    }
+
+    /// Whether a look would find nothing to do.
+    pub fn is_up_to_date(&self) -> bool {
+        self.polled.is_empty()
+            && !self.has_polled_files
+            && self.indexes.is_empty()
+            && self.events.backlog() == 0
+    }
+
+    /// Deals with the events that wait.
+    pub fn follow(&mut self) {
+        self.has_run = false;
+        let Some(events) = self.events.take() else {
+            self.walk();
+            self.take_over_stages();
+            self.notices.extend(self.sandbox.iter().flat_map(|it| it.appeared(None)));
+            return;
+        };
+        let is_above = |path: &OsStr| {
+            events.iter().any(|it| {
+                path.as_encoded_bytes().starts_with(it.path.as_os_str().as_encoded_bytes())
+            })
+        };
+        let moves_a_cover =
+            self.known.covers.keys().chain(self.known.absent.keys()).any(|it| is_above(it));
+        let moves_the_outside = self.also_watched.iter().any(|it| is_above(it.as_os_str()));
+        if moves_a_cover {
+            self.check_covers();
+        }
+        if events.iter().any(|it| it.is_dir && !it.is_new) {
+            self.queue
+                .extend(std::mem::take(&mut self.closed).into_iter().map(|it| (it, Depth::All)));
+        }
+        if events.iter().any(|event| self.stages.iter().any(|it| it.copy == event.path)) {
+            self.take_over_stages();
+        }
+        let mut dirs = HashMap::new();
+        events.into_iter().for_each(|event| self.note(event, &mut dirs));
+        self.drain();
+        if moves_the_outside {
+            self.watch_outside();
+            self.notices.extend(self.sandbox.iter().flat_map(|it| it.appeared(None)));
+        }
+    }
+
+    /// `dirs` remembers, for the directories of earlier events, whether they are notable and queued.
+    fn note(
+        &mut self,
+        Event { path, is_dir, is_new }: Event,
+        dirs: &mut HashMap<PathBuf, (bool, bool)>,
+    ) {
+        let Some((dir, name)) = path.parent().zip(path.file_name()) else { return };
+        if !self.known.is_watched(&path) {
+            return;
+        }
+        if name == "index" && self.known.is_repository(Some(dir)) {
+            self.indexes.insert(dir.into());
+        }
+        let (is_notable, is_queued) =
+            dirs.entry(dir.into()).or_insert_with(|| (self.known.is_notable(dir), false));
+        let matters = is_telling(name)
+            || *is_notable
+                && (self.known.is_on_the_way(&path) || self.known.kind(&path, false).is_some());
+        if matters && !std::mem::replace(is_queued, true) {
+            // Before all new directories, so that a flood of those cannot keep a file armed.
+            self.queue.push_front((dir.into(), Depth::Notable));
+        }
+        if is_new && is_dir {
+            self.queue.push_back((path.clone(), Depth::All));
+        }
+        self.appeared.extend(is_new.then_some(path));
+    }
+
+    /// Looks at what no event reports: the directories and files that have no watch. With
+    /// `every_file` it reads the watched files too, since a write through `mmap` causes no event.
+    pub fn poll(&mut self, every_file: bool) {
+        self.has_run = false;
+        if self.events.queue.is_none() {
+            self.check_covers();
+            self.take_over_stages();
+        }
+        for (dir, last) in std::mem::take(&mut self.polled) {
+            match last.filter(|_| last == last_change(&dir)) {
+                Some(_) => _ = self.polled.insert(dir, last),
+                None => self.queue.push_back((dir, Depth::Notable)),
+            }
+        }
+        let has_changed = !self.queue.is_empty() || self.events.queue.is_none();
+        self.drain();
+        if every_file || self.has_polled_files {
+            for path in Vec::from_iter(self.judged.keys().cloned()) {
+                self.judge(&path, path.is_symlink());
+            }
+            self.drain();
+        }
+        self.notices
+            .extend(self.sandbox.iter().filter(|_| has_changed).flat_map(|it| it.appeared(None)));
+    }
+
+    /// Tells the sandbox what has appeared, and returns what there is to say.
+    pub fn take_notices(&mut self) -> Vec<String> {
+        let appeared = std::mem::take(&mut self.appeared);
+        let sandbox = self.sandbox.iter().filter(|_| !appeared.is_empty());
+        self.notices.extend(sandbox.flat_map(|it| it.appeared(Some(&appeared))));
+        self.tell_of_the_disarmed();
+        std::mem::take(&mut self.notices)
+    }
+
+    fn drain(&mut self) {
+        loop {
+            while let Some((dir, depth)) = self.queue.pop_front() {
+                self.inspect(&dir, depth);
+            }
+            if !std::mem::take(&mut self.has_new_links) {
+                return;
+            }
+            self.protect_named_files();
+        }
+    }
+
+    fn inspect(&mut self, dir: &Path, depth: Depth) {
+        let Some(entries) = self.list(dir) else { return };
+        let names = Vec::from_iter(entries.iter().map(DirEntry::file_name));
+        let has = |name: &str| names.iter().any(|it| it.eq_ignore_ascii_case(name));
+        if is_named(dir, ".git") || has("head") && (has("objects") || has("commondir")) {
+            self.add_repository(dir);
+        }
+        let is_notable = self.known.is_notable(dir);
+        let is_polled = self.polled.contains_key(dir);
+        for (entry, name) in entries.iter().zip(&names) {
+            let Ok(kind) = entry.file_type() else { continue };
+            let may_matter = is_notable || is_telling(name);
+            let is_news = self.mode == Mode::Watch && depth == Depth::All;
+            if !may_matter && !kind.is_dir() && !is_news {
+                continue;
+            }
+            let path = dir.join(name);
+            if may_matter && !kind.is_symlink() {
+                self.cover_if_due(&path);
+            }
+            if !kind.is_dir() {
+                may_matter.then(|| self.judge(&path, kind.is_symlink()));
+            } else if self.known.is_watched(&path) {
+                let is_unseen =
+                    depth == Depth::All || is_polled && !self.polled.contains_key(&path);
+                let leads_on =
+                    may_matter && (is_named(&path, ".git") || self.known.is_notable(&path));
+                let depth =
+                    if is_unseen && self.mode != Mode::Plan { Depth::All } else { Depth::Notable };
+                if leads_on {
+                    self.queue.push_front((path.clone(), depth));
+                } else if depth == Depth::All {
+                    self.queue.push_back((path.clone(), depth));
+                }
+            }
+            self.appeared.extend(is_news.then_some(path));
+        }
+    }
+
+    fn list(&mut self, dir: &Path) -> Option<Vec<DirEntry>> {
+        // git can use a directory that it may enter and not list, so errand must be able to list it.
+        let is_denied = |outcome: io::Result<()>| {
+            outcome.is_err_and(|why| why.kind() == io::ErrorKind::PermissionDenied)
+        };
+        let mut is_watched = self.events.watch_dir(dir);
+        if !is_watched {
+            dir.symlink_metadata()
+                .map_err(|why| is_denied(Err(why)).then(|| self.closed.insert(dir.into())))
+                .ok()
+                .filter(|it| it.is_dir())?;
+            if is_denied(fs::read_dir(dir).map(drop))
+                && !is_denied(dir.join(".").metadata().map(drop))
+                && !self.is_the_owners()
+            {
+                self.open_up(&[dir]);
+                is_watched = self.events.watch_dir(dir);
+            }
+        }
+        // The watch or the time comes first, so that no change falls between that and the listing.
+        let changed = (!is_watched).then(|| last_change(dir));
+        let Ok(entries) = fs::read_dir(dir) else {
+            self.closed.insert(dir.into());
+            return None;
+        };
+        if let Some(changed) = changed {
+            self.polled.insert(dir.into(), changed);
+        }
+        Some(entries.flatten().collect())
+    }
+
+    fn open_up(&self, paths: &[&Path]) {
+        if paths.iter().any(|path| files::open_up(path).is_err()) {
+            self.sandbox.iter().for_each(|it| it.hand_over(paths));
+            paths.iter().for_each(|path| _ = files::open_up(path));
+        }
+    }
+
+    /// Watches the nearest directory that there is above each of the driver's own paths.
+    fn watch_outside(&mut self) {
+        let copies = self.stages.iter().map(|it| &it.copy);
+        for path in self.also_watched.iter().filter(|it| !self.known.is_watched(it)).chain(copies) {
+            path.ancestors().skip(1).any(|dir| self.events.watch_dir(dir));
+        }
+        for stage in &self.stages {
+            self.events.watch_file(&stage.copy);
+        }
+    }
+
+    /// Whether what has just been read is the owner's work.
+    fn is_the_owners(&mut self) -> bool {
+        match self.mode {
+            Mode::Plan | Mode::Survey => true,
+            Mode::Sweep => false,
+            Mode::Watch => {
+                self.has_run = self.has_run || !self.activity.has_been_idle();
+                !self.has_run
+            }
+        }
+    }
+}
+
+fn is_telling(name: &OsStr) -> bool {
+    TELLING.iter().any(|it| name.eq_ignore_ascii_case(it))
+        || table::counts_anywhere(name.as_encoded_bytes())
+}
+
+/// `None` if that is so recent that another change could have the same time.
+fn last_change(dir: &Path) -> Option<(i64, i64)> {
+    let (about, now) = (dir.symlink_metadata().ok()?, SystemTime::UNIX_EPOCH.elapsed().ok()?);
+    (about.ctime() + 2 < now.as_secs() as i64).then(|| (about.ctime(), about.ctime_nsec()))
+}

@@ -1,0 +1,38 @@
+//! On systems without inotify nothing is reported, so each look reads the time of every directory.
+
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub struct Event {
+    pub path: PathBuf,
+    pub is_dir: bool,
+    pub is_new: bool,
+}
+
+#[derive(Default)]
+pub struct Events {
+    pub queue: Option<Arc<OwnedFd>>,
+}
+
+impl Events {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub fn watch_dir(&mut self, _: &Path) -> bool {
+        false
+    }
+
+    pub fn watch_file(&mut self, _: &Path) -> bool {
+        false
+    }
+
+    pub fn backlog(&self) -> u64 {
+        0
+    }
+
+    pub fn take(&mut self) -> Option<Vec<Event>> {
+        Some(Vec::new())
+    }
+}

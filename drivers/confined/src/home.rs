@@ -1,0 +1,150 @@
+//! What errand puts in the sandbox's own directories: settings, a prompt, and the layers that let the
+//! sandbox add to the user's toolchains and caches.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use errand_autorun::files;
+
+use crate::layout::{Layout, Mount, Step, real};
+use crate::store::{Store, digest};
+
+/// Where the sandbox has the layers until they are mounted: the lasting ones, and the session's.
+const LAYERS: [&str; 2] = ["/dev/.errand/layers", "/dev/.errand/session-layers"];
+
+/// The login files of a new home. `sh` reads `.shrc` because `ENV` names it.
+const LOGIN_FILES: [(&str, &str); 5] = [
+    (".bashrc", PROMPT),
+    (".shrc", PROMPT),
+    (".zshrc", "PROMPT=\"(errand) $PROMPT\"\n"),
+    (".profile", "[ -z \"${BASH_VERSION-}\" ] || . \"$HOME/.bashrc\"\n"),
+    (
+        ".config/fish/conf.d/errand.fish",
+        "functions -c fish_prompt plain_prompt\nfunction fish_prompt; echo -n '(errand) '; plain_prompt; end\n",
+    ),
+];
+const PROMPT: &str = "case $- in *i*) PS1=\"(errand) ${PS1#\"(errand) \"}\" ;; esac\n";
+
+/// What becomes of a directory of the user's where the kernel can make no layer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WithNoLayer {
+    ReadOnly,
+    /// Its tool cannot work with a read-only one, so the sandbox starts an empty one of its own.
+    Absent,
+}
+
+pub struct Home<'a> {
+    pub store: &'a Store,
+    /// The session's directory.
+    pub private: &'a Path,
+}
+
+impl Home<'_> {
+    /// Gives the sandbox a file, at a path in one of its own directories. What commands make of it
+    /// lasts until errand has other content to give.
+    pub fn give(&self, layout: &Layout, path: &Path, content: &[u8]) -> io::Result<()> {
+        let Some((top, file)) = layout.in_a_private_directory(path) else { return Ok(()) };
+        let mark = self.store.dir.join("given").join(digest(path.as_os_str().as_encoded_bytes()));
+        if fs::read_to_string(&mark).is_ok_and(|it| it == digest(content)) {
+            return Ok(());
+        }
+        // A command may have put a directory there, and then keeps it.
+        if files::make_mount_point(top, &file, false)
+            .and_then(|()| files::replace(&file, content))
+            .is_ok()
+            && top.starts_with(&self.store.dir)
+            && self.store.dir != self.private
+        {
+            fs::create_dir_all(mark.with_file_name(""))?;
+            fs::write(mark, digest(content))?;
+        }
+        Ok(())
+    }
+
+    pub fn give_login_files(&self, layout: &Layout) -> io::Result<()> {
+        let has_fish =
+            || ["/usr/bin/fish", "/usr/local/bin/fish"].iter().any(|it| Path::new(it).exists());
+        let mut wanted = LOGIN_FILES.iter().filter(|it| !it.0.ends_with(".fish") || has_fish());
+        wanted.try_for_each(|(name, text)| {
+            self.give(layout, &layout.home.join(name), text.as_bytes())
+        })
+    }
+
+    /// Makes a path lead to a directory of the sandbox's own that lasts, unless it does already or a
+    /// setting decides what is there.
+    pub fn stand_in_for(&self, layout: &mut Layout, path: &Path) -> io::Result<()> {
+        let place = real(path);
+        let is_free = match layout.at(&place) {
+            None => place.parent().is_some_and(|it| it.parent().is_some()) || place.exists(),
+            Some(Mount::Private(source)) => {
+                !source.starts_with(&self.store.dir) || !place.starts_with(&layout.home)
+            }
+            Some(Mount::ReadOnly) => {
+                place.is_dir() && !layout.listed.iter().any(|it| place.starts_with(it))
+            }
+            Some(_) => false,
+        };
+        let holds_a_mount = layout.mounts.keys().any(|it| it.starts_with(&place));
+        if is_free && !holds_a_mount && !layout.passes_a_writable_directory(path) {
+            let own =
+                self.store.dir.join("elsewhere").join(digest(place.as_os_str().as_encoded_bytes()));
+            fs::create_dir_all(&own)?;
+            layout.mounts.insert(place, Mount::Private(own));
+        }
+        Ok(())
+    }
+
+    /// Plans a writable layer over each of these read-only directories. One with a mount in it gets
+    /// none, since the layer would show what that mount hides.
+    pub fn add_layers(
+        &self,
+        layout: &mut Layout,
+        dirs: &[(PathBuf, WithNoLayer)],
+    ) -> io::Result<()> {
+        let sources = [self.store.dir.join("layers"), self.private.join("session-layers")];
+        let own = usize::from(!self.store.has_the_layers);
+        let mut steps = Vec::new();
+        for (dir, with_no_layer) in dirs {
+            let is_alone = layout.mounts.keys().filter(|it| it.starts_with(dir)).count() == 1;
+            if layout.mounts.get(dir) != Some(&Mount::ReadOnly)
+                || !is_alone
+                || !dir.is_dir()
+                || layout.listed.contains(dir)
+            {
+                continue;
+            }
+            let name = digest(dir.as_os_str().as_encoded_bytes());
+            let (upper, work) =
+                (sources[own].join(&name).join("upper"), sources[own].join(&name).join("work"));
+            // The kernel leaves a mark there, with which it would refuse the next mount.
+            let _ = fs::set_permissions(work.join("work"), Permissions::from_mode(0o700));
+            let _ = fs::remove_dir_all(work.join("work"));
+            [upper, work].iter().try_for_each(fs::create_dir_all)?;
+            // A second session in the project sees what the first adds, and its own additions go with it.
+            let has_earlier = own == 1 && sources[0].join(&name).join("upper").is_dir();
+            let earlier =
+                if has_earlier { format!("{}/{name}/upper:", LAYERS[0]) } else { String::new() };
+            // Without `volatile`, the sandbox's end would wait until the whole disk is synced.
+            let options = format!(
+                "lowerdir={earlier}.,upperdir={0}/{name}/upper,workdir={0}/{name}/work,userxattr,index=off,volatile",
+                LAYERS[own]
+            );
+            steps.push(Step::Mount {
+                kind: c"overlay",
+                target: dir.clone(),
+                options,
+                or_unmount: *with_no_layer == WithNoLayer::Absent,
+            });
+        }
+        for (source, place) in sources.into_iter().zip(LAYERS).take(own + 1) {
+            if !steps.is_empty() && source.is_dir() {
+                layout.mounts.insert(place.into(), Mount::Private(source));
+                steps.push(Step::Unmount(place.into()));
+            }
+        }
+        layout.steps.extend(steps);
+        Ok(())
+    }
+}

@@ -1,0 +1,144 @@
+//! The private homes that outlive their sessions: one for each project and sandbox name.
+//!
+//! Each is a directory of `homes`, in errand's state. Format 1 has `about.json`; `home`; `elsewhere`,
+//! for the tools' directories that are outside the home; `layers`; `given`, with a digest of each file
+//! that errand has put there; and two locks. A session holds `in-use` shared, and `layers.lock` alone.
+
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::{io, thread, time};
+
+use errand_autorun::files::{self, real};
+use errand_core::host::detached;
+use errand_core::{Error, ErrorKind, Result, SandboxInfo, Settings};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+const FORMAT: u32 = 1;
+
+#[derive(Deserialize, Serialize)]
+struct About {
+    format: u32,
+    #[serde(default)]
+    name: String,
+    #[serde(default)]
+    project: String,
+}
+
+/// A short name for a path or a content.
+pub fn digest(bytes: &[u8]) -> String {
+    hex::encode(&Sha256::digest(bytes)[..8])
+}
+
+fn all(settings: &Settings) -> Result<PathBuf> {
+    let state = std::path::absolute(settings.state_dir()?)
+        .map_err(|why| Error::io("terminal.sandbox_dir", &why))?;
+    Ok(real(&state).join("homes"))
+}
+
+pub fn directory(settings: &Settings, name: &str, project: &Path) -> Result<PathBuf> {
+    Ok(all(settings)?
+        .join(format!("{name}-{}", digest(real(project).as_os_str().as_encoded_bytes()))))
+}
+
+fn about(dir: &Path) -> Option<About> {
+    serde_json::from_slice(&fs::read(dir.join("about.json")).ok()?).ok()
+}
+
+fn lock(dir: &Path, name: &str) -> io::Result<File> {
+    File::options().create(true).truncate(false).read(true).write(true).open(dir.join(name))
+}
+
+/// A session's hold on the directory that has its home.
+pub struct Store {
+    pub dir: PathBuf,
+    /// Whether it has the lasting layers to itself. A layer cannot serve two sandboxes at once.
+    pub has_the_layers: bool,
+    _locks: Vec<File>,
+}
+
+impl Store {
+    /// One in the session's own directory, which goes with that.
+    pub fn throwaway(private: &Path) -> Self {
+        Self { dir: private.into(), has_the_layers: true, _locks: Vec::new() }
+    }
+
+    pub fn open(dir: &Path, name: &str, project: &Path) -> io::Result<Self> {
+        DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        let (in_use, layers) = (lock(dir, "in-use")?, lock(dir, "layers.lock")?);
+        // A listing holds it alone for a moment.
+        in_use.lock_shared()?;
+        match about(dir) {
+            Some(About { format: FORMAT, .. }) => {}
+            Some(About { format, .. }) => {
+                let why = format!(
+                    "it has format {format}, and this errand reads {FORMAT}, so upgrade errand"
+                );
+                return Err(io::Error::other(why));
+            }
+            None => {
+                let about = About {
+                    format: FORMAT,
+                    name: name.into(),
+                    project: project.to_string_lossy().into(),
+                };
+                files::replace(&dir.join("about.json"), &serde_json::to_vec(&about)?)?;
+            }
+        }
+        // A session that has just ended may not have let go yet.
+        let has_the_layers = (0..4).any(|_| {
+            layers.try_lock().inspect_err(|_| thread::sleep(time::Duration::from_millis(1))).is_ok()
+        });
+        Ok(Self { dir: dir.into(), has_the_layers, _locks: vec![in_use, layers] })
+    }
+}
+
+/// Those of other projects than `project` go by their ids, so that a name removes only one home.
+pub fn list(settings: &Settings, project: &Path) -> Result<Vec<SandboxInfo>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(all(settings)?).into_iter().flatten().flatten() {
+        let (dir, mut info) = (entry.path(), SandboxInfo::default());
+        let Some(about) = about(&dir) else { continue };
+        info.id = entry.file_name().to_string_lossy().into();
+        info.in_use = lock(&dir, "in-use").is_ok_and(|it| it.try_lock().is_err());
+        info.state = if info.in_use { "running" } else { "data only" }.into();
+        info.name = if directory(settings, &about.name, project)? == dir {
+            about.name
+        } else {
+            info.id.clone()
+        };
+        (info.image, info.has_data) = (about.project, true);
+        found.push(info);
+    }
+    found.sort_by(|one, other| (&one.image, &one.id).cmp(&(&other.image, &other.id)));
+    Ok(found)
+}
+
+pub async fn remove(settings: &Settings, id: &str) -> Result<()> {
+    let dir = all(settings)?.join(id);
+    if id.contains('/') || about(&dir).is_none() {
+        return Err(Error::new(ErrorKind::NotFound, format!("there is no sandbox {id}")));
+    }
+    // A session that starts meanwhile gets a new one. Go's modules are in read-only directories.
+    let script = r#"mv -- "$1" "$2" && { rm -rf -- "$2" 2>/dev/null || { chmod -R u+rwx "$2"; rm -rf -- "$2"; }; }"#;
+    let mut shell = detached("/bin/sh");
+    shell
+        .args(["-c", script, "sh"])
+        .args([&dir, &dir.with_file_name(format!(".{}", errand_core::random_hex(12)))]);
+    let output = shell
+        .stdin(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .map_err(|why| Error::io("sh", &why))?
+        .wait_with_output()
+        .await;
+    match output.map_err(|why| Error::io(dir.display(), &why))? {
+        output if output.status.success() => Ok(()),
+        output => Err(Error::new(
+            ErrorKind::Other,
+            format!("{:.500}", String::from_utf8_lossy(&output.stderr).trim()),
+        )),
+    }
+}
