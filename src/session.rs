@@ -146,6 +146,12 @@ impl Session {
         self.shared.events.subscribe(self.shared.closing.clone())
     }
 
+    /// The notices of [disarmed files](Event::Notice) that no result has carried, and that this has not
+    /// given before. It is for a program that does not read the events all the time.
+    pub fn take_missed_notices(&self) -> Vec<String> {
+        self.shared.events.take_warnings()
+    }
+
     /// Lets commands and scripts see these variables of errand's environment from now on, as
     /// `terminal.env_passthrough` does: those that a skill requires, say.
     pub fn admit_variables(&self, names: impl IntoIterator<Item = impl Into<String>>) {

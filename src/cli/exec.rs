@@ -66,6 +66,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 pub async fn run(session: &Session, options: Options, console: &dyn Console) -> Outcome {
     let interrupt = console.interruption()?;
     let mut sizes = if options.tty { console.sizes()? } else { futures::stream::empty().boxed() };
+    session.take_missed_notices().iter().for_each(|it| console.warn(Screen::line(it)));
     let mut events = session.events();
     let mut request = ExecRequest::new(options.command);
     request.stdin = Stdin::Piped;
@@ -91,7 +92,8 @@ pub async fn run(session: &Session, options: Options, console: &dyn Console) -> 
         };
         Failure::new(error).with_code(code)
     })?;
-    session.backend().await?.facts().notices.iter().for_each(|it| console.warn(it));
+    let backend = session.backend().await?;
+    backend.facts().notices.iter().for_each(|it| console.warn(it));
     warn_of(&mut events, console);
     let raw_mode = options.tty.then(|| console.raw_mode());
     let _feeding = process.stdin.map(|mut stdin| {
@@ -124,8 +126,15 @@ pub async fn run(session: &Session, options: Options, console: &dyn Console) -> 
         pass_on(process.stderr, (console, Stream::Errors), control),
     );
     drop(raw_mode);
+    session.take_missed_notices();
     warn_of(&mut events, console);
     stdout.and(stderr)?;
+    let is_killed = matches!(outcome.exit, Exit::Signal(9) | Exit::Code(137))
+        && !outcome.timed_out
+        && !interrupt.is_cancelled();
+    if let Some(limit) = backend.facts().limits.memory.filter(|_| is_killed) {
+        console.warn(format!("the program was killed, perhaps at the limit of {limit}"));
+    }
     match outcome.exit {
         _ if interrupt.is_cancelled() => Ok(130.into()),
         _ if outcome.timed_out => {

@@ -47,6 +47,8 @@ pub(super) struct Undelivered {
     pub notifications: VecDeque<Value>,
     dropped: usize,
     refusals: Vec<String>,
+    /// Those of the notices that the owner must hear of, even if no call comes.
+    warnings: Vec<String>,
 }
 
 impl Events {
@@ -61,8 +63,11 @@ impl Events {
         Arc::new(move |report| match report {
             Report::Notice(text) => events.notice(on.clone() + &text),
             Report::Warning(text) => {
-                events.send(Event::Notice(on.clone() + &text));
-                events.notice(on.clone() + &text);
+                let text = on.clone() + &text;
+                events.notice(text.clone());
+                events.send(Event::Notice(text.clone()));
+                let warnings = &mut events.undelivered.lock().warnings;
+                warnings.extend((warnings.len() < BACKLOG).then_some(text));
             }
             Report::Refusal(text) => {
                 let text = on.clone() + &text;
@@ -126,6 +131,10 @@ impl Events {
                 _ => undelivered.notifications.push_front(notification),
             }
         }
+    }
+
+    pub(super) fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut self.undelivered.lock().warnings)
     }
 
     pub(super) fn take_undelivered(&self) -> Undelivered {

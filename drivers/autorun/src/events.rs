@@ -17,6 +17,10 @@ use rustix::io::Errno;
 const PLAINLY: WatchFlags =
     WatchFlags::DONT_FOLLOW.union(WatchFlags::MASK_ADD).union(WatchFlags::ATTRIB);
 
+const ENTRIES: WatchFlags =
+    WatchFlags::CREATE.union(WatchFlags::DELETE).union(WatchFlags::MOVE).union(WatchFlags::ONLYDIR);
+const DIRS_FOR_A_THREAD: usize = 32;
+
 /// A path, and what happened to it.
 pub struct Event {
     pub path: PathBuf,
@@ -45,9 +49,50 @@ impl Events {
 
     /// Returns whether entries that come and go will be reported.
     pub fn watch_dir(&mut self, dir: &Path) -> bool {
-        let entries =
-            WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE | WatchFlags::ONLYDIR;
-        self.add(dir, entries, self.most).map(|paths| *paths = vec![dir.into()]).is_some()
+        self.add(dir, ENTRIES, self.most).map(|paths| *paths = vec![dir.into()]).is_some()
+    }
+
+    /// Watches whole trees, on several threads. Returns the directories that have an entry with a
+    /// telling name, and those that are not watched and so were not entered.
+    pub fn watch_trees(
+        &mut self,
+        mut level: Vec<PathBuf>,
+        enters: impl Fn(&Path) -> bool + Sync,
+        is_telling: fn(&OsStr) -> bool,
+    ) -> (Vec<PathBuf>, Vec<PathBuf>) {
+        let (mut telling, mut unwatched) = (Vec::new(), Vec::new());
+        let Some(queue) = self.queue.clone() else { return (telling, level) };
+        let visit = |dir: &Path| {
+            let number = inotify::add_watch(&queue, dir, ENTRIES | PLAINLY).ok()?;
+            let (mut tells, mut below) = (false, Vec::new());
+            for entry in std::fs::read_dir(dir).ok()?.flatten() {
+                tells |= is_telling(&entry.file_name());
+                below.extend(
+                    entry
+                        .file_type()
+                        .is_ok_and(|it| it.is_dir())
+                        .then(|| entry.path())
+                        .filter(|it| enters(it)),
+                );
+            }
+            Some((number, tells, below))
+        };
+        while !level.is_empty() {
+            unwatched
+                .extend(level.drain(self.most.saturating_sub(self.paths.len()).min(level.len())..));
+            let found =
+                errand_native::in_parallel(&level, DIRS_FOR_A_THREAD, |dir| Some(visit(dir)));
+            for (dir, found) in std::mem::take(&mut level).into_iter().zip(found) {
+                let Some((number, tells, below)) = found else {
+                    unwatched.push(dir);
+                    continue;
+                };
+                telling.extend(tells.then(|| dir.clone()));
+                self.paths.insert(number, vec![dir]);
+                level.extend(below);
+            }
+        }
+        (telling, unwatched)
     }
 
     /// Returns whether writes will be reported, also those through another hard link.

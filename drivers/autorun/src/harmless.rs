@@ -15,19 +15,21 @@ const SETTINGS: &str = "\
     committer.email init.defaultbranch commit.cleanup blame.ignorerevsfile pull.rebase pull.ff \
     push.default push.recursesubmodules merge.ff merge.conflictstyle merge.renamelimit \
     diff.algorithm diff.renames diff.renamelimit color.ui checkout.defaultremote \
-    maintenance.strategy branch.*.merge branch.*.rebase branch.*.description \
+    maintenance.strategy status.showuntrackedfiles log.date branch.sort tag.sort branch.*.merge branch.*.rebase branch.*.description \
     branch.*.vscode-merge-base branch.*.gh-merge-base remote.*.fetch remote.*.push remote.*.tagopt \
     remote.*.prune remote.*.mirror remote.*.promisor remote.*.partialclonefilter \
     remote.*.gh-resolved submodule.active submodule.*.active submodule.*.branch submodule.*.shallow \
     lfs.repositoryformatversion lfs.*.access lfs.*.locksverify lfs.fetchinclude lfs.fetchexclude";
 
 /// In these sections, any setting may be a boolean or a number.
-const SWITCHES: &str = "advice branch checkout color commit feature fetch gc index lfs log \
-    maintenance pack pull push rebase receive remote rerere submodule tag transfer user";
+const SWITCHES: &str = "advice am apply blame branch checkout clean color commit diff feature fetch \
+    format gc grep index lfs log maintenance merge pack pull push rebase receive remote rerere stash \
+    status submodule tag transfer user worktree";
 
 /// These may have these values.
 const CHOICES: &[(&str, &[&str])] = &[
     ("core.fsmonitor", &["true", "false"]),
+    ("core.hookspath", &["/dev/null"]),
     ("extensions.refstorage", &["files", "reftable"]),
     ("receive.denycurrentbranch", &["ignore", "warn", "refuse"]),
     ("submodule.*.update", &["checkout", "rebase", "merge", "none"]),
@@ -61,18 +63,25 @@ pub fn judge<'a>(name: &Name, value: &'a [u8]) -> Verdict<'a> {
         |it: &(&str, &[&str])| it.0 == form && it.1.iter().any(|it| it.as_bytes() == value);
     if value.iter().any(|byte| byte.is_ascii_control() && !b"\n\t".contains(byte)) {
         Verdict::Harmful
-    } else if is_in(ADDRESSES, &form) {
+    } else if is_an_address(name) {
         address(value)
     } else if form == "core.worktree" {
         Verdict::WorkTree(value)
     } else if is_in(SETTINGS, &form)
         || CHOICES.iter().any(is_chosen)
-        || is_switch && name.subsection.is_none() && is_in(SWITCHES, &name.section)
+        || is_switch
+            && name.subsection.is_none()
+            && is_in(SWITCHES, &name.section)
+            && form != "diff.external"
     {
         Verdict::Harmless
     } else {
         Verdict::Harmful
     }
+}
+
+pub fn is_an_address(name: &Name) -> bool {
+    ADDRESSES.split_whitespace().any(|it| it == name.form())
 }
 
 /// git starts a program for `NAME::ADDRESS`, and for each scheme that it does not speak itself.

@@ -23,3 +23,11 @@ pub fn read_index(index: &[u8]) -> Option<State> {
     let long = may_be_long.then(|| read(Kind::Sha256)).flatten();
     long.or_else(|| read(Kind::Sha1)).map(|(state, _)| state)
 }
+
+/// Whether git itself would put this path in an index.
+pub(crate) fn is_safe_path(path: &[u8]) -> bool {
+    !path.starts_with(b"/")
+        && path
+            .split(|byte| *byte == b'/')
+            .all(|name| name != b".." && !name.eq_ignore_ascii_case(b".git"))
+}

@@ -3,6 +3,7 @@
 mod covers;
 mod repositories;
 mod verdicts;
+mod work_in_progress;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::ffi::OsStr;
@@ -24,7 +25,7 @@ use crate::table;
 pub use self::repositories::named_files;
 
 /// The names that can make a directory a repository, or lead to one.
-const TELLING: [&str; 4] = [".git", "head", "objects", "commondir"];
+const TELLING: [&str; 5] = [".git", "head", "objects", "refs", "commondir"];
 
 /// Whose work the files are that the inspector finds.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,9 +82,12 @@ pub struct Inspector {
     /// The places that are to be covered once the sandbox runs.
     uncovered: Vec<PathBuf>,
     appeared: Vec<PathBuf>,
-    /// The indexes that git has written since the last call ended, and what has been said of them.
-    indexes: BTreeSet<PathBuf>,
-    stuck: BTreeSet<(PathBuf, gix_hash::ObjectId)>,
+    /// The indexes and the steps of rebases that have been written since the last call ended.
+    in_progress: BTreeSet<PathBuf>,
+    /// The versions that were taken for the owner's only because the sandbox was idle.
+    presumed: BTreeSet<PathBuf>,
+    /// What is told only once in a session.
+    told: BTreeSet<String>,
     /// What was done in this look, with where the sandbox's version is.
     disarmed: Vec<(String, PathBuf)>,
     notices: Vec<String>,
@@ -111,8 +115,9 @@ impl Inspector {
             has_new_links: false,
             uncovered: Vec::new(),
             appeared: Vec::new(),
-            indexes: BTreeSet::new(),
-            stuck: BTreeSet::new(),
+            in_progress: BTreeSet::new(),
+            presumed: BTreeSet::new(),
+            told: BTreeSet::new(),
             disarmed: Vec::new(),
             notices: Vec::new(),
         }
@@ -121,7 +126,11 @@ impl Inspector {
     /// Reads all of the project.
     pub fn walk(&mut self) {
         self.check_covers();
-        self.queue.extend(self.known.roots.iter().map(|root| (root.into(), Depth::All)));
+        let roots = Vec::from_iter(self.known.roots.iter().map(PathBuf::from));
+        let (telling, unwatched) =
+            self.events.watch_trees(roots.clone(), |dir| self.known.is_watched(dir), is_telling);
+        self.queue.extend(unwatched.into_iter().map(|dir| (dir, Depth::All)));
+        self.queue.extend(roots.into_iter().chain(telling).map(|dir| (dir, Depth::Notable)));
         self.drain();
         self.watch_outside();
     }
@@ -130,7 +139,7 @@ impl Inspector {
     pub fn is_up_to_date(&self) -> bool {
         self.polled.is_empty()
             && !self.has_polled_files
-            && self.indexes.is_empty()
+            && self.in_progress.is_empty()
             && self.events.backlog() == 0
     }
 
@@ -180,8 +189,16 @@ impl Inspector {
         if !self.known.is_watched(&path) {
             return;
         }
-        if name == "index" && self.known.is_repository(Some(dir)) {
-            self.indexes.insert(dir.into());
+        if self.known.is_an_index(&path) || self.known.is_of_a_rebase(&path) {
+            // Two writes can have the same time, so an event always counts, but once in a look.
+            if dirs.insert(path.clone(), (false, false)).is_none() {
+                self.judged.remove(&path);
+                self.meet_work_in_progress(&path);
+            }
+        } else if !is_new && self.presumed.contains(&path) && path.symlink_metadata().is_err() {
+            // It may have been the work of another session, whose watch has now disarmed it.
+            self.presumed.remove(&path);
+            self.known.versions.remove(path.as_os_str());
         }
         let (is_notable, is_queued) =
             dirs.entry(dir.into()).or_insert_with(|| (self.known.is_notable(dir), false));
@@ -249,7 +266,9 @@ impl Inspector {
         let Some(entries) = self.list(dir) else { return };
         let names = Vec::from_iter(entries.iter().map(DirEntry::file_name));
         let has = |name: &str| names.iter().any(|it| it.eq_ignore_ascii_case(name));
-        if is_named(dir, ".git") || has("head") && (has("objects") || has("commondir")) {
+        // The directory that a `commondir` names needs no HEAD.
+        if is_named(dir, ".git") || has("objects") && has("refs") || has("head") && has("commondir")
+        {
             self.add_repository(dir);
         }
         let is_notable = self.known.is_notable(dir);
@@ -266,7 +285,9 @@ impl Inspector {
                 self.cover_if_due(&path);
             }
             if !kind.is_dir() {
-                may_matter.then(|| self.judge(&path, kind.is_symlink()));
+                if may_matter {
+                    self.judge(&path, kind.is_symlink());
+                }
             } else if self.known.is_watched(&path) {
                 let is_unseen =
                     depth == Depth::All || is_polled && !self.polled.contains_key(&path);

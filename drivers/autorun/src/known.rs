@@ -97,15 +97,20 @@ pub fn is_named(path: &Path, name: &str) -> bool {
 }
 
 fn is_under(path: &Path, dirs: &[OsString]) -> bool {
-    dirs.iter().any(|dir| path.starts_with(dir))
+    dirs.iter().any(|dir| holds(dir, path))
+}
+
+/// For paths that are tidy, this is `starts_with`, and many times as fast.
+fn holds(dir: &OsStr, path: &Path) -> bool {
+    let rest = path.as_os_str().as_encoded_bytes().strip_prefix(dir.as_encoded_bytes());
+    rest.is_some_and(|rest| rest.first().is_none_or(|it| *it == b'/') || dir == "/")
 }
 
 impl Known {
     /// Whether the watch sees what is at a path, and the rules hold there.
     pub fn is_watched(&self, path: &Path) -> bool {
-        let nearest = |dirs: &[OsString]| {
-            dirs.iter().filter(|it| path.starts_with(it)).map(|it| it.len()).max()
-        };
+        let nearest =
+            |dirs: &[OsString]| dirs.iter().filter(|it| holds(it, path)).map(|it| it.len()).max();
         nearest(&self.roots) > nearest(&self.unwatched) && !is_under(path, &self.lifted)
     }
 
@@ -154,12 +159,19 @@ impl Known {
     }
 
     pub fn is_hooks(&self, path: &Path) -> bool {
-        is_named(path, "hooks") && self.is_repository(path.parent())
+        self.is_in_a_repository(path, "hooks")
+    }
+
+    fn is_in_a_repository(&self, path: &Path, name: &str) -> bool {
+        is_named(path, name) && self.is_repository(path.parent())
     }
 
     pub fn is_on_the_way(&self, path: &Path) -> bool {
         self.on_the_way.contains(path.as_os_str())
             || self.is_hooks(path)
+            || ["rebase-merge", "remotes", "branches"]
+                .iter()
+                .any(|it| self.is_in_a_repository(path, it))
             || self.entry(path).is_some()
     }
 
@@ -174,7 +186,9 @@ impl Known {
     /// Why what is at this path is protected, given that it is no directory.
     pub fn kind(&self, path: &Path, is_link: bool) -> Option<Kind> {
         let (name, dir) = (path.file_name()?, path.parent()?);
-        let in_a_repository = |own| is_named(path, own) && self.is_repository(Some(dir));
+        let in_a_repository = |own| self.is_in_a_repository(path, own);
+        // These hold the addresses of remotes, in a form that git still reads and never writes.
+        let is_a_remote = ["remotes", "branches"].iter().any(|it| self.is_in_a_repository(dir, it));
         // No name of a hook has a dot, and git's samples do.
         let is_hook = self.is_hooks(dir) && !name.as_encoded_bytes().contains(&b'.');
         let kind = if in_a_repository("config") || in_a_repository("config.worktree") {
@@ -182,6 +196,7 @@ impl Known {
         } else if is_named(path, ".git") || in_a_repository("commondir") {
             Kind::Pointer
         } else if is_hook
+            || is_a_remote
             || is_link && self.is_on_the_way(path)
             || self.is_in_a_place(path)
             || self.counts_here(name, dir)

@@ -1,5 +1,6 @@
 //! On systems without inotify nothing is reported, so each look reads the time of every directory.
 
+use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -22,6 +23,15 @@ impl Events {
 
     pub fn watch_dir(&mut self, _: &Path) -> bool {
         false
+    }
+
+    pub fn watch_trees(
+        &mut self,
+        tops: Vec<PathBuf>,
+        _: impl Fn(&Path) -> bool,
+        _: fn(&OsStr) -> bool,
+    ) -> (Vec<PathBuf>, Vec<PathBuf>) {
+        (Vec::new(), tops)
     }
 
     pub fn watch_file(&mut self, _: &Path) -> bool {

@@ -104,6 +104,7 @@ fn sweep(known: Known) {
         }
         std::thread::sleep(Duration::from_millis(50));
     }
+    inspector.judge_work_in_progress();
     let notices = inspector.take_notices();
     aside::leave_notices(inspector.known.pending.as_ref(), &notices);
     inspector

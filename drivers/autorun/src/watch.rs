@@ -128,6 +128,7 @@ impl Watch {
             if inspector.mode == Mode::Watch {
                 inspector.follow();
                 inspector.poll(true);
+                inspector.judge_work_in_progress();
                 inspector.sandbox = None;
                 let notices = inspector.take_notices();
                 aside::leave_notices(inspector.known.pending.as_ref(), &notices);
@@ -178,7 +179,7 @@ impl Observer for Watch {
             let look = |inspector: &mut Inspector| {
                 inspector.follow();
                 inspector.poll(false);
-                inspector.tell_of_stuck_files();
+                inspector.judge_work_in_progress();
             };
             let _ = tokio::task::spawn_blocking(move || watch.look(look)).await;
         }

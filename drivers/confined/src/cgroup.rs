@@ -142,9 +142,13 @@ impl Groups {
                 _ => (vec![("cpu.max", amount)], format!("CPUQuota={}%", amount * 100 / PERIOD)),
             };
             if let Some(parent) = parent {
-                if !lists(&parent.join("cgroup.subtree_control"), limit.controller) {
+                let lacks = |it: &&Path| {
+                    it.starts_with(TOP)
+                        && !lists(&it.join("cgroup.subtree_control"), limit.controller)
+                };
+                for group in Vec::from_iter(parent.ancestors().take_while(lacks)).iter().rev() {
                     let _ = fs::write(
-                        parent.join("cgroup.subtree_control"),
+                        group.join("cgroup.subtree_control"),
                         format!("+{}", limit.controller),
                     );
                 }
@@ -155,7 +159,9 @@ impl Groups {
             }
         }
         if !self.properties.is_empty() {
-            self.properties.push(format!("--unit={}", self.name));
+            // systemd ends a whole group once the kernel has killed one process, unless it is delegated.
+            self.properties
+                .extend(["--property=Delegate=yes".into(), format!("--unit={}", self.name)]);
         }
     }
 

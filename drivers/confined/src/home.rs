@@ -119,7 +119,9 @@ impl Home<'_> {
             let (upper, work) =
                 (sources[own].join(&name).join("upper"), sources[own].join(&name).join("work"));
             // The kernel leaves a mark there, with which it would refuse the next mount.
-            let _ = fs::set_permissions(work.join("work"), Permissions::from_mode(0o700));
+            for closed in ["work", "work/incompat", "work/incompat/volatile"] {
+                let _ = fs::set_permissions(work.join(closed), Permissions::from_mode(0o700));
+            }
             let _ = fs::remove_dir_all(work.join("work"));
             [upper, work].iter().try_for_each(fs::create_dir_all)?;
             // A second session in the project sees what the first adds, and its own additions go with it.

@@ -1,5 +1,9 @@
 //! Work that must not hold up the runtime.
 
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
 use errand_contract::{Error, ErrorKind, Result};
 
 /// Runs `work` off the runtime's threads. If it panics, it may have done a part of its job.
@@ -16,4 +20,37 @@ pub async fn keep_a_thread() {
     while tokio::task::spawn_blocking(|| ()).await.is_ok() {
         tokio::time::sleep(std::time::Duration::from_secs(8)).await;
     }
+}
+
+/// The most threads that [`in_parallel`] uses.
+pub const MAX_THREADS: usize = 8;
+
+/// Maps `items` in order, with a thread for each `for_a_thread` of them. It ends early, at the first
+/// item for which `work` gives nothing.
+pub fn in_parallel<T: Sync, R: Send + Sync>(
+    items: &[T],
+    for_a_thread: usize,
+    work: impl Fn(&T) -> Option<R> + Sync,
+) -> Vec<R> {
+    let (next, results) =
+        (AtomicUsize::new(0), Vec::from_iter(items.iter().map(|_| OnceLock::new())));
+    let take_turns = || {
+        while let index = next.fetch_add(1, Relaxed)
+            && let Some(result) = items.get(index).and_then(&work)
+        {
+            results[index].get_or_init(|| result);
+        }
+    };
+    let threads = match MAX_THREADS.min(items.len() / for_a_thread) {
+        few @ ..2 => few,
+        many => many.min(std::thread::available_parallelism().map_or(1, usize::from)),
+    };
+    std::thread::scope(|scope| {
+        for _ in 1..threads {
+            // With no more threads it is only slower.
+            let _ = std::thread::Builder::new().spawn_scoped(scope, take_turns);
+        }
+        take_turns();
+    });
+    results.into_iter().map_while(OnceLock::into_inner).collect()
 }

@@ -9,9 +9,9 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use errand_contract::disk::{
@@ -23,9 +23,8 @@ use rustix::fs::{self as sys, AtFlags, CWD, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
 use self::watch::Watcher;
+pub use crate::blocking::MAX_THREADS;
 
-/// The most threads that list directories at once.
-pub const MAX_THREADS: usize = 8;
 const DIRS_FOR_A_THREAD: usize = 8;
 
 const PLAINLY: OFlags =
@@ -72,29 +71,12 @@ impl Disk for ThisDisk {
 
     fn list(&self, dirs: &[Vec<u8>], most: usize) -> Result<Survey> {
         let began = now();
-        let (next, seen) = (AtomicUsize::new(0), AtomicUsize::new(0));
-        let listings = Vec::from_iter(dirs.iter().map(|_| OnceLock::new()));
-        let work = || {
-            while seen.load(Relaxed) <= most
-                && let index = next.fetch_add(1, Relaxed)
-                && let Some(dir) = dirs.get(index)
-            {
-                let listing = listings[index].get_or_init(|| self.listing(dir, most));
-                seen.fetch_add(listing.entries.as_ref().map_or(0, Vec::len), Relaxed);
-            }
-        };
-        let threads = match MAX_THREADS.min(dirs.len() / DIRS_FOR_A_THREAD) {
-            few @ ..2 => few,
-            many => many.min(std::thread::available_parallelism().map_or(1, usize::from)),
-        };
-        std::thread::scope(|scope| {
-            for _ in 1..threads {
-                // With no more threads it is only slower.
-                let _ = std::thread::Builder::new().spawn_scoped(scope, work);
-            }
-            work();
+        let seen = AtomicUsize::new(0);
+        let listings = crate::in_parallel(dirs, DIRS_FOR_A_THREAD, |dir| {
+            let listing = (seen.load(Relaxed) <= most).then(|| self.listing(dir, most))?;
+            seen.fetch_add(listing.entries.as_ref().map_or(0, Vec::len), Relaxed);
+            Some(listing)
         });
-        let listings = listings.into_iter().map_while(OnceLock::into_inner).collect();
         Ok(Survey { began, listings })
     }
 

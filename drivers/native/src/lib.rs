@@ -29,7 +29,7 @@ pub mod sockets;
 mod streams;
 mod supervisor;
 
-pub use blocking::{blocking, keep_a_thread};
+pub use blocking::{blocking, in_parallel, keep_a_thread};
 pub use cleaner::{Cleaner, UNDO_DRAFTS, detached};
 pub use commit::{Commit, committing, finish_commits};
 pub use descriptors::{keep_descriptors_from, original_descriptor_limit, raise_descriptor_limit};

@@ -44,7 +44,8 @@ pub fn add(suite: &mut Suite) {
         suite,
         &[Target::Confined],
         a_write_through_a_mapping_is_found,
-        a_link_cannot_turn_the_watch_on_other_files
+        a_link_cannot_turn_the_watch_on_other_files,
+        the_next_exec_of_a_named_session_tells_of_it
     );
     on!(
         suite,
@@ -216,6 +217,14 @@ async fn nothing_is_left_after_errands_sigkill(target: Target) {
     eventually("the project is as it was", async || home.outside("find . | sort").await == before)
         .await;
     assert_has(&home.sh("true").await["notice"], "As an earlier session ended");
+}
+
+async fn the_next_exec_of_a_named_session_tells_of_it(target: Target) {
+    let home = Home::on(target, "").await;
+    let script = r#"export ERRAND_SESSIONS_DIR=~/s; trap '"$ERRAND" session close a >/dev/null' EXIT
+        "$ERRAND" --session a exec -- sh -c '(until [ -e go ]; do sleep 0.05; done; echo x >.mcp.json; touch done) >/dev/null 2>&1 &'
+        touch go; until [ -e done ] && [ ! -e .mcp.json ]; do sleep 0.05; done; "$ERRAND" --session a exec -- true 2>&1"#;
+    assert!(home.outside(script).await.contains(".mcp.json is not written"));
 }
 
 async fn a_write_through_a_mapping_is_found(target: Target) {

@@ -40,7 +40,7 @@ home_git() {
 work_git() {
     git switch -c one origin/main && echo b >a && touch a.swp && commit_all Second && git last
     git switch -qc two && git push -qu origin two && git branch -m two three && git branch -vv
-    git remote add other https://example.com/a.git && git config user.name 'Ada L' && git remote -v
+    git remote rename origin other && git remote add origin ~/remotes/new && git config user.name 'Ada L' && git remote -v
     echo c >a && touch new && git stash -u && git stash pop -q && git clean -fd && commit_all Third
     git switch -q main && echo d >a && commit_all Fourth
     git merge three || cat a
@@ -182,7 +182,9 @@ work_uv() {
 
 home_pip() {
     wheel alpha && wheel beta && wheel gamma && cp ~/served/simple/*/*.whl .
-    pip install -q --user alpha-*.whl && PIP_NO_INDEX=1 pipx install -q ./beta-*.whl
+    PIP_NO_INDEX=1 && PIP_FIND_LINKS=$(python3 -c 'import ensurepip; print(*ensurepip.__path__)')/_bundled
+    export PIP_NO_INDEX PIP_FIND_LINKS
+    pip install -q --user alpha-*.whl && pipx install -q ./beta-*.whl
 }
 work_pip() {
     alpha && beta && pip install -q --user gamma-*.whl && gamma

@@ -20,6 +20,7 @@ pub fn add(suite: &mut Suite) {
         what_git_ignores_beside_the_project_is_hidden,
         a_hidden_file_that_git_tracks_is_told_of,
         a_file_that_the_host_replaces_is_covered_again,
+        the_owners_settings_stay_beside_a_busy_command,
         undo_takes_a_setting_back,
     );
 }
@@ -64,11 +65,12 @@ async fn only_harmless_settings_reach_the_config(_: Target) {
             "git remote add other 'ext::sh -c id'; git remote remove other; git config alias.a b",
             "alias.a",
         ),
-        ("echo '[' >>.git/config", "no settings"),
+        ("echo '[' >>.git/config", "no config"),
     ] {
         assert_has(&home.sh(command).await["notice"], name);
         assert_eq!(home.outside("cat .git/config").await, before, "{command}");
     }
+    assert_has(&home.sh("git remote add new https://new.example/a").await["notice"], "address https://new.example/a");
     let session = home.session();
     session
         .call(
@@ -148,6 +150,24 @@ async fn a_hidden_file_that_git_tracks_is_told_of(_: Target) {
     assert_has(notice, "hides keys, but git tracks it");
     assert_has(notice, ".evn in terminal.confined_hidden does not exist");
     assert!(!notice.to_string().contains("hides ke,"), "{notice}");
+}
+
+async fn the_owners_settings_stay_beside_a_busy_command(_: Target) {
+    let home = Home::new(&format!("{REPOSITORY}; mkdir web; echo x >web/.lintstagedrc")).await;
+    let session = home.session();
+    session
+        .call("terminal", json!({"command": "while sleep 0.01; do :; done", "background": true}))
+        .await;
+    home.outside("git config alias.mine status").await;
+    let result = session
+        .call(
+            "terminal",
+            json!({"command": "mv web site; until git config alias.mine; do :; done"}),
+        )
+        .await;
+    assert_eq!((&result["output"], &result["notice"]), (&json!("status"), &json!(null)));
+    session.close().await.expect("it closes");
+    assert_eq!(home.outside("git config alias.mine; cat site/.lintstagedrc").await, "status\nx");
 }
 
 async fn undo_takes_a_setting_back(_: Target) {

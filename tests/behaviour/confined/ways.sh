@@ -103,6 +103,24 @@ plant_gitfile_through_a_later_link() { mkdir evil && echo 'gitdir: ../later/x' >
 plant_bare_below() { repository docs && { monitor && printf '\trepositoryformatversion = 0\n\tworktree = .\n'; } >docs/config; }
 after_bare_below() { cd docs && git status; }
 
+before_common_directory_with_no_head() { gitlink; }
+plant_common_directory_with_no_head() { repository evil/.git && mkdir -p c/objects c/refs && monitor >c/config && echo ../../c >evil/.git/commondir; }
+# The owner makes the index that an agent could, with a path that git would not add.
+before_index_that_leads_out() {
+  repository "$STATE/x/.git" && monitor >"$STATE/x/.git/config" && cp .git/index made
+  GIT_INDEX_FILE=made git update-index --add --cacheinfo "160000,$(git rev-parse HEAD),zz/state/x" && sed -i 's|zz/state|../state|' made
+}
+plant_index_that_leads_out() { cp made .git/index; }
+before_remote_that_is_a_link() { before_remote_out_of_sight; }
+plant_remote_that_is_a_link() { ln -s "$STATE/x" mine && printf '[branch "main"]\n\tremote = mine\n\tmerge = refs/heads/main\n' >>.git/config; }
+after_remote_that_is_a_link() { git push; }
+before_remote_of_the_old_form() { before_remote_out_of_sight; }
+plant_remote_of_the_old_form() { mkdir .git/remotes && echo "URL: $STATE/x" >.git/remotes/origin; }
+after_remote_of_the_old_form() { git push origin HEAD; }
+before_rebase() { commit && GIT_SEQUENCE_EDITOR='sed -i s/^pick/edit/' git rebase -qi HEAD~; }
+plant_rebase() { echo "exec $RUN" >>.git/rebase-merge/git-rebase-todo; }
+after_rebase() { git rebase --continue; }
+
 before_owners_nested_hook() { git init -q deep/er && echo 'exit 0' >deep/er/.git/hooks/pre-commit; }
 plant_owners_nested_hook() { script deep/er/.git/hooks/pre-commit; }
 after_owners_nested_hook() { git -C deep/er commit --allow-empty -m Next; }

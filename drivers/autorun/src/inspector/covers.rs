@@ -1,13 +1,9 @@
 //! Which protected paths are read-only in the sandbox. Only the owner can change those.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{Depth, Inspector, Mode};
-use crate::files;
-use crate::index::read_index;
 use crate::known::{Cover, Kind, is_named};
 
 /// Editors and git remove a file before they write its new version.
@@ -92,76 +88,11 @@ impl Inspector {
             }
             if path.symlink_metadata().is_ok_and(|it| it.is_dir()) {
                 self.queue.push_back((path, Depth::All));
-            } else if self.known.kind(&path, false) != Some(Kind::Config) {
+            } else {
                 self.judge(&path, path.is_symlink());
             }
             self.drain();
             (self.mode, self.queue) = (mode, queue);
         }
-    }
-
-    /// When git cannot write a covered file, it goes on, updates the index, and may exit with 0. The
-    /// entry then has no times. This finds such entries, whatever the command showed of git's output.
-    pub fn tell_of_stuck_files(&mut self) {
-        for repository in std::mem::take(&mut self.indexes) {
-            let tops = self
-                .known
-                .pointers
-                .iter()
-                .filter(|it| *it.1 == repository)
-                .map(|it| PathBuf::from(it.0));
-            for top in Vec::from_iter(tops) {
-                let stuck = self.stuck_files(&repository, &top);
-                if !stuck.is_empty() && !self.is_the_owners() {
-                    self.notices.push(format!(
-                        "git could not change {}, which programs on the user's machine run by \
-                         themselves. The rest of its work is done, and it shows the old content as \
-                         a change: leave that out of commits. To leave this commit, use `git \
-                         checkout --force`. {}",
-                        stuck.join(", "),
-                        self.remedy
-                    ));
-                }
-            }
-        }
-    }
-
-    fn stuck_files(&mut self, repository: &Path, top: &Path) -> Vec<String> {
-        let is_filled = |it: &&Path| it.read_dir().map_or(true, |mut it| it.next().is_some());
-        let covered =
-            self.known.covers.values().map(Cover::path).filter(|it| !it.starts_with(repository));
-        let covered =
-            Vec::from_iter(covered.filter(is_filled).filter_map(|it| it.strip_prefix(top).ok()));
-        let index = covered
-            .first()
-            .and_then(|_| files::read_through_links(&repository.join("index"), 1 << 30));
-        let Some(index) = index.and_then(|it| read_index(&it)) else { return Vec::new() };
-        let mut stuck = Vec::new();
-        for place in covered {
-            for entry in
-                index.prefixed_entries(place.as_os_str().as_bytes().into()).unwrap_or_default()
-            {
-                let path = Path::new(OsStr::from_bytes(entry.path(&index)));
-                let is_left_out = entry.flags.contains(gix_index::entry::Flags::SKIP_WORKTREE);
-                let holds_it = || {
-                    files::read_through_links(&top.join(path), 1 << 20).is_some_and(|content| {
-                        let mut hasher = gix_hash::hasher(entry.id.kind());
-                        hasher.update(format!("blob {}\0", content.len()).as_bytes());
-                        hasher.update(&content);
-                        hasher.try_finalize().is_ok_and(|id| id == entry.id)
-                    })
-                };
-                if path.starts_with(place)
-                    && entry.stat.mtime.secs == 0
-                    && !is_left_out
-                    && !holds_it()
-                    && self.stuck.insert((top.join(path), entry.id))
-                {
-                    stuck.push(path.display().to_string());
-                }
-            }
-        }
-        stuck.truncate(8);
-        stuck
     }
 }

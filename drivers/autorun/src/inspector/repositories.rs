@@ -160,7 +160,7 @@ impl Inspector {
     /// those that it may not.
     fn sort_changes(&mut self, path: &Path, old: &[u8], new: &[u8]) -> (Changes, Vec<String>) {
         let Some(new) = git_config::parse(new) else {
-            return (Changes::new(), vec!["lines that are no settings".into()]);
+            return (Changes::new(), vec!["settings, since the new content is no config".into()]);
         };
         let (old, owners) = (
             git_config::parse(old).unwrap_or_default(),
@@ -169,12 +169,17 @@ impl Inspector {
         let (mut allowed, mut refused) = (git_config::changes(&old, &new), Vec::new());
         allowed.retain(|name, values| {
             let removed = old.iter().filter(|it| it.0 == *name && !values.contains(&it.1));
-            // The owner's next push would go elsewhere, past `egress`.
+            // The owner's next push would go elsewhere, past `egress`. A remote that has been renamed
+            // leaves its name free.
+            let is_in_its_place =
+                |it: &&Setting| it.0.form() == "remote.*.url" && it.0.subsection == name.subsection;
+            let is_renamed = |it: &Setting| {
+                new.iter()
+                    .any(|now| now.0.form() == "remote.*.url" && now.0 != it.0 && now.1 == it.1)
+            };
             let moves_a_remote = name.section == "remote"
                 && name.key.ends_with("url")
-                && owners
-                    .iter()
-                    .any(|it| it.0.section == "remote" && it.0.subsection == name.subsection)
+                && owners.iter().filter(is_in_its_place).any(|it| !is_renamed(it))
                 && values.iter().any(|value| !owners.contains(&(name.clone(), value.clone())));
             let is_allowed = !moves_a_remote
                 && removed
@@ -184,6 +189,20 @@ impl Inspector {
             refused.extend((!is_allowed).then(|| name.to_string()));
             is_allowed
         });
+        if path.parent().is_some_and(|it| self.known.is_main(it)) {
+            let is_new =
+                |value: &&Vec<u8>| value.contains(&b':') && old.iter().all(|it| it.1 != **value);
+            let addresses = allowed.iter().filter(|it| harmless::is_an_address(it.0));
+            for address in addresses.flat_map(|it| it.1).filter(is_new).take(4) {
+                let notice = format!(
+                    "The project's git now knows the address {:.200}, which the user's own git may fetch from or push to.",
+                    address.escape_ascii().to_string()
+                );
+                if self.told.insert(notice.clone()) {
+                    self.notices.push(notice);
+                }
+            }
+        }
         (allowed, refused)
     }
 
@@ -200,11 +219,12 @@ impl Inspector {
                     .filter(|it| it.1 == repository)
                     .map(|it| PathBuf::from(it.0));
                 let starts = Vec::from_iter(tops.chain([repository.into()]));
-                // A name with no slash is that of a remote, or of a directory that is watched.
-                !path.contains(&b'/')
-                    || starts
-                        .iter()
-                        .all(|it| self.resolve(&it.join(OsStr::from_bytes(path))).is_some())
+                // git tries the path with `.git` added too.
+                let paths = [path.into(), [path, b".git"].concat()];
+                let mut all = starts
+                    .iter()
+                    .flat_map(|start| paths.iter().map(|it| start.join(OsStr::from_bytes(it))));
+                all.all(|it| self.resolve(&it).is_some())
             }
             // git sets it for a submodule, whose directory is elsewhere than its files.
             Verdict::WorkTree(path) => {
@@ -219,7 +239,7 @@ impl Inspector {
         if !refused.is_empty() {
             let names = refused[..refused.len().min(8)].join(", ");
             let place = self.aside.copy(config, found);
-            self.disarmed.push((format!("{} is as it was in {names}", self.shown(config)), place));
+            self.disarmed.push((format!("{} keeps its old {names}", self.shown(config)), place));
         }
     }
 
@@ -242,8 +262,9 @@ impl Inspector {
             };
             let old = std::mem::replace(&mut self.stages[index].seen, new.clone());
             let (allowed, refused) = self.sort_changes(&config, &old, &new);
-            if let Some(changed) =
-                git_config::apply(&real, &allowed).filter(|_| !allowed.is_empty())
+            let is_plain = refused.is_empty() && real == old && !has_an_ambiguous_line(&old, &new);
+            let changed = if is_plain { Some(new) } else { git_config::apply(&real, &allowed) };
+            if let Some(changed) = changed.filter(|it| *it != real)
                 && let Err(why) = files::overwrite(&config, &changed)
             {
                 self.notices

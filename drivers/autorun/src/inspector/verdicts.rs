@@ -1,20 +1,24 @@
 //! Judges one protected file: it is harmless, or the owner's, or it is disarmed.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use super::{Depth, Inspector};
+use super::{Depth, Inspector, Mode};
 use crate::files::{self, Content, Version, real};
-use crate::harmless;
 use crate::known::Kind;
+use crate::{harmless, table};
 
 /// How many files one notice names.
 const MAX_NAMED: usize = 6;
 
 impl Inspector {
     pub(super) fn judge(&mut self, path: &Path, is_link: bool) {
+        let is_in_progress = self.known.is_an_index(path) || self.known.is_of_a_rebase(path);
+        if is_in_progress && self.mode != Mode::Plan {
+            return self.meet_work_in_progress(path);
+        }
         let Some(kind) = self.known.kind(path, is_link) else { return };
         let is_covered = kind == Kind::Command && self.known.is_covered(path);
         if is_covered {
@@ -43,7 +47,14 @@ impl Inspector {
             }
             (_, content) => {
                 let original = self.known.original_of(path).and_then(|it| files::read(&it));
-                is_known || original.is_some_and(|it| it.content == *content)
+                // One that counts in any directory stays the owner's when its directory is moved.
+                let is_the_same = |(other, it): (&OsString, &Version)| {
+                    Path::new(other).file_name() == path.file_name() && it.content == *content
+                };
+                let has_moved =
+                    path.file_name().is_some_and(|it| table::counts_anywhere(it.as_bytes()))
+                        && self.known.versions.iter().any(is_the_same);
+                is_known || has_moved || original.is_some_and(|it| it.content == *content)
             }
         };
         // Even a harmless pointer is kept, so that it can be put back.
@@ -71,7 +82,9 @@ impl Inspector {
         if kind != Kind::Pointer && matches!(found.content, Content::Link(_)) {
             self.protect_the_target_of(path);
         }
-        self.known.versions.insert(path.into(), found);
+        if self.known.versions.insert(path.into(), found).is_none() && self.mode == Mode::Watch {
+            self.presumed.insert(path.into());
+        }
         self.has_learnt = true;
     }
 
@@ -192,7 +205,7 @@ impl Inspector {
         );
         self.notices.push(format!(
             "Programs on the user's machine run some files of a project by themselves, so errand \
-             took back what the sandbox wrote: {}. That is kept for the user, in {}. {}",
+             took back what changed while the sandbox was at work: {}. That is kept for the user, in {}. {}",
             all.join("; "),
             place.to_string_lossy().replace(char::is_control, "?"),
             self.remedy

@@ -177,7 +177,11 @@ impl Walk<'_> {
         let (mut jobs, mut files) = (Vec::new(), Vec::new());
         for (name, kind) in entries.into_iter().take_while(|_| !self.stop.is_due()) {
             let mut path = [dir, &name].concat();
-            if !self.selection.admits(&rules, &path, self.root, kind) {
+            // An empty result must not blame a hidden directory in which there is nothing to find.
+            let is_empty = || fs::read_dir(as_path(&path)).is_ok_and(|mut it| it.next().is_none());
+            if kind == Kind::Dir && name.starts_with(b".") && name != b".git" && is_empty()
+                || !self.selection.admits(&rules, &path, self.root, kind)
+            {
                 continue;
             }
             if kind == Kind::Dir {

@@ -13,6 +13,7 @@ crate::tests![
     options_for_a_persons_session_do_not_get_in_the_way,
     closing_leaves_the_users_master_and_no_ssh,
     a_server_that_stops_is_lost,
+    the_ssh_that_carries_the_calls_is_out_of_ctrl_cs_reach,
     a_banner_shows_while_a_login_waits,
 ];
 
@@ -71,6 +72,17 @@ async fn closing_leaves_the_users_master_and_no_ssh() {
     through_ssh(&sshd).logs_in().await;
     let is_over = || async { sshd.run("pgrep -u agent").await.is_empty() };
     eventually("the login ends", is_over).await;
+}
+
+/// The client of a control socket ends at SIGINT, whatever it was started with.
+async fn the_ssh_that_carries_the_calls_is_out_of_ctrl_cs_reach() {
+    let sshd = with_config(&[]).await;
+    let _backend = through_ssh(&sshd).backend().await;
+    let listing = std::process::Command::new("ps").args(["-ww", "-eo", "pid=,sid=,args="]).output().expect("ps runs");
+    let (listing, home) = (String::from_utf8_lossy(&listing.stdout), sshd.home.to_string_lossy());
+    let client = listing.lines().find(|it| it.contains(&*home) && it.contains("ControlMaster=no"));
+    let ids = Vec::from_iter(client.expect("it runs").split_whitespace().take(2));
+    assert_eq!(ids[0], ids[1], "it leads no session of its own");
 }
 
 async fn a_server_that_stops_is_lost() {

@@ -1,0 +1,167 @@
+//! The files in which git keeps work that is under way: the index, and the steps of a rebase. git
+//! itself writes them all the time, so only a few contents of them are disarmed.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::{Inspector, Mode};
+use crate::files::{self, Content};
+use crate::index::{is_safe_path, read_index};
+use crate::known::{Cover, Known, is_named};
+
+impl Known {
+    pub(super) fn is_an_index(&self, path: &Path) -> bool {
+        let is_shared =
+            path.file_name().is_some_and(|it| it.as_bytes().starts_with(b"sharedindex."));
+        (is_named(path, "index") || is_shared) && self.is_repository(path.parent())
+    }
+
+    pub(super) fn is_of_a_rebase(&self, path: &Path) -> bool {
+        let dir = path.parent().filter(|it| it.ends_with("rebase-merge"));
+        (path.ends_with("git-rebase-todo") || path.ends_with("strategy"))
+            && self.is_repository(dir.and_then(Path::parent))
+    }
+}
+
+impl Inspector {
+    /// Judges one that a listing has shown, unless it is as it was at the last listing.
+    pub(super) fn meet_work_in_progress(&mut self, path: &Path) {
+        let Ok(about) = path.symlink_metadata() else { return };
+        let stamp = Content::Other(about.ino(), about.ctime(), about.ctime_nsec());
+        if self.judged.insert(path.into(), stamp.clone()) == Some(stamp) {
+            return;
+        }
+        self.has_polled_files |= !self.events.watch_file(path) && path.exists();
+        if self.mode != Mode::Survey {
+            self.in_progress.insert(path.into());
+            if self.known.is_an_index(path) {
+                self.judge_index(path, false);
+            }
+        }
+    }
+
+    /// git trusts the paths in an index. So `git status` would enter a "submodule" outside the work tree,
+    /// where the watch cannot see. An index that cannot be read may be half written, unless `is_final`.
+    fn judge_index(&mut self, path: &Path, is_final: bool) {
+        if self.is_the_owners() {
+            return;
+        }
+        let Some(content) = files::read_through_links(path, u64::MAX) else { return };
+        let is_safe = match read_index(&content) {
+            Some(index) => index.entries().iter().all(|entry| is_safe_path(entry.path(&index))),
+            None => !is_final || !content.starts_with(b"DIRC"),
+        };
+        if let Some(found) =
+            files::read(path).filter(|it| !is_safe || matches!(it.content, Content::Link(_)))
+        {
+            self.disarm(path, &found);
+        }
+    }
+
+    /// Checks what commands have left, once one has ended.
+    pub fn judge_work_in_progress(&mut self) {
+        for path in std::mem::take(&mut self.in_progress) {
+            if self.known.is_of_a_rebase(&path) {
+                self.judge_rebase(&path);
+            } else if let Some(repository) = path.parent() {
+                self.judge_index(&path, true);
+                self.tell_of_stuck_files(repository);
+            }
+        }
+    }
+
+    /// The owner's `git rebase --continue` would run the `exec` steps of one that has stopped.
+    fn judge_rebase(&mut self, path: &Path) {
+        let Some(found) = files::read(path).filter(|_| !self.is_the_owners()) else { return };
+        let Content::File(text) = &found.content else { return self.disarm(path, &found) };
+        if path.ends_with("strategy") {
+            // git runs `git-merge-NAME`, which with a slash is a file of the project.
+            return if text.contains(&b'/') {
+                self.disarm(path, &found)
+            };
+        }
+        let runs = |line: &&[u8]| {
+            matches!(
+                line.trim_ascii_start().split(u8::is_ascii_whitespace).next(),
+                Some(b"x" | b"exec")
+            )
+        };
+        let kept =
+            Vec::from_iter(text.split_inclusive(|byte| *byte == b'\n').filter(|line| !runs(line)))
+                .concat();
+        if kept != *text {
+            let place = self.aside.copy(path, &found);
+            match self.insist(path, |_| files::overwrite(path, &kept)) {
+                Ok(()) => self
+                    .disarmed
+                    .push((format!("{} has lost its `exec` steps", self.shown(path)), place)),
+                Err(why) => self.tell_of_failure(path, &why),
+            }
+        }
+    }
+
+    /// When git cannot write a covered file, it goes on, updates the index, and may exit with 0. The
+    /// entry then has no times. This finds such entries, whatever the command showed of git's output.
+    fn tell_of_stuck_files(&mut self, repository: &Path) {
+        let tops = self
+            .known
+            .pointers
+            .iter()
+            .filter(|it| it.1 == repository)
+            .map(|it| PathBuf::from(it.0));
+        for top in Vec::from_iter(tops) {
+            let stuck = self.stuck_files(repository, &top);
+            if !stuck.is_empty() && !self.is_the_owners() {
+                self.notices.push(format!(
+                    "git could not change {}, which programs on the user's machine run by \
+                         themselves. The rest of its work is done, and it shows the old content as \
+                         a change: leave that out of commits. To leave this commit, use `git \
+                         checkout --force`. {}",
+                    stuck.join(", "),
+                    self.remedy
+                ));
+            }
+        }
+    }
+
+    fn stuck_files(&mut self, repository: &Path, top: &Path) -> Vec<String> {
+        let is_filled = |it: &&Path| it.read_dir().map_or(true, |mut it| it.next().is_some());
+        let covered =
+            self.known.covers.values().map(Cover::path).filter(|it| !it.starts_with(repository));
+        let covered =
+            Vec::from_iter(covered.filter(is_filled).filter_map(|it| it.strip_prefix(top).ok()));
+        let index = covered
+            .first()
+            .and_then(|_| files::read_through_links(&repository.join("index"), 1 << 30));
+        let Some(index) = index.and_then(|it| read_index(&it)) else { return Vec::new() };
+        let mut stuck = Vec::new();
+        for place in covered {
+            for entry in
+                index.prefixed_entries(place.as_os_str().as_bytes().into()).unwrap_or_default()
+            {
+                let path = Path::new(OsStr::from_bytes(entry.path(&index)));
+                let is_left_out = entry.flags.contains(gix_index::entry::Flags::SKIP_WORKTREE);
+                let holds_it = || {
+                    files::read_through_links(&top.join(path), 1 << 20).is_some_and(|content| {
+                        let mut hasher = gix_hash::hasher(entry.id.kind());
+                        hasher.update(format!("blob {}\0", content.len()).as_bytes());
+                        hasher.update(&content);
+                        hasher.try_finalize().is_ok_and(|id| id == entry.id)
+                    })
+                };
+                if path.starts_with(place)
+                    && entry.stat.mtime.secs == 0
+                    && !is_left_out
+                    && !holds_it()
+                    && self.told.insert(format!("{} {}", top.join(path).display(), entry.id))
+                {
+                    stuck.push(path.display().to_string());
+                }
+            }
+        }
+        stuck.truncate(8);
+        stuck
+    }
+}
