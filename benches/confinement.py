@@ -45,9 +45,14 @@ def commands(place: Site) -> Iterator[Row]:
     yield Row("start to first result", "confined", Series("errand").fill(5, start))
 
 
-def one_shot(place: Site) -> Row:
+def one_shot(place: Site, directories: int) -> Row:
     """From no process to the output, and the end, of one that runs `echo` in a new sandbox."""
     project = place.bench.directory()
+    for index in range(directories):
+        directory = project / str(index // 100) / str(index)
+        directory.mkdir(parents=True)
+        for name in "abcdefgh":
+            (directory / name).touch()
     plain = "--unshare-all --die-with-parent --ro-bind / / --dev /dev --proc /proc --tmpfs /tmp"
     bubblewrap = [program("bwrap"), *plain.split(), "--bind", str(project), str(project)]
 
@@ -65,7 +70,12 @@ def one_shot(place: Site) -> Row:
         "bubblewrap": partial(sample, *bubblewrap, "echo", "hello"),
     }
     ours, theirs = in_turn(place.bench.rounds, samples)
-    return Row("`errand exec`, from no process", "confined", ours, theirs, at_most(ours, 4, theirs))
+    name = (
+        f"the same, {directories:,} directories"
+        if directories
+        else "`errand exec`, from no process"
+    )
+    return Row(name, "confined", ours, theirs, at_most(ours, 4, theirs))
 
 
 def section(bench: Bench) -> list[Row]:
@@ -73,4 +83,4 @@ def section(bench: Bench) -> list[Row]:
         return []
     need("scripts/setup/00-packages.sh confined")
     place = Site(bench, {"backend": "confined"})
-    return [*commands(place), one_shot(place)]
+    return [*commands(place), one_shot(place, 0), one_shot(place, 10_000)]

@@ -128,8 +128,8 @@ impl Transport for Sandbox {
                 let _ = kill_process_group(group, Signal::TERM);
                 let _ = child.wait().await;
             }
-            drop(store);
             watch.finish().await;
+            drop(store);
         });
         Ok(channel)
     }

@@ -24,6 +24,7 @@ mod network;
 mod options;
 mod project;
 mod provider;
+mod running;
 mod spec;
 mod survey;
 mod transport;

@@ -15,10 +15,10 @@ use tokio::io::AsyncReadExt;
 use crate::container::Container;
 use crate::engine::Engine;
 use crate::options::{Options, WORKSPACE};
-use crate::project::{self, Running};
+use crate::running::Running;
 use crate::spec::Spec;
 use crate::transport::{Exec, PROTECTED};
-use crate::{discovery, image, inventory, lending, volumes};
+use crate::{discovery, image, inventory, lending, project, volumes};
 
 /// A shared container may stop itself just as a session arrives, which then starts it again.
 const ATTEMPTS: usize = 3;

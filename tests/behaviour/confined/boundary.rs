@@ -24,14 +24,13 @@ pub fn add(suite: &mut Suite) {
 
 async fn the_filter_closes_vsock_and_the_kernels_back_doors(_: Target) {
     // The families' sockets are only made, and lead nowhere.
-    let calls = [
-        libc::SYS_keyctl,
-        libc::SYS_io_uring_setup,
-        libc::SYS_bpf,
-        libc::SYS_perf_event_open,
-        libc::SYS_mount,
-        libc::SYS_setns,
-    ];
+    #[cfg(target_os = "linux")]
+    let calls = {
+        use libc::*;
+        [SYS_keyctl, SYS_io_uring_setup, SYS_bpf, SYS_perf_event_open, SYS_mount, SYS_setns]
+    };
+    #[cfg(not(target_os = "linux"))]
+    let calls = [0; 0];
     let code = format!(
         r#"
 import ctypes, errno, os

@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2016,SC2317
+# shellcheck shell=bash disable=SC2016,SC2088,SC2317
 # An everyday session with each toolchain. `home_NAME` sets the user's home up with the tool's own
 # commands, and may fetch from a server on the loopback. `work_NAME` is the session, which has no network,
 # and `after_NAME` is what the user then sees. The arguments are the name, and `inside` or `outside`.
@@ -263,7 +263,7 @@ node_release() {
 }
 
 home_fnm() {
-    node_release && serve && export XDG_RUNTIME_DIR=/tmp/run && mkdir $XDG_RUNTIME_DIR
+    node_release && serve && export XDG_RUNTIME_DIR=/tmp/run && mkdir "$XDG_RUNTIME_DIR"
     fnm install --progress never --node-dist-mirror $SERVER 1.2.3 >/dev/null && eval "$(fnm env --shell bash)"
 }
 work_fnm() {

@@ -70,7 +70,10 @@ async fn only_harmless_settings_reach_the_config(_: Target) {
         assert_has(&home.sh(command).await["notice"], name);
         assert_eq!(home.outside("cat .git/config").await, before, "{command}");
     }
-    assert_has(&home.sh("git remote add new https://new.example/a").await["notice"], "address https://new.example/a");
+    assert_has(
+        &home.sh("git remote add new https://new.example/a").await["notice"],
+        "address https://new.example/a",
+    );
     let session = home.session();
     session
         .call(

@@ -17,7 +17,7 @@ if [[ $cache = "$HOME"/* ]]; then
     mount -t tmpfs -o mode=755 none "$HOME"
     mkdir -p "$cache" && mount --bind /mnt/cache "$cache"
 fi
-rm -rf "$here/home" && mkdir -p "$here/home/ada/project" "$here/etc" "$here/work"
+rm -rf "${here:?}/home" && mkdir -p "$here/home/ada/project" "$here/etc" "$here/work"
 chown -R 4242:4242 "$here/home/ada"
 mount --bind "$here/home" /home
 

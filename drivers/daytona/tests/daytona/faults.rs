@@ -16,6 +16,7 @@ pub fn add(suite: &mut Suite) {
         evicted_output_is_a_lost_backend,
         an_expired_token_is_renewed,
         refusals_of_create_and_start_are_waited_out,
+        a_queued_start_is_waited_for,
         a_final_refusal_is_not_retried,
         a_lost_reply_to_create_makes_one_sandbox,
         throttled_starts_and_input_are_waited_out,
@@ -68,6 +69,14 @@ async fn refusals_of_create_and_start_are_waited_out(account: &Account) {
     shell(&client(account).open().await, "true").await;
     assert_eq!((account.calls("create"), account.calls("start")), (3, 3));
     assert_eq!(statuses(account), ["running"]);
+}
+
+async fn a_queued_start_is_waited_for(account: &Account) {
+    client(account).open().await.close().await.expect("it closes");
+    account.elapse(301);
+    account.inject("start", &["queue"]);
+    shell(&client(account).open().await, "true").await;
+    assert_eq!(account.calls("start"), 1);
 }
 
 async fn a_final_refusal_is_not_retried(account: &Account) {

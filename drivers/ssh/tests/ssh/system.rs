@@ -78,7 +78,10 @@ async fn closing_leaves_the_users_master_and_no_ssh() {
 async fn the_ssh_that_carries_the_calls_is_out_of_ctrl_cs_reach() {
     let sshd = with_config(&[]).await;
     let _backend = through_ssh(&sshd).backend().await;
-    let listing = std::process::Command::new("ps").args(["-ww", "-eo", "pid=,sid=,args="]).output().expect("ps runs");
+    let listing = std::process::Command::new("ps")
+        .args(["-ww", "-eo", "pid=,sid=,args="])
+        .output()
+        .expect("ps runs");
     let (listing, home) = (String::from_utf8_lossy(&listing.stdout), sshd.home.to_string_lossy());
     let client = listing.lines().find(|it| it.contains(&*home) && it.contains("ControlMaster=no"));
     let ids = Vec::from_iter(client.expect("it runs").split_whitespace().take(2));
