@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
@@ -129,6 +129,10 @@ impl Known {
                 && repository.parent().is_some_and(|it| self.is_root(it))
     }
 
+    pub fn work_trees_of(&self, repository: &Path) -> impl Iterator<Item = PathBuf> {
+        self.pointers.iter().filter(move |it| it.1 == repository).map(|it| it.0.into())
+    }
+
     pub fn is_covered(&self, path: &Path) -> bool {
         path.ancestors().any(|it| self.covers.contains_key(it.as_os_str()))
     }
@@ -219,7 +223,7 @@ impl Known {
     }
 
     /// For a file in a work tree that the sandbox made, the same path in the owner's.
-    pub fn original_of(&self, path: &Path) -> Option<std::path::PathBuf> {
+    pub fn original_of(&self, path: &Path) -> Option<PathBuf> {
         let (top, owners) =
             path.ancestors().find_map(|it| Some((it, self.tops.get(it.as_os_str())?)))?;
         Some(Path::new(owners.as_ref()?).join(path.strip_prefix(top).ok()?))

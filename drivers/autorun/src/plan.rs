@@ -139,6 +139,11 @@ impl Plan {
         self.stages.iter().filter_map(|it| Some((&*it.config, it.copy.parent()?)))
     }
 
+    /// Makes no copy of the configs that the sandbox is not to read or change.
+    pub fn keep_stages(&mut self, is_wanted: impl Fn(&Path) -> bool) {
+        self.stages.retain(|it| is_wanted(&it.config));
+    }
+
     /// Adds paths outside the roots, of which the sandbox is to hear when they appear.
     pub fn also_watch(&mut self, paths: impl IntoIterator<Item = PathBuf>) {
         self.project.also_watched.extend(paths);

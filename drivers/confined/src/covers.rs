@@ -94,6 +94,8 @@ impl errand_autorun::Sandbox for Covers {
     }
 
     fn cover(&self, path: &Path) -> bool {
+        // If it is also to be hidden, that comes first, and makes it read-only too.
+        self.appeared(Some(&[path.into()]));
         let is_covered = || self.mounts.uncovered(path).is_none();
         is_covered() || self.mounts.change(&[self.step_for_the_watch(path)]).is_ok() && is_covered()
     }

@@ -211,7 +211,7 @@ impl Layout {
             && !self.home.starts_with(&target)
             && !self.passes_a_writable_directory(path)
             && !self.is_writable(&target)
-            && !options.hidden.iter().any(|hidden| target.starts_with(real(hidden)));
+            && !options.hides(&target);
         if is_fit {
             self.show(path, Mount::ReadOnly);
         }

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use errand_autorun::files::real;
 use errand_core::{Error, Key, Result, Settings, keys as shared};
 
 use crate::patterns::Pattern;
@@ -99,6 +100,12 @@ impl Options {
         })
     }
 
+    /// Whether a setting hides this path, which has its links resolved.
+    pub fn hides(&self, path: &Path) -> bool {
+        self.hidden.iter().any(|it| path.starts_with(real(it)))
+            || self.hidden_patterns.iter().any(|it| path.ancestors().any(|path| it.matches(path)))
+    }
+
     /// The path in a variable, or else `usual` under the home.
     pub fn directory(&self, variable: &str, usual: &str) -> PathBuf {
         let named = self.settings.variable(variable).map(|path| expand(&path, &self.home));
@@ -108,7 +115,7 @@ impl Options {
 
 /// `/dev/shm` holds ordinary files.
 fn is_a_device(path: &Path) -> bool {
-    let path = errand_autorun::files::real(path);
+    let path = real(path);
     path.starts_with("/dev") && !path.starts_with("/dev/shm")
 }
 

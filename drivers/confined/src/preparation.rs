@@ -132,6 +132,7 @@ fn lay_out(options: &Options, layout: &mut Layout, home: &Home, limits: &[Limit]
         .and_then(|()| system::copy_ssh_config(layout, private))
         .map_err(failed)?;
     system::admit_devices(layout, options);
+    plan.keep_stages(|config| layout.is_writable(config) && !options.hides(config));
     protect(layout, &plan);
     let is_beside_others = repository.as_ref().is_some_and(|it| it.keep_other_work_trees(layout));
     system::hide_secrets(layout, options)?;

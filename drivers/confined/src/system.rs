@@ -185,7 +185,7 @@ pub fn hide_secrets(layout: &mut Layout, options: &Options) -> Result<()> {
         }
         for path in found.iter().map(|it| real(it)) {
             // A name matches wherever its directory is moved, so that need not be held in place.
-            if pattern.is_a_name && layout.is_visible(&path) {
+            if pattern.is_a_name && layout.is_visible(&path) && !layout.mounts.contains_key(&path) {
                 layout.covers.insert(path, Mount::Hidden);
             } else {
                 layout.cover(&path, Mount::Hidden);

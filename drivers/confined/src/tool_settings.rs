@@ -76,12 +76,9 @@ pub fn give(layout: &Layout, options: &Options, home: &Home) -> io::Result<()> {
     };
     for (entry, part) in FILES {
         let Some(path) = locate(entry, options) else { continue };
-        let is_hidden = |hidden: &PathBuf| real(&path).starts_with(real(hidden));
         let Ok(text) = fs::read_to_string(&path) else { continue };
         let text = match part {
-            _ if options.hidden.iter().any(is_hidden)
-                || layout.passes_a_writable_directory(&path) =>
-            {
+            _ if options.hides(&real(&path)) || layout.passes_a_writable_directory(&path) => {
                 String::new()
             }
             Part::Tables(wanted) => {

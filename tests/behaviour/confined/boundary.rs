@@ -14,6 +14,7 @@ pub fn add(suite: &mut Suite) {
         a_limit_holds_or_is_an_error,
         devices_are_admitted_by_name,
         patterns_hide_files_now_and_later,
+        a_protected_file_can_be_hidden_too,
         a_socket_that_the_host_opens_later_is_hidden,
         the_home_lasts_until_it_is_removed,
         a_link_left_in_the_home_changes_nothing_outside,
@@ -130,6 +131,25 @@ async fn patterns_hide_files_now_and_later(_: Target) {
     home.outside("mkdir new; echo 'private words' >new/e.pem").await;
     eventually("the new one is hidden", async || sh("cat new/e.pem").await["exit_code"] != 0).await;
     session.close().await.expect("it closes");
+}
+
+async fn a_protected_file_can_be_hidden_too(_: Target) {
+    let setup = format!(
+        "{REPOSITORY}; git config a.b private; echo private | tee .mcp.json >lefthook.yml; mkdir part"
+    );
+    let mut home = Home::new(&setup).await;
+    home.set("terminal.confined_hidden", json!([".git/config", "*.json", "lefthook.yml"]));
+    let session = home.session();
+    let found = async || {
+        session.call("terminal", json!({"command": "grep -Rls private ."})).await["output"].clone()
+    };
+    assert_eq!(found().await, "");
+    home.outside("git config c.d private; for file in .mcp.json lefthook.yml; do cp $file draft; mv draft $file; done").await;
+    eventually("they are hidden again", async || found().await == "").await;
+    session.close().await.expect("it closes");
+    home.set("terminal.cwd", json!("part"));
+    home.set("terminal.confined_hidden", json!([".."]));
+    assert_eq!(home.ok("touch mine; ls -A ..").await, "part");
 }
 
 async fn a_socket_that_the_host_opens_later_is_hidden(_: Target) {

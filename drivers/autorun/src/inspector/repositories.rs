@@ -212,12 +212,7 @@ impl Inspector {
             Verdict::Harmless => true,
             Verdict::Harmful => false,
             Verdict::Repository(path) => {
-                let tops = self
-                    .known
-                    .pointers
-                    .iter()
-                    .filter(|it| it.1 == repository)
-                    .map(|it| PathBuf::from(it.0));
+                let tops = self.known.work_trees_of(repository);
                 let starts = Vec::from_iter(tops.chain([repository.into()]));
                 // git tries the path with `.git` added too.
                 let paths = [path.into(), [path, b".git"].concat()];

@@ -4,7 +4,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::{Inspector, Mode};
 use crate::files::{self, Content};
@@ -105,12 +105,7 @@ impl Inspector {
     /// When git cannot write a covered file, it goes on, updates the index, and may exit with 0. The
     /// entry then has no times. This finds such entries, whatever the command showed of git's output.
     fn tell_of_stuck_files(&mut self, repository: &Path) {
-        let tops = self
-            .known
-            .pointers
-            .iter()
-            .filter(|it| it.1 == repository)
-            .map(|it| PathBuf::from(it.0));
+        let tops = self.known.work_trees_of(repository);
         for top in Vec::from_iter(tops) {
             let stuck = self.stuck_files(repository, &top);
             if !stuck.is_empty() && !self.is_the_owners() {
