@@ -44,6 +44,7 @@ pub fn add(suite: &mut Suite) {
         suite,
         &[Target::Confined],
         a_write_through_a_mapping_is_found,
+        an_index_of_any_size_is_no_danger,
         a_link_cannot_turn_the_watch_on_other_files,
         the_next_exec_of_a_named_session_tells_of_it
     );
@@ -201,7 +202,8 @@ async fn a_setting_lifts_a_rule(target: Target) {
 }
 
 async fn nothing_is_left_after_errands_sigkill(target: Target) {
-    let home = Home::on(target, REPOSITORY).await;
+    let rebase = "mkdir .git/rebase-merge; echo 'exec make' >.git/rebase-merge/git-rebase-todo";
+    let home = Home::on(target, &format!("{REPOSITORY}; {rebase}")).await;
     let before = home.outside("find . | sort").await;
     // errand is stopped first, so that it cannot have seen the file.
     let script =
@@ -217,6 +219,7 @@ async fn nothing_is_left_after_errands_sigkill(target: Target) {
     eventually("the project is as it was", async || home.outside("find . | sort").await == before)
         .await;
     assert_has(&home.sh("true").await["notice"], "As an earlier session ended");
+    assert_eq!(home.outside("cat .git/rebase-merge/git-rebase-todo").await, "exec make");
 }
 
 async fn the_next_exec_of_a_named_session_tells_of_it(target: Target) {
@@ -225,6 +228,11 @@ async fn the_next_exec_of_a_named_session_tells_of_it(target: Target) {
         "$ERRAND" --session a exec -- sh -c '(until [ -e go ]; do sleep 0.05; done; echo x >.mcp.json; touch done) >/dev/null 2>&1 &'
         touch go; until [ -e done ] && [ ! -e .mcp.json ]; do sleep 0.05; done; "$ERRAND" --session a exec -- true 2>&1"#;
     assert!(home.outside(script).await.contains(".mcp.json is not written"));
+}
+
+async fn an_index_of_any_size_is_no_danger(target: Target) {
+    let home = Home::on(target, REPOSITORY).await;
+    assert_has(&home.sh("truncate -s 1T .git/index").await["notice"], ".git/index is removed");
 }
 
 async fn a_write_through_a_mapping_is_found(target: Target) {

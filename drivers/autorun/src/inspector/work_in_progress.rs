@@ -6,10 +6,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use gix_index::State;
+
 use super::{Inspector, Mode};
-use crate::files::{self, Content};
+use crate::files::{self, Content, Version};
 use crate::index::{is_safe_path, read_index};
 use crate::known::{Cover, Known, is_named};
+
+/// The largest index that is read.
+const MAX_INDEX: u64 = 1 << 30;
 
 impl Known {
     pub(super) fn is_an_index(&self, path: &Path) -> bool {
@@ -30,11 +35,15 @@ impl Inspector {
     pub(super) fn meet_work_in_progress(&mut self, path: &Path) {
         let Ok(about) = path.symlink_metadata() else { return };
         let stamp = Content::Other(about.ino(), about.ctime(), about.ctime_nsec());
-        if self.judged.insert(path.into(), stamp.clone()) == Some(stamp) {
+        if self.judged.insert(path.into(), stamp.clone()) == Some(stamp.clone()) {
             return;
         }
         self.has_polled_files |= !self.events.watch_file(path) && path.exists();
-        if self.mode != Mode::Survey {
+        if self.mode == Mode::Survey {
+            // The sweeper, which has judged nothing yet, must know this one for the owner's too.
+            let version = Version { content: stamp, mode: 0, owner: (about.uid(), about.gid()) };
+            self.known.versions.insert(path.into(), version);
+        } else if self.known.versions.get(path.as_os_str()).is_none_or(|it| it.content != stamp) {
             self.in_progress.insert(path.into());
             if self.known.is_an_index(path) {
                 self.judge_index(path, false);
@@ -44,20 +53,25 @@ impl Inspector {
 
     /// git trusts the paths in an index. So `git status` would enter a "submodule" outside the work tree,
     /// where the watch cannot see. An index that cannot be read may be half written, unless `is_final`.
-    fn judge_index(&mut self, path: &Path, is_final: bool) {
+    /// Returns the index, if it is the sandbox's work and stays.
+    fn judge_index(&mut self, path: &Path, is_final: bool) -> Option<State> {
         if self.is_the_owners() {
-            return;
+            return None;
         }
-        let Some(content) = files::read_through_links(path, u64::MAX) else { return };
-        let is_safe = match read_index(&content) {
-            Some(index) => index.entries().iter().all(|entry| is_safe_path(entry.path(&index))),
-            None => !is_final || !content.starts_with(b"DIRC"),
-        };
-        if let Some(found) =
-            files::read(path).filter(|it| !is_safe || matches!(it.content, Content::Link(_)))
-        {
-            self.disarm(path, &found);
+        let about = path.symlink_metadata().ok()?;
+        if !about.is_symlink() && about.len() <= MAX_INDEX {
+            let content = files::read_through_links(path, MAX_INDEX)?;
+            let index = read_index(&content);
+            let is_safe = match &index {
+                Some(index) => index.entries().iter().all(|it| is_safe_path(it.path(index))),
+                None => !is_final || !content.starts_with(b"DIRC"),
+            };
+            if is_safe {
+                return index;
+            }
         }
+        self.disarm(path, &files::read(path)?);
+        None
     }
 
     /// Checks what commands have left, once one has ended.
@@ -65,9 +79,10 @@ impl Inspector {
         for path in std::mem::take(&mut self.in_progress) {
             if self.known.is_of_a_rebase(&path) {
                 self.judge_rebase(&path);
-            } else if let Some(repository) = path.parent() {
-                self.judge_index(&path, true);
-                self.tell_of_stuck_files(repository);
+            } else if let Some(index) = self.judge_index(&path, true)
+                && let Some(repository) = path.parent().filter(|_| is_named(&path, "index"))
+            {
+                self.tell_of_stuck_files(repository, &index);
             }
         }
     }
@@ -104,16 +119,16 @@ impl Inspector {
 
     /// When git cannot write a covered file, it goes on, updates the index, and may exit with 0. The
     /// entry then has no times. This finds such entries, whatever the command showed of git's output.
-    fn tell_of_stuck_files(&mut self, repository: &Path) {
+    fn tell_of_stuck_files(&mut self, repository: &Path, index: &State) {
         let tops = self.known.work_trees_of(repository);
         for top in Vec::from_iter(tops) {
-            let stuck = self.stuck_files(repository, &top);
-            if !stuck.is_empty() && !self.is_the_owners() {
+            let stuck = self.stuck_files(repository, &top, index);
+            if !stuck.is_empty() {
                 self.notices.push(format!(
                     "git could not change {}, which programs on the user's machine run by \
-                         themselves. The rest of its work is done, and it shows the old content as \
-                         a change: leave that out of commits. To leave this commit, use `git \
-                         checkout --force`. {}",
+                     themselves. The rest of its work is done, and it shows the old content as \
+                     a change: leave that out of commits. To leave this commit, use `git \
+                     checkout --force`. {}",
                     stuck.join(", "),
                     self.remedy
                 ));
@@ -121,22 +136,18 @@ impl Inspector {
         }
     }
 
-    fn stuck_files(&mut self, repository: &Path, top: &Path) -> Vec<String> {
+    fn stuck_files(&mut self, repository: &Path, top: &Path, index: &State) -> Vec<String> {
         let is_filled = |it: &&Path| it.read_dir().map_or(true, |mut it| it.next().is_some());
         let covered =
             self.known.covers.values().map(Cover::path).filter(|it| !it.starts_with(repository));
         let covered =
             Vec::from_iter(covered.filter(is_filled).filter_map(|it| it.strip_prefix(top).ok()));
-        let index = covered
-            .first()
-            .and_then(|_| files::read_through_links(&repository.join("index"), 1 << 30));
-        let Some(index) = index.and_then(|it| read_index(&it)) else { return Vec::new() };
         let mut stuck = Vec::new();
         for place in covered {
             for entry in
                 index.prefixed_entries(place.as_os_str().as_bytes().into()).unwrap_or_default()
             {
-                let path = Path::new(OsStr::from_bytes(entry.path(&index)));
+                let path = Path::new(OsStr::from_bytes(entry.path(index)));
                 let is_left_out = entry.flags.contains(gix_index::entry::Flags::SKIP_WORKTREE);
                 let holds_it = || {
                     files::read_through_links(&top.join(path), 1 << 20).is_some_and(|content| {
