@@ -8,10 +8,12 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, fchown};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+pub use errand_native::disk::real;
 use rustix::fs::{self as sys, AtFlags, FileType, Mode, OFlags, RawMode};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 /// No file of settings is larger.
 const MAX_CONTENT: u64 = 1 << 20;
@@ -38,12 +40,9 @@ pub(crate) struct Version {
     pub owner: (u32, u32),
 }
 
-/// With links resolved, as far as it exists.
-pub fn real(path: &Path) -> PathBuf {
-    fs::canonicalize(path).unwrap_or_else(|_| match (path.parent(), path.file_name()) {
-        (Some(parent), Some(name)) => real(parent).join(name),
-        _ => path.into(),
-    })
+/// A short name for a path or a content. Stored names are made with it, so it must not change.
+pub fn digest(bytes: &[u8]) -> String {
+    hex::encode(&Sha256::digest(bytes)[..8])
 }
 
 /// The content of a regular file of up to `most` bytes. This alone follows links.

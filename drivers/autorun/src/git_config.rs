@@ -59,6 +59,11 @@ impl fmt::Display for Name {
     }
 }
 
+/// Whether a name is in a list of names with blanks between.
+pub fn is_in(list: &str, name: &str) -> bool {
+    list.split_whitespace().any(|it| it == name)
+}
+
 fn file_of(text: &[u8]) -> Option<File> {
     File::from_bytes_no_includes(text, gix_config::file::Metadata::api(), Default::default()).ok()
 }

@@ -1,7 +1,7 @@
 //! What a sandbox may write in a repository, since it makes git run nothing. All else counts as a
 //! command, so a setting that git gains later is refused until it is listed here.
 
-use crate::git_config::Name;
+use crate::git_config::{Name, is_in};
 
 /// These may have any value.
 const SETTINGS: &str = "\
@@ -56,7 +56,6 @@ pub enum Verdict<'a> {
 
 pub fn judge<'a>(name: &Name, value: &'a [u8]) -> Verdict<'a> {
     let form = name.form();
-    let is_in = |list: &str, name: &str| list.split_whitespace().any(|it| it == name);
     let text = String::from_utf8_lossy(value).to_lowercase();
     let is_switch = is_in("true false yes no on off", &text) || text.parse::<i64>().is_ok();
     let is_chosen =
@@ -81,7 +80,7 @@ pub fn judge<'a>(name: &Name, value: &'a [u8]) -> Verdict<'a> {
 }
 
 pub fn is_an_address(name: &Name) -> bool {
-    ADDRESSES.split_whitespace().any(|it| it == name.form())
+    is_in(ADDRESSES, &name.form())
 }
 
 /// git starts a program for `NAME::ADDRESS`, and for each scheme that it does not speak itself.

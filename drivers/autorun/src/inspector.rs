@@ -312,10 +312,13 @@ impl Inspector {
         };
         let mut is_watched = self.events.watch_dir(dir);
         if !is_watched {
-            dir.symlink_metadata()
-                .map_err(|why| is_denied(Err(why)).then(|| self.closed.insert(dir.into())))
-                .ok()
-                .filter(|it| it.is_dir())?;
+            match dir.symlink_metadata() {
+                Ok(about) if about.is_dir() => {}
+                other => {
+                    self.closed.extend(is_denied(other.map(drop)).then(|| dir.into()));
+                    return None;
+                }
+            }
             if is_denied(fs::read_dir(dir).map(drop))
                 && !is_denied(dir.join(".").metadata().map(drop))
                 && !self.is_the_owners()

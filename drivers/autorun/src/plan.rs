@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use errand_core::{Error, ErrorKind, Result, random_hex};
-use sha2::{Digest, Sha256};
 
 use crate::events::Events;
 use crate::files::{self, Content};
@@ -153,23 +152,18 @@ impl Plan {
 fn beginning(project: &Project, aside: PathBuf) -> Known {
     let all = |paths: &[PathBuf]| Vec::from_iter(paths.iter().map(OsString::from));
     let roots = Vec::from_iter(project.roots.iter().map(|root| OsString::from(&root.host)));
+    let first = roots.first().map(|it| files::digest(it.as_encoded_bytes())).unwrap_or_default();
     Known {
         tops: roots.iter().map(|root| (root.clone(), None)).collect(),
         roots,
         lifted: all(&project.lifted),
         unwatched: all(&project.unwatched),
-        pending: aside.with_file_name(format!("pending-{:x}", digest(&project.roots))).into(),
+        pending: aside.with_file_name(format!("pending-{first}")).into(),
         aside: aside.into(),
         home: project.home.clone().into(),
         private: project.private.clone().map(Into::into),
         ..Known::default()
     }
-}
-
-fn digest(roots: &[Root]) -> u64 {
-    let sum =
-        Sha256::digest(roots.first().map_or(&[][..], |it| it.host.as_os_str().as_encoded_bytes()));
-    sum.iter().take(8).fold(0, |number, byte| number << 8 | u64::from(*byte))
 }
 
 /// Protects the driver's files, and those of the user's own git settings that have a fixed place.

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use crate::activity::Activity;
 use crate::aside;
 use crate::inspector::{Inspector, Mode};
-use crate::known::Kind;
+use crate::known::{Cover, Kind};
 use crate::plan::{Held, Plan, add_files};
 use crate::project::{Root, Sandbox};
 
@@ -65,7 +65,7 @@ impl Watch {
         bell.set_nonblocking(true).map_err(failed)?;
         known.covers = covers
             .into_iter()
-            .filter(|it| crate::known::Cover::of(it.path()).as_ref() == Some(it))
+            .filter(|it| Cover::of(it.path()).as_ref() == Some(it))
             .map(|it| (it.path().into(), it))
             .collect();
         let (queue, mut inspector) =

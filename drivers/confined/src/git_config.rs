@@ -4,7 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use errand_autorun::git_config::{self, Name, Setting, path_in};
+use errand_autorun::git_config::{self, Name, Setting, is_in, path_in};
 use errand_core::is_secret;
 
 use crate::environment::has_a_password;
@@ -32,10 +32,6 @@ const BESIDE_OTHERS: &str = "[gc]\n\treflogExpire = never\n\treflogExpireUnreach
 const UNSIGNED: &str = "The user signs commits, and the sandbox does not have the key, so those that \
     are made here are not signed. The user can sign them afterwards with `git rebase --force-rebase`, \
     or list the key in terminal.confined_readable.";
-
-fn is_in(list: &str, name: &str) -> bool {
-    list.split_whitespace().any(|it| it == name)
-}
 
 pub struct UserConfig<'a> {
     options: &'a Options,

@@ -6,10 +6,10 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use errand_autorun::files;
+use errand_autorun::files::{self, digest};
 
 use crate::layout::{Layout, Mount, Step, real};
-use crate::store::{Store, digest};
+use crate::store::Store;
 
 /// Where the sandbox has the layers until they are mounted: the lasting ones, and the session's.
 const LAYERS: [&str; 2] = ["/dev/.errand/layers", "/dev/.errand/session-layers"];

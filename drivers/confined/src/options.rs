@@ -127,5 +127,5 @@ fn launch_directory(settings: &Settings) -> Result<PathBuf> {
 }
 
 pub fn expand(path: &str, home: &Path) -> PathBuf {
-    Path::new(path).strip_prefix("~").map_or_else(|_| path.into(), |rest| home.join(rest))
+    errand_autorun::git_config::path_in(path.as_bytes(), home)
 }

@@ -207,18 +207,14 @@ fn protect(layout: &mut Layout, plan: &Plan) {
 /// Files there take memory, and outlive their writers. So they get half, and commands keep the rest.
 /// Where the kernel refuses that mount, they go to the disk.
 fn bound_shared_memory(layout: &mut Layout, private: &Path, limits: &[Limit]) {
-    if !layout.mounts.keys().any(|it| it.starts_with("/dev/shm")) {
-        layout.mounts.insert("/dev/shm".into(), Mount::Private(private.join("shm")));
+    let target = PathBuf::from("/dev/shm");
+    // The new mount would hide what the user has shared from there.
+    let is_shared = layout.mounts.keys().any(|it| it.starts_with(&target));
+    layout.mounts.entry(target.clone()).or_insert_with(|| Mount::Private(private.join("shm")));
+    if !is_shared {
         let size = cgroup::most_memory(limits) / 2;
         let options = format!("size={size},nr_inodes={},mode=1777", size / 16384);
-        layout.steps.push(Step::Mount {
-            kind: c"tmpfs",
-            target: "/dev/shm".into(),
-            options,
-            or_unmount: false,
-        });
-    } else if !layout.mounts.contains_key(Path::new("/dev/shm")) {
-        layout.mounts.insert("/dev/shm".into(), Mount::Private(private.join("shm")));
+        layout.steps.push(Step::Mount { kind: c"tmpfs", target, options, or_unmount: false });
     }
 }
 

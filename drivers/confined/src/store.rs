@@ -10,11 +10,10 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::{io, thread, time};
 
-use errand_autorun::files::{self, real};
+use errand_autorun::files::{self, digest, real};
 use errand_core::host::detached;
 use errand_core::{Error, ErrorKind, Result, SandboxInfo, Settings};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 const FORMAT: u32 = 1;
 
@@ -25,11 +24,6 @@ struct About {
     name: String,
     #[serde(default)]
     project: String,
-}
-
-/// A short name for a path or a content.
-pub fn digest(bytes: &[u8]) -> String {
-    hex::encode(&Sha256::digest(bytes)[..8])
 }
 
 fn all(settings: &Settings) -> Result<PathBuf> {

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStringExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -60,13 +60,7 @@ impl ThisDisk {
 
 impl Disk for ThisDisk {
     fn real_path(&self, path: &str) -> Result<Vec<u8>> {
-        let path = Path::new(path);
-        let real = path.ancestors().find_map(|start| {
-            let mut real = start.canonicalize().ok()?;
-            real.extend(path.strip_prefix(start).ok()?);
-            Some(real)
-        });
-        Ok(real.unwrap_or_else(|| path.into()).into_os_string().into_vec())
+        Ok(real(path.as_ref()).into_os_string().into_vec())
     }
 
     fn list(&self, dirs: &[Vec<u8>], most: usize) -> Result<Survey> {
@@ -121,6 +115,16 @@ impl Disk for ThisDisk {
         failures.truncate(MAX_FAILURES);
         Ok((count, failures))
     }
+}
+
+/// `path` with the links resolved in as much of it as exists.
+pub fn real(path: &Path) -> PathBuf {
+    let resolved = path.ancestors().find_map(|start| {
+        let mut real = start.canonicalize().ok()?;
+        real.extend(path.strip_prefix(start).ok()?);
+        Some(real)
+    });
+    resolved.unwrap_or_else(|| path.into())
 }
 
 fn is_gone(why: Errno) -> bool {

@@ -371,5 +371,5 @@ fn runs_by_itself(form: &str) -> bool {
         core.pager sequence.editor credential.helper credential.*.helper filter.*.clean \
         filter.*.smudge filter.*.process diff.external diff.*.command diff.*.textconv merge.*.driver \
         hook.*.command gpg.program gpg.*.program interactive.difffilter trailer.*.cmd";
-    COMMANDS.split_whitespace().any(|it| it == form)
+    git_config::is_in(COMMANDS, form)
 }
