@@ -38,6 +38,11 @@ impl Cover {
         })
     }
 
+    /// Whether its path still leads to the file or directory on which it lies.
+    pub(crate) fn is_in_place(&self) -> bool {
+        Self::of(self.path()).as_ref() == Some(self)
+    }
+
     /// The path on the host.
     pub fn path(&self) -> &Path {
         self.path.as_ref()

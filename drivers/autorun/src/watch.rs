@@ -65,7 +65,7 @@ impl Watch {
         bell.set_nonblocking(true).map_err(failed)?;
         known.covers = covers
             .into_iter()
-            .filter(|it| Cover::of(it.path()).as_ref() == Some(it))
+            .filter(Cover::is_in_place)
             .map(|it| (it.path().into(), it))
             .collect();
         let (queue, mut inspector) =

@@ -65,9 +65,9 @@ impl Inspector {
     /// When the host replaces a file, as editors and `git config` do, the kernel drops the mount that
     /// lay over it. This finds those, takes the new file for the owner's, and covers it.
     pub(super) fn check_covers(&mut self) {
-        let is_back = |_: &_, cover: &mut Cover| Cover::of(cover.path()).as_ref() == Some(cover);
+        let is_back = |_: &_, cover: &mut Cover| cover.is_in_place();
         self.known.covers.extend(self.known.absent.extract_if(.., is_back));
-        let has_moved = |_: &_, cover: &mut Cover| Cover::of(cover.path()).as_ref() != Some(cover);
+        let has_moved = |_: &_, cover: &mut Cover| !cover.is_in_place();
         let moved = Vec::from_iter(self.known.covers.extract_if(.., has_moved));
         if moved.iter().any(|(_, old)| Cover::of(old.path()).is_none()) {
             std::thread::sleep(TIME_TO_SAVE);

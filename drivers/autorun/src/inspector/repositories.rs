@@ -129,6 +129,11 @@ impl Inspector {
 
     pub(super) fn judge_config(&mut self, path: &Path, found: Version) {
         let Content::File(text) = &found.content else { return };
+        // The host may have replaced it so recently that the event is still to come.
+        if self.known.covers.get(path.as_os_str()).is_some_and(|cover| !cover.is_in_place()) {
+            self.judged.remove(path);
+            return self.check_covers();
+        }
         if self.is_the_owners() {
             self.adopt(path, Kind::Config, found);
             return self.refresh_stage(path);
