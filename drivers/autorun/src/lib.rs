@@ -29,8 +29,9 @@ mod watch;
 
 pub use activity::Members;
 pub use container::{explain_covers, plan_for_mounts};
+pub use errand_native::disk::STAGE;
 pub use index::read_index;
 pub use known::Cover;
 pub use plan::Plan;
-pub use project::{Project, Root, STAGE, Sandbox};
+pub use project::{Project, Root, Sandbox};
 pub use watch::Watch;

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use errand_core::{Error, ErrorKind, Result, random_hex};
+use errand_native::disk::STAGE;
 
 use crate::events::Events;
 use crate::files::{self, Content};
@@ -14,7 +15,7 @@ use crate::git_config;
 use crate::inspector::{Inspector, Mode, Stage, named_files};
 use crate::known::{Cover, Known};
 use crate::placeholder::Placeholder;
-use crate::project::{Project, Root, STAGE};
+use crate::project::{Project, Root};
 use crate::sweeper::Sweeper;
 use crate::table::RELOADED;
 

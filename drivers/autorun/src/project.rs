@@ -8,9 +8,6 @@ use crate::activity::Members;
 use crate::files::real;
 use crate::git_config;
 
-/// The directory, in a repository's own, on which a driver mounts the sandbox's copy of the config.
-pub const STAGE: &str = ".errand";
-
 /// A directory of the host that the sandbox can change.
 #[derive(Clone)]
 pub struct Root {

@@ -1,5 +1,6 @@
 //! This machine's files in bulk, for checkpoints.
 
+mod stage;
 mod steps;
 #[cfg_attr(not(target_os = "linux"), path = "disk/no_watch.rs")]
 mod watch;
@@ -22,6 +23,7 @@ use errand_contract::{Result, plain_cause};
 use rustix::fs::{self as sys, AtFlags, CWD, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
+pub use self::stage::STAGE;
 use self::watch::Watcher;
 pub use crate::blocking::MAX_THREADS;
 
@@ -149,6 +151,11 @@ fn stamp_of(about: &Stat) -> Stamp {
 /// Describes `path`, which is relative to `dir`.
 #[allow(clippy::unnecessary_cast, reason = "the mode's type differs between systems")]
 fn describe(dir: BorrowedFd, path: &[u8]) -> Result<Entry, Errno> {
+    if stage::is_a_stage(dir, path) {
+        return Err(Errno::NOENT);
+    }
+    let copy = stage::copy_behind(dir, path);
+    let path = copy.as_deref().unwrap_or(path);
     let about = sys::statat(dir, path, ITSELF)?;
     let kind = FileType::from_raw_mode(about.st_mode);
     let link = (kind == FileType::Symlink).then(|| sys::readlinkat(dir, path, [])).transpose()?;
@@ -182,7 +189,8 @@ fn entries(dir: &[u8], most: usize) -> io::Result<Vec<Entry>> {
 
 /// A file is read as far as it went when it was opened, so that one which grows has an end.
 fn open(path: &[u8], most: u64) -> io::Result<Data<'static>> {
-    let file = File::from(sys::open(path, PLAINLY, Mode::empty())?);
+    let copy = stage::copy_behind(CWD, path);
+    let file = File::from(sys::open(copy.as_deref().unwrap_or(path), PLAINLY, Mode::empty())?);
     let about = file.metadata()?;
     if !about.is_file() {
         return Err(Errno::INVAL.into());

@@ -22,6 +22,7 @@ pub fn add(suite: &mut Suite) {
         a_file_that_the_host_replaces_is_covered_again,
         the_owners_settings_stay_beside_a_busy_command,
         undo_takes_a_setting_back,
+        a_session_with_no_copy_of_the_config_restores_a_plain_file,
     );
 }
 
@@ -171,6 +172,21 @@ async fn the_owners_settings_stay_beside_a_busy_command(_: Target) {
     assert_eq!((&result["output"], &result["notice"]), (&json!("status"), &json!(null)));
     session.close().await.expect("it closes");
     assert_eq!(home.outside("git config alias.mine; cat site/.lintstagedrc").await, "status\nx");
+}
+
+async fn a_session_with_no_copy_of_the_config_restores_a_plain_file(_: Target) {
+    let mut home = Home::new("").await;
+    home.set("checkpoints.enabled", json!(true));
+    // The repository is newer than this session, which so has the real config.
+    let older = home.session();
+    older.call("terminal", json!({"command": "git init -q"})).await;
+    let result = home.sh("git config user.name Other; echo b >a").await;
+    let before = result["checkpoint_before"].as_str().expect("a checkpoint");
+    older.restore(before).await.expect("it is restored");
+    older.close().await.expect("it closes");
+    let look =
+        "[ ! -L .git/config ]; [ ! -e .git/.errand ]; git config --local --get-regexp 'bare|user'";
+    assert_eq!(home.outside(look).await, "core.bare false");
 }
 
 async fn undo_takes_a_setting_back(_: Target) {

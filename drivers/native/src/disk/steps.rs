@@ -22,7 +22,11 @@ pub(super) fn take(root: &[u8], step: &Step, mut content: Data) -> io::Result<()
     let mut parts = step.path.split(|byte| *byte == b'/');
     let name = parts.next_back().unwrap_or_default();
     let enter = |dir: OwnedFd, part| sys::openat(dir, part, DIRECTORY, Mode::empty());
-    let dir = parts.try_fold(sys::open(root, DIRECTORY, Mode::empty())?, enter)?;
+    let mut dir = parts.try_fold(sys::open(root, DIRECTORY, Mode::empty())?, enter)?;
+    let keeps_the_file = matches!(step.action, Action::Write | Action::SetMode);
+    if keeps_the_file && super::stage::copy_behind(dir.as_fd(), name).is_some() {
+        dir = enter(dir, super::STAGE.as_bytes())?;
+    }
     match step.action {
         Action::Remove => {
             check(&dir, name, step.expected)?;
