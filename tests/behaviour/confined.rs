@@ -260,12 +260,16 @@ async fn errands_config_in_the_project_is_out_of_reach(_: Target) {
         home.outside("cmp errand.yaml ~/.config/errand/config.yaml; ls -A; git ls-files").await,
         ".git\nerrand.yaml"
     );
-    let plant =
-        "mkdir -p settings/errand; echo 'terminal: {backend: local}' >settings/errand/config.yaml";
-    home.outside(&format!(
-        r#"XDG_CONFIG_HOME=$PWD/settings "$ERRAND" --backend confined exec -- sh -c "{plant}" 2>&1 | grep 'is not written' && [ ! -e settings/errand/config.yaml ]"#
-    ))
-    .await;
+    // The directory is hidden as soon as errand sees it. A file that was there first is taken away.
+    let early = "mkdir -p new/errand; echo x >new/errand/config.yaml; mv new settings";
+    let late = "mkdir -p settings/errand; while [ -w settings/errand ]; do sleep 0.01; done; echo x >settings/errand/config.yaml";
+    for (plant, said) in [(early, "config.yaml is not written"), (late, "Read-only file system")] {
+        let script = format!(
+            r#"XDG_CONFIG_HOME=$PWD/settings "$ERRAND" --backend confined exec --timeout 30 -- sh -c '{plant}' 2>&1 || :
+            [ ! -e settings/errand/config.yaml ]; rm -r settings"#
+        );
+        assert_has(&home.outside(&script).await.into(), said);
+    }
 }
 
 async fn a_project_that_holds_the_home_must_be_spelled_out(_: Target) {

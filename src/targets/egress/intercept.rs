@@ -24,7 +24,7 @@ use super::peek::{Hello, Peeked};
 use super::request::{MAX_HEAD, host_field};
 use super::scrub::{Body, Scrubber};
 use super::secrets;
-use super::upload::Upload;
+use super::upload::{Upload, in_one_piece};
 use super::visit::Visit;
 use crate::network::{Destination, parse_host};
 
@@ -239,9 +239,12 @@ impl Client {
             let server = hyper::upgrade::on(&mut reply);
             *self.switched.lock() = Some(websocket(client, server, swap.scrubber.clone()).boxed());
         }
-        Ok(swap.scrubber.reply(reply).await.inspect_err(|why| {
+        let reply = swap.scrubber.reply(reply).await.inspect_err(|why| {
             self.visit.tell(format!("A reply from {to} broke off: {}.", causes(why)));
-        })?)
+        })?;
+        let (head, body) = reply.into_parts();
+        let is_a_refusal = self.is_http_2 && head.status >= StatusCode::MULTIPLE_CHOICES;
+        Ok(Response::from_parts(head, if is_a_refusal { in_one_piece(body).await } else { body }))
     }
 
     async fn connect(&self) -> Result<Server, Fault> {

@@ -83,16 +83,28 @@ async fn megabytes_go_both_ways_at_once(site: &Site) {
 async fn unread_output_holds_back_only_its_own_process(site: &Site) {
     // A service that buffers is only asked to serve others while its buffer has room.
     let may_finish = site.backend.capabilities().buffers_output;
-    let size: u64 = if may_finish { 16 << 20 } else { 48 << 20 };
-    let mut flood = site.start(site.script(&format!("head -c {size} /dev/zero; : >done"))).await;
+    // Each TCP connection on the way may hold tens of megabytes.
+    let (piece, most): (u64, u64) = (4 << 20, if may_finish { 4 } else { 64 });
+    let script = format!(
+        "n=0; while [ $n -lt {most} ] && [ ! -e stop ]; do \
+         n=$((n + 1)); : >piece-$n; head -c {piece} /dev/zero; done; : >done"
+    );
+    let mut flood = site.start(site.script(&script)).await;
     let first = soon("the flood", flood.stdout.read_u8()).await;
     assert_eq!(first.expect("output is read"), 0);
-    // Only time can show that something does not happen.
-    tokio::time::sleep(Duration::from_millis(700)).await;
-    let seen = site.sh("ls; echo free").await;
-    assert!(seen == "free\n" || (may_finish && seen == "done\nfree\n"), "not held back: {seen}");
+    let mut seen = site.sh("ls").await;
+    loop {
+        // Only time can show that something does not happen.
+        tokio::time::sleep(Duration::from_millis(700)).await;
+        if std::mem::replace(&mut seen, site.sh("ls").await) == seen {
+            break;
+        }
+    }
+    assert!(may_finish || !seen.contains("done"), "not held back: {seen}");
+    site.sh(": >stop").await;
     let rest = soon("the flood", tokio::io::copy(&mut flood.stdout, &mut tokio::io::sink())).await;
-    assert_eq!(rest.expect("output is read"), size - 1);
+    let pieces = site.sh("ls").await.matches("piece-").count() as u64;
+    assert_eq!(rest.expect("output is read"), pieces * piece - 1);
     assert_eq!(flood.control.wait().await.exit, Exit::Code(0));
 }
 

@@ -131,6 +131,7 @@ curl() {
     for _ in 1 2 3 4 5; do
         command curl -sS -T large -w '%{http_code}' "$url:8443/early" || return
     done
+    command curl -sS -T large -w '%{http_code}' "$url:8443/early-in-two"
 }
 
 wget() {

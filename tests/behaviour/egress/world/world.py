@@ -170,6 +170,9 @@ http2.createSecureServer({key: both, cert: both, maxSessionMemory: 500}, (reques
     if (request.url == "/never") return;
     if (request.url == "/large") return reply.end(Buffer.alloc(5 << 20));
     if (request.url == "/early") return reply.writeHead(413).end("too large");
+    if (request.url == "/early-in-two") {
+        return reply.writeHead(413).write("too ", () => setTimeout(() => reply.end("large"), 50));
+    }
     const hasToken = request.headers.authorization == `Bearer ${process.argv[1]}`;
     reply.end(`${request.httpVersion} ${hasToken}`);
 }).listen(8443, () => console.log());
