@@ -126,12 +126,13 @@ busybox() {
 
 curl() {
     command curl -sS -H "Authorization: Bearer $key" "$url/" "$url:8443/" || return
-    # The server answers before it has read the upload.
+    # The server answers before it has read the upload. On a direct connection curl then loses the
+    # answer now and again, so this is checked only where errand reads the HTTP.
+    [ "$host" = secret.test ] && [ -n "${ERRAND_PLACEHOLDERS-}" ] || return 0
     head -c 20M /dev/zero >large
-    for _ in 1 2 3 4 5; do
-        command curl -sS -T large -w '%{http_code}' "$url:8443/early" || return
+    for path in early early early early-in-two early-in-two; do
+        [ "$(command curl -sS -T large -w '%{http_code}' "$url:8443/$path")" = "too large413" ] || return
     done
-    command curl -sS -T large -w '%{http_code}' "$url:8443/early-in-two"
 }
 
 wget() {
