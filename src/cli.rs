@@ -20,6 +20,8 @@ mod screen;
 mod serve;
 mod session;
 mod tools;
+mod workspace;
+mod wrap;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -88,13 +90,21 @@ async fn start(mut args: Args) -> Outcome {
         );
     }
     match args.command {
-        Command::Mcp(_) | Command::Tools(_) | Command::Log(_) | Command::Session(_)
+        Command::Mcp(_)
+        | Command::Tools(_)
+        | Command::Log(_)
+        | Command::Session(_)
+        | Command::Wrap(_)
+        | Command::Workspace(_)
             if args.on.is_some() =>
         {
             return misuse("this command is for all targets: leave out --on");
         }
         Command::Serve { protocol, name } => return serve::run(protocol, name).await,
         Command::Session(action) => return session::run(action).await,
+        Command::Wrap(options) => {
+            return wrap::run(args.source.config()?, &args.source.command(), options).await;
+        }
         Command::Doctor => return doctor::run(args.source.config(), args.on.as_deref()).await,
         _ => {}
     }
@@ -135,6 +145,11 @@ async fn start(mut args: Args) -> Outcome {
             sandbox::run(&on_target(&session, args.on.as_deref())?, action).await
         }
         Command::Log(options) => log::run(&session, options).await,
+        Command::Workspace(action) => {
+            workspace::Desk { session: &session, console: &Own, errand: &args.source.command() }
+                .run(action)
+                .await
+        }
         command => work(&session, &config, args.on.as_deref(), command, &Own).await,
     };
     if let Err(error) = session.close().await {

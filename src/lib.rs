@@ -30,8 +30,9 @@ pub use errand_core::{Error, ErrorKind};
 pub use parser::Image;
 pub use session::{
     AsUser, CallRequest, Decision, EgressChange, Event, McpServer, PendingCall, Session,
-    SessionBuilder, Toolset,
+    SessionBuilder, Toolset, WrapOptions, Wrapped,
 };
+pub use targets::checkpoints::workspaces::{Applied, ApplyOptions, Withheld, Workspace};
 pub use targets::checkpoints::{Changes, Checkpoint, Restored};
 pub use targets::{Forward, Output};
 pub use tokio_util::sync::CancellationToken;

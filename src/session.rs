@@ -16,10 +16,13 @@ mod logging;
 mod masking;
 mod mcp_servers;
 mod policy;
+mod profiles;
 mod routing;
 mod targets;
 pub(crate) mod toolsets;
 mod watching;
+mod workspaces;
+mod wrap;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -50,7 +53,9 @@ pub use self::policy::{CallRequest, Decision};
 use self::targets::Configured;
 pub use self::toolsets::Toolset;
 use self::toolsets::Toolsets;
+pub use self::wrap::{WrapOptions, Wrapped};
 use crate::parser::Parser;
+use crate::targets::checkpoints::Party;
 use crate::tool::Registry;
 use crate::{Config, Forward, Origin, Tool, ToolError, ToolSpec};
 
@@ -83,6 +88,7 @@ pub(crate) struct Shared {
     audit: Option<Arc<Audit>>,
     /// The secrets that the config and errand's environment hold, if anything is recorded.
     mask: Mask,
+    party: Party,
     /// What made this session, and makes its forks.
     builder: SessionBuilder,
     /// The number of the next call.
@@ -167,6 +173,17 @@ impl Session {
     /// a `terminal` command would get. The request's own `cwd` and `env` come first.
     pub async fn exec(&self, request: ExecRequest) -> Result<Process, ToolError> {
         self.as_itself().exec(request).await
+    }
+
+    /// As [`exec`](Self::exec), of a program on a terminal that Ctrl-Z can stop, as it could in a shell.
+    /// When it stops, `mark` appears in its output, and the next interrupt that it is sent continues it.
+    /// On a bare target it cannot be stopped.
+    pub async fn exec_stoppable(
+        &self,
+        request: ExecRequest,
+        mark: &str,
+    ) -> Result<Process, ToolError> {
+        self.as_itself().start(request, Some(mark)).await
     }
 
     /// Copies a file or a tree from the host to the backend, and reports as [`Event::Progress`].

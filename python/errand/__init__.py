@@ -26,8 +26,10 @@ from ._types import (
     Result,
     ToolError,
 )
+from ._workspaces import Applied, Withheld, Workspace
 
 __all__ = [
+    "Applied",
     "AsyncSession",
     "CallRequest",
     "Changes",
@@ -44,5 +46,7 @@ __all__ = [
     "Session",
     "Tool",
     "ToolError",
+    "Withheld",
+    "Workspace",
     "tool",
 ]

@@ -107,3 +107,8 @@ class Session:
     diff = blocking(AsyncSession.diff)
     restore = blocking(AsyncSession.restore)
     undo = blocking(AsyncSession.undo)
+    workspaces = blocking(AsyncSession.workspaces)
+    workspace = blocking(AsyncSession.workspace)
+    workspace_diff = blocking(AsyncSession.workspace_diff)
+    apply_workspace = blocking(AsyncSession.apply_workspace)
+    discard_workspace = blocking(AsyncSession.discard_workspace)

@@ -74,8 +74,12 @@ def id_of(checkpoint: Checkpoint | str | None) -> str | None:
     return checkpoint.id if isinstance(checkpoint, Checkpoint) else checkpoint
 
 
+def time_of(sent: str) -> datetime:
+    return datetime.fromisoformat(sent.replace("Z", "+00:00"))
+
+
 def checkpoint_of(sent: dict[str, Any]) -> Checkpoint:
-    time = datetime.fromisoformat(sent["time"].replace("Z", "+00:00"))
+    time = time_of(sent["time"])
     changes = Changes(**sent.get("changes", {}))
     left_out, session, cause = sent.get("left_out", []), sent.get("session"), sent.get("cause")
     return Checkpoint(sent["id"], time, sent["label"], changes, left_out, session, cause)

@@ -22,6 +22,7 @@ from ._inbox import run_blocking
 from ._link import Frame, Kind
 from ._tools import Tool
 from ._types import Completed, Copied, Error, ExecTimeout, FileInfo, Image, Result, exception
+from ._workspaces import Applied, Workspace, applied_of, id_of_workspace, workspace_of
 
 Path = str | os.PathLike[str]
 Config = Mapping[str, Any] | Path | None
@@ -361,6 +362,48 @@ class AsyncSession:
         that changed files, and keeps what has changed since. If one file has both kinds of change,
         it does nothing, and raises `Error` of the kind `changed`."""
         return restored_of((await self._request({"undo": id_of(step)})).json)
+
+    async def workspaces(self, *, all_projects: bool = False) -> list[Workspace]:
+        """The copies of this project, oldest first. A session with `terminal.workspace: copy`
+        makes one at its first call, and any session in the project has this and the next four."""
+        return list(map(workspace_of, (await self._request({"workspaces": all_projects})).json))
+
+    async def workspace(self, workspace: Workspace | str) -> Workspace:
+        """One copy as it is now, by its name or its id. It may open the copy's sandbox."""
+        return workspace_of((await self._request({"workspace": id_of_workspace(workspace)})).json)
+
+    async def workspace_diff(
+        self, workspace: Workspace | str, *, paths: Paths = (), stat: bool = False
+    ) -> str:
+        """A patch of a copy's work. Comments at its top name the new commits, the protected files,
+        and what no apply brings. With `stat`, each file gets a line in place of its patch."""
+        request = {"workspace_diff": [id_of_workspace(workspace), paths_of(paths), stat]}
+        return str((await self._request(request)).json)
+
+    async def apply_workspace(
+        self,
+        workspace: Workspace | str,
+        *,
+        paths: Paths = (),
+        confirmed: Paths = (),
+        markers: bool = False,
+    ) -> Applied:
+        """Merges a copy's work into the project as that is now, and brings its commits as a
+        branch. `undo` takes that back. The copy goes once all has come and no session uses it.
+
+        Args:
+            paths: Only these, and no commits. To name a protected file confirms it.
+            confirmed: The paths of the protected files that may come too.
+            markers: Whether a conflict is written between markers. If not, it raises `Error` of
+                the kind `changed`, and nothing is changed.
+        """
+        options = {"paths": paths_of(paths), "confirmed": paths_of(confirmed), "markers": markers}
+        request = {"apply_workspace": [id_of_workspace(workspace), options]}
+        return applied_of((await self._request(request)).json)
+
+    async def discard_workspace(self, workspace: Workspace | str) -> None:
+        """Removes a copy and its work for good. It fails while a session uses that, even this."""
+        await self._request({"discard_workspace": id_of_workspace(workspace)})
 
     async def fork(
         self,

@@ -7,7 +7,10 @@ use errand::Config;
 use errand::backend::quote;
 use serde::{Deserialize, Serialize};
 
-use super::{allow, call, checkpoint, cp, exec, forward, log, mcp, run, sandbox, session, tools};
+use super::{
+    allow, call, checkpoint, cp, exec, forward, log, mcp, run, sandbox, session, tools, workspace,
+    wrap,
+};
 
 /// The execution runtime for AI agents: a terminal, scripts that call tools, and file and web
 /// tools, on the backend that you configure.
@@ -49,6 +52,13 @@ pub struct Source {
 // Those that serde skips do not run in a named session.
 #[derive(Subcommand, Deserialize, Serialize)]
 pub enum Command {
+    /// Run an agent, or any program, in a sandbox and a copy of the project; then review and apply its work
+    #[serde(skip)]
+    Wrap(wrap::Options),
+    /// List, review, apply and discard the copies of the project
+    #[command(subcommand)]
+    #[serde(skip)]
+    Workspace(workspace::Action),
     /// Run a Python script that calls tools; print its output and exit with its code
     Run(run::Options),
     /// Run one program, passing its streams and exit code through
@@ -146,6 +156,16 @@ impl Source {
         let flag =
             self.config.as_ref().map(|_| format!(" --config {}", quote(&path.to_string_lossy())));
         Some(format!("errand{} allow --save", flag.unwrap_or_default()))
+    }
+
+    /// The first words of another command with these flags.
+    pub fn command(&self) -> String {
+        let config = self.config.iter().map(|it| ("config", it.to_string_lossy().into_owned()));
+        let set = self.set.iter().map(|(name, value)| ("set", format!("{name}={value}")));
+        let flags = config.chain(self.backend.iter().map(|it| ("backend", it.clone()))).chain(set);
+        flags.fold("errand".into(), |words, (flag, value)| {
+            format!("{words} --{flag} {}", workspace::word(&value))
+        })
     }
 
     /// The file, with the flags on top.

@@ -104,7 +104,7 @@ pub async fn run(session: &Session, action: Action, console: &dyn Console) -> Ou
     Ok(ExitCode::SUCCESS)
 }
 
-fn borrowed(paths: &[String]) -> Vec<&str> {
+pub fn borrowed(paths: &[String]) -> Vec<&str> {
     paths.iter().map(String::as_str).collect()
 }
 
@@ -118,31 +118,40 @@ pub async fn undo(session: &Session, id: Option<String>, console: &dyn Console) 
     report(session, console, undo).await
 }
 
-/// Ctrl-C stops a restore that has changed nothing, and lets any other finish.
+/// Ctrl-C stops work that has changed nothing, and lets any other finish.
+pub async fn see_through<T, F: Future<Output = Result<T, errand::Error>>>(
+    session: &Session,
+    console: &dyn Console,
+    work: impl FnOnce(Session) -> F,
+) -> Result<T, Failure> {
+    let (interrupt, mut events) = (console.interruption()?, session.events());
+    let (session, stop) = session.stoppable();
+    let mut working = std::pin::pin!(work(session));
+    let outcome = match interrupt.run_until_cancelled(&mut working).await {
+        Some(outcome) => outcome,
+        None => tokio::join!(async { stop.cancel() }, working).1,
+    };
+    warn_of(&mut events, console);
+    outcome.map_err(|why| errand::Error::new(why.kind(), Screen::line(&why.to_string())).into())
+}
+
 async fn report<F: Future<Output = Result<Restored, errand::Error>>>(
     session: &Session,
     console: &dyn Console,
     restore: impl FnOnce(Session) -> F,
 ) -> Outcome {
-    let (interrupt, mut events) = (console.interruption()?, session.events());
-    let (session, stop) = session.stoppable();
-    let mut restoring = std::pin::pin!(restore(session));
-    let restored = match interrupt.run_until_cancelled(&mut restoring).await {
-        Some(restored) => restored,
-        None => tokio::join!(async { stop.cancel() }, restoring).1,
-    };
-    warn_of(&mut events, console);
-    let Restored { complete, kept, changes, previous, undone, passed, refs, .. } = restored
-        .map_err(|why| {
-            Failure::from(errand::Error::new(why.kind(), Screen::line(&why.to_string())))
-        })?;
+    let Restored { complete, kept, changes, previous, undone, passed, refs, .. } =
+        see_through(session, console, restore).await?;
     kept.iter().for_each(|it| console.warn(format!("not restored: {}", Screen::line(it))));
+    let was_an_apply = undone.as_ref().is_some_and(|it| it.starts_with("apply "));
     let what = undone.map_or("Restored".into(), |call| format!("Undid `{call}`"));
     let extent = if complete { "" } else { " in part" };
     console.print(Screen::line(&format!("{what}{extent}: {changes}")))?;
     refs.iter().try_for_each(|it| console.print(format!("  {}", Screen::line(it))))?;
     passed.iter().try_for_each(|it| console.print(format!("Left alone: {}", Screen::line(it))))?;
-    if !changes.is_empty() {
+    if was_an_apply {
+        console.print("Its workspace has that work again, to apply or to discard.")?;
+    } else if !changes.is_empty() {
         console.print(format!("To take that back: errand checkpoint restore {previous}"))?;
     }
     Ok(if complete { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -176,7 +185,7 @@ fn list(all: &[Checkpoint], console: &dyn Console) -> io::Result<()> {
 }
 
 /// A pipe gets the exact patch.
-fn show(patch: &str, console: &dyn Console) -> io::Result<()> {
+pub fn show(patch: &str, console: &dyn Console) -> io::Result<()> {
     let screen = console.screen();
     if !screen.is_terminal {
         return console.write(Stream::Out, patch.as_bytes());

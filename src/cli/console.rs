@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use async_trait::async_trait;
 use bytes::Bytes;
 use errand::CancellationToken;
-use errand::backend::{PtySize, Reader, Writer};
+use errand::backend::{PtySize, Reader, Signal, Writer};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use rustix::termios::{self, OptionalActions, Termios};
@@ -38,6 +38,16 @@ pub trait Console: Send + Sync {
 
     /// Fires at Ctrl-C.
     fn interruption(&self) -> Result<CancellationToken, Failure>;
+
+    /// The signals for a program that has just started. By default it gets none, and Ctrl-C ends it.
+    fn signals(&self) -> BoxStream<'static, Signal> {
+        futures::stream::empty().boxed()
+    }
+
+    /// What a program's output is to have when Ctrl-Z stops that, if this console can stop too.
+    fn stop_mark(&self) -> Option<&str> {
+        None
+    }
 
     /// Whether nobody is left to read a result.
     fn is_gone(&self) -> bool {
@@ -125,10 +135,10 @@ pub fn terminal_size() -> PtySize {
     }
 }
 
-struct RawMode(Termios);
+pub struct RawMode(Termios);
 
 impl RawMode {
-    fn enter() -> Option<Self> {
+    pub fn enter() -> Option<Self> {
         let saved = termios::tcgetattr(io::stdin()).ok()?;
         let mut raw = saved.clone();
         raw.make_raw();

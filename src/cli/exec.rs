@@ -64,22 +64,34 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 pub async fn run(session: &Session, options: Options, console: &dyn Console) -> Outcome {
+    let mut request = ExecRequest::new(options.command);
+    (request.env, request.cwd, request.timeout) = (options.env, options.cwd, options.timeout);
+    let terminal = options.tty.then(|| options.term.unwrap_or_else(|| "xterm".into()));
+    attend(session, request, (terminal, options.user), console).await
+}
+
+/// Runs a program with the console's streams. With `terminal`, which is its `TERM`, it gets a terminal.
+pub async fn attend(
+    session: &Session,
+    mut request: ExecRequest,
+    (terminal, user): (Option<String>, Option<String>),
+    console: &dyn Console,
+) -> Outcome {
+    let tty = terminal.is_some();
     let interrupt = console.interruption()?;
-    let mut sizes = if options.tty { console.sizes()? } else { futures::stream::empty().boxed() };
+    let mut sizes = if tty { console.sizes()? } else { futures::stream::empty().boxed() };
     session.take_missed_notices().iter().for_each(|it| console.warn(Screen::line(it)));
     let mut events = session.events();
-    let mut request = ExecRequest::new(options.command);
     request.stdin = Stdin::Piped;
-    if options.tty {
+    if let Some(terminal) = terminal {
         request.pty = sizes.next().await;
-        request.env.push(("TERM".into(), options.term.unwrap_or_else(|| "xterm".into())));
+        request.env.insert(0, ("TERM".into(), terminal));
     }
-    request.env.extend(options.env);
-    (request.cwd, request.timeout) = (options.cwd, options.timeout);
-    let other = options.user.map(|user| session.as_user(user));
-    let starting = match &other {
-        Some(other) => other.exec(request).boxed(),
-        None => session.exec(request).boxed(),
+    let other = user.map(|user| session.as_user(user));
+    let starting = match (&other, console.stop_mark()) {
+        (Some(other), _) => other.exec(request).boxed(),
+        (None, Some(mark)) => session.exec_stoppable(request, mark).boxed(),
+        (None, None) => session.exec(request).boxed(),
     };
     let Some(started) = interrupt.run_until_cancelled(starting).await else {
         return Ok(130.into());
@@ -95,7 +107,7 @@ pub async fn run(session: &Session, options: Options, console: &dyn Console) -> 
     let backend = session.backend().await?;
     backend.facts().notices.iter().for_each(|it| console.warn(it));
     warn_of(&mut events, console);
-    let raw_mode = options.tty.then(|| console.raw_mode());
+    let (raw_mode, mut signals) = (tty.then(|| console.raw_mode()), console.signals());
     let _feeding = process.stdin.map(|mut stdin| {
         let mut input = console.input();
         AbortOnDropHandle::new(tokio::spawn(async move {
@@ -115,7 +127,8 @@ pub async fn run(session: &Session, options: Options, console: &dyn Console) -> 
                 }
                 // The owner can then allow a host while the program runs. On a terminal, the line
                 // would land in the middle of what the program draws.
-                Some(event) = events.next(), if !options.tty => show(event, console),
+                Some(event) = events.next(), if !tty => show(event, console),
+                Some(signal) = signals.next() => drop(control.signal(signal).await),
                 Some(size) = sizes.next() => drop(control.resize(size).await),
             }
         }

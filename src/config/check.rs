@@ -165,7 +165,11 @@ fn check_protection_is_meant(written: &Written, keys: &[&Key]) -> Result<()> {
     let name = written.name.as_str();
     let protective = || {
         let names = keys.iter().map(|key| key.name);
-        names.filter(|key| section_of(key) == EGRESS || key.starts_with("terminal.confined_"))
+        names.filter(|key| {
+            section_of(key) == EGRESS
+                || key.starts_with("terminal.confined_")
+                || *key == "terminal.workspace"
+        })
     };
     if name == "terminal"
         || keys.iter().any(|key| is_within(name, key.name) || is_within(key.name, name))

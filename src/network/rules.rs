@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use errand_core::{Key, Result, Settings, quote};
 use ipnet::IpNet;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use serde_json::Value;
 use url::Host;
 
@@ -25,6 +25,9 @@ errand_core::define_keys! { KEYS:
     PRIVATE_HOSTS = "web.private_hosts", List, "",
         "Host names and addresses, as URLs spell them, and ranges such as `10.1.0.0/16`, that may be reached though they are private: by `web_extract`, and from a sandbox if `egress.allow` has them too.";
 }
+
+/// How many of the entries that the list has lacked are remembered.
+const MAX_LACKED: usize = 100;
 
 /// The value of `web.private_hosts`.
 #[derive(Clone, Debug)]
@@ -56,6 +59,8 @@ pub(crate) struct Rules {
     private_hosts: PrivateHosts,
     /// The command to which the owner gives a host to allow it, if there is one.
     pub allow_command: OnceLock<String>,
+    /// The entries that the list has lacked.
+    pub lacked: Mutex<BTreeSet<String>>,
 }
 
 impl Rules {
@@ -74,7 +79,14 @@ impl Rules {
             return Err(settings.invalid(&DENY, why));
         }
         let (listed, private_hosts) = (RwLock::new(listed), PrivateHosts::new(settings)?);
-        Ok(Self { listed, deny, secrets, private_hosts, allow_command: OnceLock::new() })
+        Ok(Self {
+            listed,
+            deny,
+            secrets,
+            private_hosts,
+            allow_command: OnceLock::new(),
+            lacked: Mutex::default(),
+        })
     }
 
     pub(crate) fn listed(&self) -> Vec<Pattern> {
@@ -105,6 +117,7 @@ impl Rules {
             return Ok(());
         }
         let entry = if matches!(to.port, 80 | 443) { to.host.to_string() } else { to.to_string() };
+        self.note_lack(&entry);
         Err(format!("{to} is refused, since egress.allow lacks it. {}", self.remedy(&entry)))
     }
 
@@ -120,6 +133,9 @@ impl Rules {
         } else if !entries.is_empty() || !is_open(&443) {
             Err(format!("{host} is refused by egress.deny."))
         } else {
+            if !is_own {
+                self.note_lack(&host.to_string());
+            }
             Err(format!(
                 "{host} is refused, since egress.allow lacks it. {} A port other than 80 and 443 \
                  goes after a colon.",
@@ -151,6 +167,13 @@ impl Rules {
             self.remedy(&at.to_string()),
             fake_hint(address)
         ))
+    }
+
+    fn note_lack(&self, entry: &str) {
+        let mut lacked = self.lacked.lock();
+        if lacked.len() < MAX_LACKED {
+            lacked.insert(entry.into());
+        }
     }
 
     /// How the owner allows an entry. A model chooses its text, so it must stay one argument.

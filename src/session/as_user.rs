@@ -41,6 +41,14 @@ impl AsUser {
 
     /// As [`Session::exec`](crate::Session::exec).
     pub async fn exec(&self, request: ExecRequest) -> Result<Process, ToolError> {
+        self.start(request, None).await
+    }
+
+    pub(super) async fn start(
+        &self,
+        mut request: ExecRequest,
+        stop_mark: Option<&str>,
+    ) -> Result<Process, ToolError> {
         let context = Context::new(self.stop.child_token(), Secrets::Shown);
         let arguments = json!({"argv": request.argv, "cwd": request.cwd, "user": self.user});
         let entry = self.shared.log_owner(&self.on, "exec", &arguments)?;
@@ -48,6 +56,13 @@ impl AsUser {
         let starting = async {
             let target = context.unless_cancelled(self.target()).await??;
             let backend = target.backend(&context).await?;
+            if let Some((mark, helper)) =
+                stop_mark.zip(backend.facts().helper.clone()).filter(|_| request.pty.is_some())
+            {
+                request
+                    .argv
+                    .splice(..0, helper.into_iter().chain(["foreground".into(), mark.into()]));
+            }
             target.shell.exec(&context, &*backend, request).await
         };
         match (starting.await.map_err(ToolError::from), following) {

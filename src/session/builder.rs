@@ -13,10 +13,10 @@ use super::masking::Mask;
 use super::mcp_servers::{self, Servers};
 use super::targets::{self, Configured, Parts};
 use super::toolsets::{self, Toolsets};
-use super::{CallRequest, Decision, Events, Policy, Session, Shared, deny, routing};
+use super::{CallRequest, Decision, Events, Policy, Session, Shared, deny, profiles, routing};
 use crate::config::targets::{DEFAULT, reword};
 use crate::parser::{self, Parser};
-use crate::targets::checkpoints::{self, Party};
+use crate::targets::checkpoints::{self, Party, workspaces};
 use crate::targets::{drivers, shell};
 use crate::{Config, Tool, network, tools};
 
@@ -121,8 +121,10 @@ impl SessionBuilder {
         let (builder, others) = (self.with_config(self.config.clone()), self.config.targets()?);
         let party = Party { run: random_hex(8), name: self.name, is_brief: self.is_brief };
         let audit = Audit::new(&settings, &party, &self.config)?;
-        let is_recorded =
-            audit.is_some() || settings.get(&checkpoints::ENABLED)? || !others.is_empty();
+        let is_recorded = audit.is_some()
+            || settings.get(&checkpoints::ENABLED)?
+            || workspaces::is_a_copy(&settings)?
+            || !others.is_empty();
         let mask =
             Mask::default().with(is_recorded.then(|| self.config.secrets()).into_iter().flatten());
         let (events, closing) = (Events::new(), CancellationToken::new());
@@ -182,6 +184,7 @@ impl SessionBuilder {
             events,
             audit,
             mask,
+            party,
             builder,
         };
         let (shared, stop) = (Arc::new(shared), closing.clone());
@@ -215,7 +218,9 @@ pub(crate) fn all_keys(drivers: &[Driver]) -> Vec<&'static Key> {
         deny::KEYS,
         mcp_servers::KEYS,
         checkpoints::KEYS,
+        workspaces::KEYS,
         audit::KEYS,
+        profiles::KEYS,
         KEYS,
     ];
     let of_drivers = drivers.iter().map(|driver| driver.keys);

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{Session, closed, targets};
 use crate::network::ALLOW;
-use crate::targets::checkpoints::{Asker, Checkpoints, Form, View, no_fork};
+use crate::targets::checkpoints::{Asker, Checkpoints, ENABLED, Form, View, no_fork, workspaces};
 use crate::targets::{Context, Failure, Secrets};
 use crate::{Checkpoint, Config, Restored};
 
@@ -92,20 +92,23 @@ impl Session {
     /// Reverts this session's newest call or `exec` that changed files and is not yet undone, and
     /// keeps what has changed since. If one file has both kinds of change, it fails as
     /// [`ErrorKind::Changed`] and does nothing. A session that has no name and has done nothing yet
-    /// takes the project's newest.
+    /// takes the project's newest. An [apply](Self::apply_workspace) counts as a call, even with
+    /// checkpoints off, and its workspace gets the work back.
     pub async fn undo(&self) -> Result<Restored> {
-        let logged = Some(json!({"action": "undo"}));
-        self.with_checkpoints(logged, async |it, context| {
-            it.undo(context, Asker::Owner, None).await
-        })
-        .await
+        self.undo_any(None, json!({"action": "undo"})).await
     }
 
     /// As [`undo`](Self::undo), of the step that the checkpoint `id` ends, whoever made it.
     pub async fn undo_step(&self, id: &str) -> Result<Restored> {
-        let logged = Some(json!({"action": "undo", "id": id}));
-        self.with_checkpoints(logged, async |it, context| {
-            it.undo(context, Asker::Owner, Some(id)).await
+        self.undo_any(Some(id), json!({"action": "undo", "id": id})).await
+    }
+
+    async fn undo_any(&self, id: Option<&str>, logged: Value) -> Result<Restored> {
+        self.as_the_owner(("checkpoint", Some(logged)), async |context| {
+            match self.undo_an_apply(id, context).await? {
+                Some(restored) => Ok(restored),
+                None => self.own.target.checkpoints()?.undo(context, Asker::Owner, id).await,
+            }
         })
         .await
     }
@@ -124,6 +127,14 @@ impl Session {
     /// Build a session from it, and give that to [`seed`](Self::seed).
     pub fn config_of_a_fork(&self) -> Config {
         let config = targets::alone(&self.own.config).set(keys::PERSISTENT.name, false);
+        // A fork gets the checkpoint's files, and so needs no copy of the project.
+        let config = match self.own.way.1.boundary.has_a_copy {
+            true => config
+                .set(workspaces::WORKSPACE.name, "direct")
+                .set(ENABLED.name, true)
+                .set(keys::CWD.name, WORKSPACE),
+            false => config,
+        };
         let config =
             self.egress().into_iter().fold(config, |config, list| config.set(ALLOW.name, list));
         let config = config.set(keys::SANDBOX.name, format!("fork-{}", random_hex(8)));
@@ -161,12 +172,22 @@ impl Session {
         logged: Option<Value>,
         work: impl AsyncFnOnce(Checkpoints<'_>, &Context) -> Result<T, Failure>,
     ) -> Result<T> {
-        let (shared, checkpoints) = (&self.shared, self.own.target.checkpoints()?);
-        let context = Context::new(self.stop.child_token(), Secrets::Shown);
-        let entry = logged
-            .map(|arguments| shared.log_owner(&self.own, "checkpoint", &arguments))
-            .transpose()?;
-        let working = shared.tasks.track_future(work(checkpoints, &context));
+        let checkpoints = self.own.target.checkpoints()?;
+        self.as_the_owner(("checkpoint", logged), async |context| work(checkpoints, context).await)
+            .await
+    }
+
+    /// With `logged`, the audit log has it as a call of `tool` with those arguments.
+    pub(super) async fn as_the_owner<T: serde::Serialize>(
+        &self,
+        (tool, logged): (&str, Option<Value>),
+        work: impl AsyncFnOnce(&Context) -> Result<T, Failure>,
+    ) -> Result<T> {
+        let (shared, context) =
+            (&self.shared, Context::new(self.stop.child_token(), Secrets::Shown));
+        let entry =
+            logged.map(|arguments| shared.log_owner(&self.own, tool, &arguments)).transpose()?;
+        let working = shared.tasks.track_future(work(&context));
         let outcome = working.await.map_err(|why| match why {
             Failure::Backend(why) => why,
             _ => closed(),

@@ -44,6 +44,11 @@ impl Session {
         Some(self.own.egress.as_ref()?.listed().iter().map(Pattern::to_string).collect())
     }
 
+    /// The first 100 hosts that were refused since `egress.allow` lacked them, each as that list would name it.
+    pub fn refused_hosts(&self) -> Vec<String> {
+        self.own.egress.iter().flat_map(|it| it.lacked.lock().clone()).collect()
+    }
+
     /// Replaces `egress.allow` for the rest of the session. A connection that it no longer allows
     /// ends at once, and the model is told. The hosts of secrets stay allowed.
     ///

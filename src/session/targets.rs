@@ -10,6 +10,7 @@ use super::events::Events;
 use super::masking::Mask;
 use super::{Session, instructions};
 use crate::network::Rules;
+use crate::targets::checkpoints::workspaces::{self, Workspaces};
 use crate::targets::checkpoints::{self, Holder, Party};
 use crate::targets::{Egress, Gate, Target, drivers};
 use crate::{Config, Tool, tools};
@@ -32,6 +33,8 @@ pub(super) struct Configured {
     /// The built-in tools that act on a target, with this one's settings.
     pub tools: Vec<Tool>,
     pub egress: Option<Arc<Rules>>,
+    /// Its driver, and the settings that the driver got.
+    pub way: (Driver, Settings),
     script_targets: Vec<String>,
 }
 
@@ -57,9 +60,28 @@ impl Configured {
         let driver = drivers::select(parts.drivers, settings)?;
         settings.boundary.config_file = config.path().map(Into::into);
         settings.boundary.audit_log = parts.audit.map(|audit| audit.path.clone());
+        settings.boundary.has_a_copy = workspaces::is_a_copy(settings)?;
         let verdicts = parts.audit.map(|it| it.verdicts(parts.mask.clone(), name, driver.name));
         let egress = config.has_egress().then(|| Egress::new(settings, verdicts)).transpose()?;
-        let (egress, provider) = (egress.map(Arc::new), (driver.build)(settings)?);
+        let (egress, mut provider) = (egress.map(Arc::new), (driver.build)(settings)?);
+        let (report, way) = (
+            parts.events.reporter((parts.names.len() > 1).then_some(name)),
+            (driver, settings.clone()),
+        );
+        let mut checkpoints = checkpoints::State::new(settings, || {
+            let steps = parts.audit.map(|it| it.steps(parts.mask.clone(), name, driver.name));
+            let observer = steps.unwrap_or_else(|| Arc::new(|_| {}));
+            Holder { party: parts.party.clone(), place: config.place(), observer }
+        })?;
+        if let Some(state) = checkpoints.as_mut().filter(|_| way.1.boundary.has_a_copy) {
+            let copies = Workspaces::new(
+                config.project(),
+                settings,
+                (parts.party.clone(), report.clone()),
+                Vec::new(),
+            )?;
+            provider = copies.provide((driver.name, provider), egress.clone(), settings, state)?;
+        }
         let mut place = instructions::place(&*provider, driver.name);
         if let Some(egress) = &egress {
             egress.check(&*provider, driver.name)?;
@@ -67,20 +89,16 @@ impl Configured {
         }
         let tools = tools::on_a_target(settings, config.path(), &place, parts.names.len() > 1)?;
         let rules = egress.as_ref().map(|egress| egress.rules.clone());
-        let report = parts.events.reporter((parts.names.len() > 1).then_some(name));
         let closing = parts.closing.child_token();
         let gate = egress.map(|it| Arc::new(Gate::new(it, report.clone(), closing.clone())));
         let mut target = Target::new(name, provider, settings, gate, report, closing)?;
-        target.checkpoints = checkpoints::State::new(settings, || {
-            let steps = parts.audit.map(|it| it.steps(parts.mask.clone(), name, driver.name));
-            let observer = steps.unwrap_or_else(|| Arc::new(|_| {}));
-            Holder { party: parts.party.clone(), place: config.place(), observer }
-        })?;
+        target.checkpoints = checkpoints;
         Ok(Self {
             script_targets: script_targets(settings, driver, parts.names)?,
             target: Arc::new(target),
             driver: driver.name,
             egress: rules,
+            way,
             config,
             place,
             tools,

@@ -4,17 +4,19 @@
 //! them into a [`tree`] in the [`store`]. A [`history`] holds the checkpoints of one [`site`], and
 //! [`work`] gives each change to a step. To go back, [`choice`] picks the steps, [`revert`] works out the
 //! tree that is wanted, and [`apply`] brings the files to it. All of that blocks, so each operation is
-//! one [`turn`] on a thread.
+//! one [`turn`] on a thread. [`workspaces`] are copies of a project, made and applied with all of this.
 
 mod apply;
 mod choice;
 mod compare;
+mod copy_record;
 mod fetch;
 mod git;
 mod history;
 mod hold;
 mod index;
 mod look;
+mod mapped;
 mod migrate;
 mod neighbours;
 mod options;
@@ -34,6 +36,7 @@ mod tree;
 mod turn;
 mod watched;
 mod work;
+pub(crate) mod workspaces;
 
 use std::time::Instant;
 
@@ -171,6 +174,10 @@ impl Checkpoints<'_> {
         id: &str,
         fork: &Checkpoints<'_>,
     ) -> Result<(), Failure> {
+        if self.state.copy.as_ref().is_some_and(|it| it.disk.is_some()) {
+            let why = "a copy on this machine cannot be forked: give another session its own terminal.sandbox";
+            return Err(Error::new(ErrorKind::Unsupported, why).into());
+        }
         let id = id.to_owned();
         let find = move |shelf: Shelf| {
             let record = shelf.find(&id, &Asker::Owner)?;

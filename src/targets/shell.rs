@@ -162,6 +162,10 @@ impl Shell {
         carried: &[u8],
         mut moves: impl Iterator<Item = (String, String)>,
     ) -> Result<(), Failure> {
+        if carried.is_empty() {
+            // No shell had started when that checkpoint was taken.
+            return Ok(());
+        }
         let damaged = |_| Error::new(ErrorKind::Other, "the checkpoint's shell state is damaged");
         let mut carried: Carried = postcard::from_bytes(carried).map_err(damaged)?;
         let cwd = moves.find_map(|(from, to)| moved(&carried.cwd, from.as_bytes(), to.as_bytes()));

@@ -175,6 +175,12 @@ pub(crate) fn apply(text: &[u8], changes: &Changes) -> Option<Vec<u8>> {
     Some(file.to_bstring().into())
 }
 
+/// The content less these keys of the section `core`. `None` if it is no config.
+pub fn without_core(text: &[u8], keys: &[&str]) -> Option<Vec<u8>> {
+    let name = |key: &&str| Name { section: "core".into(), subsection: None, key: (*key).into() };
+    apply(text, &keys.iter().map(|key| (name(key), Vec::new())).collect())
+}
+
 /// A file with these settings, in this order.
 pub fn print(settings: &[Setting]) -> Vec<u8> {
     let mut file = File::default();

@@ -65,16 +65,9 @@ impl Plan {
     fn make(project: Project) -> io::Result<Self> {
         let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let name = format!("{seconds}-{}", random_hex(8));
-        let user = project
-            .user_config
-            .iter()
-            .flat_map(|it| git_config::read_with_includes(it, &project.home));
-        let named = named_files(&Vec::from_iter(user), &project.home);
-        let start = || {
-            let mut known = beginning(&project, project.state.join("disarmed").join(&name));
-            known.named.insert(OsString::new(), named.clone());
-            known
-        };
+        let named = named_by_the_user(&project);
+        let start =
+            || beginning(&project, project.state.join("disarmed").join(&name), named.clone());
         let (mut known, events) = (start(), Events::new());
         let configs = match project.private {
             Some(_) => staged_configs(&project, &known),
@@ -150,13 +143,21 @@ impl Plan {
     }
 }
 
-fn beginning(project: &Project, aside: PathBuf) -> Known {
+/// The files that the user's own git settings name.
+pub(crate) fn named_by_the_user(project: &Project) -> Vec<OsString> {
+    let user =
+        project.user_config.iter().flat_map(|it| git_config::read_with_includes(it, &project.home));
+    named_files(&Vec::from_iter(user), &project.home)
+}
+
+pub(crate) fn beginning(project: &Project, aside: PathBuf, named: Vec<OsString>) -> Known {
     let all = |paths: &[PathBuf]| Vec::from_iter(paths.iter().map(OsString::from));
     let roots = Vec::from_iter(project.roots.iter().map(|root| OsString::from(&root.host)));
     let first = roots.first().map(|it| files::digest(it.as_encoded_bytes())).unwrap_or_default();
     Known {
         tops: roots.iter().map(|root| (root.clone(), None)).collect(),
         roots,
+        named: [(OsString::new(), named)].into(),
         lifted: all(&project.lifted),
         unwatched: all(&project.unwatched),
         pending: aside.with_file_name(format!("pending-{first}")).into(),

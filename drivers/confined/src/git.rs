@@ -1,13 +1,12 @@
 //! Shows the sandbox the repository that its project belongs to, wherever that lies.
 
-use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use errand_autorun::files::read_through_links;
-use errand_autorun::{git_config, read_index};
+use errand_autorun::{git_config, ignored_beside, read_index};
 
 use crate::layout::{Layout, Mount, real};
 
@@ -124,31 +123,4 @@ impl Repository {
             )
         }));
     }
-}
-
-/// What git ignores in a work tree, outside the project. The rest is as readable as the history is,
-/// but secrets are kept in ignored files. It does not ask the index, which a command can write.
-fn ignored_beside(top: &Path, project: &Path) -> Vec<PathBuf> {
-    let is_apart = {
-        let project = project.to_owned();
-        move |path: &Path| path == project || path.ends_with(".git")
-    };
-    let mut walk = ignore::WalkBuilder::new(top);
-    let enters = is_apart.clone();
-    walk.hidden(false)
-        .ignore(false)
-        .parents(false)
-        .filter_entry(move |entry| !enters(entry.path()));
-    let shown = Vec::from_iter(walk.build().flatten());
-    let paths = HashSet::<_>::from_iter(shown.iter().map(ignore::DirEntry::path));
-    let dirs = shown.iter().filter(|it| it.file_type().is_some_and(|it| it.is_dir()));
-    let all = dirs.flat_map(|dir| fs::read_dir(dir.path())).flatten().flatten().map(|it| it.path());
-    // An ignored directory that holds the project stays, or the project would go with it.
-    all.filter(|path| {
-        !paths.contains(&**path)
-            && !is_apart(path)
-            && !project.starts_with(path)
-            && !path.is_symlink()
-    })
-    .collect()
 }

@@ -15,6 +15,8 @@ pub const READ_ONLY: &str = "The sandbox can change only its private $HOME and /
 pub const PROTECTED: &str = "The user can allow a path in terminal.confined_writable.";
 pub const FULL: &str = "/dev/shm can hold half of the memory that terminal.container_memory and the machine \
     allow, and all else is on the machine's disk. Remove some files.";
+const LENT: &str = "In a copy of the project, a cache such as node_modules or target is a mount, so it \
+    can be emptied, but not removed or renamed: delete what it holds instead.";
 const DEVICE: &str = "The sandbox has no devices, such as GPUs, but those that the user lists in \
     terminal.confined_devices.";
 const FILTERED: &str = "The sandbox refuses some system calls, such as those for mounts, perf, io_uring and \
@@ -53,6 +55,7 @@ pub fn refusals(layout: &Layout, options: &Options) -> Refusal {
     let (mut mounts, home, project) =
         (layout.mounts.clone(), layout.home.clone(), layout.project.clone());
     mounts.extend(layout.hidden().map(|path| (path.clone(), Mount::Hidden)));
+    let has_a_copy = layout.stand_in.is_some();
     let patterns = std::panic::AssertUnwindSafe(options.hidden_patterns.clone());
     let of_path = move |word: &str| {
         let path = normal(&project.join(crate::options::expand(word, &home)));
@@ -77,7 +80,9 @@ pub fn refusals(layout: &Layout, options: &Options) -> Refusal {
     Refusal(Arc::new(move |text| {
         let hint = text.lines().find_map(|line| {
             let says = |signs: &[&str]| signs.iter().any(|sign| line.contains(sign));
-            if let Some((_, hint)) = SIGNS.iter().find(|(sign, _)| line.contains(sign)) {
+            if has_a_copy && says(&["Device or resource busy", "EBUSY"]) {
+                return Some(LENT);
+            } else if let Some((_, hint)) = SIGNS.iter().find(|(sign, _)| line.contains(sign)) {
                 return Some(*hint);
             }
             let is_about_a_path =

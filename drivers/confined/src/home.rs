@@ -96,57 +96,84 @@ impl Home<'_> {
         Ok(())
     }
 
-    /// Plans a writable layer over each of these read-only directories. One with a mount in it gets
-    /// none, since the layer would show what that mount hides.
+    /// Plans a writable layer over each of these read-only directories. One with another kind of mount
+    /// in it gets none, since the layer would show what that mount hides.
     pub fn add_layers(
         &self,
         layout: &mut Layout,
         dirs: &[(PathBuf, WithNoLayer)],
     ) -> io::Result<()> {
-        let sources = [self.store.dir.join("layers"), self.private.join("session-layers")];
-        let own = usize::from(!self.store.has_the_layers);
-        let mut steps = Vec::new();
+        let places = LayerPlaces {
+            sources: [self.store.dir.join("layers"), self.private.join("session-layers")],
+            inside: LAYERS,
+            has_the_lasting: self.store.has_the_layers,
+        };
+        let count = layout.steps.len();
         for (dir, with_no_layer) in dirs {
-            let is_alone = layout.mounts.keys().filter(|it| it.starts_with(dir)).count() == 1;
-            if layout.mounts.get(dir) != Some(&Mount::ReadOnly)
-                || !is_alone
+            let mut inner = layout.mounts.iter().filter(|it| it.0.starts_with(dir));
+            if !layout.mounts.contains_key(dir)
+                || inner.any(|it| *it.1 != Mount::ReadOnly)
                 || !dir.is_dir()
                 || layout.listed.contains(dir)
             {
                 continue;
             }
-            let name = digest(dir.as_os_str().as_encoded_bytes());
-            let (upper, work) =
-                (sources[own].join(&name).join("upper"), sources[own].join(&name).join("work"));
-            // The kernel leaves a mark there, with which it would refuse the next mount.
-            for closed in ["work", "work/incompat", "work/incompat/volatile"] {
-                let _ = fs::set_permissions(work.join(closed), Permissions::from_mode(0o700));
-            }
-            let _ = fs::remove_dir_all(work.join("work"));
-            [upper, work].iter().try_for_each(fs::create_dir_all)?;
-            // A second session in the project sees what the first adds, and its own additions go with it.
-            let has_earlier = own == 1 && sources[0].join(&name).join("upper").is_dir();
-            let earlier =
-                if has_earlier { format!("{}/{name}/upper:", LAYERS[0]) } else { String::new() };
-            // Without `volatile`, the sandbox's end would wait until the whole disk is synced.
-            let options = format!(
-                "lowerdir={earlier}.,upperdir={0}/{name}/upper,workdir={0}/{name}/work,userxattr,index=off,volatile",
-                LAYERS[own]
-            );
-            steps.push(Step::Mount {
-                kind: c"overlay",
-                target: dir.clone(),
-                options,
-                or_unmount: *with_no_layer == WithNoLayer::Absent,
-            });
+            // The kernel refuses a layer over a directory with mounts in it, and these add nothing.
+            layout.mounts.retain(|path, _| !path.starts_with(dir) || path == dir);
+            layout.steps.push(places.layer(
+                dir,
+                ".".as_ref(),
+                *with_no_layer == WithNoLayer::Absent,
+            )?);
         }
-        for (source, place) in sources.into_iter().zip(LAYERS).take(own + 1) {
-            if !steps.is_empty() && source.is_dir() {
-                layout.mounts.insert(place.into(), Mount::Private(source));
-                steps.push(Step::Unmount(place.into()));
-            }
+        if layout.steps.len() > count {
+            places.show_meanwhile(layout);
         }
-        layout.steps.extend(steps);
         Ok(())
+    }
+}
+
+/// The directories that hold some layers: the lasting ones, and the session's.
+pub struct LayerPlaces {
+    pub sources: [PathBuf; 2],
+    /// Where the sandbox has them until the layers are mounted.
+    pub inside: [&'static str; 2],
+    /// Whether this session may write the lasting ones.
+    pub has_the_lasting: bool,
+}
+
+impl LayerPlaces {
+    /// The step that mounts a layer at `dir`, over the sandbox's directory `lower`.
+    pub fn layer(&self, dir: &Path, lower: &Path, or_unmount: bool) -> io::Result<Step> {
+        let (own, name) =
+            (usize::from(!self.has_the_lasting), digest(dir.as_os_str().as_encoded_bytes()));
+        let [upper, work] = ["upper", "work"].map(|part| self.sources[own].join(&name).join(part));
+        // The kernel leaves a mark there, with which it would refuse the next mount.
+        for closed in ["work", "work/incompat", "work/incompat/volatile"] {
+            let _ = fs::set_permissions(work.join(closed), Permissions::from_mode(0o700));
+        }
+        let _ = fs::remove_dir_all(work.join("work"));
+        [upper, work].iter().try_for_each(fs::create_dir_all)?;
+        // A second session in the project sees what the first adds, and its own additions go with it.
+        let has_earlier = own == 1 && self.sources[0].join(&name).join("upper").is_dir();
+        let earlier =
+            if has_earlier { format!("{}/{name}/upper:", self.inside[0]) } else { String::new() };
+        // Without `volatile`, the sandbox's end would wait until the whole disk is synced.
+        let options = format!(
+            "lowerdir={earlier}{1},upperdir={0}/{name}/upper,workdir={0}/{name}/work,userxattr,index=off,volatile",
+            self.inside[own],
+            lower.display()
+        );
+        Ok(Step::Mount { kind: c"overlay", target: dir.into(), options, or_unmount })
+    }
+
+    /// Shows the directories for the steps that have been planned, and no longer.
+    pub fn show_meanwhile(self, layout: &mut Layout) {
+        let used =
+            self.sources.into_iter().zip(self.inside).take(2 - usize::from(self.has_the_lasting));
+        for (source, place) in used.filter(|it| it.0.is_dir()) {
+            layout.mounts.insert(place.into(), Mount::Private(source));
+            layout.steps.push(Step::Unmount(place.into()));
+        }
     }
 }

@@ -78,6 +78,8 @@ pub struct Layout {
     pub java_stores: Vec<String>,
     pub home: PathBuf,
     pub project: PathBuf,
+    /// The top of the project, and the copy that the sandbox has there.
+    pub stand_in: Option<(PathBuf, PathBuf)>,
     /// What the user listed as writable within what is writable already.
     pub lifted: Vec<PathBuf>,
     /// What the user listed as writable or readable, which no default covers.
@@ -329,7 +331,10 @@ impl Layout {
         for (is_first, mounts) in [(true, of_root), (false, others)] {
             for (path, mount) in mounts {
                 match mount {
-                    Mount::Writable => add("--bind", &[path, path]),
+                    Mount::Writable => {
+                        let copy = self.stand_in.as_ref().filter(|it| it.0 == *path);
+                        add("--bind", &[copy.map_or(path, |it| &it.1), path])
+                    }
                     Mount::ReadOnly => add("--ro-bind", &[path, path]),
                     Mount::Private(source) => add("--bind", &[source, path]),
                     Mount::Elsewhere(source) => add("--ro-bind", &[source, path]),

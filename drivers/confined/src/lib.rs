@@ -4,6 +4,7 @@
 //! `errand-autorun` which files of the project it may not write.
 
 mod cgroup;
+mod copy;
 mod covers;
 mod environment;
 mod git;

@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 
 use errand_autorun::{Plan, Project, Root, STAGE};
 use errand_core::keys::DISK;
-use errand_core::{DEFAULT_PATH, Error, ErrorKind, Guest, OpenRequest, Result, random_hex};
+use errand_core::{
+    DEFAULT_PATH, Error, ErrorKind, Guest, OpenRequest, ProjectCopy, Result, random_hex,
+};
 
 use crate::cgroup::{self, Limit};
 use crate::covers::LINK_TO_THE_COPY;
@@ -17,7 +19,7 @@ use crate::home::Home;
 use crate::layout::{Layout, Mount, OWN, Step, real};
 use crate::options::Options;
 use crate::store::{self, Store};
-use crate::{environment, git, hints, kernel, network, system, tool_settings, toolchains};
+use crate::{copy, environment, git, hints, kernel, network, system, tool_settings, toolchains};
 
 /// Where the sandbox has errand's guest. `/dev` is the sandbox's own, whatever else it is shown.
 pub const GUEST: &str = "/dev/.errand-guest";
@@ -84,13 +86,18 @@ pub fn prepare(options: &Options, request: &OpenRequest, limits: &[Limit]) -> Re
         .transpose()?;
     let own_home = lasting.as_ref().unwrap_or(&directory).join("home");
     let mut layout = Layout::new(options, &directory, &own_home)?;
+    let copy = request.copy.as_ref();
+    copy.into_iter().for_each(|it| layout.show(&it.top, Mount::Writable));
     let program = bubblewrap(options, &layout)?;
     let filled = (|| {
-        let store = match &lasting {
+        let mut store = match &lasting {
             Some(dir) => Store::open(dir, &request.sandbox, &layout.project)
                 .map_err(|why| cannot_write(dir, &why))?,
             None => Store::throwaway(&directory),
         };
+        if let Some(ProjectCopy { layers, .. }) = copy {
+            store.take_layers_in(layers).map_err(|why| cannot_write(layers, &why))?;
+        }
         for dir in ["tmp", "var-tmp", "shm", "own"]
             .map(|name| directory.join(name))
             .iter()
@@ -102,8 +109,13 @@ pub fn prepare(options: &Options, request: &OpenRequest, limits: &[Limit]) -> Re
                 .create(dir)
                 .map_err(|why| cannot_write(&directory, &why))?;
         }
-        let plan =
-            lay_out(options, &mut layout, &Home { store: &store, private: &directory }, limits)?;
+        let plan = lay_out(
+            options,
+            &mut layout,
+            &Home { store: &store, private: &directory },
+            limits,
+            copy,
+        )?;
         Ok::<_, Error>((arguments(options, &mut layout, &directory)?, plan, store))
     })();
     let (arguments, plan, store) = filled.inspect_err(|_| _ = fs::remove_dir_all(&directory))?;
@@ -117,12 +129,26 @@ fn cannot_write(dir: &Path, why: &io::Error) -> Error {
     ))
 }
 
-fn lay_out(options: &Options, layout: &mut Layout, home: &Home, limits: &[Limit]) -> Result<Plan> {
+fn lay_out(
+    options: &Options,
+    layout: &mut Layout,
+    home: &Home,
+    limits: &[Limit],
+    copy: Option<&ProjectCopy>,
+) -> Result<Plan> {
     let (private, shown) = (home.private, home.private.join("own"));
     let failed = |why: io::Error| cannot_write(&home.store.dir, &why);
     let repository = git::find(layout);
-    let outer = repository.as_ref().and_then(|it| it.show(layout));
-    let mut plan = Plan::new(project(options, layout, outer, private)?)?;
+    let shared = repository.as_ref().filter(|_| copy.is_none());
+    let outer = shared.and_then(|it| it.show(layout));
+    let mut project = project(options, layout, outer, private)?;
+    if let Some(ProjectCopy { top, .. }) = copy {
+        // No program of the host's acts on a copy, so the sandbox may write all of it.
+        project.roots.retain(|it| !it.host.starts_with(top));
+        project.reserved.retain(|it| !it.starts_with(top));
+        project.unwatched.push(top.clone());
+    }
+    let mut plan = Plan::new(project)?;
 
     let layered = toolchains::offer(layout, options, home, tool_settings::directories(options))
         .map_err(failed)?;
@@ -134,7 +160,7 @@ fn lay_out(options: &Options, layout: &mut Layout, home: &Home, limits: &[Limit]
     system::admit_devices(layout, options);
     plan.keep_stages(|config| layout.is_writable(config) && !options.hides(config));
     protect(layout, &plan);
-    let is_beside_others = repository.as_ref().is_some_and(|it| it.keep_other_work_trees(layout));
+    let is_beside_others = shared.is_some_and(|it| it.keep_other_work_trees(layout));
     system::hide_secrets(layout, options)?;
     layout.finish(options);
     if options.settings.boundary.egress.is_some() {
@@ -152,6 +178,7 @@ fn lay_out(options: &Options, layout: &mut Layout, home: &Home, limits: &[Limit]
         .and_then(|()| home.give_login_files(layout))
         .map_err(failed)?;
     home.add_layers(layout, &layered).map_err(failed)?;
+    copy.into_iter().try_for_each(|it| copy::show(it, layout, home)).map_err(failed)?;
     bound_shared_memory(layout, private, limits);
     layout.mounts.insert(OWN.into(), Mount::Elsewhere(shown));
     layout.make_mount_points().map_err(failed)?;

@@ -1,6 +1,6 @@
 //! Plans a sandbox, starts it, and says what to do if that fails.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -21,7 +21,7 @@ use crate::layout::{Layout, real};
 use crate::options::Options;
 use crate::preparation::{Prepared, bubblewrap, prepare, unavailable};
 use crate::sandbox::{Sandbox, Start};
-use crate::{hints, store};
+use crate::{hints, store, system};
 
 const NO_CGROUP: &str = "this user may have no cgroup with that controller here: run errand under \
     `systemd-run --user --scope`, or set this to 0";
@@ -156,9 +156,14 @@ impl Provider for Confined {
             " It has no network but its own localhost."
         };
         let fate = if settings.get(&PERSISTENT).ok()? { "$HOME lasts" } else { "thrown away" };
+        let less = if settings.boundary.has_a_copy {
+            ""
+        } else {
+            ", less hooks and the settings of editors and agents"
+        };
         Some(format!(
             "Commands run in a sandbox on the user's Linux machine. They can change only the project, \
-             {:.100}{more}, less hooks and the settings of editors and agents. The system is read-only, so apt \
+             {:.100}{more}{less}. The system is read-only, so apt \
              fails. $HOME and /tmp are private ({fate}); the user's other files are absent.{network}",
             project.to_string_lossy()
         ))
@@ -184,6 +189,16 @@ impl Provider for Confined {
 
     fn can_close_network(&self) -> bool {
         true
+    }
+
+    fn shows_copies(&self) -> bool {
+        true
+    }
+
+    fn hidden_paths(&self) -> Vec<PathBuf> {
+        let matched = self.options.hidden_patterns.iter().flat_map(|it| it.find());
+        let own = system::errands_directories(&self.options).into_iter().flatten();
+        self.options.hidden.iter().cloned().chain(matched).chain(own).map(|it| real(&it)).collect()
     }
 
     async fn list(&self) -> Result<Vec<SandboxInfo>> {

@@ -50,13 +50,20 @@ pub struct Store {
     pub dir: PathBuf,
     /// Whether it has the lasting layers to itself. A layer cannot serve two sandboxes at once.
     pub has_the_layers: bool,
+    /// The same, for the layers of a copy of the project.
+    pub has_the_copys_layers: bool,
     _locks: Vec<File>,
 }
 
 impl Store {
     /// One in the session's own directory, which goes with that.
     pub fn throwaway(private: &Path) -> Self {
-        Self { dir: private.into(), has_the_layers: true, _locks: Vec::new() }
+        Self {
+            dir: private.into(),
+            has_the_layers: true,
+            has_the_copys_layers: false,
+            _locks: Vec::new(),
+        }
     }
 
     pub fn open(dir: &Path, name: &str, project: &Path) -> io::Result<Self> {
@@ -81,12 +88,30 @@ impl Store {
                 files::replace(&dir.join("about.json"), &serde_json::to_vec(&about)?)?;
             }
         }
-        // A session that has just ended may not have let go yet.
-        let has_the_layers = (0..4).any(|_| {
-            layers.try_lock().inspect_err(|_| thread::sleep(time::Duration::from_millis(1))).is_ok()
-        });
-        Ok(Self { dir: dir.into(), has_the_layers, _locks: vec![in_use, layers] })
+        let has_the_layers = takes(&layers);
+        Ok(Self {
+            dir: dir.into(),
+            has_the_layers,
+            has_the_copys_layers: false,
+            _locks: vec![in_use, layers],
+        })
     }
+
+    /// Takes the layers of a copy, unless another session has them.
+    pub fn take_layers_in(&mut self, dir: &Path) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        let file = lock(dir, "layers.lock")?;
+        self.has_the_copys_layers = takes(&file);
+        self._locks.push(file);
+        Ok(())
+    }
+}
+
+/// A session that has just ended may not have let go yet.
+fn takes(lock: &File) -> bool {
+    (0..4).any(|_| {
+        lock.try_lock().inspect_err(|_| thread::sleep(time::Duration::from_millis(1))).is_ok()
+    })
 }
 
 /// Those of other projects than `project` go by their ids, so that a name removes only one home.

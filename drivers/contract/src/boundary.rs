@@ -15,6 +15,8 @@ pub struct Boundary {
     pub config_file: Option<PathBuf>,
     /// The audit log, if there is one.
     pub audit_log: Option<PathBuf>,
+    /// Whether the sandbox works in a copy of the project, and so must not get the project itself.
+    pub has_a_copy: bool,
 }
 
 /// Whether a variable's name suggests a credential.

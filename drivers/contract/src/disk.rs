@@ -175,6 +175,8 @@ pub struct Step {
     pub expected: Option<Stamp>,
     /// Whether later steps depend on it, so that none is taken if it fails.
     pub is_needed: bool,
+    /// The time that [`Action::Create`] or [`Action::SetMode`] gives the path, as in [`Stamp::modified`].
+    pub modified: Option<i64>,
 }
 
 /// What a step does. What root makes gets the owner of what it replaces, or else of its directory.
@@ -192,4 +194,6 @@ pub enum Action {
     Write,
     /// Makes a link.
     Link,
+    /// Makes a new file in place. It is quicker than `Write`, and a failure can leave a part of it.
+    Create,
 }

@@ -29,7 +29,9 @@ pub use connect::{User, attach, connect};
 pub use defaults::trees::{Copied, Sieve, TreeRequest};
 pub use errand_contract::*;
 pub use guest::Guest;
-pub use provider::{Driver, Mount, OpenRequest, Provider, Removal, SandboxInfo, unless_closed};
+pub use provider::{
+    Driver, Mount, OpenRequest, ProjectCopy, Provider, Removal, SandboxInfo, unless_closed,
+};
 
 /// [`Backend::search`] for a backend whose files are the host's.
 pub async fn search_host(request: SearchRequest) -> Result<SearchResult> {

@@ -1,5 +1,6 @@
 //! Drivers, and the providers that open, list and destroy their sandboxes.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -77,6 +78,17 @@ pub trait Provider: Send + Sync {
         None
     }
 
+    /// Whether its sandboxes can show a directory of the host in the project's place, as
+    /// [`OpenRequest::copy`] asks. Any other driver is sent the copy's files.
+    fn shows_copies(&self) -> bool {
+        false
+    }
+
+    /// The host's paths that the settings hide from its sandboxes. A copy leaves them out. It may block.
+    fn hidden_paths(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
+
     /// The sandboxes and the persistent data that errand made here.
     async fn list(&self) -> Result<Vec<SandboxInfo>> {
         Ok(Vec::new())
@@ -106,6 +118,24 @@ impl Mount {
         let is_read_only = parts.flat_map(|flags| flags.split(',')).any(|flag| flag == "ro");
         (!is_read_only).then(|| Self { source: source.into(), target: target.into() })
     }
+}
+
+/// A copy of the project on the host, for a driver that [shows copies](Provider::shows_copies).
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ProjectCopy {
+    /// The top of the project, with links resolved.
+    pub top: PathBuf,
+    /// The directory that the sandbox is to have there.
+    pub files: PathBuf,
+    /// The project's directories and files that the copy has only empty. The sandbox is to see the
+    /// real ones, and must not change them.
+    pub lent: Vec<PathBuf>,
+    /// Where to keep what the sandbox writes in each of those directories: in `DIGEST/upper`, by the
+    /// first 16 hexadecimal digits of the SHA-256 of its path.
+    pub layers: PathBuf,
+    /// git's objects, each directory with the path at which the sandbox is to read it.
+    pub objects: Vec<(PathBuf, PathBuf)>,
 }
 
 /// How much [`Provider::destroy`] removes.
@@ -161,6 +191,8 @@ pub struct OpenRequest {
     pub notices: NoticeSink,
     /// Fires when the session closes. A slow start should then give up, and clean up.
     pub closing: CancellationToken,
+    /// What the sandbox is to have in place of the project.
+    pub copy: Option<ProjectCopy>,
 }
 
 impl OpenRequest {
@@ -191,6 +223,7 @@ impl OpenRequest {
             progress: Arc::new(|_| {}),
             notices: Arc::new(|_| {}),
             closing: CancellationToken::new(),
+            copy: None,
         })
     }
 }

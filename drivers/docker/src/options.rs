@@ -110,7 +110,8 @@ impl Options {
             }
         }
         // An explicit mount at /workspace takes precedence over mounting the launch directory.
-        if settings.get(&keys::MOUNT_CWD)? && !options.run.mounts.contains_key(WORKSPACE) {
+        let mounts_cwd = settings.get(&keys::MOUNT_CWD)? && !settings.boundary.has_a_copy;
+        if mounts_cwd && !options.run.mounts.contains_key(WORKSPACE) {
             let dir = flags::host_path(".", settings);
             let dir = dir.map_err(|why| settings.invalid(&keys::MOUNT_CWD, why))?;
             // Some MCP clients start their servers in the home directory.

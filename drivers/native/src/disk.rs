@@ -6,8 +6,8 @@ mod steps;
 mod watch;
 
 use std::fs::File;
-use std::io::{self, Read};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::io::Read;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -36,25 +36,47 @@ const ITSELF: AtFlags = AtFlags::SYMLINK_NOFOLLOW;
 
 /// The files of the machine on which this runs. Clones share their watches.
 #[derive(Clone, Default)]
-pub struct ThisDisk(Arc<Watcher>);
+pub struct ThisDisk {
+    watcher: Arc<Watcher>,
+    refuses_links: bool,
+}
 
 impl ThisDisk {
+    /// One that reaches no path through a link, for directories that a sandbox can change meanwhile.
+    pub fn refusing_links() -> Self {
+        Self { refuses_links: true, ..Self::default() }
+    }
+
+    /// Gives `work` a directory, and the way from there to `path`.
+    fn at<T>(
+        &self,
+        path: &[u8],
+        work: impl FnOnce(BorrowedFd, &[u8]) -> Result<T, Errno>,
+    ) -> Result<T, Errno> {
+        match memchr::memrchr(b'/', path).filter(|_| self.refuses_links) {
+            Some(slash) => {
+                work(open_with_no_link(&path[..slash.max(1)])?.as_fd(), &path[slash + 1..])
+            }
+            None => work(CWD, path),
+        }
+    }
+
     /// Whether [`Disk::news`] will be quick: it has few paths to describe, all on local filesystems.
     pub fn has_little_news(&self) -> bool {
-        self.0.has_little_news()
+        self.watcher.has_little_news()
     }
 
     fn listing(&self, dir: &[u8], most: usize) -> Listing {
         // The watch comes first, so that no change falls between the two.
-        let is_watched = self.0.watch_dir(dir);
-        let mode = match describe(CWD, dir) {
+        let is_watched = self.watcher.watch_dir(dir);
+        let mode = match self.at(dir, describe) {
             Ok(entry) => entry.mode,
             Err(why) if is_gone(why) => return Listing::default(),
             Err(_) => 0o040_000,
         };
-        let entries = entries(dir, most).ok();
+        let entries = self.at(dir, |from, dir| entries(from, dir, most)).ok();
         if is_watched {
-            self.0.watch_files(dir, entries.iter().flatten());
+            self.watcher.watch_files(dir, entries.iter().flatten());
         }
         Listing { mode, entries, is_watched }
     }
@@ -78,10 +100,10 @@ impl Disk for ThisDisk {
 
     fn news(&self, roots: &[Vec<u8>], since: u64) -> Result<News> {
         let began = now();
-        let (cursor, paths) = self.0.changed_paths(roots, since);
+        let (cursor, paths) = self.watcher.changed_paths(roots, since);
         let described = |path: Vec<u8>| {
-            let entry = describe(CWD, &path).ok();
-            self.0.watch_files(&path[..memchr::memrchr(b'/', &path).unwrap_or(0)], &entry);
+            let entry = self.at(&path, describe).ok();
+            self.watcher.watch_files(&path[..memchr::memrchr(b'/', &path).unwrap_or(0)], &entry);
             (path, entry)
         };
         let changed = paths.map(|paths| paths.into_iter().map(described).collect());
@@ -90,20 +112,23 @@ impl Disk for ThisDisk {
 
     fn fetch(&self, files: &[Vec<u8>], most: u64, take: Take) -> Result<()> {
         files.iter().try_for_each(|path| {
-            take(match open(path, most) {
-                Ok(content) => Fetched::Content(content),
-                Err(why) if Errno::from_io_error(&why).is_some_and(is_gone) => Fetched::Gone,
-                Err(_) => Fetched::Unreadable,
-            })
+            let copy = stage::copy_behind(CWD, path);
+            take(
+                match self.at(copy.as_ref().unwrap_or(path), |from, path| open(from, path, most)) {
+                    Ok(content) => Fetched::Content(content),
+                    Err(why) if is_gone(why) => Fetched::Gone,
+                    Err(_) => Fetched::Unreadable,
+                },
+            )
         })
     }
 
     fn change(&self, root: &[u8], steps: &[Step], content: Content) -> Result<Failures> {
-        let mut failures = Vec::new();
+        let (mut failures, mut last) = (Vec::new(), None);
         for (index, step) in steps.iter().enumerate() {
             let mut outcome = Ok(());
             content(index, &mut |data| {
-                outcome = steps::take(root, step, data);
+                outcome = steps::take(root, step, data, &mut last);
                 Ok(())
             })?;
             if let Err(why) = outcome {
@@ -168,8 +193,8 @@ fn describe(dir: BorrowedFd, path: &[u8]) -> Result<Entry, Errno> {
     })
 }
 
-fn entries(dir: &[u8], most: usize) -> io::Result<Vec<Entry>> {
-    let (fd, mut found) = (sys::open(dir, DIRECTORY, Mode::empty())?, Vec::new());
+fn entries(from: BorrowedFd, dir: &[u8], most: usize) -> Result<Vec<Entry>, Errno> {
+    let (fd, mut found) = (sys::openat(from, dir, DIRECTORY, Mode::empty())?, Vec::new());
     for entry in sys::Dir::read_from(&fd)? {
         let entry = entry?;
         let name = entry.file_name().to_bytes();
@@ -188,12 +213,26 @@ fn entries(dir: &[u8], most: usize) -> io::Result<Vec<Entry>> {
 }
 
 /// A file is read as far as it went when it was opened, so that one which grows has an end.
-fn open(path: &[u8], most: u64) -> io::Result<Data<'static>> {
-    let copy = stage::copy_behind(CWD, path);
-    let file = File::from(sys::open(copy.as_deref().unwrap_or(path), PLAINLY, Mode::empty())?);
-    let about = file.metadata()?;
-    if !about.is_file() {
-        return Err(Errno::INVAL.into());
+fn open(from: BorrowedFd, path: &[u8], most: u64) -> Result<Data<'static>, Errno> {
+    let file = sys::openat(from, path, PLAINLY, Mode::empty())?;
+    let about = sys::fstat(&file)?;
+    if FileType::from_raw_mode(about.st_mode) != FileType::RegularFile {
+        return Err(Errno::INVAL);
     }
-    Ok(Data::File(file.take(about.len().min(most))))
+    Ok(Data::File(File::from(file).take(stamp_of(&about).size.min(most))))
+}
+
+/// A link on the way counts as something that is no directory.
+fn open_with_no_link(dir: &[u8]) -> Result<OwnedFd, Errno> {
+    #[cfg(target_os = "linux")]
+    match sys::openat2(CWD, dir, DIRECTORY, Mode::empty(), sys::ResolveFlags::NO_SYMLINKS) {
+        Err(Errno::LOOP) => return Err(Errno::NOTDIR),
+        // The kernel is older than 5.6, or a filter forbids the call.
+        Err(Errno::NOSYS | Errno::PERM) => {}
+        opened => return opened,
+    }
+    let mut names = dir.split(|byte| *byte == b'/').filter(|name| !name.is_empty());
+    names.try_fold(sys::open("/", DIRECTORY, Mode::empty())?, |dir, name| {
+        sys::openat(dir, name, DIRECTORY, Mode::empty())
+    })
 }

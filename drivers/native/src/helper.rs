@@ -8,11 +8,13 @@
 //! | `job` | starts, lists, follows, feeds and kills [lasting jobs](jobs) |
 //! | `confine` | runs a script's Python under Landlock |
 //! | `become` | runs a program as another user |
+//! | `foreground` | runs a program on a terminal so that Ctrl-Z can stop it |
 //! | `tar` | stands in for `tar` on a target that has none |
 //! | `java-trust` | adds the session's certificate to Java's trust stores |
 
 mod archive;
 mod confine;
+mod foreground;
 mod java;
 pub mod jobs;
 mod usage;
@@ -34,6 +36,7 @@ pub fn run(arguments: &[OsString]) -> u8 {
         [name, rest @ ..] if name == "job" => jobs::run(rest),
         [name, rest @ ..] if name == "confine" => confine::run(rest),
         [name, rest @ ..] if name == "become" => user::run(rest),
+        [name, rest @ ..] if name == "foreground" => foreground::run(rest),
         [name, rest @ ..] if name == "tar" => archive::run(rest),
         [name, rest @ ..] if name == "java-trust" => java::run(rest),
         _ => Err(misuse()),

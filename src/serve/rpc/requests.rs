@@ -7,7 +7,9 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use errand::backend::images::lent;
 use errand::backend::{ExecRequest, Exit, Removal, Stderr, Stdin};
-use errand::{AsUser, CancellationToken, Compact, Error, ErrorKind, Event, Output, Session};
+use errand::{
+    ApplyOptions, AsUser, CancellationToken, Compact, Error, ErrorKind, Event, Output, Session,
+};
 use futures::StreamExt;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -52,6 +54,13 @@ enum Work {
     Diff(Option<String>, Option<String>, Vec<String>, bool),
     Restore(String, Vec<String>),
     Undo(Option<String>),
+    /// Whether those of all projects are meant.
+    Workspaces(bool),
+    Workspace(String),
+    /// The name, the paths, and whether a line for each will do.
+    WorkspaceDiff(String, Vec<String>, bool),
+    ApplyWorkspace(String, ApplyOptions),
+    DiscardWorkspace(String),
     Warm {},
     Sandboxes {},
     Destroy {},
@@ -128,6 +137,19 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
         Work::Restore(id, paths) => json!(session.restore_paths(&id, &borrowed(&paths)).await?),
         Work::Undo(None) => json!(session.undo().await?),
         Work::Undo(Some(id)) => json!(session.undo_step(&id).await?),
+        Work::ApplyWorkspace(name, options) => {
+            json!(session.apply_workspace(&name, options).await?)
+        }
+        Work::DiscardWorkspace(name) => json!(session.discard_workspace(&name).await?),
+        Work::Workspaces(false) => unless_cancelled(&cancel, session.workspaces()).await?,
+        Work::Workspaces(true) => unless_cancelled(&cancel, session.all_workspaces()).await?,
+        Work::Workspace(name) => unless_cancelled(&cancel, session.workspace(&name)).await?,
+        Work::WorkspaceDiff(name, paths, false) => {
+            unless_cancelled(&cancel, session.workspace_diff(&name, &borrowed(&paths))).await?
+        }
+        Work::WorkspaceDiff(name, paths, true) => {
+            unless_cancelled(&cancel, session.workspace_stat(&name, &borrowed(&paths))).await?
+        }
         Work::Warm {} => {
             session.warm();
             Value::Null

@@ -36,11 +36,10 @@ impl Work<'_> {
         let previous = self.secure(&scan, &call, &plans, findings.has_lost)?;
         let steps_before = self.last().map_or(0, |it| it.steps);
         let running = self.open(Call { previous: previous.clone(), steps_before, ..call })?;
-        let again = running
-            .call
-            .restores
-            .as_ref()
-            .map_or("undo".into(), |id| format!("restore {id} again"));
+        let again = match &running.call {
+            call if call.undoes.is_empty() => format!("{} again", call.label),
+            _ => "undo".into(),
+        };
         let advice = format!("To finish, {again}. To go back, restore {previous}");
         let cut = |why: Error| {
             Error::new(why.kind(), format!("the restore was cut short: {why}. {advice}"))
@@ -236,7 +235,7 @@ impl Work<'_> {
         Ok(id)
     }
 
-    fn carry_out(&self, plan: &Plan) -> Result<Failures> {
+    pub(super) fn carry_out(&self, plan: &Plan) -> Result<Failures> {
         if plan.steps.is_empty() {
             return Ok(Failures::default());
         }

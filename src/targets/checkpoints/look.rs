@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use errand_core::disk::{DRAFT, Disk, Entry, Listing, Stamp};
+use errand_core::disk::{DRAFT, Disk, Entry, Listing, News, Stamp};
 use errand_core::{Error, ErrorKind, FileKind, Result};
 
-use super::index::{Content, Index, Item, Paths, kind};
+use super::index::{Content, Folder, Index, Item, Paths, kind};
 use super::tree::Out;
 use crate::targets::paths::{ancestors, inside, join, split_last};
 
@@ -21,6 +21,28 @@ pub(super) struct Scope<'a> {
     pub own: &'a [Vec<u8>],
     pub max_entries: usize,
     pub is_excluded: &'a dyn Fn(&[u8]) -> bool,
+    pub skim: Option<&'a Skim>,
+}
+
+/// A look for a copy of the project, which sees only the top of what no checkpoint holds.
+#[derive(Clone, Default)]
+pub(super) struct Skim {
+    /// The caches that it enters all the same.
+    pub entered: Paths,
+    /// Whether it leaves out git's objects too.
+    pub skips_objects: bool,
+}
+
+impl Scope<'_> {
+    fn skips(&self, index: &Index, dir: &[u8]) -> bool {
+        let Some(skim) = self.skim else { return false };
+        let (parent, name) = split_last(dir);
+        let is_of_git = || index.folders.get(parent).is_some_and(Folder::is_git);
+        let is_aside = |it: &[u8]| index.caches.contains(it) || (self.is_excluded)(it);
+        skim.skips_objects && matches!(name, b"objects" | b"lfs") && is_of_git()
+            || ancestors(parent).any(is_aside)
+                && !ancestors(parent).any(|it| skim.entered.contains(it))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,6 +50,8 @@ pub(super) enum Depth {
     /// What the disk reports, and what it does not watch.
     News,
     Everything,
+    /// Everything, by an errand that will not look again, and so needs no watches.
+    Once,
 }
 
 /// Whether a later change must give the file another ctime. One in the same tick of the clock would
@@ -41,7 +65,12 @@ impl Index {
     /// Returns whether anything has changed since the last look.
     pub(super) fn look(&mut self, scope: &Scope, depth: Depth) -> Result<bool> {
         // If this fails half way, the next look starts from nothing.
-        let news = scope.disk.news(scope.tops, std::mem::take(&mut self.cursor))?;
+        let cursor = std::mem::take(&mut self.cursor);
+        let news = if depth == Depth::Once {
+            News::default()
+        } else {
+            scope.disk.news(scope.tops, cursor)?
+        };
         let mut look = Look { index: self, scope, wanted: Paths::new(), has_changed: false };
         match news.changed.filter(|_| depth == Depth::News) {
             Some(changed) => look.take_news(changed, news.began),
@@ -110,6 +139,7 @@ impl Look<'_> {
         while !self.wanted.is_empty() {
             // Level by level, so that what fits `max_entries` is what lies nearest to the top.
             let mut wave = Vec::from_iter(std::mem::take(&mut self.wanted));
+            wave.retain(|dir| !self.scope.skips(self.index, dir));
             let mut rest = &mut wave[..];
             while !rest.is_empty() {
                 let count = rest.len().min(BATCH);

@@ -16,7 +16,7 @@ use super::store::{self, Hash, Store};
 use crate::targets::paths::{inside, join};
 
 /// What is only the main worktree's, of all in a common directory.
-const PRIVATE: &str = "HEAD index logs/HEAD ORIG_HEAD MERGE_HEAD MERGE_MSG MERGE_MODE CHERRY_PICK_HEAD \
+pub(super) const PRIVATE: &str = "HEAD index logs/HEAD ORIG_HEAD MERGE_HEAD MERGE_MSG MERGE_MODE CHERRY_PICK_HEAD \
     REVERT_HEAD REBASE_HEAD rebase-merge rebase-apply sequencer modules";
 
 /// A history's repositories, as its file `repositories` has them.

@@ -41,11 +41,7 @@ pub(super) struct Options {
 }
 
 impl Options {
-    /// `None` if checkpoints are off.
-    pub(super) fn new(settings: &Settings) -> Result<Option<Self>> {
-        if !settings.get::<bool>(&ENABLED)? {
-            return Ok(None);
-        }
+    pub(super) fn new(settings: &Settings) -> Result<Self> {
         let paths: Vec<String> = settings.get(&PATHS)?;
         let is_odd = |path: &String| path.is_empty() || path.contains('\0');
         if !(1..=MAX_PATHS).contains(&paths.len()) || paths.iter().any(is_odd) {
@@ -67,7 +63,7 @@ impl Options {
         }
         let retention = Duration::try_from_secs_f64(settings.get::<f64>(&RETENTION)? * 86_400.0);
         let store = store_dir(settings)?;
-        Ok(Some(Self {
+        Ok(Self {
             paths,
             exclude: exclude.build().map_err(|why| settings.invalid(&EXCLUDE, why))?,
             max_steps: count(&MAX_SNAPSHOTS)?,
@@ -82,7 +78,7 @@ impl Options {
                 .chain(settings.boundary.audit_log.clone())
                 .collect(),
             store,
-        }))
+        })
     }
 }
 

@@ -19,7 +19,7 @@ use crate::targets::paths::overlap;
 /// After this long, the rest of a file is shown as replaced.
 const DIFF_TIME: Duration = Duration::from_secs(1);
 /// A larger file is only named, since a diff holds both of its versions in memory.
-const MAX_FILE: u64 = 32 << 20;
+pub(super) const MAX_FILE: u64 = 32 << 20;
 const LINK: u32 = 0o120_000;
 
 /// How much of a difference to show.
@@ -293,7 +293,7 @@ fn literal(content: &[u8]) -> String {
 }
 
 /// In C's quotes, unless it is plain.
-fn quoted(prefix: &str, name: &[u8]) -> String {
+pub(super) fn quoted(prefix: &str, name: &[u8]) -> String {
     let mut inner = String::new();
     for chunk in name.utf8_chunks() {
         for c in chunk.valid().chars() {

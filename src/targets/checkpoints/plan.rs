@@ -57,6 +57,7 @@ impl<'a> Planner<'a> {
             mode,
             expected: None,
             is_needed,
+            modified: None,
         });
         self.plan.made.push(made);
     }

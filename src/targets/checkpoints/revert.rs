@@ -1,10 +1,12 @@
 //! Takes one change out of a tree that has changed again since. A restore is the case in which the
-//! change is all that has happened since a checkpoint.
+//! change is all that has happened since a checkpoint. To apply a copy's work is to take out the
+//! change that would lead back from that work.
 
 mod branches;
 mod merge;
 mod reflogs;
 mod repository;
+mod text;
 
 use errand_core::Result;
 
@@ -22,6 +24,9 @@ pub(super) enum Manner {
     Resumed,
     /// The change may be anybody's, so git's newer refs stay.
     Restore,
+    /// The change is a copy's work, in reverse. Two edits of one text are merged line by line. With
+    /// `marks`, lines that both have changed are kept between markers.
+    Apply { marks: bool },
 }
 
 pub(super) struct Revert<'a> {
@@ -42,6 +47,8 @@ pub(super) struct Revert<'a> {
 pub(super) struct Findings {
     /// The paths that both the change and something later have changed.
     pub conflicts: Vec<Vec<u8>>,
+    /// The files that have markers of a conflict.
+    pub marked: Vec<Vec<u8>>,
     /// Why it must not be done, each as a clause.
     pub refusals: Vec<String>,
     /// The paths that cannot be reverted, and why.
@@ -96,13 +103,15 @@ impl<'a> Revert<'a> {
         let rows = self.store.rows(nodes.each_ref())?;
         let is_git = git::git_dirs_among(&rows);
         let is_dir_or_none = |node: &Option<Node>| node.is_none() || mode_of_dir(node).is_some();
-        let is_mergeable = mode_of_dir(now).is_some()
+        let applies = matches!(self.manner, Manner::Apply { .. });
+        let is_mergeable = (mode_of_dir(now).is_some() || applies && now.is_none())
             && (self.manner == Manner::Resumed || is_dir_or_none(before) && is_dir_or_none(after));
         if is_git.contains(&true) && git::is_alike(self.store, [before, after])? {
             Ok(now.clone())
         } else if !is_untouched && !is_mergeable {
-            self.findings.conflicts.push(path.into());
-            Ok(now.clone())
+            let merged = if applies { self.merge_text(path, &nodes)? } else { None };
+            self.findings.conflicts.extend(merged.is_none().then(|| path.into()));
+            Ok(merged.or(now.clone()))
         } else if is_git[0] || is_git[1] && is_git[2] {
             self.repository(path, nodes, is_git[0])
         } else {
@@ -164,6 +173,11 @@ impl<'a> Revert<'a> {
         let [before, after, now] = nodes;
         let mode = match modes {
             [None, ..] if dir.is_empty() => return Ok(before),
+            [_, Some(_), None]
+                if dir.is_empty() && now.is_none() && self.manner != Manner::Resumed =>
+            {
+                return Ok(None);
+            }
             [Some(old), Some(new), Some(mode)] if self.manner != Manner::Resumed && mode != new => {
                 if old != new && mode != old {
                     self.findings.conflicts.push(path.into());

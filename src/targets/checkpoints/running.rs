@@ -106,6 +106,12 @@ impl Run {
         }
     }
 
+    pub(super) fn is_any_alive(history: &Path) -> Result<bool> {
+        Ok(paths_in(&history.join("runs"))?
+            .iter()
+            .any(|it| Self::fate(history, name_of(it)) == Fate::Alive))
+    }
+
     /// Notes that a session which died is over. Its `start` is kept for a while from now.
     pub(super) fn close_for(history: &Path, run: &str) {
         let _ = private().write(true).open(path_of(history, run)).map(|file| Self(Lock(file)));

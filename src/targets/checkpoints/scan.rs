@@ -8,7 +8,7 @@ use errand_core::{FileKind, Result};
 use super::fetch::Fetcher;
 use super::hold::{self, BYTECODE, Candidate, Repositories, Rules, Verdict};
 use super::index::{Built, Content, Index, Item, Paths, Policy, kind};
-use super::look::{Depth, Scope};
+use super::look::{Depth, Scope, Skim};
 use super::options::Options;
 use super::site::Site;
 use super::store::{self, Hash, Store};
@@ -22,6 +22,7 @@ const MAX_LEFT_OUT: usize = 200;
 #[derive(Default)]
 pub(super) struct Files {
     pub index: Index,
+    pub skim: Option<Skim>,
     is_loaded: bool,
     tracked: Paths,
     /// What the last tree held against the rules.
@@ -30,6 +31,20 @@ pub(super) struct Files {
     unsaved: (usize, u64),
     /// The last scan, if nothing has changed since.
     last: Option<Scan>,
+}
+
+impl Files {
+    /// The outermost caches in which git tracks a file.
+    pub(super) fn tracked_caches(&self) -> Paths {
+        let outermost = |path| ancestors(path).filter(|it| self.index.caches.contains(*it)).last();
+        self.tracked.iter().filter_map(|path| outermost(path)).map(Vec::from).collect()
+    }
+
+    /// Notes what errand has just written to a file, so that it need not be read.
+    pub(super) fn note_written(&mut self, path: &[u8], hash: Hash, size: u64) {
+        self.index.set_content(path, Content::Held(hash, size));
+        self.unsaved.0 += 1;
+    }
 }
 
 #[derive(Clone)]
@@ -61,7 +76,14 @@ impl Scanner<'_> {
         let own = [&self.site.own[..], &tops, &[self.scratch.into()]].concat();
         let is_excluded = |path: &[u8]| hold::is_excluded(self.site, self.options, path, true);
         let (disk, max_entries) = (self.fetcher.disk, self.options.max_entries);
-        let scope = Scope { disk, tops: &tops, own: &own, max_entries, is_excluded: &is_excluded };
+        let scope = Scope {
+            disk,
+            tops: &tops,
+            own: &own,
+            max_entries,
+            is_excluded: &is_excluded,
+            skim: files.skim.as_ref(),
+        };
         let last = files.last.take();
         let has_changed = files.index.look(&scope, depth)?;
         files.last = last.filter(|_| !has_changed);

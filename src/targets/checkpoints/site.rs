@@ -31,6 +31,23 @@ pub(super) struct Location {
     pub home: String,
 }
 
+impl Location {
+    /// A directory of the host, as a session on `driver` has it if that runs there.
+    pub(super) fn on_the_host(driver: &str, path: &str, home: String) -> Self {
+        Self {
+            driver: driver.into(),
+            endpoint: String::new(),
+            sandbox: String::new(),
+            mounts: None,
+            has_host_paths: true,
+            throwaway: None,
+            parent: None,
+            paths: vec![path.into()],
+            home,
+        }
+    }
+}
+
 #[derive(Clone, Deserialize, Serialize)]
 pub(super) struct Site {
     pub driver: String,
@@ -120,6 +137,22 @@ impl Site {
             own,
             named: about.paths,
         })
+    }
+
+    /// One directory, with a history of this name that no other site joins.
+    pub(super) fn apart(name: &str, driver: &str, root: &[u8], named: &str) -> Self {
+        Self {
+            driver: driver.into(),
+            machine: name.into(),
+            roots: vec![root.into()],
+            outer: Vec::new(),
+            base: root.into(),
+            family: name.into(),
+            name: name.into(),
+            shared_by: Some("all sessions of a workspace share its files".into()),
+            own: Vec::new(),
+            named: vec![named.into()],
+        }
     }
 
     /// The roots, and then the git directories outside them.

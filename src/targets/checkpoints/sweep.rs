@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use errand_core::Result;
 
+use super::copy_record::About;
 use super::history::{History, name_of};
 use super::options::Options;
 use super::record::{self, Keep, Record};
@@ -83,10 +84,15 @@ fn choose(
         let is_alive = |it: &Record| {
             it.keep == Keep::Run && Run::fate(&history.dir, &it.by.run) == Fate::Alive
         };
-        let last = history
-            .records
-            .last()
-            .filter(|_| history.dir == current || history.records.iter().any(is_alive));
+        let copy = About::read(&history.dir)?;
+        for tree in copy.iter().flat_map(About::trees) {
+            let mut found = Reached::default();
+            store.reach(tree, &held, &mut found);
+            held.absorb(found);
+        }
+        let last = history.records.last().filter(|_| {
+            history.dir == current || copy.is_some() || history.records.iter().any(is_alive)
+        });
         in_use.extend(last.and_then(|it| it.step.as_ref()).map(|step| step.call.clone()));
         for record in &history.records {
             let is_in_use = last.is_some_and(|last| last.id == record.id)
@@ -157,7 +163,8 @@ fn is_pinned(history: &History, record: &Record) -> bool {
 fn tidy(store: &Store, history: &mut History, dropped: &HashSet<String>) -> Result<()> {
     let count = history.records.len();
     history.retain(|it| !dropped.contains(&it.id));
-    let mut is_in_use = !running::calls(&history.dir)?.is_empty();
+    let mut is_in_use =
+        !running::calls(&history.dir)?.is_empty() || About::read(&history.dir)?.is_some();
     for path in paths_in(&history.dir.join("runs"))? {
         if Run::fate(&history.dir, name_of(&path)) == Fate::Alive {
             is_in_use = true;

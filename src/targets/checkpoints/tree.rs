@@ -138,6 +138,20 @@ impl Store {
         Ok(tops.iter().map(row).collect())
     }
 
+    /// What a tree has of its first path.
+    pub(super) fn first_root(&self, tree: Hash) -> Result<Option<Node>> {
+        Ok(self.dir(&tree)?.into_iter().find(|it| it.0 == [0]).map(|it| it.1))
+    }
+
+    /// The tree of one path.
+    pub(super) fn tree_of(&self, root: &Option<Node>) -> Result<Hash> {
+        self.put_dir(&Vec::from_iter(root.clone().map(|node| ([0], node))))
+    }
+
+    pub(super) fn put_file(&self, mode: u32, content: &[u8]) -> Result<Node> {
+        Ok(Node::File { mode, size: content.len() as u64, hash: self.put(content)? })
+    }
+
     /// Makes a tree of what `make` returns for each top.
     pub(super) fn map_tops<const N: usize>(
         &self,

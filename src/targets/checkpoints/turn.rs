@@ -11,8 +11,10 @@ use errand_core::{Backend, Error, ErrorKind, Result, Settings, random_hex};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use super::copy_record::{self, About};
 use super::history::History;
-use super::options::Options;
+use super::mapped::Mapped;
+use super::options::{ENABLED, Options};
 use super::record::Party;
 use super::shelf::{Asker, Shelf};
 use super::site::{Location, Site};
@@ -39,7 +41,7 @@ pub(crate) struct Holder {
 
 /// What a target holds for its checkpoints.
 pub(crate) struct State {
-    options: Arc<Options>,
+    pub(super) options: Arc<Options>,
     driver: String,
     holder: Arc<Holder>,
     /// It tells this session's calls from others with the same ids.
@@ -48,17 +50,29 @@ pub(crate) struct State {
     pub(super) parent: OnceLock<String>,
     pub(super) site: Arc<OnceLock<Site>>,
     pub(super) memory: Arc<Mutex<Memory>>,
+    pub(super) copy: Option<OfACopy>,
+}
+
+/// The workspace whose checkpoints these are. The opening of its backend sets the site.
+#[derive(Clone)]
+pub(super) struct OfACopy {
+    pub project: String,
+    pub name: String,
+    /// Set if its files are on the host.
+    pub disk: Option<Mapped>,
 }
 
 impl State {
-    /// `None` if checkpoints are off.
+    /// `None` if checkpoints are off. A copy of the project always has them.
     pub(crate) fn new(
         settings: &Settings,
         holder: impl FnOnce() -> Holder,
     ) -> Result<Option<Self>> {
         let driver = settings.get::<String>(&drivers::BACKEND)?.trim().to_ascii_lowercase();
-        let Some(options) = Options::new(settings)? else { return Ok(None) };
-        let holder = holder();
+        if !settings.get::<bool>(&ENABLED)? && !settings.boundary.has_a_copy {
+            return Ok(None);
+        }
+        let (options, holder) = (Options::new(settings)?, holder());
         Ok(Some(Self {
             options: Arc::new(options),
             driver,
@@ -67,7 +81,14 @@ impl State {
             site: Arc::default(),
             memory: Arc::new(Mutex::new(Memory::new(holder.party.clone()))),
             holder: Arc::new(holder),
+            copy: None,
         }))
+    }
+
+    /// The site, if it is known with no backend.
+    fn known_site(&self) -> Option<Site> {
+        let saved = || serde_json::from_slice(&store::read(&self.place_file()?).ok()??).ok();
+        self.site.get().cloned().or_else(saved)
     }
 
     fn place_file(&self) -> Option<PathBuf> {
@@ -112,7 +133,10 @@ impl Checkpoints<'_> {
         let _abandon_on_drop = abandoned.clone().drop_guard();
         let turn = async {
             let backend = self.connection.backend().await?;
-            let disk = backend.disk(abandoned.clone())?;
+            let disk = match self.state.copy.as_ref().and_then(|it| it.disk.clone()) {
+                Some(disk) => Box::new(disk),
+                None => backend.disk(abandoned.clone())?,
+            };
             let mut memory = self.state.memory.clone().lock_owned().await;
             let location = match self.state.site.get() {
                 None => Some((self.location(&*backend).await?, self.state.place_file())),
@@ -185,19 +209,25 @@ impl Checkpoints<'_> {
         asker: &Asker,
         operation: impl FnOnce(Shelf) -> Result<T> + Send + 'static,
     ) -> Result<T, Failure> {
-        let saved =
-            || serde_json::from_slice::<Site>(&store::read(&self.state.place_file()?).ok()??).ok();
         // A throwaway sandbox's history is its own, and a model sees no other.
         let is_shared = *asker == Asker::Owner || self.connection.throwaway().is_none();
-        let Some(site) = self.state.site.get().cloned().or_else(|| saved().filter(|_| is_shared))
-        else {
-            return self.turn(context, |work| operation(work.shelf())).await;
+        let site = if is_shared { self.state.known_site() } else { self.state.site.get().cloned() };
+        let site = match (site, self.state.copy.clone()) {
+            (Some(site), _) => Ok(site),
+            (None, Some(copy)) if *asker == Asker::Owner => Err(copy),
+            _ => return self.turn(context, |work| operation(work.shelf())).await,
         };
         let (options, stop) = (self.state.options.clone(), context.cancel.clone());
         let (mut memory, own) = (self.state.memory.clone().lock_owned().await, context.clone());
         let browsing = blocking(move || {
             let waits = || !stop.is_cancelled();
             let store = Store::open(&options.store, waits, migrate::run)?;
+            let site = site.or_else(|OfACopy { project, name, .. }| {
+                let about = About::find(&store, &project, &name)?;
+                about
+                    .map(|it| it.site(&project))
+                    .ok_or_else(|| copy_record::missing(&name, &project))
+            })?;
             let Memory { history, me, .. } = &mut *memory;
             if history.dir != dir_of(&store, &site) {
                 *history = History::new(dir_of(&store, &site));
@@ -206,6 +236,16 @@ impl Checkpoints<'_> {
             operation(Shelf { store: &store, site: &site, history, me })
         });
         Ok(context.unless_cancelled(browsing).await??)
+    }
+
+    /// When a call or an `exec` last changed the files, if that is known with no backend.
+    pub(crate) async fn time_of_the_last_call(&self, context: &Context) -> Option<u64> {
+        (self.state.copy.is_some() || self.state.known_site().is_some()).then_some(())?;
+        let newest = |shelf: Shelf| {
+            let picked = shelf.newest_call(&Asker::Owner, None)?;
+            Ok(picked.and_then(|it| Some(it.records.last()?.time)))
+        };
+        self.browse(context, &Asker::Owner, newest).await.ok()?
     }
 
     /// Removes a checkpoint. Its contents go at the next sweep, unless another holds them.
@@ -227,13 +267,13 @@ impl Checkpoints<'_> {
     }
 }
 
-fn dir_of(store: &Store, site: &Site) -> PathBuf {
+pub(super) fn dir_of(store: &Store, site: &Site) -> PathBuf {
     store.dir.join("histories").join(&site.name)
 }
 
 /// Opens the site's history. If a command has removed the way to the project's git directory, the last
 /// checkpoint still knows it.
-fn find_site(store: &Store, mut site: Site, memory: &mut Memory) -> Result<Site> {
+pub(super) fn find_site(store: &Store, mut site: Site, memory: &mut Memory) -> Result<Site> {
     memory.history = History::read(dir_of(store, &site))?;
     if let Some(last) = memory.history.records.last().filter(|_| site.outer.is_empty()) {
         site.outer = last.outer.clone();
@@ -252,7 +292,7 @@ fn note_connection(memory: &mut Memory, backend: &dyn Backend, disk: &dyn Disk) 
 }
 
 /// Also reads what other errands have added.
-fn lock_history(
+pub(super) fn lock_history(
     store: &Store,
     history: &mut History,
     context: &Context,

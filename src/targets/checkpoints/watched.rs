@@ -135,7 +135,12 @@ impl Checkpoints<'_> {
         }
     }
 
-    fn is_connected(&self) -> bool {
+    /// Gives all that has changed to steps.
+    pub(crate) async fn catch_up(&self, context: &Context) -> Result<(), Failure> {
+        self.turn(context, |work| work.catch_up(Depth::Everything, None).map(drop)).await
+    }
+
+    pub(crate) fn is_connected(&self) -> bool {
         self.connection.open_backend().is_some_and(|backend| !backend.is_lost())
     }
 
@@ -168,6 +173,10 @@ impl Checkpoints<'_> {
 
     /// Gives the last changes of background jobs a step, and notes that the session has ended.
     pub(crate) async fn close(&self, context: &Context) {
+        // A sandbox that ends with the session may hold the only version of a copy's last changes.
+        if self.state.copy.as_ref().is_some_and(|it| it.disk.is_none()) && self.is_connected() {
+            let _ = self.catch_up(context).await;
+        }
         let closing = async {
             let last_look = self.state.memory.lock().await.last_look;
             if last_look.is_some_and(|moment| self.jobs.ran_since(moment)) && self.is_connected() {

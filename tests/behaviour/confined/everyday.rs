@@ -29,31 +29,24 @@ pub fn add(suite: &mut Suite) {
 }
 
 async fn compare(name: &str) {
-    let dir = scratch_dir(&format!("everyday-{name}"));
-    for (file, text) in [("everyday.sh", SESSIONS), ("machine.sh", include_str!("machine.sh"))] {
-        std::fs::write(dir.join(file), text).expect("a file");
-    }
-    let run = async |place: &str| {
-        let mut command = Command::new("unshare");
-        command
-            .args(["--mount", "--net", "--pid", "--fork", "--mount-proc", "--kill-child", "bash"])
-            .arg(dir.join("machine.sh"));
-        let output = command
-            .arg(binary())
-            .arg(cache_dir())
-            .args([name, place])
-            .kill_on_drop(true)
-            .output()
-            .await
-            .expect("unshare");
-        let said = String::from_utf8_lossy(&output.stdout).into_owned();
-        assert!(
-            output.status.success() && !said.is_empty(),
-            "{place}: {said}{}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        said
-    };
+    let (dir, script) = (format!("everyday-{name}"), ("everyday", SESSIONS));
+    let run = async |place| as_a_plain_user(&dir, script, &["bash", "/mnt/bin/everyday", name, place]).await;
     let outside = run("outside").await;
     assert_eq!(run("inside").await, outside);
+}
+
+/// The output of a command on a machine of its own, with no network, that has this script in `/mnt/bin`.
+pub async fn as_a_plain_user(dir: &str, (name, script): (&str, &str), command: &[&str]) -> String {
+    let dir = scratch_dir(dir);
+    std::fs::create_dir_all(dir.join("bin")).expect("a directory");
+    for (file, text) in [(dir.join("bin").join(name), script), (dir.join("machine.sh"), include_str!("machine.sh"))] {
+        std::fs::write(file, text).expect("a file");
+    }
+    let mut unshare = Command::new("unshare");
+    unshare.args(["--mount", "--net", "--pid", "--fork", "--mount-proc", "--kill-child", "bash"]);
+    unshare.arg(dir.join("machine.sh")).arg(binary()).arg(cache_dir()).args(command);
+    let output = unshare.kill_on_drop(true).output().await.expect("unshare");
+    let said = String::from_utf8_lossy(&output.stdout).into_owned();
+    assert!(output.status.success() && !said.is_empty(), "{command:?}: {said}{}", String::from_utf8_lossy(&output.stderr));
+    said
 }

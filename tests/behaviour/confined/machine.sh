@@ -1,8 +1,9 @@
 # shellcheck shell=bash
-# Makes, in new namespaces, a machine with a plain user, and runs one session of everyday.sh there.
-# The arguments are errand, the tests' cache, the session's name, and `inside` or `outside`.
+# Makes, in new namespaces, a machine with a plain user, and runs a command there. The arguments
+# are errand, the tests' cache, and the command. The files in `bin`, beside this one, go to /mnt/bin.
 set -eu
-errand=$1 cache=$2 name=$3 place=$4 here=$(dirname "$0") rust=$(rustc --print sysroot)
+errand=$1 cache=$2 here=$(dirname "$0") rust=$(rustc --print sysroot)
+shift 2
 ip link set lo up
 
 # The user must reach the installed tools, which may lie in root's home.
@@ -11,7 +12,7 @@ mkdir /mnt/cache /mnt/rust /mnt/bin
 mount --bind "$cache" /mnt/cache
 mount --bind "$rust" /mnt/rust
 cp "$errand" /mnt/bin/errand
-cp "$here/everyday.sh" /mnt/bin/everyday
+cp "$here"/bin/* /mnt/bin
 cp "$(command -v rustup)" /mnt/bin/rustup-init
 if [[ $cache = "$HOME"/* ]]; then
     mount -t tmpfs -o mode=755 none "$HOME"
@@ -32,5 +33,4 @@ mount -t tmpfs none /tmp
 
 cd /home/ada/project
 path=/mnt/bin:$cache/toolchains/bin:$cache/network-clients/bin:/usr/local/bin:/usr/bin:/bin
-exec setpriv --reuid 4242 --regid 4242 --clear-groups env -i HOME=/home/ada PATH="$path" LANG=C.UTF-8 \
-    bash /mnt/bin/everyday "$name" "$place"
+exec setpriv --reuid 4242 --regid 4242 --clear-groups env -i HOME=/home/ada PATH="$path" LANG=C.UTF-8 "$@"

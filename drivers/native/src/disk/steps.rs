@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::time::{Duration, SystemTime};
 
 use errand_contract::disk::{Action, DRAFT, Data, MOVED_ON, Stamp, Step};
 use rustix::fs::{self as sys, AtFlags, CWD, Gid, Mode, OFlags, Stat, Uid};
@@ -12,17 +13,31 @@ use rustix::io::Errno;
 
 use super::{DIRECTORY, ITSELF, PLAINLY, stamp_of};
 
-pub(super) fn take(root: &[u8], step: &Step, mut content: Data) -> io::Result<()> {
+const NEW: OFlags = OFlags::WRONLY.union(OFlags::CREATE).union(OFlags::EXCL).union(OFlags::CLOEXEC);
+
+/// The directory of the last step, if that made a file. The next file is usually beside it.
+pub(super) type LastDir<'a> = Option<(&'a [u8], OwnedFd)>;
+
+pub(super) fn take<'a>(
+    root: &[u8],
+    step: &'a Step,
+    mut content: Data,
+    last: &mut LastDir<'a>,
+) -> io::Result<()> {
     let mode = Mode::from_raw_mode(step.mode as sys::RawMode);
     if step.path.is_empty() && step.action == Action::MakeDir {
         return fs::create_dir_all(OsStr::from_bytes(root));
     } else if step.path.is_empty() {
-        return set_mode(CWD, root, mode);
+        return set_mode(CWD, root, mode, step.modified);
     }
     let mut parts = step.path.split(|byte| *byte == b'/');
     let name = parts.next_back().unwrap_or_default();
     let enter = |dir: OwnedFd, part| sys::openat(dir, part, DIRECTORY, Mode::empty());
-    let mut dir = parts.try_fold(sys::open(root, DIRECTORY, Mode::empty())?, enter)?;
+    let parent = &step.path[..step.path.len() - name.len()];
+    let mut dir = match last.take().filter(|it| it.0 == parent) {
+        Some((_, dir)) => dir,
+        None => parts.try_fold(sys::open(root, DIRECTORY, Mode::empty())?, enter)?,
+    };
     let keeps_the_file = matches!(step.action, Action::Write | Action::SetMode);
     if keeps_the_file && super::stage::copy_behind(dir.as_fd(), name).is_some() {
         dir = enter(dir, super::STAGE.as_bytes())?;
@@ -33,8 +48,15 @@ pub(super) fn take(root: &[u8], step: &Step, mut content: Data) -> io::Result<()
             return Ok(sys::unlinkat(&dir, name, AtFlags::empty())?);
         }
         Action::RemoveDir => return Ok(sys::unlinkat(&dir, name, AtFlags::REMOVEDIR)?),
-        Action::SetMode => return set_mode(dir.as_fd(), name, mode),
+        Action::SetMode => return set_mode(dir.as_fd(), name, mode, step.modified),
         Action::Write => return write(&dir, name, mode, step.expected, content),
+        Action::Create => {
+            let mut file = File::from(sys::openat(&dir, name, NEW, Mode::RUSR | Mode::WUSR)?);
+            content.copy_to(&mut file, u64::MAX)?;
+            give(&dir, name, &sys::fstat(&dir)?);
+            *last = Some((parent, dir));
+            return describe(&file, mode, step.modified);
+        }
         Action::MakeDir => sys::mkdirat(&dir, name, mode)?,
         Action::Link => {
             let mut target = Vec::new();
@@ -65,8 +87,7 @@ fn write(
     expected: Option<Stamp>,
     mut content: Data,
 ) -> io::Result<()> {
-    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    let mut draft = File::from(sys::openat(dir, DRAFT, flags, Mode::RUSR | Mode::WUSR)?);
+    let mut draft = File::from(sys::openat(dir, DRAFT, NEW, Mode::RUSR | Mode::WUSR)?);
     let written = content.copy_to(&mut draft, u64::MAX).and_then(|_| {
         give(dir, DRAFT, &check(dir, name, expected)?);
         sys::fchmod(&draft, mode)?;
@@ -85,10 +106,16 @@ fn give(dir: &OwnedFd, name: &[u8], owner: &Stat) {
     }
 }
 
-fn set_mode(dir: BorrowedFd, name: &[u8], mode: Mode) -> io::Result<()> {
-    Ok(match sys::openat(dir, name, PLAINLY, Mode::empty()) {
+fn set_mode(dir: BorrowedFd, name: &[u8], mode: Mode, modified: Option<i64>) -> io::Result<()> {
+    match sys::openat(dir, name, PLAINLY, Mode::empty()) {
         // A link would have failed in another way.
-        Err(Errno::ACCESS) => sys::chmodat(dir, name, mode, AtFlags::empty()),
-        opened => sys::fchmod(opened?, mode),
-    }?)
+        Err(Errno::ACCESS) => Ok(sys::chmodat(dir, name, mode, AtFlags::empty())?),
+        opened => describe(&opened?.into(), mode, modified),
+    }
+}
+
+fn describe(file: &File, mode: Mode, modified: Option<i64>) -> io::Result<()> {
+    sys::fchmod(file, mode)?;
+    let since_1970 = modified.map(|it| Duration::from_nanos(it.max(0).unsigned_abs()));
+    since_1970.map_or(Ok(()), |it| file.set_modified(SystemTime::UNIX_EPOCH + it))
 }

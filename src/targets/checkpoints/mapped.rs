@@ -1,0 +1,63 @@
+//! A directory of the host, under the path at which a sandbox has it.
+
+use errand_core::Result;
+use errand_core::disk::{Content, Disk, Failures, News, Step, Survey, Take};
+use errand_native::disk::ThisDisk;
+
+use crate::targets::paths::moved;
+
+/// The sandbox may put a link anywhere at any moment, and this follows none.
+#[derive(Clone)]
+pub(super) struct Mapped {
+    disk: ThisDisk,
+    shown: Vec<u8>,
+    real: Vec<u8>,
+}
+
+impl Mapped {
+    pub(super) fn new(shown: &[u8], real: &[u8]) -> Self {
+        Self { disk: ThisDisk::refusing_links(), shown: shown.into(), real: real.into() }
+    }
+
+    /// Any other path becomes one that leads nowhere.
+    fn inward(&self, path: &[u8]) -> Vec<u8> {
+        moved(path, &self.shown, &self.real).unwrap_or_default()
+    }
+
+    fn all_inward(&self, paths: &[Vec<u8>]) -> Vec<Vec<u8>> {
+        paths.iter().map(|path| self.inward(path)).collect()
+    }
+
+    fn outward(&self, path: Vec<u8>) -> Vec<u8> {
+        moved(&path, &self.real, &self.shown).unwrap_or(path)
+    }
+}
+
+impl Disk for Mapped {
+    fn real_path(&self, path: &str) -> Result<Vec<u8>> {
+        let Some(real) = moved(path.as_bytes(), &self.shown, &self.real) else {
+            return Ok(path.into());
+        };
+        self.disk.real_path(&String::from_utf8_lossy(&real)).map(|it| self.outward(it))
+    }
+
+    fn list(&self, dirs: &[Vec<u8>], most: usize) -> Result<Survey> {
+        self.disk.list(&self.all_inward(dirs), most)
+    }
+
+    fn news(&self, roots: &[Vec<u8>], since: u64) -> Result<News> {
+        let mut news = self.disk.news(&self.all_inward(roots), since)?;
+        for (path, _) in news.changed.iter_mut().flatten() {
+            *path = self.outward(std::mem::take(path));
+        }
+        Ok(news)
+    }
+
+    fn fetch(&self, files: &[Vec<u8>], most: u64, take: Take) -> Result<()> {
+        self.disk.fetch(&self.all_inward(files), most, take)
+    }
+
+    fn change(&self, root: &[u8], steps: &[Step], content: Content) -> Result<Failures> {
+        self.disk.change(&self.inward(root), steps, content)
+    }
+}

@@ -1,0 +1,295 @@
+//! Brings a copy's commits to the project, as branches.
+//!
+//! git never runs in the copy's own repository. Its objects are put in an empty one that errand
+//! makes, and the project fetches from there, which checks each object as it would a stranger's.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::fs;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use errand_core::{Error, Result};
+use gix_hash::ObjectId;
+
+use super::super::git::git_dirs_among;
+use super::super::git::refs::{Refs, STASH, Value};
+use super::super::store::{Store, make_dir};
+use super::super::tree::Node;
+use super::host_git::git;
+use super::project::Turn;
+use crate::targets::paths::{join, split_last};
+
+/// More than an agent makes, and few enough to fetch one by one.
+const MAX_BRANCHES: usize = 100;
+
+/// A repository of the copy's with something new in it.
+pub(super) struct Repository {
+    /// Its git directory, by the path that it would have in the project.
+    pub path: Vec<u8>,
+    node: Option<Node>,
+    pub is_new: bool,
+    /// The branch that is checked out comes first, if it has new commits.
+    pub tips: Vec<Tip>,
+    /// What else is new, and stays in the copy.
+    pub left: Vec<String>,
+}
+
+pub(super) struct Tip {
+    /// The branch's name, or `HEAD`.
+    pub name: String,
+    id: ObjectId,
+    is_checked_out: bool,
+}
+
+/// Adds the repository at `path` and its submodules, if they have news. It reads only refs.
+pub(super) fn find(
+    store: &Store,
+    path: &[u8],
+    [base, theirs]: [&Option<Node>; 2],
+    found: &mut Vec<Repository>,
+) -> Result<()> {
+    let rows = store.rows([base, theirs])?;
+    let [was_one, is_one] = git_dirs_among(&rows);
+    for (name, [base, theirs]) in
+        rows.iter().filter(|it| it.1[0] != it.1[1] && (!is_one || it.0 == b"modules"))
+    {
+        find(store, &join(path, name), [base, theirs], found)?;
+    }
+    if !is_one {
+        return Ok(());
+    }
+    let (old, new) = (Refs::read(store, base, &[b""])?, Refs::read(store, theirs, &[b""])?);
+    let known = HashSet::<_>::from_iter(old.0.keys().filter_map(|name| old.resolve(name)));
+    let mut repository = Repository {
+        path: path.into(),
+        node: theirs.clone(),
+        is_new: !was_one,
+        tips: Vec::new(),
+        left: Vec::new(),
+    };
+    let mut refs = Vec::from_iter(new.0.iter().filter_map(|(name, value)| match value {
+        Value::Object(id) if !known.contains(id) => {
+            Some((name, *id, name == b"HEAD" || new.branch(b"") == Some(name)))
+        }
+        _ => None,
+    }));
+    refs.sort_by_key(|(name, _, is_checked_out)| {
+        (!is_checked_out, !name.starts_with(b"refs/heads/"))
+    });
+    for (name, id, is_checked_out) in refs {
+        let (name, has_room) =
+            (String::from_utf8_lossy(name), repository.tips.len() < MAX_BRANCHES);
+        match name.strip_prefix("refs/heads/").or((name == "HEAD").then_some("HEAD")) {
+            _ if name.starts_with("refs/remotes/")
+                || repository.tips.iter().any(|it| it.id == id) => {}
+            Some(name) if has_room => {
+                repository.tips.push(Tip { name: format!("{name:.100}"), id, is_checked_out })
+            }
+            _ if name.as_bytes() == STASH => repository
+                .left
+                .push("a stash, which `git stash pop` in the copy makes files of".into()),
+            _ if repository.left.len() < MAX_BRANCHES => {
+                repository.left.push(format!("{name:.100}, since only branches come"))
+            }
+            _ => {}
+        }
+    }
+    if rows.iter().any(|it| it.0 == b"reftable" && it.1[0] != it.1[1]) {
+        repository
+            .left
+            .push("its commits, since errand cannot read refs in the reftable format".into());
+    }
+    found
+        .extend((!repository.tips.is_empty() || !repository.left.is_empty()).then_some(repository));
+    Ok(())
+}
+
+/// One repository of the owner's.
+pub(super) struct Destination<'a> {
+    pub turn: &'a Turn<'a>,
+    /// Its git directory.
+    pub dir: Vec<u8>,
+}
+
+impl Destination<'_> {
+    fn git(&self, words: &[&str]) -> Result<Vec<u8>> {
+        git(
+            self.turn.project,
+            [b"--git-dir", &self.dir[..]].into_iter().chain(words.iter().map(|it| it.as_bytes())),
+        )
+    }
+
+    fn text(&self, words: &[&str]) -> Option<String> {
+        self.git(words).ok().map(|it| String::from_utf8_lossy(&it).into())
+    }
+
+    fn path_of(&self, name: &str) -> Result<PathBuf> {
+        let path = self.git(&["rev-parse", "--git-path", name])?;
+        Ok(Path::new(&self.turn.project.top).join(OsStr::from_bytes(&path)))
+    }
+
+    /// For a project that had no repository. The new one has nothing of the copy's but its commits.
+    pub(super) fn create(&self, like: &Repository) -> Result<()> {
+        let format = format!("--object-format={}", format_of(like));
+        git(
+            self.turn.project,
+            [&b"init"[..], b"--quiet", format.as_bytes(), split_last(&self.dir).0],
+        )
+        .map(drop)
+    }
+
+    /// Returns the branches that it has made or moved. One whose commits the project has gets none.
+    pub(super) fn fetch(&self, from: &Repository, workspace: &str) -> Result<Vec<String>> {
+        let copies = &self.turn.project.copies;
+        let quarantine = make_dir(copies).and_then(|()| {
+            tempfile::Builder::new().prefix(".fetch").tempdir_in(copies).map_err(failed)
+        })?;
+        self.lay_out(from, quarantine.path())?;
+        let has = |branch: &str| {
+            self.git(&["show-ref", "--verify", "--quiet", &format!("refs/heads/{branch}")]).is_ok()
+        };
+        let plain =
+            |name: &str| name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '_', "-");
+        // git cannot have a branch `errand` and others below it.
+        let stem = format!("errand{}{}", if has("errand") { "-" } else { "/" }, plain(workspace));
+        let (source, mut made) = (quarantine.path().to_string_lossy(), Vec::new());
+        let fetch = |spec: &str| {
+            self.git(&[
+                "fetch",
+                "--quiet",
+                "--no-tags",
+                "--no-recurse-submodules",
+                "--no-write-fetch-head",
+                "--",
+                &source,
+                spec,
+            ])
+        };
+        // If one is refused, no branch has been made.
+        (0..from.tips.len())
+            .try_for_each(|index| fetch(&format!("refs/tips/{index}")).map(drop))?;
+        for (index, Tip { name, id, is_checked_out }) in from.tips.iter().enumerate() {
+            let id = id.to_string();
+            if self
+                .git(&[
+                    "rev-list",
+                    "-1",
+                    &format!("{id}^{{commit}}"),
+                    "--not",
+                    "--branches",
+                    "--remotes",
+                ])?
+                .is_empty()
+            {
+                continue;
+            }
+            let wanted =
+                if *is_checked_out { stem.clone() } else { format!("{stem}-{}", plain(name)) };
+            // Without `+`, git moves a branch only forwards, and only if no work tree has it checked out.
+            for branch in
+                [wanted.clone()].into_iter().chain((2..).map(|number| format!("{wanted}-{number}")))
+            {
+                match fetch(&format!("refs/tips/{index}:refs/heads/{branch}")) {
+                    Err(_) if has(&branch) => continue,
+                    fetched => made.push(fetched.map(|_| branch)?),
+                }
+                break;
+            }
+        }
+        self.add_large_files(from)?;
+        Ok(made)
+    }
+
+    /// The paths, from the top of the work tree, that a branch changes.
+    pub(super) fn paths_on(&self, branch: &str) -> Vec<Vec<u8>> {
+        let tip = format!("refs/heads/{branch}");
+        let paths = match self.text(&["merge-base", "HEAD", &tip]) {
+            Some(base) => self.git(&["diff-tree", "-r", "-z", "--name-only", &base, &tip]),
+            None => self.git(&["ls-tree", "-r", "-z", "--full-tree", "--name-only", &tip]),
+        };
+        paths
+            .unwrap_or_default()
+            .split(|byte| *byte == 0)
+            .filter(|it| !it.is_empty())
+            .map(Vec::from)
+            .collect()
+    }
+
+    /// Makes a repository of the copy's loose objects and packs, which borrows the project's.
+    fn lay_out(&self, from: &Repository, dir: &Path) -> Result<()> {
+        let (store, format) = (self.turn.store, format_of(from));
+        let config = match format {
+            "sha1" => "[core]\nbare = true\n".into(),
+            _ => format!(
+                "[core]\nbare = true\nrepositoryformatversion = 1\n[extensions]\nobjectformat = {format}\n"
+            ),
+        };
+        let tips = from
+            .tips
+            .iter()
+            .enumerate()
+            .map(|(index, it)| (format!("refs/tips/{index}"), format!("{}\n", it.id)));
+        let own = [
+            ("HEAD", "ref: refs/heads/none\n".into()),
+            ("config", config),
+            ("objects/info/alternates", "../borrowed\n".into()),
+        ];
+        for (name, text) in own.map(|it| (it.0.to_owned(), it.1)).into_iter().chain(tips) {
+            make_dir(&dir.join(&name).with_file_name(""))?;
+            fs::write(dir.join(name), text).map_err(failed)?;
+        }
+        std::os::unix::fs::symlink(self.path_of("objects")?, dir.join("borrowed"))
+            .map_err(failed)?;
+        if let Ok(shallow) = fs::read(self.path_of("shallow")?) {
+            fs::write(dir.join("shallow"), shallow).map_err(failed)?;
+        }
+        for (name, node) in store.leaves(&store.at(&from.node, b"objects")?)? {
+            let (Node::File { hash, .. }, (folder, file)) = (node, split_last(&name)) else {
+                continue;
+            };
+            let is_loose =
+                folder.len() == 2 && [folder, file].concat().iter().all(u8::is_ascii_hexdigit);
+            if is_loose
+                || folder == b"pack" && (file.ends_with(b".pack") || file.ends_with(b".idx"))
+            {
+                let (stored, path) =
+                    (store.path_of(&hash), dir.join("objects").join(OsStr::from_bytes(&name)));
+                make_dir(&path.with_file_name(""))?;
+                fs::hard_link(&stored, &path)
+                    .or_else(|_| fs::copy(&stored, &path).map(drop))
+                    .map_err(failed)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// git-lfs names an object by its SHA-256, as the store does, so a false one gets its true name.
+    fn add_large_files(&self, from: &Repository) -> Result<()> {
+        let store = self.turn.store;
+        for node in store.leaves(&store.at(&from.node, b"lfs/objects")?)?.into_values() {
+            let Node::File { hash, .. } = node else { continue };
+            let (name, objects) =
+                (hex::encode(hash), self.path_of("objects")?.with_file_name("lfs/objects"));
+            let dir = objects.join(&name[..2]).join(&name[2..4]);
+            if !dir.join(&name).exists() {
+                store.check(&hash)?;
+                let draft = fs::create_dir_all(&dir)
+                    .and_then(|()| tempfile::NamedTempFile::new_in(&dir))
+                    .map_err(failed)?;
+                fs::copy(store.path_of(&hash), draft.path()).map_err(failed)?;
+                draft.persist(dir.join(name)).map_err(|why| failed(why.error))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn format_of(repository: &Repository) -> &'static str {
+    if repository.tips.iter().any(|it| it.id.as_bytes().len() > 20) { "sha256" } else { "sha1" }
+}
+
+fn failed(why: io::Error) -> Error {
+    Error::io("the copy's objects", &why)
+}

@@ -1,0 +1,197 @@
+//! Gives a session its copy: makes it, brings it up to date, or makes it again after a loss. It blocks.
+
+use std::path::{Path, PathBuf};
+
+use errand_core::disk::Disk;
+use errand_core::{Error, ErrorKind, Result, random_hex};
+
+use super::super::copy_record::{About, FORMAT, Kind, PREFIX, Place};
+use super::super::index::Paths;
+use super::super::look::Depth;
+use super::super::plan::Planner;
+use super::super::record::{self, Keep};
+use super::super::scan::{Files, Scan};
+use super::super::site::Site;
+use super::super::tree::{Node, Out};
+use super::super::work::{Memory, Work};
+use super::fill::fill;
+use super::machine::Machine;
+use super::origin::{self, Origin};
+use super::project::Turn;
+use crate::targets::paths::{join, tidied};
+use crate::targets::{Egress, Report};
+
+pub(super) struct Opening<'a> {
+    pub turn: &'a Turn<'a>,
+    pub name: &'a str,
+    pub place: Place,
+    /// The copy's path as a shell spells it.
+    pub named: &'a str,
+    pub machine: Machine,
+    pub disk: &'a dyn Disk,
+    /// Whether this session has had the copy open before.
+    pub is_again: bool,
+    pub hidden_paths: &'a dyn Fn() -> Vec<PathBuf>,
+    pub egress: Option<&'a Egress>,
+}
+
+impl Opening<'_> {
+    /// From then on `memory` is of the copy's history, and the copy is in use.
+    pub(super) fn run(&self, memory: &mut Memory) -> Result<(About, Site)> {
+        let Turn { store, project, .. } = *self.turn;
+        let _lock = self.turn.lock(&project.id_of(self.name))?;
+        let (mut about, origin) = match About::find(store, &project.top, self.name)? {
+            Some(about) => (about, None),
+            None => self.origin().map(|origin| (self.new_record(&origin), Some(origin)))?,
+        };
+        let is_shared = !self.is_again && about.is_in_use()?;
+        let has_moved = !is_the_same(&about.place, &self.place);
+        self.check_move(&about, has_moved, is_shared)?;
+        let is_there = origin.is_none() && !has_moved && self.machine.has(&about)?;
+        let is_recorded = about.place == self.place;
+        about.place = self.place.clone();
+        let site = about.site(self.named);
+        self.turn.at((&site, self.disk), memory, |work| {
+            if !is_there {
+                self.make(work, &mut about, origin)?;
+            } else if !is_shared && !self.is_again {
+                self.refresh(work, &mut about)?;
+            }
+            if is_there && !is_recorded {
+                about.write(store)?;
+            }
+            work.begin().map(drop)
+        })?;
+        Ok((about, site))
+    }
+
+    fn origin(&self) -> Result<Origin> {
+        let project = self.turn.project;
+        if project.home().starts_with(&project.top) {
+            let why = format!(
+                "the project would be {}, which holds all of your files: start errand in a project",
+                project.top
+            );
+            return Err(Error::new(ErrorKind::Config, why));
+        }
+        origin::read(self.turn, self.place.kind, (self.hidden_paths)(), self.egress)
+    }
+
+    fn new_record(&self, origin: &Origin) -> About {
+        About {
+            format: FORMAT,
+            history: self
+                .turn
+                .store
+                .dir
+                .join("histories")
+                .join(format!("{PREFIX}{}", random_hex(16))),
+            name: self.name.into(),
+            project: self.turn.project.top.clone(),
+            created: record::now(),
+            place: self.place.clone(),
+            token: String::new(),
+            source: origin.source,
+            base: origin.source,
+            lent: origin.lent.clone(),
+            objects: origin.objects.clone(),
+            applies: Vec::new(),
+            finished: None,
+        }
+    }
+
+    fn check_move(&self, about: &About, has_moved: bool, is_shared: bool) -> Result<()> {
+        let why = if (about.place.kind == Kind::Shown) != (self.place.kind == Kind::Shown) {
+            "and cannot move between that and this one: apply or discard it, or choose another name"
+        } else if has_moved && is_shared {
+            "and a session is using it in another sandbox: wait for that, or choose another name"
+        } else {
+            return Ok(());
+        };
+        let why = format!(
+            "the workspace `{}` is on the {} backend, {why}",
+            self.name, about.place.driver
+        );
+        Err(Error::new(ErrorKind::Config, why))
+    }
+
+    fn warn(&self, text: String) {
+        (self.turn.project.report)(Report::Warning(text));
+    }
+
+    /// With no `origin`, the copy gets the files of its last checkpoint.
+    fn make(&self, work: &mut Work, about: &mut About, origin: Option<Origin>) -> Result<()> {
+        let (store, top) = (work.store, about.project.clone());
+        let spent =
+            About::all(store)?.into_iter().filter(|it| it.finished.is_some()).map(|it| it.token);
+        about.token = random_hex(16);
+        let moved = self.machine.run("clear", about, &Vec::from_iter(spent))?;
+        if !moved.is_empty() {
+            self.warn(format!("An older copy was in the way, and is now {moved}. Remove it if it holds nothing of yours."));
+        }
+        work.memory.files = Files::default();
+        match origin {
+            Some(Origin { root, index, lacks, .. }) => {
+                if !lacks.is_empty() {
+                    self.warn(format!("The copy lacks: {}.", lacks.join(", ")));
+                }
+                // A build in the copy compares these times with those in the project's caches.
+                let time_of =
+                    |path: &[u8]| Some(index.item(&join(top.as_bytes(), path))?.stamp.modified);
+                let scan = fill(work, root, &time_of)?;
+                about.base = scan.tree;
+                work.mark(&scan, "the copy".into(), Keep::Step)?;
+            }
+            None => {
+                let last = work.last().map_or(about.base, |it| it.tree);
+                let scan = fill(work, store.first_root(last)?, &|_| None)?;
+                work.mark(&scan, "the copy, made again".into(), Keep::Step)?;
+                if self.is_again || about.place.throwaway.is_none() {
+                    self.warn("The copy's files were not in the sandbox, so they are back from its last checkpoint, with no caches.".into());
+                }
+            }
+        }
+        about.write(store)?;
+        self.machine.run("seal", about, &[]).map(drop)
+    }
+
+    /// A copy with no work in it follows the project, and keeps its own caches.
+    fn refresh(&self, work: &mut Work, about: &mut About) -> Result<()> {
+        let (store, root) = (work.store, &work.site.roots[0]);
+        let scan = work.catch_up(Depth::News, None)?;
+        let is_a_cache =
+            |node: &Option<Node>| matches!(node, None | Some(Node::Seen { why: Out::Cache, .. }));
+        let changes = store.differences(&work.site.tops(), [about.base, scan.tree])?;
+        if !changes.iter().all(|it| it.nodes.iter().all(is_a_cache)) {
+            return Ok(());
+        }
+        let origin = self.origin()?;
+        if origin.source == about.source {
+            return Ok(());
+        }
+        let mut planner = Planner::new(store, &work.memory.files.index, root);
+        planner.turn(root, &store.first_root(scan.tree)?, &origin.root)?;
+        let plan = planner.plan;
+        // Even if a step fails, what is there then is no work of the copy's.
+        let outcome = work.carry_out(&plan);
+        let scan: Scan = work.look(Depth::News).and_then(|_| work.build(&Paths::new()))?;
+        work.mark(&scan, "the copy, brought up to date".into(), Keep::Step)?;
+        (about.base, about.lent, about.objects) = (scan.tree, origin.lent, origin.objects);
+        match outcome?.1.first() {
+            None => about.source = origin.source,
+            Some((index, why)) => {
+                let path = work.site.show(&tidied(root, &plan.steps[*index].path));
+                self.warn(format!(
+                    "The copy lags behind the project at {:?}: {why:.200}.",
+                    Path::new(&path)
+                ));
+            }
+        }
+        about.write(store)
+    }
+}
+
+/// Another list of hosts means another container, which has the same volumes.
+fn is_the_same(old: &Place, new: &Place) -> bool {
+    Place { boundary: new.boundary.clone(), ..old.clone() } == *new
+}

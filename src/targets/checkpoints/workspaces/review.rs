@@ -1,0 +1,219 @@
+//! A workspace as it stands now, and what an apply would make of it. It blocks.
+
+use std::fs;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use errand_autorun::files::digest;
+use errand_core::Result;
+
+use super::super::copy_record::{About, Kind};
+use super::super::history::History;
+use super::super::look::Depth;
+use super::super::patch::{self, View, quoted};
+use super::super::record;
+use super::super::site::Site;
+use super::super::store::{Hash, at};
+use super::super::summary::Changes;
+use super::super::tree::Node;
+use super::commits::{self, Repository};
+use super::machine::{Machine, layers_in};
+use super::project::Turn;
+use super::sieve::{Guard, Sifted, Wish, sift};
+use super::summary::{Withheld, Workspace};
+use crate::targets::paths::{inside, join};
+
+/// How far errand has got to a copy's files.
+pub(super) enum Reach {
+    On(Machine),
+    /// Its sandbox is gone, or ends with a session, which takes its checkpoints.
+    LastCheckpoint,
+    /// There may be newer files than the last checkpoint has, for this reason.
+    Doubtful(String),
+}
+
+pub(super) struct Standing<'a> {
+    pub turn: &'a Turn<'a>,
+    pub about: About,
+    pub reach: Reach,
+    pub is_in_use: bool,
+    /// The copy's files.
+    pub theirs: Hash,
+    /// For the names of paths.
+    pub site: Site,
+    pub guard: Guard,
+}
+
+pub(super) struct Review {
+    pub sifted: Sifted,
+    pub repositories: Vec<Repository>,
+}
+
+impl<'a> Standing<'a> {
+    /// Takes a checkpoint of the copy, if its files can be reached.
+    pub(super) fn new(turn: &'a Turn<'a>, about: About, reach: Reach) -> Result<Self> {
+        let is_in_use = about.is_in_use()?;
+        let theirs = match &reach {
+            Reach::On(machine) if machine.has(&about)? => {
+                let (site, disk) =
+                    (about.site(&about.project), machine.disk(&about, &turn.context.cancel)?);
+                turn.at((&site, &*disk), &mut turn.memory(), |work| {
+                    work.catch_up(Depth::Once, None)
+                })?
+                .tree
+            }
+            _ => History::read(about.history.clone())?
+                .records
+                .last()
+                .map_or(about.base, |it| it.tree),
+        };
+        let (site, guard) = (turn.project.names(), Guard::new(turn.project)?);
+        Ok(Self { turn, about, reach, is_in_use, theirs, site, guard })
+    }
+
+    /// `base` stands for the copy with no work, and `ours` for the project.
+    pub(super) fn review(&self, [base, ours]: [Hash; 2], wish: &Wish) -> Result<Review> {
+        let (store, top) = (self.turn.store, self.about.project.as_bytes());
+        let [base, theirs, source, ours] =
+            [base, self.theirs, self.about.source, ours].map(|it| store.first_root(it));
+        let mut sifted = sift(store, (top, &self.guard), [base?, theirs?, source?, ours?], wish)?;
+        let mut repositories = Vec::new();
+        if wish.only.is_empty() {
+            for (path, nodes) in &sifted.repositories {
+                commits::find(store, path, nodes.each_ref(), &mut repositories)?;
+            }
+            sifted.left.extend(self.written_layers());
+        }
+        for it in &mut repositories {
+            if it.is_new && it.path != join(top, b".git") {
+                (it.tips, it.left) = (
+                    Vec::new(),
+                    vec!["the history of a new repository, whose files do come".into()],
+                );
+            }
+            sifted.left.extend(it.left.iter().map(|why| (it.path.clone(), why.clone())));
+        }
+        Ok(Review { sifted, repositories })
+    }
+
+    /// The lent directories that are no caches, and that the sandbox has written to.
+    fn written_layers(&self) -> impl Iterator<Item = (Vec<u8>, String)> {
+        let layers = layers_in(&self.about.place.dir);
+        self.about.lent.iter().filter(|it| !it.1).filter_map(move |(path, _)| {
+            let upper = Path::new(&layers).join(digest(path)).join("upper");
+            let _first = upper.read_dir().ok()?.next()?;
+            Some((
+                path.clone(),
+                format!(
+                    "no checkpoint holds it, and what was written there is in {}",
+                    upper.display()
+                ),
+            ))
+        })
+    }
+
+    pub(super) fn withheld<'p, W: ToString>(
+        &self,
+        all: impl IntoIterator<Item = (&'p Vec<u8>, W)>,
+    ) -> Vec<Withheld> {
+        all.into_iter()
+            .map(|(path, why)| Withheld { path: self.site.show(path), why: why.to_string() })
+            .collect()
+    }
+
+    /// All that could come of these paths, or of the whole copy.
+    fn offer(&self, only: &[Vec<u8>]) -> Result<(Review, Hash)> {
+        let review =
+            self.review([self.about.base, self.about.source], &Wish { only, confirms: &|_| true })?;
+        let tree = self.turn.store.tree_of(&review.sifted.root)?;
+        Ok((review, tree))
+    }
+
+    /// A branch's name, with its repository if that is not the project's own.
+    pub(super) fn name_branch(&self, repository: &Repository, branch: &str) -> String {
+        match self.site.relative(&repository.path) {
+            b".git" => branch.into(),
+            _ => format!("{branch} in {}", self.site.show(&repository.path)),
+        }
+    }
+
+    fn branches(&self, review: &Review) -> Vec<String> {
+        let of = |it: &'_ Repository| {
+            Vec::from_iter(it.tips.iter().map(|tip| self.name_branch(it, &tip.name)))
+        };
+        review.repositories.iter().flat_map(of).collect()
+    }
+
+    pub(super) fn summary(&self) -> Result<Workspace> {
+        let (store, about, (review, tree)) = (self.turn.store, &self.about, self.offer(&[])?);
+        Ok(Workspace {
+            name: about.name.clone(),
+            id: about.id(store),
+            project: about.project.clone(),
+            backend: about.place.driver.clone(),
+            created: SystemTime::UNIX_EPOCH + Duration::from_millis(about.created.min(1 << 47)),
+            in_use: self.is_in_use,
+            is_current: !matches!(self.reach, Reach::Doubtful(_)),
+            changes: Changes::of(
+                &store.differences(&self.site.tops(), [about.base, tree])?,
+                store,
+                &self.site,
+            ),
+            branches: self.branches(&review),
+            protected: self.withheld(review.sifted.doubtful.iter().map(|it| (&it.0, it.1))),
+            left: self.withheld(review.sifted.left.iter().map(|it| (&it.0, &it.1))),
+        })
+    }
+
+    /// What a patch cannot say is in comments at its top.
+    pub(super) fn diff(&self, view: &View) -> Result<String> {
+        let (store, (review, tree)) =
+            (self.turn.store, self.offer(&self.site.locate(&view.paths)?)?);
+        let note = |what: &str, path: &[u8], why: &str| {
+            format!(
+                "# {what}: {} ({})\n",
+                quoted("", self.site.relative(path)),
+                why.replace(char::is_control, "?")
+            )
+        };
+        let branches = self.branches(&review).into_iter();
+        let mut text = String::from_iter(
+            branches.map(|it| format!("# New commits: {}\n", it.replace(char::is_control, "?"))),
+        );
+        text.extend(review.sifted.doubtful.iter().map(|it| note("Protected", &it.0, it.1)));
+        text.extend(review.sifted.left.iter().map(|it| note("Stays in the copy", &it.0, &it.1)));
+        let differences = store.differences(&self.site.tops(), [self.about.base, tree])?;
+        Ok(text + &patch::write(store, &self.site, differences, view)?)
+    }
+
+    /// `root`, with the copy's git directories as they are now. Only those in which nothing stays count.
+    pub(super) fn with_repositories(
+        &self,
+        review: &Review,
+        root: Option<Node>,
+    ) -> Result<Option<Node>> {
+        let is_done =
+            |path: &[u8]| review.sifted.left.iter().all(|it| inside(&it.0, path).is_none());
+        let done = review.sifted.repositories.iter().filter(|it| is_done(&it.0));
+        let edits =
+            done.map(|(path, [_, theirs])| (self.site.relative(path).to_vec(), theirs.clone()));
+        self.turn.store.edit(&root, &Vec::from_iter(edits))
+    }
+
+    /// Removes the copy. Its record stays for a while if an undo may need it, or its files are out of reach.
+    pub(super) fn finish(turn: &Turn, mut about: About, reach: &Reach) -> Result<()> {
+        about.finished = Some(record::now());
+        let is_needed = !about.applies.is_empty() || about.place.kind == Kind::Sent;
+        if is_needed {
+            about.write(turn.store)?;
+        }
+        if let Reach::On(machine) = reach {
+            machine.run("remove", &about, &[])?;
+        }
+        match is_needed && (!about.applies.is_empty() || matches!(reach, Reach::Doubtful(_))) {
+            true => drop(fs::remove_file(about.history.join("index"))),
+            false => fs::remove_dir_all(&about.history).map_err(at(&about.history))?,
+        }
+        Ok(())
+    }
+}

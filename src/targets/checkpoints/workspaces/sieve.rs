@@ -1,0 +1,260 @@
+//! Decides which of a copy's changes may reach the project. Nothing in the copy is trusted.
+
+use std::cell::OnceCell;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use errand_autorun::{Root, Survey};
+use errand_core::Result;
+use gix_validate::path::component;
+
+use super::super::git::git_dirs_among;
+use super::super::store::Store;
+use super::super::tree::{Dir, Node, Out, Row, mode_of_dir, why_out};
+use super::origin::looks_like_a_cache;
+use super::project::Project;
+use crate::targets::paths::{inside, join, overlap, split_last};
+
+const PROTECTED: &str = "a program on your machine acts on it by itself";
+const LEADS_OUT: &str = "a link that leads out of the project's files";
+const IN_A_REPOSITORY: &str =
+    "git would take its directory for a repository, and run what that configures";
+const NEW_IN_A_CACHE: &str = "it is new in a cache";
+
+/// The copy with no work, the copy now, the project when it was copied, and the project now.
+type Sides = [Option<Node>; 4];
+
+/// What the owner has asked for. Paths are absolute.
+pub(super) struct Wish<'a> {
+    /// If there are any, nothing outside them comes.
+    pub only: &'a [Vec<u8>],
+    /// Whether a change that needs the owner's word has it.
+    pub confirms: &'a dyn Fn(&[u8]) -> bool,
+}
+
+#[derive(Default)]
+pub(super) struct Sifted {
+    /// The copy with only the changes that may come.
+    pub root: Option<Node>,
+    /// The changes that need the owner's word, with the reason, and whether they have it.
+    pub doubtful: Vec<(Vec<u8>, &'static str, bool)>,
+    /// The work that never comes, and why.
+    pub left: Vec<(Vec<u8>, String)>,
+    /// The git directories that have changed, as they were and as they are.
+    pub repositories: Vec<(Vec<u8>, [Option<Node>; 2])>,
+}
+
+/// The table of protected files, as it holds in a project. The project is read at the first question.
+pub(super) struct Guard {
+    project: errand_autorun::Project,
+    survey: OnceCell<Survey>,
+}
+
+impl Guard {
+    pub(super) fn new(of: &Project) -> Result<Self> {
+        let mut project = errand_autorun::Project::new(&of.settings)?;
+        project.roots = vec![Root { host: of.top.clone().into(), inside: of.top.clone().into() }];
+        project
+            .unwatched
+            .extend(["node_modules", "target", ".venv"].map(|it| Path::new(&of.top).join(it)));
+        // errand takes its own next settings from these.
+        let config = of.settings.boundary.config_file.iter();
+        project.files = config.flat_map(|it| [it.clone(), it.with_file_name(".env")]).collect();
+        Ok(Self { project, survey: OnceCell::new() })
+    }
+
+    pub(super) fn protects(&self, path: &[u8], is_link: bool) -> bool {
+        let survey = self.survey.get_or_init(|| Survey::of(&self.project));
+        survey.protects(OsStr::from_bytes(path).as_ref(), is_link)
+    }
+}
+
+/// What is known of the directories above a path.
+#[derive(Clone, Copy, Default)]
+struct Above {
+    is_a_cache: bool,
+    is_like_a_repository: bool,
+}
+
+struct Sieve<'a> {
+    store: &'a Store,
+    top: &'a [u8],
+    guard: &'a Guard,
+    wish: &'a Wish<'a>,
+    found: Sifted,
+}
+
+pub(super) fn sift(
+    store: &Store,
+    (top, guard): (&[u8], &Guard),
+    sides: Sides,
+    wish: &Wish,
+) -> Result<Sifted> {
+    let mut sieve = Sieve { store, top, guard, wish, found: Sifted::default() };
+    let root = sieve.node(top, sides, Above::default())?;
+    Ok(Sifted { root, ..sieve.found })
+}
+
+impl Sieve<'_> {
+    fn node(&mut self, path: &[u8], sides: Sides, mut above: Above) -> Result<Option<Node>> {
+        let [base, theirs, ..] = &sides;
+        let is_wanted =
+            self.wish.only.is_empty() || self.wish.only.iter().any(|it| overlap(it, path));
+        if base == theirs || !is_wanted {
+            return Ok(base.clone());
+        } else if sides.iter().any(|it| why_out(it).is_some()) {
+            self.not_held(path, &sides);
+            return Ok(base.clone());
+        }
+        let (rows, name, is_top) =
+            (self.store.rows(sides.each_ref())?, split_last(path).1, path == self.top);
+        let [was_git, _, is_source_git, is_git] = git_dirs_among(&rows);
+        if !is_top && (is_dot_git(name) || was_git || is_source_git || is_git) {
+            self.found.repositories.push((path.into(), [base.clone(), theirs.clone()]));
+            return Ok(base.clone());
+        }
+        let (base, theirs) = (base.clone(), made_plain(base, theirs.clone(), is_top));
+        let is_dir = |node: &Option<Node>| mode_of_dir(node).is_some();
+        let is_empty = rows.iter().all(|it| it.1[1].is_none());
+        let is_a_change_itself = [&base, &theirs].iter().any(|it| it.is_some() && !is_dir(it))
+            || base.is_none() && is_empty;
+        if base == theirs || is_a_change_itself && !self.admits(path, [&base, &theirs], above) {
+            return Ok(base);
+        }
+        // Both sides' entries count, or the copy could supply just what a directory of the owner's lacks.
+        let has = |name: &str| rows.iter().any(|it| it.0.eq_ignore_ascii_case(name.as_bytes()));
+        above.is_a_cache |= !is_top && looks_like_a_cache(name, has);
+        above.is_like_a_repository |=
+            has("HEAD") && (has("objects") && has("refs") || has("commondir"));
+        let dir = self.entries(path, rows, above)?;
+        Ok(match (mode_of_dir(&theirs), mode_of_dir(&base)) {
+            (Some(_), None) if dir.is_empty() && !is_empty => base,
+            (Some(mode), _) => Some(Node::Dir { mode, hash: self.store.put_dir(&dir)? }),
+            (None, Some(mode)) if !dir.is_empty() => {
+                if theirs.is_some() {
+                    self.leave(path, "a directory that has to stay is in its place");
+                }
+                Some(Node::Dir { mode, hash: self.store.put_dir(&dir)? })
+            }
+            (None, _) => theirs,
+        })
+    }
+
+    fn entries(&mut self, path: &[u8], rows: Vec<Row<4>>, above: Above) -> Result<Dir> {
+        let unheld = Vec::from_iter(rows.iter().filter(|it| why_out(&it.1[3]).is_some()).cloned());
+        let mut dir = Dir::new();
+        for (name, mut sides) in rows {
+            // A disk that ignores case would put this in the project's cache.
+            let twin = unheld.iter().find(|it| it.0.eq_ignore_ascii_case(&name));
+            sides[3] = sides[3].take().or_else(|| twin?.1[3].clone());
+            dir.extend(self.node(&join(path, &name), sides, above)?.map(|node| (name, node)));
+        }
+        Ok(dir)
+    }
+
+    fn leave(&mut self, path: &[u8], why: impl Into<String>) {
+        self.found.left.push((path.into(), why.into()));
+    }
+
+    /// What no checkpoint holds on one side stays as it is. That is no loss if a tool rebuilds it.
+    fn not_held(&mut self, path: &[u8], sides: &Sides) {
+        let [base, theirs, source, ours] = sides.each_ref().map(why_out);
+        let why = match (theirs, ours.or(source).or(base)) {
+            (Some(Out::Cache), None) if sides[0].is_some() => {
+                "the copy has made a cache of it".into()
+            }
+            (Some(Out::Cache | Out::Special), _) => return,
+            (Some(why), _) => {
+                format!("no checkpoint holds it: {}", why.reason().unwrap_or_default())
+            }
+            _ if sides[1].is_none() => return,
+            (None, why) => format!(
+                "in the project it is {}",
+                why.and_then(Out::reason).unwrap_or("kept from the sandbox")
+            ),
+        };
+        self.leave(path, why);
+    }
+
+    fn admits(&mut self, path: &[u8], [base, theirs]: [&Option<Node>; 2], above: Above) -> bool {
+        let target = if let Some(Node::Link(target)) = theirs { Some(target) } else { None };
+        let why = match () {
+            () if above.is_like_a_repository => IN_A_REPOSITORY,
+            // Clients make their directories as they start, and an empty one does nothing.
+            () if base.is_none() && mode_of_dir(theirs).is_some() => return true,
+            () if self.guard.protects(path, target.is_some()) => PROTECTED,
+            () if target
+                .is_some_and(|it| leads_out(inside(path, self.top).unwrap_or_default(), it)) =>
+            {
+                LEADS_OUT
+            }
+            () if above.is_a_cache && base.is_none() => NEW_IN_A_CACHE,
+            () => return true,
+        };
+        // To name `.vscode` is to mean what it holds, and to name `.` or `src` is not.
+        let names = |it: &Vec<u8>| {
+            it == path
+                || why == PROTECTED && inside(path, it).is_some() && self.guard.protects(it, false)
+        };
+        let is_confirmed = self.wish.only.iter().any(names) || (self.wish.confirms)(path);
+        self.found.doubtful.push((path.into(), why, is_confirmed));
+        is_confirmed
+    }
+}
+
+/// In any spelling that a disk may take for it.
+fn is_dot_git(name: &[u8]) -> bool {
+    let options =
+        component::Options { protect_windows: false, protect_hfs: true, protect_ntfs: true };
+    matches!(component(name.into(), None, options), Err(component::Error::DotGitDir))
+}
+
+/// Whether a link at this path from the top may lead out of the project, or into git's own files. A
+/// step up after a name may start anywhere, since that name may be a link.
+fn leads_out(path: &[u8], target: &[u8]) -> bool {
+    let mut parts =
+        target.split(|byte| *byte == b'/').filter(|it| !matches!(*it, b"" | b".")).peekable();
+    let ups = std::iter::from_fn(|| parts.next_if(|it| *it == b"..")).count();
+    target.starts_with(b"/")
+        || ups > memchr::memchr_iter(b'/', path).count()
+        || parts.any(|it| it == b".." || is_dot_git(it))
+}
+
+/// With a mode that lets the owner in, that lets nobody else write who could not before, and that sets no id.
+fn made_plain(base: &Option<Node>, mut theirs: Option<Node>, is_top: bool) -> Option<Node> {
+    let old = match base {
+        Some(Node::File { mode, .. } | Node::Dir { mode, .. }) => Some(*mode),
+        _ => None,
+    };
+    let (mode, needed) = match &mut theirs {
+        Some(Node::File { mode, .. }) => (mode, 0o400),
+        Some(Node::Dir { mode, .. }) => (mode, 0o700),
+        _ => return theirs,
+    };
+    let is_alike = mode_of_dir(base).is_some() == (needed == 0o700);
+    *mode = match old.filter(|_| is_alike) {
+        Some(old) if is_top || old == *mode && (needed == 0o700 || old < 0o1000) => old,
+        old => *mode & (0o755 | old.unwrap_or(0) & 0o777) | needed,
+    };
+    theirs
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_stays_inside_only_if_its_own_text_shows_that() {
+        for (path, target) in
+            [("a", "b"), ("d/a", "../b/./c"), ("d/e/a", "../../b"), ("a", ".github")]
+        {
+            assert!(!leads_out(path.as_bytes(), target.as_bytes()), "{path} -> {target}");
+        }
+        for (path, target) in
+            [("a", "/etc"), ("a", ".."), ("d/a", "../../b"), ("d/a", "b/../c"), ("a", ".GIT/hooks")]
+        {
+            assert!(leads_out(path.as_bytes(), target.as_bytes()), "{path} -> {target}");
+        }
+    }
+}
