@@ -19,12 +19,16 @@ const LOGIN_FILES: [(&str, &str); 5] = [
     (".bashrc", PROMPT),
     (".shrc", PROMPT),
     (".zshrc", "PROMPT=\"(errand) $PROMPT\"\n"),
-    (".profile", "[ -z \"${BASH_VERSION-}\" ] || . \"$HOME/.bashrc\"\n"),
+    (".profile", PROFILE),
     (
         ".config/fish/conf.d/errand.fish",
         "functions -c fish_prompt plain_prompt\nfunction fish_prompt; echo -n '(errand) '; plain_prompt; end\n",
     ),
 ];
+/// Agents run commands in login shells, for which `/etc/profile` may set `PATH` anew. Outside, the
+/// user's own login files then put the toolchains back.
+const PROFILE: &str = "case :$PATH: in *\"${ERRAND_PATH-}\"*) ;; *) PATH=$ERRAND_PATH:$PATH ;; esac\n\
+    [ -z \"${BASH_VERSION-}\" ] || . \"$HOME/.bashrc\"\n";
 const PROMPT: &str = "case $- in *i*) PS1=\"(errand) ${PS1#\"(errand) \"}\" ;; esac\n";
 
 /// What becomes of a directory of the user's where the kernel can make no layer.

@@ -109,8 +109,10 @@ else:
         echo 'model = "scripted"' >~/.codex/config.toml""")
 (home / ".local/bin").mkdir(parents=True)
 (home / ".local/bin" / AGENT).symlink_to(program)
-os.environ["PATH"] = f"{home}/.local/bin:/mnt/rust/bin:{os.environ['PATH']}"
+os.environ["PATH"] = f"{home}/.local/bin:{home}/.cargo/bin:{os.environ['PATH']}"
 sh("""git config --global user.name Ada; git config --global user.email ada@example.test
+    rustup-init -qy --no-modify-path --no-update-default-toolchain --default-toolchain none
+    rustup toolchain link own /mnt/rust; rustup default own
     cargo init -q --name greet; echo notes >notes.txt
     printf 'fn main() {\\n    println!("hello");\\n}\\n\\n// The end.\\n' >src/main.rs
     cargo build -q --offline; git add .; git commit -qm First""")
@@ -120,7 +122,7 @@ said = run("errand", "wrap", "--", AGENT, *first)
 assert "All done." in said and "_API_KEY stays outside" in said, said
 assert f"errand workspace apply {AGENT}" in said and "new commits" in said, said
 told = next(text for _, text in requests if "Say goodbye" in text)
-assert "Finished" in told and "goodbye\\n" in told and "keys: 0 0" in told, told[-3000:]
+assert "Finished" in told and "goodbye\\n" in told and "keys: 0 0" in told, told[told.rfind("Say goodbye") - 1000 :][:2000]
 assert "Mind the gap" in told, "it lacks the user's settings"
 
 run("errand", "wrap", "--", AGENT, *again)
