@@ -27,6 +27,7 @@ import report
 import resident
 import rivals
 import table
+import workspaces
 from measure import Failure, Row, say
 from sites import MAKERS, ROOT, Bench
 
@@ -43,6 +44,7 @@ SECTIONS: dict[str, Callable[[Bench], list[Row]]] = {
         confinement,
         network,
         checkpoints,
+        workspaces,
     )
 }
 PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/performance.svg"

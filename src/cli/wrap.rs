@@ -175,8 +175,7 @@ async fn settle(desk: &Desk<'_>, name: &str) -> Result<bool, Failure> {
         };
     }
     console.tell(format!("errand: In the copy: {}", work_in(&workspace)));
-    for (what, all) in
-        [("Protected", &workspace.protected), ("Stays in the copy", &workspace.left)]
+    for (what, all) in [("Protected", &workspace.protected), ("Stays in the copy", &workspace.left)]
     {
         all.iter()
             .take(20)

@@ -5,6 +5,7 @@ mod boundary;
 mod everyday;
 mod git;
 mod home;
+mod workspaces;
 
 use std::os::unix::process::CommandExt;
 use std::time::Duration;
@@ -42,6 +43,7 @@ pub fn add(suite: &mut Suite) {
     boundary::add(suite);
     everyday::add(suite);
     git::add(suite);
+    workspaces::add(suite);
 }
 
 /// Runs every test of this target again, as nobody.

@@ -76,3 +76,24 @@ def test_the_example_keeps_the_fix_that_passes():
     output = subprocess.check_output([sys.executable, example], text=True)
     assert (output.count("passes:"), output.count("fails:")) == (1, 2)
     assert "\n+    return sum(sorted(values)" in output
+
+
+def test_a_copy_is_reviewed_applied_and_discarded(tmp_path):
+    (tmp_path / "a").write_text("1\n")
+    here = {"terminal.backend": "local", "terminal.cwd": str(tmp_path)}
+    with errand.Session(overrides={**here, "terminal.workspace": "copy"}) as agent:
+        agent.call("terminal", {"command": "echo 2 >a; echo {} >.mcp.json"})
+        (copy,) = agent.workspaces()
+        assert copy.in_use and copy.has_work and copy.changes.modified == ["a"]
+        assert agent.workspace_diff(copy, paths="a").endswith("-1\n+2\n")
+        assert (tmp_path / "a").read_text() == "1\n"
+        applied = agent.apply_workspace(copy)
+        assert not applied.complete and applied.protected == copy.protected != []
+        assert agent.undo().undone == "apply default"
+        assert agent.apply_workspace(copy, confirmed=".mcp.json").kept == "a session is using it"
+    assert (tmp_path / "a").read_text() == "2\n" and (tmp_path / ".mcp.json").exists()
+    with errand.Session(overrides=here) as owner:
+        assert not owner.workspace(copy.name).has_work
+        owner.discard_workspace(copy)
+        with pytest.raises(FileNotFoundError):
+            owner.workspace_diff(copy)

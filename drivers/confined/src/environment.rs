@@ -46,7 +46,8 @@ pub fn variables(
     variables.insert("ENV".into(), home.join(".shrc").into());
     // No hard link can lead from a cache to the project, and uv would warn of that each time.
     variables.entry("UV_LINK_MODE".into()).or_insert("copy".into());
-    let path = std::env::join_paths(path(options, programs)).unwrap_or_else(|_| DEFAULT_PATH.into());
+    let path =
+        std::env::join_paths(path(options, programs)).unwrap_or_else(|_| DEFAULT_PATH.into());
     variables.extend(["PATH", "ERRAND_PATH"].map(|name| (name.into(), path.clone())));
     variables
 }

@@ -30,7 +30,9 @@ pub fn add(suite: &mut Suite) {
 
 async fn compare(name: &str) {
     let (dir, script) = (format!("everyday-{name}"), ("everyday", SESSIONS));
-    let run = async |place| as_a_plain_user(&dir, script, &["bash", "/mnt/bin/everyday", name, place]).await;
+    let run = async |place| {
+        as_a_plain_user(&dir, script, &["bash", "/mnt/bin/everyday", name, place]).await
+    };
     let outside = run("outside").await;
     assert_eq!(run("inside").await, outside);
 }
@@ -39,7 +41,9 @@ async fn compare(name: &str) {
 pub async fn as_a_plain_user(dir: &str, (name, script): (&str, &str), command: &[&str]) -> String {
     let dir = scratch_dir(dir);
     std::fs::create_dir_all(dir.join("bin")).expect("a directory");
-    for (file, text) in [(dir.join("bin").join(name), script), (dir.join("machine.sh"), include_str!("machine.sh"))] {
+    for (file, text) in
+        [(dir.join("bin").join(name), script), (dir.join("machine.sh"), include_str!("machine.sh"))]
+    {
         std::fs::write(file, text).expect("a file");
     }
     let mut unshare = Command::new("unshare");
@@ -47,6 +51,10 @@ pub async fn as_a_plain_user(dir: &str, (name, script): (&str, &str), command: &
     unshare.arg(dir.join("machine.sh")).arg(binary()).arg(cache_dir()).args(command);
     let output = unshare.kill_on_drop(true).output().await.expect("unshare");
     let said = String::from_utf8_lossy(&output.stdout).into_owned();
-    assert!(output.status.success() && !said.is_empty(), "{command:?}: {said}{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success() && !said.is_empty(),
+        "{command:?}: {said}{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     said
 }

@@ -265,7 +265,10 @@ pub(super) fn undo(turn: &Turn, which: Undo) -> Result<Option<Restored>> {
                 .chain((2..).map(|number| format!("{:.35}-{number}", about.name)));
             let name = names.into_iter().find(is_free).unwrap_or_default();
             if name != about.name {
-                turn.context.notice(format!("Another workspace has the name `{}`, so this one is now `{name}`.", about.name));
+                turn.context.notice(format!(
+                    "Another workspace has the name `{}`, so this one is now `{name}`.",
+                    about.name
+                ));
             }
             about.name = name;
         }
