@@ -5,7 +5,7 @@ import random
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -50,7 +50,11 @@ def copies(bench: Bench) -> Iterator[Row]:
     commit(project, env)
 
     def work_tree() -> float:
-        return sample(project, env, "git", "worktree", "add", "--detach", bench.directory())
+        tree = bench.directory()
+        took = sample(project, env, "git", "worktree", "add", "--detach", tree)
+        # errand removes its copy too, and ext4 is slower to make files where it has just freed some.
+        sample(project, env, "git", "worktree", "remove", tree)
+        return took
 
     def wrap(is_first: bool) -> float:
         own = {**env, "XDG_STATE_HOME": str(bench.directory())} if is_first else env
@@ -59,7 +63,7 @@ def copies(bench: Bench) -> Iterator[Row]:
         return took
 
     for name, is_first in [("`wrap -- true`", False), ("the same, the first time", True)]:
-        both = {"errand": partial(wrap, is_first), "`git worktree add`": work_tree}
+        both: dict[str, Callable[[], float]] = {"errand": partial(wrap, is_first), "`git worktree add`": work_tree}
         ours, theirs = in_turn(min(bench.rounds, 9), both)
         yield Row(name, "confined", ours, theirs, at_most(ours, 1, theirs))
 
@@ -74,16 +78,23 @@ def builds(bench: Bench) -> Row:
         env[name] = os.environ.get(name, str(Path.home() / usual))
     env["PATH"] = f"{env['CARGO_HOME']}/bin:{env['PATH']}"
     commit(project, env)
-    script = "echo // >>drivers/contract/src/lib.rs && cargo build --offline -p errand-guest"
-    sample(project, env, "sh", "-c", script)
-    wrap = [str(bench.binary), "wrap", "--", "sh", "-c", script]
+    script = (
+        "echo // >>drivers/contract/src/lib.rs; TIMEFORMAT=%R; "
+        "time cargo build --quiet --offline -p errand-guest 2>&1"
+    )
+
+    def build(*prefix: str) -> float:
+        os.sync()
+        return float(run(*prefix, "bash", "-ec", f"cd {project}; {{ {script}; }} 2>&1", env=env)) * 1000
 
     def inside() -> float:
-        took = sample(project, env, *wrap)
-        sample(project, env, bench.binary, "workspace", "discard", "sh")
+        errand = [str(bench.binary), f"--set=terminal.cwd={project}"]
+        took = build(*errand, "wrap", "--")
+        run(*errand, "workspace", "discard", "bash", env=env)
         return took
 
-    both = {"errand": inside, "outside": partial(sample, project, env, "sh", "-c", script)}
+    build()
+    both: dict[str, Callable[[], float]] = {"errand": inside, "outside": build}
     ours, theirs = in_turn(min(bench.rounds, 9), both)
     return Row("a warm build in a new copy", "confined", ours, theirs, at_most(ours, 1.1, theirs))
 

@@ -40,6 +40,13 @@ impl Files {
         self.tracked.iter().filter_map(|path| outermost(path)).map(Vec::from).collect()
     }
 
+    /// For a directory that is new, and so has no saved index worth reading.
+    pub(super) fn none(store: &Store) -> Self {
+        let mut files = Self { is_loaded: true, ..Self::default() };
+        files.index.check(store);
+        files
+    }
+
     /// Notes what errand has just written to a file, so that it need not be read.
     pub(super) fn note_written(&mut self, path: &[u8], hash: Hash, size: u64) {
         self.index.set_content(path, Content::Held(hash, size));
@@ -115,7 +122,11 @@ impl Scanner<'_> {
         top.sort_by(|a, b| a.0.cmp(&b.0));
         // Saving costs as much as fetching a twentieth of the files.
         let (count, (fetched, bytes)) = (files.index.count, files.unsaved);
-        if fetched > 64 + count / 20 || bytes > (1 << 20) + count as u64 * 200 {
+        // An index from before a sweep would have every content looked for again by each process.
+        if !is_whole && count > 1000
+            || fetched > 64 + count / 20
+            || bytes > (1 << 20) + count as u64 * 200
+        {
             let saved = postcard::to_stdvec(&files.index).unwrap_or_default();
             store.write(&self.dir.join("index"), &saved)?;
             files.unsaved = (0, 0);

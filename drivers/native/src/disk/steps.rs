@@ -53,7 +53,10 @@ pub(super) fn take<'a>(
         Action::Create => {
             let mut file = File::from(sys::openat(&dir, name, NEW, Mode::RUSR | Mode::WUSR)?);
             content.copy_to(&mut file, u64::MAX)?;
-            give(&dir, name, &sys::fstat(&dir)?);
+            let (owner, own) = (sys::fstat(&dir)?, sys::fstat(&file)?);
+            if (owner.st_uid, owner.st_gid) != (own.st_uid, own.st_gid) {
+                give(&dir, name, &owner);
+            }
             *last = Some((parent, dir));
             return describe(&file, mode, step.modified);
         }

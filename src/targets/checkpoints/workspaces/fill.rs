@@ -2,64 +2,101 @@
 
 use errand_core::disk::{Action, Data, Step};
 use errand_core::{Error, ErrorKind, Progress, Result};
+use errand_native::in_parallel;
 use parking_lot::Mutex;
 
 use super::super::index::Paths;
 use super::super::look::Depth;
-use super::super::scan::Scan;
-use super::super::tree::Node;
+use super::super::scan::{Files, Scan};
+use super::super::tree::{Node, mode_of_dir};
 use super::super::work::Work;
 use crate::targets::Report;
 use crate::targets::paths::join;
 
 /// How many files one request makes.
 const BATCH: usize = 256;
+const DIRS_FOR_A_THREAD: usize = 32;
 /// A larger file never lies in memory whole.
 const SMALL: u64 = 1 << 20;
 /// A copy of more bytes than this shows its progress.
 const LARGE: u64 = 256 << 20;
+
+/// A step, and the file or the link that it makes.
+type Job = (Step, Option<Node>);
 
 /// `time_of` gives the time of modification for a path from the root, if it is to keep one.
 pub(super) fn fill(
     work: &mut Work,
     root: Option<Node>,
     time_of: &dyn Fn(&[u8]) -> Option<i64>,
+    when_written: &dyn Fn(),
 ) -> Result<Scan> {
-    let Work { store, disk, site, report, abandoned, .. } = *work;
-    let step = |path: &[u8], action, mode| Step {
-        path: path.into(),
-        action,
-        mode,
-        expected: None,
-        is_needed: true,
-        modified: time_of(path),
+    let job = |path: &[u8], action, mode, node| {
+        (
+            Step {
+                path: path.into(),
+                action,
+                mode,
+                expected: None,
+                is_needed: true,
+                modified: time_of(path),
+            },
+            node,
+        )
     };
-    let (mut dirs, mut modes, mut leaves, mut nodes) =
-        (vec![step(b"", Action::MakeDir, 0o700)], Vec::new(), Vec::new(), Vec::new());
-    let mut pending = Vec::from_iter(root.map(|node| (Vec::new(), node)));
-    while let Some((path, node)) = pending.pop() {
-        match node {
-            Node::Dir { mode, hash } => {
-                let inner = |name: Vec<u8>| if path.is_empty() { name } else { join(&path, &name) };
-                pending.extend(
-                    store.dir(&hash)?.into_iter().rev().map(|(name, node)| (inner(name), node)),
-                );
-                dirs.push(step(&path, Action::MakeDir, 0o700));
-                modes.push(step(&path, Action::SetMode, mode));
-                continue;
+    let (mut leaves, mut modes, mut level) = (Vec::new(), Vec::new(), vec![(Vec::new(), root)]);
+    while !level.is_empty() {
+        carry_out(
+            work,
+            &Vec::from_iter(level.iter().map(|it| job(&it.0, Action::MakeDir, 0o700, None))),
+        )?;
+        modes.push(Vec::from_iter(level.iter().filter_map(|(path, node)| {
+            Some(job(path, Action::SetMode, mode_of_dir(node)?, None))
+        })));
+        let store = work.store;
+        let read = in_parallel(&level, DIRS_FOR_A_THREAD, |(path, node)| {
+            Some((path.clone(), store.rows([node])))
+        });
+        level.clear();
+        for (dir, rows) in read {
+            for (name, [node]) in rows? {
+                let path = if dir.is_empty() { name } else { join(&dir, &name) };
+                match node {
+                    Some(Node::Dir { .. }) => level.push((path, node)),
+                    Some(Node::File { mode, .. }) => {
+                        leaves.push(job(&path, Action::Create, mode, node))
+                    }
+                    Some(Node::Link(_)) => leaves.push(job(&path, Action::Link, 0, node)),
+                    _ => {}
+                }
             }
-            Node::File { mode, .. } => leaves.push(step(&path, Action::Create, mode)),
-            Node::Link(_) => leaves.push(step(&path, Action::Link, 0)),
-            Node::Out(_) | Node::Seen { .. } => continue,
         }
-        nodes.push(node);
     }
-    let take = |steps: &[Step], nodes: &[Node]| {
+    carry_out(work, &leaves)?;
+    // A directory gets its mode and its time once nothing more is done in it.
+    modes.iter().rev().try_for_each(|level| carry_out(work, level))?;
+
+    when_written();
+    work.memory.files = Files::none(work.store);
+    work.look(Depth::Everything)?;
+    for (step, node) in leaves {
+        if let Some(Node::File { hash, size, .. }) = node {
+            work.memory.files.note_written(&join(&work.site.roots[0], &step.path), hash, size);
+        }
+    }
+    work.build(&Paths::new())
+}
+
+/// No job may depend on another.
+fn carry_out(work: &Work, jobs: &[Job]) -> Result<()> {
+    let Work { store, disk, site, report, abandoned, .. } = *work;
+    let take = |jobs: &[Job]| {
         if abandoned.is_cancelled() {
             return Err(Error::new(ErrorKind::Unavailable, "the session closed"));
         }
+        let steps = Vec::from_iter(jobs.iter().map(|it| it.0.clone()));
         let (_, failures) =
-            disk.change(&site.roots[0], steps, &mut |index, take| match nodes.get(index) {
+            disk.change(&site.roots[0], &steps, &mut |index, take| match &jobs[index].1 {
                 Some(Node::File { hash, size: ..SMALL, .. }) => {
                     take(Data::Stream(&mut &store.get(hash)?[..]))
                 }
@@ -76,33 +113,20 @@ pub(super) fn fill(
         );
         Err(Error::new(ErrorKind::Other, why))
     };
-    take(&dirs, &[])?;
-    let (total, done) = (bytes_of(&nodes), Mutex::new(0));
-    let batches = Vec::from_iter(leaves.chunks(BATCH).zip(nodes.chunks(BATCH)));
-    let failure = Mutex::new(None);
-    errand_native::in_parallel(&batches, 1, |(steps, nodes)| {
-        take(steps, nodes).map_err(|why| *failure.lock() = Some(why)).ok()?;
+    let (total, done, failure) = (bytes_of(jobs), Mutex::new(0), Mutex::new(None));
+    in_parallel(&Vec::from_iter(jobs.chunks(BATCH)), 1, |batch| {
+        failure.lock().is_none().then_some(())?;
+        take(batch).map_err(|why| *failure.lock() = Some(why)).ok()?;
         let mut done = done.lock();
-        *done += bytes_of(nodes);
+        *done += bytes_of(batch);
         if total > LARGE {
             report(Report::Progress(Progress::new("copying the project", *done, Some(total))));
         }
         Some(())
     });
-    failure.into_inner().map_or(Ok(()), Err)?;
-    // A directory gets its mode and its time once nothing more is made in it.
-    modes.reverse();
-    take(&modes, &[])?;
-
-    work.look(Depth::Everything)?;
-    for (step, node) in leaves.iter().zip(nodes) {
-        if let Node::File { hash, size, .. } = node {
-            work.memory.files.note_written(&join(&site.roots[0], &step.path), hash, size);
-        }
-    }
-    work.build(&Paths::new())
+    failure.into_inner().map_or(Ok(()), Err)
 }
 
-fn bytes_of(nodes: &[Node]) -> u64 {
-    nodes.iter().map(|it| if let Node::File { size, .. } = it { *size } else { 0 }).sum()
+fn bytes_of(jobs: &[Job]) -> u64 {
+    jobs.iter().map(|it| if let Some(Node::File { size, .. }) = it.1 { size } else { 0 }).sum()
 }

@@ -10,7 +10,7 @@ use super::super::index::Paths;
 use super::super::look::Depth;
 use super::super::plan::Planner;
 use super::super::record::{self, Keep};
-use super::super::scan::{Files, Scan};
+use super::super::scan::Scan;
 use super::super::site::Site;
 use super::super::tree::{Node, Out};
 use super::super::work::{Memory, Work};
@@ -33,6 +33,8 @@ pub(super) struct Opening<'a> {
     pub is_again: bool,
     pub hidden_paths: &'a dyn Fn() -> Vec<PathBuf>,
     pub egress: Option<&'a Egress>,
+    /// It may be told once the files of a new copy are there, while their first checkpoint is still to come.
+    pub when_written: &'a dyn Fn(&About),
 }
 
 impl Opening<'_> {
@@ -129,7 +131,6 @@ impl Opening<'_> {
         if !moved.is_empty() {
             self.warn(format!("An older copy was in the way, and is now {moved}. Remove it if it holds nothing of yours."));
         }
-        work.memory.files = Files::default();
         match origin {
             Some(Origin { root, index, lacks, .. }) => {
                 if !lacks.is_empty() {
@@ -138,13 +139,13 @@ impl Opening<'_> {
                 // A build in the copy compares these times with those in the project's caches.
                 let time_of =
                     |path: &[u8]| Some(index.item(&join(top.as_bytes(), path))?.stamp.modified);
-                let scan = fill(work, root, &time_of)?;
+                let scan = fill(work, root, &time_of, &|| (self.when_written)(about))?;
                 about.base = scan.tree;
                 work.mark(&scan, "the copy".into(), Keep::Step)?;
             }
             None => {
                 let last = work.last().map_or(about.base, |it| it.tree);
-                let scan = fill(work, store.first_root(last)?, &|_| None)?;
+                let scan = fill(work, store.first_root(last)?, &|_| None, &|| ())?;
                 work.mark(&scan, "the copy, made again".into(), Keep::Step)?;
                 if self.is_again || about.place.throwaway.is_none() {
                     self.warn("The copy's files were not in the sandbox, so they are back from its last checkpoint, with no caches.".into());

@@ -20,7 +20,8 @@ empty_the_trash() {
 remove() {
     mv "$dir" "$dir.gone.$token"
     if [ -n "${LATER-}" ]; then
-        empty_the_trash >/dev/null 2>&1 &
+        # A redirection of the function alone would keep the pipes open, and errand waiting.
+        (exec >/dev/null 2>&1 && empty_the_trash) &
     else
         empty_the_trash
     fi

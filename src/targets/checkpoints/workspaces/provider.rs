@@ -12,7 +12,7 @@ use errand_core::{
     Backend, Error, ErrorKind, Mount, OpenRequest, ProjectCopy, Provider, Removal, Result,
     SandboxInfo, Settings, keys,
 };
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 
 use super::super::copy_record::{About, Kind, Place};
 use super::super::mapped::Mapped;
@@ -91,7 +91,13 @@ impl Copying {
         Ok(Self { inner, driver, kind, project, name, dir, egress, site, memory, disk })
     }
 
-    async fn prepare(&self, request: &OpenRequest, machine: Machine) -> Result<About> {
+    /// `written` gets the copy's record as soon as its files are there.
+    async fn prepare(
+        &self,
+        request: &OpenRequest,
+        machine: Machine,
+        written: watch::Sender<Option<About>>,
+    ) -> Result<()> {
         let (dir, endpoint) = match &machine {
             Machine::Host => (self.dir.clone(), String::new()),
             Machine::Sandbox(it) => (
@@ -136,10 +142,12 @@ impl Copying {
                 is_again: this.site.get().is_some(),
                 hidden_paths: &|| this.inner.hidden_paths(),
                 egress: this.egress.as_deref(),
+                when_written: &|about| drop(written.send(Some(about.clone()))),
             };
             let (about, site) = opening.run(&mut memory)?;
             let _ = this.site.set(site);
-            Ok(about)
+            written.send_replace(Some(about));
+            Ok(())
         });
         let opened = opening.await;
         context.notices.lock().drain(..).map(Report::Notice).for_each(&*self.project.report);
@@ -168,20 +176,23 @@ fn to_show(About { project, place, lent, objects, .. }: About) -> ProjectCopy {
 #[async_trait]
 impl Provider for Copying {
     async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
-        if self.kind != Kind::Sent {
-            let (about, mut request) =
-                (self.prepare(request, Machine::Host).await?, request.clone());
-            request.copy = (self.kind == Kind::Shown).then(|| to_show(about));
-            return self.inner.open(&request).await;
+        let (written, mut record) = watch::channel(None);
+        let (prepared, backend) = if self.kind == Kind::Sent {
+            let backend = self.inner.open(request).await?;
+            (self.prepare(request, Machine::Sandbox(backend.clone()), written).await, Ok(backend))
+        } else {
+            // The sandbox starts while the copy's first checkpoint is taken.
+            tokio::join!(self.prepare(request, Machine::Host, written), async {
+                let about = record.wait_for(Option::is_some).await.map_err(|_| closed())?.clone();
+                let mut request = request.clone();
+                request.copy = about.filter(|_| self.kind == Kind::Shown).map(to_show);
+                self.inner.open(&request).await
+            })
+        };
+        if let (Err(_), Ok(backend)) = (&prepared, &backend) {
+            let _ = backend.close().await;
         }
-        let backend = self.inner.open(request).await?;
-        match self.prepare(request, Machine::Sandbox(backend.clone())).await {
-            Ok(_) => Ok(backend),
-            Err(why) => {
-                let _ = backend.close().await;
-                Err(why)
-            }
-        }
+        prepared.and(backend)
     }
 
     async fn endpoint(&self) -> Result<String> {
