@@ -140,7 +140,9 @@ pub async fn attend(
     );
     drop(raw_mode);
     session.take_missed_notices();
-    warn_of(&mut events, console);
+    // A wrapped program's hosts are listed after its end, when it is too late to allow them.
+    let is_listed = |event: &Event| matches!(event, Event::Refusal(why) if console.stop_mark().is_some() && why.contains("egress.allow lacks"));
+    warn_of(&mut events.filter(|event| std::future::ready(!is_listed(event))).boxed(), console);
     stdout.and(stderr)?;
     let is_killed = matches!(outcome.exit, Exit::Signal(9) | Exit::Code(137))
         && !outcome.timed_out

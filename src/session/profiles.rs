@@ -24,6 +24,10 @@ pub(super) struct Profile {
     pub moved_by: BTreeMap<String, String>,
     /// By their variables.
     pub keys: BTreeMap<String, ApiKey>,
+    /// A settings file, and the name of its map of variables, which may set keys and addresses.
+    pub variables_in: Option<(String, String)>,
+    /// The same, for a map of providers, each with a `base_url` and perhaps an `env_key`.
+    pub providers_in: Option<(String, String)>,
     /// What it may reach with no key, as to log in.
     pub hosts: Vec<String>,
     pub env: BTreeMap<String, String>,

@@ -18,6 +18,7 @@ claude:
     ANTHROPIC_API_KEY: &anthropic {hosts: [api.anthropic.com], address: [ANTHROPIC_BASE_URL]}
     ANTHROPIC_AUTH_TOKEN: *anthropic
     CLAUDE_CODE_OAUTH_TOKEN: *anthropic
+  variables_in: [.claude/settings.json, env]
   hosts: [api.anthropic.com, claude.ai, claude.com, platform.claude.com]
   env: {CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC: "1", DISABLE_AUTOUPDATER: "1", IS_SANDBOX: "1"}
   # Without this, its first start insists on reaching Anthropic, whatever address it has been given.
@@ -33,6 +34,7 @@ codex:
   keys:
     OPENAI_API_KEY: &openai {hosts: [api.openai.com], address: [OPENAI_BASE_URL, OPENAI_API_BASE]}
     CODEX_API_KEY: *openai
+  providers_in: [.codex/config.toml, model_providers]
   hosts: [api.openai.com, auth.openai.com, chatgpt.com]
   # Its own sandbox cannot start inside another.
   arguments:

@@ -1,5 +1,6 @@
 //! Turns a config into the one in which a whole agent runs, by that agent's profile.
 
+mod reach;
 mod settings;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,14 +12,14 @@ use std::sync::Arc;
 use errand_autorun::files::real;
 use errand_core::host::blocking;
 use errand_core::{Error, ErrorKind, ExecRequest, Leftovers, OpenRequest, Result, Settings, keys};
-use serde_json::{Map, Value, json};
-use url::Url;
+use serde_json::Value;
 
+use self::reach::Reach;
 use super::Session;
 use super::builder::all_keys;
 use super::profiles::Profile;
 use crate::Config;
-use crate::network::{ALLOW, ENFORCE, PRIVATE_HOSTS, SECRETS};
+use crate::network::{ALLOW, ENFORCE, PRIVATE_HOSTS, Pattern, SECRETS};
 use crate::targets::checkpoints::ENABLED;
 use crate::targets::checkpoints::workspaces::{WORKSPACE, Workspaces};
 use crate::targets::drivers::{self, BACKEND};
@@ -104,8 +105,28 @@ impl Wrapped {
             .set(ENABLED.name, true);
         config = config.set_default(keys::LEASE.name, LEASE);
 
-        let Reach { allow, secrets, private, addresses } =
-            reach(&profile, &settings, &options.allow)?;
+        let home = settings
+            .variable("HOME")
+            .map(PathBuf::from)
+            .or_else(std::env::home_dir)
+            .unwrap_or_default();
+        let on_the_host = |path: &String| {
+            let mut moves = profile.moved_by.iter();
+            let moved = moves.find_map(|(variable, usual)| {
+                Some(
+                    Path::new(&settings.variable(variable)?)
+                        .join(Path::new(path).strip_prefix(usual).ok()?),
+                )
+            });
+            moved.unwrap_or_else(|| home.join(path)).components().collect::<PathBuf>()
+        };
+        let Reach { mut allow, secrets, private, env: addresses, values } =
+            Reach::of(&profile, &settings, &on_the_host)?;
+        Pattern::list(&options.allow)
+            .map_err(|why| Error::new(ErrorKind::Config, format!("--allow: {why}")))?;
+        allow.extend(options.allow.clone());
+        config =
+            values.iter().fold(config, |config, (name, value)| config.set_variable(name, value));
         let of_secrets = secrets
             .values()
             .flat_map(|it| it["hosts"].as_array())
@@ -124,21 +145,6 @@ impl Wrapped {
             .set(SECRETS.name, secrets)
             .set(PRIVATE_HOSTS.name, private);
 
-        let home = settings
-            .variable("HOME")
-            .map(PathBuf::from)
-            .or_else(std::env::home_dir)
-            .unwrap_or_default();
-        let on_the_host = |path: &String| {
-            let mut moves = profile.moved_by.iter();
-            let moved = moves.find_map(|(variable, usual)| {
-                Some(
-                    Path::new(&settings.variable(variable)?)
-                        .join(Path::new(path).strip_prefix(usual).ok()?),
-                )
-            });
-            moved.unwrap_or_else(|| home.join(path)).components().collect::<PathBuf>()
-        };
         if provider.shows_copies() {
             let project = config.project();
             let installed =
@@ -243,7 +249,8 @@ fn choose_a_name(
     )?;
     if let Some(name) = &options.name {
         let mut settings = settings.clone();
-        settings.set(keys::SANDBOX.name, &**name, "--name");
+        // An empty setting would mean the default.
+        settings.set(keys::SANDBOX.name, if name.is_empty() { " " } else { name }, "--name");
         return Ok((OpenRequest::new(&settings)?.sandbox, workspaces.claim(name)?));
     }
     let plain = program.replace(|c: char| !c.is_ascii_alphanumeric() && !"._".contains(c), "-");
@@ -257,63 +264,6 @@ fn choose_a_name(
         }
         name = format!("{plain}-{number}");
     }
-}
-
-/// The config's own lists, with what the profile adds.
-struct Reach {
-    allow: Vec<String>,
-    secrets: Map<String, Value>,
-    private: Vec<String>,
-    /// The variables that name an API's address, as the sandbox is to have them.
-    addresses: BTreeMap<String, String>,
-}
-
-fn reach(profile: &Profile, settings: &Settings, more: &[String]) -> Result<Reach> {
-    let mut reach = Reach {
-        allow: [settings.get(&ALLOW)?, profile.hosts.clone(), more.into()].concat(),
-        secrets: settings.get(&SECRETS)?,
-        private: settings.get(&PRIVATE_HOSTS)?,
-        addresses: BTreeMap::new(),
-    };
-    for (variable, key) in &profile.keys {
-        let mut hosts = Vec::new();
-        for (name, text) in
-            key.address.iter().filter_map(|name| Some((name, settings.variable(name)?)))
-        {
-            let url = Url::parse(&text).ok().filter(|it| {
-                it.has_host() && it.password().is_none() && it.scheme().starts_with("http")
-            });
-            let mut url = url.ok_or_else(|| {
-                Error::new(
-                    ErrorKind::Config,
-                    format!(
-                        "{name} must be an http or https URL with no password: mend it, or unset it"
-                    ),
-                )
-            })?;
-            // The sandbox's loopback is its own, and only this name leads to the host's.
-            if matches!(url.host_str(), Some("127.0.0.1" | "[::1]" | "0.0.0.0")) {
-                let _ = url.set_host(Some("localhost"));
-            }
-            let host = url.host_str().unwrap_or_default();
-            hosts.push(format!("{host}:{}", url.port_or_known_default().unwrap_or(443)));
-            reach.private.extend((host != "localhost").then(|| host.into()));
-            let end =
-                if text.ends_with('/') { url.as_str() } else { url.as_str().trim_end_matches('/') };
-            reach.addresses.insert(name.clone(), end.into());
-        }
-        reach.allow.extend(hosts.clone());
-        // A shorter one is a stand-in, for a server that checks none.
-        match settings.variable(variable).filter(|_| !reach.secrets.contains_key(variable)) {
-            Some(value) if value.len() < 8 => drop(reach.addresses.insert(variable.clone(), value)),
-            Some(_) => drop(reach.secrets.insert(
-                variable.clone(),
-                json!({"hosts": if hosts.is_empty() { &key.hosts } else { &hosts }}),
-            )),
-            None => {}
-        }
-    }
-    Ok(reach)
 }
 
 /// The program's file, and the package or the environment that it needs.
@@ -335,5 +285,11 @@ fn installation(program: &str, settings: &Settings) -> Vec<PathBuf> {
         .ancestors()
         .filter(|it| it.ends_with("node_modules") || it.join("pyvenv.cfg").exists())
         .last();
-    package.map(Path::to_owned).into_iter().chain([file]).collect()
+    let python = package
+        .map(|it| real(&it.join("bin/python")))
+        .filter(|it| it.is_file() && !it.starts_with("/usr"));
+    let base = python
+        .and_then(|it| Some(it.parent()?.parent()?.to_owned()))
+        .filter(|it| !it.ends_with(".local"));
+    package.map(Path::to_owned).into_iter().chain(base).chain([file]).collect()
 }

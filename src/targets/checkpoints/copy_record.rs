@@ -83,9 +83,11 @@ pub(super) struct Apply {
     pub step: String,
     /// The id of the session that asked for it.
     pub by: String,
-    /// [`About::base`] before it.
+    /// [`About::base`] before it, and after it.
     #[serde(with = "hex")]
-    pub base: Hash,
+    pub before: Hash,
+    #[serde(with = "hex")]
+    pub after: Hash,
 }
 
 /// What tells a workspace from those of other projects, and of other hosts that use the same target.
@@ -146,7 +148,9 @@ impl About {
 
     /// The trees that no sweep may take.
     pub(super) fn trees(&self) -> impl Iterator<Item = Hash> {
-        [self.source, self.base].into_iter().chain(self.applies.iter().map(|it| it.base))
+        [self.source, self.base]
+            .into_iter()
+            .chain(self.applies.iter().flat_map(|it| [it.before, it.after]))
     }
 
     /// `named` is the copy's path as a shell spells it.

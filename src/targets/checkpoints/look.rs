@@ -37,7 +37,13 @@ impl Scope<'_> {
     fn skips(&self, index: &Index, dir: &[u8]) -> bool {
         let Some(skim) = self.skim else { return false };
         let (parent, name) = split_last(dir);
-        let is_of_git = || index.folders.get(parent).is_some_and(Folder::is_git);
+        // Any other git directory is a part of the project's files, as a test's fixture is.
+        let is_gits_own =
+            |it: &[u8]| split_last(it).1 == b".git" || self.tops[1..].iter().any(|top| top == it);
+        let is_of_git = || {
+            index.folders.get(parent).is_some_and(Folder::is_git)
+                && ancestors(parent).any(is_gits_own)
+        };
         let is_aside = |it: &[u8]| index.caches.contains(it) || (self.is_excluded)(it);
         skim.skips_objects && matches!(name, b"objects" | b"lfs") && is_of_git()
             || ancestors(parent).any(is_aside)

@@ -101,9 +101,10 @@ impl<'a> Revert<'a> {
             return Ok(self.not_held(path, nodes, is_untouched));
         }
         let rows = self.store.rows(nodes.each_ref())?;
-        let is_git = git::git_dirs_among(&rows);
-        let is_dir_or_none = |node: &Option<Node>| node.is_none() || mode_of_dir(node).is_some();
         let applies = matches!(self.manner, Manner::Apply { .. });
+        // The only git directories that an apply changes are those that the project keeps as files.
+        let is_git = git::git_dirs_among(&rows).map(|it| it && !applies);
+        let is_dir_or_none = |node: &Option<Node>| node.is_none() || mode_of_dir(node).is_some();
         let is_mergeable = (mode_of_dir(now).is_some() || applies && now.is_none())
             && (self.manner == Manner::Resumed || is_dir_or_none(before) && is_dir_or_none(after));
         if is_git.contains(&true) && git::is_alike(self.store, [before, after])? {

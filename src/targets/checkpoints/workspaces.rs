@@ -11,6 +11,7 @@ mod host_git;
 mod keys;
 mod machine;
 mod merging;
+mod news;
 mod opening;
 mod origin;
 mod project;

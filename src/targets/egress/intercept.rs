@@ -308,8 +308,11 @@ impl Sender {
 
 /// Whether the request is for `to` alone. A server that hosts several sites would follow another name.
 fn names_only(request: &Request<Incoming>, to: &Destination) -> bool {
-    let is_same =
-        |authority: &Authority| parse_host(authority.host()).is_some_and(|it| it == to.host);
+    // In the sandbox, both spellings lead to the listener for the host's loopback.
+    let is_loopback = |host: &str| host == "127.0.0.1" && to.bare_host() == "localhost";
+    let is_same = |it: &Authority| {
+        is_loopback(it.host()) || parse_host(it.host()).is_some_and(|it| it == to.host)
+    };
     let mut hosts = request.headers().get_all(header::HOST).iter();
     request.method() != Method::CONNECT
         && request.uri().authority().is_none_or(is_same)

@@ -97,13 +97,16 @@ address, home = f"http://127.0.0.1:{server.server_port}", Path.home()
 if AGENT == "claude":
     program = next(VENV.glob("lib/*/site-packages/claude_agent_sdk/_bundled/claude"))
     os.environ.update(ANTHROPIC_API_KEY=KEY, ANTHROPIC_BASE_URL=address)
+    in_settings = {"env": {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": address}}
+    settings = ".claude/settings.json", json.dumps(in_settings)
     first = ["-p", "First request", "--dangerously-skip-permissions"]
     again = ["-p", "Second request", "--continue"]
-    sh(f"""mkdir ~/.claude; echo 'Mind the gap' >~/.claude/CLAUDE.md
-        echo '{{"env": {{"ANTHROPIC_API_KEY": "{KEY}"}}}}' >~/.claude/settings.json""")
+    sh("mkdir ~/.claude; echo 'Mind the gap' >~/.claude/CLAUDE.md")
 else:
     program = next(VENV.glob("lib/*/site-packages/codex_cli_bin/bin/codex"))
-    os.environ.update(CODEX_API_KEY=KEY, OPENAI_BASE_URL=f"{address}/v1")
+    os.environ.update(CODEX_API_KEY=KEY, OPENAI_BASE_URL=f"{address}/v1", OWN_KEY=KEY)
+    own = f'{{name = "own", base_url = "{address}/v1", env_key = "OWN_KEY"}}'
+    settings = ".codex/config.toml", f'model = "m"\nmodel_provider = "own"\nmodel_providers.own = {own}'
     first, again = ["exec", "First request"], ["exec", "resume", "--last", "Second request"]
     sh(f"""mkdir ~/.codex; echo 'Mind the gap' >~/.codex/AGENTS.md; echo {KEY} >~/.codex/auth.json
         echo 'model = "scripted"' >~/.codex/config.toml""")
@@ -128,6 +131,15 @@ assert "Mind the gap" in told, "it lacks the user's settings"
 run("errand", "wrap", "--", AGENT, *again)
 told = next(text for _, text in requests if "Second request" in text)
 assert "First request" in told, "it has lost its history"
+
+# This time, the agent's own settings say where its model is.
+(home / settings[0]).write_text(settings[1])
+for name in "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "CODEX_API_KEY", "OPENAI_BASE_URL":
+    os.environ.pop(name, None)
+WORK = "echo Say goodbye"
+assert "All done." in run("errand", "wrap", "--", AGENT, *first)
+given = run("errand", "wrap", "--name", AGENT, "--", "cat", str(home / settings[0]))
+assert address in given and KEY not in given, given
 assert all(KEY in header and KEY not in text for header, text in requests), requests
 assert project() == before
 

@@ -194,7 +194,9 @@ confined_caches_are_warm_and_stay_the_copys_own() {
     copy() { errand --set 'checkpoints.exclude=["data/"]' wrap --name "$N" -- sh -ec "$1"; }
     is "$(copy 'date -r a +%Y; cat out/a data/big vendor/node_modules/*; echo again >out/a
         echo more >data/new; echo edited >vendor/node_modules/t' | xargs)" "2020 built rows tracked loose"
-    is "$(copy 'cat out/a data/new' | xargs)" "again more"
+    # What the owner has built since from another version must not pass for the copy's.
+    echo newer >a && echo newer >out/b
+    is "$(copy 'cat out/a data/new; test a -nt out/b && cat a' | xargs)" "again more a"
     has "$(fails errand workspace apply "$N")" "Not applied: data (no checkpoint holds it"
     is "$(cat out/a data/* vendor/node_modules/t | xargs)" "built rows edited"
     has "$(errand workspace list)" "$N"
@@ -210,6 +212,41 @@ confined_a_stash_keeps_the_copy_and_each_branch_comes() {
     wrap 'git stash pop -q'
     errand workspace apply "$N"
     is "$(cat a) $(errand workspace list --json) $(git branch --list 'errand/*' | wc -l)" "b [] 3"
+}
+
+confined_work_in_gits_own_files_is_never_taken_for_none() {
+    keeps() { # SCRIPT, and what is said of it
+        has "$(wrap "$1" 2>&1)" "$2"
+        has "$(fails errand workspace apply "$N")" "The copy stays" && errand workspace discard "$N" && git reset -q --hard
+    }
+    lines && git checkout -qb other && echo o >a && commit Other && git checkout -q - && echo m >a && commit Main
+    keeps 'git tag v1' refs/tags/v1
+    keeps 'git worktree add -q ../beside; echo w >../beside/w' "work tree $HOME/beside, which is outside the copy"
+    keeps 'echo precious >>lines; git rebase --autostash other || :' "an unfinished rebase"
+    has "$(wrap 'git checkout -q HEAD~; git checkout -qb plain HEAD@{1}' 2>&1)" "Nothing changed"
+    wrap 'git worktree add -q --detach in; cd in; git commit -q --allow-empty -m Apart'
+    errand workspace apply "$N"
+    is "$(git log -1 --format=%s "errand/$N-worktrees-in-HEAD")" Apart
+}
+
+both_a_repository_that_the_project_tracks_is_files() {
+    git clone -q --bare --no-local . fixture.git && touch fixture.git/refs/.keep && commit Fixture
+    wrap 'test -z "$(git status -s)"; echo new >fixture.git/description; git -C fixture.git config core.pager evil'
+    has "$(fails errand workspace apply "$N" -- fixture.git/description fixture.git/config)" "Not applied: fixture.git/config"
+    is "$(git status -s)" " M fixture.git/description"
+}
+
+confined_an_undo_gives_back_only_the_copys_own_work() {
+    copy() { errand --set terminal.workspace=copy --set "terminal.sandbox=$N" exec -- sh -ec "$1"; }
+    copy 'touch a; git status -s; git checkout -q "$(git branch --show-current)"' && echo b >b
+    mkfifo ../input
+    copy 'cp b n; cat' <../input &
+    exec 3>../input && await shows "$N" +b
+    step=$(errand workspace apply "$N" | sed -n 's/.*errand undo //p')
+    exec 3>&- && wait $!
+    echo mine >u && copy 'test -f u' && rm u
+    errand undo "$step"
+    is "$(errand workspace diff "$N" --stat | xargs)" "n | +1 -0 1 changed, +1 -0"
 }
 
 both_a_linked_work_tree_with_a_submodule_stands_alone() {

@@ -16,7 +16,7 @@ use super::{DIRECTORY, ITSELF, PLAINLY, stamp_of};
 const NEW: OFlags = OFlags::WRONLY.union(OFlags::CREATE).union(OFlags::EXCL).union(OFlags::CLOEXEC);
 
 /// The directory of the last step, if that made a file. The next file is usually beside it.
-pub(super) type LastDir<'a> = Option<(&'a [u8], OwnedFd)>;
+pub(super) type LastDir<'a> = Option<(&'a [u8], OwnedFd, Stat)>;
 
 pub(super) fn take<'a>(
     root: &[u8],
@@ -34,9 +34,9 @@ pub(super) fn take<'a>(
     let name = parts.next_back().unwrap_or_default();
     let enter = |dir: OwnedFd, part| sys::openat(dir, part, DIRECTORY, Mode::empty());
     let parent = &step.path[..step.path.len() - name.len()];
-    let mut dir = match last.take().filter(|it| it.0 == parent) {
-        Some((_, dir)) => dir,
-        None => parts.try_fold(sys::open(root, DIRECTORY, Mode::empty())?, enter)?,
+    let (mut dir, owner) = match last.take().filter(|it| it.0 == parent) {
+        Some((_, dir, owner)) => (dir, Some(owner)),
+        None => (parts.try_fold(sys::open(root, DIRECTORY, Mode::empty())?, enter)?, None),
     };
     let keeps_the_file = matches!(step.action, Action::Write | Action::SetMode);
     if keeps_the_file && super::stage::copy_behind(dir.as_fd(), name).is_some() {
@@ -51,14 +51,18 @@ pub(super) fn take<'a>(
         Action::SetMode => return set_mode(dir.as_fd(), name, mode, step.modified),
         Action::Write => return write(&dir, name, mode, step.expected, content),
         Action::Create => {
-            let mut file = File::from(sys::openat(&dir, name, NEW, Mode::RUSR | Mode::WUSR)?);
+            let mut file = File::from(sys::openat(&dir, name, NEW, mode)?);
             content.copy_to(&mut file, u64::MAX)?;
-            let (owner, own) = (sys::fstat(&dir)?, sys::fstat(&file)?);
+            // This is done for each file of a project, so it spares the calls that would change nothing.
+            let (owner, own) = (owner.map_or_else(|| sys::fstat(&dir), Ok)?, sys::fstat(&file)?);
             if (owner.st_uid, owner.st_gid) != (own.st_uid, own.st_gid) {
                 give(&dir, name, &owner);
             }
-            *last = Some((parent, dir));
-            return describe(&file, mode, step.modified);
+            if Mode::from_raw_mode(own.st_mode) != mode || step.mode > 0o777 {
+                sys::fchmod(&file, mode)?;
+            }
+            *last = Some((parent, dir, owner));
+            return set_time(&file, step.modified);
         }
         Action::MakeDir => sys::mkdirat(&dir, name, mode)?,
         Action::Link => {
@@ -113,12 +117,15 @@ fn set_mode(dir: BorrowedFd, name: &[u8], mode: Mode, modified: Option<i64>) -> 
     match sys::openat(dir, name, PLAINLY, Mode::empty()) {
         // A link would have failed in another way.
         Err(Errno::ACCESS) => Ok(sys::chmodat(dir, name, mode, AtFlags::empty())?),
-        opened => describe(&opened?.into(), mode, modified),
+        opened => {
+            let file = File::from(opened?);
+            sys::fchmod(&file, mode)?;
+            set_time(&file, modified)
+        }
     }
 }
 
-fn describe(file: &File, mode: Mode, modified: Option<i64>) -> io::Result<()> {
-    sys::fchmod(file, mode)?;
+fn set_time(file: &File, modified: Option<i64>) -> io::Result<()> {
     let since_1970 = modified.map(|it| Duration::from_nanos(it.max(0).unsigned_abs()));
     since_1970.map_or(Ok(()), |it| file.set_modified(SystemTime::UNIX_EPOCH + it))
 }

@@ -3,7 +3,6 @@
 //! git never runs in the copy's own repository. Its objects are put in an empty one that errand
 //! makes, and the project fetches from there, which checks each object as it would a stranger's.
 
-use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs;
 use std::io;
@@ -11,100 +10,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use errand_core::{Error, Result};
-use gix_hash::ObjectId;
 
-use super::super::git::git_dirs_among;
-use super::super::git::refs::{Refs, STASH, Value};
-use super::super::store::{Store, make_dir};
+use super::super::store::make_dir;
 use super::super::tree::Node;
 use super::host_git::git;
+use super::news::{Repository, Tip};
 use super::project::Turn;
-use crate::targets::paths::{join, split_last};
-
-/// More than an agent makes, and few enough to fetch one by one.
-const MAX_BRANCHES: usize = 100;
-
-/// A repository of the copy's with something new in it.
-pub(super) struct Repository {
-    /// Its git directory, by the path that it would have in the project.
-    pub path: Vec<u8>,
-    node: Option<Node>,
-    pub is_new: bool,
-    /// The branch that is checked out comes first, if it has new commits.
-    pub tips: Vec<Tip>,
-    /// What else is new, and stays in the copy.
-    pub left: Vec<String>,
-}
-
-pub(super) struct Tip {
-    /// The branch's name, or `HEAD`.
-    pub name: String,
-    id: ObjectId,
-    is_checked_out: bool,
-}
-
-/// Adds the repository at `path` and its submodules, if they have news. It reads only refs.
-pub(super) fn find(
-    store: &Store,
-    path: &[u8],
-    [base, theirs]: [&Option<Node>; 2],
-    found: &mut Vec<Repository>,
-) -> Result<()> {
-    let rows = store.rows([base, theirs])?;
-    let [was_one, is_one] = git_dirs_among(&rows);
-    for (name, [base, theirs]) in
-        rows.iter().filter(|it| it.1[0] != it.1[1] && (!is_one || it.0 == b"modules"))
-    {
-        find(store, &join(path, name), [base, theirs], found)?;
-    }
-    if !is_one {
-        return Ok(());
-    }
-    let (old, new) = (Refs::read(store, base, &[b""])?, Refs::read(store, theirs, &[b""])?);
-    let known = HashSet::<_>::from_iter(old.0.keys().filter_map(|name| old.resolve(name)));
-    let mut repository = Repository {
-        path: path.into(),
-        node: theirs.clone(),
-        is_new: !was_one,
-        tips: Vec::new(),
-        left: Vec::new(),
-    };
-    let mut refs = Vec::from_iter(new.0.iter().filter_map(|(name, value)| match value {
-        Value::Object(id) if !known.contains(id) => {
-            Some((name, *id, name == b"HEAD" || new.branch(b"") == Some(name)))
-        }
-        _ => None,
-    }));
-    refs.sort_by_key(|(name, _, is_checked_out)| {
-        (!is_checked_out, !name.starts_with(b"refs/heads/"))
-    });
-    for (name, id, is_checked_out) in refs {
-        let (name, has_room) =
-            (String::from_utf8_lossy(name), repository.tips.len() < MAX_BRANCHES);
-        match name.strip_prefix("refs/heads/").or((name == "HEAD").then_some("HEAD")) {
-            _ if name.starts_with("refs/remotes/")
-                || repository.tips.iter().any(|it| it.id == id) => {}
-            Some(name) if has_room => {
-                repository.tips.push(Tip { name: format!("{name:.100}"), id, is_checked_out })
-            }
-            _ if name.as_bytes() == STASH => repository
-                .left
-                .push("a stash, which `git stash pop` in the copy makes files of".into()),
-            _ if repository.left.len() < MAX_BRANCHES => {
-                repository.left.push(format!("{name:.100}, since only branches come"))
-            }
-            _ => {}
-        }
-    }
-    if rows.iter().any(|it| it.0 == b"reftable" && it.1[0] != it.1[1]) {
-        repository
-            .left
-            .push("its commits, since errand cannot read refs in the reftable format".into());
-    }
-    found
-        .extend((!repository.tips.is_empty() || !repository.left.is_empty()).then_some(repository));
-    Ok(())
-}
+use crate::targets::paths::split_last;
 
 /// One repository of the owner's.
 pub(super) struct Destination<'a> {

@@ -36,7 +36,8 @@ impl Standing<'_> {
             self.about.applies.push(Apply {
                 step,
                 by: turn.project.party.run.clone(),
-                base: self.about.base,
+                before: self.about.base,
+                after: base,
             });
         }
         self.about.base = base;
@@ -252,7 +253,18 @@ pub(super) fn undo(turn: &Turn, which: Undo) -> Result<Option<Restored>> {
     let _lock = turn.lock(&about.id(store))?;
     if let Some(mut about) = About::read(&about.history)? {
         let index = about.applies.iter().position(|it| Some(&it.step) == id.as_ref());
-        about.base = index.map_or(about.base, |index| about.applies.split_off(index)[0].base);
+        if let Some(Apply { before, after, .. }) = index.map(|index| about.applies.remove(index)) {
+            // The base may have followed the project since, so only what the apply moved goes back.
+            let tops = turn.project.names().tops();
+            let paths = Vec::from_iter(
+                store.differences(&tops, [before, after])?.into_iter().map(|it| it.path),
+            );
+            about.base = if about.base == after {
+                before
+            } else {
+                store.graft(&tops, [about.base, before], &paths)?
+            };
+        }
         if about.finished.take().is_some() {
             let others = About::all(store)?;
             let is_free = |name: &String| {

@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use errand_core::disk::Disk;
-use errand_core::{Error, ErrorKind, Result, random_hex};
+use errand_core::disk::{Action, Disk, Step};
+use errand_core::{Error, ErrorKind, FileKind, Result, random_hex};
 
+use super::super::compare::Difference;
 use super::super::copy_record::{About, FORMAT, Kind, PREFIX, Place};
-use super::super::index::Paths;
+use super::super::index::{Paths, kind};
 use super::super::look::Depth;
-use super::super::plan::Planner;
+use super::super::plan::{Plan, Planner};
 use super::super::record::{self, Keep};
 use super::super::scan::Scan;
 use super::super::site::Site;
@@ -18,7 +19,7 @@ use super::fill::fill;
 use super::machine::Machine;
 use super::origin::{self, Origin};
 use super::project::Turn;
-use crate::targets::paths::{join, tidied};
+use crate::targets::paths::{inside, join, tidied};
 use crate::targets::{Egress, Report};
 
 pub(super) struct Opening<'a> {
@@ -156,15 +157,57 @@ impl Opening<'_> {
         self.machine.run("seal", about, &[]).map(drop)
     }
 
+    /// The owner may have built newer sources into the caches that the copy sees. A tool that goes by
+    /// times would take that output for the copy's own, so the copy's versions of those files get new times.
+    fn outdate_builds(&self, work: &Work, about: &About) -> Result<()> {
+        if about.lent.is_empty() {
+            return Ok(());
+        }
+        let (root, now) = (&work.site.roots[0], Some(record::now() as i64 * 1_000_000));
+        let changed =
+            work.store.differences(&work.site.tops(), [about.source, self.origin()?.source])?;
+        let touch = |it: &Difference| {
+            let item = work
+                .memory
+                .files
+                .index
+                .item(&it.path)
+                .filter(|it| kind(it.mode) == FileKind::File)?;
+            let path = inside(&it.path, root).filter(|it| !it.starts_with(b".git/"))?.into();
+            Some(Step {
+                path,
+                action: Action::SetMode,
+                mode: item.mode & 0o7777,
+                expected: None,
+                is_needed: false,
+                modified: now,
+            })
+        };
+        let steps = Vec::from_iter(changed.iter().filter_map(touch));
+        work.carry_out(&Plan {
+            root: root.clone(),
+            made: vec![None; steps.len()],
+            steps,
+            ..Plan::default()
+        })
+        .map(drop)
+    }
+
     /// A copy with no work in it follows the project, and keeps its own caches.
     fn refresh(&self, work: &mut Work, about: &mut About) -> Result<()> {
         let (store, root) = (work.store, &work.site.roots[0]);
         let scan = work.catch_up(Depth::News, None)?;
         let is_a_cache =
             |node: &Option<Node>| matches!(node, None | Some(Node::Seen { why: Out::Cache, .. }));
-        let changes = store.differences(&work.site.tops(), [about.base, scan.tree])?;
+        // Much that changes nothing else adds to these.
+        let (tops, traces) =
+            (work.site.tops(), [&b".git/logs"[..], b".git/objects"].map(|it| join(root, it)));
+        let changes = store.differences(
+            &tops,
+            [store.graft(&tops, [about.base, scan.tree], &traces)?, scan.tree],
+        )?;
         if !changes.iter().all(|it| it.nodes.iter().all(is_a_cache)) {
-            return Ok(());
+            return self.outdate_builds(work, about);
         }
         let origin = self.origin()?;
         if origin.source == about.source {

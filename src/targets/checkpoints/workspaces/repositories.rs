@@ -3,6 +3,7 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use errand_autorun::files::{digest, read_through_links};
 use errand_autorun::git_config::{self, Name};
@@ -59,6 +60,7 @@ pub(super) fn make_them_stand_alone(
             }
         }
         if !folder.is_git()
+            || own.split(|byte| *byte == b'/').all(|name| name != GIT)
             || !folder.items.contains_key(&b"objects"[..])
             || !copy.has(&join(&own, b"HEAD"))?
         {
@@ -67,15 +69,22 @@ pub(super) fn make_them_stand_alone(
         let names = store.rows([&store.at(&copy.root, &own)?])?.into_iter().map(|it| it.0);
         let spent = names.filter(|name| is_scrap(name) || name == b"worktrees");
         copy.edit(spent.map(|name| (join(&own, &name), None)))?;
+        let borrows = Path::new(OsStr::from_bytes(&join(dir, ALTERNATES))).exists();
+        if borrows && kind != Kind::Host {
+            let remedy = if kind == Kind::Shown {
+                ", unless terminal.confined_readable shows them"
+            } else {
+                ""
+            };
+            lacks.push(format!(
+                "the objects that {} borrows{remedy} (`git repack -a` takes them in)",
+                site.show(dir)
+            ));
+        }
         if kind == Kind::Shown {
             let inside = format!("{BORROWED}/{}", digest(&own));
             copy.change(&join(&own, ALTERNATES), |_| format!("{inside}/objects\n").into())?;
             borrowed.push((dir.clone(), inside));
-        } else if kind == Kind::Sent && copy.has(&join(&own, ALTERNATES))? {
-            lacks.push(format!(
-                "the objects that {} borrows (`git repack -a` takes them in)",
-                site.show(dir)
-            ));
         }
     }
     if kind == Kind::Sent && copy.has(b".git/HEAD")? {

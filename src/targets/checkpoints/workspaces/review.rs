@@ -16,8 +16,8 @@ use super::super::site::Site;
 use super::super::store::{Hash, at};
 use super::super::summary::Changes;
 use super::super::tree::Node;
-use super::commits::{self, Repository};
 use super::machine::{Machine, layers_in};
+use super::news::{Finder, Repository};
 use super::project::Turn;
 use super::sieve::{Guard, Sifted, Wish, sift};
 use super::summary::{Withheld, Workspace};
@@ -77,13 +77,14 @@ impl<'a> Standing<'a> {
         let [base, theirs, source, ours] =
             [base, self.theirs, self.about.source, ours].map(|it| store.first_root(it));
         let mut sifted = sift(store, (top, &self.guard), [base?, theirs?, source?, ours?], wish)?;
-        let mut repositories = Vec::new();
+        let mut finder = Finder { store, root: &self.about.place.root, found: Vec::new() };
         if wish.only.is_empty() {
             for (path, nodes) in &sifted.repositories {
-                commits::find(store, path, nodes.each_ref(), &mut repositories)?;
+                finder.add(path, nodes.each_ref())?;
             }
-            sifted.left.extend(self.written_layers());
         }
+        sifted.left.extend(self.written_layers().filter(|it| wish.wants(&it.0)));
+        let mut repositories = finder.found;
         for it in &mut repositories {
             if it.is_new && it.path != join(top, b".git") {
                 (it.tips, it.left) = (

@@ -9,7 +9,7 @@ use errand_autorun::{Root, Survey};
 use errand_core::Result;
 use gix_validate::path::component;
 
-use super::super::git::git_dirs_among;
+use super::super::git::outer::target_of;
 use super::super::store::Store;
 use super::super::tree::{Dir, Node, Out, Row, mode_of_dir, why_out};
 use super::origin::looks_like_a_cache;
@@ -18,8 +18,8 @@ use crate::targets::paths::{inside, join, overlap, split_last};
 
 const PROTECTED: &str = "a program on your machine acts on it by itself";
 const LEADS_OUT: &str = "a link that leads out of the project's files";
-const IN_A_REPOSITORY: &str =
-    "git would take its directory for a repository, and run what that configures";
+const IN_A_REPOSITORY: &str = "git would take its directory for a repository";
+const CONFIGURES_GIT: [&[u8]; 4] = [b"config", b"config.worktree", b"commondir", b"hooks"];
 const NEW_IN_A_CACHE: &str = "it is new in a cache";
 
 /// The copy with no work, the copy now, the project when it was copied, and the project now.
@@ -31,6 +31,12 @@ pub(super) struct Wish<'a> {
     pub only: &'a [Vec<u8>],
     /// Whether a change that needs the owner's word has it.
     pub confirms: &'a dyn Fn(&[u8]) -> bool,
+}
+
+impl Wish<'_> {
+    pub(super) fn wants(&self, path: &[u8]) -> bool {
+        self.only.is_empty() || self.only.iter().any(|it| overlap(it, path))
+    }
 }
 
 #[derive(Default)]
@@ -80,6 +86,8 @@ struct Above {
 struct Sieve<'a> {
     store: &'a Store,
     top: &'a [u8],
+    /// Where the project's `.git` leads, if that is a file.
+    git_dir: Option<Vec<u8>>,
     guard: &'a Guard,
     wish: &'a Wish<'a>,
     found: Sifted,
@@ -91,7 +99,8 @@ pub(super) fn sift(
     sides: Sides,
     wish: &Wish,
 ) -> Result<Sifted> {
-    let mut sieve = Sieve { store, top, guard, wish, found: Sifted::default() };
+    let git_dir = store.content(&sides[2], b".git")?.and_then(|it| target_of(top, &it));
+    let mut sieve = Sieve { store, top, git_dir, guard, wish, found: Sifted::default() };
     let root = sieve.node(top, sides, Above::default())?;
     Ok(Sifted { root, ..sieve.found })
 }
@@ -99,9 +108,7 @@ pub(super) fn sift(
 impl Sieve<'_> {
     fn node(&mut self, path: &[u8], sides: Sides, mut above: Above) -> Result<Option<Node>> {
         let [base, theirs, ..] = &sides;
-        let is_wanted =
-            self.wish.only.is_empty() || self.wish.only.iter().any(|it| overlap(it, path));
-        if base == theirs || !is_wanted {
+        if base == theirs || !self.wish.wants(path) {
             return Ok(base.clone());
         } else if sides.iter().any(|it| why_out(it).is_some()) {
             self.not_held(path, &sides);
@@ -109,9 +116,13 @@ impl Sieve<'_> {
         }
         let (rows, name, is_top) =
             (self.store.rows(sides.each_ref())?, split_last(path).1, path == self.top);
-        let [was_git, _, is_source_git, is_git] = git_dirs_among(&rows);
-        if !is_top && (is_dot_git(name) || was_git || is_source_git || is_git) {
+        if !is_top && (is_dot_git(name) || self.git_dir.as_deref() == Some(path)) {
             self.found.repositories.push((path.into(), [base.clone(), theirs.clone()]));
+            return Ok(base.clone());
+        } else if above.is_like_a_repository
+            && CONFIGURES_GIT.iter().any(|it| name.eq_ignore_ascii_case(it))
+        {
+            self.leave(path, "git would take it for a repository's config or hooks");
             return Ok(base.clone());
         }
         let (base, theirs) = (base.clone(), made_plain(base, theirs.clone(), is_top));
