@@ -1,4 +1,4 @@
-"""What `errand wrap` costs: its copy beside a git work tree, and a build in it beside one outside."""
+"""What `errand wrap` costs: a copy beside a git work tree, and a build inside and outside."""
 
 import os
 import random
@@ -52,7 +52,7 @@ def copies(bench: Bench) -> Iterator[Row]:
     def work_tree() -> float:
         tree = bench.directory()
         took = sample(project, env, "git", "worktree", "add", "--detach", tree)
-        # errand removes its copy too, and ext4 is slower to make files where it has just freed some.
+        # errand removes its copy too, and ext4 is slow to make files where it has freed some.
         sample(project, env, "git", "worktree", "remove", tree)
         return took
 
@@ -63,7 +63,10 @@ def copies(bench: Bench) -> Iterator[Row]:
         return took
 
     for name, is_first in [("`wrap -- true`", False), ("the same, the first time", True)]:
-        both: dict[str, Callable[[], float]] = {"errand": partial(wrap, is_first), "`git worktree add`": work_tree}
+        both: dict[str, Callable[[], float]] = {
+            "errand": partial(wrap, is_first),
+            "`git worktree add`": work_tree,
+        }
         ours, theirs = in_turn(min(bench.rounds, 9), both)
         yield Row(name, "confined", ours, theirs, at_most(ours, 1, theirs))
 
@@ -85,7 +88,8 @@ def builds(bench: Bench) -> Row:
 
     def build(*prefix: str) -> float:
         os.sync()
-        return float(run(*prefix, "bash", "-ec", f"cd {project}; {{ {script}; }} 2>&1", env=env)) * 1000
+        seconds = run(*prefix, "bash", "-ec", f"cd {project}; {{ {script}; }} 2>&1", env=env)
+        return float(seconds) * 1000
 
     def inside() -> float:
         errand = [str(bench.binary), f"--set=terminal.cwd={project}"]

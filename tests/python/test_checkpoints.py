@@ -89,7 +89,7 @@ def test_a_copy_is_reviewed_applied_and_discarded(tmp_path):
         assert (tmp_path / "a").read_text() == "1\n"
         applied = agent.apply_workspace(copy)
         assert not applied.complete and applied.protected == copy.protected != []
-        assert agent.undo().undone == "apply default"
+        assert agent.undo().undone == f"apply {copy.name}"
         assert agent.apply_workspace(copy, confirmed=".mcp.json").kept == "a session is using it"
     assert (tmp_path / "a").read_text() == "2\n" and (tmp_path / ".mcp.json").exists()
     with errand.Session(overrides=here) as owner:

@@ -44,7 +44,12 @@ def anthropic(body, has_worked):
 
 def openai(_, has_worked):
     arguments = json.dumps({"cmd": WORK, "yield_time_ms": 30000})
-    item = {"type": "function_call", "call_id": "c1", "name": "exec_command", "arguments": arguments}
+    item = {
+        "type": "function_call",
+        "call_id": "c1",
+        "name": "exec_command",
+        "arguments": arguments,
+    }
     if has_worked:
         content = [{"type": "output_text", "text": "All done."}]
         item = {"type": "message", "role": "assistant", "content": content}
@@ -66,7 +71,9 @@ class Model(BaseHTTPRequestHandler):
         self.end_headers()
         events = anthropic if AGENT == "claude" else openai
         for kind, data in events(json.loads(text), "Say goodbye" in text):
-            self.wfile.write(f"event: {kind}\ndata: {json.dumps({'type': kind, **data})}\n\n".encode())
+            self.wfile.write(
+                f"event: {kind}\ndata: {json.dumps({'type': kind, **data})}\n\n".encode()
+            )
 
     def log_message(self, *_):
         pass
@@ -85,7 +92,11 @@ def sh(script):
 def project():
     """Every name, mode, time and byte of it."""
     return {
-        path: (about.st_mode, about.st_mtime_ns, path.is_file() and hashlib.sha256(path.read_bytes()).digest())
+        path: (
+            about.st_mode,
+            about.st_mtime_ns,
+            path.is_file() and hashlib.sha256(path.read_bytes()).digest(),
+        )
         for path in Path().rglob("*")
         for about in [path.lstat()]
     }
@@ -106,7 +117,10 @@ else:
     program = next(VENV.glob("lib/*/site-packages/codex_cli_bin/bin/codex"))
     os.environ.update(CODEX_API_KEY=KEY, OPENAI_BASE_URL=f"{address}/v1", OWN_KEY=KEY)
     own = f'{{name = "own", base_url = "{address}/v1", env_key = "OWN_KEY"}}'
-    settings = ".codex/config.toml", f'model = "m"\nmodel_provider = "own"\nmodel_providers.own = {own}'
+    settings = (
+        ".codex/config.toml",
+        f'model = "m"\nmodel_provider = "own"\nmodel_providers.own = {own}',
+    )
     first, again = ["exec", "First request"], ["exec", "resume", "--last", "Second request"]
     sh(f"""mkdir ~/.codex; echo 'Mind the gap' >~/.codex/AGENTS.md; echo {KEY} >~/.codex/auth.json
         echo 'model = "scripted"' >~/.codex/config.toml""")
@@ -125,7 +139,8 @@ said = run("errand", "wrap", "--", AGENT, *first)
 assert "All done." in said and "_API_KEY stays outside" in said, said
 assert f"errand workspace apply {AGENT}" in said and "new commits" in said, said
 told = next(text for _, text in requests if "Say goodbye" in text)
-assert "Finished" in told and "goodbye\\n" in told and "keys: 0 0" in told, told[told.rfind("Say goodbye") - 1000 :][:2000]
+output = told[told.rfind("Say goodbye") :][:3000]
+assert "Finished" in output and "goodbye\\n" in output and "keys: 0 0" in output, output
 assert "Mind the gap" in told, "it lacks the user's settings"
 
 run("errand", "wrap", "--", AGENT, *again)

@@ -89,7 +89,7 @@ sessions_have_a_copy_with_the_setting() {
     has "$(call terminal '{"command": "cat b c; echo d >d"}')" $'newer\nc'
     errand --set terminal.workspace=copy --set "terminal.sandbox=$N" undo
     errand workspace apply "$N"
-    is "$(ls | xargs) $(cat b)" "b c newest"
+    is "$(echo ./*) $(cat b)" "./b ./c newest"
 }
 
 docker_a_copy_outlives_its_container_and_its_volumes() {
@@ -149,7 +149,7 @@ confined_what_the_host_would_run_comes_only_by_name() {
     done
     has "$said" "changes protected files or caches, so read it before you check it out: .vscode/tasks.json"
     lacks "$said$(errand workspace list; errand workspace diff "$N" --stat)" $'\e'
-    is "$(find .mcp.json .venv .vscode fixture in sub tools ! -type d 2>/dev/null | xargs)" ".mcp.json .venv/pyvenv.cfg fixture/HEAD sub/ok"
+    is "$(find .mcp.json .venv .vscode fixture in sub tools ! -type d -print0 2>/dev/null | xargs -0)" ".mcp.json .venv/pyvenv.cfg fixture/HEAD sub/ok"
     is "$(stat -c %a suid) $(cat ../other/file beside/file | xargs)" "755 private words x"
     fails errand workspace apply "$N" -- .
     errand workspace apply "$N" -- .vscode sub/up

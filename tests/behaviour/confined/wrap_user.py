@@ -1,4 +1,4 @@
-"""Uses `errand wrap` from an interactive shell, as a person would. The argument is a workspace's name."""
+"""Uses `errand wrap` in an interactive shell, as a person would. The argument is a name."""
 
 import fcntl
 import os

@@ -56,7 +56,14 @@ impl Opening<'_> {
         let site = about.site(self.named);
         self.turn.at((&site, self.disk), memory, |work| {
             if !is_there {
-                self.make(work, &mut about, origin)?;
+                self.make(work, &mut about, origin).inspect_err(|_| {
+                    // A part of a copy is of no use, and may be what has filled the disk.
+                    let _ = self.machine.run(
+                        "remove",
+                        &About { token: "filling".into(), ..about.clone() },
+                        &[],
+                    );
+                })?;
             } else if !is_shared && !self.is_again {
                 self.refresh(work, &mut about)?;
             }
