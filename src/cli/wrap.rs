@@ -95,6 +95,8 @@ pub async fn run(config: Config, errand: &str, options: Options) -> Outcome {
     if let Err(error) = session.close().await {
         warn(format!("the backend did not close cleanly: {error}"));
     }
+    // The kernel takes a while to close the session's watches.
+    tokio::task::spawn_blocking(move || drop(session));
     if !direct && has_started {
         let session = Session::builder(wrapped.config.clone()).brief().build()?;
         progress::show(&session);

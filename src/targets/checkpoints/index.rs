@@ -1,7 +1,7 @@
 //! What errand knows of the files: each directory's entries, and the hashes of the files that it has
 //! fetched.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use errand_core::disk::Stamp;
 use errand_core::{FileKind, Stat};
@@ -37,6 +37,8 @@ pub(super) struct Index {
     /// What the disk's last news ended with.
     #[serde(skip)]
     pub cursor: u64,
+    /// Some directories that the store has had in that era.
+    pub stored: HashSet<Hash>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -198,6 +200,7 @@ impl Index {
                 }
             }
         }
+        self.stored.clear();
         self.era = era;
         false
     }

@@ -270,10 +270,16 @@ fn build(
         (Some(why), _) => Some(Node::Out(why)),
         _ if dir.is_empty() && split_last(path).1 == BYTECODE => None,
         (_, Policy::Nothing(why)) => {
-            Some(Node::Seen { why, is_dir: true, mark: store.put_dir(&dir)? })
+            Some(Node::Seen { why, is_dir: true, mark: store.put_new_dir(&dir, &index.stored)? })
         }
-        _ => Some(Node::Dir { mode, hash: store.put_dir(&dir)? }),
+        _ => Some(Node::Dir { mode, hash: store.put_new_dir(&dir, &index.stored)? }),
     };
+    if let Some(Node::Dir { hash, .. } | Node::Seen { mark: hash, .. }) = built.node {
+        if index.stored.len() > 2 * index.folders.len() {
+            index.stored.clear();
+        }
+        index.stored.insert(hash);
+    }
     if policy == Policy::Tracked {
         built.left_out.retain(|it| it.1 != Out::Cache);
         built.left_out.push((path.into(), Out::Cache));

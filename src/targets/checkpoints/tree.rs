@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use errand_core::Result;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use super::store::{Hash, Store, damaged};
 use crate::targets::paths::inside;
@@ -98,8 +99,23 @@ pub(super) type Row<const N: usize> = (Vec<u8>, [Option<Node>; N]);
 impl Store {
     /// The entries are sorted by name.
     pub(super) fn put_dir(&self, dir: &[(impl AsRef<[u8]>, Node)]) -> Result<Hash> {
+        self.put(&self.encode(dir)?)
+    }
+
+    /// As [`put_dir`](Self::put_dir), which it spares for one of the directories in `stored`.
+    pub(super) fn put_new_dir(
+        &self,
+        dir: &[(impl AsRef<[u8]>, Node)],
+        stored: &HashSet<Hash>,
+    ) -> Result<Hash> {
+        let content = self.encode(dir)?;
+        let hash = Sha256::digest(&content).into();
+        if stored.contains(&hash) { Ok(hash) } else { self.put(&content) }
+    }
+
+    fn encode(&self, dir: &[(impl AsRef<[u8]>, Node)]) -> Result<Vec<u8>> {
         let dir = Vec::from_iter(dir.iter().map(|(name, node)| (name.as_ref(), node)));
-        self.put(&postcard::to_stdvec(&dir).map_err(|_| damaged(&self.dir))?)
+        postcard::to_stdvec(&dir).map_err(|_| damaged(&self.dir))
     }
 
     pub(super) fn dir(&self, hash: &Hash) -> Result<Dir> {
