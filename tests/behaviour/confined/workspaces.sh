@@ -7,9 +7,10 @@ trap 'echo "failed at line $LINENO: $BASH_COMMAND" >&2' ERR
 
 errand() { "$ERRAND" "$@"; }
 wrap() { errand wrap --name "$N" -- sh -ec "$1"; }
-is() { [[ $1 == "$2" ]] || { echo "expected: $2"$'\n'"found: $1" >&2 && return 1; }; }
-has() { [[ $1 == *"$2"* ]] || { echo "expected: $2"$'\n'"in: $1" >&2 && return 1; }; }
-lacks() { [[ $1 != *"$2"* ]] || { echo "not expected: $2"$'\n'"in: $1" >&2 && return 1; }; }
+# These exit, since `set -e` passes over a failure before `&&`.
+is() { [[ $1 == "$2" ]] || { echo "expected: $2"$'\n'"found: $1" >&2 && exit 1; }; }
+has() { [[ $1 == *"$2"* ]] || { echo "expected: $2"$'\n'"in: $1" >&2 && exit 1; }; }
+lacks() { [[ $1 != *"$2"* ]] || { echo "not expected: $2"$'\n'"in: $1" >&2 && exit 1; }; }
 fails() { ! "$@" 2>&1; }
 await() { until "$@"; do sleep 0.05; done; }
 shows() { [[ $(errand workspace diff "$1" 2>&1) == *"$2"* ]]; }
@@ -39,7 +40,9 @@ every_work_is_reviewed_merged_and_undone() {
     has "$(errand workspace apply "$N")" "Its commits are on the branch errand/$N."
     is "$(sed -n '1p;9p' lines | xargs) $(readlink link) $(cat node_modules/x/i.js)" "one nine lines real"
     is "$(git log --format='%s by %an' -2 "errand/$N" | tr '\n' ,)" 'More by A "Test" User,Work by A "Test" User,'
-    diff -r .git/hooks ../mine/.git/hooks && cmp .git/config ../mine/.git/config && git fsck --no-dangling
+    diff -r .git/hooks ../mine/.git/hooks
+    cmp .git/config ../mine/.git/config
+    git fsck --no-dangling
     is "$(errand workspace list --json)" "[]"
 
     errand undo
@@ -103,7 +106,8 @@ docker_a_copy_outlives_its_container_and_its_volumes() {
 
 docker_a_throwaway_sandbox_leaves_its_work_on_the_host() {
     export TERMINAL_CONTAINER_PERSISTENT=false TERMINAL_DOCKER_MOUNT_CWD_TO_WORKSPACE=true
-    wrap 'test ! -e /workspace/a; echo 1 >one' && wrap 'cp one two'
+    wrap 'test ! -e /workspace/a; echo 1 >one'
+    wrap 'cp one two'
     errand workspace apply "$N"
     is "$(cat one two | xargs)" "1 1"
     has "$(fails errand --set "terminal.docker_volumes=[\"$PWD:/p\"]" wrap -- true)" "would let the sandbox change the project"
@@ -180,7 +184,7 @@ confined_hidden_files_and_keys_are_not_copied() {
     echo ignored >.gitignore && echo MY_KEY=sk-0123456789 >app/.env && echo shared >node_modules/x && cd app
     export MY_KEY=sk-0123456789 TERMINAL_CONFINED_HIDDEN='["*.pem", "../node_modules/own.pem"]'
     said=$(errand --set 'wrap.profiles={"sh": {"keys": {"MY_KEY": {"hosts": ["api.test"]}}}}' wrap -- \
-        sh -c 'cat ../a ../node_modules/* key.pem ../ignored .env; echo "$MY_KEY"; echo own >../ignored' 2>&1)
+        sh -c 'cat ../a ../node_modules/* key.pem ../ignored .env 2>&1; echo "$MY_KEY"; echo own >../ignored' 2>&1)
     has "$said" $'a\ncat:' && has "$said" shared && has "$said" "app/.env (it holds the value of MY_KEY)"
     lacks "$said" private && lacks "$said" "$MY_KEY"
     has "$(fails errand workspace apply sh)" "kept from the sandbox"
@@ -238,13 +242,15 @@ both_a_repository_that_the_project_tracks_is_files() {
 
 confined_an_undo_gives_back_only_the_copys_own_work() {
     copy() { errand --set terminal.workspace=copy --set "terminal.sandbox=$N" exec -- sh -ec "$1"; }
-    copy 'touch a; git status -s; git checkout -q "$(git branch --show-current)"' && echo b >b
+    copy 'touch a; git status -s; git checkout -q "$(git branch --show-current)"'
+    echo b >b
     mkfifo ../input
     copy 'cp b n; cat' <../input &
     exec 3>../input && await shows "$N" +b
     step=$(errand workspace apply "$N" | sed -n 's/.*errand undo //p')
     exec 3>&- && wait $!
-    echo mine >u && copy 'test -f u' && rm u
+    echo mine >u && copy 'test -f u'
+    rm u
     errand undo "$step"
     is "$(errand workspace diff "$N" --stat | xargs)" "n | +1 -0 1 changed, +1 -0"
 }
@@ -296,7 +302,8 @@ confined_a_busy_name_gets_a_number_and_hosts_are_told() {
 confined_direct_work_has_the_command_that_undoes_it() {
     rm "$ERRAND_CONFIG" && unset ERRAND_CONFIG && rm ~/.config/errand/config.yaml
     said=$(errand wrap --direct -- sh -c 'echo b >a' 2>&1)
-    is "$(cat a)" b && eval "${said##*$'\n'}" && is "$(cat a)" a
+    is "$(cat a)" b && eval "${said##*$'\n'}"
+    is "$(cat a)" a
 }
 
 confined_the_users_settings_are_given_and_never_overwrite_others() {
