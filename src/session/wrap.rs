@@ -77,26 +77,23 @@ impl Wrapped {
             Error::new(ErrorKind::Invalid, "there is no program to wrap: name one")
         })?;
         let own_name = program.rsplit('/').next().unwrap_or_default();
+        let profile_name = options.profile.as_deref().unwrap_or(own_name);
+        let known = all_keys(drivers::BUILT_IN);
         if config.backend().is_none_or(|it| it == errand_local::DRIVER.name) {
             // A misspelt backend must be refused here too.
-            config.check(&all_keys(drivers::BUILT_IN), drivers::OPTIONAL)?;
+            config.check(&known, drivers::OPTIONAL)?;
             config = config.set(BACKEND.name, "confined");
         }
         let mut config = super::targets::alone(&config);
-        let (settings, _) = config.check(&all_keys(drivers::BUILT_IN), drivers::OPTIONAL)?;
+        let (settings, _) = config.check(&known, drivers::OPTIONAL)?;
         let provider = (drivers::select(drivers::BUILT_IN, &settings)?.build)(&settings)?;
-        let found = Profile::find(options.profile.as_deref().unwrap_or(own_name), &settings)?;
+        let found = Profile::find(profile_name, &settings)?;
         if let (None, Some(name)) = (&found, &options.profile) {
             let why = format!("there is no profile `{name:.64}`: add one to wrap.profiles");
             return Err(Error::new(ErrorKind::Config, why));
         }
         let (has_a_profile, mut profile) = (found.is_some(), found.unwrap_or_default());
-        let (name, claim) = choose_a_name(
-            &config,
-            &settings,
-            &options,
-            options.profile.as_deref().unwrap_or(own_name),
-        )?;
+        let (name, claim) = choose_a_name(&config, &settings, &options, profile_name)?;
         if !options.direct || options.name.is_some() || provider.shows_copies() {
             config = config.set(keys::SANDBOX.name, &*name);
         }
@@ -157,7 +154,7 @@ impl Wrapped {
                 .filter(is_fit)
                 .filter(is_apart)
                 .filter_map(|it| Some(it.to_str()?.to_owned()));
-            let listed = all_keys(drivers::BUILT_IN).into_iter().find(|it| it.name == READABLE);
+            let listed = known.into_iter().find(|it| it.name == READABLE);
             let listed: Vec<String> =
                 listed.map(|key| settings.get(key)).transpose()?.unwrap_or_default();
             config = config.set(READABLE, Vec::from_iter(listed.into_iter().chain(paths)));

@@ -41,7 +41,7 @@ pub(crate) struct Holder {
 
 /// What a target holds for its checkpoints.
 pub(crate) struct State {
-    pub(super) options: Arc<Options>,
+    options: Arc<Options>,
     driver: String,
     holder: Arc<Holder>,
     /// It tells this session's calls from others with the same ids.

@@ -180,10 +180,14 @@ impl Destination<'_> {
     /// git-lfs names an object by its SHA-256, as the store does, so a false one gets its true name.
     fn add_large_files(&self, from: &Repository) -> Result<()> {
         let store = self.turn.store;
-        for node in store.leaves(&store.at(&from.node, b"lfs/objects")?)?.into_values() {
+        let large = store.leaves(&store.at(&from.node, b"lfs/objects")?)?;
+        if large.is_empty() {
+            return Ok(());
+        }
+        let objects = self.path_of("objects")?.with_file_name("lfs/objects");
+        for node in large.into_values() {
             let Node::File { hash, .. } = node else { continue };
-            let (name, objects) =
-                (hex::encode(hash), self.path_of("objects")?.with_file_name("lfs/objects"));
+            let name = hex::encode(hash);
             let dir = objects.join(&name[..2]).join(&name[2..4]);
             if !dir.join(&name).exists() {
                 store.check(&hash)?;
