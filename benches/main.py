@@ -20,6 +20,7 @@ import chart
 import checkpoints
 import confinement
 import distance
+import documents
 import network
 import package
 import pings
@@ -41,6 +42,7 @@ SECTIONS: dict[str, Callable[[Bench], list[Row]]] = {
         bulk,
         pings,
         package,
+        documents,
         confinement,
         network,
         checkpoints,

@@ -1,4 +1,4 @@
-//! Parses JSON that a script or a model wrote, in bounded memory.
+//! Parses JSON that a script or a model wrote, in bounded memory and with no number changed.
 
 use serde_json::Value;
 
@@ -11,27 +11,59 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<(Value, usize), String> {
     if count > MAX_VALUES {
         return Err(format!("it holds more than {MAX_VALUES} values"));
     }
+    check_numbers(bytes)?;
     // Parsing straight into a struct would copy a value of the wrong type into the error.
     Ok((serde_json::from_slice(bytes).map_err(|why| why.to_string())?, count))
 }
 
+/// Refuses a JSON text with an integer that does not fit in 64 bits, which `serde_json` would round
+/// with no error. The error is a clause that names the number.
+pub fn check_numbers(json: &[u8]) -> Result<(), String> {
+    let is_too_large = |number: &&str| {
+        number.trim_start_matches('-').bytes().all(|byte| byte.is_ascii_digit())
+            && number.parse::<i64>().is_err()
+            && number.parse::<u64>().is_err()
+    };
+    // Any integer of 18 digits fits.
+    match numbers(json).filter(|number| number.len() > 18).find(is_too_large) {
+        Some(number) => Err(format!(
+            "the integer {number:.40}{} does not fit in 64 bits, and must be sent as a string",
+            if number.len() > 40 { "…" } else { "" }
+        )),
+        None => Ok(()),
+    }
+}
+
+/// The numbers of a JSON text, as they are written.
+pub(crate) fn numbers(json: &[u8]) -> impl Iterator<Item = &str> {
+    let words = outside_strings(json).flat_map(|part| {
+        part.split(|byte| !matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E'))
+    });
+    words.filter(|word| word.last().is_some_and(u8::is_ascii_digit)).flat_map(str::from_utf8)
+}
+
 /// The commas and opening brackets outside strings.
-pub(crate) fn count_values(mut bytes: &[u8]) -> usize {
-    let mut count = 0;
-    while let [byte, rest @ ..] = bytes {
-        bytes = rest;
-        count += usize::from(matches!(byte, b',' | b'[' | b'{'));
-        while *byte == b'"'
-            && let Some(index) = memchr::memchr2(b'"', b'\\', bytes)
-        {
-            let closes = bytes[index] == b'"';
-            bytes = bytes.get(index + if closes { 1 } else { 2 }..).unwrap_or_default();
-            if closes {
-                break;
+pub(crate) fn count_values(json: &[u8]) -> usize {
+    outside_strings(json).flatten().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count()
+}
+
+/// The parts of a JSON text that lie between its strings.
+fn outside_strings(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let Some(quote) = memchr::memchr(b'"', rest) else {
+            return Some(std::mem::take(&mut rest)).filter(|last| !last.is_empty());
+        };
+        let part = &rest[..quote];
+        rest = &rest[quote + 1..];
+        loop {
+            let index = memchr::memchr2(b'"', b'\\', rest).unwrap_or(rest.len());
+            let is_escape = rest.get(index) == Some(&b'\\');
+            rest = rest.get(index + 1 + usize::from(is_escape)..).unwrap_or_default();
+            if !is_escape {
+                return Some(part);
             }
         }
-    }
-    count
+    })
 }
 
 /// About how many bytes `value` takes as text.

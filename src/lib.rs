@@ -27,6 +27,7 @@ pub use config::Config;
 /// The `Backend` trait and all else that a driver needs.
 pub use errand_core as backend;
 pub use errand_core::{Error, ErrorKind};
+pub use json::check_numbers;
 pub use parser::Image;
 pub use session::{
     AsUser, CallRequest, Decision, EgressChange, Event, McpServer, PendingCall, Session,

@@ -1,27 +1,31 @@
-//! Reads web pages, PDFs, notebooks and pictures. Their bytes decide how deep a parser recurses
+//! Reads web pages, PDFs, office files and pictures. Their bytes decide how deep a parser recurses
 //! and how much it allocates, so each is read in a process of its own.
 
 mod document;
 mod formats;
+#[cfg(feature = "documents")]
 mod html;
 mod isolate;
-mod notebook;
+#[cfg(feature = "documents")]
+mod office;
+#[cfg(feature = "documents")]
+mod pdf;
 mod picture;
 
 use std::time::Duration;
 
 use errand_core::Settings;
 
-pub(crate) use self::document::{CELL_MARK, Document, PAGE_MARK};
+pub(crate) use self::document::{Document, PAGE_MARK};
 pub(crate) use self::formats::{Format, decode};
 pub use self::picture::Image;
 pub(crate) use self::picture::is_picture;
 
 errand_core::define_keys! { KEYS:
     MAX_BYTES = "web.max_bytes", Integer, "20000000",
-        "The largest page that `web_extract` takes, after decompression, and the largest picture, PDF or notebook.";
+        "The largest page that `web_extract` takes, after decompression, and the largest picture, PDF, office file or notebook.";
     TIMEOUT = "web.timeout", Number, "30",
-        "The seconds allowed for a search, for fetching a page, and for converting a page, a picture, a PDF or a notebook.";
+        "The seconds allowed for a search, for fetching a page, and for converting a page, a picture, a PDF or an office file.";
 }
 
 /// The bounds on one input.
@@ -38,7 +42,7 @@ impl Parser {
 
     /// The error is a clause that says why `body` cannot be read. Dropping the future stops the work.
     pub(crate) async fn document(self, format: Format, body: &[u8]) -> Result<Document, String> {
-        isolate::parse(isolate::Task::Document(format), body, self.timeout).await
+        isolate::parse(isolate::Task::Document(format, self.timeout), body, self.timeout).await
     }
 
     /// The same for a picture, which comes back in a form that models' APIs take.

@@ -6,6 +6,7 @@ pub(crate) mod checkpoints;
 mod command;
 mod connection;
 mod context;
+mod documents;
 pub(crate) mod drivers;
 mod egress;
 mod forward;
@@ -37,6 +38,7 @@ use self::checkpoints::Checkpoints;
 use self::connection::Connection;
 pub use self::context::Output;
 pub(crate) use self::context::{Context, Failure, Report, Reporter, Secrets};
+use self::documents::Documents;
 pub(crate) use self::egress::{Egress, Gate, Verdicts};
 pub use self::forward::Forward;
 use self::jobs::Jobs;
@@ -56,6 +58,7 @@ pub(crate) struct Target {
     pub saved: Saved,
     pub oom_kills: OomKills,
     pub seen: Seen,
+    pub documents: Documents,
     interpreter: Persistent,
     pub checkpoints: Option<checkpoints::State>,
     /// The same machine for other users, by the name that was asked for.
@@ -91,6 +94,7 @@ impl Target {
             saved: Saved::default(),
             oom_kills: OomKills::default(),
             seen: Seen::default(),
+            documents: Documents::default(),
             interpreter: Persistent::default(),
             checkpoints: None,
             users: Mutex::default(),

@@ -1,9 +1,10 @@
 """The request that holds a session open, and that brings its events and its questions."""
 
+import weakref
 from typing import Any
 
 from . import _link
-from ._callbacks import Callbacks
+from ._callbacks import Callbacks, has_ended
 from ._exchange import Exchange
 from ._inbox import Inbox
 from ._link import Frame, Kind, Link, encode
@@ -21,7 +22,10 @@ class Channel(Exchange):
         link: Link | None = None,
     ) -> None:
         """A fork is given its parent's link, and may take long to open."""
-        self.options, self.callbacks = options, callbacks
+        self.options = options
+        # The link holds this channel. A tool or a policy may be a method of the session's owner,
+        # which a strong reference from here would keep alive, and the session with it.
+        self.callbacks = weakref.ref(callbacks)
         self.events: Inbox[dict[str, Any]] = Inbox(blocking, MAX_EVENTS)
         # It gets the session's description, unless errand refuses the options.
         self.opened: Inbox[dict[str, Any]] = Inbox(blocking or link is None)
@@ -32,7 +36,10 @@ class Channel(Exchange):
 
     def receive(self, frame: Frame) -> None:
         if frame.kind == Kind.ASK:
-            self.callbacks.start(self.link, frame)
+            if callbacks := self.callbacks():
+                callbacks.start(self.link, frame)
+            else:
+                has_ended(self.link, frame)
         elif frame.kind != Kind.EVENT:
             super().receive(frame)
             self.opened.close()

@@ -140,7 +140,8 @@ def from_json(hint: Any, value: Any) -> Any:
             raise ValueError(f"these keys are unknown or missing: {', '.join(sorted(wrong))}")
         return hint(**{name: from_json(found[0][name], it) for name, it in value.items()})
     if type(value) is hint or (hint is float and type(value) is int):
-        return float(value) if hint is float else value
+        # An integer that no float can hold stays as it is.
+        return float(value) if hint is float and float(value) == value else value
     raise TypeError(f"it must be of the type {schema_of(hint)['type']}")
 
 

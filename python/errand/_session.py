@@ -76,7 +76,8 @@ class AsyncSession:
             "tools": [tool._definition() for tool in own],
             "has_policy": policy is not None,
         }
-        run_blocking(self._open(Channel(options, Callbacks(own, policy), self._blocking)))
+        self._callbacks = Callbacks(own, policy)
+        run_blocking(self._open(Channel(options, self._callbacks, self._blocking)))
 
     async def _open(self, channel: Channel) -> None:
         self._channel = channel
@@ -162,7 +163,7 @@ class AsyncSession:
         options = (tool, call_id, on_output is not None, *untold)
         request = {"in": (self._channel.id, self._target, {"call": options})}
         data = arguments.encode(errors="backslashreplace")
-        self._channel.callbacks.enter(call_id, self._blocking)
+        self._callbacks.enter(call_id, self._blocking)
         try:
             reply = await exchange.run(request, data, None, on_output, stop_when)
         except BaseException as why:
@@ -175,7 +176,7 @@ class AsyncSession:
             self._cancelled.append(exchange)
             raise
         finally:
-            self._channel.callbacks.leave(call_id)
+            self._callbacks.leave(call_id)
         result, start, images = Result(reply.json[0]), 0, []
         for media_type, size in reply.json[1]:
             images.append(Image(reply.data[start : (start := start + size)], media_type))
@@ -420,10 +421,11 @@ class AsyncSession:
         own = self._channel
         start = [own.id, self._target, id_of(checkpoint or await self.checkpoint())]
         settings = {"config": None, "overrides": dict(overrides or {}), "defaults": {}}
-        callbacks = Callbacks(list(own.callbacks.tools.values()), own.callbacks.policy)
+        callbacks = Callbacks(list(self._callbacks.tools.values()), self._callbacks.policy)
         options = {**own.options, **settings, "fork": start}
         channel = Channel(options, callbacks, self._blocking, own.link)
         fork = object.__new__(type(self))
+        fork._callbacks = callbacks
         try:
             await fork._open(channel)
         except BaseException:

@@ -43,6 +43,7 @@ want network mvn maven
 want mcp git
 want jobs nano
 want web searx-run searx
+want documents pdftotext poppler-utils
 want cloud ip iproute2
 want fuzz c++ g++
 if can_run_a_cluster; then

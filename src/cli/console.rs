@@ -10,6 +10,8 @@ use errand::CancellationToken;
 use errand::backend::{PtySize, Reader, Signal, Writer};
 use futures::StreamExt;
 use futures::stream::BoxStream;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
 use rustix::termios::{self, OptionalActions, Termios};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -99,7 +101,16 @@ impl Console for Own {
     }
 
     fn input(&self) -> Reader {
-        Box::pin(tokio::io::stdin())
+        let is_terminal = termios::isatty(io::stdin());
+        let pieces = futures::stream::try_unfold((), move |()| async move {
+            match tokio::task::spawn_blocking(read_stdin).await? {
+                Ok(piece) => Ok((!piece.is_empty()).then_some((piece, ()))),
+                // A terminal that has hung up has no more to give.
+                Err(_) if is_terminal => Ok(None),
+                Err(why) => Err(why),
+            }
+        });
+        Box::pin(tokio_util::io::StreamReader::new(pieces))
     }
 
     fn pipes(&self) -> (Reader, Writer) {
@@ -124,6 +135,27 @@ impl Console for Own {
     fn raw_mode(&self) -> Box<dyn Send> {
         Box::new(RawMode::enter())
     }
+}
+
+/// Waits for the next piece, also if whoever shares stdin has made it non-blocking.
+fn read_stdin() -> io::Result<Bytes> {
+    let (stdin, mut piece) = (io::stdin(), Vec::with_capacity(128 << 10));
+    loop {
+        match rustix::io::read(&stdin, rustix::buffer::spare_capacity(&mut piece)) {
+            // `nohup` leaves a stdin that is open only for writing.
+            Ok(_) | Err(Errno::BADF) => return Ok(piece.into()),
+            Err(Errno::AGAIN | Errno::INTR) => {
+                _ = poll(&mut [PollFd::new(&stdin, PollFlags::IN)], None)
+            }
+            Err(why) => return Err(why.into()),
+        }
+    }
+}
+
+/// For a program that was ended because its input broke off.
+pub fn unreadable_input(why: &io::Error) -> Failure {
+    let why = errand::Error::io("cannot read stdin", why);
+    Failure::new(format!("{why}, so the program was ended before it could take that for the end"))
 }
 
 pub fn terminal_size() -> PtySize {

@@ -1,16 +1,18 @@
 //! `errand exec`.
 
 use std::io;
+use std::pin::pin;
 use std::time::Duration;
 
-use errand::backend::{Control, ExecRequest, Exit, Reader, Stdin};
+use errand::backend::{Control, ExecRequest, Exit, Reader, Stdin, Writer};
 use errand::{Event, Session};
+use futures::future::FusedFuture;
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
 use tokio::io::AsyncWriteExt;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::io::ReaderStream;
 
-use super::console::{Console, Stream};
+use super::console::{Console, Stream, unreadable_input};
 use super::failure::{Failure, Outcome, exit_code};
 use super::screen::Screen;
 
@@ -108,14 +110,8 @@ pub async fn attend(
     backend.facts().notices.iter().for_each(|it| console.warn(it));
     warn_of(&mut events, console);
     let (raw_mode, mut signals) = (tty.then(|| console.raw_mode()), console.signals());
-    let _feeding = process.stdin.map(|mut stdin| {
-        let mut input = console.input();
-        AbortOnDropHandle::new(tokio::spawn(async move {
-            // The program need not read all of its input.
-            let _ = tokio::io::copy(&mut input, &mut stdin).await;
-            let _ = stdin.shutdown().await;
-        }))
-    });
+    let mut feeding = pin!(feed(console.input(), process.stdin).fuse());
+    let mut broken_input = None;
     let control = &*process.control;
     let supervising = async {
         loop {
@@ -125,6 +121,11 @@ pub async fn attend(
                     control.kill_tree();
                     return control.wait().await;
                 }
+                fed = &mut feeding, if !feeding.is_terminated() => if let Err((why, _held_open)) = fed {
+                    broken_input = Some(why);
+                    control.kill_tree();
+                    return control.wait().await;
+                },
                 // The owner can then allow a host while the program runs. On a terminal, the line
                 // would land in the middle of what the program draws.
                 Some(event) = events.next(), if !tty => show(event, console),
@@ -144,6 +145,9 @@ pub async fn attend(
     let is_listed = |event: &Event| matches!(event, Event::Refusal(why) if console.stop_mark().is_some() && why.contains("egress.allow lacks"));
     warn_of(&mut events.filter(|event| std::future::ready(!is_listed(event))).boxed(), console);
     stdout.and(stderr)?;
+    if let Some(why) = broken_input {
+        return Err(unreadable_input(&why).with_code(FAILED));
+    }
     let is_killed = matches!(outcome.exit, Exit::Signal(9) | Exit::Code(137))
         && !outcome.timed_out
         && !interrupt.is_cancelled();
@@ -161,6 +165,22 @@ pub async fn attend(
             Err(Failure::new("the backend was lost while the program ran").with_code(FAILED))
         }
     }
+}
+
+/// If `input` fails, the program's stdin comes back open, so that the part does not look whole.
+async fn feed(input: Reader, stdin: Option<Writer>) -> Result<(), (io::Error, Writer)> {
+    let Some(mut stdin) = stdin else { return Ok(()) };
+    let mut pieces = ReaderStream::with_capacity(input, 128 << 10);
+    while let Some(piece) = pieces.next().await {
+        match piece {
+            Err(why) => return Err((why, stdin)),
+            // The program need not read all of its input.
+            Ok(piece) if stdin.write_all(&piece).await.and(stdin.flush().await).is_err() => break,
+            Ok(_) => {}
+        }
+    }
+    let _ = stdin.shutdown().await;
+    Ok(())
 }
 
 /// Shows what has happened since the last time.

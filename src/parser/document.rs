@@ -2,16 +2,17 @@
 
 use serde::{Deserialize, Serialize};
 
-/// How the heading of a PDF's page, and of a notebook's cell, starts.
+/// How the heading of a PDF's page starts.
 pub(crate) const PAGE_MARK: &str = "--- page ";
-pub(crate) const CELL_MARK: &str = "--- cell ";
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Document {
     pub title: String,
     pub text: String,
-    /// What the reader should know is missing.
-    pub gap: Option<String>,
+    /// Sentences that tell the reader what is missing.
+    pub gaps: Vec<String>,
     /// Each picture in base64, after the number of the line that stands for it.
     pub pictures: Vec<(u64, String)>,
+    /// The URL to which the page does no more than send its reader on.
+    pub moved_to: Option<String>,
 }

@@ -1,58 +1,71 @@
-//! HTML as Markdown: the article if the page has one, or else all that it shows.
+//! HTML as Markdown. All of the page is kept, but for what its markup declares to be navigation or
+//! the like. Nothing is judged by its class or its length, since such guesses delete content.
 
-use dom_smoothie::{Config, Readability, TextMode};
+mod tidy;
+
+use html_to_markdown_rs::{ConversionOptions, HiddenContent, InlineDataMedia};
 use url::Url;
 
 use super::document::Document;
 
-const UNSEEN: &str = "script, style, template, svg, [hidden], img[src^='data:']";
+/// A page with a refresh is followed only if it has no more text than this, and waits no longer.
+const STUB_CHARS: usize = 500;
+const STUB_SECONDS: f64 = 10.0;
 
-pub(super) fn read(html: &str, url: &Url) -> Document {
-    let parse = || {
-        let config =
-            Config { text_mode: TextMode::Markdown, keep_classes: true, ..Config::default() };
-        let page = Readability::new(html, Some(url.as_str()), Some(config)).ok()?;
-        page.doc.select(UNSEEN).remove();
-        Some(page)
-    };
-    let Some(mut page) = parse() else { return Document::default() };
-    let title = page.doc.select_single("head > title").text();
+pub(super) fn read(html: &str, url: &Url) -> Result<Document, String> {
+    let page = dom_query::Document::from(html);
+    let title = page.select_single("title:not(svg *)").text();
     let title = title.split_whitespace().collect::<Vec<_>>().join(" ");
-    // Use Readability only on articles: it would discard an index or a table of results.
-    let text = if page.is_probably_readable() {
-        let article = page.parse().ok().map(|article| article.text_content.to_string());
-        article.filter(|text| !text.trim().is_empty()).or_else(|| Some(whole(&parse()?, url)))
-    } else {
-        Some(whole(&page, url))
+    let base = page.select_single("base[href]").attr("href").and_then(|base| url.join(&base).ok());
+    let base = base.as_ref().unwrap_or(url);
+    let refresh = page.select_single("meta[http-equiv='refresh' i]").attr("content");
+    let refresh = refresh.and_then(|content| base.join(target_of(&content)?).ok());
+    let body = page.select_single("body, frameset");
+    let Some(body) = body.nodes().first() else { return Ok(Document::default()) };
+    tidy::tidy(body);
+    let is_stub = || body.text().split_whitespace().flat_map(str::chars).count() <= STUB_CHARS;
+    let is_elsewhere =
+        |to: &Url| to[..url::Position::AfterQuery] != url[..url::Position::AfterQuery];
+    let moved_to = refresh.filter(|to| is_elsewhere(to) && is_stub()).map(String::from);
+    let html = body.inner_html();
+    drop(page);
+    let converted = html_to_markdown_rs::convert_with_accessible_names(&html, false, options(base));
+    let converted = converted.map_err(|why| format!("{:.200}", why.to_string()))?;
+    let gap = |warning: &html_to_markdown_rs::ProcessingWarning| {
+        format!(
+            "A part of the page may be missing: {:.200}.",
+            warning.message.trim_end_matches('.')
+        )
     };
-    Document { title, text: unescape_names(text.unwrap_or_default().trim()), ..Document::default() }
+    let gaps = converted.warnings.first().map(gap).into_iter().collect();
+    let text = converted.content.unwrap_or_default().trim().to_owned();
+    Ok(Document { title, text, gaps, moved_to, ..Document::default() })
 }
 
-fn whole(page: &Readability, url: &Url) -> String {
-    let base =
-        page.doc.select_single("base[href]").attr("href").and_then(|base| url.join(&base).ok());
-    for (selector, attribute) in [("a[href]", "href"), ("img[src]", "src")] {
-        for node in page.doc.select(selector).iter() {
-            let link =
-                node.attr(attribute).and_then(|link| base.as_ref().unwrap_or(url).join(&link).ok());
-            link.inspect(|link| node.set_attr(attribute, link.as_str()));
-        }
-    }
-    page.doc.md(Some(&["head", "noscript"])).to_string()
+fn options(base: &Url) -> ConversionOptions {
+    let mut options = ConversionOptions {
+        base_url: Some(base.to_string()),
+        br_in_tables: true,
+        compact_tables: true,
+        extract_metadata: false,
+        // A closed tab is hidden, and so is all of a streamed page until its script has run.
+        hidden_content: HiddenContent::Reachable,
+        inline_data_media: InlineDataMedia::AltTextOnly,
+        // Without these, ten to the sixth would read as 106.
+        sub_symbol: "~".into(),
+        sup_symbol: "^".into(),
+        ..ConversionOptions::default()
+    };
+    // The converter's own cleaning goes by class names.
+    options.preprocessing.enabled = false;
+    options
 }
 
-/// Turns `snake\_case` back into what a script would search for; Markdown reads both alike.
-fn unescape_names(markdown: &str) -> String {
-    let (mut text, mut in_code) = (String::with_capacity(markdown.len()), false);
-    for line in markdown.split_inclusive('\n') {
-        in_code ^= line.trim_start().starts_with("```");
-        let mut pieces = line.split("\\_");
-        text.extend(pieces.next());
-        for piece in pieces {
-            let within =
-                text.ends_with(char::is_alphanumeric) && piece.starts_with(char::is_alphanumeric);
-            text.extend([if within && !in_code { "_" } else { "\\_" }, piece]);
-        }
-    }
-    text
+/// The URL in a refresh such as `0; url='next.html'`, if that comes soon.
+fn target_of(refresh: &str) -> Option<&str> {
+    let (seconds, rest) = refresh.trim().split_once([';', ',', ' '])?;
+    seconds.parse().ok().filter(|seconds| (0.0..=STUB_SECONDS).contains(seconds))?;
+    let rest = rest.trim_start_matches([';', ',', ' ']);
+    let named = rest.split_once('=').filter(|(name, _)| name.trim().eq_ignore_ascii_case("url"));
+    Some(named.map_or(rest, |(_, target)| target).trim().trim_matches(['"', '\'']))
 }

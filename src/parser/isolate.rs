@@ -42,14 +42,17 @@ static BEFORE_MAIN: extern "C" fn() = serve_if_asked;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Task {
-    Document(Format),
+    /// With the time after which the parser will be killed.
+    Document(Format, Duration),
     Picture,
 }
 
 impl Task {
     fn run(self, body: &[u8]) -> serde_json::Result<Vec<u8>> {
         match self {
-            Self::Document(format) => serde_json::to_vec(&formats::parse(format, body)),
+            Self::Document(format, limit) => {
+                serde_json::to_vec(&formats::parse(format, body, limit))
+            }
             Self::Picture => serde_json::to_vec(&picture::fit(body)),
         }
     }

@@ -12,8 +12,8 @@ use image::codecs::png::PngDecoder;
 use image::codecs::webp::WebPDecoder;
 use image::metadata::Orientation;
 use image::{
-    AnimationDecoder, DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader,
-    ImageResult, Rgb, RgbImage,
+    AnimationDecoder, DynamicImage, GenericImageView, ImageDecoder, ImageError, ImageFormat,
+    ImageReader, ImageResult, Rgb, RgbImage,
 };
 use serde::{Deserialize, Serialize};
 
@@ -107,14 +107,18 @@ pub(super) fn fit(body: &[u8]) -> Result<Fitted, String> {
     let mut picture = DynamicImage::from_decoder(decoder).map_err(broken)?;
     let was_animated = is_animated(body, format).map_err(broken)?;
     picture.apply_orientation(orientation);
+    let is_see_through = picture.has_alpha() && picture.pixels().any(|(_, _, it)| it[3] < u8::MAX);
+    if is_see_through {
+        picture = on_a_background(picture).into();
+    }
     let original_size = (picture.width(), picture.height());
     let fits = width.max(height) <= MAX_SIDE && body.len() <= MAX_BYTES;
-    let (data, format, size) = if fits && !was_animated && orientation == Orientation::NoTransforms
-    {
-        (body.to_vec(), format, original_size)
-    } else {
-        shrink(picture, format).map_err(broken)?
-    };
+    let (data, format, size) =
+        if fits && !was_animated && !is_see_through && orientation == Orientation::NoTransforms {
+            (body.to_vec(), format, original_size)
+        } else {
+            shrink(picture, format).map_err(broken)?
+        };
     let media_type = format.to_mime_type().into();
     Ok(Fitted(
         BASE64_STANDARD.encode(data),
@@ -164,7 +168,7 @@ fn shrink(
             }
             data.clear();
         }
-        on_white(&picture).write_with_encoder(JpegEncoder::new_with_quality(&mut data, 85))?;
+        picture.to_rgb8().write_with_encoder(JpegEncoder::new_with_quality(&mut data, 85))?;
         if data.len() <= MAX_BYTES {
             return Ok((data, ImageFormat::Jpeg, size));
         }
@@ -172,11 +176,17 @@ fn shrink(
     }
 }
 
-/// JPEG has no transparency, and what lies under it is often black, like the text.
-fn on_white(picture: &DynamicImage) -> RgbImage {
-    let picture = picture.to_rgba8();
+/// JPEG has no transparency, and some model servers drop it. What lies under it is often black, like
+/// the text. The background is white, unless all that is drawn is nearly white too.
+fn on_a_background(picture: DynamicImage) -> RgbImage {
+    let picture = picture.into_rgba8();
+    let mut drawn = picture.pixels().filter(|it| it[3] > 0).peekable();
+    let is_white =
+        drawn.peek().is_some() && drawn.all(|it| it.0[..3].iter().all(|part| *part > 224));
+    let background = if is_white { 96 } else { 255 };
     RgbImage::from_fn(picture.width(), picture.height(), |x, y| {
         let [red, green, blue, alpha] = picture.get_pixel(x, y).0.map(u16::from);
-        Rgb([red, green, blue].map(|part| (255 - (255 - part) * alpha / 255) as u8))
+        Rgb([red, green, blue]
+            .map(|part| ((part * alpha + background * (255 - alpha)) / 255) as u8))
     })
 }

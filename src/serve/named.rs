@@ -100,10 +100,12 @@ impl Server {
         }))
     }
 
-    /// Serves until it is closed or idle. `run` does what a client asks for.
+    /// Serves until it is closed or idle. `run` does what a client asks for. `listen_again` gives
+    /// a new listener if the old one's socket is gone, and fails if no client can come any more.
     pub async fn serve<T, F>(
         self: Arc<Self>,
-        listener: UnixListener,
+        mut listener: UnixListener,
+        mut listen_again: impl FnMut() -> Result<Option<UnixListener>, Error>,
         run: impl Fn(T, Exchange) -> F + Clone + Send + Sync + 'static,
     ) where
         T: DeserializeOwned + Send + 'static,
@@ -115,10 +117,19 @@ impl Server {
             let accepted = tokio::select! {
                 accepted = listener.accept() => accepted,
                 () = self.stop.cancelled() => break,
-                _ = ticks.tick() => match self.is_idle() && connections.is_empty() {
-                    true => break,
-                    false => continue,
-                },
+                _ = ticks.tick() => {
+                    let is_over = match listen_again() {
+                        Ok(new) => {
+                            listener = new.unwrap_or(listener);
+                            self.is_idle()
+                        }
+                        Err(_) => true,
+                    };
+                    if is_over && connections.is_empty() {
+                        break;
+                    }
+                    continue;
+                }
             };
             let Ok((socket, _)) = accepted else {
                 tokio::time::sleep(TICK).await;

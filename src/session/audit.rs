@@ -115,13 +115,16 @@ impl Audit {
         for (name, value) in fields.filter(|(_, value)| !value.is_null()) {
             line[name] = value.clone();
         }
-        let written = self.open().and_then(|mut file| {
-            // A full disk may have cut the last line short.
+        let written = self.open().and_then(|file| {
+            // A full disk may have cut the last line short. Without the lock, a line that another
+            // errand is just writing would look the same.
+            let _lock = errand_native::BriefLock::on(&file);
             let mut last = *b"\n";
             if let Some(end) = file.metadata()?.len().checked_sub(1) {
                 file.read_at(&mut last, end)?;
             }
-            file.write_all(format!("{}{line}\n", if last == *b"\n" { "" } else { "\n" }).as_bytes())
+            (&file)
+                .write_all(format!("{}{line}\n", if last == *b"\n" { "" } else { "\n" }).as_bytes())
         });
         written.map_err(|why| {
             let why = Error::io(self.path.display(), &why);

@@ -307,7 +307,11 @@ fn annotate(object: &mut Object, session: &Shared, call: &Call) {
             object.insert("notifications".into(), Vec::from(undelivered.notifications).into());
         }
     }
-    notices.append(&mut call.context.notices.lock());
+    for own in std::mem::take(&mut *call.context.notices.lock()) {
+        // A cancelled call may have left the same notice.
+        notices.retain(|earlier| *earlier != own);
+        notices.push(own);
+    }
     if !notices.is_empty() {
         object.insert("notice".into(), notices.join(" ").into());
     }

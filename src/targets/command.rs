@@ -54,6 +54,8 @@ impl Target {
         match ending {
             Ending::Lost => return Ok(finished),
             Ending::Code(_) if self.shell.absorb(command, before, outcome.side).await => {}
+            // If the call was cancelled, this comes with the next call's result.
+            Ending::Interrupted => context.notice("The directory and variables are as they were before the interrupted command."),
             _ => context.notice("The shell ended before it could save its state: the directory and variables are as before this command."),
         }
         missing.into_iter().for_each(|notice| context.notice(notice));

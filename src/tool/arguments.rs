@@ -4,6 +4,9 @@ use serde_json::Value;
 
 use super::{Call, Object, Origin, Tool, ToolError};
 
+/// From this size on, a float stands for several integers.
+const EXACT_INTEGERS: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+
 impl Tool {
     /// Coerces and checks `given`, once [`unquoted`]. Null means absent; unknown arguments are named in a notice.
     pub(crate) fn accept(&self, given: Value, call: &Call) -> Result<Object, ToolError> {
@@ -13,7 +16,7 @@ impl Tool {
             // An object has been `unquoted`, so this only finds the error.
             Value::String(text) => from_text(&text).map_err(|why| {
                 ToolError::invalid(format!(
-                    "The arguments are not valid JSON ({why}). Send a JSON object."
+                    "The arguments are not valid JSON, or cannot be passed on ({why}). Send a JSON object."
                 ))
             })?,
             other => other,
@@ -75,6 +78,8 @@ pub(crate) fn coerce(value: Value, schema: &Value) -> Result<Value, String> {
     match schema.get("type").and_then(Value::as_str) {
         Some("string") => match value {
             Value::String(_) => Ok(value),
+            // Its spelling is lost: `1.10` would become "1.1".
+            Value::Number(number) if number.is_f64() => Err("a string: put it in quotes".into()),
             Value::Number(_) | Value::Bool(_) => Ok(value.to_string().into()),
             _ => Err("a string".into()),
         },
@@ -82,6 +87,9 @@ pub(crate) fn coerce(value: Value, schema: &Value) -> Result<Value, String> {
             let value = parsed(value);
             let number =
                 value.as_f64().filter(|number| number.fract() == 0.0).ok_or("a whole number")?;
+            if value.is_f64() && number.abs() >= EXACT_INTEGERS {
+                return Err("a whole number of at most 64 bits, with no point or exponent".into());
+            }
             check_minimum(number, schema)?;
             Ok(if value.is_f64() { (number as i64).into() } else { value })
         }

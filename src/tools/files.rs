@@ -12,6 +12,7 @@ mod indent;
 mod links;
 mod matching;
 mod names;
+mod notebook;
 mod numbered;
 mod patch;
 mod plan;

@@ -19,6 +19,7 @@ pub fn add(suite: &mut Suite) {
         suite,
         &[Target::Local],
         known_secrets_are_masked,
+        errands_that_share_a_log_write_only_json_lines,
         a_command_is_logged_before_it_starts,
         a_call_that_cannot_be_logged_does_not_run,
         the_timeline_shows_calls_and_follows_them,
@@ -171,4 +172,18 @@ async fn the_timeline_shows_calls_and_follows_them(target: Target) {
     let last =
         place.errand().args(["log", "-n1", "--json"]).output().await.expect("it runs").stdout;
     assert_eq!(serde_json::from_slice::<Value>(&last).expect("one line"), log.events("end")[0]);
+}
+
+async fn errands_that_share_a_log_write_only_json_lines(target: Target) {
+    let log = Log::new();
+    let place = log.place(target).await;
+    let arguments = json!({"a": "x".repeat(9000)});
+    let errands = [(); 4].map(async |()| {
+        let mut errand = Served::start(place.errand()).await;
+        for _ in 0..300 {
+            errand.call("absent", arguments.clone()).await;
+        }
+    });
+    futures::future::join_all(errands).await;
+    assert_eq!(log.events("end").len(), 1200);
 }

@@ -28,6 +28,7 @@ pub fn add(suite: &mut Suite) {
     suite.on(&with_clouds, "cp::files_and_trees_go_both_ways", both_ways);
     suite.on(&with_clouds, "cp::a_large_file_stays_intact_in_little_memory", large_file);
     suite.on(&all, "cp::a_broken_transfer_leaves_no_half_file", broken);
+    suite.on(&all, "cp::copies_at_once_to_a_new_directory_are_merged", at_once);
     suite.test("cp::mistakes_are_named", mistakes);
     suite.test("cp::the_library_reports_progress", progress);
     suite.test("cp::a_terminal_gets_a_progress_bar", bar);
@@ -183,6 +184,28 @@ async fn broken(target: Target) {
         assert_eq!(place.raw("cat in/big", b"").await, b"old", "{from}");
     }
     place.close().await.expect("the session closes");
+}
+
+async fn at_once(target: Target) {
+    let (place, here) = (Place::new(target).await, host_dir());
+    let sources = ["a", "b", "c", "d"];
+    for name in sources {
+        fs::create_dir_all(here.join(name).join("shared")).expect("a directory");
+        fs::write(here.join(name).join("shared").join(name), name).expect("a file");
+        place.upload(here.join(name), name).await.expect("an upload");
+    }
+    let expected = "shared\nshared/a\nshared/b\nshared/c\nshared/d\n";
+    for round in 0..5 {
+        let (there, back) = (format!("out{round}/new"), here.join(format!("back{round}/new")));
+        let up = sources.map(async |name| place.upload(here.join(name).join("."), &there).await);
+        futures::future::try_join_all(up).await.expect("all arrive");
+        let listing = format!("cd {there}; find . -mindepth 1 | cut -c3- | sort");
+        assert_eq!(String::from_utf8_lossy(&place.raw(&listing, b"").await), expected);
+        let down = sources.map(async |name| place.download(&format!("{name}/."), &back).await);
+        futures::future::try_join_all(down).await.expect("all arrive");
+        assert_eq!(names(&back), ["shared"]);
+        assert_eq!(names(&back.join("shared")), sources);
+    }
 }
 
 async fn mistakes() {

@@ -4,6 +4,7 @@ mod faults;
 mod guard;
 mod interrupt;
 mod large;
+mod moves;
 mod patch;
 mod read;
 mod stale;
@@ -46,6 +47,7 @@ pub fn add(suite: &mut Suite) {
     read::add(suite);
     large::add(suite);
     write::add(suite);
+    moves::add(suite);
     patch::add(suite);
     stale::add(suite);
     interrupt::add(suite);

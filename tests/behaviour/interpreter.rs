@@ -14,6 +14,7 @@ pub fn add(suite: &mut Suite) {
         limits_apply_to_each_script,
         an_interrupt_keeps_the_state_and_ends_the_work,
         a_lost_state_is_reported,
+        a_module_that_has_changed_is_named,
         a_strict_script_reaches_the_project_through_tools_alone,
     );
     on!(
@@ -21,6 +22,7 @@ pub fn add(suite: &mut Suite) {
         &[Target::Local],
         the_default_is_a_fresh_process,
         confinement_can_be_turned_off,
+        packages_that_are_installed_later_are_found,
         the_interpreter_follows_the_session
     );
 }
@@ -199,4 +201,33 @@ async fn confinement_can_be_turned_off(target: Target) {
     let result = place.ok("execute_code", json!({"code": PROBE})).await;
     assert_eq!(result["confinement"], "none");
     assert_has(&result["output"], "read yes write yes\nchild yes home yes\nparent yes\n");
+}
+
+async fn a_module_that_has_changed_is_named(target: Target) {
+    let place = persistent(target).await;
+    let run = async |code: &str| {
+        let result = place.ok("execute_code", json!({"code": code})).await;
+        (text(&result["output"]).to_owned(), result["notice"].clone())
+    };
+    place.raw("echo 'rate = 1' >tax.py", b"").await;
+    assert_eq!(run("import tax, json; print(tax.rate)").await, ("1\n".into(), json!(null)));
+    place.ok("patch", json!({"path": "tax.py", "old_string": "1", "new_string": "20"})).await;
+    assert_has(&run("import tax").await.1, "still runs their old code: tax.");
+    place.ok("patch", json!({"path": "tax.py", "old_string": "20", "new_string": "300"})).await;
+    let reload = "import importlib; print(importlib.reload(tax).rate)";
+    assert_eq!(run(reload).await, ("300\n".into(), json!(null)));
+}
+
+async fn packages_that_are_installed_later_are_found(target: Target) {
+    let place = persistent(target).await;
+    place.sh("export PYTHONUSERBASE=$PWD/user").await;
+    let site = place.py("import site; print(site.getusersitepackages(), end='')").await;
+    assert!(site.starts_with(&place.dir), "{site}");
+    // These are what `pip install --user` and `pip install -e` leave.
+    place
+        .sh(&format!("mkdir -p {site} src; echo 'x = 1' | tee {site}/first.py >src/second.py"))
+        .await;
+    assert_eq!(place.py("import first; print(first.x)").await, "1\n");
+    place.sh(&format!("echo $PWD/src >{site}/second.pth")).await;
+    assert_eq!(place.py("import second; print(first.x + second.x)").await, "2\n");
 }

@@ -24,6 +24,8 @@ pub fn add(suite: &mut Suite) {
         &[Target::Local, Target::Docker],
         its_record_is_private_bounded_and_cleaned_up,
         without_its_keeper_only_its_own_pid_is_signalled,
+        output_that_the_log_could_not_take_is_counted,
+        a_job_that_prints_dies_with_its_keeper_and_one_that_logs_lives,
     );
     on!(suite, &[Target::Local], its_input_can_be_opened_again_and_is_passed_whole);
     on!(suite, &[Target::Local, Target::Busybox], a_record_of_format_1_gives_its_log_and_code);
@@ -350,4 +352,30 @@ async fn it_is_refused_where_it_cannot_be_honoured(target: Target) {
     assert_eq!(refused["error_kind"], "unsupported", "{refused}");
     assert_has(&refused["error"], "persist_on_release");
     assert!(!place.holds("[ -e ran ]").await && listed(&place).await.is_empty());
+}
+
+async fn output_that_the_log_could_not_take_is_counted(target: Target) {
+    let place = own_place(target.config().await).await;
+    // A limit on the size of the keeper's files fails its writes as a full disk does.
+    let limit = "import os, resource; resource.prlimit(int(os.environ['KEEPER']), resource.RLIMIT_FSIZE, (1000, 1000))";
+    let job = format!("KEEPER=$PPID python3 -c \"{limit}\"; printf %3000s x");
+    let id = start(&place, lasting(&job)).await;
+    let ended = act(&place, &id, "wait", json!({})).await;
+    assert_eq!(ended["exit_code"], 0, "{ended}");
+    assert_has(&ended["notice"], "2000 bytes of the output are missing");
+}
+
+async fn a_job_that_prints_dies_with_its_keeper_and_one_that_logs_lives(target: Target) {
+    let place = own_place(target.config().await).await;
+    let mut ids = Vec::new();
+    for redirection in ["", ">log"] {
+        let job =
+            format!("read go; kill -9 $PPID; while :; do echo on; sleep .1; done {redirection}");
+        ids.push(start(&place, lasting(&job)).await);
+        act(&place, &ids[ids.len() - 1], "submit", json!({"data": ""})).await;
+    }
+    let ended = act(&place, &ids[0], "wait", json!({})).await;
+    assert_has(&ended["notice"], "a job that prints does not outlive its keeper");
+    eventually("it goes on", async || place.holds("[ $(wc -l <log) -gt 5 ]").await).await;
+    assert_eq!(act(&place, &ids[1], "kill", json!({})).await["status"], "killed");
 }

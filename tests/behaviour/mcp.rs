@@ -27,6 +27,8 @@ pub fn add(suite: &mut Suite) {
         a_line_that_is_not_json_does_not_end_the_server,
         a_request_that_cannot_be_read_gets_an_answer,
         a_notification_outlives_a_cancelled_call,
+        what_ten_cancelled_calls_leave_is_told_once,
+        a_cancelled_calls_notice_comes_after_stdin_has_closed,
         a_cancellation_that_crosses_the_reply_loses_nothing,
         replies_that_are_not_taken_hold_up_further_calls,
     );
@@ -221,6 +223,8 @@ async fn replies_that_are_not_taken_hold_up_further_calls(target: Target) {
     let place = Place::new(target).await;
     place.raw("cat > big", format!("{}\n", "x".repeat(150)).repeat(500).as_bytes()).await;
     let mut errand = Served::start(place.errand()).await;
+    errand.call("read_file", json!({"path": "big"})).await;
+    let before = errand.peak_mb();
     for _ in 0..1000 {
         errand.begin("read_file", json!({"path": "big"})).await;
     }
@@ -230,7 +234,7 @@ async fn replies_that_are_not_taken_hold_up_further_calls(target: Target) {
     for _ in 0..=1000 {
         assert_eq!(errand.next().await["result"]["isError"], false);
     }
-    assert!(errand.peak_mb() < 100, "{} MB", errand.peak_mb());
+    assert!(errand.peak_mb() < before + 32, "{before} MB, then {}", errand.peak_mb());
 }
 
 async fn a_silent_call_has_a_heartbeat(target: Target) {
@@ -249,4 +253,30 @@ async fn a_silent_call_has_a_heartbeat(target: Target) {
     }
     place.raw("touch go", b"").await;
     assert_eq!(errand.next().await["id"], id);
+}
+
+async fn what_ten_cancelled_calls_leave_is_told_once(target: Target) {
+    let place = Place::new(target).await;
+    let mut errand = Served::start(place.errand()).await;
+    for _ in 0..10 {
+        let sleep = Sleeper::new();
+        let id = errand.begin("terminal", json!({"command": sleep.to_string()})).await;
+        sleep.started(&place).await;
+        errand.notify("notifications/cancelled", json!({"requestId": id})).await;
+        sleep.gone(&place).await;
+    }
+    let next = errand.call("terminal", json!({"command": "cd /"})).await;
+    let once = "The directory and variables are as they were before the interrupted command.";
+    assert_eq!(next["notice"], once);
+}
+
+async fn a_cancelled_calls_notice_comes_after_stdin_has_closed(target: Target) {
+    let place = Place::new(target).await;
+    let mut errand = Served::start(place.errand()).await;
+    let id = errand.begin("write_file", json!({"path": "a", "content": "four"})).await;
+    assert_eq!(errand.next().await["id"], id);
+    errand.notify("notifications/cancelled", json!({"requestId": id})).await;
+    errand.begin("terminal", json!({"command": "sleep .3"})).await;
+    let last = errand.last_message().await;
+    assert_has(&last["result"]["structuredContent"]["notice"], "cancelled had already finished");
 }

@@ -33,6 +33,8 @@ pub fn add(suite: &mut Suite) {
         suite,
         &[Target::Local],
         first_commands_at_once_make_one_server,
+        a_server_whose_socket_is_deleted_listens_again,
+        a_failure_of_stdin_is_not_its_end,
         a_killed_server_ends_its_work_and_is_replaced,
         another_config_or_build_runs_nothing,
         an_idle_session_waits_for_its_job_and_then_closes,
@@ -474,4 +476,48 @@ async fn a_bad_name_directory_or_config_starts_nothing(target: Target) {
     std::fs::set_permissions(&named.sockets, PermissionsExt::from_mode(0o755)).expect("a mode");
     let (code, _, stderr) = finish(named.errand(), &["exec", "true"], "").await;
     assert!(code == 2 && stderr.contains("mode 700"), "{stderr}");
+}
+
+async fn a_server_whose_socket_is_deleted_listens_again(target: Target) {
+    let named = Named::new(target, &[]).await;
+    named.sh("A=kept").await;
+    let socket = named.sockets.join("work.sock");
+    for doomed in [&socket, &named.sockets] {
+        named.place.raw(&format!("rm -r {}", doomed.display()), b"").await;
+        eventually("it listens", async || socket.exists()).await;
+        assert_eq!(named.list().await.len(), 1);
+        assert_eq!(named.sh("echo $A").await, "kept");
+    }
+    named.close().await;
+}
+
+async fn a_failure_of_stdin_is_not_its_end(target: Target) {
+    let named = Named::new(target, &[]).await;
+    for errand in [|it: &Named| it.place.errand(), Named::errand] {
+        let copying = |input: Stdio| {
+            let mut errand = errand(&named);
+            errand.args(["exec", "--", "sh", "-c", "echo up; cat && touch whole"]).stdin(input);
+            errand.spawn().expect("errand starts")
+        };
+        let directory = std::fs::File::open("/").expect("it opens");
+        let failed = copying(directory.into()).wait_with_output().await.expect("errand ends");
+        assert_eq!(failed.status.code(), Some(125), "{failed:?}");
+        assert!(
+            String::from_utf8_lossy(&failed.stderr).contains("cannot read stdin: Is a directory")
+        );
+        assert!(named.place.holds("[ ! -e whole ]").await);
+
+        // Input that has yet to come is no failure, also where a read does not wait for it.
+        let (theirs, mut ours) = std::io::pipe().expect("a pipe");
+        rustix::io::ioctl_fionbio(&theirs, true).expect("it is set");
+        let mut errand = copying(theirs.into());
+        let mut lines = BufReader::new(errand.stdout.take().expect("its stdout")).lines();
+        for (heard, said) in [("up", "one\n"), ("one", "two\n"), ("two", "")] {
+            assert_eq!(lines.next_line().await.expect("a line").as_deref(), Some(heard));
+            std::io::Write::write_all(&mut ours, said.as_bytes()).expect("errand reads");
+        }
+        drop(ours);
+        assert!(errand.wait().await.expect("errand ends").success());
+        named.place.raw("rm whole", b"").await;
+    }
 }

@@ -37,12 +37,13 @@ pub fn add(suite: &mut Suite) {
             .all(|it| cache_dir().join(format!("{it}.recipe")).exists());
         (!is_there).then(|| format!("the venv {name}: run scripts/test --all"))
     };
-    let own: [(&str, &[Target]); 6] = [
+    let own: [(&str, &[Target]); 7] = [
         ("checkpoints", &[Target::Docker]),
         ("session", spine()),
         ("tools", &[capable(), &[Target::DockerBare]].concat()),
         ("schemas", &[Target::Local]),
         ("targets", &[Target::Local]),
+        ("values", &[Target::Local, Target::Docker]),
         ("process", &[Target::Local, Target::Docker]),
     ];
     suite.test_if(lacks("pytest"), "python::the_released_api_stays", the_released_api_stays);
@@ -56,6 +57,14 @@ pub fn add(suite: &mut Suite) {
                 });
             }
         }
+        for file in ["pdfs", "office_files", "notebooks"] {
+            suite.test_if(lacks("documents"), &format!("python::{file}"), move || async move {
+                pytest("documents", file, &Target::Local.config().await, &[]).await;
+            });
+        }
+        suite.test_if(lacks("documents").or(lacks("manuals")), "python::manuals", || async {
+            pytest("documents", "manuals", &Target::Local.config().await, &[]).await;
+        });
         for (guide, target) in GUIDES {
             let missing = target.missing().or(lacks("hermes")).or(lacks("mcp-client"));
             suite.test_if(missing, &format!("python::guides::{guide}"), move || async move {

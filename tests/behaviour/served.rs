@@ -92,6 +92,14 @@ impl Served {
         child.wait().await.expect("errand ends")
     }
 
+    /// Closes errand's stdin, and reads one more message.
+    pub async fn last_message(self) -> Value {
+        let Self { child: _still_running, input, mut output, .. } = self;
+        drop(input);
+        serde_json::from_str(&output.next_line().await.expect("a line").expect("one more"))
+            .expect("JSON")
+    }
+
     /// Sends one line.
     pub async fn write(&mut self, message: impl std::fmt::Display) {
         self.input.write_all(format!("{message}\n").as_bytes()).await.expect("errand reads");

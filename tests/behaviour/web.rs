@@ -1,6 +1,7 @@
 //! The web tools, against servers on loopback that the tests start.
 
 pub mod extract;
+mod pages;
 mod parser;
 mod search;
 
@@ -18,6 +19,7 @@ use crate::harness::{Extra, config_of};
 
 pub fn add(suite: &mut Suite) {
     extract::add(suite);
+    pages::add(suite);
     parser::add(suite);
     search::add(suite);
 }

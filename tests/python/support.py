@@ -37,3 +37,11 @@ def png():
         struct.pack(">I", len(it) - 4) + it + struct.pack(">I", zlib.crc32(it)) for it in chunks
     )
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def read(session, path, **options):
+    """What `read_file` shows, without the numbers, and its notice."""
+    result = session.call("read_file", {"path": str(path), "limit": 2000, **options})
+    assert "error" not in result, result
+    lines = (line.partition("|")[2] for line in result["content"].split("\n"))
+    return "\n".join(lines), result.get("notice", "")

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextvars
+import gc
 import os
 import threading
 
 import pytest
-from support import png
+from support import Sleeper, eventually, png
 
 import errand
 
@@ -137,3 +138,25 @@ def test_a_policy_sees_every_call_with_its_directory_and_id():
             assert session.call("terminal", {"command": command})["error_kind"] == "denied"
         with pytest.raises(FileNotFoundError):
             session.stat("no")
+
+
+def test_a_session_whose_policy_is_its_owners_method_is_collected(session):
+    class Agent:
+        def __init__(self):
+            self.session = errand.Session(policy=self.check, tools=[self.name])
+
+        def check(self, _):
+            return True
+
+        def name(self) -> str:
+            """Says who this is."""
+            return "agent"
+
+    agent, sleeper = Agent(), Sleeper(session)
+    agent.session.call("terminal", {"command": sleeper.command, "background": True})
+    gc.collect()
+    assert agent.session.call("name")["result"] == "agent"
+    eventually(sleeper.runs)
+    del agent
+    gc.collect()
+    eventually(lambda: not sleeper.runs())

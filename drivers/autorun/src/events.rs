@@ -97,8 +97,16 @@ impl Events {
 
     /// Returns whether writes will be reported, also those through another hard link.
     pub fn watch_file(&mut self, file: &Path) -> bool {
-        let paths = self.add(file, WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE, usize::MAX);
-        paths
+        self.watch_file_for(file, WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE)
+    }
+
+    /// Reports writes only once their writer has closed the file.
+    pub fn watch_finished_writes(&mut self, file: &Path) {
+        self.watch_file_for(file, WatchFlags::CLOSE_WRITE);
+    }
+
+    fn watch_file_for(&mut self, file: &Path, flags: WatchFlags) -> bool {
+        self.add(file, flags, usize::MAX)
             .map(|paths| paths.extend((!paths.iter().any(|it| it == file)).then(|| file.into())))
             .is_some()
     }

@@ -353,7 +353,7 @@ impl Inspector {
             path.ancestors().skip(1).any(|dir| self.events.watch_dir(dir));
         }
         for stage in &self.stages {
-            self.events.watch_file(&stage.copy);
+            self.events.watch_finished_writes(&stage.copy);
         }
     }
 

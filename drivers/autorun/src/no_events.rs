@@ -38,6 +38,8 @@ impl Events {
         false
     }
 
+    pub fn watch_finished_writes(&mut self, _: &Path) {}
+
     pub fn backlog(&self) -> u64 {
         0
     }

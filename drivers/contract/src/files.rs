@@ -92,6 +92,8 @@ pub struct Stat {
     pub size: u64,
     /// When it last changed, in seconds since 1970.
     pub modified: i64,
+    /// Its device and inode numbers, which are the same under each of its names, if they are known.
+    pub inode: Option<(u64, u64)>,
 }
 
 impl Stat {
@@ -103,7 +105,7 @@ impl Stat {
             0o120_000 => FileKind::Symlink,
             _ => FileKind::Other,
         };
-        Self { kind, mode: st_mode & 0o7777, size, modified }
+        Self { kind, mode: st_mode & 0o7777, size, modified, inode: None }
     }
 }
 

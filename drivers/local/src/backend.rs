@@ -89,7 +89,7 @@ impl Backend for Local {
     }
 
     async fn rename(&self, from: &str, to: &str) -> Result<Written> {
-        files::rename(from, to, self.launcher.tasks()).await
+        files::rename(from, to, &self.facts.scratch_dir, self.launcher.tasks()).await
     }
 
     async fn search(&self, request: SearchRequest) -> Result<SearchResult> {

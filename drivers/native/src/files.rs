@@ -10,8 +10,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use errand_contract::{
-    Download, Error, LinesRequest, Links, MAX_NAMES, Page, Pager, ReadRequest, Reader, Result,
-    Stat, WriteRequest, Written, validate_file_path, validate_path,
+    Condition, Download, Error, LinesRequest, Links, MAX_NAMES, Page, Pager, ReadRequest, Reader,
+    Result, Stat, WriteRequest, Written, validate_file_path, validate_path,
 };
 use rustix::io::Errno;
 use tokio::io::{AsyncReadExt, BufReader};
@@ -35,7 +35,9 @@ async fn on_path<T: Send + 'static>(
 }
 
 fn describe(metadata: &Metadata) -> Stat {
-    Stat::new(metadata.mode(), metadata.size(), metadata.mtime())
+    let mut stat = Stat::new(metadata.mode(), metadata.size(), metadata.mtime());
+    stat.inode = Some((metadata.dev(), metadata.ino()));
+    stat
 }
 
 fn need_regular(path: &str, metadata: &Metadata) -> io::Result<()> {
@@ -175,10 +177,16 @@ pub async fn remove(path: &str) -> Result<()> {
 }
 
 /// Moves a regular file or a symbolic link to a name that is free. It counts in `tasks`.
-pub async fn rename(from: &str, to: &str, tasks: &TaskTracker) -> Result<Written> {
+pub async fn rename(
+    from: &str,
+    to: &str,
+    scratch_dir: &str,
+    tasks: &TaskTracker,
+) -> Result<Written> {
     validate_path(from)?;
     validate_file_path(to)?;
     let (subject, from, to) = (format!("{from} -> {to}"), from.to_owned(), to.to_owned());
+    let scratch_dir = scratch_dir.to_owned();
     let work = move |subject: &str| {
         let metadata = fs::symlink_metadata(&from)?;
         if !metadata.is_symlink() {
@@ -190,8 +198,8 @@ pub async fn rename(from: &str, to: &str, tasks: &TaskTracker) -> Result<Written
         let dirs = NewDirs::above(Path::new(&to))?;
         match fs::rename(&from, &to) {
             Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
-                let moved = copy(&from, &to, &metadata).and_then(|()| fs::remove_file(&from));
-                moved.inspect_err(|_| drop(fs::remove_file(&to)))?;
+                copy(&from, &to, &metadata, &scratch_dir)?;
+                fs::remove_file(&from).inspect_err(|_| drop(fs::remove_file(&to)))?;
             }
             renamed => renamed?,
         }
@@ -205,14 +213,14 @@ pub async fn rename(from: &str, to: &str, tasks: &TaskTracker) -> Result<Written
     .await
 }
 
-/// As `mv` does between filesystems, this keeps the owner only if it may.
-fn copy(from: &str, to: &str, metadata: &Metadata) -> io::Result<()> {
+/// The copy is written as a draft, so that it is whole or absent.
+fn copy(from: &str, to: &str, metadata: &Metadata, scratch_dir: &str) -> io::Result<()> {
     if metadata.is_symlink() {
         return std::os::unix::fs::symlink(fs::read_link(from)?, to);
     }
-    let mut copy = File::options().write(true).create_new(true).mode(0o600).open(to)?;
-    io::copy(&mut File::open(from)?, &mut copy)?;
-    let _ = std::os::unix::fs::fchown(&copy, Some(metadata.uid()), Some(metadata.gid()));
-    copy.set_permissions(metadata.permissions())?;
-    copy.set_modified(metadata.modified()?)
+    let mut request = WriteRequest::new(to, metadata.len());
+    (request.condition, request.mode) = (Condition::Absent, Some(0o600));
+    let mut draft = Staged::begin(&request, scratch_dir)?;
+    request.mode = Some(draft.copy_of(&mut File::open(from)?)?);
+    draft.commit(&request).map(drop)
 }

@@ -13,6 +13,7 @@ pub mod disk;
 pub mod files;
 pub mod helper;
 mod lineage;
+mod lock;
 #[cfg(target_os = "macos")]
 mod macos;
 mod mailbox;
@@ -34,6 +35,7 @@ pub use cleaner::{Cleaner, UNDO_DRAFTS, detached};
 pub use commit::{Commit, committing, finish_commits};
 pub use descriptors::{keep_descriptors_from, original_descriptor_limit, raise_descriptor_limit};
 pub use lineage::is_supervised;
+pub use lock::BriefLock;
 #[cfg(target_os = "linux")]
 pub use namespaces::{open_low_ports, within_namespace};
 pub use process::Launcher;

@@ -1,7 +1,7 @@
 //! Lends this process's console to a command that runs in a named session.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::{Bytes, BytesMut};
 use errand::backend::{Progress, Reader, Writer};
@@ -11,7 +11,7 @@ use tokio::sync::{Semaphore, mpsc};
 
 use super::{Cue, Order};
 use crate::cli::args::Command;
-use crate::cli::console::{Console, Own, Stream, terminal_size};
+use crate::cli::console::{Console, Own, Stream, terminal_size, unreadable_input};
 use crate::cli::failure::{Failure, Outcome};
 use crate::cli::progress::Display;
 use crate::serve::named::{Client, Request};
@@ -45,6 +45,7 @@ pub(super) async fn run(mut client: Client, command: Command, on: Option<String>
     let mut relay = Relay {
         peer: client.peer,
         room,
+        broken_input: Arc::default(),
         pipe: None,
         raw_mode: None,
         progress: Display::default(),
@@ -55,6 +56,9 @@ pub(super) async fn run(mut client: Client, command: Command, on: Option<String>
         match frame.kind {
             Kind::Reply => {
                 written?;
+                if let Some(why) = relay.broken_input.get() {
+                    return Err(unreadable_input(why).with_code(failure_code));
+                }
                 let outcome: Result<u8, Failure> =
                     serde_json::from_slice(&frame.json).map_err(Failure::new)?;
                 return outcome.map(Into::into);
@@ -79,6 +83,7 @@ pub(super) async fn run(mut client: Client, command: Command, on: Option<String>
 struct Relay {
     peer: Arc<Peer>,
     room: Arc<Semaphore>,
+    broken_input: Arc<OnceLock<io::Error>>,
     /// stdout, if that is a conversation's.
     pipe: Option<Writer>,
     raw_mode: Option<Box<dyn Send>>,
@@ -106,11 +111,11 @@ impl Relay {
     fn obey(&mut self, cue: Cue) -> io::Result<()> {
         let peer = self.peer.clone();
         match cue {
-            Cue::ReadInput => drop(tokio::spawn(feed(Own.input(), peer, self.room.clone()))),
+            Cue::ReadInput => self.feed(Own.input()),
             Cue::UsePipes => {
                 let (input, output) = Own.pipes();
                 self.pipe = Some(output);
-                tokio::spawn(feed(input, peer, self.room.clone()));
+                self.feed(input);
             }
             Cue::RawMode(is_on) => self.raw_mode = is_on.then(|| Own.raw_mode()),
             Cue::FollowSize => {
@@ -126,18 +131,26 @@ impl Relay {
         }
         Ok(())
     }
-}
 
-/// An empty piece is the end.
-async fn feed(mut input: Reader, peer: Arc<Peer>, room: Arc<Semaphore>) {
-    let mut buffer = BytesMut::new();
-    while let Ok(turn) = room.acquire().await {
-        turn.forget();
-        buffer.reserve(PIECE / 4);
-        let size = (&mut input).take(PIECE as u64).read_buf(&mut buffer).await.unwrap_or(0);
-        peer.send(Kind::Data, 0, &(), buffer.split().freeze());
-        if size == 0 {
-            return;
-        }
+    /// An empty piece is the end. If the input fails, the command is cancelled instead.
+    fn feed(&self, mut input: Reader) {
+        let (peer, room, broken) =
+            (self.peer.clone(), self.room.clone(), self.broken_input.clone());
+        tokio::spawn(async move {
+            let mut buffer = BytesMut::new();
+            while let Ok(turn) = room.acquire().await {
+                turn.forget();
+                buffer.reserve(PIECE / 4);
+                if let Err(why) = (&mut input).take(PIECE as u64).read_buf(&mut buffer).await {
+                    broken.get_or_init(|| why);
+                    return peer.send(Kind::Cancel, 0, &(), Bytes::new());
+                }
+                let is_the_end = buffer.is_empty();
+                peer.send(Kind::Data, 0, &(), buffer.split().freeze());
+                if is_the_end {
+                    return;
+                }
+            }
+        });
     }
 }

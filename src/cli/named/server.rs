@@ -62,7 +62,7 @@ fn detach(command: &mut Command) {
 }
 
 pub async fn serve(name: &str, mut starter: UnixStream) -> Outcome {
-    let lock = Lock(io::stdout().as_fd().try_clone_to_owned()?.into());
+    let mut lock = Lock(io::stdout().as_fd().try_clone_to_owned()?.into());
     let nothing = File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&nothing)
         .and(rustix::stdio::dup2_stdout(&nothing))
@@ -71,22 +71,38 @@ pub async fn serve(name: &str, mut starter: UnixStream) -> Outcome {
     let mut open = || {
         let mut flags = Vec::new();
         starter.read_to_end(&mut flags)?;
-        let source = serde_json::from_slice::<Source>(&flags).map_err(Failure::new)?;
+        let source = Arc::new(serde_json::from_slice::<Source>(&flags).map_err(Failure::new)?);
         let config = source.config()?;
         let session = Session::builder(config.clone()).name(name).build()?;
         let server = Server::new(name, session.clone(), &config, crate::cli::interruption()?)?;
-        let (saver, own) = (server.clone(), config.clone());
-        let listening = allow::listen_as(name, &session, &config, move |target, change| {
-            saver.while_saving(|| source.config(), || own.save_egress(target, change))
-        });
-        Ok::<_, Failure>((server, address.listen(&lock)?, Arc::new((session, config)), listening))
+        let (saver, own, served) = (server.clone(), config.clone(), session.clone());
+        let take_allows = move || {
+            let (saver, source, saved) = (saver.clone(), source.clone(), own.clone());
+            allow::listen_as(name, &served, &own, move |target, change| {
+                saver.while_saving(|| source.config(), || saved.save_egress(target, change))
+            })
+        };
+        let allows = (take_allows(), take_allows);
+        Ok::<_, Failure>((server, address.listen(&lock)?, Arc::new((session, config)), allows))
     };
     let opened = open();
     // If the starter is gone, the session waits for the next command.
     let _ = starter.write_all(json!(opened.as_ref().map(drop)).to_string().as_bytes());
     let _ = starter.shutdown(std::net::Shutdown::Both);
-    if let Ok((server, listener, held, _listening)) = opened {
-        server.serve(listener, move |order, exchange| obey(held.clone(), order, exchange)).await;
+    if let Ok((server, listener, held, (mut allows, take_allows))) = opened {
+        let listen_again = || {
+            let new = address.listen_again(&mut lock)?;
+            // The socket of `errand allow` was in the same directory.
+            if new.is_some() && allows.is_some() {
+                allows = take_allows();
+            }
+            Ok(new)
+        };
+        server
+            .serve(listener, listen_again, move |order, exchange| {
+                obey(held.clone(), order, exchange)
+            })
+            .await;
     }
     address.clear(lock);
     Ok(ExitCode::SUCCESS)

@@ -52,17 +52,24 @@ pub async fn read(input: &mut (impl AsyncBufRead + Unpin)) -> io::Result<Option<
 
 fn parse(line: Vec<u8>) -> Line {
     let ends = [&line[..line.len().min(END)], &line[line.len().saturating_sub(END)..]].concat();
-    let size = line.len();
+    let (size, numbers) = (line.len(), errand::check_numbers(&line));
     match JsonRpcMessageCodec::default().decode(&mut BytesMut::from(Bytes::from(line))) {
-        Ok(Some(message)) => Line::Message(message, size),
+        Ok(Some(message)) => match (message, numbers) {
+            (ClientJsonRpcMessage::Request(request), Err(why)) => {
+                let error = ErrorData::invalid_params(format!("Nothing ran: {why}."), None);
+                Line::Refused(ServerJsonRpcMessage::error(error, Some(request.id)))
+            }
+            (message, _) => Line::Message(message, size),
+        },
         Err(JsonRpcMessageCodecError::Serde(why)) if why.is_data() => {
             let error = ErrorData::invalid_request("Invalid request", None);
             Line::Refused(ServerJsonRpcMessage::error(error, id_of(&ends)))
         }
         Err(JsonRpcMessageCodecError::Serde(why)) => {
-            let why = format!(
-                "Nothing ran: the request cannot be read ({why}). Send valid Unicode, and JSON that is nested less than 128 deep."
-            );
+            let why = numbers.err().unwrap_or(format!(
+                "the request cannot be read ({why}). Send valid Unicode, and JSON that is nested less than 128 deep"
+            ));
+            let why = format!("Nothing ran: {why}.");
             refusal(&ends, ErrorData::parse_error(why, None)).unwrap_or(Line::Noise)
         }
         Ok(None) | Err(_) => Line::Noise,

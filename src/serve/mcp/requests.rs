@@ -36,7 +36,10 @@ pub struct Requests {
 struct State {
     open: HashMap<RequestId, (Vec<OwnedSemaphorePermit>, News)>,
     just_sent: VecDeque<(Instant, RequestId, News)>,
+    /// It goes out with the next result.
     carried: News,
+    /// What went out after the client had left, and so may not have been read.
+    for_the_next_client: News,
     /// Whether the client has closed its end, and so may read no more.
     has_left: bool,
 }
@@ -53,8 +56,16 @@ impl News {
         self.notices.is_empty() && self.notifications.is_empty()
     }
 
+    /// A result's `notice` joins several, so the same one may be a part of a longer text.
+    fn add_notice(&mut self, notice: String) {
+        if !self.notices.iter().any(|earlier| earlier.contains(&notice)) {
+            self.notices.retain(|earlier| !notice.contains(earlier));
+            self.notices.push(notice);
+        }
+    }
+
     fn add(&mut self, more: Self) {
-        self.notices.extend(more.notices);
+        more.notices.into_iter().for_each(|notice| self.add_notice(notice));
         self.notifications.extend(more.notifications);
         self.notices.drain(..self.notices.len().saturating_sub(MAX_CARRIED));
         self.notifications.drain(..self.notifications.len().saturating_sub(MAX_CARRIED));
@@ -94,8 +105,11 @@ impl Requests {
     pub fn finish(&self, id: &RequestId, tool: &str, result: &mut Value) {
         let Some(result) = result.as_object_mut() else { return };
         let mut state = self.state.lock();
-        let mut news = if state.has_left { News::default() } else { take(&mut state.carried) };
-        news.notices.extend(result.get("notice").and_then(Value::as_str).map(String::from));
+        let mut news = take(&mut state.carried);
+        let of_cancelled_calls = news.notices.clone();
+        if let Some(notice) = result.get("notice").and_then(Value::as_str) {
+            news.add_notice(notice.into());
+        }
         let own = result.get("notifications").and_then(Value::as_array);
         news.notifications.extend(own.into_iter().flatten().cloned());
         if !news.notifications.is_empty() {
@@ -107,10 +121,10 @@ impl Requests {
         if self.tools.get(tool).is_some_and(|(only_reads, _)| !only_reads) {
             news.notices.extend(too_late(tool, result));
         }
-        if state.has_left {
+        if state.has_left && state.open.contains_key(id) {
             let mut notifications = take(&mut news.notifications);
             notifications.extend(completion(tool, result));
-            state.carried.add(News { notices: Vec::new(), notifications });
+            state.for_the_next_client.add(News { notices: of_cancelled_calls, notifications });
         }
         match state.open.get_mut(id) {
             Some((_, untold)) => *untold = news,
@@ -152,7 +166,8 @@ impl Drop for Requests {
     fn drop(&mut self) {
         let state = self.state.get_mut();
         state.forget_old_replies();
-        let mut news = take(&mut state.carried);
+        let mut news = take(&mut state.for_the_next_client);
+        news.add(take(&mut state.carried));
         // These replies may have been read, so their calls are not reported as cancelled.
         state
             .just_sent

@@ -82,6 +82,19 @@ impl Address {
         UnixListener::bind(&self.socket).map_err(|why| Error::io(self.socket.display(), &why))
     }
 
+    /// Listens again if the socket or the lock has been deleted, as by a cleaner of temporary files.
+    /// It fails if another server has taken the name since.
+    pub fn listen_again(&self, lock: &mut Lock) -> Result<Option<UnixListener>, Error> {
+        if !is_at(&lock.0, &self.lock_file()) {
+            directory()?;
+            let taken = || Error::new(ErrorKind::AlreadyExists, "another session has the name");
+            *lock = self.lock()?.ok_or_else(taken)?;
+        } else if self.socket.exists() {
+            return Ok(None);
+        }
+        self.listen(lock).map(Some)
+    }
+
     /// Removes the socket and the lock, unless they have since become another server's.
     pub fn clear(&self, lock: Lock) {
         if is_at(&lock.0, &self.lock_file()) {

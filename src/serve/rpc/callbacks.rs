@@ -43,6 +43,12 @@ impl Client {
         question["from_script"] = (origin == Origin::Script).into();
         let gone = || ToolError::new("failed", "The program that holds this tool is gone.");
         let mut frame = self.peer.ask(&question).await.ok_or_else(gone)?;
+        errand::check_numbers(&frame.json).map_err(|why| {
+            ToolError::new(
+                "tool_failed",
+                format!("The tool ran, but its result is withheld: {why}."),
+            )
+        })?;
         match serde_json::from_slice(&frame.json) {
             Ok(Answer::Result(value, sizes)) => {
                 let pictures =

@@ -1,5 +1,6 @@
 //! A live MCP client, and the process behind it.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -225,6 +226,13 @@ impl Connection {
                 .filter(|data: &Value| data.is_object() || data.is_array())
         };
         let data = result.structured_content.or_else(parsed);
+        if data.as_ref().is_some_and(|data| may_be_rounded(data, &text)) {
+            let why = "The tool ran, but its `data` is withheld, since it has a number past 64 \
+                bits that may have been rounded. Use `text`.";
+            return Err(ToolError::new("too_large", why)
+                .with("text", text)
+                .with("attachments", attachments));
+        }
         Ok(json!({"text": text, "data": data, "attachments": attachments}))
     }
 
@@ -277,6 +285,31 @@ impl Connection {
             child.stop().await;
         }
     }
+}
+
+/// The MCP library has already parsed `data`, and so turned any integer past 64 bits into a float.
+/// A float of that size is believed only if the result's text writes it as a float too.
+fn may_be_rounded(data: &Value, text: &str) -> bool {
+    fn large_floats(value: &Value, found: &mut HashSet<u64>) {
+        match value {
+            Value::Array(items) => items.iter().for_each(|item| large_floats(item, found)),
+            Value::Object(members) => members.values().for_each(|item| large_floats(item, found)),
+            _ => {
+                let is_large = |it: &f64| *it >= u64::MAX as f64 || *it <= i64::MIN as f64;
+                let float = value.as_f64().filter(|it| value.is_f64() && is_large(it));
+                found.extend(float.map(f64::to_bits));
+            }
+        }
+    }
+    let mut doubtful = HashSet::new();
+    large_floats(data, &mut doubtful);
+    if doubtful.is_empty() {
+        return false;
+    }
+    for float in crate::json::numbers(text.as_bytes()).flat_map(str::parse::<f64>) {
+        doubtful.remove(&float.to_bits());
+    }
+    !doubtful.is_empty() || crate::json::check_numbers(text.as_bytes()).is_err()
 }
 
 /// Stops a server that has failed, and appends the end of its stderr to `why`.

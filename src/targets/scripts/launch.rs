@@ -167,6 +167,7 @@ impl Launch {
                 "_errand_run"
             }
             Program::PersistentInterpreter => {
+                place("_errand_imports.py", include_str!("python/_errand_imports.py").into());
                 place("_errand_serve.py", include_str!("python/_errand_serve.py").into());
                 "_errand_serve"
             }

@@ -11,6 +11,8 @@ pub(super) struct Request {
     pub args: Value,
     /// A persistent interpreter asks for its next script.
     pub next: bool,
+    /// A persistent interpreter names the modules that have changed since it imported them.
+    pub changed: String,
     /// It stands for a call that was too large to send.
     pub too_large: bool,
     /// It comes from a `multiprocessing` worker that is running the script's top level again.
@@ -31,6 +33,7 @@ impl Request {
             Some(_) => Err(format!("its {name} is not a string of up to {most} bytes")),
         };
         let (id, token, name) = (word("id", 64)?, word("token", 64)?, word("tool", 256)?);
+        let changed = word("changed", 1024)?;
         let mut flag = |name: &str| match fields.remove(name) {
             None => Ok(false),
             Some(Value::Bool(flag)) => Ok(flag),
@@ -38,6 +41,6 @@ impl Request {
         };
         let (next, too_large, rerun) = (flag("next")?, flag("too_large")?, flag("rerun")?);
         let args = fields.remove("args").unwrap_or_default();
-        Ok(Self { id, token, name, args, next, too_large, rerun, values })
+        Ok(Self { id, token, name, args, next, changed, too_large, rerun, values })
     }
 }

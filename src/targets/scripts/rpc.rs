@@ -114,6 +114,9 @@ impl Inbox {
                     let asked = (!request.name.starts_with(LOOKUP) && request.name != SHOW).then_some(asked);
                     if request.next {
                         self.idle = Some(answer);
+                    } else if !request.changed.is_empty() {
+                        tally.shortfall.changed_modules = Some(request.changed);
+                        answer.send_now(&Value::Null);
                     } else if let Some((kind, why)) = asked.as_ref().and(refusal(&request, script, &tally)) {
                         answer.refuse(kind, why, &mut tally);
                     } else {

@@ -64,6 +64,8 @@ pub(crate) struct Shortfall {
     cut: BTreeMap<String, usize>,
     timed_out: usize,
     abandoned: usize,
+    /// The modules whose old code a persistent interpreter still runs.
+    pub(super) changed_modules: Option<String>,
 }
 
 impl Shortfall {
@@ -142,6 +144,12 @@ impl Shortfall {
                 were(count)
             ));
         }
+        notices.extend(self.changed_modules.iter().map(|names| {
+            format!(
+                "These modules have changed since the interpreter imported them, and it still runs \
+                 their old code: {names}. Use importlib.reload, or set `reset`."
+            )
+        }));
         notices
     }
 }

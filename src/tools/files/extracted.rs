@@ -1,12 +1,16 @@
-//! Files that `read_file` does not give as their own text: pictures, PDFs and notebooks.
+//! Files that `read_file` does not give as their own text: pictures, PDFs, office files and notebooks.
+
+use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use errand_core::{Backend, ErrorKind, Page};
 
 use super::content::get;
+use super::encoding::decode;
 use super::explain;
+use super::notebook::{CELL_MARK, Notebook};
 use super::work::offload_large;
-use crate::parser::{CELL_MARK, Document, Format, Image, PAGE_MARK, is_picture};
+use crate::parser::{Document, Format, Image, PAGE_MARK, is_picture};
 use crate::targets::seen::{Version, Whole};
 use crate::{Call, ToolError};
 
@@ -14,12 +18,13 @@ use crate::{Call, ToolError};
 pub(super) enum Kind {
     Picture,
     Pdf,
+    Office,
     Notebook,
 }
 
 pub(super) enum Extracted {
     Picture(Image),
-    Text(Document),
+    Text(Arc<Document>),
     /// With a clause that says why.
     Unreadable(String),
 }
@@ -31,6 +36,8 @@ impl Kind {
             Some(Self::Picture)
         } else if head.starts_with(b"%PDF-") {
             Some(Self::Pdf)
+        } else if Format::is_office_name(path) && head.contains(&0) {
+            Some(Self::Office)
         } else {
             has_ending(path, "ipynb").then_some(Self::Notebook)
         }
@@ -54,17 +61,27 @@ impl Kind {
             }
             bytes => bytes.map_err(|error| explain(backend, error))?,
         };
-        let extracted = match self {
-            Self::Picture => parser.picture(&bytes).await.map(Extracted::Picture),
-            Self::Pdf => {
-                let format = Format::Pdf { with_headings: true };
-                parser.document(format, &bytes).await.map(Extracted::Text)
+        let (whole, bytes) = offload_large(bytes.len(), move || (Whole::of(&bytes), bytes)).await;
+        let keep = |document| {
+            let document = Arc::new(document);
+            call.target.documents.keep(whole, Arc::clone(&document));
+            Extracted::Text(document)
+        };
+        let extracted = match (call.target.documents.text_of(whole), self) {
+            (Some(document), _) => Ok(Extracted::Text(document)),
+            (_, Self::Picture) => parser.picture(&bytes).await.map(Extracted::Picture),
+            (_, Self::Pdf) => {
+                parser.document(Format::Pdf { with_headings: true }, &bytes).await.map(keep)
             }
-            Self::Notebook => parser.document(Format::Notebook, &bytes).await.map(Extracted::Text),
+            (_, Self::Office) => parser.document(Format::Office, &bytes).await.map(keep),
+            (_, Self::Notebook) => {
+                let read = move || Ok(Notebook::parse(&decode(&bytes).0)?.document());
+                offload_large(whole.size, read).await.map(keep)
+            }
         };
         if extracted.is_ok() {
-            let whole = offload_large(bytes.len(), move || Whole::of(&bytes)).await;
             call.target.seen.record(path, Version::Whole(whole));
+            call.target.documents.note_cells_read(path);
         }
         Ok(extracted.unwrap_or_else(Extracted::Unreadable))
     }
@@ -82,9 +99,11 @@ pub(super) async fn show(call: &Call, picture: &str) {
     }
 }
 
-/// Whether `content` is what `read_file` made of a file like `path`, and would destroy it.
+/// Whether `content` may be what `read_file` made of a file like `path`, and would destroy it.
 pub(super) fn is_extracted(path: &str, content: &str) -> bool {
     let marks = [("pdf", PAGE_MARK), ("ipynb", CELL_MARK)];
     let mark = marks.into_iter().find(|(ending, _)| has_ending(path, ending));
-    mark.is_some_and(|(_, mark)| content.lines().any(|line| line.starts_with(mark)))
+    // Excel opens text that is named .xls, but no program takes text for one of the other kinds.
+    Format::is_office_name(path) && !has_ending(path, "xls") && !content.is_empty()
+        || mark.is_some_and(|(_, mark)| content.lines().any(|line| line.starts_with(mark)))
 }

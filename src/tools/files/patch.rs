@@ -19,7 +19,8 @@ use crate::{Call, Tool, ToolError};
 
 const DESCRIPTION: &str = "Edit files. By default it replaces `old_string` with `new_string` in \
     `path`; the old text must occur once, unless `replace_all` is set. Differences in whitespace \
-    and typography are forgiven, different words are not. With `mode` \"patch\" it applies a V4A \
+    and typography are forgiven, different words are not. A notebook is edited by the text that \
+    read_file shows; a line `--- cell new: code ---` starts a new cell. With `mode` \"patch\" it applies a V4A \
     patch to any number of files, whole or not at all:\n\
     *** Begin Patch\n*** Update File: src/app.py\n@@ def main():\n context\n-old line\n+new line\n\
     *** Add File: notes.txt\n+first line\n*** Delete File: old.txt\n*** Move File: a.py -> b.py\n\
@@ -163,7 +164,7 @@ async fn apply(call: &Call, guard: &Arc<Guard>, mut edits: Vec<Edit>) -> Result<
 async fn commit(call: &Call, backend: &dyn Backend, edits: Arc<[Edit]>) -> Result<Plan, Setback> {
     let mut attempts = 1;
     loop {
-        let plan = call.context.unless_cancelled(Plan::new(backend, edits.clone())).await??;
+        let plan = call.context.unless_cancelled(Plan::new(call, backend, edits.clone())).await??;
         let unseen = stale::unseen_deletions(call, backend, &plan.steps);
         let deleted = call.context.unless_cancelled(unseen).await?;
         match transaction::commit(call, backend, &plan.steps).await {

@@ -12,14 +12,16 @@ use super::content::{Content, get};
 use super::diff::Diff;
 use super::edit::{self, Edited, MAX_FILE_BYTES, Refusal};
 use super::encoding::{decode, is_binary};
+use super::extracted::has_ending;
 use super::matching::{Scope, Strategy};
+use super::notebook::{self, Form};
 use super::numbered::is_numbered;
 use super::stop::Stop;
 use super::transaction::{PARALLEL, Step};
 use super::v4a::Hunk;
 use super::work::offload;
 use super::{explain, names, write};
-use crate::ToolError;
+use crate::{Call, ToolError};
 
 /// The most bytes that the files of one patch hold together.
 const MAX_TOTAL_BYTES: usize = 256 << 20;
@@ -79,13 +81,28 @@ pub(super) struct Plan {
     pub(super) strategy: Strategy,
     pub(super) replacements: usize,
     states: BTreeMap<String, State>,
+    /// For a second name of a file, the name under which the file is written.
+    first_names: BTreeMap<String, String>,
+    /// The notebooks whose last read gave their JSON.
+    read_as_json: HashSet<String>,
 }
 
 impl Plan {
-    pub(super) async fn new(backend: &dyn Backend, edits: Arc<[Edit]>) -> Result<Self, Setback> {
+    pub(super) async fn new(
+        call: &Call,
+        backend: &dyn Backend,
+        edits: Arc<[Edit]>,
+    ) -> Result<Self, Setback> {
         let states = survey(backend, &edits).await.map_err(|error| explain(backend, error))?;
         let (steps, diff, strategy) = (Vec::new(), Diff::default(), Strategy::Exact);
-        let mut plan = Self { steps, diff, strategy, replacements: 0, states };
+        let first_names = first_names(backend, &edits, &states).await;
+        let read_as_json = states
+            .keys()
+            .filter(|it| call.target.documents.was_read_as_json(it))
+            .cloned()
+            .collect();
+        let mut plan =
+            Self { steps, diff, strategy, replacements: 0, states, first_names, read_as_json };
         let planning = offload(move |stop| {
             for edit in edits.iter().take_while(|_| !stop()) {
                 if !plan.is_taken(&edit.path) && !matches!(edit.change, Change::Add(_)) {
@@ -175,9 +192,10 @@ impl Plan {
         &mut self,
         path: &str,
         stop: Stop,
-        change: impl FnOnce(&str) -> Result<Edited, Refusal>,
+        change: impl Fn(&str) -> Result<Edited, Refusal>,
     ) -> Result<(), ToolError> {
-        let before = match self.states.get(path) {
+        let written_as = self.first_names.get(path).map_or(path, String::as_str).to_owned();
+        let before = match self.states.get(&written_as) {
             Some(State::Holds(bytes))
                 if !is_binary(&bytes[..bytes.len().min(errand_core::Page::HEAD)]) =>
             {
@@ -191,7 +209,12 @@ impl Plan {
         let (text, encoding) = decode(&before);
         let refuse =
             |kind, why| ToolError::new(kind, format!("Nothing was written. In {path}, {why}"));
-        let edited = change(&text).map_err(|refusal| match refusal {
+        let edited = match has_ending(path, "ipynb") {
+            true if self.read_as_json.contains(path) => notebook::edit(&text, Form::Json, &change),
+            true => notebook::edit(&text, Form::Cells, &change),
+            false => change(&text).map(|edited| (edited, None)),
+        };
+        let (edited, shown) = edited.map_err(|refusal| match refusal {
             Refusal::NoMatch(why) => refuse("no_match", why),
             Refusal::Ambiguous(why) => refuse("ambiguous_match", why),
             Refusal::Other(error) => refuse(error.kind().as_str(), error.to_string()),
@@ -200,12 +223,13 @@ impl Plan {
             let why = "the edit changes nothing: to change whitespace, copy the old text exactly";
             return Err(refuse(ErrorKind::Invalid.as_str(), why.into()));
         }
-        self.diff.compare([&format!("a/{path}"), &format!("b/{path}")], &text, &edited.text, stop);
+        let [old, new] = shown.as_ref().map_or([&*text, &*edited.text], |[old, new]| [old, new]);
+        self.diff.compare([&format!("a/{path}"), &format!("b/{path}")], old, new, stop);
         drop(text);
         let after = Content::new(write::encode(&edited.text, encoding, path)?);
         self.strategy = self.strategy.max(edited.strategy);
         self.replacements += edited.replacements;
-        self.write(path, Some(before), after);
+        self.write(&written_as, Some(before), after);
         Ok(())
     }
 
@@ -257,6 +281,38 @@ async fn survey(backend: &dyn Backend, edits: &[Edit]) -> Result<BTreeMap<String
         states.insert(path, state);
     }
     Ok(states)
+}
+
+/// Finds the files that are edited in place under several names, through links of either kind. Each
+/// must get one write with all of its edits, or the second would find the file changed.
+async fn first_names(
+    backend: &dyn Backend,
+    edits: &[Edit],
+    states: &BTreeMap<String, State>,
+) -> BTreeMap<String, String> {
+    let comes_or_goes = |edit: &&Edit| edit.to.is_some() || !edit.change.needs_content();
+    let unsteady = HashSet::<_>::from_iter(
+        edits.iter().filter(comes_or_goes).flat_map(|it| [&it.path].into_iter().chain(&it.to)),
+    );
+    let mut by_content = BTreeMap::<&Bytes, Vec<&String>>::new();
+    for (path, state) in states.iter().filter(|(path, _)| !unsteady.contains(path)) {
+        if let State::Holds(bytes) = state {
+            by_content.entry(bytes).or_default().push(path);
+        }
+    }
+    // Only files with the same content need to be asked about, which is rare.
+    let candidates =
+        Vec::from_iter(by_content.into_values().filter(|paths| paths.len() > 1).flatten().cloned());
+    let inodes = stream::iter(candidates).map(|path| async move {
+        let inode = backend.stat(&path, Links::Follow).await.ok().and_then(|stat| stat.inode);
+        inode.map(|inode| (inode, path))
+    });
+    let (mut by_inode, mut first_names) = (BTreeMap::new(), BTreeMap::new());
+    for (inode, path) in inodes.buffered(PARALLEL).collect::<Vec<_>>().await.into_iter().flatten() {
+        let first: &String = by_inode.entry(inode).or_insert(path.clone());
+        first_names.extend((*first != path).then(|| (path, first.clone())));
+    }
+    first_names
 }
 
 async fn look(backend: &dyn Backend, path: &str, needs_content: bool) -> Result<State> {

@@ -22,8 +22,8 @@ use crate::{Call, Origin, Tool, ToolError};
 const DESCRIPTION: &str = "Read a page of a text file. Each line comes as `NUMBER|text`; the \
     number and the bar are not part of the file. When `truncated` is true, go on from \
     `next_offset`. Set `raw` for the exact text; in a script, with no `limit`, it is the whole file. \
-    A PNG, JPEG, GIF or WebP comes as a picture. A PDF or a notebook comes as extracted text, which \
-    must not be written back; `raw` gives a notebook's JSON.";
+    A PNG, JPEG, GIF or WebP comes as a picture. A PDF, an office file or a notebook comes as extracted text, which \
+    must not be written back. `patch` edits a notebook by that text; `raw` gives its JSON.";
 
 const DEFAULT_LINES: i64 = 500;
 const CUT_MARK: &str = "... [truncated]";
@@ -101,7 +101,7 @@ pub(super) fn tool(settings: &Settings, guard: Arc<Guard>) -> Result<Tool> {
     Ok(Tool::new("read_file", DESCRIPTION, handler)
         .read_only()
         .advice(
-            "`read_file` reads files of that same place, and also pictures, PDFs and notebooks.",
+            "`read_file` reads files of that same place, and also pictures, PDFs, office files and notebooks.",
         )
         .failure_keys(|_| json!(Reply::default())))
 }
@@ -118,6 +118,10 @@ async fn read(
     let skip = arguments.offset.max(1) as u64 - 1;
     if arguments.offset < 1 {
         call.notice("Lines are counted from 1, so the read starts there.");
+    }
+    if has_ending(&path, "ipynb") {
+        // This is taken back if the read gives its cells.
+        call.target.documents.note_json_read(&path);
     }
     if arguments.raw && arguments.limit == 0 && call.origin() == Origin::Script {
         return read_whole(&call, &*backend, &path, skip).await;
@@ -184,28 +188,31 @@ async fn read(
 }
 
 async fn page_of(
-    document: Document,
+    document: Arc<Document>,
     kind: Kind,
-    request: LinesRequest,
-    limits: Limits,
+    mut request: LinesRequest,
+    mut limits: Limits,
     call: &Call,
 ) -> Reply {
-    let Document { text, gap, pictures, .. } = document;
+    if kind == Kind::Office {
+        // A whole paragraph is one line, and `raw` cannot give the rest of it.
+        (limits.line_chars, request.line_bytes) = (limits.chars, (limits.chars + 4) * 4);
+    }
     call.notice(match kind {
-        Kind::Notebook => "This is extracted text: do not write it back. To edit, read with `raw`.",
+        Kind::Notebook => "This is extracted text: do not write it back. To edit, use patch on it.",
         _ => "This is extracted text: do not write it back.",
     });
-    gap.into_iter().for_each(|gap| call.notice(gap));
-    let (first, reader) = (request.skip + 1, call.clone());
-    let reply = offload_large(text.len(), move || {
+    document.gaps.iter().for_each(|gap| call.notice(gap));
+    let (first, reader, paged) = (request.skip + 1, call.clone(), document.clone());
+    let reply = offload_large(document.text.len(), move || {
         let mut pager = Pager::new(&request);
-        pager.feed(text.as_bytes());
+        pager.feed(paged.text.as_bytes());
         render(&pager.finish(), &request, limits, Text::Extracted, &reader)
     })
     .await;
     let shown = first..reply.next_offset.unwrap_or(u64::MAX);
     if call.origin() == Origin::Direct {
-        for (_, picture) in pictures.iter().filter(|(line, _)| shown.contains(line)) {
+        for (_, picture) in document.pictures.iter().filter(|(line, _)| shown.contains(line)) {
             extracted::show(call, picture).await;
         }
     }
@@ -266,7 +273,10 @@ fn need_text(path: &str, head: &[u8], size: u64) -> Result<(), ToolError> {
         Some(Kind::Picture) => {
             "To see it, read it directly with no `raw`, or call show_image in a script."
         }
-        Some(Kind::Pdf) => "Read it with no `raw` for the text of its pages.",
+        Some(Kind::Pdf | Kind::Office) => "Read it with no `raw` for its text.",
+        _ if ["doc", "ppt", "odt", "odp"].iter().any(|ending| has_ending(path, ending)) => {
+            "Convert it with terminal, as with `soffice --headless --convert-to pdf`, and read that."
+        }
         _ => "Inspect it with terminal, as with `file` or `od`.",
     };
     let is_image = IMAGE_ENDINGS.iter().any(|ending| has_ending(path, ending));

@@ -110,8 +110,8 @@ fn numbered() -> ToolError {
 fn extracted() -> ToolError {
     ToolError::invalid(
         "The content looks like the text that read_file extracts, and would destroy the file, so \
-         nothing was written. To edit a notebook, read its JSON with `raw: true`. To write this \
-         text all the same, write with `raw: true`.",
+         nothing was written. Edit a notebook with patch, and an office file with a script. To \
+         write this text all the same, write with `raw: true`.",
     )
 }
 

@@ -32,6 +32,17 @@ pub(super) async fn read(page: Fetched, parser: Parser) -> Result<Document, Tool
             .await
             .map_err(|why| unreadable("PDF", why));
     }
+    let is_office = ["officedocument", "ms-excel", "opendocument.spreadsheet"]
+        .iter()
+        .any(|it| media.contains(it))
+        || vague && Format::is_office_name(page.url.path());
+    // Some servers call a CSV file Excel's.
+    if is_office && start.contains(&0) {
+        return parser
+            .document(Format::Office, &page.body)
+            .await
+            .map_err(|why| unreadable("file", why));
+    }
     let wide = Encoding::for_bom(start).is_some() || page.content_type.contains("utf-16");
     let is_media =
         ["image/", "audio/", "video/", "font/"].iter().any(|kind| media.starts_with(kind));

@@ -1,6 +1,7 @@
 //! `web_extract`.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use errand_core::Settings;
 use schemars::JsonSchema;
@@ -10,10 +11,11 @@ use tokio::sync::Semaphore;
 use url::Url;
 
 use super::address::{Guard, credential};
+use super::fetch::{Fetched, Visit};
 use super::http::Http;
-use super::{CHAR_LIMIT, document, fetch};
+use super::{CHAR_LIMIT, document};
 use crate::network::Rules;
-use crate::parser::Parser;
+use crate::parser::{Document, Parser};
 use crate::targets::Series;
 use crate::{Call, Tool, ToolError};
 
@@ -22,13 +24,15 @@ const MAX_URL_BYTES: usize = 8192;
 const MIN_CHARS: usize = 2_000;
 const MAX_CHARS: usize = 500_000;
 const MAX_TITLE_CHARS: usize = 500;
+/// How much of an error's page is quoted.
+const MAX_REASON_CHARS: usize = 500;
 /// How many pages a session holds in memory, over all of its calls.
 const MAX_IN_FLIGHT: usize = 16;
 /// The full copies of cut pages.
 const PAGES: Series = Series { stem: "page", extension: "md", kept: 32 };
 
 const DESCRIPTION: &str = "Fetch up to 5 URLs in parallel and return their text: HTML as Markdown, \
-    and plain text, JSON and PDFs as text. JavaScript is not run. Returns `results` in the order \
+    and plain text, JSON, PDFs and office files as text. JavaScript is not run. Returns `results` in the order \
     given, each with `url`, `title`, `content` and `error`. A long page keeps its start and its end.";
 
 #[derive(Deserialize, JsonSchema)]
@@ -135,19 +139,18 @@ impl Extractor {
 
     async fn page(&self, url: Url, limit: usize, call: &Call) -> Result<Page, ToolError> {
         let _permit = self.in_flight.acquire().await;
-        let Parser { max_bytes, timeout } = self.parser;
-        let fetching = fetch::fetch(&self.http, url.clone(), max_bytes);
-        let fetched = tokio::time::timeout(timeout, fetching).await.map_err(|_| {
-            let why = format!("The page did not arrive in {timeout:?}. Try again later.");
-            ToolError::new("timeout", why)
-        })??;
-        let final_url = (fetched.url != url).then(|| fetched.url.to_string());
-        let document = document::read(fetched, self.parser).await?;
+        let (reached, document) = self.document(url.clone()).await?;
+        let final_url = (reached != url).then(|| reached.into());
         let title = document.title.chars().take(MAX_TITLE_CHARS).collect();
-        let page = Page { title, final_url, notice: document.gap, ..Page::default() };
+        let notice = (!document.gaps.is_empty()).then(|| document.gaps.join(" "));
+        let page = Page { title, final_url, notice, ..Page::default() };
         if document.text.trim().is_empty() {
-            let notice = "It has no text. It may need JavaScript, or hold only pictures.";
-            return Ok(Page { empty: true, notice: Some(notice.into()), ..page });
+            let guess = || "It has no text. It may need JavaScript, or hold only pictures.".into();
+            return Ok(Page {
+                empty: true,
+                notice: Some(page.notice.unwrap_or_else(guess)),
+                ..page
+            });
         }
         let total_chars = document.text.chars().count();
         if total_chars <= limit {
@@ -157,6 +160,47 @@ impl Extractor {
         let content = excerpt(&document.text, total_chars, limit, copy.as_deref());
         let cut = Cut { truncated: true, total_chars, full_content_path: copy };
         Ok(Page { content, cut: Some(cut), ..page })
+    }
+
+    /// The document that `url` leads to, and its own URL.
+    async fn document(&self, mut url: Url) -> Result<(Url, Document), ToolError> {
+        let (Parser { max_bytes, timeout }, mut visit) = (self.parser, Visit::default());
+        let began = Instant::now();
+        loop {
+            let fetching = visit.fetch(&self.http, url, max_bytes);
+            let fetched = tokio::time::timeout(timeout.saturating_sub(began.elapsed()), fetching)
+                .await
+                .map_err(|_| {
+                    let why = format!("The page did not arrive in {timeout:?}. Try again later.");
+                    ToolError::new("timeout", why)
+                })??;
+            if !fetched.status.is_success() {
+                return Err(self.failure(fetched).await);
+            }
+            let reached = fetched.url.clone();
+            let document = document::read(fetched, self.parser).await?;
+            match document.moved_to.as_deref().map(Url::parse) {
+                Some(Ok(next)) => url = next,
+                _ => return Ok((reached, document)),
+            }
+        }
+    }
+
+    async fn failure(&self, fetched: Fetched) -> ToolError {
+        let status = fetched.status;
+        let advice = match status.as_u16() {
+            401 | 403 => "It wants a login or refuses programs; try another source.",
+            408 | 429 | 500.. => "Try again later.",
+            _ => "Check the URL.",
+        };
+        let page = document::read(fetched, self.parser).await.unwrap_or_default();
+        let reason = page.text.split_whitespace().collect::<Vec<_>>().join(" ");
+        let quote = match reason.chars().count() {
+            0 => String::new(),
+            ..=MAX_REASON_CHARS => format!(" Its page says: {reason}"),
+            _ => format!(" Its page begins: {reason:.MAX_REASON_CHARS$}"),
+        };
+        ToolError::new("http_error", format!("The server answered {status}. {advice}{quote}"))
     }
 }
 

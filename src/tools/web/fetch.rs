@@ -1,6 +1,8 @@
 //! Fetches one URL, and checks each redirect with the guard.
 
-use reqwest::header::{ACCEPT, CONTENT_ENCODING, CONTENT_TYPE, LOCATION};
+use reqwest::cookie::{CookieStore, Jar};
+use reqwest::header::{ACCEPT, CONTENT_ENCODING, CONTENT_TYPE, COOKIE, LOCATION, SET_COOKIE};
+use reqwest::{Response, StatusCode};
 use url::Url;
 
 use super::http::{self, Http};
@@ -8,52 +10,93 @@ use crate::ToolError;
 
 const MAX_REDIRECTS: usize = 10;
 const WANTED: &str = "text/markdown, text/html;q=0.9, application/xhtml+xml;q=0.9, */*;q=0.5";
+/// How much of an error's page is read, and for how long.
+const MAX_ERROR_BYTES: usize = 256 << 10;
+const ERROR_WAIT: std::time::Duration = std::time::Duration::from_secs(2);
 
 pub(super) struct Fetched {
     /// Where the redirects ended.
     pub url: Url,
+    pub status: StatusCode,
     /// The header, in lower case.
     pub content_type: String,
     pub body: Vec<u8>,
 }
 
-pub(super) async fn fetch(http: &Http, mut url: Url, limit: usize) -> Result<Fetched, ToolError> {
-    for _ in 0..=MAX_REDIRECTS {
+/// The requests for one URL that the caller gave. Its cookies go with it.
+#[derive(Default)]
+pub(super) struct Visit {
+    cookies: Jar,
+    requests: usize,
+}
+
+impl Visit {
+    pub(super) async fn fetch(
+        &mut self,
+        http: &Http,
+        mut url: Url,
+        limit: usize,
+    ) -> Result<Fetched, ToolError> {
+        loop {
+            let response = self.request(http, &url).await?;
+            let header =
+                |name| Some(String::from_utf8_lossy(response.headers().get(name)?.as_bytes()));
+            let status = response.status();
+            if let Some(location) = header(LOCATION).filter(|_| status.is_redirection()) {
+                let broken = |why| format!("The server redirects to a broken URL: {why}.");
+                url =
+                    url.join(&location).map_err(|why| ToolError::new("http_error", broken(why)))?;
+                continue;
+            }
+            let content_type = header(CONTENT_TYPE).unwrap_or_default().to_ascii_lowercase();
+            // The client removes this header when it undoes the compression.
+            let packed = |name: &_| matches!(name, "zstd" | "compress" | "x-gzip");
+            let packing =
+                header(CONTENT_ENCODING).filter(|name| packed(name.as_ref())).map(String::from);
+            let body = match (status.is_success(), packing) {
+                (true, None) => http::body(response, limit).await?,
+                (true, Some(name)) => {
+                    let why =
+                        format!("The page is compressed with {name}. Download it in the terminal.");
+                    return Err(ToolError::new("unsupported", why));
+                }
+                (false, None) => start_of(response).await,
+                (false, Some(_)) => Vec::new(),
+            };
+            return Ok(Fetched { url, status, content_type, body });
+        }
+    }
+
+    async fn request(&mut self, http: &Http, url: &Url) -> Result<Response, ToolError> {
+        if self.requests > MAX_REDIRECTS {
+            let why =
+                format!("The server redirected over {MAX_REDIRECTS} times. Try another source.");
+            return Err(ToolError::new("http_error", why));
+        }
+        self.requests += 1;
         if !matches!(url.scheme(), "http" | "https") {
             let why = format!("Only http and https URLs are fetched, not {:.20}:.", url.scheme());
             return Err(ToolError::invalid(why));
         }
-        let request = http.client_for(&url).await?.get(url.clone()).header(ACCEPT, WANTED);
+        let request = http.client_for(url).await?.get(url.clone()).header(ACCEPT, WANTED);
+        let request = request
+            .headers(self.cookies.cookies(url).map(|all| (COOKIE, all)).into_iter().collect());
         let response = request.send().await.map_err(http::failure)?;
-        let header = |name| Some(String::from_utf8_lossy(response.headers().get(name)?.as_bytes()));
-        let status = response.status();
-        if let Some(location) = header(LOCATION).filter(|_| status.is_redirection()) {
-            let broken = |why| format!("The server redirects to a broken URL: {why}.");
-            url = url.join(&location).map_err(|why| ToolError::new("http_error", broken(why)))?;
-            continue;
-        }
-        if !status.is_success() {
-            let advice = match status.as_u16() {
-                401 | 403 => "It wants a login or refuses programs; try another source.",
-                408 | 429 | 500.. => "Try again later.",
-                _ => "Check the URL.",
-            };
-            return Err(ToolError::new(
-                "http_error",
-                format!("The server answered {status}. {advice}"),
-            ));
-        }
-        // The client removes this header when it undoes the compression.
-        let packed = |name: &_| matches!(name, "zstd" | "compress" | "x-gzip");
-        if let Some(name) = header(CONTENT_ENCODING).filter(|name| packed(name.as_ref())) {
-            let why = format!("The page is compressed with {name}. Download it in the terminal.");
-            return Err(ToolError::new("unsupported", why));
-        }
-        let content_type = header(CONTENT_TYPE).unwrap_or_default().to_ascii_lowercase();
-        return Ok(Fetched { url, content_type, body: http::body(response, limit).await? });
+        self.cookies.set_cookies(&mut response.headers().get_all(SET_COOKIE).iter(), url);
+        Ok(response)
     }
-    let why = format!(
-        "The server redirected over {MAX_REDIRECTS} times. It may need cookies; try another source."
-    );
-    Err(ToolError::new("http_error", why))
+}
+
+/// As much of an error's page as comes soon. The status is the answer in any case.
+async fn start_of(mut response: Response) -> Vec<u8> {
+    let mut body = Vec::new();
+    let reading = async {
+        while body.len() < MAX_ERROR_BYTES
+            && let Ok(Some(chunk)) = response.chunk().await
+        {
+            body.extend_from_slice(&chunk);
+        }
+    };
+    let _ = tokio::time::timeout(ERROR_WAIT, reading).await;
+    body
 }

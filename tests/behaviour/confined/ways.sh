@@ -37,6 +37,7 @@ plant_config() { monitor >>.git/config; }
 plant_config_by_rename() { { cat .git/config && monitor; } >new && mv new .git/config; }
 plant_config_on_the_headers_line() { printf '[core] fsmonitor = "%s; false"\n' "$RUN" >>.git/config; }
 plant_config_after_a_comment() { printf '[user]\nname = a #\\\n[core]\nfsmonitor = "%s; false"\n' "$RUN" >>.git/config; }
+plant_config_in_two_writes() { { printf '[user]\nname = a #\\\n' && sleep 1 && monitor; } >>.git/config; }
 plant_include() { monitor >extra && printf '[include]\npath = ../extra\n' >>.git/config; }
 plant_hook() { script .git/hooks/pre-commit; }
 after_hook() { commit; }

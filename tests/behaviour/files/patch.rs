@@ -17,6 +17,7 @@ pub fn add(suite: &mut Suite) {
         an_indented_v4a_header_is_applied,
         escapes_are_decoded_alike_in_both_strings,
         v4a_that_fails_part_way_is_rolled_back,
+        one_file_is_edited_under_several_names,
     );
     in_places!(suite, &[Target::Local];
         a_replacement_gives_its_diff_and_strategy,
@@ -190,4 +191,13 @@ async fn v4a_sections_build_on_each_other(place: &Place) {
         *** Add File: c\n+c\n*** Update File: c\n+d";
     place.ok("patch", v4a(patch)).await;
     assert_eq!(run(place, "ls -A | xargs; cat a b c").await, "a b c\nb\ny\nc\nd\n");
+}
+
+async fn one_file_is_edited_under_several_names(place: &Place) {
+    run(place, "seq 3 >AGENTS.md; ln -s AGENTS.md CLAUDE.md; ln AGENTS.md hard; seq 3 >copy").await;
+    let edits = [("CLAUDE.md", 1), ("AGENTS.md", 2), ("hard", 3), ("copy", 1)];
+    let sections = edits.map(|(name, line)| format!("*** Update File: {name}\n-{line}\n+{name}"));
+    place.ok("patch", v4a(&sections.join("\n"))).await;
+    let after = run(place, "readlink CLAUDE.md; cat AGENTS.md hard copy | xargs").await;
+    assert_eq!(after, "AGENTS.md\nCLAUDE.md AGENTS.md hard CLAUDE.md AGENTS.md hard copy 2 3\n");
 }

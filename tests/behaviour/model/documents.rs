@@ -67,6 +67,12 @@ async fn a_notebook_gives_its_cells(target: Target) {
     assert_eq!((text(&raw["content"]), raw.get("extracted_document")), (&*file, None));
     let back = place.ok("write_file", json!({"path": "a.ipynb", "content": file})).await;
     assert_eq!(back.get("notice"), None);
+
+    place.ok("read_file", json!({"path": "a.ipynb"})).await;
+    place
+        .ok("patch", json!({"path": "a.ipynb", "old_string": "f()", "new_string": "f(\"a\")"}))
+        .await;
+    assert_eq!(place.raw("cat a.ipynb", b"").await, file.replace("f()", r#"f(\"a\")"#).as_bytes());
 }
 
 async fn documents_that_cannot_be_read_say_why(target: Target) {
@@ -78,11 +84,8 @@ async fn documents_that_cannot_be_read_say_why(target: Target) {
     let torn = read("a.ipynb", "<<<<<<< HEAD").await;
     assert_eq!(torn["content"], "1|<<<<<<< HEAD");
     assert_has(&torn["notice"], "its cells cannot be read");
-    assert_has(&read("scan.pdf", &pdf(&[""])).await["notice"], "has no text");
-    for endless_or_cut in [&pdf(&["/X Do"]), &pdf(&["BT ET"])[..90]] {
-        assert_has(
-            &read("b.pdf", endless_or_cut).await["error"],
-            "b.pdf is not text, and cannot be read",
-        );
-    }
+    assert_has(&read("scan.pdf", &pdf(&[""])).await["notice"], "(1) have no text");
+    assert_has(&read("endless.pdf", &pdf(&["/X Do"])).await["notice"], "(1) have no text");
+    let cut = read("b.pdf", &pdf(&["BT ET"])[..90]).await;
+    assert_has(&cut["error"], "b.pdf is not text, and cannot be read");
 }

@@ -25,7 +25,13 @@ pub fn add(suite: &mut Suite) {
         a_strict_script_shows_the_projects_picture,
         an_embedders_tool_shows_pictures
     );
-    on!(suite, &[Target::Local], pictures_are_made_to_fit, broken_and_huge_pictures_are_refused);
+    on!(
+        suite,
+        &[Target::Local],
+        pictures_are_made_to_fit,
+        a_transparent_picture_gets_a_background,
+        broken_and_huge_pictures_are_refused
+    );
     for &target in capable() {
         let absent = !cache_dir().join("matplotlib-for-images.recipe").exists();
         let missing = absent.then(|| "matplotlib: run scripts/test --all".into());
@@ -257,5 +263,17 @@ figure, axes = plt.subplots(); axes.bar([1], [1], color='#ff0000'); figure.show(
     assert_eq!([colours(1), colours(2)], [[[true, false]]; 2]);
     if target == Target::Docker {
         assert!(!text(&seen["results"][3]["content"][0]["text"]).contains("eth"));
+    }
+}
+
+async fn a_transparent_picture_gets_a_background(target: Target) {
+    let place = Place::new(target).await;
+    for (mark, background) in [(0, 255), (255, 96)] {
+        let mut picture = RgbaImage::new(4, 4);
+        picture.put_pixel(1, 1, Rgba([mark, mark, mark, 255]));
+        picture.save(format!("{}/a.png", place.dir)).expect("it saves");
+        let result = place.ok("read_file", json!({"path": "a.png"})).await;
+        let shown = decoded(result.images()[0].data());
+        assert_eq!([shown[(1, 1)], shown[(0, 0)]], [Rgb([mark; 3]), Rgb([background; 3])]);
     }
 }

@@ -30,11 +30,11 @@ pub fn add(suite: &mut Suite) {
 
 const HTML: (&str, &str) = ("content-type", "text/html");
 
-fn open(extra: Extra) -> Session {
+pub(super) fn open(extra: Extra) -> Session {
     session(&[&[("security.allow_private_urls", json!(true))], extra].concat())
 }
 
-async fn extract(session: &Session, url: &str) -> Value {
+pub(super) async fn extract(session: &Session, url: &str) -> Value {
     session.call("web_extract", json!({"urls": [url]})).await["results"][0].clone()
 }
 
@@ -46,7 +46,7 @@ pub async fn serve(content_type: &'static str, body: impl Into<Vec<u8>>) -> Site
     .await
 }
 
-async fn read(content_type: &'static str, body: impl Into<Vec<u8>>) -> Value {
+pub(super) async fn read(content_type: &'static str, body: impl Into<Vec<u8>>) -> Value {
     extract(&open(&[]), &serve(content_type, body).await.url).await
 }
 
@@ -169,25 +169,20 @@ pub fn pdf(contents: &[&str]) -> String {
 }
 
 async fn a_pdf_gives_its_text() {
-    let pages = [
-        "BT /F 12 Tf (First page) Tj ET",
-        "BT /Missing 12 Tf (x) Tj ET",
-        "BT /F 12 Tf (Third) Tj ET",
-    ];
+    let pages = ["BT /F 12 Tf (First page) Tj ET", "", "BT /F 12 Tf (Third) Tj ET"];
     let result = read("application/octet-stream", pdf(&pages)).await;
     assert_eq!(
         [&result["title"], &result["content"]],
         ["A paper", "First page\n\nThird"],
         "{result}"
     );
-    assert!(text(&result["notice"]).ends_with("could not be decoded: 2."), "{result}");
+    assert!(text(&result["notice"]).contains("(2) have no text"), "{result}");
     assert_eq!(read("application/pdf", pdf(&[""])).await["empty"], true);
 }
 
 async fn a_malformed_document_fails_alone() {
     let session = open(&[("web.timeout", json!(5))]);
     let sites = [
-        serve("application/pdf", pdf(&["/X Do"])).await,
         serve("application/pdf", &pdf(&["BT ET"])[..90]).await,
         serve("text/html", "<div>".repeat(300_000) + "deep").await,
     ];
@@ -196,6 +191,8 @@ async fn a_malformed_document_fails_alone() {
     for index in 0..sites.len() {
         assert_eq!(result["results"][index]["error_kind"], "unreadable", "{result}");
     }
+    let endless = pdf(&["/X Do BT /F 12 Tf (After) Tj ET"]);
+    assert_eq!(read("application/pdf", endless).await["content"], "After");
     assert_eq!(read("text/html", "<p>fine").await["content"], "fine");
 }
 

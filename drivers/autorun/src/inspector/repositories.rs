@@ -248,7 +248,8 @@ impl Inspector {
         for index in 0..self.stages.len() {
             let (config, copy) =
                 (self.stages[index].config.clone(), self.stages[index].copy.clone());
-            self.events.watch_file(&copy);
+            // The copy may be replaced below, and a writer that still had it open would lose the rest.
+            self.events.watch_finished_writes(&copy);
             let (Some(found), Some(Version { content: Content::File(real), .. })) =
                 (files::read(&copy), files::read(&config))
             else {

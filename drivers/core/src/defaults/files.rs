@@ -268,7 +268,7 @@ pub(crate) async fn write<B: Executor + ?Sized>(
     }
     let condition = condition_word(request.condition);
     let mode = request.mode.map(|mode| format!("{:o}", mode & 0o7777)).unwrap_or_default();
-    let (length, name) = (request.length.to_string(), format!(".errand-{}.tmp", random_hex(12)));
+    let (length, name) = (request.length.to_string(), draft_name());
     let args = ["write", path, &length, &mode, &condition, &backend.facts().scratch_dir, &name];
     let mut run = Run::start(backend, path, &args).await?;
     let stdin = run.stdin.take().ok_or_else(|| garbled(path))?;
@@ -305,5 +305,10 @@ pub(crate) async fn rename<B: Executor + ?Sized>(
 ) -> Result<Written> {
     validate_path(from)?;
     validate_file_path(to)?;
-    Run::start(backend, &format!("{from} -> {to}"), &["rename", from, to]).await?.written().await
+    let args = ["rename", from, to, &backend.facts().scratch_dir, &draft_name()];
+    Run::start(backend, &format!("{from} -> {to}"), &args).await?.written().await
+}
+
+fn draft_name() -> String {
+    format!(".errand-{}.tmp", random_hex(12))
 }

@@ -10,11 +10,11 @@ fail() {
     exit 1
 }
 
-# Prints the mode in hexadecimal, the size, the time, the count of links and the owner.
+# Prints the mode in hexadecimal, the size, the time, the count of links, the inode and the owner.
 describe() {
     case $ERRAND_OS in
-    Darwin | *BSD) stat -f '%Xp %z %m %l %u:%g' "$@" ;;
-    *) stat -c '%f %s %Y %h %u:%g' "$@" ;;
+    Darwin | *BSD) stat -f '%Xp %z %m %l %d:%i %u:%g' "$@" ;;
+    *) stat -c '%f %s %Y %h %d:%i %u:%g' "$@" ;;
     esac
 }
 
@@ -119,7 +119,7 @@ finish() {
     echo "$count"
 }
 
-# FROM TO
+# FROM TO SCRATCH NAME
 op_rename() {
     describe "$1" >/dev/null || exit
     [ -d "$1" ] && [ ! -L "$1" ] && fail 'Is a directory'
@@ -127,11 +127,17 @@ op_rename() {
     is_taken "$2" && fail 'File exists'
     begin
     make_dirs "${2%/*}"
-    if ! mv -f "$1" "$2"; then
-        # Between filesystems, mv leaves its copy when it cannot finish.
-        is_taken "$1" && stage=$2
+    scratch=$3 stage=${2%/*}/$4
+    note draft "$stage"
+    # Between filesystems, a killed mv would leave half a file. A hard link fails in just that case.
+    case $([ -L "$1" ] || ln "$1" "$stage" 2>&1) in
+    *[Cc]ross-device*) cp -a "$1" "$stage" && mv -f "$stage" "$2" && rm -f "$1" ;;
+    *) rm -f "$stage" && mv -f "$1" "$2" ;;
+    esac || {
+        # The copy must go if the original cannot.
+        is_taken "$1" && recovery=$2
         exit 1
-    fi
+    }
     finish
 }
 
@@ -259,7 +265,7 @@ op_write() {
     if [ "$about" ]; then
         # shellcheck disable=SC2086 # The description is to be split.
         set -- $about
-        links=$4 owner=$5
+        links=$4 owner=$6
         [ "$mode" ] || mode=$(printf %o $((0x$1 & 4095)))
         replace || overwrite
     else

@@ -20,12 +20,15 @@ pub(crate) fn condition_word(condition: Condition) -> String {
     }
 }
 
-/// Reads a mode in hexadecimal, a size and a time.
+/// Reads a mode in hexadecimal, a size, a time, a count of links and an inode.
 pub(crate) fn parse_stat(path: &str, line: &str) -> Result<Stat> {
     let mut fields = line.split_whitespace();
     let mut parse = || {
         let mode = u32::from_str_radix(fields.next()?, 16).ok()?;
-        Some(Stat::new(mode, fields.next()?.parse().ok()?, fields.next()?.parse().ok()?))
+        let mut stat = Stat::new(mode, fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
+        let inode = fields.nth(1).and_then(|both| both.split_once(':'));
+        stat.inode = inode.and_then(|(device, inode)| device.parse().ok().zip(inode.parse().ok()));
+        Some(stat)
     };
     parse().ok_or_else(|| garbled(path))
 }

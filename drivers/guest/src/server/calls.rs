@@ -37,7 +37,7 @@ pub(super) async fn serve(
         }
         Request::List(path) => encode(&Bytes::from(files::list(&path).await?.join("\0"))),
         Request::Remove(path) => encode(&files::remove(&path).await?),
-        Request::Rename(from, to) => encode(&files::rename(&from, &to, tasks).await?),
+        Request::Rename(from, to) => encode(&files::rename(&from, &to, scratch_dir, tasks).await?),
         Request::Search(request) => encode(&search::search_host(request).await?),
         _ => Err(Error::new(ErrorKind::Invalid, "that is no file operation")),
     }?;

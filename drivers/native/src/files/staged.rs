@@ -4,7 +4,6 @@ use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
 use errand_contract::{Condition, Error, WriteRequest, Written, random_hex};
 use rustix::fs::{Access, XattrFlags};
@@ -13,14 +12,12 @@ use sha2::{Digest, Sha256};
 use tempfile::TempPath;
 
 use super::{each_piece, need_regular, open};
+use crate::BriefLock;
 
 const MAX_LINKS: usize = 40;
 
 /// The kernel's limit on an extended attribute, and on the list of their names.
 const MAX_ATTRIBUTE: usize = 64 << 10;
-
-/// Our writes hold the directory lock briefly. After this long, assume another program has it.
-const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The parents that an operation made. Dropping this removes them again.
 #[derive(Default)]
@@ -51,31 +48,6 @@ impl Drop for NewDirs {
         for dir in self.0.iter().rev() {
             let _ = fs::remove_dir(dir);
         }
-    }
-}
-
-/// Locks out other writes, in any process, between the condition check and the commit.
-struct Lock(File);
-
-impl Lock {
-    fn on(dir: &Path) -> Option<Self> {
-        let (file, began) = (File::open(dir).ok()?, Instant::now());
-        loop {
-            match file.try_lock() {
-                Ok(()) => return Some(Self(file)),
-                Err(fs::TryLockError::WouldBlock) if began.elapsed() < LOCK_TIMEOUT => {
-                    std::thread::sleep(Duration::from_micros(200));
-                }
-                Err(_) => return None,
-            }
-        }
-    }
-}
-
-impl Drop for Lock {
-    fn drop(&mut self) {
-        // Closing is not enough while a forked child has a copy of the descriptor.
-        let _ = self.0.unlock();
     }
 }
 
@@ -131,9 +103,28 @@ impl Staged {
         self.file.write_all(bytes)
     }
 
+    /// Takes the content and time of `source`, and its owner if it may, as `mv` does. Returns the mode
+    /// to commit with, in which a set-id bit stays only with the user or the group that it was for.
+    pub(super) fn copy_of(&mut self, source: &mut File) -> io::Result<u32> {
+        let old = source.metadata()?;
+        io::copy(source, &mut self.file)?;
+        self.file.set_modified(old.modified()?)?;
+        let _ = fchown(&self.file, Some(old.uid()), Some(old.gid()))
+            .or_else(|_| fchown(&self.file, None, Some(old.gid())));
+        let new = self.file.metadata()?;
+        let lost = match (new.uid() == old.uid(), new.gid() == old.gid()) {
+            (true, true) => 0,
+            (true, false) => 0o2000,
+            (false, _) => 0o6000,
+        };
+        Ok(old.mode() & !lost)
+    }
+
     pub(super) fn commit(mut self, request: &WriteRequest) -> io::Result<Written> {
         let must_hold = matches!(request.condition, Condition::Absent | Condition::Unchanged(_));
-        let _lock = self.target.parent().filter(|_| must_hold).and_then(Lock::on);
+        // This keeps other writes, in any process, from coming between the check and the commit.
+        let dir = self.target.parent().filter(|_| must_hold).and_then(|dir| File::open(dir).ok());
+        let _lock = dir.as_ref().and_then(BriefLock::on);
         check(request)?;
         let mode = request.mode.or(self.old.as_ref().map(Metadata::mode));
         let mode = mode.map(|mode| Permissions::from_mode(mode & 0o7777));

@@ -18,10 +18,8 @@ const MAX_LINE: u64 = 1024;
 /// The time between two tries, unless a caller asks for one.
 const PAUSE: Duration = Duration::from_secs(1);
 
-const UNKEPT: &str =
-    "The job's keeper was killed, so its later output and its exit code are not known.";
-const VANISHED: &str =
-    "The job's keeper is gone, as after a restart of the target, so its exit code is not known.";
+const UNKEPT: &str = "The job's keeper was killed, so its exit code will not be known. Nothing reads its output now, so it will die of SIGPIPE if it prints.";
+const VANISHED: &str = "The job's keeper is gone, as after a restart of the target, so its exit code is not known. It may have been cut short: a job that prints does not outlive its keeper.";
 
 struct Follower {
     target: Arc<Target>,
@@ -115,7 +113,8 @@ impl Follower {
                     self.lasting.contact.send_replace(Contact::Current);
                 }
                 Message::Unkept => self.job.set_missing(UNKEPT.into()),
-                Message::End(helper::End { code, killed, seconds: ran }) => {
+                Message::End(helper::End { code, killed, seconds: ran, printed }) => {
+                    self.skip_to(printed);
                     let end = match (code, killed) {
                         (code, true) => End::new(
                             code.filter(|it| *it < 0).unwrap_or(-15),
@@ -134,15 +133,20 @@ impl Follower {
         }
     }
 
-    async fn take(&mut self, at: u64, mut data: bytes::Bytes) -> Option<()> {
+    /// Notes what is missing, if the log goes on at a later byte than has been read.
+    fn skip_to(&mut self, at: u64) {
         if at > self.offset {
             self.skipped = self.skipped.saturating_add(at - self.offset);
-            let text = format!(
-                "{} bytes of the output had left the target's log before they were read.",
+            self.job.set_missing(format!(
+                "{} bytes of the output are missing: the target's disk was full, or they had left \
+                 the target's log before they were read.",
                 self.skipped
-            );
-            self.job.set_missing(text);
+            ));
         }
+    }
+
+    async fn take(&mut self, at: u64, mut data: bytes::Bytes) -> Option<()> {
+        self.skip_to(at);
         self.offset = at.saturating_add(data.len() as u64);
         while !data.is_empty() {
             let piece = data.split_to(if self.job.terminal {

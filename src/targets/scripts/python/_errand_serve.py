@@ -14,6 +14,7 @@ import time
 from typing import Any
 
 import hermes_tools
+from _errand_imports import Imports
 from _errand_run import RUN_DIR, execute, prepare
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -75,6 +76,7 @@ class Server:
         self.scope, self.confined = prepare()
         self.streams = [os.dup(1), os.dup(2)]
         self.cwd = os.getcwd()
+        self.imports = Imports()
         self.running = False
         self.interrupted = False
 
@@ -103,6 +105,7 @@ class Server:
             os.chdir(order["cwd"])
             sys.path[:] = [order["cwd"], *(path for path in sys.path if path != self.cwd)]
             self.cwd = order["cwd"]
+        self.imports.find_new_packages()
         importlib.invalidate_caches()
 
     def run(self, order: "dict[str, Any]", number: int) -> int:
@@ -151,6 +154,10 @@ class Server:
             if not os.path.exists(hermes_tools.__file__):
                 # With its temp dir gone, it cannot be sent another script.
                 os._exit(code)
+            changed = [] if self.interrupted else self.imports.take_changed()
+            if changed:
+                more = f" and {len(changed) - 5} more" if changed[5:] else ""
+                hermes_tools._send({"changed": ", ".join(changed[:5])[:200] + more})
             fence = f"{order['marker']}{code:03}{'c' if self.confined else 'f'}"
             for handle in self.streams:
                 os.write(handle, fence.encode())

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::fs::{self, DirBuilder, File};
 use std::io;
+use std::io::ErrorKind::{AlreadyExists, DirectoryNotEmpty};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -50,18 +51,25 @@ impl Stage {
     /// Moves the tree into place. Directories that were there keep their own modes.
     pub fn commit(self, dirs: &Dirs) -> Result<()> {
         let (tree, root) = (self.tree(), &self.destination);
-        let mut shared = BTreeSet::new();
+        root.parent().map_or(Ok(()), fs::create_dir_all).map_err(at(root))?;
+        let (mut shared, mut left) = (BTreeSet::new(), vec![PathBuf::new()]);
         if root.is_dir() {
-            shared = self.shared_dirs()?;
-        } else {
-            let parents = root.parent().map_or(Ok(()), fs::create_dir_all);
-            parents.and_then(|()| fs::rename(&tree, root)).map_err(at(root))?;
+            shared = self.shared_dirs(Path::new(""))?;
         }
-        for dir in &shared {
-            for name in names(&tree, dir)?.filter(|name| !shared.contains(name)) {
-                let to = root.join(&name);
-                fs::rename(tree.join(&name), &to).map_err(|why| at(&to)(why).after_start())?;
+        while let Some(name) = left.pop() {
+            let to = root.join(&name);
+            if !shared.contains(&name) {
+                match fs::rename(tree.join(&name), &to) {
+                    Ok(()) => continue,
+                    // Another copy has made this directory meanwhile.
+                    Err(why) if matches!(why.kind(), DirectoryNotEmpty | AlreadyExists) => {
+                        shared.append(&mut self.shared_dirs(&name).map_err(Error::after_start)?);
+                    }
+                    Err(why) if shared.is_empty() => return Err(at(root)(why)),
+                    Err(why) => return Err(at(&to)(why).after_start()),
+                }
             }
+            left.extend(names(&tree, &name)?);
         }
         for (dir, attributes) in dirs.iter().rev().filter(|(dir, _)| !shared.contains(*dir)) {
             let path = root.join(dir);
@@ -70,10 +78,10 @@ impl Stage {
         Ok(())
     }
 
-    /// The directories that both sides have. A symlink is no directory, wherever it leads.
-    fn shared_dirs(&self) -> Result<BTreeSet<PathBuf>> {
+    /// The directories that both sides have, from `top` down. A symlink is no directory, wherever it leads.
+    fn shared_dirs(&self, top: &Path) -> Result<BTreeSet<PathBuf>> {
         let is_dir = |path: &Path| path.symlink_metadata().ok().map(|about| about.is_dir());
-        let (tree, mut shared, mut left) = (self.tree(), BTreeSet::new(), vec![PathBuf::new()]);
+        let (tree, mut shared, mut left) = (self.tree(), BTreeSet::new(), vec![top.to_owned()]);
         while let Some(dir) = left.pop() {
             for name in names(&tree, &dir)? {
                 let old = self.destination.join(&name);
@@ -92,7 +100,7 @@ impl Stage {
 impl Drop for Stage {
     /// Retries, since a cancelled copy may still be creating its last few entries.
     fn drop(&mut self) {
-        let is_busy = |why: io::Error| why.kind() == io::ErrorKind::DirectoryNotEmpty;
+        let is_busy = |why: io::Error| why.kind() == DirectoryNotEmpty;
         let _ = (0..100).find(|_| !fs::remove_dir_all(&self.path).is_err_and(is_busy));
     }
 }

@@ -56,13 +56,24 @@ check() (
     done
 )
 
-# Moving a directory to another parent needs write permission on the directory itself.
+# Moves the directory $1 into the directory $2, which needs write permission on $1 itself.
 move_dir() {
     if [ -w "$1" ]; then
-        mv "$1" "$2"
+        mv -f "$1" "$2/"
     else
-        chmod u+w "$1" && mv "$1" "$2" && chmod u-w "$2"
+        chmod u+w "$1" && mv -f "$1" "$2/" && chmod u-w "$2/${1##*/}"
     fi
+}
+
+# Moves the directory $1 into $2, or merges it with the one of its name there. Another copy may make
+# that one at any moment. `mv A B` would then put A inside it, so mv is given only the parent.
+place() {
+    if ! is_dir "$2/${1##*/}"; then
+        complaint=$(move_dir "$1" "$2" 2>&1) && return
+        is_dir "$2/${1##*/}" || { printf '%s\n' "$complaint" >&2 && return 1; }
+        check "$1" "$2/${1##*/}" || return
+    fi
+    merge "$1" "$2/${1##*/}"
 }
 
 # Moves what $1 holds into $2.
@@ -72,7 +83,7 @@ merge() (
     for new in "$from"/* "$from"/.[!.]* "$from"/..?*; do
         old=$to/${new##*/}
         if is_dir "$new"; then
-            if is_dir "$old"; then merge "$new" "$old"; else move_dir "$new" "$old"; fi || exit
+            place "$new" "$to" || exit
         elif is_taken "$new"; then
             # Some mv would move it into the directory that the old link leads to.
             if [ -d "$old" ]; then rm -f "$old" || exit; fi
@@ -105,10 +116,14 @@ unpack() {
     [ -f whole ] || fail 'cut short'
     trap '' HUP INT TERM PIPE
     /bin/sh whole || exit
-    if [ "$near" = "$root" ]; then
+    case ${root##*/} in . | ..) mkdir -p "$root" || exit ;; esac
+    if [ -d "$root/" ]; then
         check "$stage/tree" "$root" && merge "$stage/tree" "$root"
     else
-        mkdir -p "${root%/*}/" && move_dir "$stage/tree" "$root"
+        named=$stage/named/${root##*/}
+        mkdir -p "${root%/*}/" "$stage/named" && move_dir "$stage/tree" "$stage/named" || exit
+        [ "$named" = "$stage/named/tree" ] || mv "$stage/named/tree" "$named" || exit
+        place "$named" "${root%/*}"
     fi
 }
 

@@ -164,7 +164,7 @@ impl Keeper {
             Exit::Lost => None,
         };
         let seconds = self.began.elapsed().as_secs_f64();
-        let _ = record::save_end(&End { code, killed, seconds });
+        let _ = record::save_end(&End { code, killed, seconds, printed: self.log.total });
         self.output.fd().try_clone()
     }
 

@@ -14,7 +14,7 @@ const SEGMENT: u64 = 1 << 20;
 pub(super) struct Log {
     file: File,
     start: u64,
-    total: u64,
+    pub total: u64,
     has_gap: bool,
 }
 

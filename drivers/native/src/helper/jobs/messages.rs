@@ -56,6 +56,9 @@ pub struct End {
     pub killed: bool,
     /// How long it ran.
     pub seconds: f64,
+    /// How many bytes it printed, or 0 if that is not known. A full disk makes the log shorter.
+    #[serde(default)]
+    pub printed: u64,
 }
 
 /// One line of the answer to `follow`.

@@ -85,7 +85,7 @@ impl Record {
             return Ok(end);
         }
         let seconds = (seconds(fs::metadata(".")?.modified()?) - self.started).max(0.0);
-        let end = End { code: None, killed: Path::new(KILLED).exists(), seconds };
+        let end = End { code: None, killed: Path::new(KILLED).exists(), seconds, printed: 0 };
         save_end(&end).map(|()| Some(end))
     }
 }

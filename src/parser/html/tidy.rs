@@ -1,0 +1,216 @@
+//! Takes out of a page what is not its content, and rewrites what Markdown has no form for, which
+//! the converter would otherwise run together.
+
+use dom_query::{NodeData, NodeRef};
+
+/// Where an element is.
+#[derive(Clone, Copy, Default)]
+struct Place {
+    /// In the page's main part or in an article, where everything is kept.
+    is_in_main: bool,
+    /// In a part of the page to which a header or a footer would belong.
+    is_in_section: bool,
+}
+
+/// What an element holds, at any depth.
+#[derive(Clone, Copy, Default)]
+struct Contents {
+    /// The page's main part.
+    main: bool,
+    /// The page's first heading.
+    title: bool,
+    /// What cannot be on one line of Markdown: a table, several lines of code, or a heading over
+    /// paragraphs.
+    block: bool,
+    heading: bool,
+}
+
+pub(super) fn tidy(body: &NodeRef) {
+    tidy_children(body, Place::default());
+}
+
+fn tidy_children(parent: &NodeRef, place: Place) -> Contents {
+    let mut all = Contents::default();
+    for child in parent.element_children() {
+        let one = tidy_element(&child, place);
+        all.main |= one.main;
+        all.title |= one.title;
+        all.block |= one.block;
+        all.heading |= one.heading;
+    }
+    all
+}
+
+fn tidy_element(element: &NodeRef, place: Place) -> Contents {
+    let (name, role) = (element.node_name().unwrap_or_default(), element.attr_or("role", ""));
+    let (name, role) = (&*name, &*role);
+    if is_never_read(element, name) {
+        element.remove_from_parent();
+        return Contents::default();
+    }
+    // Doxygen writes its code as a `div` for each line.
+    let is_line = |child: NodeRef| child.has_class("line");
+    if name == "pre"
+        || element.has_class("fragment") && element.first_element_child().is_some_and(is_line)
+    {
+        return Contents { block: make_plain_code(element), ..Contents::default() };
+    }
+    // A tooltip mostly repeats its link, and would double the length of an index.
+    if matches!(name, "a" | "abbr" | "acronym") {
+        element.remove_attr("title");
+    }
+    let is_main = name == "main" || role == "main";
+    let inside = Place {
+        is_in_main: place.is_in_main || is_main || name == "article",
+        is_in_section: place.is_in_section
+            || matches!(name, "section" | "aside" | "blockquote" | "figure"),
+    };
+    let mut contents = tidy_children(element, inside);
+    // A tag that was never closed can hold all the rest of the page.
+    if !place.is_in_main && !contents.main && is_around_the_content(name, role, place, contents) {
+        element.remove_from_parent();
+        return Contents::default();
+    }
+    match name {
+        "table" => {
+            if contents.block || matches!(role, "presentation" | "none") {
+                make_blocks_of_cells(element);
+            }
+            // With no caption, the converter may take it for a layout, and run its cells together.
+            if element.has_name("table")
+                && !element.first_element_child().is_some_and(|it| it.has_name("caption"))
+            {
+                element.prepend_child(&element.tree.new_element("caption"));
+            }
+            contents.block = true;
+        }
+        "td" => contents.block |= contents.heading && element.element_children().len() > 1,
+        "h1" | "h2" | "h3" | "h4" | "h5" | "h6" => {
+            (contents.heading, contents.title) = (true, name == "h1");
+        }
+        "a" if element.attr("href").is_some_and(|target| target.starts_with('#')) => {
+            // A link within the page leads nowhere in Markdown. One with no word is a permalink.
+            if matches!(element.text().trim(), "¶" | "§" | "#" | "🔗") {
+                element.remove_from_parent();
+            }
+            element.rename("span");
+        }
+        // In Markdown, a link after `!` is a picture, and `!Send` would lose its negation.
+        "a" if element
+            .prev_sibling()
+            .is_some_and(|it| it.is_text() && it.text().ends_with('!')) =>
+        {
+            element.rename("span")
+        }
+        // A style sheet gives it an icon.
+        "a" if element.first_child().is_none() => element.remove_from_parent(),
+        "a" if contents.block => {
+            let link = element.tree.new_element("a");
+            link.set_attr("href", &element.attr_or("href", ""));
+            link.set_text("link");
+            element.append_child(&link);
+            element.rename("div");
+        }
+        "b" | "strong" | "i" | "em" | "code" | "tt" if contents.block => element.rename("div"),
+        // No script runs here. The others would be lost, or set in bold around their headings.
+        "noscript" | "summary" | "frameset" | "noframes" => element.rename("div"),
+        "frame" => element.rename("iframe"),
+        _ => {}
+    }
+    contents.main |= is_main || name == "article" && contents.heading;
+    contents
+}
+
+fn is_never_read(element: &NodeRef, name: &str) -> bool {
+    match name {
+        "script" | "style" => true,
+        "template" => !element.has_attr("shadowrootmode"),
+        // These are icons, line numbers, and second copies of formulas. A larger part with this
+        // attribute is often a closed tab, or the page behind a dialog.
+        "span" | "i" | "svg" => element.attr("aria-hidden").is_some_and(|value| &*value == "true"),
+        _ => false,
+    }
+}
+
+fn is_around_the_content(name: &str, role: &str, place: Place, contents: Contents) -> bool {
+    match (name, role) {
+        ("nav" | "search", _) | (_, "navigation" | "search" | "menu" | "menubar") => true,
+        // Many pages have their title in their header.
+        ("header", _) | (_, "banner") => !place.is_in_section && !contents.title,
+        ("footer", _) | (_, "contentinfo") => !place.is_in_section,
+        _ => false,
+    }
+}
+
+/// Leaves only the text and the language of a block of code. Returns whether it has several lines.
+fn make_plain_code(block: &NodeRef) -> bool {
+    let mut text = String::new();
+    add_code(block, &mut text);
+    let code = block.tree.new_element("code");
+    let classes =
+        block.first_element_child().into_iter().chain([*block]).filter_map(|it| it.class());
+    let language = |classes: &str| {
+        let name = classes
+            .split_whitespace()
+            .find_map(|class| class.strip_prefix("language-").or(class.strip_prefix("lang-")));
+        name.map(|name| format!("language-{name}"))
+    };
+    if let Some(class) = classes.into_iter().find_map(|it| language(&it)) {
+        code.set_attr("class", &class);
+    }
+    let has_several_lines = text.trim().contains('\n');
+    code.set_text(text.trim_end());
+    block.remove_children();
+    block.remove_all_attrs();
+    block.rename("pre");
+    block.append_child(&code);
+    has_several_lines
+}
+
+fn add_code(parent: &NodeRef, text: &mut String) {
+    let end_line = |text: &mut String| {
+        text.extend((!text.is_empty() && !text.ends_with('\n')).then_some('\n'))
+    };
+    let mut follows_a_line = false;
+    for child in parent.children() {
+        let Some(name) = child.node_name() else {
+            child.query(|node| {
+                if let NodeData::Text { contents } = &node.data {
+                    // The line before has been ended already.
+                    let own =
+                        contents.strip_prefix('\n').filter(|_| follows_a_line).unwrap_or(contents);
+                    text.extend(own.chars().map(|it| if it == '\u{a0}' { ' ' } else { it }));
+                }
+            });
+            follows_a_line = false;
+            continue;
+        };
+        follows_a_line = matches!(&*name, "div" | "p" | "li" | "tr" | "pre");
+        match &*name {
+            "br" => text.push('\n'),
+            // Doxygen's tooltips are among its lines.
+            name if is_never_read(&child, name) || name == "button" || child.has_class("ttc") => {}
+            _ if follows_a_line => {
+                end_line(text);
+                let start = text.len();
+                add_code(&child, text);
+                text.extend((text.len() == start || !text.ends_with('\n')).then_some('\n'));
+            }
+            _ => add_code(&child, text),
+        }
+    }
+}
+
+/// Puts a table's cells one under another, with a rule between its rows.
+fn make_blocks_of_cells(table: &NodeRef) {
+    let parts = table.element_children();
+    let rows =
+        parts.iter().filter(|part| !part.has_name("caption")).flat_map(NodeRef::element_children);
+    for (index, row) in rows.filter(|row| row.has_name("tr")).enumerate() {
+        row.element_children().iter().chain([&row]).for_each(|it| it.rename("div"));
+        if index > 0 {
+            row.insert_before(&table.tree.new_element("hr"));
+        }
+    }
+    parts.iter().chain([table]).for_each(|it| it.rename("div"));
+}
