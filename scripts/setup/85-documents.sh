@@ -5,7 +5,8 @@ set -euo pipefail
 # shellcheck source=scripts/needs.sh
 . "$(dirname "$0")/../needs.sh"
 
-need_venv documents pytest==9.2.0 nbformat==5.11.1 openpyxl==3.1.5 python-docx==1.2.0 python-pptx==1.0.2 reportlab==5.2.0 xlwt==1.3.0
+need_venv documents pytest==9.2.0 nbformat==5.11.1 openpyxl==3.1.5 python-docx==1.2.0 python-pptx==1.0.2 reportlab==5.2.0 \
+    xlsxwriter==3.3.8 xlwt==1.3.0
 
 packages="asymptote-doc bash-doc bzip2-doc debian-faq debian-policy debian-reference-ja git-doc
     libcommons-lang3-java-doc libeigen3-doc maint-guide-ru mkdocs-doc r-doc-pdf sqlite3-doc"

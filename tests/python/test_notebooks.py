@@ -64,9 +64,9 @@ def test_a_heading_adds_a_cell_and_outputs_stay_with_theirs(session, path, noteb
     assert_holds(path, notebook)
 
 
-@pytest.mark.parametrize("outputs", ["", "--- error ---\n----> 2 print(total)\nE\n"])
+@pytest.mark.parametrize("outputs", ["", "\n", "\n--- error ---\n----> 2 print(total)\nE\n"])
 def test_a_cell_goes_with_its_heading(session, path, notebook, outputs):
-    patch(session, path, f'--- cell 2: code [3] ---\ntotal = "a"\nprint(total)\n{outputs}', "")
+    patch(session, path, f'--- cell 2: code [3] ---\ntotal = "a"\nprint(total){outputs}', "")
     del notebook.cells[1]
     assert_holds(path, notebook)
 
@@ -80,11 +80,33 @@ def test_a_cell_goes_with_its_heading(session, path, notebook, outputs):
         ("--- cell 1", "title\n--- cell 1", "is in no cell"),
         ("# Café\n", "# Tea", "runs into a heading"),
         ('"nbformat": 4,', '"nbformat": 4', "no valid notebook"),
+        ('"cell_type": "markdown"', '"cell_type": "code"', "`execution_count` is missing"),
+        ('"nbformat": 4,', "", "`nbformat` is missing"),
+        ('"# Café"', "42", "the source is not text"),
         ("total", "sum", "2 matches (lines 4, 5)"),
     ],
 )
 def test_what_would_damage_it_is_refused(session, path, notebook, old, new, words):
     assert words in patch(session, path, old, new)["error"]
+    assert_holds(path, notebook)
+
+
+def test_a_word_that_no_cell_has_is_not_replaced_in_the_json(session, path, notebook):
+    assert patch(session, path, "tags", "labels", replace_all=True)["error_kind"] == "no_match"
+    assert_holds(path, notebook)
+
+
+def test_a_cell_is_known_by_its_heading_and_not_by_its_source(session, path):
+    def ran(source):
+        return new_code_cell(source, outputs=[new_output("stream", text=f"ran {source[-1]}")])
+
+    notebook = new_notebook(cells=[ran("a = 1"), ran("a = 2")])
+    nbformat.write(notebook, path)
+    hunks = "-a = 2\n+a = 1\n@@\n --- cell 1: code ---\n-a = 1\n+a = 2"
+    assert session.call("patch", {"patch": f"*** Update File: {path}\n{hunks}"})["success"]
+    patch(session, path, "a = 1", "b\n--- cell new: code ---\na = 1")
+    notebook.cells[0].source, notebook.cells[1].source = "a = 2", "b"
+    notebook.cells.append(new_code_cell("a = 1", id="new"))
     assert_holds(path, notebook)
 
 

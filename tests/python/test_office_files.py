@@ -6,7 +6,10 @@ import zipfile
 import docx
 import openpyxl
 import pptx
+import xlsxwriter
 import xlwt
+from docx.oxml import parse_xml
+from docx.oxml.ns import nsdecls
 from support import read
 
 
@@ -35,6 +38,32 @@ def test_a_workbook_gives_each_cell_at_its_address(session, tmp_path):
     ]
 
 
+def test_a_far_cell_and_a_formula_that_was_saved_as_zero(session, tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_formula("A1", '=B1&"|"')
+        sheet.write_formula("A2", "=1+2", value=3)
+        sheet.write("XFD1048576", "far")
+    rows = ['| 1 | =B1&"\\|" (saved as 0) |  |', "| 2 | 3 |  |", "| 1048576 |  | far |"]
+    assert read(session, tmp_path / "a.xlsx")[0].split("\n")[3:] == rows
+
+
+def test_symbols_comments_and_equations_are_not_lost_in_silence(session, tmp_path):
+    file = docx.Document()
+    paragraph = file.add_paragraph("5 ")
+    for xml in (
+        f'<w:r {nsdecls("w")}><w:sym w:font="Symbol" w:char="F06D"/><w:t>g</w:t></w:r>',
+        f"<m:oMath {nsdecls('m')}><m:r><m:t>x</m:t></m:r></m:oMath>",
+    ):
+        paragraph._p.append(parse_xml(xml))
+    file.add_comment(paragraph.runs, text="Too little", author="Ann")
+    file.save(tmp_path / "a.docx")
+    text, notice = read(session, tmp_path / "a.docx")
+    assert "5 \u03bcg" in text
+    assert "Too little" in text
+    assert "equations have lost their layout" in notice
+
+
 def test_an_old_workbook_is_read_too(session, tmp_path):
     book = xlwt.Workbook()
     book.add_sheet("Old").write(1, 1, "café")
@@ -43,7 +72,7 @@ def test_an_old_workbook_is_read_too(session, tmp_path):
 
 
 def test_a_text_gives_its_headings_tables_and_long_paragraphs(session, tmp_path):
-    file, long = docx.Document(), "snake_case " * 500 + "end"
+    file, long = docx.Document(), "some words " * 500 + "end"
     file.sections[0].header.paragraphs[0].text = "Draft"
     file.add_heading("Café", 1)
     file.add_paragraph(long)

@@ -123,12 +123,16 @@ def test_scanned_pages_are_named(session, path):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        ("[(W) 80 (ord) -280 (gap) -3000 (column)] TJ", "Word gap   column"),
+        ("[(W) 80 (ord) -280 (gap) -3000 (column)] TJ", "Word gap       column"),
         ("(10) Tj /F 8 Tf 5 Ts (6) Tj", "10^6"),
         ("(bell) Tj 0.3 0 Td (bell) Tj", "bell"),
         ("2 Tr (outlined) Tj", "outlined"),
         ("3 Tr (recognised) Tj", "recognised"),
-        ("200 0 Td (right) Tj -200 0 Td (left) Tj", "left   right"),
+        ("60 0 Td (right) Tj -60 0 Td (left) Tj", "left      right"),
+        ("(2) Tj /F 8 Tf 5 Ts (3) Tj /F 12 Tf 0 Ts (5) Tj /F 8 Tf -2 Ts (7) Tj", "2^3 5_7"),
+        ("(shadow) Tj 1.5 -1.5 Td (shadow) Tj", "shadow"),
+        ("2 Tc (WIDE SET 12 345) Tj", "WIDE SET 12 345"),
+        ("[(12) -125 (34)] TJ", "12 34"),
         ("(one) Tj 0 -14 Td (two) Tj 0 -30 Td (three) Tj", "one\ntwo\n\nthree"),
         ("0 1 -1 0 50 50 Tm (up) Tj 0 -14 Td (wards) Tj", "up\nwards"),
         ("/Span<</ActualText(fi)>>BDC (XYZ) Tj EMC (ne) Tj", "fine"),
@@ -138,6 +142,17 @@ def test_scanned_pages_are_named(session, path):
 def test_glyphs_become_words_and_lines(session, path, content, expected):
     write_page(path, f"BT /F 12 Tf 50 700 Td {content} ET")
     assert body(session, path) == expected
+
+
+def test_a_cell_stays_under_its_heading(session, path):
+    canvas = Canvas(path)
+    rows = [("Item", "Debit", "Credit"), ("Rent", "500", ""), ("", "7", "600"), ("Pay", "", "8")]
+    for row, cells in enumerate(rows):
+        for column, cell in enumerate(cells):
+            canvas.drawString(50 + 60 * column, 700 - 14 * row, cell)
+    canvas.save()
+    expected = ["".join(cell.ljust(10) for cell in cells).rstrip() for cells in rows]
+    assert body(session, path).split("\n") == expected
 
 
 def test_code_keeps_its_indentation(session, path):

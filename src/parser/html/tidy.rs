@@ -1,15 +1,17 @@
 //! Takes out of a page what is not its content, and rewrites what Markdown has no form for, which
 //! the converter would otherwise run together.
 
-use dom_query::{NodeData, NodeRef};
+use dom_query::{NodeData, NodeRef, Selection};
 
 /// Where an element is.
 #[derive(Clone, Copy, Default)]
 struct Place {
     /// In the page's main part or in an article, where everything is kept.
     is_in_main: bool,
-    /// In a part of the page to which a header or a footer would belong.
-    is_in_section: bool,
+    /// Where a header or a footer is the site's, and not that of a card or a section: right in the
+    /// body, or anywhere outside the main part of a page that has one.
+    is_the_sites: bool,
+    page_has_main: bool,
 }
 
 /// What an element holds, at any depth.
@@ -26,7 +28,8 @@ struct Contents {
 }
 
 pub(super) fn tidy(body: &NodeRef) {
-    tidy_children(body, Place::default());
+    let page_has_main = Selection::from(*body).select_single("main, [role=main]").exists();
+    tidy_children(body, Place { is_in_main: false, is_the_sites: true, page_has_main });
 }
 
 fn tidy_children(parent: &NodeRef, place: Place) -> Contents {
@@ -44,13 +47,21 @@ fn tidy_children(parent: &NodeRef, place: Place) -> Contents {
 fn tidy_element(element: &NodeRef, place: Place) -> Contents {
     let (name, role) = (element.node_name().unwrap_or_default(), element.attr_or("role", ""));
     let (name, role) = (&*name, &*role);
+    if let Some(text) = text_in_place_of(element, name) {
+        element.replace_with(&element.tree.new_text(text));
+        return Contents::default();
+    }
     if is_never_read(element, name) {
         element.remove_from_parent();
         return Contents::default();
     }
     // Doxygen writes its code as a `div` for each line.
     let is_line = |child: NodeRef| child.has_class("line");
+    let is_preformatted = has_style(element, "white-space:pre")
+        && matches!(name, "div" | "code")
+        && element.text().trim().contains('\n');
     if name == "pre"
+        || is_preformatted
         || element.has_class("fragment") && element.first_element_child().is_some_and(is_line)
     {
         return Contents { block: make_plain_code(element), ..Contents::default() };
@@ -62,8 +73,8 @@ fn tidy_element(element: &NodeRef, place: Place) -> Contents {
     let is_main = name == "main" || role == "main";
     let inside = Place {
         is_in_main: place.is_in_main || is_main || name == "article",
-        is_in_section: place.is_in_section
-            || matches!(name, "section" | "aside" | "blockquote" | "figure"),
+        is_the_sites: place.is_the_sites && place.page_has_main && name == "div",
+        ..place
     };
     let mut contents = tidy_children(element, inside);
     // A tag that was never closed can hold all the rest of the page.
@@ -115,10 +126,60 @@ fn tidy_element(element: &NodeRef, place: Place) -> Contents {
         // No script runs here. The others would be lost, or set in bold around their headings.
         "noscript" | "summary" | "frameset" | "noframes" => element.rename("div"),
         "frame" => element.rename("iframe"),
+        "msqrt" => {
+            element.prepend_child(&element.tree.new_text("√("));
+            element.append_child(&element.tree.new_text(")"));
+        }
         _ => {}
     }
+    keep_apart(element, name, role);
     contents.main |= is_main || name == "article" && contents.heading;
     contents
+}
+
+/// The text of a formula, a labelled icon or a filled field, which is not in their own text.
+fn text_in_place_of(element: &NodeRef, name: &str) -> Option<String> {
+    let kind = || element.attr_or("type", "text");
+    match name {
+        "script" if kind().starts_with("math/tex") => Some(format!("${}$", element.text().trim())),
+        "math" => {
+            let source = || {
+                let found = Selection::from(*element)
+                    .select_single("annotation[encoding='application/x-tex']");
+                found.exists().then(|| found.text())
+            };
+            Some(format!("${}$", element.attr("alttext").or_else(source)?.trim()))
+        }
+        "svg" if !is_never_read(element, name) => {
+            Some(format!(" {} ", element.attr("aria-label")?))
+        }
+        "input" if matches!(&*kind(), "text" | "number" | "url" | "email" | "date") => {
+            Some(format!(" {} ", element.attr("value")?))
+        }
+        _ => None,
+    }
+}
+
+fn has_style(element: &NodeRef, rule: &str) -> bool {
+    element.attr("style").is_some_and(|style| style.replace(' ', "").contains(rule))
+}
+
+/// A browser sets these apart with no white space between them. As text, 12 and 34 would be 1234.
+fn keep_apart(element: &NodeRef, name: &str, role: &str) {
+    let end_with = |it: &NodeRef, text: &str| it.insert_after(&it.tree.new_text(text));
+    if matches!(role, "cell" | "gridcell" | "columnheader" | "rowheader")
+        && matches!(name, "span" | "div")
+    {
+        element.rename("span");
+        end_with(element, " | ");
+    } else if matches!(name, "button" | "label") {
+        end_with(element, " ");
+    } else if name == "span" && has_style(element, "display:block") {
+        element.rename("div");
+    }
+    if has_style(element, "display:flex") || has_style(element, "display:grid") {
+        element.element_children().iter().for_each(|child| end_with(child, " "));
+    }
 }
 
 fn is_never_read(element: &NodeRef, name: &str) -> bool {
@@ -136,8 +197,10 @@ fn is_around_the_content(name: &str, role: &str, place: Place, contents: Content
     match (name, role) {
         ("nav" | "search", _) | (_, "navigation" | "search" | "menu" | "menubar") => true,
         // Many pages have their title in their header.
-        ("header", _) | (_, "banner") => !place.is_in_section && !contents.title,
-        ("footer", _) | (_, "contentinfo") => !place.is_in_section,
+        (_, "banner") => !contents.title,
+        ("header", _) => place.is_the_sites && !contents.title,
+        (_, "contentinfo") => true,
+        ("footer", _) => place.is_the_sites,
         _ => false,
     }
 }
@@ -185,7 +248,8 @@ fn add_code(parent: &NodeRef, text: &mut String) {
             follows_a_line = false;
             continue;
         };
-        follows_a_line = matches!(&*name, "div" | "p" | "li" | "tr" | "pre");
+        follows_a_line = matches!(&*name, "div" | "p" | "li" | "tr" | "pre")
+            || has_style(&child, "display:block");
         match &*name {
             "br" => text.push('\n'),
             // Doxygen's tooltips are among its lines.

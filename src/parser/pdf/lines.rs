@@ -12,11 +12,15 @@ use unicode_normalization::UnicodeNormalization;
 const NEXT_LINE: f64 = 0.6;
 const NEXT_PARAGRAPH: f64 = 1.7;
 /// A wider gap is a space. Kerning is narrower.
-const SPACE: f64 = 0.14;
-/// A wider gap is between two columns, and is shown as several spaces.
+const SPACE: f64 = 0.115;
+/// The most by which a designer spreads all the letters of a line.
+const MAX_SPREAD: f64 = 0.4;
+/// A wider gap is between two columns. Spaces fill it, so that a cell stays under its heading.
 const COLUMN: f64 = 1.2;
-/// The same glyph again within this distance was drawn twice, to look bold.
-const SAME_PLACE: f64 = 0.08;
+/// The width that a character is taken to have for that, in a font whose widths vary.
+const CHARACTER: f64 = 0.5;
+/// The same glyph again within this distance was drawn twice, as a shadow or to look bold.
+const SAME_PLACE: f64 = 0.2;
 /// How many glyphs back such a first copy is looked for.
 const LOOK_BACK: usize = 256;
 /// The most spaces that stand for one gap or indentation.
@@ -46,7 +50,7 @@ struct Letter {
 struct Line {
     text: String,
     left: f64,
-    /// The width of each of its letters, if they all have the same, as in code.
+    /// The width of a character, if it is code or a table's row, whose indentation matters.
     pitch: Option<f64>,
     starts_a_paragraph: bool,
 }
@@ -89,7 +93,8 @@ impl Lines {
         let (from, height) =
             (self.direction.dot(start.to_vec2()), self.direction.cross(start.to_vec2()));
         let is_the_same = |old: &Letter| {
-            (old.from - from).abs() + (old.height - height).abs() < SAME_PLACE * size
+            (old.from - from).abs() < (SAME_PLACE * size).min(0.6 * width)
+                && (old.height - height).abs() < SAME_PLACE * size
                 && old.text == text
         };
         let overlaps = from + width / 2.0 < self.end;
@@ -115,10 +120,19 @@ impl Lines {
         let visible = || parts.iter().copied().flatten().filter(|it| !it.is_blank());
         if let Some(first) = visible().next() {
             let width = first.to - first.from;
+            // Digits have one width in every font, so they are code only under a line that is.
+            let is_under_code = self
+                .done
+                .last()
+                .and_then(|it| it.pitch)
+                .is_some_and(|it| (it - width).abs() < 0.02 * width);
             let is_fixed = (0.45..0.65).contains(&(width / first.size))
+                && (is_under_code || visible().any(|it| !it.first().is_ascii_digit()))
                 && visible().all(|it| (it.to - it.from - width).abs() < 0.02 * width);
             let pitch = is_fixed.then_some(width);
-            let text = spell(parts.iter().copied().flatten(), pitch);
+            let line = Vec::from_iter(parts.iter().copied().flatten());
+            let (text, has_columns) = spell(&line, first, pitch);
+            let pitch = pitch.or(has_columns.then_some(CHARACTER * first.size));
             let starts_a_paragraph = std::mem::take(&mut self.starts_a_paragraph);
             self.done.push(Line { text, left: first.from, pitch, starts_a_paragraph });
         }
@@ -152,19 +166,30 @@ fn spaces_in(distance: f64, pitch: f64) -> usize {
     (distance / pitch).round().clamp(0.0, MAX_SPACES) as usize
 }
 
-/// The text of a line's letters, which come from left to right.
-fn spell<'a>(letters: impl Iterator<Item = &'a Letter>, pitch: Option<f64>) -> String {
-    let (blank, caret) = (BfString::Char(' '), BfString::Char('^'));
-    let (mut pieces, mut last, mut has_blank) = (Vec::new(), None::<&Letter>, false);
-    for letter in letters {
+/// The text of a line's letters, which come from left to right, and whether it has several columns.
+fn spell(letters: &[&Letter], first: &Letter, pitch: Option<f64>) -> (String, bool) {
+    let (blank, spread) = (BfString::Char(' '), spread_of(letters));
+    let (mut pieces, mut last) = (Vec::new(), None::<&Letter>);
+    let (mut has_blank, mut has_columns) = (false, false);
+    for &letter in letters {
         if letter.is_blank() {
             has_blank = true;
             continue;
         }
         if let Some(last) = last {
-            let spaces = spaces_between(last, letter, has_blank, pitch);
+            let gap = gap_between(last, letter);
+            let spaces = match pitch {
+                _ if !is_a_new_word(last, letter, gap - spread, has_blank) => 0,
+                Some(pitch) => spaces_in(letter.from - last.to, pitch).max(1),
+                None if gap > COLUMN => {
+                    has_columns = true;
+                    let column = (letter.from - first.from) / (CHARACTER * first.size);
+                    spaces_in(column - pieces.len() as f64, 1.0).max(2)
+                }
+                None => 1,
+            };
             pieces.extend(std::iter::repeat_n((' ', &blank), spaces));
-            pieces.extend((spaces == 0 && is_exponent(last, letter)).then_some(('^', &caret)));
+            pieces.extend(mark_between(last, letter).filter(|_| spaces == 0).map(|it| (' ', it)));
         }
         pieces.push((letter.first(), &letter.text));
         // An accent over a letter has no width.
@@ -179,45 +204,73 @@ fn spell<'a>(letters: impl Iterator<Item = &'a Letter>, pitch: Option<f64>) -> S
             BfString::String(several) => several.chars().for_each(|it| push_plain(&mut text, it)),
         }
     }
-    text
+    (text, has_columns)
 }
 
-fn spaces_between(last: &Letter, next: &Letter, has_blank: bool, pitch: Option<f64>) -> usize {
-    let gap = (next.from - last.to) / last.size.max(next.size);
-    // Chinese and Japanese have no spaces, and are justified by the gaps between their characters.
-    let is_ideographic =
-        |it: &Letter| matches!(it.first(), '\u{2e80}'..='\u{9fff}' | '\u{ff00}'..='\u{ffef}');
-    let least = if is_ideographic(last) && is_ideographic(next) { 0.5 } else { SPACE };
-    match pitch {
-        // Text that overlaps other text is not a part of its word.
-        _ if gap < -1.0 => 1,
-        // Ghostscript kerns with blanks that it makes nearly as narrow as nothing.
-        _ if gap < least => usize::from(has_blank && gap > SPACE / 2.0),
-        Some(pitch) => spaces_in(next.from - last.to, pitch).max(1),
-        None if gap > COLUMN => 3,
-        None => 1,
+fn gap_between(last: &Letter, next: &Letter) -> f64 {
+    (next.from - last.to) / last.size.max(next.size)
+}
+
+/// The usual gap inside the line's words. It is known only if blanks show where those end.
+fn spread_of(letters: &[&Letter]) -> f64 {
+    if !letters.iter().any(|it| it.is_blank()) {
+        return 0.0;
+    }
+    let pairs = letters.windows(2).filter(|pair| !pair[0].is_blank() && !pair[1].is_blank());
+    let mut gaps = Vec::from_iter(pairs.map(|pair| gap_between(pair[0], pair[1])));
+    gaps.retain(|gap| *gap < MAX_SPREAD);
+    match gaps.len() {
+        0..3 => 0.0,
+        count => gaps.select_nth_unstable_by(count / 4, f64::total_cmp).1.max(0.0),
     }
 }
 
-/// Without a mark, ten to the sixth would read as 106.
-fn is_exponent(last: &Letter, next: &Letter) -> bool {
-    next.size < 0.9 * last.size
-        && next.height - last.height > 0.2 * last.size
-        && (next.first().is_ascii_digit() || matches!(next.first(), '-' | '−'))
+fn is_a_new_word(last: &Letter, next: &Letter, gap: f64, has_blank: bool) -> bool {
+    // Chinese and Japanese have no spaces, and are justified by the gaps between their characters.
+    let is_ideographic =
+        |it: &Letter| matches!(it.first(), '\u{2e80}'..='\u{9fff}' | '\u{ff00}'..='\u{ffef}');
+    let least = match has_blank {
+        // Ghostscript kerns with blanks that it makes nearly as narrow as nothing.
+        true => 0.6 * SPACE,
+        false if is_ideographic(last) && is_ideographic(next) => 0.5,
+        false => SPACE,
+    };
+    // Text that overlaps other text is not a part of its word.
+    !(-1.0..least).contains(&gap)
+}
+
+/// What keeps raised and lowered text apart from the line's. Ten to the sixth would read as 106.
+fn mark_between(last: &Letter, next: &Letter) -> Option<&'static BfString> {
+    static MARKS: [BfString; 3] = [BfString::Char('^'), BfString::Char('_'), BfString::Char(' ')];
+    let (rise, is_smaller) = ((next.height - last.height) / last.size, next.size < 0.9 * last.size);
+    let [follows_a_digit, is_a_digit] = [last, next].map(|it| it.first().is_ascii_digit());
+    let is_an_exponent = is_a_digit
+        || "+-−".contains(next.first())
+        || follows_a_digit && next.first().is_alphabetic();
+    if is_smaller && rise > 0.2 {
+        is_an_exponent.then_some(&MARKS[0])
+    } else {
+        (follows_a_digit && is_a_digit && rise.abs() > 0.1)
+            .then_some(&MARKS[if is_smaller { 1 } else { 2 }])
+    }
 }
 
 /// Arabic and Hebrew are read from the right, but the numbers and Latin words in them are not.
 /// Unicode's algorithm for showing such text also turns it back.
 fn put_in_reading_order<T: Copy>(pieces: &mut Vec<(char, T)>) {
-    let is_from_the_right = |it: &&(char, T)| {
-        !it.0.is_ascii() && matches!(bidi_class(it.0), BidiClass::R | BidiClass::AL)
+    let is_from_the_right = |it: &(char, T)| match bidi_class(it.0) {
+        BidiClass::R | BidiClass::AL => Some(true),
+        BidiClass::L => Some(false),
+        _ => None,
     };
-    let from_the_right = pieces.iter().filter(is_from_the_right).count();
-    if from_the_right == 0 {
+    if !pieces.iter().any(|it| !it.0.is_ascii() && is_from_the_right(it) == Some(true)) {
         return;
     }
-    let from_the_left = pieces.iter().filter(|it| bidi_class(it.0) == BidiClass::L).count();
-    let base = if from_the_right >= from_the_left { Level::rtl() } else { Level::ltr() };
+    // The line's own direction is that of its two ends, or else that of most of its letters.
+    let sides = Vec::from_iter(pieces.iter().filter_map(is_from_the_right));
+    let most = 2 * sides.iter().filter(|it| **it).count() >= sides.len();
+    let ends = sides.first().filter(|_| sides.first() == sides.last());
+    let base = if *ends.unwrap_or(&most) { Level::rtl() } else { Level::ltr() };
     let line = String::from_iter(pieces.iter().map(|it| it.0));
     let levels = ParagraphBidiInfo::new(&line, Some(base)).reordered_levels_per_char(0..line.len());
     *pieces = BidiInfo::reorder_visual(&levels).into_iter().map(|index| pieces[index]).collect();

@@ -6,6 +6,7 @@
 mod cells;
 mod edit;
 mod json;
+mod shape;
 
 use std::collections::BTreeMap;
 use std::fmt::Write;

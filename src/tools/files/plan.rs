@@ -153,8 +153,13 @@ impl Plan {
     }
 
     fn add(&mut self, Edit { path, to, change }: &Edit, stop: Stop) -> Result<(), ToolError> {
+        let form = has_ending(path, "ipynb").then(|| match change {
+            _ if self.read_as_json.contains(path) => Form::Json,
+            Change::Replace { old, scope: Scope::All, .. } if !old.contains('"') => Form::OnlyCells,
+            _ => Form::Cells,
+        });
         match change {
-            Change::Replace { old, new, scope } => self.rewrite(path, stop, |text| {
+            Change::Replace { old, new, scope } => self.rewrite(path, form, stop, |text| {
                 if is_numbered(new) && !is_numbered(old) && !is_numbered(text) {
                     return Err(Refusal::Other(numbered()));
                 }
@@ -162,7 +167,7 @@ impl Plan {
             })?,
             Change::Hunks(hunks) if hunks.is_empty() => {}
             Change::Hunks(hunks) => {
-                self.rewrite(path, stop, |text| edit::apply_hunks(text, hunks, stop))?
+                self.rewrite(path, form, stop, |text| edit::apply_hunks(text, hunks, stop))?
             }
             Change::Add(text) => {
                 self.need_free(path, "Use '*** Update File:', or write_file to replace it.")?;
@@ -191,6 +196,7 @@ impl Plan {
     fn rewrite(
         &mut self,
         path: &str,
+        notebook_form: Option<Form>,
         stop: Stop,
         change: impl Fn(&str) -> Result<Edited, Refusal>,
     ) -> Result<(), ToolError> {
@@ -209,10 +215,9 @@ impl Plan {
         let (text, encoding) = decode(&before);
         let refuse =
             |kind, why| ToolError::new(kind, format!("Nothing was written. In {path}, {why}"));
-        let edited = match has_ending(path, "ipynb") {
-            true if self.read_as_json.contains(path) => notebook::edit(&text, Form::Json, &change),
-            true => notebook::edit(&text, Form::Cells, &change),
-            false => change(&text).map(|edited| (edited, None)),
+        let edited = match notebook_form {
+            Some(form) => notebook::edit(&text, form, &change),
+            None => change(&text).map(|edited| (edited, None)),
         };
         let (edited, shown) = edited.map_err(|refusal| match refusal {
             Refusal::NoMatch(why) => refuse("no_match", why),

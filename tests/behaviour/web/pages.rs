@@ -51,6 +51,16 @@ async fn no_content_is_lost() {
         ("<noscript><p>The thread</p></noscript>", "The thread"),
         ("<form><h1>All of an old page</h1></form>", "# All of an old page"),
         ("impl !<a href=x:1>Send</a>", "impl !Send"),
+        ("Let <script type=math/tex>x^2</script> be", "Let $x^2$ be"),
+        ("<math alttext='\\frac12'><mn>1</mn><mn>2</mn></math>", "$\\frac12$"),
+        ("<math><msqrt><mn>2</mn></msqrt></math>", "√(2)"),
+        ("<div role=row><span role=cell>12</span><span role=cell>34</span></div>", "12 | 34 |"),
+        ("<p style='display: flex'><span>12</span><span>34</span></p>", "12 34"),
+        ("<div style='white-space: pre'>a\n  b</div>", "```\na\n  b\n```"),
+        (
+            "<svg aria-label=Supported></svg><input value=7><input type=hidden value=8>",
+            "Supported 7",
+        ),
         ("10<sup>6</sup>", "10^6^"),
     ])
     .await;
@@ -63,6 +73,8 @@ async fn only_navigation_is_left_out() {
             "Text",
         ),
         ("<div class='sidebar comment footer'>Kept</div><aside>Too</aside>", "Kept\n\nToo"),
+        ("<div class=card><header>Pro</header><footer>$20</footer></div>", "Pro\n\n$20"),
+        ("<div id=app><header>Site</header><main>Text</main></div>", "Text"),
         ("<header><h1>Title</h1></header>", "# Title"),
         ("<article><header>By Ann</header><footer>Notes</footer></article>", "By Ann\n\nNotes"),
         ("<nav>Never closed<main>Text</main>", "Never closed\n\nText"),

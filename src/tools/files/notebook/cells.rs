@@ -11,6 +11,7 @@ use super::{CELL_MARK, Cell, Notebook};
 /// The line that stands for each line of output while an edit is matched against the sources alone.
 pub(super) const HIDDEN_LINE: &str = "\0\n";
 
+const NEW_CELL: &str = "--- cell new";
 static HEADING: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"^--- cell(?: \w+)?: (code|markdown|raw)(?: \[\d+\])? ---$").expect("it is valid")
 });
@@ -52,8 +53,8 @@ pub(super) fn read(notebook: &Notebook, edited: &str) -> Result<Vec<Wanted>, Str
     let mut wanted = split(notebook, edited)?;
     let old = &notebook.cells;
     let shown = |cell: &Cell| cell.source.clone() + cell.missing_line_end();
-    // A new cell may have an old one's number, and the old ones may have been given new numbers.
     let mut taken = vec![false; old.len()];
+    // The source tells an old cell from a new one that was given the same number.
     pair(
         old,
         &mut wanted,
@@ -61,24 +62,23 @@ pub(super) fn read(notebook: &Notebook, edited: &str) -> Result<Vec<Wanted>, Str
         |it| (it.heading.clone(), shown(it)),
         |it| (it.heading.clone(), it.source.clone()),
     );
-    pair(
-        old,
-        &mut wanted,
-        &mut taken,
-        |it| (it.kind.clone(), shown(it)),
-        |it| (it.kind.clone(), it.source.clone()),
-    );
-    let is_unclear = |cell: &Wanted| {
-        wanted.iter().filter(|it| it.old.is_none() && it.heading == cell.heading).count() > 1
-    };
+    let old_headings = HashSet::<_>::from_iter(old.iter().map(|it| &it.heading));
+    let has_a_new_number =
+        |it: &Wanted| !old_headings.contains(&it.heading) && !it.heading.starts_with(NEW_CELL);
+    if wanted.iter().any(has_a_new_number) {
+        // The old cells may have been counted anew, so their headings say less than their sources.
+        let by_source = |it: &Wanted| {
+            (!it.heading.starts_with(NEW_CELL)).then(|| (it.kind.clone(), it.source.clone()))
+        };
+        pair(old, &mut wanted, &mut taken, |it| Some((it.kind.clone(), shown(it))), by_source);
+    }
     let unpaired =
         HashSet::<_>::from_iter(old.iter().zip(&taken).filter(|it| !it.1).map(|it| &it.0.heading));
-    if let Some(twin) = wanted
-        .iter()
-        .find(|it| it.old.is_none() && unpaired.contains(&it.heading) && is_unclear(it))
-    {
+    let mut claimed = HashSet::new();
+    let mut claims = wanted.iter().filter(|it| it.old.is_none() && unpaired.contains(&it.heading));
+    if let Some(twin) = claims.find(|it| !claimed.insert(&it.heading)) {
         return Err(format!(
-            "two cells have the heading `{}`: give the new one `--- cell new: {} ---`",
+            "two cells have the heading `{}`: give the new one `{NEW_CELL}: {} ---`",
             twin.heading, twin.kind
         ));
     }
@@ -92,9 +92,14 @@ pub(super) fn read(notebook: &Notebook, edited: &str) -> Result<Vec<Wanted>, Str
             gone + 1
         ));
     }
+    let has_other_cells = wanted.len() != old.len();
     for cell in &mut wanted {
         match cell.old.map(|index| &old[index]) {
             Some(old) if shown(old) == cell.source => cell.source.clone_from(&old.source),
+            // This line end is what is left of a deleted cell, or sets a new one apart.
+            Some(old) if has_other_cells && shown(old) + "\n" == cell.source => {
+                cell.source.clone_from(&old.source)
+            }
             Some(old) if old.source.ends_with('\n') => {}
             _ => cell.source.truncate(cell.source.strip_suffix('\n').unwrap_or(&cell.source).len()),
         }

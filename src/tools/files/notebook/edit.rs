@@ -4,13 +4,15 @@
 use errand_core::{Error, ErrorKind};
 
 use super::cells::{self, HIDDEN_LINE};
-use super::{Notebook, json};
+use super::{Notebook, json, shape};
 use crate::tools::files::edit::{Edited, Refusal};
 
-/// How the model last saw a notebook. An edit that fits both forms is meant for this one.
+/// The form of a notebook that an edit is tried on first, and then on the other.
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::tools::files) enum Form {
     Cells,
+    /// The JSON is not tried. Replacing every `df` there would also reach into keys and pictures.
+    OnlyCells,
     Json,
 }
 
@@ -26,11 +28,11 @@ pub(in crate::tools::files) fn edit(
     // One that is broken is read as its own text, and may be mended so.
     let Ok(notebook) = Notebook::parse(file) else { return Ok((change(file)?, None)) };
     let attempt = |form| match form {
-        Form::Cells => edit_cells(&notebook, change),
+        Form::Cells | Form::OnlyCells => edit_cells(&notebook, change),
         Form::Json => edit_json(file, change),
     };
     match attempt(seen_as) {
-        Err(Refusal::NoMatch(why)) => {
+        Err(Refusal::NoMatch(why)) if seen_as != Form::OnlyCells => {
             let other = attempt(if seen_as == Form::Cells { Form::Json } else { Form::Cells });
             other.map_err(|refusal| {
                 if matches!(refusal, Refusal::NoMatch(_)) { Refusal::NoMatch(why) } else { refusal }
@@ -46,7 +48,11 @@ fn invalid(why: String) -> Refusal {
 
 fn edit_json(file: &str, change: &dyn Fn(&str) -> Result<Edited, Refusal>) -> Outcome {
     let edited = change(file)?;
-    if let Err(why) = Notebook::parse(&edited.text) {
+    // What the file lacked before is not this edit's fault.
+    let has_its_shape = || {
+        shape::check(&edited.text).or_else(|why| shape::check(file).map_or(Ok(()), |()| Err(why)))
+    };
+    if let Err(why) = Notebook::parse(&edited.text).and_then(|_| has_its_shape()) {
         return Err(invalid(format!(
             "the edit to the JSON would leave no valid notebook ({why}): read the file with no \
              `raw`, and edit the text of its cells"
