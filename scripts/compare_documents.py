@@ -52,7 +52,8 @@ class Parts(HTMLParser):
         if tag not in INLINE:
             self.handle_data("\n" if tag in ("br", "div") or not self.within("code") else "")
         meaning = ""
-        if tag in ("script", "style", "template", "button", "svg") or is_hidden:
+        is_a_tooltip = dict(attrs).get("class") == "ttc"  # Doxygen has these among its code.
+        if tag in ("script", "style", "template", "button", "svg") or is_hidden or is_a_tooltip:
             meaning = "unread"
         elif tag == "main" or role == "main":
             meaning, self.has_main = "main", True

@@ -29,6 +29,8 @@ pub fn add(suite: &mut Suite) {
     suite.on(&with_clouds, "cp::a_large_file_stays_intact_in_little_memory", large_file);
     suite.on(&all, "cp::a_broken_transfer_leaves_no_half_file", broken);
     suite.on(&all, "cp::copies_at_once_to_a_new_directory_are_merged", at_once);
+    let layers = [Target::Local, Target::Docker, Target::DockerBare];
+    suite.on(&layers, "cp::a_stage_goes_though_its_shell_was_too_slow_to_remove_it", too_slow);
     suite.test("cp::mistakes_are_named", mistakes);
     suite.test("cp::the_library_reports_progress", progress);
     suite.test("cp::a_terminal_gets_a_progress_bar", bar);
@@ -183,6 +185,23 @@ async fn broken(target: Target) {
         eventually("the stage to go", is_clean).await;
         assert_eq!(place.raw("cat in/big", b"").await, b"old", "{from}");
     }
+    place.close().await.expect("the session closes");
+}
+
+async fn too_slow(target: Target) {
+    let (place, here) = (roomy_place(target).await, host_dir());
+    fs::File::create(here.join("big")).and_then(|file| file.set_len(1 << 36)).expect("a file");
+    place.raw("mkdir in", b"").await;
+    let mut child = cp(&place, &here, ".", ":in").spawn().expect("errand runs");
+    let is_clean = async || place.holds(r#"[ -z "$(ls -A in)" ]"#).await;
+    eventually("a stage on the target", async || !is_clean().await).await;
+    // A stopped shell is as good as one that waits for the disk.
+    let stop = r#"for process in /proc/[0-9]*; do
+        case $(readlink $process/cwd) in "$PWD"/in/*) kill -STOP ${process##*/} ;; esac
+    done"#;
+    place.raw(stop, b"").await;
+    child.kill().await.expect("our own child");
+    eventually("the stage to go", is_clean).await;
     place.close().await.expect("the session closes");
 }
 

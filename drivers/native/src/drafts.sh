@@ -1,7 +1,8 @@
 # shellcheck shell=sh
 # Undoes the writes whose writers were killed.
 #
-# A writer keeps two symbolic links in the scratch directory. `draft-ID` leads to its temporary file.
+# A writer keeps two symbolic links in the scratch directory. `draft-ID` leads to its temporary file,
+# or to the stage of a tree.
 # `overwriting-ID` leads to a file that is half written, and whose old content is beside the draft.
 # An ID that is a number is the writer's pid.
 
@@ -19,7 +20,8 @@ errand_undo() {
     errand_draft=$(readlink -n "$errand_note" && echo .) || continue
     case ${errand_draft##*/} in .errand-*.tmp.) ;; *) continue ;; esac
     errand_draft=${errand_draft%.tmp.}
-    rm -f "$errand_draft.tmp" "$errand_note"
+    rm -rf "$errand_draft.tmp" || { chmod -R u+rwx "$errand_draft.tmp" && rm -rf "$errand_draft.tmp"; }
+    rm -f "$errand_note"
     if [ -L "$1/overwriting-$errand_id" ] && [ -f "$errand_draft.old" ]; then
       cat "$errand_draft.old" >"$1/overwriting-$errand_id" || continue
     fi

@@ -16,7 +16,7 @@ const SPACE: f64 = 0.115;
 /// The most by which a designer spreads all the letters of a line.
 const MAX_SPREAD: f64 = 0.4;
 /// A wider gap is between two columns. Spaces fill it, so that a cell stays under its heading.
-const COLUMN: f64 = 1.2;
+const COLUMN: f64 = 0.9;
 /// The width that a character is taken to have for that, in a font whose widths vary.
 const CHARACTER: f64 = 0.5;
 /// The same glyph again within this distance was drawn twice, as a shadow or to look bold.
@@ -181,7 +181,8 @@ fn spell(letters: &[&Letter], first: &Letter, pitch: Option<f64>) -> (String, bo
             let spaces = match pitch {
                 _ if !is_a_new_word(last, letter, gap - spread, has_blank) => 0,
                 Some(pitch) => spaces_in(letter.from - last.to, pitch).max(1),
-                None if gap > COLUMN => {
+                // In some fonts a blank is a whole em wide.
+                None if gap > COLUMN && !(has_blank && gap < 1.1) => {
                     has_columns = true;
                     let column = (letter.from - first.from) / (CHARACTER * first.size);
                     spaces_in(column - pieces.len() as f64, 1.0).max(2)

@@ -172,7 +172,8 @@ async fn send<B: Executor + ?Sized>(
 ) -> Result<Copied> {
     let stage = place::stage_name();
     let (near, far) = tokio::io::duplex(2 * CHUNK);
-    let mut answer = run_script(backend, &["unpack", target, &stage], Some(Box::pin(far))).await?;
+    let arguments = ["unpack", target, &stage, &backend.facts().scratch_dir];
+    let mut answer = run_script(backend, &arguments, Some(Box::pin(far))).await?;
     let archive = BufWriter::with_capacity(CHUNK, SyncIoBridge::new(near));
     let packing = blocking(move || pack(archive, &stage));
     let unpacking = async move {

@@ -13,7 +13,7 @@ use crate::{Error, ErrorKind, Result, random_hex};
 use errand_native::Cleaner;
 
 pub(super) fn stage_name() -> String {
-    format!(".errand-{}", random_hex(12))
+    format!(".errand-{}.tmp", random_hex(12))
 }
 
 /// The refusal to put a directory in the place of something else, or the reverse.

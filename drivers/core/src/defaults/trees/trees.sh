@@ -1,10 +1,10 @@
 # shellcheck shell=sh
-# The target's part of a tree's copy: `sh -c THIS sh HELPER pack|unpack DIRECTORY [STAGE]`.
+# The target's part of a tree's copy: `sh -c THIS sh HELPER pack|unpack DIRECTORY [STAGE SCRATCH]`.
 # HELPER is the quoted words that start errand's helper, or is empty.
 #
 # A failure is a line on stderr that ends in the C library's words for it.
 
-helper=$1 operation=$2 root=$3 stage_name=${4-}
+helper=$1 operation=$2 root=$3 stage_name=${4-} note=${5-}/draft-$$
 unset TAR_OPTIONS CDPATH
 # Keeps macOS from adding a file of attributes for each file.
 export COPYFILE_DISABLE=1
@@ -99,7 +99,7 @@ merge() (
 
 clean_up() {
     trap '' EXIT HUP INT TERM PIPE
-    cd / && { rm -rf "$stage" || { chmod -R u+rwx "$stage" && rm -rf "$stage"; }; }
+    cd / && { rm -rf "$stage" || { chmod -R u+rwx "$stage" && rm -rf "$stage"; }; } && rm -f "$note"
 } 2>/dev/null
 
 unpack() {
@@ -108,6 +108,8 @@ unpack() {
     while [ "$near" ] && ! is_taken "$near"; do near=${near%/*}; done
     [ -d "$near/" ] || fail 'Not a directory'
     stage=$near/$stage_name
+    # On a slow disk, this shell is killed before it has cleaned up. See drafts.sh.
+    ln -s "$stage" "$note" 2>/dev/null
     trap clean_up EXIT
     trap 'clean_up; exit 1' HUP INT TERM PIPE
     # BusyBox applies the umask whatever it is told.
