@@ -149,6 +149,8 @@ def section(bench: Bench) -> list[Row]:
         rows = [*growth(bench, agent, "a page", *pages), *pdfs(bench, agent, directory)]
         server.shutdown()
         notebooks = [notebook(directory, copies) for copies in (1, 10)]
-        rows += growth(bench, agent, "a notebook", *(first_read(it, 20 * CELLS) for it in notebooks))
+        rows += growth(
+            bench, agent, "a notebook", *(first_read(it, 20 * CELLS) for it in notebooks)
+        )
         rows += growth(bench, agent, "a `patch` of a notebook", *map(patch, notebooks))
     return rows

@@ -1,4 +1,4 @@
-"""An MCP server whose one tool gives back its argument, or the JSON text in `literal` as a value."""
+"""An MCP server whose one tool gives back its argument, or the value that `literal` spells."""
 
 import json
 import sys

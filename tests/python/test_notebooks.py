@@ -1,4 +1,4 @@
-"""`patch` on notebooks. Jupyter's own library writes them, and says what each must be afterwards."""
+"""`patch` on notebooks. Jupyter's own library writes them, and says what each must become."""
 
 import json
 import random

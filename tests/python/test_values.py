@@ -17,7 +17,9 @@ import pytest
 
 import errand
 
-EDGES = [sign * 2**power + step for sign in (1, -1) for power in (53, 63, 64) for step in (-1, 0, 1)]
+EDGES = [
+    sign * 2**power + step for sign in (1, -1) for power in (53, 63, 64) for step in (-1, 0, 1)
+]
 EDGES += [10**20, 2**70 + 1, 10**400, 1e20, -0.0, 5e-324, 1.7976931348623157e308, 0.1 + 0.2]
 TEXTS = ["", "\0", '"\\', "é😀\u2028", "100000000000000000000", '\\" 100000000000000000000']
 
@@ -38,7 +40,7 @@ def any_value(chance, depth=0):
 CHANCE = random.Random(1)
 # Each is in a list, since an argument that is None counts as absent.
 VALUES = [[it] for it in EDGES + TEXTS + [any_value(CHANCE) for _ in range(200)]]
-# The MCP library drops a message with a number past any float, so that call fails only at its timeout.
+# The MCP library drops a message with a number past any float. That call fails at its timeout.
 FOR_A_SERVER = [it for it in VALUES if str(10**400) not in json.dumps(it)]
 
 
@@ -80,7 +82,7 @@ def session():
 
 
 def in_a_script(session, call, values=VALUES):
-    """The results of `call` for each `value`. They travel as text in a file, past what is tested."""
+    """The results of `call` for each `value`. They travel in a file, past what is tested."""
     code = f"""
 import json
 from hermes_tools import *
@@ -135,7 +137,9 @@ def test_from_an_mcp_client_to_the_audit_log(tmp_path):
             "io.modelcontextprotocol/clientCapabilities": {},
         }
         params = {"name": "absent", "arguments": {"value": value}, "_meta": meta}
-        return json.dumps({"jsonrpc": "2.0", "id": number, "method": "tools/call", "params": params})
+        return json.dumps(
+            {"jsonrpc": "2.0", "id": number, "method": "tools/call", "params": params}
+        )
 
     log = tmp_path / "audit.jsonl"
     command = [os.environ["ERRAND_BINARY"], "--set", f"audit.path={log}", "mcp"]

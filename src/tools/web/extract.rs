@@ -197,7 +197,7 @@ impl Extractor {
         let reason = page.text.split_whitespace().collect::<Vec<_>>().join(" ");
         let quote = match reason.chars().count() {
             0 => String::new(),
-            ..=MAX_REASON_CHARS => format!(" Its page says: {reason}"),
+            1..=MAX_REASON_CHARS => format!(" Its page says: {reason}"),
             _ => format!(" Its page begins: {reason:.MAX_REASON_CHARS$}"),
         };
         ToolError::new("http_error", format!("The server answered {status}. {advice}{quote}"))
