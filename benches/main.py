@@ -27,6 +27,7 @@ import pings
 import report
 import resident
 import rivals
+import sandboxes
 import table
 import workspaces
 from measure import Failure, Row, say
@@ -44,6 +45,7 @@ SECTIONS: dict[str, Callable[[Bench], list[Row]]] = {
         package,
         documents,
         confinement,
+        sandboxes,
         network,
         checkpoints,
         workspaces,

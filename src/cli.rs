@@ -19,6 +19,7 @@ mod sandbox;
 mod screen;
 mod serve;
 mod session;
+mod snapshot;
 mod tools;
 mod workspace;
 mod wrap;
@@ -86,7 +87,7 @@ async fn start(mut args: Args) -> Outcome {
     }
     if args.session.is_some() && !args.command.runs_in_a_session() {
         return misuse(
-            "--session goes with call, run, exec, cp, forward, allow, checkpoint, undo, log and mcp",
+            "--session goes with call, run, exec, cp, forward, allow, checkpoint, undo, snapshot, log and mcp",
         );
     }
     match args.command {
@@ -175,6 +176,7 @@ async fn work(
         Command::Cp(options) => cp::run(session, options, console).await,
         Command::Forward(options) => forward::run(session, options, console).await,
         Command::Checkpoint(action) => checkpoint::run(session, action, console).await,
+        Command::Snapshot(action) => snapshot::run(session, action, console).await,
         Command::Undo { id } => checkpoint::undo(session, id, console).await,
         _ => Err(Failure::new("that command needs no session")),
     }

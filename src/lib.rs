@@ -35,6 +35,7 @@ pub use session::{
 };
 pub use targets::checkpoints::workspaces::{Applied, ApplyOptions, Withheld, Workspace};
 pub use targets::checkpoints::{Changes, Checkpoint, Restored};
+pub use targets::snapshots::Snapshot;
 pub use targets::{Forward, Output};
 pub use tokio_util::sync::CancellationToken;
 pub use tool::{Call, Origin, Tool, ToolError, ToolResult, ToolSpec};

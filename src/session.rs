@@ -9,7 +9,9 @@ mod deny;
 mod dispatch;
 mod egress;
 mod events;
+mod files;
 mod following;
+mod forks;
 mod identity;
 mod instructions;
 mod logging;
@@ -25,8 +27,8 @@ mod workspaces;
 mod wrap;
 
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use errand_core::{Backend, Copied, Error, ErrorKind, ExecRequest, Process, Provider, Result};
@@ -91,6 +93,8 @@ pub(crate) struct Shared {
     party: Party,
     /// What made this session, and makes its forks.
     builder: SessionBuilder,
+    /// For a fork, what it does not have of its parent's.
+    lacks: OnceLock<String>,
     /// The number of the next call.
     calls: AtomicU64,
     closing: CancellationToken,
@@ -173,6 +177,12 @@ impl Session {
     /// a `terminal` command would get. The request's own `cwd` and `env` come first.
     pub async fn exec(&self, request: ExecRequest) -> Result<Process, ToolError> {
         self.as_itself().exec(request).await
+    }
+
+    /// As [`exec`](Self::exec), of a program to talk to: the handle has its stdin, whatever the request
+    /// says. With [`pty`](ExecRequest::pty), it runs on a terminal that the handle can resize.
+    pub async fn spawn(&self, request: ExecRequest) -> Result<Process, ToolError> {
+        self.as_itself().spawn(request).await
     }
 
     /// As [`exec`](Self::exec), of a program on a terminal that Ctrl-Z can stop, as it could in a shell.
@@ -269,6 +279,11 @@ impl Session {
     /// The provider of the configured backend, which lists and destroys sandboxes.
     pub fn provider(&self) -> Arc<dyn Provider> {
         self.own.target.connection.provider.clone()
+    }
+
+    /// Lets go of this one [target](Self::on), and leaves the others. That stops a Compose service.
+    pub async fn close_target(&self) -> Result<()> {
+        self.own.target.close().await
     }
 
     /// Interrupts calls, ends jobs, and lets go of the sandbox. What is persistent stays.

@@ -20,6 +20,7 @@ mod saved;
 pub(crate) mod scripts;
 pub(crate) mod seen;
 pub(crate) mod shell;
+pub(crate) mod snapshots;
 mod sockets;
 mod transfer;
 mod users;
@@ -61,6 +62,9 @@ pub(crate) struct Target {
     pub documents: Documents,
     interpreter: Persistent,
     pub checkpoints: Option<checkpoints::State>,
+    /// The snapshot that it started from.
+    origin: Mutex<Option<snapshots::Hold>>,
+    for_forks: snapshots::ForForks,
     /// The same machine for other users, by the name that was asked for.
     users: Mutex<HashMap<String, Arc<Target>>>,
     settings: Settings,
@@ -97,6 +101,8 @@ impl Target {
             documents: Documents::default(),
             interpreter: Persistent::default(),
             checkpoints: None,
+            origin: Mutex::default(),
+            for_forks: Default::default(),
             users: Mutex::default(),
             settings: settings.clone(),
             report,
@@ -152,7 +158,10 @@ impl Target {
         }
         let users = std::mem::take(&mut *self.users.lock());
         futures::future::join_all(users.values().map(|user| user.connection.close())).await;
-        self.connection.close().await
+        let closed = self.connection.close().await;
+        let origin = self.origin.lock().take();
+        futures::future::OptionFuture::from(origin.map(snapshots::Hold::release)).await;
+        closed
     }
 }
 

@@ -10,9 +10,10 @@ import sys
 if sys.hexversion < 0x030A0000:
     raise ImportError("`import errand` needs Python 3.10 or later. The errand command works here.")
 
-from ._blocking import Session
+from ._blocking import Process, Session
 from ._checkpoints import Changes, Checkpoint, Restored
 from ._forward import Forward
+from ._process import AsyncProcess
 from ._session import AsyncSession
 from ._tools import Tool, tool
 from ._types import (
@@ -24,12 +25,14 @@ from ._types import (
     FileInfo,
     Image,
     Result,
+    Snapshot,
     ToolError,
 )
 from ._workspaces import Applied, Withheld, Workspace
 
 __all__ = [
     "Applied",
+    "AsyncProcess",
     "AsyncSession",
     "CallRequest",
     "Changes",
@@ -41,9 +44,11 @@ __all__ = [
     "FileInfo",
     "Forward",
     "Image",
+    "Process",
     "Restored",
     "Result",
     "Session",
+    "Snapshot",
     "Tool",
     "ToolError",
     "Withheld",

@@ -1,13 +1,14 @@
 """`Session`: the methods of `AsyncSession`, without `await`."""
 
 import functools
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ._callbacks import Policy
 from ._checkpoints import Checkpoint
 from ._inbox import run_blocking
-from ._session import AsyncSession, Config
+from ._process import AsyncProcess, Stream
+from ._session import AsyncSession, Config, Path
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -19,13 +20,44 @@ class BlockingCore(AsyncSession):
 
 
 def blocking(
-    method: Callable[Concatenate[AsyncSession, P], Coroutine[Any, Any, R]],
-) -> Callable[Concatenate["Session", P], R]:
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]],
+) -> Callable[Concatenate["Session | Process", P], R]:
     @functools.wraps(method)
-    def run(self: "Session", /, *args: P.args, **kwargs: P.kwargs) -> R:
+    def run(self: "Session | Process", /, *args: P.args, **kwargs: P.kwargs) -> R:
         return run_blocking(method(self._core, *args, **kwargs))
 
     return run
+
+
+class Process:
+    """What `spawn` gives. It does what `AsyncProcess` does, and threads may share it."""
+
+    def __init__(self, _core: AsyncProcess) -> None:
+        self._core = _core
+        self.pid: int = _core.pid
+
+    def __enter__(self) -> "Process":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[tuple[Stream, bytes]]:
+        return iter(self.receive, None)
+
+    @property
+    def exit_code(self) -> int | None:
+        """Its code, or minus the number of the signal that killed it. None until that is known."""
+        return self._core.exit_code
+
+    write = blocking(AsyncProcess.write)
+    close_stdin = blocking(AsyncProcess.close_stdin)
+    receive = blocking(AsyncProcess.receive)
+    wait = blocking(AsyncProcess.wait)
+    send_signal = blocking(AsyncProcess.send_signal)
+    resize = blocking(AsyncProcess.resize)
+    kill = blocking(AsyncProcess.kill)
+    close = blocking(AsyncProcess.close)
 
 
 class Session:
@@ -52,6 +84,9 @@ class Session:
         self.backend: str = core.backend
         self.targets: list[str] = core.targets
         self.instructions: str = core.instructions
+        self.has_own_files: bool = core.has_own_files
+        self.service: str | None = core.service
+        self.lacks: str | None = core.lacks
 
     def __enter__(self: Self) -> Self:
         return self
@@ -84,7 +119,24 @@ class Session:
 
     fork.__doc__ = AsyncSession.fork.__doc__
 
+    def spawn(
+        self,
+        argv: Sequence[Path],
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        timeout: float | None = None,
+        *,
+        merge_stderr: bool = False,
+        terminal: tuple[int, int] | None = None,
+    ) -> Process:
+        start = functools.partial(self._core.spawn, merge_stderr=merge_stderr, terminal=terminal)
+        return Process(run_blocking(start(argv, cwd, env, user, timeout)))
+
+    spawn.__doc__ = AsyncSession.spawn.__doc__
+
     close = blocking(AsyncSession.close)
+    close_target = blocking(AsyncSession.close_target)
     warm = blocking(AsyncSession.warm)
     destroy = blocking(AsyncSession.destroy)
     sandboxes = blocking(AsyncSession.sandboxes)
@@ -97,6 +149,8 @@ class Session:
     list_dir = blocking(AsyncSession.list_dir)
     make_dir = blocking(AsyncSession.make_dir)
     remove = blocking(AsyncSession.remove)
+    rename = blocking(AsyncSession.rename)
+    set_owner = blocking(AsyncSession.set_owner)
     upload = blocking(AsyncSession.upload)
     download = blocking(AsyncSession.download)
     forward = blocking(AsyncSession.forward)
@@ -107,6 +161,9 @@ class Session:
     diff = blocking(AsyncSession.diff)
     restore = blocking(AsyncSession.restore)
     undo = blocking(AsyncSession.undo)
+    snapshot = blocking(AsyncSession.snapshot)
+    snapshots = blocking(AsyncSession.snapshots)
+    remove_snapshot = blocking(AsyncSession.remove_snapshot)
     workspaces = blocking(AsyncSession.workspaces)
     workspace = blocking(AsyncSession.workspace)
     workspace_diff = blocking(AsyncSession.workspace_diff)

@@ -53,6 +53,15 @@ class Exchange:
             raise
         return self.outcome()
 
+    async def begin(self, request: object) -> Frame:
+        """Starts a request that lasts, and returns its first event."""
+        self.link.request(self.receive, self.id, encode(request), b"")
+        try:
+            return await self.inbox.get() or self.outcome()
+        except BaseException:
+            self.link.send(Kind.CANCEL, self.id)
+            raise
+
     def outcome(self) -> Frame:
         assert self.last
         if self.last.kind == Kind.FAILURE:

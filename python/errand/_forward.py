@@ -4,7 +4,6 @@ from typing import TypeVar
 
 from ._exchange import Exchange
 from ._inbox import run_blocking
-from ._link import Kind, encode
 
 Self = TypeVar("Self", bound="Forward")
 
@@ -41,11 +40,5 @@ class Forward:
 async def open_forward(exchange: Exchange, session: tuple[int, str], port: int) -> Forward:
     if not 0 < port < 1 << 16:
         raise ValueError("a port is a number from 1 to 65535")
-    request = encode({"in": [*session, {"forward": port}]})
-    exchange.link.request(exchange.receive, exchange.id, request, b"")
-    try:
-        opened = await exchange.inbox.get() or exchange.outcome()
-    except BaseException:
-        exchange.link.send(Kind.CANCEL, exchange.id)
-        raise
+    opened = await exchange.begin({"in": [*session, {"forward": port}]})
     return Forward(exchange, opened.json)

@@ -21,7 +21,7 @@ from typing import Any
 
 from ._types import Error
 
-PROTOCOL = "2"
+PROTOCOL = "3"
 HEADER = struct.Struct(">BIII")
 MAX_FRAME = 80 << 20
 # A Unix socket takes this much whole or not at all.

@@ -6,11 +6,10 @@ import json
 import logging
 import math
 import os
-import posixpath
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar
 
 from ._callbacks import Callbacks, Policy
 from ._channel import Channel
@@ -20,8 +19,9 @@ from ._forward import Forward, open_forward
 from ._hints import to_json
 from ._inbox import run_blocking
 from ._link import Frame, Kind
+from ._process import AsyncProcess, Streams
 from ._tools import Tool
-from ._types import Completed, Copied, Error, ExecTimeout, FileInfo, Image, Result, exception
+from ._types import Completed, Copied, Error, ExecTimeout, FileInfo, Image, Result, Snapshot
 from ._workspaces import Applied, Workspace, applied_of, id_of_workspace, workspace_of
 
 Path = str | os.PathLike[str]
@@ -55,6 +55,10 @@ class AsyncSession:
         backend: The value of `terminal.backend`.
         targets: The names that `on` takes: "default", and those in the config's `targets`.
         instructions: What to tell a model of where its commands run.
+        has_own_files: Whether the backend is a sandbox with a filesystem of its own, as a container
+            is. If not, it works on an account's files.
+        service: The name of the Compose service, if the backend is one. `on` takes that too.
+        lacks: For a fork that does not have all of its parent's files to itself, why.
     """
 
     _blocking = False
@@ -83,14 +87,21 @@ class AsyncSession:
         self._channel = channel
         weakref.finalize(self, channel.cancel)
         about = await channel.opened.get() or channel.outcome().json
-        self._backends: dict[str, str] = about["targets"]
-        self._target, self._keeps_open = "default", cast("AsyncSession | None", None)
-        self.backend: str = self._backends[self._target]
-        self.targets: list[str] = list(self._backends)
+        self._targets: dict[str, tuple[str, bool, str | None]] = about["targets"]
+        self._keeps_open: AsyncSession | None = None
+        self._choose("default")
+        self.targets: list[str] = list(self._targets)
+        self.lacks: str | None = about["lacks"]
         self.instructions: str = about["instructions"]
-        for warning in about["warnings"]:
+        for warning in filter(None, [*about["warnings"], self.lacks]):
             log.warning("%s", warning.removeprefix("--set: "))
         self._cancelled: deque[Exchange] = deque(maxlen=128)
+
+    def _choose(self, target: str) -> None:
+        self._target = target
+        self.backend: str = self._targets[target][0]
+        self.has_own_files: bool = self._targets[target][1]
+        self.service: str | None = self._targets[target][2]
 
     async def __aenter__(self: Self) -> Self:
         return self
@@ -101,10 +112,13 @@ class AsyncSession:
     def on(self, target: str) -> "AsyncSession":
         """The same session, whose methods, and whose calls with no `on`, act on this target.
         Closing it closes the whole session."""
-        if target not in self._backends:
+        if target not in self._targets and target == self._targets["default"][2]:
+            target = "default"
+        elif target not in self._targets:
             raise ValueError(f"there is no target {target!r}: use one of {', '.join(self.targets)}")
         other = copy.copy(self)
-        other._target, other._keeps_open, other.backend = target, self, self._backends[target]
+        other._keeps_open = self
+        other._choose(target)
         return other
 
     async def close(self) -> None:
@@ -113,6 +127,10 @@ class AsyncSession:
         if channel.last is None and not channel.link.why_gone:
             await channel.stop(wait=None)
             channel.outcome()
+
+    async def close_target(self) -> None:
+        """Lets go of this one target, and leaves the others. That stops a Compose service."""
+        await self._request({"close_target": {}})
 
     async def warm(self) -> None:
         """Begins to open the backend, and returns at once, so that it starts while the model
@@ -231,10 +249,7 @@ class AsyncSession:
             keep_last: Keeps only this many last bytes of each stream. Without it, a stream of over
                 1 GiB ends the program, and raises `Error`.
         """
-        if isinstance(argv, (str, bytes)):
-            raise TypeError('argv is a list of words: for a command line, give ["sh", "-c", line]')
-        if timeout is not None and not 0 < timeout < math.inf:
-            raise ValueError("timeout is a number of seconds above 0, or None")
+        program = program_of(argv, cwd, env, timeout, merge_stderr)
         streams = {"stdout": bytearray(), "stderr": bytearray()}
         truncated = False
 
@@ -250,14 +265,7 @@ class AsyncSession:
             if on_output and inspect.isawaitable(taking := on_output(name, piece)):
                 await taking
 
-        program = {
-            "argv": list(argv),
-            "cwd": cwd,
-            "env": dict(env or {}),
-            "has_input": input is not None,
-            "merge_stderr": merge_stderr,
-            "timeout": timeout,
-        }
+        program["has_input"] = input is not None
         data = input.encode() if isinstance(input, str) else input
         end = (await self._request({"exec": [user, program]}, data, collect)).json
         stdout, stderr = bytes(streams["stdout"]), bytes(streams["stderr"])
@@ -266,6 +274,29 @@ class AsyncSession:
                 f"the program was ended at its timeout of {timeout} s", stdout, stderr
             )
         return Completed(end["exit_code"], stdout, stderr, truncated)
+
+    async def spawn(
+        self,
+        argv: Sequence[Path],
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        timeout: float | None = None,
+        *,
+        merge_stderr: bool = False,
+        terminal: tuple[int, int] | None = None,
+    ) -> AsyncProcess:
+        """Starts a program as `exec` does, and returns a handle on it as soon as it runs.
+
+        Args:
+            terminal: Gives it a terminal of these rows and columns. All its output is then stdout.
+        """
+        program = program_of(argv, cwd, env, timeout, merge_stderr)
+        program.update(has_input=True, is_spawned=True, terminal=terminal)
+        streams = Streams(self._channel.link, self._blocking)
+        work = {"exec": [user, program]}
+        started = await streams.begin({"in": [self._channel.id, self._target, work]})
+        return AsyncProcess(self, streams, started.json, user)
 
     async def read_bytes(
         self, path: Path, *, user: str | None = None, max_bytes: int = MAX_BYTES
@@ -290,20 +321,34 @@ class AsyncSession:
         """Describes what is at `path`. `stat(".").path` is the session's directory."""
         return FileInfo(**await self._file(user, path, "stat", follow=follow_symlinks))
 
-    async def list_dir(self, path: Path = ".", *, user: str | None = None) -> list[FileInfo]:
-        """The entries of a directory, up to 20,000, by name. Links are followed unless broken."""
-        return [FileInfo(**entry) for entry in await self._file(user, path, "list")]
+    async def list_dir(
+        self, path: Path = ".", *, user: str | None = None, follow_symlinks: bool = True
+    ) -> list[FileInfo]:
+        """The entries of a directory, up to 20,000, by name. A broken link is never followed."""
+        entries = await self._file(user, path, "list", follow=follow_symlinks)
+        return [FileInfo(**entry) for entry in entries]
 
     async def make_dir(self, path: Path, *, user: str | None = None) -> None:
         """Makes a directory and its parents, unless it exists."""
-        await self._change(["mkdir", "-p"], path, user)
+        await self._file(user, path, "make_dir")
 
     async def remove(self, path: Path, *, user: str | None = None) -> None:
         """Removes a file, a link, or a directory and all that it holds."""
-        if posixpath.basename(os.fspath(path).rstrip("/")) in ("", ".", "..", "~"):
-            raise ValueError(f"{path!r} is refused: give the name of what is to be removed")
-        found = await self.stat(path, user=user, follow_symlinks=False)
-        await self._change(["rm", "-rf"], found.path, user)
+        try:
+            await self._file(user, path, "remove")
+        except Error as why:
+            if why.kind == "invalid_argument" and "is refused" in str(why):
+                raise ValueError(str(why)) from None
+            raise
+
+    async def rename(self, src: Path, dst: Path, *, user: str | None = None) -> None:
+        """Gives a file, a link or a directory a new path, also on another filesystem. As
+        `os.replace` does, it replaces a file or an empty directory there."""
+        await self._file(user, src, "rename", to=dst)
+
+    async def set_owner(self, path: Path, owner: str, *, user: str | None = None) -> None:
+        """Gives a file to `USER`, `USER:GROUP` or `:GROUP`. A link is not followed."""
+        await self._file(user, path, "set_owner", owner=owner)
 
     async def upload(self, src: Path, dst: Path, *, user: str | None = None) -> Copied:
         """Copies a file or a tree from this machine, with its modes and links, as `cp -R` does:
@@ -406,20 +451,39 @@ class AsyncSession:
         """Removes a copy and its work for good. It fails while a session uses that, even this."""
         await self._request({"discard_workspace": id_of_workspace(workspace)})
 
+    async def snapshot(self, label: str = "") -> str:
+        """Saves the sandbox's whole filesystem, with owners and times, and its shell state. Returns
+        the id that `fork` and `terminal.snapshot` take. Processes are paused meanwhile, and are not
+        saved. The snapshot stays until it is removed."""
+        return str((await self._request({"snapshot": label})).json["id"])
+
+    async def snapshots(self) -> list[Snapshot]:
+        """The snapshots of this backend, newest first: those of other sessions too."""
+        return [Snapshot(**it) for it in (await self._request({"snapshots": {}})).json]
+
+    async def remove_snapshot(self, id: str) -> None:
+        """Removes a snapshot. It fails while a session that has started from it is open."""
+        await self._request({"remove_snapshot": id})
+
     async def fork(
         self,
         checkpoint: Checkpoint | str | None = None,
         *,
         overrides: Mapping[str, Any] | None = None,
     ) -> "AsyncSession":
-        """Opens a session in a throwaway sandbox, with the files and the shell state of a
-        checkpoint, or of now, and with this session's tools and policy. Close it as any other.
+        """Opens a session in a throwaway sandbox that starts as this one is now, with this
+        session's tools and policy. Close it as any other. This session can `restore` the fork's
+        checkpoints.
 
-        It needs a container backend with no mount on the checkpointed paths, which `overrides` may
-        choose. This session can `restore` the fork's checkpoints.
+        Where the backend has snapshots, the fork has the whole filesystem. Elsewhere, or if
+        `overrides` choose another backend or image, it has a checkpoint's files over a fresh image,
+        and its `lacks` says so.
+
+        Args:
+            checkpoint: A checkpoint, or the id of a snapshot, to start from instead.
         """
         own = self._channel
-        start = [own.id, self._target, id_of(checkpoint or await self.checkpoint())]
+        start = [own.id, self._target, id_of(checkpoint or "now")]
         settings = {"config": None, "overrides": dict(overrides or {}), "defaults": {}}
         callbacks = Callbacks(list(self._callbacks.tools.values()), self._callbacks.policy)
         options = {**own.options, **settings, "fork": start}
@@ -432,14 +496,6 @@ class AsyncSession:
             channel.cancel()
             raise
         return fork
-
-    async def _change(self, words: list[str], path: Path, user: str | None) -> None:
-        absolute = await self._file(user, path, "resolve")
-        done = await self.exec([*words, absolute], cwd="/", env={"LC_ALL": "C"}, user=user)
-        if done.exit_code:
-            said = done.stderr.decode(errors="replace").strip()
-            kinds = [kind for kind, ending in ENDINGS.items() if said.endswith(ending)]
-            raise exception(kinds[0] if kinds else "failed", said[-2000:], True)
 
     async def _file(self, user: str | None, path: Path, action: str, **options: object) -> Any:
         return (await self._request({"file": [user, path, {action: options}]})).json
@@ -454,14 +510,19 @@ class AsyncSession:
         )
 
 
-# How the message of `mkdir` or `rm` ends, for each kind of failure.
-ENDINGS: dict[str, str | tuple[str, ...]] = {
-    "not_directory": "Not a directory",
-    "already_exists": "File exists",
-    "permission_denied": ("Permission denied", "Operation not permitted"),
-    "read_only": "Read-only file system",
-    "no_space": "No space left on device",
-}
+def program_of(
+    argv: Sequence[Path],
+    cwd: Path | None,
+    env: Mapping[str, str] | None,
+    timeout: float | None,
+    merge_stderr: bool,
+) -> dict[str, object]:
+    if isinstance(argv, (str, bytes)):
+        raise TypeError('argv is a list of words: for a command line, give ["sh", "-c", line]')
+    if timeout is not None and not 0 < timeout < math.inf:
+        raise ValueError("timeout is a number of seconds above 0, or None")
+    where = {"argv": list(argv), "cwd": cwd, "env": dict(env or {})}
+    return {**where, "merge_stderr": merge_stderr, "timeout": timeout}
 
 
 def on_the_host(path: Path) -> str:

@@ -76,13 +76,21 @@ class Completed:
 @dataclass(frozen=True)
 class FileInfo:
     """What is at an absolute `path`: its size in bytes, its permission bits, and its time of last
-    change in seconds since 1970."""
+    change in seconds since 1970.
+
+    Attributes:
+        uid: The id of its owner, and `gid` that of its group.
+        link_target: The text of a symbolic link that was not followed.
+    """
 
     path: str
     kind: Literal["file", "directory", "symlink", "other"]
     size: int
     mode: int
     modified: int
+    uid: int | None = None
+    gid: int | None = None
+    link_target: str | None = None
 
     @property
     def name(self) -> str:
@@ -97,6 +105,21 @@ class Copied:
     files: int
     bytes: int
     skipped: int
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The whole filesystem and the shell state of a sandbox, as they were at one moment.
+
+    Attributes:
+        time: When it was taken, in seconds since 1970.
+        sandbox: The `terminal.sandbox` that it was taken of.
+    """
+
+    id: str
+    time: float
+    label: str
+    sandbox: str
 
 
 @dataclass(frozen=True)

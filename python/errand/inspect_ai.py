@@ -1,15 +1,19 @@
-"""errand as a sandbox of Inspect AI: `sandbox="errand"`, or `sandbox=("errand", "errand.yaml")`."""
+"""errand as a sandbox of Inspect AI: `sandbox="errand"`, or with a file, as in
+`sandbox=("errand", "errand.yaml")`. That may be errand's config, a Dockerfile or a Compose file."""
 
 import asyncio
 import contextlib
+import json
 import logging
 import os
 import posixpath
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Literal, overload
 
 from inspect_ai.util import (
+    ComposeConfig,
     ExecResult,
     OutputLimitExceededError,
     SandboxEnvironment,
@@ -18,25 +22,35 @@ from inspect_ai.util import (
     SandboxTimeoutError,
     SandboxUnavailableError,
     SandboxUserUnsupportedError,
+    is_compose_yaml,
+    is_dockerfile,
     sandboxenv,
 )
 from pydantic import BaseModel
 
 from . import AsyncSession, Error, ExecTimeout
 from ._adapting import (
-    CONFINED,
     FOR_EVALUATIONS,
+    FOR_TASKS,
     SHARED_BACKENDS,
     image_settings,
+    need_own_files,
     remove_from_the_host,
+    running_services,
     shell_code,
     text,
     unreachable_as,
+    works_on_a_project,
 )
 
 __all__ = ["ErrandConfig", "ErrandSandbox"]
 
 log = logging.getLogger(__name__)
+
+# Inspect makes a tool error of a ValueError with these words.
+NUL = "embedded null byte"
+OWN_FILE = "errand.yaml"
+COMPOSE_FILES = ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"]
 
 
 class ErrandConfig(BaseModel, frozen=True, extra="forbid"):
@@ -57,11 +71,15 @@ class ErrandSandbox(SandboxEnvironment):
 
     @classmethod
     def config_files(cls) -> list[str]:
-        return ["errand.yaml"]
+        return [*COMPOSE_FILES, "Dockerfile", OWN_FILE]
+
+    @classmethod
+    def is_docker_compatible(cls) -> bool:
+        return True
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
-        return ErrandConfig(**config)
+        return ComposeConfig(**config) if "services" in config else ErrandConfig(**config)
 
     @classmethod
     def default_concurrency(cls) -> int:
@@ -69,6 +87,8 @@ class ErrandSandbox(SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
+        if is_for_docker(config):
+            return
         async with open_session(config) as session:
             if session.backend in SHARED_BACKENDS:
                 log.warning(
@@ -79,9 +99,13 @@ class ErrandSandbox(SandboxEnvironment):
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
+        if is_for_docker(config):
+            return await cls._run_as_written(config, metadata)
         session, directory, project = open_session(config), "", ""
         try:
-            if session.backend == CONFINED:
+            if isinstance(config, ErrandConfig) and config.image:
+                need_own_files(session, "a sample with an image")
+            if works_on_a_project(session):
                 await session.close()
                 project = tempfile.mkdtemp(prefix="errand-sample-")
                 session = open_session(config, project)
@@ -91,13 +115,33 @@ class ErrandSandbox(SandboxEnvironment):
                 if made.exit_code:
                     raise SandboxUnavailableError(text(made.stderr))
             else:
-                await session.stat(".")
+                services = await running_services(session)
+                return {name: cls(it, "", project) for name, it in services.items()}
         except BaseException:
             await session.close()
             if project:
                 remove_from_the_host(project)
             raise
-        return {"default": cls(session, directory, project)}
+        return {"default": cls(session, directory)}
+
+    @classmethod
+    async def _run_as_written(
+        cls, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
+    ) -> dict[str, SandboxEnvironment]:
+        # Compose reads its files again when it starts the project.
+        with tempfile.TemporaryDirectory(prefix="errand-sample-") as scratch:
+            settings = task_settings(config, metadata, Path(scratch))
+            beside = Path(config).with_name(OWN_FILE) if isinstance(config, str) else Path(OWN_FILE)
+            session = AsyncSession(
+                beside if beside.is_file() else None,
+                overrides={"terminal.container_persistent": False, "targets": None, **settings},
+                defaults=FOR_TASKS,
+            )
+            try:
+                return {name: cls(it) for name, it in (await running_services(session)).items()}
+            except BaseException:
+                await session.close()
+                raise
 
     @classmethod
     async def sample_cleanup(
@@ -127,6 +171,8 @@ class ErrandSandbox(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
+        if any("\0" in word for word in [*cmd, *(env or {}), *(env or {}).values(), user or ""]):
+            raise ValueError(NUL)
         most, directory = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE, self._path(cwd or ".")
         try:
             with translated(user):
@@ -177,7 +223,34 @@ class ErrandSandbox(SandboxEnvironment):
         return data.decode() if text else data
 
     def _path(self, path: str) -> str:
+        if "\0" in path:
+            raise ValueError(NUL)
         return posixpath.join(self._directory, path)
+
+
+def is_for_docker(config: SandboxEnvironmentConfigType | None) -> bool:
+    if isinstance(config, str):
+        return is_dockerfile(config) or is_compose_yaml(config)
+    return isinstance(config, ComposeConfig)
+
+
+def task_settings(
+    config: SandboxEnvironmentConfigType | None, metadata: dict[str, str], scratch: Path
+) -> dict[str, Any]:
+    """The settings that do with a Dockerfile or a Compose file what Inspect's own sandbox does."""
+    if isinstance(config, ComposeConfig):
+        file = scratch / "compose.json"
+        file.write_text(
+            json.dumps(config.model_dump(mode="json", by_alias=True, exclude_none=True))
+        )
+        return {"terminal.docker_compose": [file], "terminal.docker_compose_directory": Path.cwd()}
+    file = Path(str(config)).absolute()
+    if is_dockerfile(str(file)):
+        return {"terminal.docker_build": file, "terminal.docker_network": False}
+    named = {f"SAMPLE_METADATA_{key.replace(' ', '_').upper()}": it for key, it in metadata.items()}
+    written = file.read_text(errors="replace")
+    variables = {name: str(value) for name, value in named.items() if name in written}
+    return {"terminal.docker_compose": [file], "terminal.docker_compose_env": variables}
 
 
 def open_session(config: SandboxEnvironmentConfigType | None, project: str = "") -> AsyncSession:

@@ -23,13 +23,13 @@ from pydantic_ai.workspaces import (
 
 from . import AsyncSession, ExecTimeout, FileInfo
 from ._adapting import (
-    CONFINED,
     MAX_OUTPUT,
     SHARED_BACKENDS,
     remove_from_the_host,
     shell_code,
     text,
     unreachable_as,
+    works_on_a_project,
 )
 from ._session import Config
 
@@ -80,7 +80,7 @@ class ErrandWorkspaceBackend:
         async with await self._new_session() as session:
             if session.backend not in SHARED_BACKENDS:
                 await session.destroy()
-                if session.backend == CONFINED:
+                if works_on_a_project(session):
                     await asyncio.to_thread(remove_from_the_host, os.path.expanduser(self._mark))
                 return
             with contextlib.suppress(FileNotFoundError):
@@ -173,7 +173,7 @@ class ErrandWorkspaceBackend:
     async def _new_session(self) -> AsyncSession:
         own = {"terminal.sandbox": self._id, "terminal.container_persistent": True}
         session = AsyncSession(self._config, overrides=own, defaults={"terminal.backend": "docker"})
-        if session.backend != CONFINED:
+        if not works_on_a_project(session):
             return session
         await session.close()
         project = os.path.expanduser(self._mark)

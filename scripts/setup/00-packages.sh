@@ -21,6 +21,7 @@ python3 -c 'import ensurepip' 2>/dev/null || wanted+=(python3-venv)
 ! have apt-get || want images mmdebstrap mmdebstrap debian-archive-keyring
 want confined bwrap bubblewrap
 want confined curl
+want confined newuidmap uidmap
 want confined openssl
 want toolchains chromium
 want toolchains gdb

@@ -7,7 +7,7 @@ set -euo pipefail
 
 suite=bookworm
 packages=python3,python3-venv,python3-pip,procps,openssh-server,dropbear-bin,fish,tcsh,git
-packages+=,netcat-openbsd,busybox-static,nano
+packages+=,netcat-openbsd,busybox-static,nano,apt,sudo
 
 engine_runs() {
     docker version >/dev/null 2>&1

@@ -8,8 +8,8 @@ use errand::backend::quote;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    allow, call, checkpoint, cp, exec, forward, log, mcp, run, sandbox, session, tools, workspace,
-    wrap,
+    allow, call, checkpoint, cp, exec, forward, log, mcp, run, sandbox, session, snapshot, tools,
+    workspace, wrap,
 };
 
 /// The execution runtime for AI agents: a terminal, scripts that call tools, and file and web
@@ -80,6 +80,9 @@ pub enum Command {
         /// Revert the step that this checkpoint ends instead, as `errand checkpoint list` shows it
         id: Option<String>,
     },
+    /// Save a sandbox's whole filesystem, for others to start from
+    #[command(subcommand)]
+    Snapshot(snapshot::Action),
     /// Show the audit log as a timeline
     #[serde(skip)]
     Log(log::Options),
@@ -135,7 +138,15 @@ impl Command {
         use Command::*;
         matches!(
             self,
-            Run(_) | Exec(_) | Call(_) | Cp(_) | Forward(_) | Checkpoint(_) | Undo { .. } | Mcp(_)
+            Run(_)
+                | Exec(_)
+                | Call(_)
+                | Cp(_)
+                | Forward(_)
+                | Checkpoint(_)
+                | Undo { .. }
+                | Snapshot(_)
+                | Mcp(_)
         )
     }
 

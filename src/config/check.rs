@@ -24,6 +24,12 @@ impl Config {
         keys: &[&Key],
         backends: &[&str],
     ) -> Result<(Settings, Vec<String>)> {
+        let mut services = self.value("services").and_then(Value::as_object).into_iter().flatten();
+        if services.any(|(_, it)| it.get("image").or(it.get("build")).is_some()) {
+            let why =
+                "this is a Compose file: name it in terminal.docker_compose of errand's own config";
+            return Err(refusal(self.origin("services"), "services", why));
+        }
         let settings = self.settings(keys);
         let mut warnings = self.warnings.clone();
         let sections: BTreeSet<&str> = keys.iter().map(|key| section_of(key.name)).collect();

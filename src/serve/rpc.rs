@@ -8,6 +8,7 @@ mod files;
 mod frames;
 mod open;
 mod peer;
+mod programs;
 mod requests;
 
 use std::collections::HashMap;
@@ -25,7 +26,7 @@ pub use self::peer::{BATCH, Exchange, Outcome, PIECE, Peer, WINDOW};
 use self::requests::Sessions;
 
 /// It changes with the frames or the requests.
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 
 /// Serves until the client leaves or `interrupt` fires, and then closes every session.
 pub async fn serve(socket: UnixStream, interrupt: CancellationToken) {

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use errand_core::host::Commit;
 use errand_core::{
-    Backend, Copied, Error, ErrorKind, ExecRequest, Process, Reader, Result, WriteRequest, Written,
+    Backend, Copied, Error, ErrorKind, ExecRequest, Process, Reader, Result, Stdin, WriteRequest,
+    Written,
 };
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
@@ -22,11 +23,11 @@ use crate::targets::{Context, Secrets, Target};
 /// That user has its own home and login environment, and starts in the session's directory.
 #[derive(Clone)]
 pub struct AsUser {
-    shared: Arc<Shared>,
-    on: Arc<Configured>,
+    pub(super) shared: Arc<Shared>,
+    pub(super) on: Arc<Configured>,
     stop: CancellationToken,
     /// `None` is the session's own.
-    user: Option<String>,
+    pub(super) user: Option<String>,
 }
 
 impl AsUser {
@@ -42,6 +43,12 @@ impl AsUser {
     /// As [`Session::exec`](crate::Session::exec).
     pub async fn exec(&self, request: ExecRequest) -> Result<Process, ToolError> {
         self.start(request, None).await
+    }
+
+    /// As [`Session::spawn`](crate::Session::spawn).
+    pub async fn spawn(&self, mut request: ExecRequest) -> Result<Process, ToolError> {
+        request.stdin = Stdin::Piped;
+        self.exec(request).await
     }
 
     pub(super) async fn start(
@@ -116,7 +123,11 @@ impl AsUser {
         self.target().await?.locate(path).await
     }
 
-    async fn follow(&self, kind: (Cause, bool), what: (&str, &str)) -> Option<Following> {
+    pub(super) async fn follow(
+        &self,
+        kind: (Cause, bool),
+        what: (&str, &str),
+    ) -> Option<Following> {
         Following::begin((&self.shared, &self.on), &self.stop, kind, what).await
     }
 
@@ -145,7 +156,7 @@ impl AsUser {
     }
 }
 
-async fn end(following: Option<Following>) {
+pub(super) async fn end(following: Option<Following>) {
     if let Some(following) = following {
         following.end().await;
     }

@@ -11,7 +11,7 @@ use tokio_util::task::TaskTracker;
 use super::audit::{self, Audit};
 use super::masking::Mask;
 use super::mcp_servers::{self, Servers};
-use super::targets::{self, Configured, Parts};
+use super::targets::{self, Configured, Parts, Sources};
 use super::toolsets::{self, Toolsets};
 use super::{CallRequest, Decision, Events, Policy, Session, Shared, deny, profiles, routing};
 use crate::config::targets::{DEFAULT, reword};
@@ -117,7 +117,7 @@ impl SessionBuilder {
     /// Checks the configuration and the tools. It does not connect to the backend.
     pub fn build(self) -> Result<Session> {
         let keys = all_keys(&self.drivers);
-        let (mut settings, mut warnings) = self.config.check(&keys, drivers::OPTIONAL)?;
+        let (settings, mut warnings) = self.config.check(&keys, drivers::OPTIONAL)?;
         let (builder, others) = (self.with_config(self.config.clone()), self.config.targets()?);
         let party = Party { run: random_hex(8), name: self.name, is_brief: self.is_brief };
         let audit = Audit::new(&settings, &party, &self.config)?;
@@ -128,28 +128,36 @@ impl SessionBuilder {
         let mask =
             Mask::default().with(is_recorded.then(|| self.config.secrets()).into_iter().flatten());
         let (events, closing) = (Events::new(), CancellationToken::new());
-        let names = [DEFAULT.into()].into_iter().chain(others.iter().map(|it| it.0.clone()));
-        let parts = Parts {
-            drivers: &self.drivers,
-            audit: audit.as_ref(),
-            mask: &mask,
-            events: &events,
-            closing: &closing,
-            names: &Vec::from_iter(names),
-            party: &party,
-        };
-        let own = Arc::new(Configured::new(DEFAULT, self.config.clone(), &mut settings, &parts)?);
-        let mut targets = vec![own.clone()];
+        let sources = Sources { drivers: &self.drivers, audit: audit.as_ref(), mask: &mask };
+        let mut chosen = sources.choose(DEFAULT, self.config.clone(), settings)?;
+        let reworded =
+            |name: &str, why: Error| Error::new(why.kind(), reword(name, &why.to_string()));
         for (name, config) in others {
-            let reworded = |why: Error| Error::new(why.kind(), reword(&name, &why.to_string()));
-            let (mut settings, mut doubts) =
-                config.check(&keys, drivers::OPTIONAL).map_err(reworded)?;
+            let (settings, mut doubts) =
+                config.check(&keys, drivers::OPTIONAL).map_err(|why| reworded(&name, why))?;
             doubts.retain(|doubt| !warnings.contains(doubt));
             warnings.extend(doubts.iter().map(|doubt| reword(&name, doubt)));
-            targets.push(
-                Configured::new(&name, config, &mut settings, &parts).map_err(reworded)?.into(),
+            chosen.extend(
+                sources.choose(&name, config, settings).map_err(|why| reworded(&name, why))?,
             );
         }
+        let names = Vec::from_iter(chosen.iter().map(|it| it.name.clone()));
+        let parts =
+            Parts { sources, events: &events, closing: &closing, names: &names, party: &party };
+        let mut targets = Vec::new();
+        for (index, one) in chosen.into_iter().enumerate() {
+            let name = &names[index];
+            if names[..index].contains(name) {
+                let why =
+                    format!("a Compose service and a target are both named {name}: rename one");
+                return Err(Error::new(ErrorKind::Config, why));
+            }
+            let configured = Configured::new(one, &parts);
+            targets.push(Arc::new(
+                configured.map_err(|why| if index == 0 { why } else { reworded(name, why) })?,
+            ));
+        }
+        let (own, settings) = (targets[0].clone(), targets[0].way.1.clone());
         let mut tools = offered(&targets);
         tools.extend(tools::web::tools(&settings, own.egress.clone())?);
         for tool in self.replacements {
@@ -173,6 +181,7 @@ impl SessionBuilder {
             targets,
             parser: Parser::new(&settings)?,
             idle_limit: settings.seconds(&IDLE)?,
+            lacks: Default::default(),
             calls: 1.into(),
             toolsets,
             servers,

@@ -1,16 +1,12 @@
 //! What the owner of a session does with its checkpoints. No policy sees any of it.
 
-use errand_core::{Error, ErrorKind, Result, keys, random_hex};
+use errand_core::Result;
 use serde_json::{Value, json};
 
-use super::{Session, closed, targets};
-use crate::network::ALLOW;
-use crate::targets::checkpoints::{Asker, Checkpoints, ENABLED, Form, View, no_fork, workspaces};
+use super::{Session, closed};
+use crate::targets::checkpoints::{Asker, Checkpoints, Form, View};
 use crate::targets::{Context, Failure, Secrets};
-use crate::{Checkpoint, Config, Restored};
-
-/// Where a fork starts if its parent's directory is no container's.
-const WORKSPACE: &str = "/workspace";
+use crate::{Checkpoint, Restored};
 
 /// These need `checkpoints.enabled`. If the future of a restore or an undo is dropped, that can be
 /// left half done, and is then finished or reversed by another.
@@ -113,61 +109,7 @@ impl Session {
         .await
     }
 
-    /// Opens a session in a throwaway sandbox, with a checkpoint's files and shell state, and with
-    /// this session's tools and policies. `adjust` may change the config, such as the backend.
-    ///
-    /// It is `unsupported` unless that is a container backend with no mount on the checkpointed paths.
-    /// The fork has no other `targets`. This session can [`restore`](Self::restore) the fork's checkpoints.
-    pub async fn fork(&self, id: &str, adjust: impl FnOnce(Config) -> Config) -> Result<Self> {
-        let builder = self.shared.builder.with_config(adjust(self.config_of_a_fork()));
-        self.seed(id, builder.build()?).await
-    }
-
-    /// The config of a fork of this session: the same target, in a throwaway sandbox of its own.
-    /// Build a session from it, and give that to [`seed`](Self::seed).
-    pub fn config_of_a_fork(&self) -> Config {
-        let config = targets::alone(&self.own.config).set(keys::PERSISTENT.name, false);
-        // A fork gets the checkpoint's files, and so needs no copy of the project.
-        let config = match self.own.way.1.boundary.has_a_copy {
-            true => config
-                .set(workspaces::WORKSPACE.name, "direct")
-                .set(ENABLED.name, true)
-                .set(keys::CWD.name, WORKSPACE),
-            false => config,
-        };
-        let config =
-            self.egress().into_iter().fold(config, |config, list| config.set(ALLOW.name, list));
-        let config = config.set(keys::SANDBOX.name, format!("fork-{}", random_hex(8)));
-        match self.provider().mounts() {
-            None => config.set(keys::CWD.name, WORKSPACE),
-            Some(_) => config,
-        }
-    }
-
-    /// Makes a fork of a new session.
-    pub async fn seed(&self, id: &str, fork: Self) -> Result<Self> {
-        let (target, backend) = (&fork.own.target, fork.own.driver);
-        let logged = Some(json!({"action": "fork", "id": id, "backend": backend}));
-        let seeding = self.with_checkpoints(logged, async |it, context| {
-            if fork.provider().mounts().is_none() {
-                return Err(
-                    no_fork(&format!("sessions on the {backend} backend share theirs")).into()
-                );
-            } else if target.connection.throwaway().is_none() {
-                let why =
-                    "a fork's sandbox is a throwaway one: do not set terminal.container_persistent";
-                return Err(Error::new(ErrorKind::Config, why).into());
-            }
-            it.seed(context, id, &target.checkpoints()?).await
-        });
-        if let Err(why) = seeding.await {
-            let _ = fork.close().await;
-            return Err(why);
-        }
-        Ok(fork)
-    }
-
-    async fn with_checkpoints<T: serde::Serialize>(
+    pub(super) async fn with_checkpoints<T: serde::Serialize>(
         &self,
         logged: Option<Value>,
         work: impl AsyncFnOnce(Checkpoints<'_>, &Context) -> Result<T, Failure>,

@@ -24,8 +24,11 @@ impl Config {
     /// local and confined backends, and otherwise where errand was started.
     pub fn project(&self) -> PathBuf {
         let here = std::env::current_dir().unwrap_or_default();
-        let is_on_the_host =
-            self.backend().is_none_or(|name| name == "local" || name == "confined");
+        let images = ["terminal.confined_image", keys::BUILD.name, keys::SNAPSHOT.name];
+        let has_an_image = images.iter().any(|name| self.value(name).is_some_and(|it| it != ""));
+        let is_on_the_host = self
+            .backend()
+            .is_none_or(|name| name == "local" || name == "confined" && !has_an_image);
         let start = self.value(keys::CWD.name).and_then(Value::as_str).filter(|_| is_on_the_host);
         let dir = match start.map(|it| it.strip_prefix('~').ok_or(it)) {
             Some(Ok(rest)) => {

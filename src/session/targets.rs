@@ -2,16 +2,19 @@
 
 use std::sync::Arc;
 
-use errand_core::{Driver, Error, ErrorKind, Result, Settings};
+use errand_core::{Driver, Error, ErrorKind, Provider, Result, Settings, keys};
+use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use super::audit::Audit;
 use super::events::Events;
 use super::masking::Mask;
 use super::{Session, instructions};
+use crate::config::targets::DEFAULT;
 use crate::network::Rules;
 use crate::targets::checkpoints::workspaces::{self, Workspaces};
 use crate::targets::checkpoints::{self, Holder, Party};
+use crate::targets::snapshots::Snapshots;
 use crate::targets::{Egress, Gate, Target, drivers};
 use crate::{Config, Tool, tools};
 
@@ -38,38 +41,88 @@ pub(super) struct Configured {
     script_targets: Vec<String>,
 }
 
-/// What all targets of a session are made with.
-pub(super) struct Parts<'a> {
+/// What chooses the providers of a session's targets.
+#[derive(Clone, Copy)]
+pub(super) struct Sources<'a> {
     pub drivers: &'a [Driver],
     pub audit: Option<&'a Arc<Audit>>,
     pub mask: &'a Mask,
+}
+
+/// A target whose provider is known. It takes the names of all to finish one.
+pub(super) struct Chosen {
+    pub name: String,
+    config: Config,
+    settings: Settings,
+    driver: Driver,
+    provider: Arc<dyn Provider>,
+    egress: Option<Arc<Egress>>,
+}
+
+/// What all targets of a session are made with.
+pub(super) struct Parts<'a> {
+    pub sources: Sources<'a>,
     pub events: &'a Events,
     pub closing: &'a CancellationToken,
     pub names: &'a [String],
     pub party: &'a Party,
 }
 
-impl Configured {
-    /// It does not connect.
-    pub(super) fn new(
+impl Sources<'_> {
+    /// The target that a config describes, and then one for each service that comes with it.
+    pub(super) fn choose(
+        &self,
         name: &str,
         config: Config,
-        settings: &mut Settings,
-        parts: &Parts<'_>,
-    ) -> Result<Self> {
-        let driver = drivers::select(parts.drivers, settings)?;
+        mut settings: Settings,
+    ) -> Result<Vec<Chosen>> {
+        let driver = drivers::select(self.drivers, &settings)?;
         settings.boundary.config_file = config.path().map(Into::into);
-        settings.boundary.audit_log = parts.audit.map(|audit| audit.path.clone());
-        settings.boundary.has_a_copy = workspaces::is_a_copy(settings)?;
-        let verdicts = parts.audit.map(|it| it.verdicts(parts.mask.clone(), name, driver.name));
-        let egress = config.has_egress().then(|| Egress::new(settings, verdicts)).transpose()?;
-        let (egress, mut provider) = (egress.map(Arc::new), (driver.build)(settings)?);
+        settings.boundary.audit_log = self.audit.map(|audit| audit.path.clone());
+        settings.boundary.has_a_copy = workspaces::is_a_copy(&settings)?;
+        let egress_of = |name: &str, settings: &mut Settings| {
+            let verdicts = self.audit.map(|it| it.verdicts(self.mask.clone(), name, driver.name));
+            config.has_egress().then(|| Egress::new(settings, verdicts).map(Arc::new)).transpose()
+        };
+        let (egress, provider) = (egress_of(name, &mut settings)?, (driver.build)(&settings)?);
+        for key in [&keys::BUILD, &keys::COMPOSE, &keys::SNAPSHOT] {
+            let is_given = settings.is_set(key) && settings.get::<Value>(key)? != json!([]);
+            if is_given && !provider.takes(key) {
+                let why = format!(
+                    "the {} backend cannot honour this: use docker, or drop it",
+                    driver.name
+                );
+                return Err(settings.invalid(key, why));
+            } else if is_given && key.name == keys::COMPOSE.name {
+                settings.set(keys::PERSISTENT.name, false, key.name);
+            }
+        }
+        let mut all = Vec::new();
+        for (service, provider) in provider.services() {
+            let name = if name == DEFAULT { service } else { format!("{name}-{service}") };
+            let (config, mut settings) = (config.clone(), settings.clone());
+            let egress = egress_of(&name, &mut settings)?;
+            // The copy of the project, and the directory to start in, are the main service's.
+            settings.boundary.has_a_copy = false;
+            settings.set(keys::CWD.name, ".", keys::COMPOSE.name);
+            all.push(Chosen { name, config, settings, driver, provider, egress });
+        }
+        all.insert(0, Chosen { name: name.into(), config, settings, driver, provider, egress });
+        Ok(all)
+    }
+}
+
+impl Configured {
+    /// It does not connect.
+    pub(super) fn new(chosen: Chosen, parts: &Parts<'_>) -> Result<Self> {
+        let Chosen { name, config, mut settings, driver, mut provider, egress } = chosen;
+        let (name, settings, Sources { audit, mask, .. }) = (&*name, &mut settings, parts.sources);
         let (report, way) = (
             parts.events.reporter((parts.names.len() > 1).then_some(name)),
             (driver, settings.clone()),
         );
         let mut checkpoints = checkpoints::State::new(settings, || {
-            let steps = parts.audit.map(|it| it.steps(parts.mask.clone(), name, driver.name));
+            let steps = audit.map(|it| it.steps(mask.clone(), name, driver.name));
             let observer = steps.unwrap_or_else(|| Arc::new(|_| {}));
             Holder { party: parts.party.clone(), place: config.place(), observer }
         })?;
@@ -93,7 +146,7 @@ impl Configured {
         let gate = egress.map(|it| Arc::new(Gate::new(it, report.clone(), closing.clone())));
         let mut target = Target::new(name, provider, settings, gate, report, closing)?;
         target.checkpoints = checkpoints;
-        Ok(Self {
+        let configured = Self {
             script_targets: script_targets(settings, driver, parts.names)?,
             target: Arc::new(target),
             driver: driver.name,
@@ -102,7 +155,18 @@ impl Configured {
             config,
             place,
             tools,
-        })
+        };
+        if let Some(id) = settings.get::<Option<String>>(&keys::SNAPSHOT)? {
+            let hold = configured.snapshots()?.hold(&id);
+            configured
+                .target
+                .start_from(hold.map_err(|why| settings.invalid(&keys::SNAPSHOT, why))?);
+        }
+        Ok(configured)
+    }
+
+    pub(super) fn snapshots(&self) -> Result<Snapshots> {
+        Snapshots::new(&self.way.1, self.driver, self.target.connection.provider.clone())
     }
 
     pub(super) fn name(&self) -> &str {
@@ -135,7 +199,9 @@ fn unknown(name: &str, names: impl Iterator<Item = impl AsRef<str>>) -> String {
 
 pub(super) fn find<'a>(all: &'a [Arc<Configured>], name: &str) -> Result<&'a Arc<Configured>> {
     let unknown = || Error::new(ErrorKind::Invalid, unknown(name, all.iter().map(|it| it.name())));
-    all.iter().find(|it| it.name() == name).ok_or_else(unknown)
+    let by_service =
+        || all.first().filter(|it| it.target.connection.provider.service() == Some(name));
+    all.iter().find(|it| it.name() == name).or_else(by_service).ok_or_else(unknown)
 }
 
 impl Session {
@@ -153,5 +219,5 @@ impl Session {
 
 /// The config in which a fork has no other targets to share with its parent.
 pub(super) fn alone(config: &Config) -> Config {
-    config.without_targets().set(SCRIPT_TARGETS.name, serde_json::json!([]))
+    config.without_targets().set(SCRIPT_TARGETS.name, json!([]))
 }

@@ -167,6 +167,22 @@ impl Checkpoints<'_> {
         self.state.site.get().map(Site::paths).unwrap_or_default()
     }
 
+    /// Lets this side restore the checkpoints of a fork that gets its files from a snapshot. Returns
+    /// false, and does nothing, if a snapshot would not hold the checkpointed files.
+    pub(crate) async fn adopt(
+        &self,
+        context: &Context,
+        fork: Option<&Checkpoints<'_>>,
+    ) -> Result<bool, Failure> {
+        let look =
+            |shelf: Shelf| Ok(shelf.site.shared_by.is_none().then(|| shelf.site.family.clone()));
+        let Some(family) = self.browse(context, &Asker::Owner, look).await? else {
+            return Ok(false);
+        };
+        fork.iter().for_each(|it| drop(it.state.parent.set(family.clone())));
+        Ok(true)
+    }
+
     /// Gives `fork` the files and the shell's state of the checkpoint `id`.
     pub(crate) async fn seed(
         &self,

@@ -6,7 +6,7 @@ use errand_core::{
     Backend, Error, ErrorKind, OpenRequest, Provider, Result, Transport, unless_closed,
 };
 use futures::FutureExt;
-use futures::future::{BoxFuture, Shared};
+use futures::future::{BoxFuture, OptionFuture, Shared};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
@@ -66,6 +66,8 @@ struct State {
     current: Option<Opening>,
     was_lost: bool,
     closed: bool,
+    /// The snapshot to start from.
+    snapshot: Option<String>,
 }
 
 impl Connection {
@@ -94,10 +96,14 @@ impl Connection {
                 None => None,
             };
             state.was_lost |= lost.is_some();
-            let reconnecting = state.was_lost;
-            state.current.get_or_insert_with(|| self.open(lost, reconnecting)).clone()
+            let (reconnecting, snapshot) = (state.was_lost, state.snapshot.clone());
+            state.current.get_or_insert_with(|| self.open(lost, reconnecting, snapshot)).clone()
         };
         opening.await
+    }
+
+    pub(super) fn start_from(&self, snapshot: &str) {
+        self.state.lock().snapshot = Some(snapshot.into());
     }
 
     pub(crate) fn sandbox(&self) -> &str {
@@ -119,9 +125,15 @@ impl Connection {
     }
 
     /// Runs in a task, so that a cancelled request cannot leave a sandbox half made.
-    fn open(&self, lost: Option<Arc<dyn Backend>>, reconnecting: bool) -> Opening {
-        let (provider, request, report) =
+    fn open(
+        &self,
+        lost: Option<Arc<dyn Backend>>,
+        reconnecting: bool,
+        snapshot: Option<String>,
+    ) -> Opening {
+        let (provider, mut request, report) =
             (self.provider.clone(), self.request.clone(), self.report.clone());
+        request.snapshot = snapshot;
         let stranded = self.stranded.clone();
         let connect = async move {
             if let Some(lost) = lost {
@@ -131,6 +143,9 @@ impl Connection {
             if let Some(backend) = stranded.rejoin(&request).await? {
                 report(Report::Notice("The backend was lost, and is connected again. Running jobs are gone; the sandbox's files and the shell's directory, variables and functions are kept.".into()));
                 return Ok(backend);
+            }
+            if reconnecting && request.persistent && provider.mounts().is_some() {
+                check_it_exists(&*provider, &request).await?;
             }
             let backend = provider.open(&request).await?;
             if reconnecting {
@@ -167,15 +182,28 @@ impl Connection {
     }
 
     pub(super) async fn close(&self) -> Result<()> {
-        let current = {
+        let (was_closed, current) = {
             let mut state = self.state.lock();
-            state.closed = true;
-            state.current.take()
+            (std::mem::replace(&mut state.closed, true), state.current.take())
         };
-        let Some(opening) = current else { return Ok(()) };
-        match timeout(self.request.patience, opening).await {
-            Ok(Ok(backend)) => backend.close().await,
-            _ => timeout(self.request.patience, self.stranded.release()).await.unwrap_or(Ok(())),
-        }
+        let patience = self.request.patience;
+        let closed = match OptionFuture::from(current.map(|it| timeout(patience, it))).await {
+            None => Ok(()),
+            Some(Ok(Ok(backend))) => backend.close().await,
+            Some(_) => timeout(patience, self.stranded.release()).await.unwrap_or(Ok(())),
+        };
+        if was_closed { closed } else { self.provider.close().await.and(closed) }
     }
+}
+
+/// A persistent sandbox that another has destroyed must not come back, empty, under the same name.
+async fn check_it_exists(provider: &dyn Provider, request: &OpenRequest) -> Result<()> {
+    if unless_closed(request, provider.list()).await?.iter().any(|it| it.name == request.sandbox) {
+        return Ok(());
+    }
+    let why = format!(
+        "the sandbox {} was destroyed, and its files with it: open a new session to make another",
+        request.sandbox
+    );
+    Err(Error::new(ErrorKind::Unavailable, why))
 }

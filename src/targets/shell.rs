@@ -1,5 +1,5 @@
 //! The shell's state. Each command runs in a fresh shell, and the host holds the state between
-//! them, so it survives a lost sandbox. Only a checkpoint puts some of it on a disk.
+//! them, so it survives a lost sandbox. Only a checkpoint or a snapshot puts some of it on a disk.
 
 mod aliases;
 mod carried;
@@ -153,6 +153,14 @@ impl Shell {
         move || postcard::to_stdvec(&Carried::of(&held.lock())).unwrap_or_default()
     }
 
+    /// Has the login end with what a snapshot's shell [`carried`](Self::carried).
+    pub(super) fn inherit(&self, carried: &[u8]) {
+        let carried: Carried = postcard::from_bytes(carried).unwrap_or_default();
+        let mut held = self.held.lock();
+        Arc::make_mut(&mut held.state).cwd.clone_from(&carried.cwd);
+        held.inherited = Some(carried);
+    }
+
     /// Takes on what another shell [`carried`](Self::carried). `moves` says where that one's
     /// directories are here. Outside them, this shell stays where it is.
     pub(super) async fn take_over(
@@ -271,7 +279,12 @@ impl Shell {
         first.notices.into_iter().map(Report::Notice).for_each(&*self.report);
         first.state.cwd = self.resolve(backend, ".").into();
         let on_host = backend.capabilities().has_host_environment();
-        self.held.lock().log_in(first.state, on_host, first.will_retry);
+        let mut held = self.held.lock();
+        held.log_in(first.state, on_host, first.will_retry);
+        if let Some(carried) = held.inherited.take() {
+            let before = held.current();
+            held.absorb(&before, carried.lay_over(&before, backend.facts().bash.is_some()));
+        }
         Ok(())
     }
 

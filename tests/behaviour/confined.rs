@@ -54,7 +54,7 @@ async fn all_of_it_holds_for_a_plain_user(_: Target) {
     std::fs::copy(binary(), home.join("errand")).expect("a copy");
     let mut again = std::process::Command::new("/proc/self/exe");
     again
-        .args(["::confined", "--skip", "python::"])
+        .args(["::confined", "--skip", "python::", "--skip", "::confined_image"])
         .env_clear()
         .current_dir(&home)
         .uid(NOBODY)

@@ -19,6 +19,7 @@ pub const EVERY_DRIVER: &[Target] = &[
     Target::Ssh,
     Target::Singularity,
     Target::Kubernetes,
+    Target::ConfinedImage,
 ];
 
 /// The targets with bash and Python but no resident layer.
@@ -149,9 +150,9 @@ impl Place {
 }
 
 fn is_on_the_host(entries: &errand_fixtures::Config) -> bool {
-    ["local", "confined"]
-        .iter()
-        .any(|name| entries.contains(&("terminal.backend".into(), json!(name))))
+    let is = |name: &&str| entries.contains(&("terminal.backend".into(), json!(name)));
+    ["local", "confined"].iter().any(is)
+        && entries.iter().all(|it| it.0 != "terminal.confined_image")
 }
 
 /// The built `errand`, or a copy of it for a user who cannot reach that.

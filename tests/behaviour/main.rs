@@ -9,6 +9,8 @@ mod commits;
 mod config;
 #[cfg(feature = "confined")]
 mod confined;
+#[cfg(feature = "confined")]
+mod confined_image;
 mod cp;
 mod egress;
 mod embedding;
@@ -16,6 +18,7 @@ mod examples;
 mod faults;
 mod files;
 mod fleet;
+mod forks;
 mod harness;
 mod hostile;
 mod images;
@@ -46,6 +49,7 @@ mod shell;
 mod snapshots;
 mod spare_shell;
 mod targets;
+mod tasks;
 mod toolsets;
 mod users;
 mod warm;
@@ -62,6 +66,10 @@ fn main() -> ExitCode {
     python::add(&mut suite);
     #[cfg(feature = "confined")]
     confined::add(&mut suite);
+    #[cfg(feature = "confined")]
+    confined_image::add(&mut suite);
+    tasks::add(&mut suite);
+    forks::add(&mut suite);
     egress::add(&mut suite);
     checkpoints::add(&mut suite);
     audit::add(&mut suite);

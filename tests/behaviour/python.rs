@@ -37,10 +37,11 @@ pub fn add(suite: &mut Suite) {
             .all(|it| cache_dir().join(format!("{it}.recipe")).exists());
         (!is_there).then(|| format!("the venv {name}: run scripts/test --all"))
     };
-    let own: [(&str, &[Target]); 7] = [
+    let own: [(&str, &[Target]); 8] = [
         ("checkpoints", &[Target::Docker]),
         ("session", spine()),
         ("tools", &[capable(), &[Target::DockerBare]].concat()),
+        ("spawn", &[Target::Local, Target::ConfinedImage, Target::SshBare]),
         ("schemas", &[Target::Local]),
         ("targets", &[Target::Local]),
         ("values", &[Target::Local, Target::Docker]),
@@ -103,6 +104,19 @@ pub fn add(suite: &mut Suite) {
         suite.test_if(no_image().or(lacks("frameworks")), "python::agents", || async {
             pytest("frameworks", "agents", &images::config(Target::Docker, "dev").await, &[]).await;
         });
+        for (venv, file) in
+            [("tasks", "harbor"), ("tasks", "openai_agents"), ("frameworks", "inspect_tasks")]
+        {
+            let missing = Target::Docker.missing().or(lacks(venv)).or(lacks("compose"));
+            suite.test_if(missing, &format!("python::{file}"), move || async move {
+                let mut config = Target::Docker.config().await;
+                config.retain(|it| it.0 != "terminal.container_cpu");
+                config
+                    .push(("terminal.sandbox".into(), errand_fixtures::sandbox_name(file).into()));
+                config.push(("$DOCKER_CONFIG".into(), json!(cache_dir().join("compose/config"))));
+                pytest(venv, file, &config, &[]).await;
+            });
+        }
         let missing = Target::Confined.missing().or(lacks("frameworks"));
         suite.test_if(missing, "python::adapters_on_confined", || async {
             let mut config = Target::Confined.config().await;

@@ -9,6 +9,8 @@ import errand
 
 # The frameworks stay off the network, and out of the user's home.
 os.environ.update(
+    HARBOR_TELEMETRY="0",
+    OPENAI_AGENTS_DISABLE_TRACING="1",
     LANGSMITH_TRACING="false",
     LITELLM_LOCAL_MODEL_COST_MAP="True",
     MSWEA_SILENT_STARTUP="1",

@@ -92,6 +92,13 @@ def test_interrupts_notifications_approvals_and_tasks_work(tmp_path, env):
     subprocess.run(argv, env=env | OFFLINE | {"HERMES_HOME": str(home)}, cwd=project, check=True)
 
 
+def test_a_later_release_gets_a_backend_for_its_own_tools(tmp_path, env):
+    own = {"HERMES_HOME": str(tmp_path), "TERMINAL_ENV": "docker"}
+    own["ERRAND_CONFIG"] = os.environ["ERRAND_CONFIG"]
+    argv = [VENV / "bin/python", Path(__file__).with_name("later_hermes.py")]
+    subprocess.run(argv, env=env | OFFLINE | own, cwd=tmp_path, check=True)
+
+
 @pytest.mark.parametrize(
     "version, plugins, said",
     [

@@ -9,7 +9,6 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use errand_core::host::detached;
 use errand_native::ThisProgram;
 
 use crate::aside;
@@ -44,13 +43,11 @@ impl Sweeper {
     /// many milliseconds, for which errand would otherwise wait.
     pub fn start(record: PathBuf, queue: Option<&OwnedFd>) -> io::Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(record.with_file_name(""))?;
-        let ((watched, lifeline), mut shell) = (io::pipe()?, detached("/bin/sh"));
+        let (watched, lifeline) = io::pipe()?;
         match ThisProgram::find(&BEFORE_MAIN) {
-            Ok(ThisProgram { path, preload }) => {
-                shell
-                    .args(["-c", include_str!("sweeper.sh"), "errand-sweeper"])
-                    .args([&record, &path]);
-                shell.arg(preload.unwrap_or_default()).stdin(watched);
+            Ok(program) => {
+                let mut shell = program.sweeper(VARIABLE, &record);
+                shell.stdin(watched);
                 if let Some(queue) = queue {
                     shell.stdout(queue.try_clone()?);
                 }

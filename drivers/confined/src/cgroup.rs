@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use errand_core::keys::{CPU, MEMORY};
-use errand_core::{Key, Result, Settings};
+use errand_core::{Key, Result, Settings, random_hex};
 use rustix::fs::{Access, access};
 
 use crate::options::PIDS;
@@ -19,7 +19,7 @@ pub struct Limit {
     pub key: &'static Key,
     controller: &'static str,
     /// Bytes, processes, or microseconds in each period.
-    amount: u64,
+    pub amount: u64,
 }
 
 /// The default of one core is for a container, and would cripple a build. So only a CPU limit that
@@ -39,6 +39,29 @@ pub fn limits(settings: &Settings) -> Result<Vec<Limit>> {
         }
     }
     Ok(limits)
+}
+
+/// Fails if the owner has set a limit that is not among those `applied`.
+pub fn check(limits: &[Limit], applied: &[&str], settings: &Settings) -> Result<()> {
+    let why = "this user may have no cgroup with that controller here: run errand under \
+        `systemd-run --user --scope`, or set this to 0";
+    let missing =
+        limits.iter().find(|it| settings.is_set(it.key) && !applied.contains(&it.key.name));
+    missing.map_or(Ok(()), |limit| Err(settings.invalid(limit.key, why)))
+}
+
+/// Names the limits that this user cannot have.
+pub fn caveat(limits: &[Limit]) -> Option<String> {
+    let groups = Groups::new(limits);
+    groups.remove();
+    let missing =
+        Vec::from_iter(limits.iter().map(|it| it.key.name).filter(|it| !groups.plans(it)));
+    (!missing.is_empty()).then(|| {
+        format!(
+            "{} cannot be applied, since this user may have no cgroup here",
+            missing.join(" and ")
+        )
+    })
 }
 
 /// errand's own group for a controller, and whether it is of version 2.
@@ -88,8 +111,8 @@ pub struct Groups {
 
 impl Groups {
     /// Makes the groups that this user may have.
-    pub fn new(limits: &[Limit], name: String) -> Self {
-        let mut groups = Self { name, ..Self::default() };
+    pub fn new(limits: &[Limit]) -> Self {
+        let mut groups = Self { name: format!("errand-{}", random_hex(12)), ..Self::default() };
         let places = limits.iter().filter_map(|limit| Some((*limit, own_group(limit.controller)?)));
         let (of_v2, of_v1): (Vec<_>, Vec<_>) = places.partition(|it| it.1.1);
         for (limit, (own, _)) in of_v1 {
@@ -176,7 +199,7 @@ impl Groups {
         self.planned.extend(written[0].is_ok().then_some(limit));
     }
 
-    pub fn plans(&self, key: &str) -> bool {
+    fn plans(&self, key: &str) -> bool {
         self.planned.iter().any(|it| it.key.name == key)
     }
 

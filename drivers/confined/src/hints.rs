@@ -15,11 +15,12 @@ pub const READ_ONLY: &str = "The sandbox can change only its private $HOME and /
 pub const PROTECTED: &str = "The user can allow a path in terminal.confined_writable.";
 pub const FULL: &str = "/dev/shm can hold half of the memory that terminal.container_memory and the machine \
     allow, and all else is on the machine's disk. Remove some files.";
+pub const OFFLINE: &str = "The sandbox has no network. The user can list hosts in egress.allow.";
 const LENT: &str = "In a copy of the project, a cache such as node_modules or target is a mount, so it \
     can be emptied, but not removed or renamed: delete what it holds instead.";
 const DEVICE: &str = "The sandbox has no devices, such as GPUs, but those that the user lists in \
     terminal.confined_devices.";
-const FILTERED: &str = "The sandbox refuses some system calls, such as those for mounts, perf, io_uring and \
+pub const FILTERED: &str = "The sandbox refuses some system calls, such as those for mounts, perf, io_uring and \
     32-bit programs. No setting lifts that: run a tool that has a sandbox of its own without that one.";
 const SNAP: &str =
     "A snap's launcher cannot run in the sandbox. Run the program from /snap/NAME/current.";

@@ -8,7 +8,7 @@ pub use errand_core::host::open_low_ports;
 
 pub use self::inherit::inherit_nothing;
 pub use self::mounts::Mounts;
-pub use self::seccomp::filter;
+pub use self::seccomp::{filter, ignoring_owners};
 
 /// The machine's memory, in bytes.
 #[allow(clippy::unnecessary_cast, reason = "the field's type differs between processors")]

@@ -2,6 +2,8 @@
 //!
 //! A session has one sandbox, whose first program is the probe. `layout` decides what that sees, and
 //! `errand-autorun` which files of the project it may not write.
+//!
+//! With `terminal.confined_image`, the sandbox has an image in place of all that. See `image`.
 
 mod cgroup;
 mod copy;
@@ -11,6 +13,7 @@ mod git;
 mod git_config;
 mod hints;
 mod home;
+mod image;
 #[cfg_attr(not(target_os = "linux"), path = "no_kernel.rs")]
 mod kernel;
 mod layout;

@@ -31,6 +31,10 @@ pub fn filter() -> Option<Vec<u8>> {
     None
 }
 
+pub fn ignoring_owners() -> Option<Vec<u8>> {
+    None
+}
+
 pub fn memory() -> u64 {
     0
 }

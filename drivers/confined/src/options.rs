@@ -8,6 +8,10 @@ use errand_core::{Error, Key, Result, Settings, keys as shared};
 use crate::patterns::Pattern;
 
 errand_core::define_keys! { KEYS:
+    IMAGE = "terminal.confined_image", Text, "",
+        "An image that the confined backend runs in place of this machine's programs and your project: a name such as `python:3.12`, or the path of a directory or an archive.";
+    ENV = "terminal.confined_env", Map, "",
+        "Variables to set in a sandbox of `terminal.confined_image`, for its entrypoint too.";
     WRITABLE = "terminal.confined_writable", List, "",
         "Paths that the confined backend can change, besides the project. A relative one starts at the project, and `~` at your home. One inside the project is no longer protected.";
     READABLE = "terminal.confined_readable", List, "",

@@ -11,6 +11,7 @@ use errand_core::keys::DISK;
 use errand_core::{
     DEFAULT_PATH, Error, ErrorKind, Guest, OpenRequest, ProjectCopy, Result, random_hex,
 };
+use errand_guest::sandbox::GUEST;
 
 use crate::cgroup::{self, Limit};
 use crate::covers::LINK_TO_THE_COPY;
@@ -20,9 +21,6 @@ use crate::layout::{Layout, Mount, OWN, Step, real};
 use crate::options::Options;
 use crate::store::{self, Store};
 use crate::{copy, environment, git, hints, kernel, network, system, tool_settings, toolchains};
-
-/// Where the sandbox has errand's guest. `/dev` is the sandbox's own, whatever else it is shown.
-pub const GUEST: &str = "/dev/.errand-guest";
 
 /// The sandbox keeps the host's view of cgroups, so that runtimes such as Java's find its limits.
 const ISOLATION: &str = "--unshare-user-try --unshare-ipc --unshare-pid --unshare-net --unshare-uts \

@@ -6,10 +6,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use errand_autorun::Watch;
 use errand_core::host::blocking;
-use errand_core::keys::PERSISTENT;
+use errand_core::keys::{BUILD, PERSISTENT, SNAPSHOT};
 use errand_core::{
     Backend, Error, OpenRequest, Provider, Removal, Result, SandboxInfo, Settings, connect,
-    random_hex,
 };
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -18,13 +17,10 @@ use crate::cgroup::{self, Groups, Limit};
 use crate::covers::Covers;
 use crate::kernel::{self, Mounts};
 use crate::layout::{Layout, real};
-use crate::options::Options;
+use crate::options::{IMAGE, Options};
 use crate::preparation::{Prepared, bubblewrap, prepare, unavailable};
 use crate::sandbox::{Sandbox, Start};
-use crate::{hints, store, system};
-
-const NO_CGROUP: &str = "this user may have no cgroup with that controller here: run errand under \
-    `systemd-run --user --scope`, or set this to 0";
+use crate::{hints, image, store, system};
 
 struct Confined {
     options: Arc<Options>,
@@ -32,6 +28,9 @@ struct Confined {
 }
 
 pub fn build(settings: &Settings) -> Result<Arc<dyn Provider>> {
+    if [&IMAGE, &BUILD, &SNAPSHOT].iter().any(|key| settings.is_set(key)) {
+        return image::provider(settings);
+    }
     Ok(Arc::new(Confined {
         options: Arc::new(Options::new(settings)?),
         limits: cgroup::limits(settings)?,
@@ -81,12 +80,7 @@ impl Confined {
             ))
         };
         let pid = sandbox.first_process().map_err(failed)?;
-        let (settings, applied) = (&self.options.settings, sandbox.groups.applied(pid));
-        if let Some(limit) =
-            self.limits.iter().find(|it| settings.is_set(it.key) && !applied.contains(&it.key.name))
-        {
-            return Err(settings.invalid(limit.key, NO_CGROUP));
-        }
+        cgroup::check(&self.limits, &sandbox.groups.applied(pid), &self.options.settings)?;
         let (covers, has_egress) =
             (Arc::new(covers(pid, Mounts::of(pid).map_err(failed)?)), sandbox.has_egress);
         let own = covers.clone();
@@ -108,7 +102,7 @@ impl Provider for Confined {
         let (options, limits, own) = (self.options.clone(), self.limits.clone(), request.clone());
         let (prepared, groups) = blocking(move || {
             let prepared = prepare(&options, &own, &limits)?;
-            Ok((prepared, Groups::new(&limits, format!("errand-{}", random_hex(12)))))
+            Ok((prepared, Groups::new(&limits)))
         })
         .await?;
         let Prepared { program, directory, arguments, mut layout, plan, store } = prepared;
@@ -170,16 +164,7 @@ impl Provider for Confined {
     }
 
     fn caveat(&self) -> Option<String> {
-        let groups = Groups::new(&self.limits, format!("errand-{}", random_hex(12)));
-        groups.remove();
-        let missing =
-            Vec::from_iter(self.limits.iter().map(|it| it.key.name).filter(|it| !groups.plans(it)));
-        (!missing.is_empty()).then(|| {
-            format!(
-                "{} cannot be applied, since this user may have no cgroup here",
-                missing.join(" and ")
-            )
-        })
+        cgroup::caveat(&self.limits)
     }
 
     async fn endpoint(&self) -> Result<String> {
@@ -199,6 +184,10 @@ impl Provider for Confined {
         let matched = self.options.hidden_patterns.iter().flat_map(|it| it.find());
         let own = system::errands_directories(&self.options).into_iter().flatten();
         self.options.hidden.iter().cloned().chain(matched).chain(own).map(|it| real(&it)).collect()
+    }
+
+    async fn remove_snapshot(&self, id: &str) -> Result<()> {
+        image::Store::new(&self.options.settings)?.remove_snapshot(id).await
     }
 
     async fn list(&self) -> Result<Vec<SandboxInfo>> {

@@ -17,6 +17,7 @@ use errand_core::keys::MEMORY;
 use errand_core::{
     Channel, Delivery, Error, ErrorKind, Facts, Observer, Refusal, Result, Transport,
 };
+use errand_guest::sandbox::GUEST;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Child;
@@ -25,7 +26,6 @@ use tokio_util::sync::CancellationToken;
 
 use crate::cgroup::Groups;
 use crate::options::PIDS;
-use crate::preparation::GUEST;
 use crate::store::Store;
 use crate::{hints, kernel};
 
@@ -157,8 +157,7 @@ impl Transport for Sandbox {
         facts.limits.processes = Some(PIDS.name).filter(|it| applied.contains(it));
         facts.limits.disk = Some(hints::FULL);
         facts.limits.refusal = Some(self.refusals.clone());
-        facts.limits.network = (!self.has_egress)
-            .then_some("The sandbox has no network. The user can list hosts in egress.allow.");
+        facts.limits.network = (!self.has_egress).then_some(hints::OFFLINE);
     }
 
     async fn close(&self) -> Result<()> {

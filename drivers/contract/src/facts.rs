@@ -71,6 +71,8 @@ pub struct Facts {
     pub helper: Option<Vec<String>>,
     /// Java's trust stores, where the driver has put a writable copy in place of the host's file.
     pub java_stores: Vec<String>,
+    /// The names of other machines on the sandbox's private network, which no proxy must come between.
+    pub neighbours: Vec<String>,
 }
 
 /// The limits that the driver has put on the sandbox, for the errors that they cause.

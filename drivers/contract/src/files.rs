@@ -94,6 +94,8 @@ pub struct Stat {
     pub modified: i64,
     /// Its device and inode numbers, which are the same under each of its names, if they are known.
     pub inode: Option<(u64, u64)>,
+    /// The ids of its user and its group, if they are known.
+    pub owner: Option<(u32, u32)>,
 }
 
 impl Stat {
@@ -105,7 +107,7 @@ impl Stat {
             0o120_000 => FileKind::Symlink,
             _ => FileKind::Other,
         };
-        Self { kind, mode: st_mode & 0o7777, size, modified, inode: None }
+        Self { kind, mode: st_mode & 0o7777, size, modified, inode: None, owner: None }
     }
 }
 

@@ -1,5 +1,8 @@
 //! What the container drivers share, to show an image as it was built.
 
+mod container;
+
+pub use self::container::{Pause, await_entrypoint};
 use crate::{Facts, Key, Result, Settings, keys};
 
 /// The home of root, and of a user whose own cannot be one.
@@ -7,6 +10,9 @@ pub const DEFAULT_HOME: &str = "/root";
 
 /// What an account's home may be set to when it has none.
 pub const NO_HOMES: &[&str] = &["/", "/nonexistent", "/dev", "/dev/null", "/proc", "/sys"];
+
+/// The state, in a list of sandboxes, of an image that a driver has unpacked for them.
+pub const UNPACKED: &str = "image";
 
 /// Defines the shell function `errand_seed`.
 pub const SEED: &str = include_str!("images/seed.sh");
@@ -52,7 +58,13 @@ impl Mode {
     /// The mode that `settings` ask for.
     pub fn of(settings: &Settings) -> Result<Self> {
         let name: String = settings.get(&keys::MODE)?;
-        Ok(if name == "image" { Self::Image } else { Self::Hardened })
+        Ok(if name == "hardened" { Self::Hardened } else { Self::Image })
+    }
+
+    /// Whether `settings` ask for `run`: the [image mode](Self::Image), with the image's entrypoint
+    /// and the privileges that `docker run` gives.
+    pub fn is_run(settings: &Settings) -> Result<bool> {
+        Ok(settings.get::<String>(&keys::MODE)? == "run")
     }
 
     /// The value of a driver's setting for a read-only root, whose default gives way to the mode.
@@ -60,7 +72,7 @@ impl Mode {
         match (self, settings.get(key)?) {
             (Self::Image, true) if settings.is_set(key) => Err(settings.invalid(
                 key,
-                "terminal.container_mode is image, which makes the root writable: drop one of them",
+                "terminal.container_mode is image or run, which makes the root writable: drop one of them",
             )),
             (mode, wanted) => Ok(wanted && mode == Self::Hardened),
         }

@@ -89,6 +89,38 @@ pub trait Provider: Send + Sync {
         Vec::new()
     }
 
+    /// Whether it honours [`keys::BUILD`], [`keys::COMPOSE`] or [`keys::SNAPSHOT`]. A session refuses
+    /// a config that sets one which it does not.
+    fn takes(&self, _key: &Key) -> bool {
+        false
+    }
+
+    /// The name of its sandbox among [`services`](Self::services), which also selects its target.
+    fn service(&self) -> Option<&str> {
+        None
+    }
+
+    /// The other machines that start and end with its sandbox, by name. Each becomes a target.
+    fn services(&self) -> Vec<(String, Arc<dyn Provider>)> {
+        Vec::new()
+    }
+
+    /// Saves the whole filesystem of a sandbox that it has opened, so that a request with this `id` in
+    /// [`OpenRequest::snapshot`] starts from it.
+    async fn snapshot(&self, _backend: &dyn Backend, _id: &str) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "this backend has no snapshots"))
+    }
+
+    /// Removes what [`snapshot`](Self::snapshot) saved, or began to save.
+    async fn remove_snapshot(&self, id: &str) -> Result<()> {
+        Err(Error::new(ErrorKind::NotFound, format!("there is no snapshot {id}")))
+    }
+
+    /// Releases what it holds for a session beyond the backend, which has closed or never opened.
+    async fn close(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// The sandboxes and the persistent data that errand made here.
     async fn list(&self) -> Result<Vec<SandboxInfo>> {
         Ok(Vec::new())
@@ -193,6 +225,8 @@ pub struct OpenRequest {
     pub closing: CancellationToken,
     /// What the sandbox is to have in place of the project.
     pub copy: Option<ProjectCopy>,
+    /// The id of the snapshot to start from: letters, digits and `-`.
+    pub snapshot: Option<String>,
 }
 
 impl OpenRequest {
@@ -211,7 +245,17 @@ impl OpenRequest {
                 settings.invalid(&keys::GUEST_PATH, "give a path with no control character")
             );
         }
+        let snapshot: Option<String> = settings.get(&keys::SNAPSHOT)?;
+        let is_an_id = |id: &String| {
+            id.len() <= 40 && id.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+        };
+        if !snapshot.iter().all(is_an_id) {
+            return Err(
+                settings.invalid(&keys::SNAPSHOT, "give an id that `errand snapshot list` shows")
+            );
+        }
         Ok(Self {
+            snapshot,
             guest_path,
             sandbox,
             persistent: settings.get(&keys::PERSISTENT)?,

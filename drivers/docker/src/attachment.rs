@@ -20,7 +20,7 @@ pub const MAX_FINAL_OUTPUT: usize = 500;
 
 pub struct Attachment {
     channel: Mutex<Option<Channel>>,
-    /// The start of what was printed on stderr. Its sender goes when the container ends.
+    /// The end of what was printed on stderr. Its sender goes when the container ends.
     said: watch::Receiver<Vec<u8>>,
     _reading: AbortOnDropHandle<()>,
 }
@@ -38,7 +38,8 @@ impl Attachment {
                         outputs = None;
                     }
                     say.send_modify(|said| {
-                        said.extend(message.iter().take(MAX_FINAL_OUTPUT - said.len()))
+                        said.extend(message);
+                        said.drain(..said.len().saturating_sub(MAX_FINAL_OUTPUT));
                     });
                 }
                 let has_failed = chunk.is_err();
@@ -59,7 +60,7 @@ impl Attachment {
         self.channel.lock().take()
     }
 
-    /// Waits until the container has ended, and gives the start of its errors.
+    /// Waits until the container has ended, and gives the end of its errors.
     pub async fn final_output(&self) -> String {
         let mut said = self.said.clone();
         while said.changed().await.is_ok() {}

@@ -10,17 +10,17 @@ use bollard::errors::Error as ApiError;
 use bollard::models::{
     ContainerInspectResponse, ContainerStateStatusEnum as Status, ContainerUpdateBody, HostConfig,
 };
-use bollard::query_parameters::{AttachContainerOptions, LogsOptions};
+use bollard::query_parameters::AttachContainerOptions;
 use errand_autorun::{Cover, Members};
 use errand_core::{Error, ErrorKind, Result};
-use futures::StreamExt;
 use tokio_util::task::TaskTracker;
 
-use crate::attachment::{Attachment, MAX_FINAL_OUTPUT};
+use crate::attachment::Attachment;
 use crate::channel::Eof;
 use crate::engine::{CONFLICT, Engine, Force, refusal, status};
 use crate::options::Options;
 use crate::spec::Spec;
+use crate::sweeper::Sweeper;
 use crate::{creation, guest, inventory, labels, limits, network, project, volumes};
 
 /// How long another process may take to create or remove the container.
@@ -56,6 +56,8 @@ pub struct Container {
     /// The path in it of this errand's guest, if it has that.
     pub guest: Option<String>,
     pub attachment: Option<Attachment>,
+    /// Removes it if errand is killed, where it cannot see that for itself.
+    pub sweeper: Option<Sweeper>,
 }
 
 /// What one attempt made, and so must remove if it fails.
@@ -72,8 +74,9 @@ struct Made {
 }
 
 impl Container {
-    pub async fn start(engine: Engine, spec: Spec, options: Arc<Options>) -> Result<Self> {
-        let mut container = Self {
+    fn new(engine: Engine, spec: Spec) -> Self {
+        Self {
+            sweeper: None,
             engine,
             spec,
             id: String::new(),
@@ -89,7 +92,27 @@ impl Container {
             made: Made::default(),
             guest: None,
             attachment: None,
-        };
+        }
+    }
+
+    /// One that Compose has started. `spec` is for its image.
+    pub fn of_a_service(engine: Engine, mut spec: Spec, found: ContainerInspectResponse) -> Self {
+        let config = found.config.unwrap_or_default();
+        let mut env = config.env.iter().flatten();
+        spec.named_home = env.find_map(|it| it.strip_prefix("HOME=")).map(String::from);
+        spec.name = found.name.unwrap_or_default().trim_start_matches('/').into();
+        Self {
+            id: found.id.unwrap_or_default(),
+            user: config.user.unwrap_or_default(),
+            host: found.host_config.unwrap_or_default(),
+            ..Self::new(engine, spec)
+        }
+    }
+
+    pub async fn start(engine: Engine, spec: Spec, options: Arc<Options>) -> Result<Self> {
+        let sweeper =
+            spec.needs_a_sweeper().then(|| Sweeper::start(&engine, (labels::SWEPT, &spec.name)));
+        let mut container = Self { sweeper: sweeper.transpose()?, ..Self::new(engine, spec) };
         // A task of its own, so that a caller who gives up leaves no container half made.
         let task = tokio::spawn(async move {
             // Tidying goes on while the engine starts the container, which is mostly waiting.
@@ -193,6 +216,18 @@ impl Container {
         }
     }
 
+    /// Whether this attempt made the container.
+    pub fn is_new(&self) -> bool {
+        self.made.container
+    }
+
+    /// Whether this attempt made what the container has at `path`, so that no session has used it.
+    pub fn has_new(&self, path: &str) -> bool {
+        let mount = self.host.mounts.iter().flatten().find(|it| it.target.as_deref() == Some(path));
+        let volume = mount.and_then(|it| it.source.as_ref()).filter(|it| !it.is_empty());
+        self.is_new() && volume.is_none_or(|name| self.made.volumes.contains(name))
+    }
+
     /// How the host finds its processes.
     pub async fn members(&self) -> Members {
         let pid = match self.first_process {
@@ -218,6 +253,10 @@ impl Container {
         }
     }
 
+    pub async fn await_health(&self) -> Result<()> {
+        self.engine.await_health(&self.id, "the container").await
+    }
+
     fn paused(&self) -> Error {
         let name = &self.spec.name;
         let why = format!("the container {name} is paused: run `docker unpause {name}`");
@@ -229,7 +268,7 @@ impl Container {
         // Only the errand that made a container may use its streams, and only in its first run.
         let offers_shell = std::mem::take(&mut self.made.offers_shell);
         if offers_shell || !self.spec.shared {
-            let (stream, stdin, stdout, stderr) = (true, true, true, true);
+            let (stream, stdin, stdout, stderr) = (true, !self.spec.has_entrypoint, true, true);
             let all =
                 AttachContainerOptions { stream, stdin, stdout, stderr, ..Default::default() };
             let streams = api.attach_container(&self.id, Some(all)).await;
@@ -267,7 +306,7 @@ impl Container {
             self.made.notices = Some(creation::notices(engine, &spec, options).await?);
         }
         let mut marks = labels::of_sandbox(&spec.sandbox);
-        marks.insert(labels::IMAGE.into(), options.image.as_str().into());
+        marks.insert(labels::IMAGE.into(), options.image_name());
         marks.insert(labels::IMAGE_ID.into(), spec.body.image.clone().unwrap_or_default());
         for name in &spec.mounts.volumes {
             if volumes::ensure(engine, name, &marks).await? {
@@ -312,17 +351,10 @@ impl Container {
     /// If the container has stopped or is about to, the end of what it printed.
     pub async fn final_output(&self) -> Option<String> {
         let read = async {
-            if let Some(attachment) = &self.attachment {
-                return attachment.final_output().await;
+            match &self.attachment {
+                Some(attachment) => attachment.final_output().await,
+                None => self.engine.last_words(&self.id).await,
             }
-            let (follow, stdout, stderr, tail) = (true, true, true, "5".into());
-            let options = LogsOptions { follow, stdout, stderr, tail, ..Default::default() };
-            let (mut log, mut words) =
-                (self.engine.api.logs(&self.id, Some(options)), String::new());
-            while let Some(Ok(chunk)) = log.next().await {
-                words = format!("{words}{chunk}").chars().take(MAX_FINAL_OUTPUT).collect();
-            }
-            words
         };
         Some(tokio::time::timeout(EXIT_DELAY, read).await.ok()?.trim().to_owned())
     }

@@ -40,6 +40,12 @@ pub async fn complete(
             spec.mounts.apply(options, spec.body.host_config.get_or_insert_default());
         }
     }
+    if let Some(saved) = spec.snapshot.clone().filter(|_| options.read_only_root) {
+        for directory in saved.mounts.iter().filter(|it| !options.shares(it)) {
+            spec.mounts.make_writable(options, directory);
+        }
+        spec.mounts.apply(options, spec.body.host_config.get_or_insert_default());
+    }
     if let Some(survey) = survey {
         network::open_java_stores(&mut spec, options, &survey.java_stores);
     }

@@ -22,7 +22,7 @@ const SOCKETS: &[(Option<&str>, &str, &str)] = &[
 ];
 
 /// Where an engine listens.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Deserialize, serde::Serialize)]
 pub struct Endpoint {
     pub address: String,
     /// The directory with `ca.pem`, `cert.pem` and `key.pem`, if the engine speaks TLS.

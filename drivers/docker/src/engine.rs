@@ -3,11 +3,13 @@
 use std::io;
 
 use bollard::errors::Error as ApiError;
-use bollard::models::ContainerCreateBody;
-use bollard::query_parameters::{CreateContainerOptions, RemoveContainerOptions};
+use bollard::models::{ContainerCreateBody, ContainerState, Health, HealthStatusEnum};
+use bollard::query_parameters::{CreateContainerOptions, LogsOptions, RemoveContainerOptions};
 use bollard::{API_DEFAULT_VERSION, Docker};
 use errand_core::{Error, ErrorKind, Result};
+use futures::StreamExt;
 
+use crate::attachment::MAX_FINAL_OUTPUT;
 use crate::discovery::Endpoint;
 
 /// How long the engine may take to start an answer.
@@ -57,6 +59,11 @@ impl Engine {
         Ok(Self { api, endpoint })
     }
 
+    /// A client for a call that the engine answers only once it has moved a whole filesystem.
+    pub fn patient(&self) -> Docker {
+        self.api.clone().with_timeout(std::time::Duration::from_secs(24 * 3600))
+    }
+
     /// The error for a failed call. `doing` completes "cannot …".
     pub fn failure(&self, doing: &str, error: &ApiError) -> Error {
         match refusal(error) {
@@ -85,6 +92,47 @@ impl Engine {
         let platform = platform.unwrap_or_default().into();
         let options = CreateContainerOptions { name: Some(name.into()), platform };
         self.api.create_container(Some(options), body).await.map(drop)
+    }
+
+    /// Waits until a container's health check has passed, if it has one. It may also have ended well.
+    pub async fn await_health(&self, id: &str, what: &str) -> Result<()> {
+        loop {
+            let found = self.api.inspect_container(id, None).await;
+            let state = found.map_err(|why| self.failure("inspect the container", &why))?.state;
+            let ContainerState { running, exit_code, health, .. } = state.unwrap_or_default();
+            let Health { status, log, .. } = health.unwrap_or_default();
+            let why = match (running, exit_code, status) {
+                (Some(false), Some(0), _) => return Ok(()),
+                (Some(false), code, _) => {
+                    format!(
+                        "has ended with code {}: {}",
+                        code.unwrap_or(1),
+                        self.last_words(id).await
+                    )
+                }
+                (_, _, Some(HealthStatusEnum::STARTING)) => {
+                    tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+                    continue;
+                }
+                (_, _, Some(HealthStatusEnum::UNHEALTHY)) => {
+                    let said = log.and_then(|mut it| it.pop()?.output).unwrap_or_default();
+                    format!("fails its health check: {:.500}", said.trim())
+                }
+                _ => return Ok(()),
+            };
+            return Err(Error::new(ErrorKind::Unavailable, format!("{what} {why}")));
+        }
+    }
+
+    /// Waits until a container has ended, and gives the end of what it printed.
+    pub async fn last_words(&self, id: &str) -> String {
+        let (follow, stdout, stderr, tail) = (true, true, true, "5".into());
+        let options = LogsOptions { follow, stdout, stderr, tail, ..Default::default() };
+        let (mut log, mut words) = (self.api.logs(id, Some(options)), String::new());
+        while let Some(Ok(chunk)) = log.next().await {
+            words = format!("{words}{chunk}").chars().take(MAX_FINAL_OUTPUT).collect();
+        }
+        words.trim().into()
     }
 
     /// Removes a container and its unnamed volumes, and returns once it is gone.

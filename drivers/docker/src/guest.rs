@@ -72,7 +72,7 @@ pub fn add_to(spec: &mut Spec, guest: &Guest, info: &SystemInfo) -> bool {
     host.mounts.get_or_insert_default().push(copies::mount(&volume(guest), DIR, true));
     // A plain user needs an exec in any case, to be given a home. Podman takes some bytes on a
     // container's stdin for the keys that detach.
-    if plain_user(&spec.user).is_some() || !is_docker(info) {
+    if plain_user(&spec.user).is_some() || !is_docker(info) || spec.has_entrypoint {
         return false;
     }
     let init = [format!("{DIR}/{}", guest.name()), "init".into(), SESSION_ENDED.into()];

@@ -32,7 +32,7 @@ impl Reference {
         Self::parse(&text, key.name).map_err(|why| settings.invalid(key, why))
     }
 
-    fn parse(text: &str, setting: &'static str) -> Result<Self, String> {
+    pub fn parse(text: &str, setting: &'static str) -> Result<Self, String> {
         let plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c));
         let starts_well = |part: &str| part.starts_with(|c: char| c.is_alphanumeric() || c == '[');
         if !plain || text.len() > 512 || !text.split('/').all(starts_well) {
@@ -51,7 +51,7 @@ impl Reference {
         if last.contains([':', '@']) { self.0.clone() } else { format!("{}:latest", self.0) }
     }
 
-    fn registry(&self) -> &str {
+    pub fn registry(&self) -> &str {
         match self.0.split_once('/') {
             Some(("docker.io" | "index.docker.io", _)) => DEFAULT_REGISTRY,
             Some((host, _)) if host.contains(['.', ':']) || host == "localhost" => host,
@@ -193,7 +193,7 @@ impl Layers {
 }
 
 /// What `docker login` or `podman login` stored for a registry.
-async fn credentials(
+pub async fn credentials(
     server: &str,
     settings: &Settings,
 ) -> Result<Option<DockerCredentials>, String> {

@@ -76,7 +76,11 @@ pub async fn containers(engine: &Engine, sandbox: Option<&str>) -> Result<Vec<En
     let mut pauses = 0..30;
     loop {
         match engine.api.list_containers(Some(options.clone())).await {
-            Ok(found) => return Ok(found.into_iter().map(Entry::new).collect()),
+            Ok(found) => {
+                // What another program starts from a snapshot has errand's labels, but blank.
+                let is_ours = |it: &Entry| !labels::text(&it.labels, labels::SANDBOX).is_empty();
+                return Ok(found.into_iter().map(Entry::new).filter(is_ours).collect());
+            }
             // A Podman container in a transient state makes the whole list fail to parse.
             Err(ApiError::JsonDataError { .. }) if pauses.next().is_some() => {
                 tokio::time::sleep(Duration::from_millis(100)).await;

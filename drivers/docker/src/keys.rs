@@ -3,6 +3,12 @@
 errand_core::define_keys! { KEYS:
     IMAGE = "terminal.docker_image", Text, "nikolaik/python-nodejs:python3.11-nodejs20",
         "The container's image, pulled if the engine lacks it. It needs `/bin/sh`.";
+    COMPOSE_SERVICE = "terminal.docker_compose_service", Text, "",
+        "The service that is the default target. By default it is the one with `x-default: true`, or the one named `default` or `main`, or else the first by name.";
+    COMPOSE_DIRECTORY = "terminal.docker_compose_directory", Path, "",
+        "Where the relative paths in the Compose files start; by default, the directory of the first.";
+    COMPOSE_ENV = "terminal.docker_compose_env", Map, "",
+        "Variables for `${NAME}` in the Compose files, besides errand's own environment.";
     PLATFORM = "terminal.docker_platform", Text, "",
         "The image's platform, such as `linux/amd64`; by default `$DOCKER_DEFAULT_PLATFORM`, or the engine's own.";
     VOLUMES = "terminal.docker_volumes", List, "",

@@ -39,6 +39,9 @@ pub const PYTHON: &str = "errand.python";
 /// On a container: the volume of the Python that is lent to it.
 pub const BORROWS: &str = "errand.borrows";
 
+/// On a container that a sweeper is to remove: its own name.
+pub const SWEPT: &str = "errand.swept";
+
 /// On a container: the files of a mounted project that are read-only in it, as a JSON list.
 pub const COVERS: &str = "errand.covers";
 

@@ -23,7 +23,11 @@ pub struct Options {
     /// Where the host remembers what is in images.
     pub surveys: Option<PathBuf>,
     pub platform: Option<Platform>,
+    /// The Dockerfile whose image takes the place of `image`.
+    pub build: Option<PathBuf>,
     pub mode: Mode,
+    /// Whether `terminal.container_mode` is `run`.
+    pub is_run: bool,
     pub limits: Limits,
     pub lifetime: Duration,
     pub read_only_root: bool,
@@ -70,7 +74,9 @@ impl Options {
             lender: lender.map(|key| Reference::of(settings, key)).transpose()?,
             surveys: settings.state_dir().ok().map(|dir| dir.join("docker/surveys")),
             platform: Platform::of(settings)?,
+            build: crate::build::dockerfile(settings)?,
             mode,
+            is_run: Mode::is_run(settings)?,
             limits: Limits::new(settings)?,
             lifetime: settings.seconds(&shared::LIFETIME)?,
             read_only_root: mode.has_read_only_root(settings, &keys::READ_ONLY_ROOT)?,
@@ -126,6 +132,18 @@ impl Options {
             options.workspace = Some(dir);
         }
         Ok(options)
+    }
+
+    /// The image, for a person.
+    pub fn image_name(&self) -> String {
+        self.build.as_ref().map_or(self.image.as_str().into(), |file| file.display().to_string())
+    }
+
+    /// Whether this path of the container is in a mount of the owner's, which outlives it.
+    pub fn shares(&self, path: &str) -> bool {
+        let named = self.run.mounts.iter().filter(|it| it.1.is_some()).map(|it| &**it.0);
+        let mut all = named.chain(self.workspace.as_ref().map(|_| WORKSPACE));
+        all.any(|target| std::path::Path::new(path).starts_with(target))
     }
 
     /// The host's directories and files that are mounted, each with the options of its mount.

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use errand_autorun::{Plan, Watch, plan_for_mounts};
-use errand_core::images::{Mode, describe_sandbox, plain_user};
+use errand_core::images::{Mode, await_entrypoint, describe_sandbox, plain_user};
+use errand_core::keys::{BUILD, COMPOSE, SNAPSHOT};
 use errand_core::{
-    Backend, Error, ErrorKind, Mount, OpenRequest, Provider, Removal, Result, SandboxInfo,
+    Backend, Error, ErrorKind, Key, Mount, OpenRequest, Provider, Removal, Result, SandboxInfo,
     Settings, unless_closed,
 };
 use tokio::io::AsyncReadExt;
@@ -18,7 +19,7 @@ use crate::options::{Options, WORKSPACE};
 use crate::running::Running;
 use crate::spec::Spec;
 use crate::transport::{Exec, PROTECTED};
-use crate::{discovery, image, inventory, lending, project, volumes};
+use crate::{build, compose, discovery, image, inventory, lending, project, snapshot, volumes};
 
 /// A shared container may stop itself just as a session arrives, which then starts it again.
 const ATTEMPTS: usize = 3;
@@ -29,6 +30,9 @@ struct DockerProvider {
 }
 
 pub fn build(settings: &Settings) -> Result<Arc<dyn Provider>> {
+    if !settings.get::<Vec<String>>(&COMPOSE)?.is_empty() {
+        return compose::provider(settings);
+    }
     let options = Arc::new(Options::new(settings)?);
     Ok(Arc::new(DockerProvider { settings: settings.clone(), options }))
 }
@@ -44,8 +48,12 @@ impl DockerProvider {
         request: &OpenRequest,
         plan: Option<Plan>,
     ) -> Result<Arc<dyn Backend>> {
-        let mut exec = Exec::new(container.clone(), self.options.clone(), &self.settings);
-        if plain_user(&container.user).is_some() {
+        let exec = Exec::new(container.clone(), self.options.clone(), &self.settings);
+        let saved = container.spec.snapshot.as_ref().filter(|_| container.is_new());
+        if let Some(saved) = saved {
+            saved.refill(container, &exec, &self.options).await?;
+        }
+        if plain_user(&container.user).is_some() && !self.options.is_run {
             let home = match self.options.mode {
                 Mode::Hardened => &container.home,
                 Mode::Image => &container.spec.named_home,
@@ -65,48 +73,75 @@ impl DockerProvider {
                 return Err(Error::new(ErrorKind::Unavailable, why));
             }
         }
-        let Some(mut plan) = plan else {
-            return errand_core::connect(Arc::new(exec), request).await;
-        };
-        plan.covers.clone_from(&container.covers);
-        let (roots, without_the_watch) = (plan.roots().to_vec(), exec.clone());
-        let watch = exec.watch.insert(Watch::start(plan, request.notices.clone())?).clone();
-        let backend = errand_core::connect(Arc::new(exec), request).await?;
-        let (members, runtime) = (container.members().await, tokio::runtime::Handle::current());
-        watch
-            .attach(Arc::new(Running { exec: without_the_watch, members, roots, runtime }))
-            .await?;
+        let backend = connect(container, exec, request, plan).await?;
+        if let Some(saved) = saved {
+            saved.remove_scratch(&*backend).await?;
+        }
+        if container.spec.has_entrypoint && container.started {
+            let started = async {
+                await_entrypoint(&*backend, &self.settings).await?;
+                container.await_health().await
+            };
+            unless_closed(request, started).await?;
+        }
         Ok(backend)
     }
 
-    /// The paths of a distant engine's mounts are not this machine's.
-    async fn plan(&self, engine: &Engine) -> Result<Option<Plan>> {
-        let address = &engine.endpoint.address;
-        let is_here = ["unix://", "/", "tcp://localhost:", "tcp://127."]
-            .iter()
-            .any(|it| address.starts_with(it));
-        plan_for_mounts(
-            &self.settings,
-            self.mounts().filter(|_| is_here).unwrap_or_default(),
-            PROTECTED,
-        )
-        .await
+    async fn spec(&self, engine: &Engine, request: &OpenRequest) -> Result<Spec> {
+        let Self { settings, options } = self;
+        let (platform, progress) = (options.platform.as_ref(), &request.progress);
+        let (image, saved) = match (&request.snapshot, &options.build) {
+            (Some(id), _) => snapshot::find(engine, id).await.map(|it| (it.0, Some(it.1)))?,
+            (None, Some(file)) => (build::build(engine, file, settings, progress).await?, None),
+            _ => (image::obtain(engine, &options.image, platform, settings, progress).await?, None),
+        };
+        let python = lending::prepare(engine, (options, settings), &image, request).await?;
+        let mut spec = Spec::new(options, request, image, python);
+        spec.snapshot = saved;
+        Ok(spec)
     }
+}
+
+/// With a watch on the project, if there is a plan for one.
+pub async fn connect(
+    container: &Container,
+    mut exec: Exec,
+    request: &OpenRequest,
+    plan: Option<Plan>,
+) -> Result<Arc<dyn Backend>> {
+    let Some(mut plan) = plan else {
+        return errand_core::connect(Arc::new(exec), request).await;
+    };
+    plan.covers.clone_from(&container.covers);
+    let (roots, without_the_watch) = (plan.roots().to_vec(), exec.clone());
+    let watch = exec.watch.insert(Watch::start(plan, request.notices.clone())?).clone();
+    let backend = errand_core::connect(Arc::new(exec), request).await?;
+    let (members, runtime) = (container.members().await, tokio::runtime::Handle::current());
+    watch.attach(Arc::new(Running { exec: without_the_watch, members, roots, runtime })).await?;
+    Ok(backend)
+}
+
+/// The paths of a distant engine's mounts are not this machine's.
+pub async fn plan(
+    engine: &Engine,
+    settings: &Settings,
+    mounts: Option<Vec<Mount>>,
+) -> Result<Option<Plan>> {
+    let address = &engine.endpoint.address;
+    let is_here =
+        ["unix://", "/", "tcp://localhost:", "tcp://127."].iter().any(|it| address.starts_with(it));
+    plan_for_mounts(settings, mounts.filter(|_| is_here).unwrap_or_default(), PROTECTED).await
 }
 
 #[async_trait]
 impl Provider for DockerProvider {
     async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
         let (engine, options) = (self.engine()?, &self.options);
-        let (platform, progress) = (options.platform.as_ref(), &request.progress);
-        let image = image::obtain(&engine, &options.image, platform, &self.settings, progress);
-        let image = unless_closed(request, image).await?;
-        let python = lending::prepare(&engine, (options, &self.settings), &image, request);
-        let python = unless_closed(request, python).await?;
-        let spec = Spec::new(options, request, image, python);
+        let spec = unless_closed(request, self.spec(&engine, request)).await?;
         let mut attempts = 1..ATTEMPTS;
         loop {
-            let (plan, mut spec) = (self.plan(&engine).await?, spec.clone());
+            let (plan, mut spec) =
+                (plan(&engine, &self.settings, self.mounts()).await?, spec.clone());
             plan.iter().for_each(|plan| project::add_covers(&mut spec, options, plan));
             let container =
                 Arc::new(Container::start(engine.clone(), spec.clone(), options.clone()).await?);
@@ -124,23 +159,32 @@ impl Provider for DockerProvider {
                 continue;
             }
             container.discard().await;
+            if let Some(words) = final_output.as_ref().filter(|_| spec.has_entrypoint) {
+                let why = format!(
+                    "the entrypoint of {} has ended: {words}. It must run the command that it is given; \
+                     to do without it, set terminal.container_mode to image",
+                    options.image_name()
+                );
+                return Err(Error::new(ErrorKind::Unavailable, why));
+            }
             let Some(words) = final_output.filter(|words| !words.is_empty()) else {
                 return Err(error);
             };
             let why = format!(
                 "the image {} cannot start: {words}; set terminal.docker_image to one that has \
                  /bin/sh and is built for the engine's processor",
-                options.image.as_str()
+                options.image_name()
             );
             return Err(Error::new(ErrorKind::Unavailable, why));
         }
     }
 
     fn description(&self) -> Option<String> {
-        let Options { image, read_only_root, workspace, run, .. } = &*self.options;
+        let Options { read_only_root, workspace, run, .. } = &*self.options;
         let what = "a Docker container";
         let mut text =
-            describe_sandbox(&self.settings, what, image.as_str(), *read_only_root).ok()?;
+            describe_sandbox(&self.settings, what, &self.options.image_name(), *read_only_root)
+                .ok()?;
         if run.host.network_mode.as_deref() == Some("none") && self.options.egress.is_none() {
             text += " It has no network, so nothing can be downloaded.";
         }
@@ -166,6 +210,18 @@ impl Provider for DockerProvider {
 
     fn can_close_network(&self) -> bool {
         true
+    }
+
+    fn takes(&self, key: &Key) -> bool {
+        [BUILD.name, COMPOSE.name, SNAPSHOT.name].contains(&key.name)
+    }
+
+    async fn snapshot(&self, backend: &dyn Backend, id: &str) -> Result<()> {
+        snapshot::save(&self.engine()?, &self.options, backend, id).await
+    }
+
+    async fn remove_snapshot(&self, id: &str) -> Result<()> {
+        snapshot::remove(&self.engine()?, id).await
     }
 
     fn keeps_processes(&self, persistent: bool) -> bool {

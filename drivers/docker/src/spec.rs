@@ -10,6 +10,7 @@ use sha2::{Digest, Sha256};
 use crate::labels::{self, Labels};
 use crate::mounts::{Layout, Mounts};
 use crate::options::Options;
+use crate::snapshot::Saved;
 
 const MAX_IDLE_CHECK_SECONDS: u64 = 11;
 
@@ -36,6 +37,10 @@ pub struct Spec {
     pub java_stores: Vec<String>,
     /// The read-only mounts in a mounted project.
     pub covers: Vec<Mount>,
+    /// Whether its first process is the image's entrypoint.
+    pub has_entrypoint: bool,
+    /// The snapshot that its image is.
+    pub snapshot: Option<Saved>,
     image_path: String,
 }
 
@@ -63,7 +68,7 @@ impl Spec {
         let unnamed = options.run.mounts.iter().filter(|(_, bind)| bind.is_none());
         let mut marks = container_labels(options, request, shared, &user);
         marks.extend(python.map(|volume| (labels::BORROWS.into(), volume)));
-        let body = ContainerCreateBody {
+        let mut body = ContainerCreateBody {
             image: image.id,
             entrypoint: Some(main_program(options, shared)),
             // Each exec sets the real user. The container's must be root, or no exec would get the
@@ -83,7 +88,19 @@ impl Spec {
             host_config: Some(host),
             ..Default::default()
         };
+        let entrypoint = config.entrypoint.filter(|words| options.is_run && words.concat() != "");
+        let has_entrypoint = entrypoint.is_some();
+        if has_entrypoint {
+            // It gets errand's command as its arguments, and is left to start as `docker run` would.
+            (body.entrypoint, body.cmd) = (entrypoint, Some(idle_program(options, shared)));
+            (body.user, body.working_dir) = (Some(user.clone()), config.working_dir);
+            (body.open_stdin, body.stdin_once, body.stop_signal) = (None, None, config.stop_signal);
+            body.healthcheck = config.healthcheck.filter(|_| !shared).or(body.healthcheck);
+            body.host_config.get_or_insert_default().init = Some(false);
+        }
         let mut spec = Self {
+            has_entrypoint,
+            snapshot: None,
             name: String::new(),
             sandbox: request.sandbox.clone(),
             body,
@@ -100,7 +117,18 @@ impl Spec {
         spec.lay_out(options, None, &[]);
         let suffix = if shared { spec.fingerprint(options) } else { random_hex(12) };
         spec.name = format!("errand-{}-{suffix}", spec.sandbox);
+        if spec.needs_a_sweeper() {
+            spec.body
+                .labels
+                .get_or_insert_default()
+                .insert(labels::SWEPT.into(), spec.name.clone());
+        }
         spec
+    }
+
+    /// Whether it must end with its session, and has no first process of errand's to see to that.
+    pub fn needs_a_sweeper(&self) -> bool {
+        self.has_entrypoint && !self.shared
     }
 
     /// Sets the mounts and the environment, given the home in the image's passwd and the
@@ -161,12 +189,14 @@ impl Spec {
 
 fn host_config(options: &Options, shared: bool) -> HostConfig {
     let mut host = options.run.host.clone();
-    // Package managers need to own files, and to drop to a user of their own.
-    let kept = ["CHOWN", "DAC_OVERRIDE", "FOWNER"].into_iter();
-    let kept = kept.chain(["SETUID", "SETGID"].into_iter().filter(|_| !options.host_user));
-    host.cap_add.get_or_insert_default().extend(kept.map(String::from));
-    host.cap_drop = Some(vec!["ALL".into()]);
-    host.security_opt = Some(vec!["no-new-privileges".into()]);
+    if !options.is_run {
+        // Package managers need to own files, and to drop to a user of their own.
+        let kept = ["CHOWN", "DAC_OVERRIDE", "FOWNER"].into_iter();
+        let kept = kept.chain(["SETUID", "SETGID"].into_iter().filter(|_| !options.host_user));
+        host.cap_add.get_or_insert_default().extend(kept.map(String::from));
+        host.cap_drop = Some(vec!["ALL".into()]);
+        host.security_opt = Some(vec!["no-new-privileges".into()]);
+    }
     host.readonly_rootfs = Some(options.read_only_root);
     host.shm_size = host.shm_size.or(options.shm_size);
     host.init = Some(true);
@@ -176,14 +206,21 @@ fn host_config(options: &Options, shared: bool) -> HostConfig {
 }
 
 fn main_program(options: &Options, shared: bool) -> Vec<String> {
-    if !shared {
-        return ["/bin/sh", "-c", UNTIL_EOF].map(String::from).into();
+    if shared {
+        idle_program(options, shared)
+    } else {
+        ["/bin/sh", "-c", UNTIL_EOF].map(String::from).into()
     }
+}
+
+/// It ends a shared container once that is idle, and never ends another.
+fn idle_program(options: &Options, shared: bool) -> Vec<String> {
     // The script shows in `ps`, so it goes without its comments. The rest of it, and the name that
     // it runs under, are part of the container's fingerprint: a change would start a new container.
     let lines = include_str!("idle.sh").lines().map(str::trim);
     let script = lines.filter(|line| !line.starts_with('#')).collect::<Vec<_>>().join("\n");
-    let lifetime = options.lifetime.as_secs_f64().ceil() as u64;
+    let lifetime =
+        if shared { options.lifetime.as_secs_f64().ceil() as u64 } else { i32::MAX as u64 };
     let period = (lifetime / 4).clamp(1, MAX_IDLE_CHECK_SECONDS);
     ["/bin/sh", "-c", &script, "errand-keeper", &lifetime.to_string(), &period.to_string()]
         .map(String::from)
@@ -192,7 +229,10 @@ fn main_program(options: &Options, shared: bool) -> Vec<String> {
 
 fn container_labels(options: &Options, request: &OpenRequest, shared: bool, user: &str) -> Labels {
     let mut all = labels::of_sandbox(&request.sandbox);
-    all.insert(labels::IMAGE.into(), options.image.as_str().into());
+    all.insert(
+        labels::IMAGE.into(),
+        request.snapshot.clone().unwrap_or_else(|| options.image_name()),
+    );
     all.insert(labels::USER.into(), user.into());
     let flags = [
         (labels::PERSISTENT, request.persistent && options.mode == Mode::Hardened),

@@ -52,6 +52,8 @@ pub struct Exec {
     env: BTreeMap<String, String>,
     /// Follows the project, if the container has one mounted.
     pub watch: Option<Arc<Watch>>,
+    /// If Compose has started the container, the names by which it reaches the other services.
+    pub services: Option<Vec<String>>,
 }
 
 impl Exec {
@@ -66,7 +68,7 @@ impl Exec {
             env.insert("HOME".into(), String::new());
         }
         env.extend(options.run.forwarded.clone());
-        Self { user: container.user.clone(), container, options, env, watch: None }
+        Self { user: container.user.clone(), container, options, env, watch: None, services: None }
     }
 
     pub async fn start(&self, argv: &[String], user: &str, tty: bool) -> Result<Channel> {
@@ -168,6 +170,7 @@ impl Transport for Exec {
     fn describe(&self, facts: &mut Facts) {
         facts.id.clone_from(&self.container.spec.name);
         facts.notices.extend_from_slice(&self.container.notices);
+        facts.neighbours = self.services.clone().unwrap_or_default();
         if self.options.read_only_root {
             facts.read_only_hint = Some(READ_ONLY_HINT.into());
         }
@@ -201,8 +204,11 @@ impl Transport for Exec {
 
     async fn close(&self) -> Result<()> {
         let Container { engine, id, spec, .. } = &*self.container;
-        let removed =
-            if spec.shared { Ok(()) } else { engine.remove(id, Force::EvenIfRunning).await };
+        let removed = match &self.container.sweeper {
+            Some(sweeper) => sweeper.sweep().await,
+            None if spec.shared || self.services.is_some() => Ok(()),
+            None => engine.remove(id, Force::EvenIfRunning).await,
+        };
         if let Some(watch) = &self.watch {
             watch.finish().await;
         }

@@ -74,7 +74,7 @@ fn take(stream: impl AsFd) -> io::Result<File> {
     Ok(stream.as_fd().try_clone_to_owned()?.into())
 }
 
-fn start(command: &mut Command) -> io::Result<Pid> {
+pub(crate) fn start(command: &mut Command) -> io::Result<Pid> {
     // SAFETY: it only unblocks the child's signals, with a set that is emptied before it is used.
     unsafe {
         command.pre_exec(|| {
@@ -91,7 +91,7 @@ fn start(command: &mut Command) -> io::Result<Pid> {
 }
 
 /// A descriptor that tells of a child's death and of TERM, which are blocked from now on.
-fn signals() -> io::Result<File> {
+pub(crate) fn signals() -> io::Result<File> {
     // SAFETY: the set is emptied before it is used, and nothing else owns the new descriptor.
     unsafe {
         let mut set = std::mem::zeroed();
@@ -107,7 +107,7 @@ fn signals() -> io::Result<File> {
 }
 
 /// Takes one signal, and tells whether it is the engine's TERM. A command's TERM has a sender.
-fn is_told_to_stop(signals: &mut File) -> io::Result<bool> {
+pub(crate) fn is_told_to_stop(signals: &mut File) -> io::Result<bool> {
     let mut bytes = [0; size_of::<libc::signalfd_siginfo>()];
     signals.read_exact(&mut bytes)?;
     // SAFETY: the struct is plain numbers, and the kernel has filled all of it.

@@ -10,6 +10,7 @@
 #[cfg(target_os = "linux")]
 mod init;
 mod program;
+pub mod sandbox;
 mod server;
 pub mod wire;
 

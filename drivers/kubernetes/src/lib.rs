@@ -17,9 +17,10 @@ mod startup;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use errand_core::images::describe_sandbox;
+use errand_core::images::{await_entrypoint, describe_sandbox};
 use errand_core::{
     Backend, Driver, Mount, OpenRequest, Provider, Removal, Result, SandboxInfo, Settings,
+    unless_closed,
 };
 use tokio::sync::OnceCell;
 
@@ -32,6 +33,7 @@ pub const DRIVER: Driver =
     Driver::new("kubernetes", keys::ALL, |settings| Ok(Arc::new(Kubernetes::new(settings)?)));
 
 struct Kubernetes {
+    settings: Settings,
     source: Source,
     namespace: Option<String>,
     pod_settings: PodSettings,
@@ -50,7 +52,14 @@ impl Kubernetes {
         let image: String = settings.get(&keys::IMAGE)?;
         let is_read_only = pod_settings.mode.has_read_only_root(settings, &keys::READ_ONLY_ROOT)?;
         let description = describe_sandbox(settings, "a Kubernetes pod", &image, is_read_only)?;
-        Ok(Self { source, namespace, pod_settings, description, cluster: OnceCell::new() })
+        Ok(Self {
+            settings: settings.clone(),
+            source,
+            namespace,
+            pod_settings,
+            description,
+            cluster: OnceCell::new(),
+        })
     }
 
     async fn namespace(&self) -> Result<Namespace> {
@@ -75,6 +84,10 @@ impl Provider for Kubernetes {
                 Err(error) if reused && std::mem::take(&mut may_retry) => {
                     tracing::debug!(%error, "a pod that was running did not answer");
                     tokio::time::sleep(pods::STATUS_LAG).await;
+                }
+                Ok(backend) if self.pod_settings.is_run && !reused => {
+                    let started = await_entrypoint(&*backend, &self.settings);
+                    return unless_closed(request, started).await.map(|()| backend);
                 }
                 outcome => return outcome,
             }

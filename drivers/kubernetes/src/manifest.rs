@@ -34,6 +34,8 @@ pub(crate) struct PodSettings {
     pub start_timeout: Duration,
     pub lifetime: u64,
     pub mode: Mode,
+    /// Whether the image's entrypoint runs, with errand's command as its arguments.
+    pub is_run: bool,
     /// All of the pod's spec that is the same for every sandbox.
     spec: Value,
     template: Value,
@@ -69,6 +71,7 @@ impl PodSettings {
             start_timeout: settings.seconds(&keys::START_TIMEOUT)?,
             lifetime: settings.seconds(&shared::LIFETIME)?.as_secs().max(1),
             mode,
+            is_run: Mode::is_run(settings)?,
             spec: spec(settings, mode)?,
             template: template.into(),
             lender: settings.get(&shared::GUEST_PYTHON_IMAGE)?,
@@ -118,7 +121,8 @@ impl PodSettings {
             self.lifetime.min(MAX_IDLE_CHECK_SECONDS).to_string(),
             if request.persistent { "shared" } else { "throwaway" },
         ]);
-        let container = json!({"name": CONTAINER, "command": command, "volumeMounts": mounts});
+        let field = if self.is_run { "args" } else { "command" };
+        let container = json!({"name": CONTAINER, field: command, "volumeMounts": mounts});
         let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "spec": self.spec});
         merge(&mut pod, &json!({"spec": {"volumes": volumes, "containers": [container]}}));
         merge(&mut pod, &self.template);
@@ -205,6 +209,11 @@ pub(crate) fn literal(text: &str) -> String {
 
 fn spec(settings: &Settings, mode: Mode) -> Result<Value> {
     let secrets: Vec<String> = settings.get(&keys::PULL_SECRETS)?;
+    let restrictions = json!({
+        "allowPrivilegeEscalation": false,
+        "readOnlyRootFilesystem": mode.has_read_only_root(settings, &keys::READ_ONLY_ROOT)?,
+        "capabilities": {"drop": ["ALL"], "add": CAPABILITIES},
+    });
     Ok(json!({
         "restartPolicy": "Never",
         "activeDeadlineSeconds": settings.seconds(&keys::DEADLINE)?.as_secs().max(1),
@@ -222,11 +231,7 @@ fn spec(settings: &Settings, mode: Mode) -> Result<Value> {
             "workingDir": (mode == Mode::Hardened).then_some("/root"),
             "resources": resources(settings)?,
             "terminationMessagePolicy": "FallbackToLogsOnError",
-            "securityContext": {
-                "allowPrivilegeEscalation": false,
-                "readOnlyRootFilesystem": mode.has_read_only_root(settings, &keys::READ_ONLY_ROOT)?,
-                "capabilities": {"drop": ["ALL"], "add": CAPABILITIES},
-            },
+            "securityContext": (!Mode::is_run(settings)?).then_some(restrictions),
         }],
     }))
 }

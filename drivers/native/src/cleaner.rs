@@ -38,7 +38,7 @@ impl Cleaner {
 
 /// A command for a helper that outlives errand: out of reach of the terminal's signals, and
 /// holding no directory, no secret and none of errand's standard streams.
-pub fn detached(program: &str) -> Command {
+pub fn detached(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let path = format!("{DEFAULT_PATH}:{}", std::env::var("PATH").unwrap_or_default());
     let mut command = Command::new(program);
     command.env_clear().env("PATH", path).current_dir("/").process_group(0);

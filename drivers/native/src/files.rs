@@ -37,6 +37,7 @@ async fn on_path<T: Send + 'static>(
 fn describe(metadata: &Metadata) -> Stat {
     let mut stat = Stat::new(metadata.mode(), metadata.size(), metadata.mtime());
     stat.inode = Some((metadata.dev(), metadata.ino()));
+    stat.owner = Some((metadata.uid(), metadata.gid()));
     stat
 }
 

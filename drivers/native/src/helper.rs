@@ -11,9 +11,14 @@
 //! | `foreground` | runs a program on a terminal so that Ctrl-Z can stop it |
 //! | `tar` | stands in for `tar` on a target that has none |
 //! | `java-trust` | adds the session's certificate to Java's trust stores |
+//! | `settle` | waits for a container's entrypoint |
+//! | `pause` | stops a container's processes while a snapshot is taken |
+//! | `pack`, `refill` | carry a container's mounts into a snapshot, and out of it |
 
 mod archive;
 mod confine;
+#[cfg(target_os = "linux")]
+mod container;
 mod foreground;
 mod java;
 pub mod jobs;
@@ -39,6 +44,14 @@ pub fn run(arguments: &[OsString]) -> u8 {
         [name, rest @ ..] if name == "foreground" => foreground::run(rest),
         [name, rest @ ..] if name == "tar" => archive::run(rest),
         [name, rest @ ..] if name == "java-trust" => java::run(rest),
+        #[cfg(target_os = "linux")]
+        [name, rest @ ..] if name == "settle" => container::settle(rest),
+        #[cfg(target_os = "linux")]
+        [name, rest @ ..] if name == "pause" => container::pause(rest),
+        #[cfg(target_os = "linux")]
+        [name, rest @ ..] if name == "pack" => container::pack(rest),
+        #[cfg(target_os = "linux")]
+        [name, rest @ ..] if name == "refill" => container::refill(rest),
         _ => Err(misuse()),
     };
     let Err(why) = outcome else { return 0 };

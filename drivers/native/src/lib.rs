@@ -12,6 +12,8 @@ mod descriptors;
 pub mod disk;
 pub mod files;
 pub mod helper;
+#[cfg(target_os = "linux")]
+pub mod layers;
 mod lineage;
 mod lock;
 #[cfg(target_os = "macos")]

@@ -38,6 +38,16 @@ impl ThisProgram {
         Ok(Self { path, preload: Some([earlier, library.into()].join(OsStr::new(" "))) })
     }
 
+    /// A shell that waits until its stdin ends. If the file `record` is then still there, it runs this
+    /// program with the file's path in `variable`. So errand removes the file once it has finished some
+    /// work itself, and holds the other end of stdin.
+    pub fn sweeper(&self, variable: &str, record: &Path) -> tokio::process::Command {
+        let mut shell = crate::detached("/bin/sh");
+        shell.args(["-c", include_str!("sweeper.sh"), "errand-sweeper"]).args([record, &self.path]);
+        shell.arg(self.preload.clone().unwrap_or_default()).arg(variable);
+        shell
+    }
+
     /// Whether this process has rights that its caller lacks, as a set-user-id program does.
     pub fn is_privileged() -> bool {
         // SAFETY: each only reads what the kernel knows of this process.

@@ -100,3 +100,11 @@ fn make_removable(root: &Path) -> io::Result<()> {
     }
     Ok(())
 }
+
+/// Whether this is the name of a connection's scratch directory: `errand-OWNER-RANDOM`.
+pub fn is_a_scratch_directory(name: &std::ffi::OsStr) -> bool {
+    let is_hex =
+        |part: &str, digits| part.len() == digits && part.bytes().all(|it| it.is_ascii_hexdigit());
+    let parts = name.to_str().and_then(|it| it.strip_prefix("errand-")?.split_once('-'));
+    parts.is_some_and(|(owner, random)| is_hex(owner, 12) && is_hex(random, 8))
+}

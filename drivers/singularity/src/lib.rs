@@ -12,6 +12,7 @@ mod launch;
 mod options;
 mod provider;
 mod sif;
+mod snapshot;
 mod spawner;
 mod store;
 

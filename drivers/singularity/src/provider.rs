@@ -6,16 +6,19 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use errand_autorun::{Members, Plan, Watch, plan_for_mounts};
-use errand_core::images::describe_sandbox;
+use errand_core::images::{Mode, describe_sandbox};
+use errand_core::keys::{MODE, SNAPSHOT};
 use errand_core::{
-    Backend, Error, ErrorKind, Mount, OpenRequest, Provider, Removal, Result, SandboxInfo, connect,
-    random_hex,
+    Backend, Error, ErrorKind, Key, Mount, OpenRequest, Provider, Removal, Result, SandboxInfo,
+    connect, random_hex,
 };
 use tokio::time::{Instant, sleep};
 
 use crate::container::{Container, PROTECTED};
 use crate::launch::Launch;
 use crate::options::Options;
+use crate::sif::OciConfig;
+use crate::snapshot;
 use crate::spawner::Spawner;
 use crate::store::{self, Store};
 
@@ -177,7 +180,16 @@ async fn await_cleanup(store: &Store) -> Result<()> {
 impl Provider for Singularity {
     async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
         self.0.program()?;
-        let image = crate::image::obtain(&self.0, request).await?;
+        let image = match &request.snapshot {
+            Some(id) => snapshot::image(&self.0, id)?,
+            None => crate::image::obtain(&self.0, request).await?,
+        };
+        let entrypoint = OciConfig::of(&image).and_then(|it| it.entrypoint).unwrap_or_default();
+        if Mode::is_run(&self.0.settings)? && !entrypoint.concat().is_empty() {
+            let why = "errand runs no entrypoint on Singularity, and this image has one: use docker or \
+                terminal.confined_image, or set this to image to do without it";
+            return Err(self.0.settings.invalid(&MODE, why));
+        }
         // In its own task: a start cancelled halfway would hold the overlay with no manifest.
         let (this, request) = (self.clone(), request.clone());
         let opening = tokio::spawn(async move {
@@ -232,6 +244,18 @@ impl Provider for Singularity {
 
     fn can_close_network(&self) -> bool {
         true
+    }
+
+    fn takes(&self, key: &Key) -> bool {
+        key.name == SNAPSHOT.name
+    }
+
+    async fn snapshot(&self, backend: &dyn Backend, id: &str) -> Result<()> {
+        snapshot::save(&self.0, backend, id).await
+    }
+
+    async fn remove_snapshot(&self, id: &str) -> Result<()> {
+        snapshot::remove(&self.0, id).await
     }
 
     fn shares_sandboxes(&self, persistent: bool) -> bool {

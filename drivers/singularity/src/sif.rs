@@ -24,6 +24,7 @@ const MAX_CONFIG: u64 = 1 << 20;
 pub struct OciConfig {
     pub user: String,
     pub working_dir: String,
+    pub entrypoint: Option<Vec<String>>,
     env: Option<Vec<String>>,
 }
 

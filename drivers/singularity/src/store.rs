@@ -47,6 +47,12 @@ pub struct Manifest {
     /// The image's user, unless that is root.
     #[serde(default)]
     pub user: Option<String>,
+    /// The file or the directory that it ran.
+    #[serde(default)]
+    pub image_path: Option<PathBuf>,
+    /// The snapshot that was mounted below its overlay.
+    #[serde(default)]
+    pub below: Option<String>,
     pub fingerprint: String,
     pub host: String,
     /// The pid of `wrapper.sh`.
@@ -157,20 +163,13 @@ pub fn create(path: &Path) -> Result<File> {
 
 /// Waits for a lock, which lasts until every copy of the file is closed.
 pub async fn lock(path: &Path) -> Result<File> {
-    let file = create(path)?;
-    loop {
-        match file.try_lock() {
-            Ok(()) => return Ok(file),
-            Err(TryLockError::WouldBlock) => tokio::time::sleep(PAUSE).await,
-            Err(TryLockError::Error(error)) => {
-                let why = format!(
-                    "cannot lock {}: {error}: put terminal.scratch_dir on a filesystem with locks",
-                    path.display()
-                );
-                return Err(Error::new(ErrorKind::Unavailable, why));
-            }
-        }
-    }
+    errand_core::host::lock(path, File::try_lock).await.map_err(|why| {
+        let why = format!(
+            "cannot lock {}: {why}: put terminal.scratch_dir on a filesystem with locks",
+            path.display()
+        );
+        Error::new(ErrorKind::Unavailable, why)
+    })
 }
 
 pub fn is_locked(file: &File) -> bool {

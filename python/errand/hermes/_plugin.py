@@ -3,17 +3,15 @@
 import base64
 import functools
 import json
-import time
 from typing import Any
 
 from hermes_cli.plugins import invoke_hook
 from tools import code_execution_tool, file_tools, terminal_tool  # noqa: F401  So theirs come first.
-from tools.environments.base import touch_activity_if_due
-from tools.interrupt import is_interrupted
 from tools.registry import registry
 
 from .. import Error, Result
 from . import _checks, _jobs, _tasks
+from ._environment import watch_for_an_interrupt
 
 TOOLS = ("terminal", "process", "execute_code", "read_file", "write_file", "patch", "search_files")
 
@@ -65,15 +63,9 @@ def handle(tool: str, arguments: Json, **given: Any) -> str | Json:
 
 
 def run(task: _tasks.Task, tool: str, arguments: Json, caller: _checks.Caller) -> Result:
-    activity = {"last_touch": time.monotonic(), "start": time.monotonic()}
-
-    def is_stopped() -> bool:
-        touch_activity_if_due(activity, f"{tool} is running")
-        return bool(is_interrupted())
-
     token = _checks.CALLER.set(caller)
     try:
-        result = task.session.call(tool, arguments, stop_when=is_stopped)
+        result = task.session.call(tool, arguments, stop_when=watch_for_an_interrupt())
     finally:
         _checks.CALLER.reset(token)
     result.update(caller.remarks)

@@ -20,8 +20,11 @@ pub enum Action {
     Read { max_bytes: u64 },
     Write { length: u64 },
     Stat { follow: bool },
-    List {},
-    Resolve {},
+    List { follow: bool },
+    MakeDir {},
+    Remove {},
+    Rename { to: String },
+    SetOwner { owner: String },
     Upload { host: PathBuf },
     Download { host: PathBuf },
 }
@@ -59,15 +62,20 @@ pub async fn run(
         Action::Stat { follow } => {
             let (backend, path) = user.locate(path).await?;
             let links = if follow { Links::Follow } else { Links::Keep };
-            Ok(describe(&path, backend.stat(&path, links).await?))
+            Ok(describe(&user, &path, backend.stat(&path, links).await?).await)
         }
-        Action::Resolve {} => Ok(user.locate(path).await?.1.into()),
-        Action::List {} => {
+        Action::MakeDir {} => user.make_dir(path).await.map(Value::from),
+        Action::Remove {} => user.remove(path).await.map(Value::from),
+        Action::Rename { to } => user.rename(path, &to).await.map(Value::from),
+        Action::SetOwner { owner } => user.set_owner(path, &owner).await.map(Value::from),
+        Action::List { follow } => {
+            let links = if follow { Links::Follow } else { Links::Keep };
             let (backend, path) = user.locate(path).await?;
             let paths = backend.list(&path).await?.into_iter();
             let paths: Vec<_> =
                 paths.map(|name| format!("{}/{name}", path.trim_end_matches('/'))).collect();
-            let entries = futures::stream::iter(paths).map(|path| entry(&*backend, path));
+            let entries =
+                futures::stream::iter(paths).map(|path| entry(&user, &*backend, path, links));
             let entries: Vec<_> = entries.buffered(PARALLEL).try_collect().await?;
             Ok(entries.into_iter().flatten().collect())
         }
@@ -75,25 +83,38 @@ pub async fn run(
 }
 
 /// A link that leads nowhere is described itself. An entry that has just gone is left out.
-async fn entry(backend: &dyn Backend, path: String) -> Result<Option<Value>, Error> {
-    let stat = match backend.stat(&path, Links::Follow).await {
+async fn entry(
+    user: &AsUser,
+    backend: &dyn Backend,
+    path: String,
+    links: Links,
+) -> Result<Option<Value>, Error> {
+    let stat = match backend.stat(&path, links).await {
         Err(_) => backend.stat(&path, Links::Keep).await,
         found => found,
     };
     match stat {
         // A name that is not UTF-8 is there, but cannot be asked about.
-        Err(_) if path.contains('\u{fffd}') => Ok(Some(describe(&path, Stat::new(0, 0, 0)))),
+        Err(_) if path.contains('\u{fffd}') => {
+            Ok(Some(describe(user, &path, Stat::new(0, 0, 0)).await))
+        }
         Err(why) if why.kind() == ErrorKind::NotFound => Ok(None),
-        stat => Ok(Some(describe(&path, stat?))),
+        stat => Ok(Some(describe(user, &path, stat?).await)),
     }
 }
 
-fn describe(path: &str, stat: Stat) -> Value {
+async fn describe(user: &AsUser, path: &str, stat: Stat) -> Value {
     let kind = match stat.kind {
         FileKind::File => "file",
         FileKind::Directory => "directory",
         FileKind::Symlink => "symlink",
         FileKind::Other => "other",
     };
-    json!({"path": path, "kind": kind, "size": stat.size, "mode": stat.mode, "modified": stat.modified})
+    let target =
+        if stat.kind == FileKind::Symlink { user.read_link(path).await.ok() } else { None };
+    let (Stat { size, mode, modified, .. }, (uid, gid)) = (stat, stat.owner.unzip());
+    json!({
+        "path": path, "kind": kind, "size": size, "mode": mode, "modified": modified,
+        "uid": uid, "gid": gid, "link_target": target,
+    })
 }

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::callbacks::{Client, Definition};
+use super::programs::Running;
 use crate::serve::allow;
 
 type Settings = Map<String, Value>;
@@ -19,7 +20,7 @@ pub struct Options {
     overrides: Settings,
     tools: Vec<Definition>,
     has_policy: bool,
-    /// The session, its target and its checkpoint, that this one starts from.
+    /// The session, its target, and what of that this one starts from.
     pub fork: Option<(u32, String, String)>,
 }
 
@@ -33,6 +34,7 @@ enum Source {
 #[derive(Clone)]
 pub struct Held {
     pub session: Session,
+    pub running: Running,
     _listening: Option<Arc<allow::Listening>>,
     /// Whether it has a policy, and if so the tools for whose calls that needs no directory.
     without_directory: Option<Vec<String>>,
@@ -73,6 +75,7 @@ impl Held {
         Ok(Self {
             _listening: allow::listen(&session, &config).map(Arc::new),
             session,
+            running: Running::default(),
             without_directory: options.has_policy.then_some(on_the_host),
         })
     }

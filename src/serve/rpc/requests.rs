@@ -1,20 +1,16 @@
 //! What a client can ask for.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use errand::backend::images::lent;
-use errand::backend::{ExecRequest, Exit, Removal, Stderr, Stdin};
-use errand::{
-    ApplyOptions, AsUser, CancellationToken, Compact, Error, ErrorKind, Event, Output, Session,
-};
+use errand::backend::Removal;
+use errand::backend::images::{UNPACKED, lent};
+use errand::{ApplyOptions, CancellationToken, Compact, Error, ErrorKind, Event, Output, Session};
 use futures::StreamExt;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 
 use super::callbacks::Client;
@@ -22,6 +18,7 @@ use super::files::{self, Action};
 use super::frames::{Frame, Kind};
 use super::open::{Held, Options};
 use super::peer::{Exchange, Failure, Outcome};
+use super::programs::{self, Order, Program};
 use crate::serve::schemas::{Format, schema};
 
 /// By the id of the request that holds each open.
@@ -42,6 +39,8 @@ enum Work {
     /// The frame's bytes are the arguments.
     Call(CallOptions),
     Exec(Option<String>, Program),
+    /// The request that has spawned a program, and what to do to that.
+    Control(u32, Order),
     File(Option<String>, String, Action),
     Tools(Format, bool),
     /// Its one event is the host's port, and its cancellation closes that.
@@ -61,6 +60,10 @@ enum Work {
     WorkspaceDiff(String, Vec<String>, bool),
     ApplyWorkspace(String, ApplyOptions),
     DiscardWorkspace(String),
+    Snapshot(String),
+    Snapshots {},
+    RemoveSnapshot(String),
+    CloseTarget {},
     Warm {},
     Sandboxes {},
     Destroy {},
@@ -77,16 +80,6 @@ struct CallOptions {
     notifications: Vec<Value>,
 }
 
-#[derive(Deserialize)]
-struct Program {
-    argv: Vec<String>,
-    cwd: Option<String>,
-    env: BTreeMap<String, String>,
-    has_input: bool,
-    merge_stderr: bool,
-    timeout: Option<f64>,
-}
-
 pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) -> Outcome {
     let invalid =
         |why| Error::new(ErrorKind::Invalid, format!("an argument cannot be used: {why:.300}"));
@@ -101,7 +94,10 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
     };
     let value = match work {
         Work::Call(options) => return Ok(call(&held, options, &frame.data, &exchange).await),
-        Work::Exec(name, program) => exec(user(name), program, exchange).await?,
+        Work::Exec(name, program) => {
+            programs::exec(user(name), program, &held.running, exchange).await?
+        }
+        Work::Control(id, order) => json!(programs::control(&held.running, id, order).await?),
         Work::File(name, path, action) => {
             let work = files::run(user(name), &path, action, &mut exchange);
             cancel
@@ -150,13 +146,19 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
         Work::WorkspaceDiff(name, paths, true) => {
             unless_cancelled(&cancel, session.workspace_stat(&name, &borrowed(&paths))).await?
         }
+        Work::Snapshot(label) => unless_cancelled(&cancel, session.snapshot(&label)).await?,
+        Work::Snapshots {} => unless_cancelled(&cancel, session.snapshots()).await?,
+        Work::RemoveSnapshot(id) => json!(session.remove_snapshot(&id).await?),
+        Work::CloseTarget {} => json!(session.close_target().await?),
         Work::Warm {} => {
             session.warm();
             Value::Null
         }
         Work::Sandboxes {} => {
             let all = session.provider().list().await?.into_iter();
-            all.filter(|it| it.state != lent::STATE).map(|it| it.name).collect()
+            all.filter(|it| ![lent::STATE, UNPACKED].contains(&&*it.state))
+                .map(|it| it.name)
+                .collect()
         }
         Work::Destroy {} => destroy(session).await.map(|()| Value::Null)?,
     };
@@ -200,9 +202,17 @@ async fn hold(sessions: &Sessions, mut options: Options, exchange: &Exchange) ->
     }
     let (session, mut events) = (held.session.clone(), held.session.events());
     sessions.lock().insert(id, held);
-    let backend = |name| Ok::<_, Error>((name, json!(session.on(name)?.names().0)));
-    let targets = session.targets().into_iter().map(backend).collect::<Result<Value, _>>()?;
-    let about = json!({"targets": targets, "warnings": session.warnings(), "instructions": session.instructions()});
+    let describe = |name| {
+        let on = session.on(name)?;
+        let provider = on.provider();
+        Ok::<_, Error>((
+            name,
+            json!([on.names().0, provider.mounts().is_some(), provider.service()]),
+        ))
+    };
+    let targets = session.targets().into_iter().map(describe).collect::<Result<Value, _>>()?;
+    let (warnings, instructions) = (session.warnings(), session.instructions());
+    let about = json!({"targets": targets, "warnings": warnings, "instructions": instructions, "lacks": session.lacks()});
     peer.send(Kind::Event, id, &about, Bytes::new());
     while let Some(Some(event)) = exchange.cancel.run_until_cancelled(events.next()).await {
         if let Event::Job(job) = event {
@@ -270,50 +280,4 @@ async fn call(
     }
     data.extend_from_slice(Compact::of(&tool, &result).text.as_bytes());
     (Value::Array(vec![result, images.into()]), data.freeze())
-}
-
-async fn exec(user: AsUser, program: Program, mut exchange: Exchange) -> Result<Value, Failure> {
-    let mut request = ExecRequest::new(program.argv);
-    (request.cwd, request.env) = (program.cwd, program.env.into_iter().collect());
-    request.stdin = if program.has_input { Stdin::Piped } else { Stdin::Null };
-    request.stderr = if program.merge_stderr { Stderr::Merged } else { Stderr::Separate };
-    request.timeout = program.timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let starting = exchange.cancel.run_until_cancelled(user.exec(request));
-    let process = starting.await.ok_or_else(Failure::interrupted)??;
-    let (mut input, control) = (exchange.input(), &process.control);
-    let mut stdin = process.stdin;
-    let feeding = async {
-        // The program need not read all of its input. Input that was cancelled must not look whole.
-        if let Some(pipe) = &mut stdin
-            && tokio::io::copy(&mut input, pipe).await.is_ok()
-        {
-            let _ = pipe.shutdown().await;
-            stdin = None;
-        }
-        std::future::pending::<()>().await;
-    };
-    let supervising = async {
-        tokio::select! {
-            outcome = control.wait() => return outcome,
-            () = exchange.cancel.cancelled() => control.kill_tree(),
-            () = feeding => {}
-        }
-        control.wait().await
-    };
-    let (outcome, stdout, stderr) = tokio::join!(
-        supervising,
-        exchange.output_all(Kind::Data, process.stdout),
-        exchange.output_all(Kind::Errors, process.stderr),
-    );
-    let exit_code = match outcome.exit {
-        _ if exchange.cancel.is_cancelled() => return Err(Failure::interrupted()),
-        Exit::Code(code) => code,
-        Exit::Signal(number) => number.saturating_neg(),
-        Exit::Lost => {
-            let why = "the backend was lost, or the session closed, while the program ran";
-            return Err(Error::new(ErrorKind::Lost, why).after_start().into());
-        }
-    };
-    stdout.and(stderr).map_err(|why| Error::io("the program's output", &why).after_start())?;
-    Ok(json!({"exit_code": exit_code, "timed_out": outcome.timed_out}))
 }

@@ -36,8 +36,9 @@ pub(super) async fn place(
     for name in PROXY {
         set(name, &format!("http://{credentials}127.0.0.1:{port}"));
     }
-    set("no_proxy", NO_PROXY);
-    set("NO_PROXY", NO_PROXY);
+    let direct = [&[NO_PROXY.to_owned()], &backend.facts().neighbours[..]].concat().join(",");
+    set("no_proxy", &direct);
+    set("NO_PROXY", &direct);
     let Some(authority) = &egress.authority else { return Ok(variables) };
 
     let (facts, roots) = (backend.facts(), egress.dialer.roots_as_pem().await);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::aliases::LoginAliases;
+use super::carried::Carried;
 use super::environment::is_secret;
 use super::state::{State, Variable, is_remembered};
 
@@ -27,6 +28,8 @@ pub(super) struct Held {
     pub given: Arc<BTreeMap<String, String>>,
     /// What commands have set.
     pub assigned: BTreeSet<String>,
+    /// What a snapshot's shell had changed, until the login has taken it on.
+    pub inherited: Option<Carried>,
 }
 
 impl Held {

@@ -61,8 +61,23 @@ pub fn filter() -> Option<Vec<u8>> {
         let twins = Vec::from_iter(rules.keys().copied().chain([528, 532, 533]));
         rules.extend(twins.into_iter().map(|call| (call | X32, Vec::new())));
     }
+    compile(rules, EPERM)
+}
+
+/// A filter under which a change of owner succeeds and does nothing. It is for an image's sandbox that
+/// has only root, where `tar` and package managers would otherwise fail.
+pub fn ignoring_owners() -> Option<Vec<u8>> {
+    #[cfg(target_arch = "x86_64")]
+    let calls = [SYS_fchown, SYS_fchownat, SYS_chown, SYS_lchown];
+    #[cfg(not(target_arch = "x86_64"))]
+    let calls = [SYS_fchown, SYS_fchownat];
+    compile(calls.map(|call| (call, Vec::new())).into(), 0)
+}
+
+/// A call that a rule matches is not made, and gives this error number.
+fn compile(rules: BTreeMap<c_long, Vec<SeccompRule>>, error: c_int) -> Option<Vec<u8>> {
     let (processor, refuse) =
-        (std::env::consts::ARCH.try_into().ok()?, SeccompAction::Errno(EPERM as u32));
+        (std::env::consts::ARCH.try_into().ok()?, SeccompAction::Errno(error as u32));
     let program = BpfProgram::try_from(
         SeccompFilter::new(rules, SeccompAction::Allow, refuse, processor).ok()?,
     )

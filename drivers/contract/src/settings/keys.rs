@@ -30,8 +30,16 @@ define_keys! { ALL:
         "Where state on the host lives; by default `$XDG_STATE_HOME/errand`.";
     PERSISTENT = "terminal.container_persistent", Flag, "true",
         "Whether the sandbox's files outlive the session. If not, the sandbox is the session's alone.";
-    MODE = "terminal.container_mode", Choice(&["hardened", "image"]), "hardened",
-        "`image` runs the image as it was built: sessions start in its WORKDIR, its root is writable, and no mount of errand's covers its files.";
+    MODE = "terminal.container_mode", Choice(&["hardened", "image", "run"]), "hardened",
+        "`image` runs the image as it was built: sessions start in its WORKDIR, its root is writable, and no mount of errand's covers its files. `run` adds the image's entrypoint, and the privileges that `docker run` gives, so that `sudo` works.";
+    ENTRYPOINT_TIMEOUT = "terminal.entrypoint_timeout", Number, "10",
+        "The most seconds that the first command waits for an entrypoint to start errand's own command; 0 for no wait.";
+    BUILD = "terminal.docker_build", Path, "",
+        "A Dockerfile, or its directory. The engine builds it, and the Docker or the confined backend runs the result in place of its image.";
+    COMPOSE = "terminal.docker_compose", List, "",
+        "A Compose file, or several. Your own Compose starts it for each session, and each service is a target.";
+    SNAPSHOT = "terminal.snapshot", Text, "",
+        "The id of a snapshot, from which the sandbox starts in place of its image.";
     CPU = "terminal.container_cpu", Number, "1", "The sandbox's CPU limit, in cores; 0 for none.";
     MEMORY = "terminal.container_memory", Integer, "5120", "The sandbox's memory limit, in MB; 0 for none.";
     DISK = "terminal.container_disk", Integer, "51200",

@@ -20,7 +20,7 @@ pub(crate) fn condition_word(condition: Condition) -> String {
     }
 }
 
-/// Reads a mode in hexadecimal, a size, a time, a count of links and an inode.
+/// Reads a mode in hexadecimal, a size, a time, a count of links, an inode and an owner.
 pub(crate) fn parse_stat(path: &str, line: &str) -> Result<Stat> {
     let mut fields = line.split_whitespace();
     let mut parse = || {
@@ -28,6 +28,8 @@ pub(crate) fn parse_stat(path: &str, line: &str) -> Result<Stat> {
         let mut stat = Stat::new(mode, fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
         let inode = fields.nth(1).and_then(|both| both.split_once(':'));
         stat.inode = inode.and_then(|(device, inode)| device.parse().ok().zip(inode.parse().ok()));
+        let owner = fields.next().and_then(|both| both.split_once(':'));
+        stat.owner = owner.and_then(|(user, group)| user.parse().ok().zip(group.parse().ok()));
         Some(stat)
     };
     parse().ok_or_else(|| garbled(path))

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use errand_core::{Progress, random_hex};
+use errand_core::{OpenRequest, Progress, Settings, random_hex};
 use errand_fixtures::{RUN_LABEL, Suite, cache_dir, run_id, scratch_dir};
 use serde_json::json;
 use tokio::process::{Child, Command};
@@ -20,6 +20,7 @@ const HTPASSWD: &str = "me:$2b$04$5G.cnTchUIxphTyITkrUCuSPH4z.yJ7mooYIDDuw3TCB7G
 pub fn add(suite: &mut Suite) {
     add!(suite, server::missing(&["docker-registry"]), "pulls":
         a_private_image_is_pulled_with_progress,
+        the_confined_backend_pulls_by_itself_and_once,
         a_credential_helper_is_asked,
         a_missing_image_is_one_clear_error,
         closing_the_session_stops_a_pull,
@@ -108,6 +109,29 @@ async fn a_private_image_is_pulled_with_progress() {
         !earlier.is_empty() && earlier.iter().all(|step| Some(step.done) != step.total),
         "{steps:?}"
     );
+}
+
+async fn the_confined_backend_pulls_by_itself_and_once() {
+    let mut registry = Registry::start("daemonless").await;
+    registry.log_in(PASSWORD);
+    let mark = registry.publish("daemonless").await;
+    let mut settings = Settings::default();
+    settings.set("terminal.confined_image", format!("{}/daemonless", registry.address), "the test");
+    settings.set("terminal.sandbox_dir", registry.dir.join("state").to_string_lossy(), "the test");
+    settings.set("terminal.container_persistent", false, "the test");
+    settings.set_variable("DOCKER_CONFIG", &registry.dir.to_string_lossy());
+    settings.set_variable("DOCKER_HOST", &format!("unix://{}/none", registry.dir.display()));
+    let provider = (errand_confined::DRIVER.build)(&settings).expect("a provider");
+    let open = async || provider.open(&OpenRequest::new(&settings).expect("a request")).await;
+
+    registry.log_in("not-the-password");
+    let error = open().await.err().expect("a refusal").to_string();
+    assert_says(&error, &["/daemonless", "docker login"]);
+    assert!(!error.contains("not-the-password"), "{error}");
+    registry.log_in(PASSWORD);
+    assert_eq!(sh(&open().await.expect("the pull works"), "cat /mark").await, mark);
+    registry.process.kill().await.expect("our own child");
+    assert_eq!(sh(&open().await.expect("it is unpacked"), "cat /mark").await, mark);
 }
 
 async fn a_credential_helper_is_asked() {

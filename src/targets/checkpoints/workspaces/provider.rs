@@ -222,6 +222,10 @@ impl Provider for Copying {
         self.inner.shares_sandboxes(persistent)
     }
 
+    async fn close(&self) -> Result<()> {
+        self.inner.close().await
+    }
+
     async fn has_sandbox(&self, name: &str) -> Result<bool> {
         self.inner.has_sandbox(name).await
     }

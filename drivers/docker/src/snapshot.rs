@@ -1,0 +1,236 @@
+//! Snapshots, as images of the engine that are tagged `errand-snapshot:ID`.
+//!
+//! A commit leaves out what is mounted. So the files of errand's own volumes and of its temporary
+//! directories go into the image under `/.errand-snapshot/ID`, and a new container copies them back.
+//! The label [`LABEL`] has the rest: format 1 is [`Saved`].
+
+use bollard::models::{ContainerConfig, HostConfig, ImageConfig, ImageInspect};
+use bollard::query_parameters::{
+    CommitContainerOptions, RemoveImageOptions, UploadToContainerOptions,
+};
+use errand_core::images::Pause;
+use errand_core::streams::tail;
+use errand_core::{Backend, Channel, Error, ErrorKind, ExecRequest, Result, Transport, random_hex};
+use errand_native::scratch::is_a_scratch_directory;
+use serde::{Deserialize, Serialize};
+use tokio_util::io::ReaderStream;
+
+use crate::container::Container;
+use crate::engine::{CONFLICT, Engine, Force, status};
+use crate::labels::{self, Labels};
+use crate::options::Options;
+use crate::transport::Exec;
+
+const REPOSITORY: &str = "errand-snapshot";
+const LABEL: &str = "errand.snapshot";
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Saved {
+    format: u32,
+    id: String,
+    /// That of the image which the first container ran. A commit stores errand's own in its place.
+    pub config: ImageConfig,
+    /// The directories that were mounts.
+    pub mounts: Vec<String>,
+    /// The scratch directories of the connections that were open.
+    scratch: Vec<String>,
+}
+
+impl Saved {
+    fn of(image: &ImageInspect) -> Option<Self> {
+        let label = image.config.as_ref()?.labels.as_ref()?.get(LABEL)?;
+        serde_json::from_str(label).ok().filter(|it: &Self| it.format == FORMAT)
+    }
+
+    fn prefix(&self) -> String {
+        format!(".errand-snapshot/{}", self.id)
+    }
+
+    /// Fills those mounts of a container that are new, before any session has entered it.
+    pub async fn refill(
+        &self,
+        container: &Container,
+        exec: &Exec,
+        options: &Options,
+    ) -> Result<()> {
+        let fresh = Vec::from_iter(
+            self.mounts.iter().filter(|it| container.has_new(it) && !options.shares(it)).cloned(),
+        );
+        if fresh.is_empty() {
+            return Ok(());
+        }
+        let why = "this snapshot needs errand's guest to start: turn terminal.resident on";
+        let guest =
+            container.guest.clone().ok_or_else(|| Error::new(ErrorKind::Unsupported, why))?;
+        let argv = [vec![guest, "refill".into(), format!("/{}", self.prefix())], fresh].concat();
+        let Channel { stdin, stdout, stderr, .. } = exec.start(&argv, "0", false).await?;
+        drop((stdin, stdout));
+        complaint(stderr, "copy the snapshot's files").await
+    }
+
+    pub async fn remove_scratch(&self, backend: &dyn Backend) -> Result<()> {
+        let words = ["rm", "-rf", "--"].map(String::from);
+        let mut request = ExecRequest::new([&words[..], &self.scratch].concat());
+        request.cwd = Some("/".into());
+        backend.exec(request).await?.output().await.map(drop)
+    }
+}
+
+/// An exec gives no exit code, so the helper has failed if it has said anything.
+async fn complaint(stderr: errand_core::Reader, doing: &str) -> Result<()> {
+    match tail(stderr, 500).await.text.trim() {
+        "" => Ok(()),
+        said => Err(Error::new(ErrorKind::Other, format!("cannot {doing}: {said}"))),
+    }
+}
+
+/// The snapshot's image, with the config of the image that it came from.
+pub async fn find(engine: &Engine, id: &str) -> Result<(ImageInspect, Saved)> {
+    let answer = engine.api.inspect_image(&format!("{REPOSITORY}:{id}")).await;
+    let refuse = |why: String| Error::new(ErrorKind::Unavailable, why);
+    let mut image = engine.found("inspect the snapshot", answer)?.ok_or_else(|| {
+        refuse(format!("the engine at {} has no image {REPOSITORY}:{id}", engine.endpoint))
+    })?;
+    let saved = Saved::of(&image)
+        .ok_or_else(|| refuse(format!("the snapshot {id} is of a later format: upgrade errand")))?;
+    image.config = Some(saved.config.clone());
+    Ok((image, saved))
+}
+
+pub async fn save(
+    engine: &Engine,
+    options: &Options,
+    backend: &dyn Backend,
+    id: &str,
+) -> Result<()> {
+    let (facts, failed) = (backend.facts(), |why| engine.failure("take the snapshot", &why));
+    let container = engine.api.inspect_container(&facts.id, None).await.map_err(failed)?;
+    let base =
+        engine.api.inspect_image(&container.image.unwrap_or_default()).await.map_err(failed)?;
+    let volumes = container.mounts.into_iter().flatten();
+    let volumes = volumes.filter(|it| it.typ.as_deref() == Some("volume") && it.rw == Some(true));
+    let temporary = container.host_config.and_then(|it| it.tmpfs).unwrap_or_default().into_keys();
+    let mut mounts = Vec::from_iter(volumes.filter_map(|it| it.destination).chain(temporary));
+    mounts.retain(|it| !options.shares(it));
+    mounts.sort();
+    let parent = facts.scratch_dir.rsplit_once('/').map_or("", |it| it.0);
+    let mut scratch = backend.list(&format!("{parent}/")).await.unwrap_or_default();
+    scratch.retain(|name| is_a_scratch_directory(name.as_ref()));
+    let saved = Saved {
+        format: FORMAT,
+        id: id.into(),
+        config: Saved::of(&base).map(|it| it.config).or(base.config).unwrap_or_default(),
+        mounts,
+        scratch: scratch.iter().map(|name| format!("{parent}/{name}")).collect(),
+    };
+    // A container inherits its image's labels, and a commit can only blank one.
+    let own = container.config.and_then(|it| it.labels).unwrap_or_default().into_keys();
+    let mut marks: Labels =
+        own.filter(|it| it.starts_with("errand.")).map(|it| (it, String::new())).collect();
+    marks.insert(LABEL.into(), serde_json::to_string(&saved).unwrap_or_default());
+
+    let lost = || Error::new(ErrorKind::Lost, "the backend was lost");
+    let transport = backend.transport().ok_or_else(lost)?;
+    let root = transport.as_user("0").ok_or_else(lost)?;
+    // With the user's own id there is nobody else, and root may not signal that user.
+    let signaller = if options.host_user { &transport } else { &root };
+    let pause = Pause::begin(backend, &**signaller).await?;
+    let commit = Commit { engine, marks, config: &saved.config };
+    let outcome = match saved.mounts.is_empty() {
+        true => commit.of(&facts.id, id).await.map(drop),
+        false => commit.with_mounts(&saved, backend, &*root).await,
+    };
+    pause.end().await;
+    outcome
+}
+
+struct Commit<'a> {
+    engine: &'a Engine,
+    marks: Labels,
+    config: &'a ImageConfig,
+}
+
+impl Commit<'_> {
+    /// Gives the new image's id.
+    async fn of(&self, container: &str, tag: &str) -> Result<String> {
+        let options = CommitContainerOptions {
+            container: Some(container.into()),
+            repo: Some(REPOSITORY.into()),
+            tag: Some(tag.into()),
+            pause: false,
+            // Podman reads no config from the request's body.
+            changes: Some(String::from_iter(self.marks.iter().map(|(name, value)| {
+                format!(
+                    "LABEL {name}={}\n",
+                    serde_json::json!(value).to_string().replace('$', "\\$")
+                )
+            }))),
+            ..Default::default()
+        };
+        let config = ContainerConfig { env: self.config.env.clone(), ..Default::default() };
+        let answer = self.engine.patient().commit_container(options, config).await;
+        Ok(answer.map_err(|why| self.engine.failure("commit the container", &why))?.id)
+    }
+
+    /// The engine adds files to an image only through a container, which is never started.
+    async fn with_mounts(
+        &self,
+        saved: &Saved,
+        backend: &dyn Backend,
+        root: &dyn Transport,
+    ) -> Result<()> {
+        let (engine, name) = (self.engine, format!("errand-snapshot-copier-{}", random_hex(12)));
+        let failed = |why| engine.failure("add the mounts to the snapshot", &why);
+        let body = bollard::models::ContainerCreateBody {
+            // The tag moves on to the whole snapshot. Until then, it lets a failure be cleaned up.
+            image: Some(self.of(&backend.facts().id, &saved.id).await?),
+            entrypoint: Some(vec!["/bin/sh".into()]),
+            user: Some("0".into()),
+            labels: Some(labels::of_sandbox(&saved.id)),
+            host_config: Some(HostConfig {
+                network_mode: Some("none".into()),
+                ..Default::default()
+            }),
+            ..Default::default()
+        };
+        engine.create(&name, None, body).await.map_err(failed)?;
+        let outcome = async {
+            let words = vec!["pack".into(), saved.prefix()];
+            let argv = [backend.helper().await?, words, saved.mounts.clone()].concat();
+            let Channel { stdout, stderr, stdin: _stdin, .. } = root.spawn(&argv).await?;
+            let archive = bollard::body_try_stream(ReaderStream::with_capacity(stdout, 256 << 10));
+            let place = UploadToContainerOptions { path: "/".into(), ..Default::default() };
+            let api = engine.patient();
+            let upload = async {
+                api.upload_to_container(&name, Some(place), archive).await.map_err(failed)
+            };
+            tokio::try_join!(complaint(stderr, "read the sandbox's files"), upload)?;
+            self.of(&name, &saved.id).await.map(drop)
+        };
+        let outcome = outcome.await;
+        engine.remove(&name, Force::EvenIfRunning).await.and(outcome)
+    }
+}
+
+pub async fn remove(engine: &Engine, id: &str) -> Result<()> {
+    // An errand that was killed may have left the copier.
+    for copier in crate::inventory::containers(engine, Some(id)).await? {
+        if copier.name.starts_with("errand-snapshot-copier-") {
+            engine.remove(&copier.name, Force::EvenIfRunning).await?;
+        }
+    }
+    let tag = format!("{REPOSITORY}:{id}");
+    match engine.api.remove_image(&tag, None::<RemoveImageOptions>, None).await {
+        Err(why) if status(&why) == Some(CONFLICT) => {
+            let why = format!(
+                "a sandbox that was started from {id} still exists: remove it with `errand sandbox rm --data`"
+            );
+            Err(Error::new(ErrorKind::Invalid, why))
+        }
+        answer => match engine.found("remove the snapshot", answer)? {
+            Some(_) => Ok(()),
+            None => Err(Error::new(ErrorKind::NotFound, format!("the engine has no image {tag}"))),
+        },
+    }
+}

@@ -1,0 +1,112 @@
+//! The helper's programs that act on a whole container.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::usage::{misuse, parse};
+use crate::layers;
+use crate::lineage::{lineage, processes};
+
+/// The inode that Linux gives to the machine's own namespace of processes.
+const MACHINES_NAMESPACE: u64 = 0xEFFF_FFFC;
+const LOOK: Duration = Duration::from_millis(5);
+/// How many looks in a row must find an entrypoint's processes asleep.
+const QUIET_LOOKS: u32 = 6;
+/// How many times new processes are looked for, while the others are being stopped.
+const MAX_ROUNDS: usize = 100;
+
+fn read(pid: i32, file: &str) -> io::Result<String> {
+    fs::read(format!("/proc/{pid}/{file}")).map(|it| String::from_utf8_lossy(&it).into())
+}
+
+/// The processes that are not errand's own, each with the letter of its state.
+fn others() -> impl Iterator<Item = (i32, char)> {
+    let own = std::process::id() as i32;
+    processes().filter(move |pid| *pid != own).filter_map(|pid| {
+        let stat = read(pid, "stat").ok()?;
+        let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
+        rest.chars().next().filter(|_| !name.starts_with("errand-")).map(|state| (pid, state))
+    })
+}
+
+/// `pause NAMESPACE`: stops the container's processes until stdin ends, so that its files can be
+/// copied as they were at one moment. `NAMESPACE` is errand's own, in which this refuses to work.
+///
+/// It then prints `quiet`, or `mapped` if a process may write to a file through its memory.
+pub(super) fn pause(arguments: &[OsString]) -> io::Result<()> {
+    let [errands] = arguments else { return Err(misuse()) };
+    if [parse(errands)?, MACHINES_NAMESPACE].contains(&fs::metadata("/proc/self/ns/pid")?.ino()) {
+        return Err(io::Error::other("the sandbox shares its processes with the host"));
+    }
+    // Another snapshot's pause must leave this one running.
+    let _ = rustix::thread::set_name(c"errand-pause");
+    let signal =
+        |pid, signal| Pid::from_raw(pid).is_some_and(|it| kill_process(it, signal).is_ok());
+    let (mut seen, mut stopped) = (BTreeSet::new(), Vec::new());
+    for _ in 0..MAX_ROUNDS {
+        let mut new = Vec::from_iter(others().filter(|(pid, _)| seen.insert(*pid)));
+        if new.is_empty() {
+            break;
+        }
+        // Parents stop first and go on last, so that a shell does not see its job stop.
+        new.sort_by_cached_key(|(pid, _)| lineage(*pid).count());
+        new.retain(|(pid, state)| !"Tt".contains(*state) && signal(*pid, Signal::STOP));
+        stopped.extend(new.into_iter().map(|it| it.0));
+    }
+    let has_a_map = |pid: &i32| match read(*pid, "maps") {
+        Ok(maps) => maps.contains(" rw-s ") || maps.contains(" rwxs "),
+        Err(why) => why.kind() == io::ErrorKind::PermissionDenied,
+    };
+    let word = if seen.iter().any(has_a_map) { "mapped" } else { "quiet" };
+    let waited = writeln!(io::stdout(), "{word}").and_then(|()| io::stdin().read(&mut [0]));
+    stopped.into_iter().rev().for_each(|pid| _ = signal(pid, Signal::CONT));
+    waited.map(drop)
+}
+
+/// `settle MILLISECONDS`: waits that long at most until an entrypoint has started errand's command,
+/// and until the services that it has left behind are asleep, as they are once they listen.
+pub(super) fn settle(arguments: &[OsString]) -> io::Result<()> {
+    let [most] = arguments else { return Err(misuse()) };
+    let deadline = Instant::now() + Duration::from_millis(parse(most)?);
+    // The command is `sh -c SCRIPT errand-NAME …`. An entrypoint has those words further on.
+    let is_the_command = |pid| {
+        let line = read(pid, "cmdline").unwrap_or_default();
+        let words = Vec::from_iter(line.split('\0').take(4));
+        matches!(words[..], [_, "-c", _, "errand-keeper" | "errand-init"])
+    };
+    while !processes().any(is_the_command) && Instant::now() < deadline {
+        thread::sleep(LOOK);
+    }
+    let mut quiet = 0;
+    while quiet < QUIET_LOOKS && Instant::now() < deadline {
+        quiet = if others().any(|(_, state)| "RD".contains(state)) { 0 } else { quiet + 1 };
+        thread::sleep(LOOK);
+    }
+    Ok(())
+}
+
+/// `pack PREFIX DIRECTORY...`: prints an archive that has the directories under `PREFIX`.
+pub(super) fn pack(arguments: &[OsString]) -> io::Result<()> {
+    let (prefix, directories) = arguments.split_first().ok_or_else(misuse)?;
+    let output = fs::File::from(rustix::io::dup(io::stdout())?);
+    let directories = Vec::from_iter(directories.iter().map(Path::new));
+    layers::pack(BufWriter::with_capacity(256 << 10, output), prefix.as_ref(), &directories)
+}
+
+/// `refill PREFIX DIRECTORY...`: makes each directory hold just what its twin under `PREFIX` holds.
+pub(super) fn refill(arguments: &[OsString]) -> io::Result<()> {
+    let (prefix, directories) = arguments.split_first().ok_or_else(misuse)?;
+    for directory in directories.iter().map(Path::new) {
+        layers::empty(directory)?;
+        let twin = Path::new(prefix).join(directory.strip_prefix("/").unwrap_or(directory));
+        layers::copy(&twin, directory)?;
+    }
+    Ok(())
+}
