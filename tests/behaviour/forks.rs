@@ -112,11 +112,9 @@ async fn check_a_fork(parent: &Place, directories: &str) -> Place {
 
     child.sh("rm -r .git; echo more >>setuid; mv empty full; mkdir .git").await;
     assert_eq!(tree(parent, "show", directories).await, before);
-    let grandchild = fork(&child, "now").await;
-    assert_eq!(
-        tree(&grandchild, "show", directories).await,
-        tree(&child, "show", directories).await
-    );
+    let (changed, grandchild) =
+        (tree(&child, "show", directories).await, fork(&child, "now").await);
+    assert_eq!(tree(&grandchild, "show", directories).await, changed);
     child.close().await.expect("it closes");
     assert_eq!(records(parent), 0, "a snapshot for a fork goes with that");
     grandchild
@@ -124,10 +122,18 @@ async fn check_a_fork(parent: &Place, directories: &str) -> Place {
 
 async fn a_fork_equals_its_parent(target: Target) {
     let parent = throwaway(target, &[]).await;
-    parent.sh("rm /etc/issue; rm -r /etc/ssh; mkdir /etc/ssh; touch /etc/ssh/new").await;
+    // Apptainer's overlay cannot always remove a directory of the image.
+    let removal = if target == Target::Singularity {
+        "find /etc/ssh -type f -delete"
+    } else {
+        "rm -r /etc/ssh"
+    };
+    parent
+        .sh(&format!("rm /etc/issue && {removal} && mkdir -p /etc/ssh && touch /etc/ssh/new"))
+        .await;
     let last = check_a_fork(&parent, "/opt /tmp /root").await;
     parent.close().await.expect("it closes");
-    assert_eq!(last.sh("ls /etc/ssh /etc/issue* -m").await, "/etc/issue.net\n\n/etc/ssh:\nnew");
+    assert_eq!(last.sh("find /etc/issue* /etc/ssh -type f").await, "/etc/issue.net\n/etc/ssh/new");
     last.close().await.expect("it closes");
 }
 
@@ -192,7 +198,7 @@ async fn a_snapshot_is_listed_started_from_and_removed(target: Target) {
     for bad in [id, "../x", "snap-"] {
         let (code, _, said) =
             cli(&config, &["--set", &format!("terminal.snapshot={bad}"), "exec", "true"]).await;
-        assert!(code == 125 && said.contains("errand snapshot list"), "{said}");
+        assert!(code == 2 && said.contains("errand snapshot list"), "{said}");
     }
 }
 

@@ -76,6 +76,8 @@ fn write(name: &str, text: &str) -> PathBuf {
 /// A Dockerfile over BusyBox, whose image goes when the suite ends.
 fn dockerfile(lines: &str) -> PathBuf {
     let label = format!("{}={}", errand_fixtures::RUN_LABEL, errand_fixtures::run_id());
+    // Builds that make the same first step at once would each spoil the other's cache.
+    let label = format!("{label} test={}", random_hex(8));
     write("Dockerfile", &format!("FROM errand-test:busybox\nLABEL {label}\n{lines}\n"))
 }
 
@@ -85,7 +87,7 @@ async fn as_under_docker_run(target: Target) {
     let mut script = "id; pwd; sudo chroot / id -u; sudo install -d -o daemon -g daemon /d; sudo chmod 2775 /d; stat -c %a /d
         sudo grep -e CapEff -e NoNew /proc/self/status".to_owned();
     if target == Target::Docker {
-        script += "; sudo mknod /zero c 1 5 && head -c 3 /zero | wc -c";
+        script += "; sudo mknod /zero c 1 5 && stat -c %F /zero";
     }
     let image = docker(&["build", "--quiet", TASK]).await;
     let theirs = docker(&["run", "--rm", &image, "sh", "-c", &script]).await;
@@ -163,7 +165,7 @@ async fn what_a_backend_cannot_honour_is_refused(target: Target) {
     }
     let (code, _, said) =
         finish(errand(&target.config().await), &["--config", &compose, "exec", "true"], "").await;
-    assert!(code == 125 && said.contains("this is a Compose file"), "{said}");
+    assert!(code == 2 && said.contains("this is a Compose file"), "{said}");
 }
 
 async fn an_entrypoints_container_ends_with_errand(target: Target) {
@@ -286,7 +288,7 @@ async fn broken() {
             write("compose.yaml", &json!({"services": {"main": lasting, "db": other}}).to_string());
         let config = composed(&[("terminal.docker_compose", json!(file))]).await;
         let (code, _, said) = finish(errand(&config), &["exec", "true"], "").await;
-        assert!(code == 125 && said.contains(cause), "{said}");
+        assert!(code == if cause == "imaje" { 2 } else { 125 } && said.contains(cause), "{said}");
         assert_eq!(leavings(&config).await, "");
     }
 }

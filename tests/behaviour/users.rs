@@ -27,7 +27,14 @@ pub fn add(suite: &mut Suite) {
 /// The exit code, and all that `errand` printed.
 async fn errand(place: &Place, arguments: &[&str]) -> (i32, String) {
     let output = place.errand().env("COPIED", "c").args(arguments).output().await.expect("it runs");
-    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).trim().to_owned();
+    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    // A sandbox of an image may say this at each start.
+    let said = said
+        .split("errand: warning: The sandbox has one user")
+        .next()
+        .unwrap_or_default()
+        .trim()
+        .to_owned();
     (output.status.code().expect("an exit code"), said)
 }
 

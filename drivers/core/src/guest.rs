@@ -93,9 +93,14 @@ fn save(program: &[u8], dir: &Path, path: &Path) -> io::Result<()> {
         }
     }
     let mut draft = tempfile::NamedTempFile::new_in(dir)?;
+    // A child that another thread forks has this file open until its exec, and the kernel runs no
+    // file that is open for writing. The lock lasts as long as any such copy.
+    draft.as_file().lock()?;
     draft.write_all(program)?;
     draft.as_file().set_permissions(Permissions::from_mode(0o555))?;
     // After a crash, a file of the right size must be whole.
     draft.as_file().sync_all()?;
-    Ok(draft.into_temp_path().persist(path)?)
+    let draft = draft.into_temp_path();
+    fs::File::open(&draft)?.lock_shared()?;
+    Ok(draft.persist(path)?)
 }

@@ -82,6 +82,13 @@ impl Provider for Service {
         let container = Arc::new(Container::of_a_service(engine.clone(), spec, found));
         let mut exec = Exec::new(container.clone(), self.options.clone(), settings);
         exec.services = Some(file.host_names());
+        if self.options.egress.is_some() {
+            // The guest answers for the allowed names. If this fails, the session is told of that.
+            let add = "echo nameserver 127.0.0.1 >>/etc/resolv.conf";
+            let channel = exec.start(&["/bin/sh", "-c", add].map(String::from), "0", false).await?;
+            drop((channel.stdin, channel.stdout));
+            errand_core::streams::tail(channel.stderr, 0).await;
+        }
         connect(&container, exec, &request, plan(engine, settings, self.mounts()).await?).await
     }
 

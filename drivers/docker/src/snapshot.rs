@@ -2,7 +2,8 @@
 //!
 //! A commit leaves out what is mounted. So the files of errand's own volumes and of its temporary
 //! directories go into the image under `/.errand-snapshot/ID`, and a new container copies them back.
-//! The label [`LABEL`] has the rest: format 1 is [`Saved`].
+//! The label [`LABEL`] has the rest: format 1 is [`Saved`], as JSON in hexadecimal, since the engines
+//! read a quoted label in different ways.
 
 use bollard::models::{ContainerConfig, HostConfig, ImageConfig, ImageInspect};
 use bollard::query_parameters::{
@@ -40,7 +41,9 @@ pub struct Saved {
 impl Saved {
     fn of(image: &ImageInspect) -> Option<Self> {
         let label = image.config.as_ref()?.labels.as_ref()?.get(LABEL)?;
-        serde_json::from_str(label).ok().filter(|it: &Self| it.format == FORMAT)
+        serde_json::from_slice(&hex::decode(label).ok()?)
+            .ok()
+            .filter(|it: &Self| it.format == FORMAT)
     }
 
     fn prefix(&self) -> String {
@@ -128,7 +131,7 @@ pub async fn save(
     let own = container.config.and_then(|it| it.labels).unwrap_or_default().into_keys();
     let mut marks: Labels =
         own.filter(|it| it.starts_with("errand.")).map(|it| (it, String::new())).collect();
-    marks.insert(LABEL.into(), serde_json::to_string(&saved).unwrap_or_default());
+    marks.insert(LABEL.into(), hex::encode(serde_json::to_vec(&saved).unwrap_or_default()));
 
     let lost = || Error::new(ErrorKind::Lost, "the backend was lost");
     let transport = backend.transport().ok_or_else(lost)?;
@@ -154,18 +157,14 @@ struct Commit<'a> {
 impl Commit<'_> {
     /// Gives the new image's id.
     async fn of(&self, container: &str, tag: &str) -> Result<String> {
+        let label = |(name, value)| format!("LABEL {name}=\"{value}\"");
         let options = CommitContainerOptions {
             container: Some(container.into()),
             repo: Some(REPOSITORY.into()),
             tag: Some(tag.into()),
             pause: false,
             // Podman reads no config from the request's body.
-            changes: Some(String::from_iter(self.marks.iter().map(|(name, value)| {
-                format!(
-                    "LABEL {name}={}\n",
-                    serde_json::json!(value).to_string().replace('$', "\\$")
-                )
-            }))),
+            changes: Some(Vec::from_iter(self.marks.iter().map(label)).join("\n")),
             ..Default::default()
         };
         let config = ContainerConfig { env: self.config.env.clone(), ..Default::default() };

@@ -174,7 +174,7 @@ impl Launch<'_> {
         spawner.build(&self.options.scratch_dir)?;
         if let Some(id) = self.request.snapshot.as_ref().filter(|_| self.previous.is_none()) {
             let from = snapshot::directory(self.options, id);
-            snapshot::fill(&from, self.store, &run_dir, self.below().is_some()).await?;
+            snapshot::fill(&from, self.store, &run_dir).await?;
         }
         let log_path = run_dir.join("log");
         let mut log = store::create(&log_path)?;
@@ -194,7 +194,6 @@ impl Launch<'_> {
             image: self.options.image.to_string(),
             user: config.plain_user().map(String::from),
             image_path: Some(self.image.into()),
-            below: self.below().cloned(),
             fingerprint: self.options.fingerprint(self.image),
             host: host_name(),
             wrapper: wrapper.id().unwrap_or_default(),
@@ -226,22 +225,6 @@ impl Launch<'_> {
         Ok(Ok(container))
     }
 
-    /// An image's /root that cannot be read stays so under an overlay, and needs a bind over it.
-    fn has_a_closed_home(&self) -> bool {
-        self.image
-            .join("root")
-            .read_dir()
-            .is_err_and(|it| it.kind() == io::ErrorKind::PermissionDenied)
-    }
-
-    /// The snapshot that the container mounts, and so shares with others.
-    fn below(&self) -> Option<&String> {
-        self.request
-            .snapshot
-            .as_ref()
-            .filter(|_| !self.request.persistent && !self.has_a_closed_home())
-    }
-
     fn command(&self, way: &Way, run_dir: &Path, config: &OciConfig) -> Result<Command> {
         let Self { options, request, store, .. } = self;
         let program = options.program()?;
@@ -262,17 +245,13 @@ impl Launch<'_> {
             Layout::Overlay => {
                 // Create these on the host, so the user owns them even if the image differs.
                 for dir in ["upper/root", "upper/workspace", "work"] {
-                    // Above a snapshot, a new one would hide the mode and the time of its own.
-                    if self.below().is_none() || dir == "work" {
-                        make_dir(&store.dir.join("overlay").join(dir))?;
-                    }
+                    make_dir(&store.dir.join("overlay").join(dir))?;
                 }
-                make_dir(&store.dir.join("overlay/upper"))?;
-                let below = self.below().map(|id| snapshot::directory(options, id).join("upper"));
-                command.args(below.map(|it| format!("--overlay={}:ro", it.display())));
                 command.arg(format!("--overlay={data}/overlay"));
                 command.args((options.mode == Mode::Image).then_some("--no-mount=tmp"));
-                if self.has_a_closed_home() {
+                // If the image's /root is unreadable, it stays so under an overlay. Bind over it.
+                let home = self.image.join("root").read_dir();
+                if home.is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied) {
                     command.arg(format!("--bind={data}/overlay/upper/root:/root"));
                 }
             }

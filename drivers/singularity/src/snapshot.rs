@@ -2,12 +2,12 @@
 //!
 //! ```text
 //! snapshots/ID/about.json   the image that it lies over
-//!              upper/       all that was written, with what an earlier snapshot had below it
+//!              upper/       all that was written
 //!              run/         what the container had in /tmp and /var/tmp, which are mounts
 //! ```
 //!
-//! A throwaway sandbox mounts `upper` below its own. A persistent one may outlive the snapshot, and so
-//! starts with a copy.
+//! Each new sandbox starts with a copy. Mounting `upper` below its own would be faster, but under
+//! Apptainer's overlay a directory of a lower layer cannot always be removed.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -72,9 +72,7 @@ pub async fn save(options: &Options, backend: &dyn Backend, id: &str) -> Result<
         let why = "a snapshot needs an overlay, and this container has none, or an older errand started it";
         return Err(Error::new(ErrorKind::Unsupported, why));
     };
-    let below = manifest.below.map(|it| directory(options, &it));
-    let layers = below.into_iter().chain([store.dir.join("overlay")]);
-    let mut pairs = Vec::from_iter(layers.map(|it| (it.join("upper"), to.join("upper"))));
+    let mut pairs = vec![(store.dir.join("overlay/upper"), to.join("upper"))];
     pairs.extend(
         TEMPORARY.map(|it| (store.dir.join(&manifest.run).join(it), to.join("run").join(it))),
     );
@@ -85,11 +83,11 @@ pub async fn save(options: &Options, backend: &dyn Backend, id: &str) -> Result<
     fs::write(&file, serde_json::to_vec(&about).unwrap_or_default()).map_err(at(&file))
 }
 
-/// Gives a new container the files of `snapshot` that it cannot mount: all of them unless `is_shared`.
-pub async fn fill(snapshot: &Path, store: &Store, run_dir: &Path, is_shared: bool) -> Result<()> {
+/// Gives a new container the files of `snapshot`.
+pub async fn fill(snapshot: &Path, store: &Store, run_dir: &Path) -> Result<()> {
     let mut pairs =
         Vec::from(TEMPORARY.map(|it| (snapshot.join("run").join(it), run_dir.join(it))));
-    pairs.extend((!is_shared).then(|| (snapshot.join("upper"), store.dir.join("overlay/upper"))));
+    pairs.push((snapshot.join("upper"), store.dir.join("overlay/upper")));
     copy(pairs).await
 }
 

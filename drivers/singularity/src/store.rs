@@ -50,9 +50,6 @@ pub struct Manifest {
     /// The file or the directory that it ran.
     #[serde(default)]
     pub image_path: Option<PathBuf>,
-    /// The snapshot that was mounted below its overlay.
-    #[serde(default)]
-    pub below: Option<String>,
     pub fingerprint: String,
     pub host: String,
     /// The pid of `wrapper.sh`.

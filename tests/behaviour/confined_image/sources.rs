@@ -107,8 +107,12 @@ async fn starts_at_once_unpack_once(_: Target) {
         let session = open(config.clone(), &[]);
         let events = session.events();
         assert_eq!(session.sh("cat kept").await, "1");
+        let reported =
+            futures::StreamExt::any(events, async |it| matches!(it, errand::Event::Progress(_)));
+        let has_unpacked =
+            futures::FutureExt::now_or_never(tokio::task::unconstrained(reported)).is_some();
         session.close().await.expect("it closes");
-        futures::StreamExt::any(events, async |it| matches!(it, errand::Event::Progress(_))).await
+        has_unpacked
     };
     let has_unpacked = futures::future::join_all((0..12).map(start)).await;
     assert_eq!(has_unpacked.into_iter().filter(|it| *it).count(), 1);

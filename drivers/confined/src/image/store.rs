@@ -56,6 +56,7 @@ pub struct Config {
 /// What a sandbox is.
 #[derive(Deserialize, Serialize)]
 pub struct About {
+    #[serde(rename = "sandbox")]
     pub name: String,
     pub is_persistent: bool,
     #[serde(flatten)]

@@ -100,8 +100,9 @@ impl File {
                     &format!("the service {name} has network_mode or dns"),
                 ));
             }
-            // The engine answers for the services, and asks errand's guest about every other name.
-            (own["dns"], own["dns_search"]) = (json!(["127.0.0.1"]), json!(["."]));
+            // The engine answers for the services. It would pass any other name on to the host's
+            // servers, so it gets one at which nothing listens.
+            (own["dns"], own["dns_search"]) = (json!(["127.0.0.2"]), json!(["."]));
             own["sysctls"] = json!({"net.ipv4.ip_unprivileged_port_start": "0"});
         }
         for (name, network) in self.networks.iter().filter(|_| is_closed) {

@@ -60,7 +60,8 @@ impl Entry {
 }
 
 pub(super) fn attributes(file: impl AsFd) -> io::Result<Attributes> {
-    if matches!(sys::flistxattr(&file, &mut [0u8; 0]), Ok(0) | Err(Errno::NOTSUP)) {
+    // Most files have none. For any other, this buffer is too small.
+    if matches!(sys::flistxattr(&file, &mut [0u8; 1]), Ok(0) | Err(Errno::NOTSUP)) {
         return Ok(Vec::new());
     }
     let mut buffer = vec![0; MAX_ATTRIBUTE];

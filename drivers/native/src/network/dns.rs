@@ -1,9 +1,10 @@
-//! The DNS server on 127.0.0.1. It knows the published names, and never asks another server.
+//! The DNS server on 127.0.0.1. It knows the published names, and asks no server outside the sandbox.
 
 use std::collections::HashMap;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use errand_contract::network::Lookup;
 use errand_contract::{Error, ErrorKind, Result};
@@ -21,6 +22,9 @@ use super::neighbours::{MAX_QUERY, Mailbox};
 /// dropped.
 pub(super) const MAX_WAITING: usize = 1024;
 const TTL_SECONDS: u32 = 5;
+/// Where Docker answers for the services of a Compose project.
+const ENGINE: &str = "127.0.0.11";
+const ENGINE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A client's port on 127.0.0.1 or another loopback address, and its message.
 type Query = (SocketAddr, Vec<u8>);
@@ -31,6 +35,8 @@ pub(super) struct Server {
     asked: mpsc::Sender<Lookup>,
     waiting: Mutex<HashMap<String, Vec<Query>>>,
     host_name: String,
+    /// Whether clients ask the engine too.
+    has_engine: bool,
     /// Set if other sessions may have the same loopback.
     mailbox: Option<Mailbox>,
 }
@@ -41,13 +47,13 @@ impl Server {
         asked: mpsc::Sender<Lookup>,
         is_shared: bool,
     ) -> Result<Self> {
-        check_resolver()?;
+        let has_engine = check_resolver()?;
         let socket = bind().map_err(|why| Error::io("cannot open port 53", &why))?;
         let mailbox = is_shared.then(Mailbox::open).transpose();
         let mailbox = mailbox.map_err(|why| Error::io("cannot share the sandbox's DNS", &why))?;
         names.lock().block = mailbox.as_ref().map_or(0, |mailbox| mailbox.block);
         let host_name = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
-        Ok(Self { socket, names, asked, waiting: Mutex::default(), host_name, mailbox })
+        Ok(Self { socket, names, asked, waiting: Mutex::default(), host_name, has_engine, mailbox })
     }
 
     pub async fn serve(self: Arc<Self>) {
@@ -59,6 +65,8 @@ impl Server {
                 };
                 let query = (client, buffer[..length].to_vec());
                 match &self.mailbox {
+                    // musl asks both servers at once, and believes the first that answers.
+                    _ if self.has_engine && engine_answers(&query.1).await => {}
                     Some(mailbox) if mailbox.pass_to_its_session(&query).await => {}
                     _ => self.take(query).await,
                 }
@@ -157,12 +165,28 @@ fn reversed(name: &str) -> Option<Ipv4Addr> {
     Some(address.to_bits().swap_bytes().into())
 }
 
-/// Resolvers ask the first server in this file, or 127.0.0.1 if it has none.
-fn check_resolver() -> Result<()> {
+async fn engine_answers(query: &[u8]) -> bool {
+    let ask = async {
+        let (socket, mut reply) =
+            (UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).await?, [0; MAX_QUERY]);
+        socket.send_to(query, (ENGINE, 53)).await?;
+        let length = socket.recv(&mut reply).await?;
+        io::Result::Ok(Packet::parse(&reply[..length]).is_ok_and(|it| it.rcode() == RCODE::NoError))
+    };
+    matches!(tokio::time::timeout(ENGINE_TIMEOUT, ask).await, Ok(Ok(true)))
+}
+
+/// Resolvers ask the servers in this file in turn, or 127.0.0.1 if it has none. Returns whether the
+/// engine's comes before this one.
+fn check_resolver() -> Result<bool> {
     let text = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
-    match text.lines().find_map(|line| line.strip_prefix("nameserver")).map(str::trim) {
-        None | Some("127.0.0.1") => Ok(()),
-        Some(other) => {
+    match Vec::from_iter(
+        text.lines().filter_map(|line| line.strip_prefix("nameserver")).map(str::trim),
+    )[..]
+    {
+        [] | ["127.0.0.1", ..] => Ok(false),
+        [ENGINE, "127.0.0.1", ..] => Ok(true),
+        [other, ..] => {
             let why = format!("/etc/resolv.conf names {other:.50}, and not 127.0.0.1");
             Err(Error::new(ErrorKind::Unsupported, why))
         }
