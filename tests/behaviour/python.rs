@@ -157,6 +157,7 @@ async fn pytest(venv: &str, file: &str, config: &Config, flags: &[&str]) -> Stri
             "pytest",
             "-q",
             "--tb=short",
+            "--show-capture=no",
             "-p",
             "no:cacheprovider",
             "--basetemp=temp",

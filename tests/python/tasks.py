@@ -8,7 +8,7 @@ FILES = Path(__file__).parents[1] / "images/task"
 FETCH = "python3 -c 'import sys, urllib.request as r; print(int(r.urlopen(sys.argv[1]).read()))'"
 OFFLINE = """
 services:
-  main: {image: "errand-test:debian", command: [sleep, infinity], init: true, network_mode: none}
+  main: {build: ., command: [sleep, infinity], init: true, network_mode: none, x-default: true}
 """
 
 
@@ -24,6 +24,7 @@ class Task:
         directory.mkdir(parents=True)
         if self.compose:
             (directory / compose_name).write_text(self.compose)
+            (directory / "Dockerfile").write_text("FROM errand-test:debian\n")
         else:
             for name in ("Dockerfile", "start.sh"):
                 shutil.copy(FILES / name, directory)
@@ -40,11 +41,11 @@ TASKS = {
     "services": Task(
         f"{FETCH} http://db/answer >/tmp/out",
         "cp /srv/answer /tmp/out",
-        (FILES / "compose.yaml").read_text(),
+        (FILES / "compose.yaml").read_text().replace("image: errand-test:debian", "build: .", 1),
     ),
     "offline": Task(
         "ls /sys/class/net/eth0 || echo 42 >/tmp/out",
         "ls /sys/class/net/eth0 && echo 42 >/tmp/out",
-        OFFLINE.replace("none}", "none, x-default: true}"),
+        OFFLINE,
     ),
 }

@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import inspect_ai
 import pytest
@@ -12,6 +13,7 @@ from inspect_ai.scorer import Score, accuracy, scorer
 from inspect_ai.solver import generate, use_tools
 from inspect_ai.tool import bash
 from inspect_ai.util import ComposeConfig, ComposeService, sandbox
+from inspect_ai.util._sandbox.docker import prereqs
 from tasks import CHECK, TASKS
 
 
@@ -57,6 +59,8 @@ def lay_out(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", TASKS)
 def test_the_scores_are_those_of_inspects_own_sandbox(name, tmp_path, monkeypatch):
     solutions = lay_out(name, tmp_path, monkeypatch)
+    # Inspect asks for a newer engine than Debian 12 has, though these tasks need none.
+    monkeypatch.setattr(prereqs, "validate_docker_engine", AsyncMock())
     assert scores(evaluate("errand", solutions)) == scores(evaluate("docker", solutions)) == [1, 0]
 
 

@@ -1,14 +1,18 @@
 """A handle on a running program, and the names, owners and links of files."""
 
 import asyncio
+import json
 import os
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 from support import eventually
 
 import errand
+
+IS_BARE = json.loads(Path(os.environ["ERRAND_CONFIG"]).read_text())["terminal"].get("resident") is False
 
 
 def read_until(process, end):
@@ -46,9 +50,14 @@ def test_bytes_pass_whole_in_both_directions(session):
     with session.spawn(["cat"]) as process:
         threading.Thread(target=lambda: (process.write(data), process.close_stdin())).start()
         assert b"".join(piece for _, piece in process) == data
+
+
+@pytest.mark.skipif(IS_BARE, reason="the shells that wait for a bare process hold its stdin open")
+def test_input_is_dropped_once_the_program_has_closed_its_stdin(session):
     with session.spawn(["sh", "-c", "exec <&-; echo up; sleep 600"]) as deaf:
         read_until(deaf, b"up")
-        deaf.write(data)
+        deaf.write(bytes(24 << 20))
+        assert deaf.exit_code is None
 
 
 def test_a_terminal_is_resized(session):

@@ -7,12 +7,13 @@
 
 use bollard::models::{ContainerConfig, HostConfig, ImageConfig, ImageInspect};
 use bollard::query_parameters::{
-    CommitContainerOptions, RemoveImageOptions, UploadToContainerOptions,
+    CommitContainerOptions, CreateImageOptions, RemoveImageOptions, UploadToContainerOptions,
 };
 use errand_core::images::Pause;
 use errand_core::streams::tail;
 use errand_core::{Backend, Channel, Error, ErrorKind, ExecRequest, Result, Transport, random_hex};
 use errand_native::scratch::is_a_scratch_directory;
+use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
 use tokio_util::io::ReaderStream;
 
@@ -140,10 +141,20 @@ pub async fn save(
     let signaller = if options.host_user { &transport } else { &root };
     let pause = Pause::begin(backend, &**signaller).await?;
     let commit = Commit { engine, marks, config: &saved.config };
-    let outcome = match saved.mounts.is_empty() {
-        true => commit.of(&facts.id, id).await.map(drop),
-        false => commit.with_mounts(&saved, backend, &*root).await,
+    let outcome = async {
+        // To find what was removed, a commit looks up the image's names in the container. In a
+        // directory that was made again, fuse-overlayfs then brings the old files back.
+        let is_exported = container.driver.as_deref() == Some("fuse-overlayfs");
+        match is_exported {
+            true => commit.export(&facts.id, id).await?,
+            false => commit.of(&facts.id, id).await?,
+        }
+        match is_exported || !saved.mounts.is_empty() {
+            true => commit.complete(&saved, backend, &*root).await,
+            false => Ok(()),
+        }
     };
+    let outcome = outcome.await;
     pause.end().await;
     outcome
 }
@@ -155,8 +166,7 @@ struct Commit<'a> {
 }
 
 impl Commit<'_> {
-    /// Gives the new image's id.
-    async fn of(&self, container: &str, tag: &str) -> Result<String> {
+    async fn of(&self, container: &str, tag: &str) -> Result<()> {
         let label = |(name, value)| format!("LABEL {name}=\"{value}\"");
         let options = CommitContainerOptions {
             container: Some(container.into()),
@@ -169,11 +179,29 @@ impl Commit<'_> {
         };
         let config = ContainerConfig { env: self.config.env.clone(), ..Default::default() };
         let answer = self.engine.patient().commit_container(options, config).await;
-        Ok(answer.map_err(|why| self.engine.failure("commit the container", &why))?.id)
+        answer.map(drop).map_err(|why| self.engine.failure("commit the container", &why))
     }
 
-    /// The engine adds files to an image only through a container, which is never started.
-    async fn with_mounts(
+    /// Makes an image of one layer, with no config.
+    async fn export(&self, container: &str, tag: &str) -> Result<()> {
+        let options = CreateImageOptions {
+            from_src: Some("-".into()),
+            repo: Some(REPOSITORY.into()),
+            tag: Some(tag.into()),
+            ..Default::default()
+        };
+        let api = self.engine.patient();
+        let files = bollard::body_try_stream(
+            api.export_container(container).map_err(std::io::Error::other),
+        );
+        let imported =
+            api.create_image(Some(options), Some(files), None).try_for_each(async |_| Ok(()));
+        imported.await.map_err(|why| self.engine.failure("export the container", &why))
+    }
+
+    /// Adds the config and the files of the mounts to the image that has the snapshot's tag, and moves
+    /// the tag on. The engine does that only through a container, which is never started.
+    async fn complete(
         &self,
         saved: &Saved,
         backend: &dyn Backend,
@@ -182,8 +210,9 @@ impl Commit<'_> {
         let (engine, name) = (self.engine, format!("errand-snapshot-copier-{}", random_hex(12)));
         let failed = |why| engine.failure("add the mounts to the snapshot", &why);
         let body = bollard::models::ContainerCreateBody {
-            // The tag moves on to the whole snapshot. Until then, it lets a failure be cleaned up.
-            image: Some(self.of(&backend.facts().id, &saved.id).await?),
+            image: Some(format!("{REPOSITORY}:{}", saved.id)),
+            working_dir: self.config.working_dir.clone(),
+            volumes: self.config.volumes.clone(),
             entrypoint: Some(vec!["/bin/sh".into()]),
             user: Some("0".into()),
             labels: Some(labels::of_sandbox(&saved.id)),
@@ -195,6 +224,9 @@ impl Commit<'_> {
         };
         engine.create(&name, None, body).await.map_err(failed)?;
         let outcome = async {
+            if saved.mounts.is_empty() {
+                return self.of(&name, &saved.id).await;
+            }
             let words = vec!["pack".into(), saved.prefix()];
             let argv = [backend.helper().await?, words, saved.mounts.clone()].concat();
             let Channel { stdout, stderr, stdin: _stdin, .. } = root.spawn(&argv).await?;
@@ -205,7 +237,7 @@ impl Commit<'_> {
                 api.upload_to_container(&name, Some(place), archive).await.map_err(failed)
             };
             tokio::try_join!(complaint(stderr, "read the sandbox's files"), upload)?;
-            self.of(&name, &saved.id).await.map(drop)
+            self.of(&name, &saved.id).await
         };
         let outcome = outcome.await;
         engine.remove(&name, Force::EvenIfRunning).await.and(outcome)

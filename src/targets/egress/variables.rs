@@ -1,21 +1,26 @@
 //! The variables, and the files that they name, which lead a sandbox's programs to errand.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use errand_core::{Backend, Error, ErrorKind, ExecRequest, Exit, Result, Stdin, quote};
-use tokio::io::AsyncWriteExt;
+use errand_core::{
+    Backend, Error, ErrorKind, ExecRequest, Exit, ReadRequest, Result, Stdin, quote,
+};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::Egress;
 use super::secrets::Secret;
-use crate::network::{Pattern, Rules};
+use crate::network::{Pattern, Rules, parse_host};
 
 pub(crate) type Variables = BTreeMap<String, String>;
 
 const PROXY: [&str; 4] = ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"];
 /// The sandbox's loopback stays its own.
 const NO_PROXY: &str = "localhost,127.0.0.1,::1,0.0.0.0";
+/// A longer one is a list of hosts to block.
+const MAX_HOSTS_FILE: u64 = 4096;
 const CERTIFICATES: &str = "SSL_CERT_FILE CURL_CA_BUNDLE REQUESTS_CA_BUNDLE PIP_CERT GIT_SSL_CAINFO \
     CARGO_HTTP_CAINFO NODE_EXTRA_CA_CERTS AWS_CA_BUNDLE NIX_SSL_CERT_FILE npm_config_cafile \
     GRPC_DEFAULT_SSL_ROOTS_FILE_PATH HTTPLIB2_CA_CERTS CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE DENO_CERT \
@@ -36,7 +41,9 @@ pub(super) async fn place(
     for name in PROXY {
         set(name, &format!("http://{credentials}127.0.0.1:{port}"));
     }
-    let direct = [&[NO_PROXY.to_owned()], &backend.facts().neighbours[..]].concat().join(",");
+    let aliases = loopback_aliases(backend, &egress.rules).await;
+    let direct = [&[NO_PROXY.to_owned()], &backend.facts().neighbours[..], &aliases].concat();
+    let direct = direct.join(",");
     set("no_proxy", &direct);
     set("NO_PROXY", &direct);
     let Some(authority) = &egress.authority else { return Ok(variables) };
@@ -66,6 +73,24 @@ pub(super) async fn place(
     );
     egress.secrets.iter().for_each(|secret| set(&secret.name, &secret.placeholder));
     Ok(variables)
+}
+
+/// The names that the sandbox's `/etc/hosts` gives to its own loopback, as an entrypoint may have done
+/// for a service. The proxy would refuse them.
+async fn loopback_aliases(backend: &dyn Backend, rules: &Rules) -> Vec<String> {
+    let (mut request, mut text) = (ReadRequest::new("/etc/hosts"), String::new());
+    request.length = Some(MAX_HOSTS_FILE);
+    if let Ok(mut file) = backend.read(request).await {
+        let _ = file.data.read_to_string(&mut text).await;
+    }
+    let entries = text.lines().filter_map(|line| {
+        let mut words = line.split('#').next()?.split_whitespace();
+        words.next()?.parse::<IpAddr>().ok()?.is_loopback().then_some(words)
+    });
+    let is_unlisted =
+        |name: &&str| parse_host(name).is_some_and(|it| rules.ports_of(&it, true).is_err());
+    let is_new = |name: &&str| !name.contains("localhost") && !name.starts_with("ip6-");
+    entries.flatten().filter(is_new).filter(is_unlisted).map(String::from).collect()
 }
 
 /// Some versions of Node print a warning at each start if they are told to use the proxy, so they
