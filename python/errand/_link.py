@@ -13,6 +13,7 @@ import queue
 import socket
 import struct
 import subprocess
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -67,6 +68,10 @@ def encode(value: object) -> bytes:
 def find_binary() -> str:
     if named := os.environ.get("ERRAND_BINARY"):
         return named
+    # This is where a venv has it. Asking the wheel's record takes longer than starting a sandbox.
+    prefix, found, _ = __file__.rpartition(f"/lib/python3.{sys.version_info.minor}/site-packages/")
+    if found and os.path.isfile(f"{prefix}/bin/errand"):
+        return f"{prefix}/bin/errand"
     from importlib import metadata
 
     with contextlib.suppress(metadata.PackageNotFoundError):

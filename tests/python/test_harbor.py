@@ -4,8 +4,11 @@ import json
 import os
 import subprocess
 import sys
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import pytest
 from tasks import CHECK, TASKS, Task
 
 ERRAND = "errand.harbor:ErrandEnvironment"
@@ -60,22 +63,34 @@ def test_the_rewards_are_those_of_harbors_own_environment(tmp_path):
     assert "cannot honour" in confined["services-right"]
 
 
-def test_network_policies_hold_in_each_phase(tmp_path):
+@pytest.fixture
+def own_server():
+    """The address of a server on port 80, since Harbor's lists name no port."""
+    address = f"127.7.{os.urandom(1)[0]}.7"
+    try:
+        server = ThreadingHTTPServer((address, 80), SimpleHTTPRequestHandler)
+    except PermissionError:
+        pytest.skip("only root may listen on port 80")
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield address
+    server.shutdown()
+
+
+def test_network_policies_hold_in_each_phase(tmp_path, own_server):
     """Harbor's own way to enforce these takes an image from a registry, so it is not compared."""
-    policies = """
+    policies = f"""
 [environment]
 network_mode = "no-network"
 [agent]
 network_mode = "allowlist"
-allowed_hosts = ["allowed.test"]
+allowed_hosts = ["{own_server}"]
 [verifier]
 network_mode = "no-network"
 """
-    # An allowed name gets an address in the sandbox, and is looked up only when it is connected to.
-    solution = "getent hosts allowed.test && ! getent hosts other.test && "
-    check = f"{CHECK} && ! getent hosts allowed.test"
+    reach = f"python3 -c 'import urllib.request as r; r.urlopen(\"http://{own_server}\")'"
     for name in ("entrypoint", "services"):
-        write(tmp_path / "tasks" / name, TASKS[name], solution + f"{{ {TASKS[name].right}; }}", policies, check)
+        solution, check = f"{reach} && {{ {TASKS[name].right}; }}", f"{CHECK} && ! {reach}"
+        write(tmp_path / "tasks" / name, TASKS[name], solution, policies, check)
     assert run(tmp_path / "tasks", ERRAND) == {"entrypoint": 1, "services": 1}
 
 
