@@ -52,7 +52,9 @@ impl Source {
             return Ok(Self::Path(std::path::absolute(&path).unwrap_or(path)));
         }
         let name = text.strip_prefix("docker://").unwrap_or(&text);
-        if name.parse::<oci_client::Reference>().is_err() {
+        // Only a pull checks the name in full, since that compiles a pattern for 25 ms.
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c);
+        if name.is_empty() || !name.chars().all(is_plain) {
             let why =
                 "write an image as [REGISTRY/]NAME[:TAG], and a path with `/`, `./` or `~/` first";
             return Err(settings.invalid(&IMAGE, why));
