@@ -36,8 +36,8 @@ LAST_FILE = ["wc", "-c", "/opt/env/249/4999"]
 
 @contextlib.contextmanager
 def fastest_engine(bench: Bench) -> Iterator[dict[str, str]]:
-    """The variables for an engine that stores images on overlay2. If the usual one does not, and this
-    is root, they are for a second one."""
+    """The variables for an engine that stores images on overlay2. If the usual one does not, and
+    this is root, they are for a second one."""
     driver = run("docker", "info", "--format", "{{.Driver}}", env=bench.env).strip()
     dockerd = shutil.which("dockerd", path=f"{os.environ['PATH']}:/usr/sbin")
     if driver in ("overlay2", "overlayfs") or os.geteuid() or not dockerd:
@@ -98,7 +98,7 @@ class Race:
 
     def starts(self) -> Iterator[Row]:
         flags = [f"--set={name}={value}" for name, value in self.settings.items()]
-        own = [self.bench.binary, *flags, "exec", "echo", "ready"]
+        own = [str(self.bench.binary), *flags, "exec", "echo", "ready"]
         rival = [program("docker"), "run", "--rm", "--network=none", IMAGE, "echo", "ready"]
         ours, python, theirs = in_turn(
             min(self.bench.rounds, 20),
@@ -110,7 +110,9 @@ class Race:
         )
         name = "from no process to a command's output"
         yield Row(name, "confined_image", ours, theirs, at_most(ours, 0.1, theirs))
-        yield Row("the same, from Python", "confined_image", python, theirs, below(python, 24, "ms"))
+        yield Row(
+            "the same, from Python", "confined_image", python, theirs, below(python, 24, "ms")
+        )
 
     def many(self) -> Row:
         async def use(turn: asyncio.Semaphore) -> None:
@@ -162,7 +164,9 @@ class Race:
                 list(pool.map(fork, range(FORKS)))
             return since(began)
         finally:
-            self.docker("rm", "--force", *self.docker("ps", "-aq", f"--filter=label={name}").split())
+            self.docker(
+                "rm", "--force", *self.docker("ps", "-aq", f"--filter=label={name}").split()
+            )
             self.docker("rmi", "--force", name)
 
     def forks(self) -> Row:

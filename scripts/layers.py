@@ -16,8 +16,8 @@ LAYERS = {
     "src/main.rs": ["cli", "serve"],
     "src/lib.rs": "session tools tool targets parser network config output json".split(),
     "drivers/core/src/lib.rs": (
-        "conformance connect observed resident bare command provider backend defaults guest images"
-        " host streams"
+        "conformance container connect observed resident bare command provider backend defaults"
+        " guest images host streams"
     ).split(),
 }
 

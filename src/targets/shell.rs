@@ -155,10 +155,10 @@ impl Shell {
 
     /// Has the login end with what a snapshot's shell [`carried`](Self::carried).
     pub(super) fn inherit(&self, carried: &[u8]) {
-        let carried: Carried = postcard::from_bytes(carried).unwrap_or_default();
+        let Carried { cwd, .. } = postcard::from_bytes(carried).unwrap_or_default();
         let mut held = self.held.lock();
-        Arc::make_mut(&mut held.state).cwd.clone_from(&carried.cwd);
-        held.inherited = Some(carried);
+        Arc::make_mut(&mut held.state).cwd = cwd;
+        held.inherited = Some(carried.into());
     }
 
     /// Takes on what another shell [`carried`](Self::carried). `moves` says where that one's
@@ -282,6 +282,7 @@ impl Shell {
         let mut held = self.held.lock();
         held.log_in(first.state, on_host, first.will_retry);
         if let Some(carried) = held.inherited.take() {
+            let carried: Carried = postcard::from_bytes(&carried).unwrap_or_default();
             let before = held.current();
             held.absorb(&before, carried.lay_over(&before, backend.facts().bash.is_some()));
         }

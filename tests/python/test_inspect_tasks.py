@@ -59,7 +59,7 @@ def lay_out(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", TASKS)
 def test_the_scores_are_those_of_inspects_own_sandbox(name, tmp_path, monkeypatch):
     solutions = lay_out(name, tmp_path, monkeypatch)
-    # Inspect asks for a newer engine than Debian 12 has, and conda-forge's Compose names no version.
+    # Inspect wants a newer engine than Debian 12 has, and conda-forge's Compose names no version.
     monkeypatch.setattr(prereqs, "validate_version", AsyncMock())
     assert scores(evaluate("errand", solutions)) == scores(evaluate("docker", solutions)) == [1, 0]
 

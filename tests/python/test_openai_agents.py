@@ -20,7 +20,9 @@ from errand.openai_agents import ErrandSandboxClient, ErrandSandboxOptions
 TERMINAL = json.loads(Path(os.environ["ERRAND_CONFIG"]).read_text())["terminal"]
 OPTIONS = ErrandSandboxOptions(image="errand-test:debian")
 MANIFEST = Manifest(entries={"sum.py": File(content=b"print(1 + 1)\n")})
-PATCH = "*** Begin Patch\n*** Update File: sum.py\n@@\n-print(1 + 1)\n+print(6 * 7)\n*** End Patch\n"
+PATCH = (
+    "*** Begin Patch\n*** Update File: sum.py\n@@\n-print(1 + 1)\n+print(6 * 7)\n*** End Patch\n"
+)
 
 
 @pytest.fixture(params=["docker", "confined"])

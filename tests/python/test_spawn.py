@@ -12,7 +12,9 @@ from support import eventually
 
 import errand
 
-IS_BARE = json.loads(Path(os.environ["ERRAND_CONFIG"]).read_text())["terminal"].get("resident") is False
+IS_BARE = (
+    json.loads(Path(os.environ["ERRAND_CONFIG"]).read_text())["terminal"].get("resident") is False
+)
 
 
 def read_until(process, end):

@@ -18,8 +18,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use errand_core::container::await_entrypoint;
 use errand_core::host::blocking;
-use errand_core::images::{await_entrypoint, describe_sandbox};
+use errand_core::images::describe_sandbox;
 use errand_core::keys::{BUILD, RESIDENT, SNAPSHOT};
 use errand_core::{
     Backend, Error, ErrorKind, Key, Mount, OpenRequest, Provider, Removal, Result, SandboxInfo,

@@ -1,8 +1,5 @@
 //! What the container drivers share, to show an image as it was built.
 
-mod container;
-
-pub use self::container::{Pause, await_entrypoint};
 use crate::{Facts, Key, Result, Settings, keys};
 
 /// The home of root, and of a user whose own cannot be one.

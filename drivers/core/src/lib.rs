@@ -14,6 +14,7 @@ mod command;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod connect;
+pub mod container;
 mod defaults;
 mod guest;
 pub mod host;

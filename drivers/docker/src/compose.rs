@@ -15,9 +15,9 @@ use errand_core::{
 };
 
 use self::project::Project;
+use crate::connection::{connect, plan};
 use crate::container::Container;
 use crate::options::Options;
-use crate::provider::{connect, plan};
 use crate::spec::Spec;
 use crate::transport::Exec;
 use crate::{inventory, keys};

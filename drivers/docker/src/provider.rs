@@ -4,8 +4,9 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use errand_autorun::{Plan, Watch, plan_for_mounts};
-use errand_core::images::{Mode, await_entrypoint, describe_sandbox, plain_user};
+use errand_autorun::Plan;
+use errand_core::container::await_entrypoint;
+use errand_core::images::{Mode, describe_sandbox, plain_user};
 use errand_core::keys::{BUILD, COMPOSE, SNAPSHOT};
 use errand_core::{
     Backend, Error, ErrorKind, Key, Mount, OpenRequest, Provider, Removal, Result, SandboxInfo,
@@ -13,12 +14,12 @@ use errand_core::{
 };
 use tokio::io::AsyncReadExt;
 
+use crate::connection::{connect, plan};
 use crate::container::Container;
 use crate::engine::Engine;
 use crate::options::{Options, WORKSPACE};
-use crate::running::Running;
 use crate::spec::Spec;
-use crate::transport::{Exec, PROTECTED};
+use crate::transport::Exec;
 use crate::{build, compose, discovery, image, inventory, lending, project, snapshot, volumes};
 
 /// A shared container may stop itself just as a session arrives, which then starts it again.
@@ -100,37 +101,6 @@ impl DockerProvider {
         spec.snapshot = saved;
         Ok(spec)
     }
-}
-
-/// With a watch on the project, if there is a plan for one.
-pub async fn connect(
-    container: &Container,
-    mut exec: Exec,
-    request: &OpenRequest,
-    plan: Option<Plan>,
-) -> Result<Arc<dyn Backend>> {
-    let Some(mut plan) = plan else {
-        return errand_core::connect(Arc::new(exec), request).await;
-    };
-    plan.covers.clone_from(&container.covers);
-    let (roots, without_the_watch) = (plan.roots().to_vec(), exec.clone());
-    let watch = exec.watch.insert(Watch::start(plan, request.notices.clone())?).clone();
-    let backend = errand_core::connect(Arc::new(exec), request).await?;
-    let (members, runtime) = (container.members().await, tokio::runtime::Handle::current());
-    watch.attach(Arc::new(Running { exec: without_the_watch, members, roots, runtime })).await?;
-    Ok(backend)
-}
-
-/// The paths of a distant engine's mounts are not this machine's.
-pub async fn plan(
-    engine: &Engine,
-    settings: &Settings,
-    mounts: Option<Vec<Mount>>,
-) -> Result<Option<Plan>> {
-    let address = &engine.endpoint.address;
-    let is_here =
-        ["unix://", "/", "tcp://localhost:", "tcp://127."].iter().any(|it| address.starts_with(it));
-    plan_for_mounts(settings, mounts.filter(|_| is_here).unwrap_or_default(), PROTECTED).await
 }
 
 #[async_trait]

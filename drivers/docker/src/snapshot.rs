@@ -2,55 +2,29 @@
 //!
 //! A commit leaves out what is mounted. So the files of errand's own volumes and of its temporary
 //! directories go into the image under `/.errand-snapshot/ID`, and a new container copies them back.
-//! The label [`LABEL`] has the rest: format 1 is [`Saved`], as JSON in hexadecimal, since the engines
-//! read a quoted label in different ways.
+//! The label [`LABEL`] has the rest.
 
 use bollard::models::{ContainerConfig, HostConfig, ImageConfig, ImageInspect};
 use bollard::query_parameters::{
     CommitContainerOptions, CreateImageOptions, RemoveImageOptions, UploadToContainerOptions,
 };
-use errand_core::images::Pause;
+use errand_core::container::Pause;
 use errand_core::streams::tail;
 use errand_core::{Backend, Channel, Error, ErrorKind, ExecRequest, Result, Transport, random_hex};
 use errand_native::scratch::is_a_scratch_directory;
 use futures::TryStreamExt;
-use serde::{Deserialize, Serialize};
 use tokio_util::io::ReaderStream;
 
 use crate::container::Container;
 use crate::engine::{CONFLICT, Engine, Force, status};
 use crate::labels::{self, Labels};
 use crate::options::Options;
+use crate::snapshot_label::{FORMAT, LABEL, Saved};
 use crate::transport::Exec;
 
 const REPOSITORY: &str = "errand-snapshot";
-const LABEL: &str = "errand.snapshot";
-const FORMAT: u32 = 1;
-
-#[derive(Clone, Deserialize, Serialize)]
-pub struct Saved {
-    format: u32,
-    id: String,
-    /// That of the image which the first container ran. A commit stores errand's own in its place.
-    pub config: ImageConfig,
-    /// The directories that were mounts.
-    pub mounts: Vec<String>,
-    /// The scratch directories of the connections that were open.
-    scratch: Vec<String>,
-}
 
 impl Saved {
-    fn of(image: &ImageInspect) -> Option<Self> {
-        let label = image.config.as_ref()?.labels.as_ref()?.get(LABEL)?;
-        serde_json::from_slice(&hex::decode(label).ok()?)
-            .ok()
-            .filter(|it: &Self| it.format == FORMAT)
-    }
-
-    fn prefix(&self) -> String {
-        format!(".errand-snapshot/{}", self.id)
-    }
-
     /// Fills those mounts of a container that are new, before any session has entered it.
     pub async fn refill(
         &self,

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use crate::labels::{self, Labels};
 use crate::mounts::{Layout, Mounts};
 use crate::options::Options;
-use crate::snapshot::Saved;
+use crate::snapshot_label::Saved;
 
 const MAX_IDLE_CHECK_SECONDS: u64 = 11;
 

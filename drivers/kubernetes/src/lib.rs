@@ -17,7 +17,8 @@ mod startup;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use errand_core::images::{await_entrypoint, describe_sandbox};
+use errand_core::container::await_entrypoint;
+use errand_core::images::describe_sandbox;
 use errand_core::{
     Backend, Driver, Mount, OpenRequest, Provider, Removal, Result, SandboxInfo, Settings,
     unless_closed,

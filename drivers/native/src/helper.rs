@@ -32,8 +32,6 @@ use errand_contract::plain_cause;
 
 use self::usage::misuse;
 
-pub use self::archive::append_link;
-
 /// Runs the program that `arguments` name, and returns its exit code. A failure is one line on
 /// stderr. The process must be new, and have no other thread.
 pub fn run(arguments: &[OsString]) -> u8 {

@@ -5,6 +5,7 @@
 //! [searches](search), [checkpoints' walks](disk), [sockets] and [names](network). What must run in
 //! a process of its own, such as the parent of a lasting job, is in [`helper`].
 
+mod archive_links;
 mod blocking;
 mod cleaner;
 mod commit;
@@ -32,6 +33,7 @@ pub mod sockets;
 mod streams;
 mod supervisor;
 
+pub use archive_links::append_link;
 pub use blocking::{blocking, in_parallel, keep_a_thread};
 pub use cleaner::{Cleaner, UNDO_DRAFTS, detached};
 pub use commit::{Commit, committing, finish_commits};

@@ -12,8 +12,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use errand_core::container::Pause;
 use errand_core::host::blocking;
-use errand_core::images::Pause;
 use errand_core::{Backend, Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::aliases::LoginAliases;
-use super::carried::Carried;
 use super::environment::is_secret;
 use super::state::{State, Variable, is_remembered};
 
@@ -29,7 +28,7 @@ pub(super) struct Held {
     /// What commands have set.
     pub assigned: BTreeSet<String>,
     /// What a snapshot's shell had changed, until the login has taken it on.
-    pub inherited: Option<Carried>,
+    pub inherited: Option<Vec<u8>>,
 }
 
 impl Held {

@@ -13,7 +13,7 @@ base, outside = Path(sys.argv[1]).read_bytes(), sys.argv[2]
 
 
 def layer(*entries):
-    """Each entry is a name and a file's content, None for a directory, or a link's type and text."""
+    """An entry is a name and a file's content, None for a directory, or a link's type and text."""
     output = io.BytesIO()
     with tarfile.open(fileobj=output, mode="w") as archive:
         for name, what in entries:
@@ -63,7 +63,9 @@ second = layer(
 good = [base, layer(), first, layer(), second]
 save("good.tar", good, config(good))
 manifest = {"config": blob(config(good)), "layers": [blob(gzip.compress(it, 1)) for it in good]}
-Path("layout/index.json").write_text(json.dumps({"manifests": [blob(json.dumps(manifest).encode())]}))
+Path("layout/index.json").write_text(
+    json.dumps({"manifests": [blob(json.dumps(manifest).encode())]})
+)
 Path("layout/oci-layout").write_text("{}")
 
 hostile = layer(

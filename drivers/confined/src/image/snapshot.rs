@@ -1,6 +1,6 @@
 //! A snapshot is a copy of the layer that takes a sandbox's writes, over the layers that it has.
 
-use errand_core::images::Pause;
+use errand_core::container::Pause;
 use errand_core::{Backend, Error, ErrorKind, Result, random_hex};
 use errand_guest::sandbox::UPPER;
 

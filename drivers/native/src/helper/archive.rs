@@ -13,9 +13,7 @@ use errand_contract::plain_cause;
 use tar::{Builder, EntryType, Header};
 
 use super::usage::misuse;
-
-/// The longest text of a link that fits in its header.
-const SHORT_LINK: usize = 100;
+use crate::append_link;
 
 pub(super) fn run(arguments: &[OsString]) -> io::Result<()> {
     let outcome = match arguments {
@@ -64,23 +62,6 @@ fn pack() -> io::Result<()> {
         add().map_err(|why| io::Error::other(format!("{}: {why}", path.display())))?;
     }
     archive.into_inner()?.flush()
-}
-
-/// Adds a link to an archive with its text as it is. The builder's own method would normalise that.
-pub fn append_link(
-    archive: &mut Builder<impl Write>,
-    mut header: Header,
-    name: &Path,
-    text: &[u8],
-) -> io::Result<()> {
-    if text.len() > SHORT_LINK {
-        let mut long = header.clone();
-        long.set_entry_type(EntryType::GNULongLink);
-        long.set_size(text.len() as u64 + 1);
-        archive.append_data(&mut long, "@LongLink", text.chain(&[0][..]))?;
-    }
-    header.set_link_name_literal(&text[..text.len().min(SHORT_LINK)])?;
-    archive.append_data(&mut header, name, io::empty())
 }
 
 fn unpack() -> io::Result<()> {

@@ -11,7 +11,7 @@ use rustix::fs::{self as sys, AtFlags, CWD, FileType, Mode, Timespec, Timestamps
 use tar::{Archive, Builder, EntryType, Header};
 
 use super::walk::{at, walk};
-use crate::helper::append_link;
+use crate::append_link;
 use crate::scratch::remove_tree;
 
 /// An entry of this name hides all that lower layers have in its directory.

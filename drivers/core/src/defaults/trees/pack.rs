@@ -160,7 +160,7 @@ impl<'a, W: Write> Packer<'a, W> {
 
     fn link(&mut self, own: Header, name: &Path, text: &[u8]) -> io::Result<()> {
         self.meter.copied.files += 1;
-        errand_native::helper::append_link(&mut self.builder, own, &in_tree(name), text)
+        errand_native::append_link(&mut self.builder, own, &in_tree(name), text)
     }
 
     pub fn finish(mut self, commit: &Commit) -> io::Result<()> {
