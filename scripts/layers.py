@@ -14,7 +14,7 @@ from pathlib import Path
 
 LAYERS = {
     "src/main.rs": ["cli", "serve"],
-    "src/lib.rs": "session tools tool targets parser network config output json".split(),
+    "src/lib.rs": "named session tools tool targets parser network config output json".split(),
     "drivers/core/src/lib.rs": (
         "conformance connect observed resident bare command provider backend defaults guest images"
         " host streams"

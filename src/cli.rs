@@ -94,6 +94,7 @@ async fn start(mut args: Args) -> Outcome {
         Command::Mcp(_)
         | Command::Tools(_)
         | Command::Log(_)
+        | Command::Serve(_)
         | Command::Session(_)
         | Command::Wrap(_)
         | Command::Workspace(_)
@@ -101,7 +102,11 @@ async fn start(mut args: Args) -> Outcome {
         {
             return misuse("this command is for all targets: leave out --on");
         }
-        Command::Serve { protocol, name } => return serve::run(protocol, name).await,
+        #[cfg(feature = "http")]
+        Command::Serve(options) if options.service.http.is_some() => {
+            return serve::http(args.source.config()?, options.service).await;
+        }
+        Command::Serve(options) => return serve::run(options).await,
         Command::Session(action) => return session::run(action).await,
         Command::Wrap(options) => {
             return wrap::run(args.source.config()?, &args.source.command(), options).await;

@@ -116,6 +116,21 @@ impl Config {
         self
     }
 
+    /// The file, the values and the variables from which another errand can make this config.
+    pub(crate) fn recipe(&self) -> Value {
+        let is_given = |name: &&String| self.path.is_none() || self.is_overridden(name);
+        let mut names = Vec::from_iter(self.origins.keys().filter(is_given));
+        // A section comes before its keys.
+        names.sort();
+        let value = |name: &String| (name.clone(), self.value(name).cloned().unwrap_or_default());
+        serde_json::json!({
+            "config": self.path.as_ref().map_or(Map::new().into(), |it| Value::from(it.to_string_lossy())),
+            "overrides": Map::from_iter(names.into_iter().map(value)),
+            "defaults": {},
+            "variables": HashMap::<_, _>::from_iter(self.variables.all_variables()),
+        })
+    }
+
     /// The file that was read.
     pub fn path(&self) -> Option<&Path> {
         self.path.as_deref()
@@ -127,7 +142,7 @@ impl Config {
     }
 
     /// The values of `keys`, as drivers and tools read them.
-    pub(crate) fn settings(&self, keys: &[&Key]) -> Settings {
+    pub fn settings(&self, keys: &[&Key]) -> Settings {
         let mut settings = self.variables.clone();
         for key in keys {
             if let Some(value) = self.value(key.name) {

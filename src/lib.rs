@@ -13,6 +13,7 @@
 
 mod config;
 mod json;
+mod named;
 mod network;
 mod output;
 mod parser;
@@ -28,6 +29,7 @@ pub use config::Config;
 pub use errand_core as backend;
 pub use errand_core::{Error, ErrorKind};
 pub use json::check_numbers;
+pub use named::NamedSession;
 pub use parser::Image;
 pub use session::{
     AsUser, CallRequest, Decision, EgressChange, Event, McpServer, PendingCall, Session,

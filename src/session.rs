@@ -20,6 +20,7 @@ mod mcp_servers;
 mod policy;
 mod profiles;
 mod routing;
+mod sandbox;
 mod targets;
 pub(crate) mod toolsets;
 mod watching;
@@ -76,6 +77,7 @@ pub struct Session {
 }
 
 /// What the calls of a session share.
+#[derive(Clone)]
 pub(crate) struct Shared {
     pub tools: Vec<Tool>,
     warnings: Vec<String>,
@@ -96,7 +98,9 @@ pub(crate) struct Shared {
     /// For a fork, what it does not have of its parent's.
     lacks: OnceLock<String>,
     /// The number of the next call.
-    calls: AtomicU64,
+    calls: Arc<AtomicU64>,
+    /// The session that this one is a view of, and that owns the targets.
+    base: Option<Session>,
     closing: CancellationToken,
     /// One for each call or copy under way.
     tasks: TaskTracker,
@@ -291,6 +295,9 @@ impl Session {
         self.shared.closing.cancel();
         self.shared.tasks.close();
         self.shared.tasks.wait().await;
+        if self.shared.base.is_some() {
+            return Ok(());
+        }
         let targets = join_all(self.shared.targets.iter().map(|it| it.target.close()));
         tokio::join!(targets, self.shared.servers.close()).0.into_iter().collect()
     }

@@ -74,9 +74,10 @@ class Session:
         policy: Policy | None = None,
         overrides: Mapping[str, Any] | None = None,
         defaults: Mapping[str, Any] | None = None,
+        name: str | None = None,
     ) -> None:
         self._wrap(
-            BlockingCore(config, tools=tools, policy=policy, overrides=overrides, defaults=defaults)
+            BlockingCore(config, tools=tools, policy=policy, overrides=overrides, defaults=defaults, name=name)
         )
 
     def _wrap(self, core: AsyncSession) -> None:
@@ -136,6 +137,7 @@ class Session:
     spawn.__doc__ = AsyncSession.spawn.__doc__
 
     close = blocking(AsyncSession.close)
+    end = blocking(AsyncSession.end)
     close_target = blocking(AsyncSession.close_target)
     warm = blocking(AsyncSession.warm)
     destroy = blocking(AsyncSession.destroy)

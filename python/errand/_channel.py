@@ -20,6 +20,7 @@ class Channel(Exchange):
         callbacks: Callbacks,
         blocking: bool,
         link: Link | None = None,
+        name: str | None = None,
     ) -> None:
         """A fork is given its parent's link, and may take long to open."""
         self.options = options
@@ -31,6 +32,8 @@ class Channel(Exchange):
         self.opened: Inbox[dict[str, Any]] = Inbox(blocking or link is None)
         request = encode({"open": options})
         with _link.lock:
+            if name is not None:
+                link = _link.named_link(name)
             super().__init__(link or _link.shared_link(), blocking)
             self.link.request(self.receive, self.id, request, b"")
 

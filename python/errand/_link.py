@@ -85,7 +85,8 @@ def find_binary() -> str:
 
 
 class Link:
-    def __init__(self) -> None:
+    def __init__(self, name: str | None = None) -> None:
+        """With a name, errand connects it to that named session."""
         self.surroundings = surroundings()
         binary = find_binary()
         self.socket, theirs = socket.socketpair()
@@ -93,7 +94,7 @@ class Link:
         try:
             # In a session of its own, so that the terminal's Ctrl-C reaches only Python.
             self.process = subprocess.Popen(
-                [binary, "serve", PROTOCOL],
+                [binary, "serve", PROTOCOL, *([] if name is None else ["--join", "--", name])],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
@@ -113,7 +114,7 @@ class Link:
         self.orders: queue.SimpleQueue[bool | None] = queue.SimpleQueue()
         self.sending = threading.RLock()
         self.why_gone = ""
-        self.is_shared = True
+        self.is_shared = name is None
         for work in (self.read, self.write):
             threading.Thread(target=work, name=f"errand-{work.__name__}", daemon=True).start()
 
@@ -226,6 +227,12 @@ def shared_link() -> Link:
         last.is_shared = False
         last.leave_if_unused()
     links.append(link := Link())
+    return link
+
+
+def named_link(name: str) -> Link:
+    """Hold `lock`."""
+    links.insert(0, link := Link(name))
     return link
 
 

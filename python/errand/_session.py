@@ -50,6 +50,9 @@ class AsyncSession:
             and a reason or False to refuse it. It may be async. If it raises, the call is refused.
         overrides: Settings that beat the config's, such as `{"terminal.timeout": 60}`.
         defaults: Settings that apply where the config has none.
+        name: Joins the named session, and starts that if need be. It runs in the background, and any
+            number of programs can share its sandbox, shell, jobs and interpreter. All must give the
+            same settings. `tools` and `policy` apply to this object's calls alone.
 
     Attributes:
         backend: The value of `terminal.backend`.
@@ -71,6 +74,7 @@ class AsyncSession:
         policy: Policy | None = None,
         overrides: Mapping[str, Any] | None = None,
         defaults: Mapping[str, Any] | None = None,
+        name: str | None = None,
     ) -> None:
         own = [tool if isinstance(tool, Tool) else Tool(tool) for tool in tools]
         options = {
@@ -81,7 +85,7 @@ class AsyncSession:
             "has_policy": policy is not None,
         }
         self._callbacks = Callbacks(own, policy)
-        run_blocking(self._open(Channel(options, self._callbacks, self._blocking)))
+        run_blocking(self._open(Channel(options, self._callbacks, self._blocking, name=name)))
 
     async def _open(self, channel: Channel) -> None:
         self._channel = channel
@@ -122,11 +126,17 @@ class AsyncSession:
         return other
 
     async def close(self) -> None:
-        """Interrupts calls, ends jobs, and lets go of the sandbox. What is persistent stays."""
+        """Interrupts calls, ends jobs, and lets go of the sandbox. What is persistent stays. A named
+        session goes on, and only this object's calls and programs end."""
         channel = self._channel
         if channel.last is None and not channel.link.why_gone:
             await channel.stop(wait=None)
             channel.outcome()
+
+    async def end(self) -> None:
+        """As `close`, but a named session ends too, for all who have joined it."""
+        await self._request({"end": {}})
+        await self.close()
 
     async def close_target(self) -> None:
         """Lets go of this one target, and leaves the others. That stops a Compose service."""

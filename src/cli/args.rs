@@ -8,7 +8,7 @@ use errand::backend::quote;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    allow, call, checkpoint, cp, exec, forward, log, mcp, run, sandbox, session, snapshot, tools,
+    allow, call, checkpoint, cp, exec, forward, log, mcp, run, sandbox, serve, session, snapshot, tools,
     workspace, wrap,
 };
 
@@ -102,9 +102,9 @@ pub enum Command {
     #[command(subcommand)]
     #[serde(skip)]
     Session(session::Action),
-    #[command(hide = true)]
+    /// Serve sandboxes over HTTP, to E2B's SDKs and to MCP clients
     #[serde(skip)]
-    Serve { protocol: u32, name: Option<String> },
+    Serve(serve::Options),
     /// Print a completion script
     #[serde(skip)]
     Completions {
@@ -212,7 +212,7 @@ mod tests {
     fn spellings(command: &clap::Command, path: &str, lines: &mut Vec<String>) {
         let required = command.get_arguments().filter(|argument| argument.is_required_set());
         lines.push(format!("{path} requires {} arguments", required.count()));
-        for argument in command.get_arguments() {
+        for argument in command.get_arguments().filter(|it| !it.is_hide_set()) {
             let longs = argument.get_long().into_iter();
             let longs = longs.chain(argument.get_all_aliases().unwrap_or_default());
             let mut names: Vec<_> = longs.map(|long| format!("--{long}")).collect();

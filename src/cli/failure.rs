@@ -9,7 +9,7 @@ pub type Outcome = Result<ExitCode, Failure>;
 /// Why a command could not do its work.
 #[derive(serde::Deserialize, serde::Serialize)]
 pub struct Failure {
-    message: Option<String>,
+    pub message: Option<String>,
     code: u8,
 }
 

@@ -66,7 +66,7 @@ impl Config {
     }
 
     /// Whether there is an `egress` section. An empty one allows nothing.
-    pub(crate) fn has_egress(&self) -> bool {
+    pub fn has_egress(&self) -> bool {
         self.value(EGRESS).is_some()
     }
 

@@ -28,8 +28,8 @@ impl Config {
         self.settings(KEYS).get(&TARGETS)
     }
 
-    /// The name and the config of each entry.
-    pub(crate) fn targets(&self) -> Result<Vec<(String, Self)>> {
+    /// The name of each entry in `targets`, and a config in which that entry stands for `terminal`.
+    pub fn targets(&self) -> Result<Vec<(String, Self)>> {
         let entries = self.entries()?;
         if entries.len() > MAX_TARGETS {
             let why = format!("there may be {MAX_TARGETS} at most");

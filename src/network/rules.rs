@@ -48,12 +48,20 @@ impl PrivateHosts {
     }
 }
 
+/// Lists that a destination must pass besides the config's. An entry with no port covers every port.
+#[derive(Debug, Default)]
+pub(crate) struct Narrowing {
+    pub only: Option<Vec<Pattern>>,
+    pub deny: Vec<Pattern>,
+}
+
 /// Each refusal is a sentence for the model.
 #[derive(Debug)]
 pub(crate) struct Rules {
     /// `egress.allow`, which the owner can change while the session runs.
     listed: RwLock<Vec<Pattern>>,
     deny: Vec<Pattern>,
+    pub narrowing: RwLock<Narrowing>,
     /// The hosts of each secret, by its variable.
     pub secrets: BTreeMap<String, Vec<Pattern>>,
     private_hosts: PrivateHosts,
@@ -82,6 +90,7 @@ impl Rules {
         Ok(Self {
             listed,
             deny,
+            narrowing: RwLock::default(),
             secrets,
             private_hosts,
             allow_command: OnceLock::new(),
@@ -110,7 +119,9 @@ impl Rules {
     /// Judges a destination as it was named. One that is refused must not even be looked up, since
     /// a name can carry data.
     pub(crate) fn check(&self, to: &Destination) -> Result<(), String> {
-        if self.is_denied(to) {
+        if self.is_left_out(to) {
+            return Err(format!("{to} is refused, since this sandbox's own list lacks it."));
+        } else if self.is_denied(to) {
             return Err(format!("{to} is refused by egress.deny."));
         }
         if self.allows(|entry| entry.admits(to)) {
@@ -125,8 +136,10 @@ impl Rules {
     pub(crate) fn ports_of(&self, host: &Host, is_own: bool) -> Result<Vec<u16>, String> {
         let mut entries = self.allowed();
         entries.retain(|entry| entry.has_host(host) && !(is_own && entry.is_for_all()));
-        let is_open =
-            |port: &u16| !self.is_denied(&Destination { host: host.clone(), port: *port });
+        let is_open = |port: &u16| {
+            let to = Destination { host: host.clone(), port: *port };
+            !self.is_denied(&to) && !self.is_left_out(&to)
+        };
         let ports = BTreeSet::from_iter(entries.iter().flat_map(Pattern::ports).filter(is_open));
         if !ports.is_empty() {
             Ok(ports.into_iter().collect())
@@ -199,7 +212,11 @@ impl Rules {
     }
 
     fn is_denied(&self, to: &Destination) -> bool {
-        self.deny.iter().any(|entry| entry.denies(to))
+        self.deny.iter().chain(&self.narrowing.read().deny).any(|entry| entry.denies(to))
+    }
+
+    fn is_left_out(&self, to: &Destination) -> bool {
+        self.narrowing.read().only.as_ref().is_some_and(|only| !only.iter().any(|it| it.denies(to)))
     }
 }
 

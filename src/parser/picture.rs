@@ -43,6 +43,12 @@ struct About {
 pub(super) struct Fitted(String, About);
 
 impl Image {
+    /// One that another errand has fitted and described.
+    pub(crate) fn received(data: Bytes, media_type: String) -> Self {
+        let about = About { media_type, size: (0, 0), original_size: (0, 0), was_animated: false };
+        Self { data, about }
+    }
+
     /// The bytes of its file.
     pub fn data(&self) -> &[u8] {
         &self.data

@@ -13,7 +13,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
-use errand::{CancellationToken, Config, Error, ErrorKind, Session};
+use errand::{CancellationToken, Config, Error, Session};
+use futures::StreamExt;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -22,7 +23,7 @@ use tokio_util::task::TaskTracker;
 
 pub use self::address::{Address, Lock};
 pub use self::client::Client;
-use super::rpc::{self, Exchange, Frame, Kind, Outcome, Peer};
+use super::rpc::{self, Exchange, Frame, Kind, Outcome, Peer, Sessions};
 
 /// How often it looks whether it is idle.
 const TICK: Duration = Duration::from_millis(500);
@@ -40,7 +41,7 @@ pub struct About {
     /// As [`Config::project`].
     pub project: String,
     pub config: Option<String>,
-    /// How many commands it is running, an MCP server's too.
+    /// How many commands and requests it is running. An MCP server counts, as does a program that has joined.
     pub clients: usize,
     pub jobs: usize,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -113,10 +114,13 @@ impl Server {
     {
         let (connections, mut ticks) = (TaskTracker::new(), tokio::time::interval(TICK));
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        // A client that has joined the session may close it.
+        let mut closed = self.session.events().count();
         loop {
             let accepted = tokio::select! {
                 accepted = listener.accept() => accepted,
                 () = self.stop.cancelled() => break,
+                _ = &mut closed => break self.stop.cancel(),
                 _ = ticks.tick() => {
                     let is_over = match listen_again() {
                         Ok(new) => {
@@ -147,7 +151,10 @@ impl Server {
                 &About { clients, jobs, ..self.about.lock().clone() },
                 Bytes::new(),
             );
-            let answer = move |exchange, frame| server.clone().answer(exchange, frame, run.clone());
+            let joined = Arc::new(Sessions::joining(self.session.clone()));
+            let answer = move |exchange, frame| {
+                server.clone().answer(exchange, frame, joined.clone(), run.clone())
+            };
             connections.spawn(rpc::converse(input, peer, self.stop.clone(), answer));
         }
         drop(listener);
@@ -192,6 +199,7 @@ impl Server {
         self: Arc<Self>,
         exchange: Exchange,
         frame: Frame,
+        joined: Arc<Sessions>,
         run: impl Fn(T, Exchange) -> F,
     ) -> Outcome {
         struct Running(Arc<Server>);
@@ -201,15 +209,15 @@ impl Server {
                 *activity = (activity.0 - 1, Instant::now());
             }
         }
-        let unreadable =
-            |why| Error::new(ErrorKind::Invalid, format!("the request cannot be read: {why}"));
-        let Request::Run(work) = serde_json::from_slice(&frame.json).map_err(unreadable)? else {
+        let request = serde_json::from_slice(&frame.json);
+        if let Ok(Request::Close) = request {
             let closed = self.session.close().await;
             self.stop.cancel();
             return Ok(closed.map(|()| Default::default())?);
-        };
+        }
         self.activity.lock().0 += 1;
         let _running = Running(self);
+        let Ok(Request::Run(work)) = request else { return rpc::run(joined, exchange, frame).await };
         run(work, exchange).await
     }
 }

@@ -1,17 +1,15 @@
-//! `errand serve`: any number of sessions for one client, the Python package, over a socket.
+//! `errand serve`: any number of sessions for one client, such as the Python package, over a socket.
 //!
 //! The protocol is private, since the two come in one wheel. `python/errand/_link.py` is the other end.
 //! A [named session](super::named) serves its clients with the same frames.
 
 mod callbacks;
 mod files;
-mod frames;
 mod open;
 mod peer;
 mod programs;
 mod requests;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use errand::CancellationToken;
@@ -21,17 +19,16 @@ use tokio::net::unix::OwnedReadHalf;
 use tokio_util::codec::FramedRead;
 use tokio_util::task::TaskTracker;
 
-pub use self::frames::{Frame, Frames, Kind, MAX_FRAME};
-pub use self::peer::{BATCH, Exchange, Outcome, PIECE, Peer, WINDOW};
-use self::requests::Sessions;
+pub use errand_native::frames::{BATCH, Frame, Frames, Kind, MAX_FRAME, PIECE, PROTOCOL, WINDOW};
 
-/// It changes with the frames or the requests.
-pub const PROTOCOL: u32 = 3;
+pub use self::open::Source;
+pub use self::peer::{Exchange, Outcome, Peer};
+pub use self::requests::{Sessions, run};
 
 /// Serves until the client leaves or `interrupt` fires, and then closes every session.
 pub async fn serve(socket: UnixStream, interrupt: CancellationToken) {
     let (input, output) = socket.into_split();
-    let sessions = Arc::new(Sessions::new(HashMap::new()));
+    let sessions = Arc::new(Sessions::default());
     let answer = move |exchange, frame| requests::run(sessions.clone(), exchange, frame);
     converse(input, Peer::start(output), interrupt, answer).await;
 }

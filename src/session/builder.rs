@@ -26,6 +26,7 @@ errand_core::define_keys! { KEYS:
 }
 
 /// Builds a [`Session`].
+#[derive(Clone)]
 #[must_use]
 pub struct SessionBuilder {
     config: Config,
@@ -36,6 +37,8 @@ pub struct SessionBuilder {
     platform: String,
     name: Option<String>,
     is_brief: bool,
+    /// The session that this one is a view of.
+    base: Option<Session>,
 }
 
 impl SessionBuilder {
@@ -49,6 +52,7 @@ impl SessionBuilder {
             platform: toolsets::DEFAULT_PLATFORM.into(),
             name: None,
             is_brief: false,
+            base: None,
         }
     }
 
@@ -63,6 +67,7 @@ impl SessionBuilder {
             platform: self.platform.clone(),
             name: None,
             is_brief: false,
+            base: None,
         }
     }
 
@@ -116,6 +121,9 @@ impl SessionBuilder {
 
     /// Checks the configuration and the tools. It does not connect to the backend.
     pub fn build(self) -> Result<Session> {
+        if let Some(base) = self.base.clone() {
+            return self.build_a_view(base);
+        }
         let keys = all_keys(&self.drivers);
         let (settings, mut warnings) = self.config.check(&keys, drivers::OPTIONAL)?;
         let (builder, others) = (self.with_config(self.config.clone()), self.config.targets()?);
@@ -160,18 +168,7 @@ impl SessionBuilder {
         let (own, settings) = (targets[0].clone(), targets[0].way.1.clone());
         let mut tools = offered(&targets);
         tools.extend(tools::web::tools(&settings, own.egress.clone())?);
-        for tool in self.replacements {
-            let Some(old) = tools.iter_mut().find(|old| old.spec.name == tool.spec.name) else {
-                let why =
-                    format!("no built-in tool is named {:?}: add it as a new one", tool.spec.name);
-                return Err(Error::new(ErrorKind::Invalid, why));
-            };
-            *old = Tool { nature: old.nature, ..tool }.toolset(old.toolset.clone());
-        }
-        for tool in self.tools {
-            check_name(&tool.spec.name, &tools)?;
-            tools.push(tool);
-        }
+        builder.add_tools_to(&mut tools)?;
         let toolsets = Arc::new(Toolsets::new(&self.config, &self.platform)?);
         warnings.extend(toolsets.warnings(&tools));
         let servers =
@@ -182,7 +179,8 @@ impl SessionBuilder {
             parser: Parser::new(&settings)?,
             idle_limit: settings.seconds(&IDLE)?,
             lacks: Default::default(),
-            calls: 1.into(),
+            calls: Arc::new(1.into()),
+            base: None,
             toolsets,
             servers,
             policies,
@@ -198,6 +196,51 @@ impl SessionBuilder {
         };
         let (shared, stop) = (Arc::new(shared), closing.clone());
         Ok(Session { shared, own, stop, _stop_on_drop: Arc::new(closing.drop_guard()) })
+    }
+
+    fn add_tools_to(&self, tools: &mut Vec<Tool>) -> Result<()> {
+        for tool in &self.replacements {
+            let Some(old) = tools.iter_mut().find(|old| old.spec.name == tool.spec.name) else {
+                let why =
+                    format!("no built-in tool is named {:?}: add it as a new one", tool.spec.name);
+                return Err(Error::new(ErrorKind::Invalid, why));
+            };
+            *old = Tool { nature: old.nature, ..tool.clone() }.toolset(old.toolset.clone());
+        }
+        for tool in &self.tools {
+            check_name(&tool.spec.name, tools)?;
+            tools.push(tool.clone());
+        }
+        Ok(())
+    }
+
+    fn build_a_view(self, base: Session) -> Result<Session> {
+        let (old, closing) = (&*base.shared, base.shared.closing.child_token());
+        let (mut tools, mut builder) = (old.tools.clone(), old.builder.clone());
+        self.add_tools_to(&mut tools)?;
+        let policies = [&old.policies[..], &self.policies].concat();
+        builder.tools.extend(self.tools);
+        builder.replacements.extend(self.replacements);
+        builder.policies.extend(self.policies);
+        let shared = Shared {
+            tools,
+            policies,
+            builder,
+            closing: closing.clone(),
+            tasks: TaskTracker::new(),
+            base: Some(base.clone()),
+            ..old.clone()
+        };
+        let (shared, stop) = (Arc::new(shared), closing.clone());
+        Ok(Session { shared, own: base.own, stop, _stop_on_drop: Arc::new(closing.drop_guard()) })
+    }
+}
+
+impl Session {
+    /// Starts a view of this session: the same sandboxes, shells, jobs and interpreters, with more
+    /// tools and policies for the view's own calls. Closing a view interrupts just those.
+    pub fn view(&self) -> SessionBuilder {
+        SessionBuilder { base: Some(self.clone()), ..SessionBuilder::new(Config::default()) }
     }
 }
 

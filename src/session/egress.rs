@@ -6,7 +6,7 @@ use super::Session;
 use crate::Config;
 use crate::config::ListEdit;
 use crate::config::targets::DEFAULT;
-use crate::network::{ALLOW, Pattern};
+use crate::network::{ALLOW, Narrowing, Pattern};
 
 /// A change to some entries of `egress.allow`, which leaves the others.
 #[derive(Clone, Debug, serde::Deserialize, serde::Serialize)]
@@ -75,6 +75,22 @@ impl Session {
         let (gate, wanted) = (gate.clone(), parse(&allow)?);
         let changing = tokio::spawn(async move { gate.set_list(wanted, sessions.max(1)).await });
         changing.await.map_err(|why| Error::new(ErrorKind::Other, why.to_string()))?
+    }
+
+    /// Closes some of what `egress` allows, for a user of the sandbox who must not open more. Only the
+    /// hosts in `only` stay open, if that is given, and none of those in `deny`. An entry with no port
+    /// covers every port. Each call replaces the last.
+    pub async fn narrow_egress(&self, only: Option<&[String]>, deny: &[String]) -> Result<()> {
+        let gate = self.own.target.connection.gate.as_ref().filter(|it| it.egress.is_enforced);
+        let why = format!(
+            "this {} sandbox has a network of its own, which `egress` does not limit",
+            self.own.driver
+        );
+        let gate = gate.ok_or_else(|| Error::new(ErrorKind::Unsupported, why))?;
+        let narrowing = Narrowing { only: only.map(parse).transpose()?, deny: parse(deny)? };
+        *gate.egress.rules.narrowing.write() = narrowing;
+        gate.follow_the_rules().await;
+        Ok(())
     }
 
     /// A sentence for each host of a change that has been made, but that other entries overrule.

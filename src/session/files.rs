@@ -1,12 +1,21 @@
-//! What the owner of a session does with a file's name, owner and link.
+//! What the owner of a session does with a file's name, owner and link, and how it lists and watches files.
 
-use errand_core::{Error, ErrorKind, ExecRequest, Exit, Result};
+use errand_core::streams::tail;
+use errand_core::{Backend, Error, ErrorKind, ExecRequest, Exit, FileEvent, FileInfo, Process, Result};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
 use rustix::io::Errno;
+use serde::de::DeserializeOwned;
 use serde_json::json;
+use tokio_util::codec::{FramedRead, LinesCodec};
 
 use super::AsUser;
 use super::as_user::end;
 use crate::targets::checkpoints::Cause;
+
+/// The helper keeps to these limits, but a sandbox may have replaced it.
+const MAX_ENTRIES: usize = 100_000;
+const MAX_LINE: usize = 64 << 10;
 
 /// How the message of a utility ends, for each kind of failure.
 const ENDINGS: [(&str, Errno); 10] = [
@@ -53,6 +62,41 @@ impl AsUser {
         self.run("readlink", &[path], "").await
     }
 
+    /// Describes what is at `path`. It needs errand's guest, as the next two do.
+    pub async fn describe(&self, path: &str) -> Result<FileInfo> {
+        let unreadable = || Error::new(ErrorKind::Other, format!("{path}: no description came"));
+        self.list(path, 0).await?.pop().ok_or_else(unreadable)
+    }
+
+    /// Describes the entries of a directory, by name, down to `depth` levels. It enters no link.
+    pub async fn list(&self, path: &str, depth: u32) -> Result<Vec<FileInfo>> {
+        let (backend, path) = self.locate(path).await?;
+        let process = start_helper(&*backend, &["describe", &path, &depth.to_string()]).await?;
+        let (mut entries, mut all) = (json_lines(process, path.clone()), Vec::new());
+        while let Some(entry) = entries.try_next().await? {
+            all.extend(entry);
+            if all.len() > MAX_ENTRIES {
+                return Err(Error::new(ErrorKind::TooLarge, format!("{path}: too many entries")));
+            }
+        }
+        Ok(all)
+    }
+
+    /// The changes in a directory from now on, until the stream is dropped. An error ends it. This
+    /// needs a Linux target.
+    pub async fn watch(
+        &self,
+        path: &str,
+        is_recursive: bool,
+    ) -> Result<BoxStream<'static, Result<FileEvent>>> {
+        let (backend, path) = self.locate(path).await?;
+        let process = start_helper(&*backend, &["watch", &path, &is_recursive.to_string()]).await?;
+        let mut events = json_lines(process, path);
+        // The first line is empty, and says that it watches.
+        events.try_next().await?;
+        Ok(events.try_filter_map(async |event| Ok(event)).boxed())
+    }
+
     /// It is a step of its own among the checkpoints.
     async fn change(&self, operation: &str, paths: &[&str], word: &str) -> Result<()> {
         let entry = self.shared.log_owner(
@@ -81,13 +125,49 @@ impl AsUser {
         if output.exit == Exit::Code(0) {
             return Ok(String::from_utf8_lossy(&output.stdout).into());
         }
-        let said = String::from_utf8_lossy(&output.stderr);
-        Err(match ENDINGS.iter().find(|it| said.trim_end().ends_with(it.0)) {
-            Some((_, Errno::INVAL)) => {
-                Error::new(ErrorKind::Invalid, format!("{first}: not a symbolic link"))
-            }
-            Some((_, errno)) => Error::io(paths.join(" to "), &(*errno).into()),
-            None => Error::new(ErrorKind::Other, format!("{:.2000}", said.trim())),
-        })
+        let subject = if paths.len() > 1 { paths.join(" to ") } else { first };
+        Err(failure(&String::from_utf8_lossy(&output.stderr), &subject))
     }
+}
+
+fn failure(said: &str, subject: &str) -> Error {
+    match ENDINGS.iter().find(|it| said.trim_end().ends_with(it.0)) {
+        Some((_, Errno::INVAL)) => {
+            Error::new(ErrorKind::Invalid, format!("{subject}: not a symbolic link"))
+        }
+        Some((_, errno)) => Error::io(subject, &(*errno).into()),
+        None => Error::new(ErrorKind::Other, format!("{subject}: {:.2000}", said.trim())),
+    }
+}
+
+pub(super) async fn start_helper(backend: &dyn Backend, words: &[&str]) -> Result<Process> {
+    let mut request = ExecRequest::new(backend.helper().await?);
+    request.argv.extend(words.iter().map(|it| it.to_string()));
+    request.cwd = Some("/".into());
+    backend.exec(request).await
+}
+
+/// Each line that the helper prints, with `None` for an empty one, and then its failure if it has one.
+pub(super) fn json_lines<T: DeserializeOwned + Send + 'static>(
+    process: Process,
+    subject: String,
+) -> BoxStream<'static, Result<Option<T>>> {
+    let unreadable = |why: String| {
+        Error::new(ErrorKind::Other, format!("the answer of errand's helper cannot be read: {why}"))
+    };
+    let lines = FramedRead::new(process.stdout, LinesCodec::new_with_max_length(MAX_LINE));
+    let values = lines.map(move |line| match line.map_err(|why| unreadable(why.to_string()))? {
+        line if line.is_empty() => Ok(None),
+        line => serde_json::from_str(&line).map_err(|why| unreadable(why.to_string())),
+    });
+    let (stderr, control) = (process.stderr, process.control);
+    let end = futures::stream::once(async move {
+        let said = tail(stderr, 2000).await.text;
+        match control.wait().await.exit {
+            Exit::Code(0) => Ok(None),
+            Exit::Lost => Err(Error::new(ErrorKind::Lost, "the backend was lost")),
+            _ => Err(failure(&said, &subject)),
+        }
+    });
+    values.chain(end).boxed()
 }

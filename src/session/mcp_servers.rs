@@ -50,6 +50,7 @@ impl Session {
 }
 
 /// The servers that scripts may use.
+#[derive(Clone)]
 pub(super) struct Servers {
     servers: Vec<Arc<Server>>,
     /// The config's other servers, each with the reason.

@@ -48,7 +48,7 @@ impl Context {
     }
 
     /// Passes live output on, if it was asked for.
-    pub(super) async fn stream(&self, output: impl FnOnce() -> Output) {
+    pub(crate) async fn stream(&self, output: impl FnOnce() -> Output) {
         if let Some(live) = &self.live {
             // A receiver that is gone wants no more.
             let _ = self.unless_cancelled(live.send(output())).await;
@@ -64,6 +64,11 @@ pub enum Output {
     Stdout(Bytes),
     /// From a script's standard error.
     Stderr(Bytes),
+    /// What a script with the argument `rich` shows. Its `data` has a form of the value for each media
+    /// type, as in Jupyter, and `is_last_expression` says whether it is that.
+    Display(Value),
+    /// The exception that ended such a script: its `name`, its `value` and its `traceback`.
+    Exception(Value),
 }
 
 /// Why a request failed. The layer above turns this into a message.

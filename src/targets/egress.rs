@@ -45,7 +45,7 @@ const MAX_SECRETS: usize = 200;
 /// What a session's `egress` section asks for.
 pub(crate) struct Egress {
     pub rules: Arc<Rules>,
-    is_enforced: bool,
+    pub is_enforced: bool,
     secrets: Vec<Secret>,
     dialer: Dialer,
     /// Only a session with secrets ends TLS.

@@ -9,13 +9,16 @@ mod rpc;
 mod shortfall;
 mod streams;
 
+use std::collections::BTreeMap;
+use std::time::Duration;
+
 use tokio_util::sync::CancellationToken;
 
 use self::launch::{Launch, Program};
 pub(crate) use self::options::{Mode, Options};
 pub(super) use self::persistent::Persistent;
 use self::rpc::Tally;
-pub(crate) use self::rpc::{Dispatcher, LOOKUP, SHOW, Served};
+pub(crate) use self::rpc::{DISPLAY, Dispatcher, LOOKUP, SHOW, Served};
 use self::streams::Stream;
 use super::{Context, Ending, Failure, Output, Target};
 use crate::output::ByteExcerpt;
@@ -33,6 +36,21 @@ pub(crate) struct Script<'a> {
     pub reset: bool,
     /// Its arguments. None holds a NUL.
     pub argv: &'a [String],
+    pub timeout: Duration,
+    pub cell: &'a Cell,
+}
+
+/// What only the persistent interpreter takes of a script.
+#[derive(Default)]
+pub(crate) struct Cell {
+    /// The name of its interpreter. The usual one has none.
+    pub context: String,
+    /// Where it runs, in place of the shell's directory.
+    pub cwd: Option<String>,
+    /// Variables for it alone.
+    pub env: BTreeMap<String, String>,
+    /// Whether its values and its exception go to the caller as they are, and not as text.
+    pub is_rich: bool,
 }
 
 /// What a script that started did.
@@ -91,7 +109,7 @@ impl Target {
             control.kill_tree();
             // Let it die before cancelling its requests, or it would see their errors and carry on.
             let _ =
-                tokio::time::timeout(std::time::Duration::from_millis(50), control.wait()).await;
+                tokio::time::timeout(Duration::from_millis(50), control.wait()).await;
             stop_calls.cancel();
             (control.wait().await, true)
         };

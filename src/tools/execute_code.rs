@@ -3,12 +3,13 @@
 mod description;
 pub(super) mod settings;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use errand_core::{Error, ErrorKind, Result, Settings};
+use errand_core::{Error, ErrorKind, ExecRequest, Result, Settings};
 use futures::FutureExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -16,10 +17,10 @@ use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use crate::targets::offload::offload;
-use crate::targets::scripts::{Mode, Options, Run, SHOW, Script, Served};
+use crate::targets::scripts::{Cell, DISPLAY, Mode, Options, Run, SHOW, Script, Served};
 use crate::targets::{Ending, checkpoints};
-use crate::tool::stubs;
-use crate::{Call, Tool, ToolError};
+use crate::tool::{Seconds, stubs};
+use crate::{Call, Output, Tool, ToolError};
 
 /// The most bytes of a script.
 const MAX_CODE: usize = 4 << 20;
@@ -40,6 +41,24 @@ struct Arguments {
     #[serde(default)]
     #[schemars(extend("x-hidden" = true))]
     argv: Vec<String>,
+    /// The seconds that this script gets, if they are fewer than the limit.
+    #[schemars(extend("x-hidden" = true))]
+    timeout: Option<Seconds>,
+    /// The name of a persistent interpreter of its own, which runs beside the others.
+    #[serde(default)]
+    #[schemars(extend("x-hidden" = true))]
+    context: String,
+    /// The directory of the persistent interpreter, in place of the shell's.
+    #[schemars(extend("x-hidden" = true))]
+    cwd: Option<String>,
+    /// Variables that the persistent interpreter has for this script.
+    #[serde(default)]
+    #[schemars(extend("x-hidden" = true))]
+    env: BTreeMap<String, String>,
+    /// Whether the persistent interpreter's values and exceptions go to the reader of its live output.
+    #[serde(default)]
+    #[schemars(extend("x-hidden" = true))]
+    rich: bool,
 }
 
 #[derive(Serialize)]
@@ -119,6 +138,19 @@ async fn run(options: Arc<Options>, arguments: Arguments, call: Call) -> Result<
     if arguments.argv.iter().any(|word| word.contains('\0')) {
         return Err(ToolError::invalid("An argument of the script holds a NUL. Remove it."));
     }
+    let is_rich = arguments.rich && call.context.live.is_some();
+    let cell = Cell { context: arguments.context, cwd: arguments.cwd, env: arguments.env, is_rich };
+    let is_for_a_cell = !cell.context.is_empty() || cell.cwd.is_some() || !cell.env.is_empty();
+    if (is_for_a_cell || is_rich) && !options.persistent {
+        return Err(ToolError::invalid(
+            "`context`, `cwd`, `env` and `rich` need code_execution.persistent. Leave them out.",
+        ));
+    }
+    let mut variables = ExecRequest::new(["python"]);
+    variables.env = cell.env.clone().into_iter().collect();
+    variables.validate()?;
+    let timeout = arguments.timeout.and_then(Seconds::duration);
+    let timeout = timeout.map_or(options.timeout, |it| it.min(options.timeout));
     let (caller, count) = (call.clone(), AtomicUsize::new(1));
     let dispatch = move |tool: &str, arguments: Value, stop: &CancellationToken| {
         let id = format!("{}.{}", caller.id, count.fetch_add(1, Ordering::Relaxed));
@@ -139,12 +171,14 @@ async fn run(options: Arc<Options>, arguments: Arguments, call: Call) -> Result<
         read_only,
         reset: arguments.reset,
         argv: &arguments.argv,
+        timeout,
+        cell: &cell,
     };
     let run = call.target.run_script(&call.context, &script).await?;
     let was_stopped = !matches!(run.ending, Ending::Code(_));
     run.tally.shortfall.notices(was_stopped).into_iter().for_each(|notice| call.notice(notice));
     let images_shown = call.images.lock().len();
-    Ok(Reply { images_shown, ..reply(&run, &options, started) })
+    Ok(Reply { images_shown, ..reply(&run, &script, started) })
 }
 
 /// Serves one request of a script. The pictures that it brings go to the script's own result.
@@ -155,7 +189,14 @@ async fn serve(
     arguments: Value,
     stop: CancellationToken,
 ) -> Served {
-    if tool == SHOW {
+    if tool == DISPLAY {
+        let output = match arguments.get("traceback") {
+            Some(_) => Output::Exception(arguments),
+            None => Output::Display(arguments),
+        };
+        stop.run_until_cancelled(call.context.stream(|| output)).await;
+        return Served { result: json!({"success": true}), turned_away: false };
+    } else if tool == SHOW {
         let shown = stop.run_until_cancelled(show(&call, arguments)).await;
         let result = match shown.unwrap_or_else(|| Err(ToolError::interrupted())) {
             Ok(()) => json!({"success": true}),
@@ -184,7 +225,7 @@ async fn show(call: &Call, mut arguments: Value) -> Result<(), ToolError> {
     call.show_image(&data.unwrap_or_default()).await
 }
 
-fn reply(run: &Run, options: &Options, started: Instant) -> Reply {
+fn reply(run: &Run, script: &Script<'_>, started: Instant) -> Reply {
     let (mut output, omitted) = run.stdout.text();
     let (stderr, _) = run.stderr.text();
     let tool_bytes_saved = run.tally.result_bytes.saturating_sub(output.len() + stderr.len());
@@ -202,7 +243,7 @@ fn reply(run: &Run, options: &Options, started: Instant) -> Reply {
             ("error", code, Some(("script_failed", stderr.clone())))
         }
         Ending::TimedOut => {
-            let seconds = options.timeout.as_secs_f64();
+            let seconds = script.timeout.as_secs_f64();
             let error = format!(
                 "The script timed out after {seconds}s and was stopped. Split the work, or run it as a background job."
             );
@@ -239,7 +280,7 @@ fn reply(run: &Run, options: &Options, started: Instant) -> Reply {
         stdout_bytes_omitted: omitted,
         warning: (omitted > 0)
             .then_some("The middle of the output was cut. Print less, or write it to a file."),
-        confinement: (options.mode != Mode::Project).then_some(if run.confined {
+        confinement: (script.options.mode != Mode::Project).then_some(if run.confined {
             "file_contents"
         } else {
             "none"

@@ -30,6 +30,7 @@ use errand_guest::sandbox::{LOCK, Message};
 use self::monitor::{Monitor, Sandbox};
 use self::plan::Planned;
 use self::source::Source;
+use self::store::About;
 pub use self::store::Store;
 use crate::cgroup::{self, Groups, Limit};
 use crate::options::{DEVICES, HIDDEN, IMAGE, READABLE, WRITABLE};
@@ -100,6 +101,17 @@ impl Images {
             planned.directory.display()
         )))
     }
+}
+
+async fn describe(store: &Store, id: &str, about: &About) -> SandboxInfo {
+    let mut info = SandboxInfo::default();
+    (info.state, info.in_use) = match Monitor::join(&store.sandbox(id)).await {
+        Some(it) => ("running".into(), !matches!(it.ask(Message::Ask).await, Some(Message::Idle(_)))),
+        None => (if about.is_persistent { "data only" } else { "stopped" }.into(), false),
+    };
+    (info.id, info.name, info.image) = (id.into(), about.name.clone(), about.image.name.clone());
+    info.has_data = about.is_persistent;
+    info
 }
 
 #[async_trait]
@@ -193,19 +205,7 @@ impl Provider for Images {
         let (store, mut all) = (Store::new(&self.settings)?, Vec::new());
         let sandboxes = Vec::from_iter(store.sandboxes());
         for (id, about) in &sandboxes {
-            let (mut info, monitor) =
-                (SandboxInfo::default(), Monitor::join(&store.sandbox(id)).await);
-            (info.state, info.in_use) = match monitor {
-                Some(it) => (
-                    "running".into(),
-                    !matches!(it.ask(Message::Ask).await, Some(Message::Idle(_))),
-                ),
-                None => (if about.is_persistent { "data only" } else { "stopped" }.into(), false),
-            };
-            (info.id, info.name, info.image) =
-                (id.clone(), about.name.clone(), about.image.name.clone());
-            info.has_data = about.is_persistent;
-            all.push(info);
+            all.push(describe(&store, id, about).await);
         }
         all.sort_by(|one, other| one.id.cmp(&other.id));
         for (id, image) in store.images() {
@@ -214,6 +214,14 @@ impl Provider for Images {
             (info.id, info.name, info.image) = (id, store::IMAGE_NAME.into(), image.name);
             info.state = errand_core::images::UNPACKED.into();
             all.push(info);
+        }
+        Ok(all)
+    }
+
+    async fn list_named(&self, name: &str) -> Result<Vec<SandboxInfo>> {
+        let (store, mut all) = (Store::new(&self.settings)?, Vec::new());
+        for (id, about) in Vec::from_iter(store.sandboxes().filter(|it| it.1.name == name)) {
+            all.push(describe(&store, &id, &about).await);
         }
         Ok(all)
     }

@@ -48,6 +48,15 @@ pub enum ErrorKind {
 }
 
 impl ErrorKind {
+    /// The kind that has this [word](Self::as_str), or else `Other`.
+    pub fn from_word(word: &str) -> Self {
+        use ErrorKind::*;
+        let of_files = [NotFound, Permission, ReadOnly, IsDirectory, NotDirectory, NotRegular];
+        let others = [AlreadyExists, Changed, NoSpace, TooLarge, Invalid, Config];
+        let all = [&of_files[..], &others, &[Unavailable, Unsupported, Lost]].concat();
+        all.into_iter().find(|kind| kind.as_str() == word).unwrap_or(Other)
+    }
+
     /// The stable word that tool results give as `error_kind`.
     pub fn as_str(self) -> &'static str {
         match self {

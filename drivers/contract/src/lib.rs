@@ -9,6 +9,7 @@ mod error;
 mod exec;
 mod facts;
 mod files;
+mod inspection;
 pub mod mailbox;
 mod names;
 pub mod network;
@@ -30,6 +31,7 @@ pub use files::{
     Condition, Download, FileKind, LinePicker, LinesRequest, Links, MAX_NAMES, Page, Pager,
     ReadRequest, Stat, WriteRequest, Written, validate_file_path, validate_path,
 };
+pub use inspection::{FileChange, FileEvent, FileInfo, Usage};
 pub use names::{quote, quote_into, random_hex};
 pub use observer::{Observer, UnderWay};
 pub use progress::{NoticeSink, Progress, ProgressSink};

@@ -126,6 +126,11 @@ pub trait Provider: Send + Sync {
         Ok(Vec::new())
     }
 
+    /// Those of [`list`](Self::list) that serve this `terminal.sandbox`.
+    async fn list_named(&self, name: &str) -> Result<Vec<SandboxInfo>> {
+        Ok(self.list().await?.into_iter().filter(|it| it.name == name).collect())
+    }
+
     /// Stops and removes something that [`list`](Self::list) gave.
     async fn destroy(&self, sandbox: &SandboxInfo, _removal: Removal) -> Result<()> {
         Err(Error::new(ErrorKind::NotFound, format!("there is no sandbox {}", sandbox.id)))

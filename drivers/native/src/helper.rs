@@ -12,18 +12,22 @@
 //! | `tar` | stands in for `tar` on a target that has none |
 //! | `java-trust` | adds the session's certificate to Java's trust stores |
 //! | `settle` | waits for a container's entrypoint |
-//! | `pause` | stops a container's processes while a snapshot is taken |
+//! | `describe`, `watch` | list files with their owners, and report changes to them |
+//! | `pause`, `usage` | stop a container's processes, and measure them |
 //! | `pack`, `refill` | carry a container's mounts into a snapshot, and out of it |
 
 mod archive;
 mod confine;
 #[cfg(target_os = "linux")]
 mod container;
+mod describe;
 mod foreground;
 mod java;
 pub mod jobs;
 mod usage;
 mod user;
+#[cfg(target_os = "linux")]
+mod watch;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -52,6 +56,11 @@ pub fn run(arguments: &[OsString]) -> u8 {
         [name, rest @ ..] if name == "pack" => container::pack(rest),
         #[cfg(target_os = "linux")]
         [name, rest @ ..] if name == "refill" => container::refill(rest),
+        #[cfg(target_os = "linux")]
+        [name] if name == "usage" => container::usage(),
+        #[cfg(target_os = "linux")]
+        [name, rest @ ..] if name == "watch" => watch::run(rest),
+        [name, rest @ ..] if name == "describe" => describe::run(rest),
         _ => Err(misuse()),
     };
     let Err(why) = outcome else { return 0 };

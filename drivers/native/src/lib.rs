@@ -11,6 +11,7 @@ mod commit;
 mod descriptors;
 pub mod disk;
 pub mod files;
+pub mod frames;
 pub mod helper;
 #[cfg(target_os = "linux")]
 pub mod layers;

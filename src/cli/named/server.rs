@@ -16,8 +16,7 @@ use serde_json::json;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::remote::Remote;
-use super::{Cue, Order};
-use crate::cli::args::Source;
+use super::{Cue, Order, Origin};
 use crate::cli::console::Console;
 use crate::cli::failure::{Failure, Outcome};
 use crate::serve::allow;
@@ -26,7 +25,7 @@ use crate::serve::rpc::{self, Exchange, PROTOCOL};
 
 /// Returns once the server listens. Its stdout is the lock. Its stdin is a socket, which brings the
 /// flags, since those may hold secrets, and takes back the answer.
-pub(super) async fn start(address: &Address, lock: Lock, source: &Source) -> Result<(), Failure> {
+pub(super) async fn start(address: &Address, lock: Lock, source: &Origin) -> Result<(), Failure> {
     let (mut socket, theirs) = UnixStream::pair()?;
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["serve", &PROTOCOL.to_string(), &address.name]);
@@ -71,7 +70,7 @@ pub async fn serve(name: &str, mut starter: UnixStream) -> Outcome {
     let mut open = || {
         let mut flags = Vec::new();
         starter.read_to_end(&mut flags)?;
-        let source = Arc::new(serde_json::from_slice::<Source>(&flags).map_err(Failure::new)?);
+        let source = Arc::new(serde_json::from_slice::<Origin>(&flags).map_err(Failure::new)?);
         let config = source.config()?;
         let session = Session::builder(config.clone()).name(name).build()?;
         let server = Server::new(name, session.clone(), &config, crate::cli::interruption()?)?;

@@ -8,7 +8,7 @@ use futures::{StreamExt, TryStreamExt};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::frames::Kind;
+use errand_native::frames::Kind;
 use super::peer::Exchange;
 
 /// How many entries of a directory are described at once.

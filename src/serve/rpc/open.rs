@@ -1,10 +1,11 @@
 //! Makes a session from what a client asks for.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use errand::{Config, Error, Session};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::callbacks::{Client, Definition};
@@ -15,50 +16,77 @@ type Settings = Map<String, Value>;
 
 #[derive(Deserialize)]
 pub struct Options {
-    config: Option<Source>,
-    defaults: Settings,
-    overrides: Settings,
+    #[serde(flatten)]
+    source: Source,
     tools: Vec<Definition>,
     has_policy: bool,
     /// The session, its target, and what of that this one starts from.
     pub fork: Option<(u32, String, String)>,
 }
 
-#[derive(Deserialize)]
+/// What a client makes its config of.
+#[derive(Deserialize, Serialize)]
+pub struct Source {
+    config: Option<Base>,
+    defaults: Settings,
+    overrides: Settings,
+    #[serde(default)]
+    variables: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize, Serialize)]
 #[serde(untagged)]
-enum Source {
+enum Base {
     File(PathBuf),
     Settings(Settings),
+}
+
+impl Source {
+    /// `inherited` is a fork's config.
+    pub fn config(&self, inherited: Option<Config>) -> Result<Config, Error> {
+        let (mut config, own) = match &self.config {
+            None => (inherited.map_or_else(Config::discover, Ok)?, Settings::new()),
+            Some(Base::File(path)) => (Config::load(path)?, Settings::new()),
+            Some(Base::Settings(settings)) => (Config::default(), settings.clone()),
+        };
+        for (name, value) in by_name(own).chain(by_name(self.overrides.clone())) {
+            config = config.set(&name, value);
+        }
+        for (name, value) in by_name(self.defaults.clone()) {
+            config = config.set_default(&name, value);
+        }
+        Ok(self.variables.iter().fold(config, |config, it| config.set_variable(it.0, it.1)))
+    }
+}
+
+/// What a new session is made of.
+pub enum Start {
+    /// The config that the client describes.
+    Anew,
+    Fork(Config),
+    /// The named session that this errand holds.
+    Join(Session),
 }
 
 #[derive(Clone)]
 pub struct Held {
     pub session: Session,
     pub running: Running,
+    /// Whether it is a view of the named session.
+    pub is_joined: bool,
     _listening: Option<Arc<allow::Listening>>,
     /// Whether it has a policy, and if so the tools for whose calls that needs no directory.
     without_directory: Option<Vec<String>>,
 }
 
 impl Held {
-    /// `inherited` is a fork's config.
-    pub fn new(
-        options: Options,
-        inherited: Option<Config>,
-        client: &Client,
-    ) -> Result<Self, Error> {
-        let (mut config, own) = match options.config {
-            None => (inherited.map_or_else(Config::discover, Ok)?, Settings::new()),
-            Some(Source::File(path)) => (Config::load(path)?, Settings::new()),
-            Some(Source::Settings(settings)) => (Config::default(), settings),
+    pub fn new(options: Options, start: Start, client: &Client) -> Result<Self, Error> {
+        let of = |config: Config| (Session::builder(config.clone()), Some(config));
+        let (mut builder, config) = match start {
+            Start::Anew => of(options.source.config(None)?),
+            Start::Fork(config) => of(options.source.config(Some(config))?),
+            Start::Join(session) => (session.view(), None),
         };
-        for (name, value) in by_name(own).chain(by_name(options.overrides)) {
-            config = config.set(&name, value);
-        }
-        for (name, value) in by_name(options.defaults) {
-            config = config.set_default(&name, value);
-        }
-        let mut builder = Session::builder(config.clone());
         let mut on_the_host = vec!["web_search".to_owned(), "web_extract".to_owned()];
         for definition in options.tools {
             on_the_host.push(definition.name.clone());
@@ -73,7 +101,8 @@ impl Held {
         }
         let session = builder.build()?;
         Ok(Self {
-            _listening: allow::listen(&session, &config).map(Arc::new),
+            is_joined: config.is_none(),
+            _listening: config.and_then(|it| allow::listen(&session, &it)).map(Arc::new),
             session,
             running: Running::default(),
             without_directory: options.has_policy.then_some(on_the_host),

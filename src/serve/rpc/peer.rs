@@ -18,12 +18,7 @@ use tokio::net::unix::OwnedWriteHalf;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio_util::io::StreamReader;
 
-use super::frames::{Frame, Kind};
-
-pub const PIECE: usize = 256 << 10;
-/// How many pieces may be on their way, and how many one `More` stands for.
-pub const WINDOW: usize = 8;
-pub const BATCH: usize = 4;
+use errand_native::frames::{BATCH, Frame, Kind, PIECE, WINDOW};
 
 pub type Outcome = Result<(Value, Bytes), Failure>;
 
@@ -103,8 +98,12 @@ impl Peer {
 
     pub fn send(&self, kind: Kind, id: u32, json: &impl Serialize, data: Bytes) {
         let json = serde_json::to_vec(json).unwrap_or_default().into();
+        self.forward(Frame { kind, id, json, data });
+    }
+
+    pub fn forward(&self, frame: Frame) {
         // If the client is gone, the reader will find that out.
-        let _ = self.frames.send(Frame { kind, id, json, data });
+        let _ = self.frames.send(frame);
     }
 
     pub fn begin(self: &Arc<Self>, id: u32) -> Exchange {

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 
-use super::frames::Kind;
+use errand_native::frames::Kind;
 use super::peer::{Exchange, Failure};
 
 /// A session's spawned programs, by the id of the request that runs each.

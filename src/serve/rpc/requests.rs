@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
-use errand::backend::Removal;
 use errand::backend::images::{UNPACKED, lent};
 use errand::{ApplyOptions, CancellationToken, Compact, Error, ErrorKind, Event, Output, Session};
 use futures::StreamExt;
@@ -15,14 +14,26 @@ use tokio::sync::mpsc;
 
 use super::callbacks::Client;
 use super::files::{self, Action};
-use super::frames::{Frame, Kind};
-use super::open::{Held, Options};
+use errand_native::frames::{Frame, Kind};
+use super::open::{Held, Options, Start};
 use super::peer::{Exchange, Failure, Outcome};
 use super::programs::{self, Order, Program};
 use crate::serve::schemas::{Format, schema};
 
-/// By the id of the request that holds each open.
-pub type Sessions = Mutex<HashMap<u32, Held>>;
+/// The sessions of one client.
+#[derive(Default)]
+pub struct Sessions {
+    /// By the id of the request that holds each open.
+    open: Mutex<HashMap<u32, Held>>,
+    /// The session that the client joins, if this errand holds a named one.
+    named: Option<Session>,
+}
+
+impl Sessions {
+    pub fn joining(named: Session) -> Self {
+        Self { named: Some(named), ..Self::default() }
+    }
+}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -66,6 +77,8 @@ enum Work {
     CloseTarget {},
     Warm {},
     Sandboxes {},
+    /// Closes the session, even if others have joined it.
+    End {},
     Destroy {},
 }
 
@@ -84,14 +97,15 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
     let invalid =
         |why| Error::new(ErrorKind::Invalid, format!("an argument cannot be used: {why:.300}"));
     let request = serde_json::from_slice(&frame.json).map_err(|why| invalid(why.to_string()))?;
-    let (held, work) = match request {
+    let (held, target, work) = match request {
         Request::Open(options) => return hold(&sessions, options, &exchange).await,
-        Request::In(id, target, work) => (find(&sessions, id, &target)?, work),
+        Request::In(id, target, work) => (find(&sessions, id, &target)?, target, work),
     };
     let (session, cancel) = (&held.session, exchange.cancel.clone());
     let user = |name: Option<String>| {
         name.map_or_else(|| session.as_itself(), |name| session.as_user(name))
     };
+    let whole = || sessions.named.as_ref().filter(|_| held.is_joined).unwrap_or(session).on(&target);
     let value = match work {
         Work::Call(options) => return Ok(call(&held, options, &frame.data, &exchange).await),
         Work::Exec(name, program) => {
@@ -160,7 +174,8 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
                 .map(|it| it.name)
                 .collect()
         }
-        Work::Destroy {} => destroy(session).await.map(|()| Value::Null)?,
+        Work::Destroy {} => json!(whole()?.destroy().await?),
+        Work::End {} => json!(whole()?.close().await?),
     };
     Ok((value, Bytes::new()))
 }
@@ -171,7 +186,7 @@ fn borrowed(paths: &[String]) -> Vec<&str> {
 
 fn find(sessions: &Sessions, id: u32, target: &str) -> Result<Held, Error> {
     let closed = || Error::new(ErrorKind::Unavailable, "the session is closed; open a new one");
-    let mut held = sessions.lock().get(&id).cloned().ok_or_else(closed)?;
+    let mut held = sessions.open.lock().get(&id).cloned().ok_or_else(closed)?;
     held.session = held.session.on(target)?;
     Ok(held)
 }
@@ -189,8 +204,12 @@ async fn hold(sessions: &Sessions, mut options: Options, exchange: &Exchange) ->
         Ok::<_, Error>((find(sessions, parent, &target)?.session, checkpoint))
     });
     let fork = fork.transpose()?;
-    let config = fork.as_ref().map(|(parent, _)| parent.config_of_a_fork());
-    let held = Held::new(options, config, &Client { peer: peer.clone(), session: id })?;
+    let start = match (&fork, &sessions.named) {
+        (Some((parent, _)), _) => Start::Fork(parent.config_of_a_fork()),
+        (None, Some(named)) => Start::Join(named.clone()),
+        (None, None) => Start::Anew,
+    };
+    let held = Held::new(options, start, &Client { peer: peer.clone(), session: id })?;
     if let Some((parent, checkpoint)) = fork {
         let seeding =
             exchange.cancel.run_until_cancelled(parent.seed(&checkpoint, held.session.clone()));
@@ -201,7 +220,7 @@ async fn hold(sessions: &Sessions, mut options: Options, exchange: &Exchange) ->
         seeded?;
     }
     let (session, mut events) = (held.session.clone(), held.session.events());
-    sessions.lock().insert(id, held);
+    sessions.open.lock().insert(id, held);
     let describe = |name| {
         let on = session.on(name)?;
         let provider = on.provider();
@@ -219,22 +238,9 @@ async fn hold(sessions: &Sessions, mut options: Options, exchange: &Exchange) ->
             peer.send(Kind::Event, id, &job, Bytes::new());
         }
     }
-    sessions.lock().remove(&id);
+    sessions.open.lock().remove(&id);
     session.close().await?;
     Ok(Default::default())
-}
-
-async fn destroy(session: &Session) -> Result<(), Error> {
-    let (provider, name) = (session.provider(), session.names().1);
-    // A sandbox that is in trouble must be removed all the same.
-    let _ = session.close().await;
-    for sandbox in provider.list().await?.iter().filter(|sandbox| sandbox.name == name) {
-        match provider.destroy(sandbox, Removal::WithData).await {
-            Err(why) if why.kind() != ErrorKind::NotFound => return Err(why),
-            _ => {}
-        }
-    }
-    Ok(())
 }
 
 /// The reply's bytes are the pictures, and then the compact text.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::SystemTime;
 
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::compare::{Difference, is_dir};
 use super::site::Site;
@@ -14,13 +14,13 @@ use super::tree::{Out, why_out};
 const MAX_NAMED: usize = 20;
 
 /// The checkpointed paths and the shell's state, at one moment.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Checkpoint {
     /// What names it in a diff, a restore or a fork.
     pub id: String,
     /// When it was taken.
-    #[serde(serialize_with = "as_text")]
+    #[serde(serialize_with = "as_text", deserialize_with = "from_text")]
     pub time: SystemTime,
     /// The label that it was given, `start`, or what it came before or after.
     pub label: String,
@@ -31,11 +31,15 @@ pub struct Checkpoint {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cause: Option<String>,
     /// What changed in the step that it ends.
-    #[serde(skip_serializing_if = "Changes::is_empty")]
+    #[serde(default, skip_serializing_if = "Changes::is_empty")]
     pub changes: Changes,
     /// What it does not hold, and why, for a person.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub left_out: Vec<String>,
+}
+
+fn from_text<'a, D: Deserializer<'a>>(deserializer: D) -> Result<SystemTime, D::Error> {
+    humantime::parse_rfc3339(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
 }
 
 pub(super) fn as_text<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
@@ -72,13 +76,13 @@ fn is_zero(count: &usize) -> bool {
 }
 
 /// What a restore or an undo did.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Restored {
     /// Whether all that was to be reverted is back. If not, [`kept`](Self::kept) says what is not.
     pub complete: bool,
     /// What it could not return to the wanted state, and why, for a person.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub kept: Vec<String>,
     /// What it changed.
     pub changes: Changes,
@@ -88,10 +92,10 @@ pub struct Restored {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub undone: Option<String>,
     /// The later steps that it left alone, newest first, each with its id, for a person.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub passed: Vec<String>,
     /// What it did to git's refs, for a person.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub refs: Vec<String>,
 }
 

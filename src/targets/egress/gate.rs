@@ -155,7 +155,7 @@ impl Gate {
     /// Replaces `egress.allow`. `sessions` is how many of the sandbox's sessions get the same list.
     pub async fn set_list(&self, mut wanted: Vec<Pattern>, sessions: usize) -> Result<()> {
         let (egress, _turn) = (&self.egress, self.turn.lock().await);
-        let (State { names, shared, is_bare, .. }, old) =
+        let (State { shared, is_bare, .. }, old) =
             (self.state.lock().clone(), egress.rules.listed());
         if is_bare && !wanted.is_empty() {
             return Err(errand_core::no_sockets());
@@ -189,12 +189,18 @@ impl Gate {
             egress.rules.set_listed(wanted);
             let notice = format!("The user has changed the sandbox's network. {}", egress.reach());
             (self.report)(Report::Notice(notice));
-            egress.dialer.cut_refused().into_iter().map(Report::Refusal).for_each(&*self.report);
-            if let Some(names) = names {
-                let _ = timeout(FOLLOW_TIMEOUT, names.follow_the_list()).await;
-            }
+            self.follow_the_rules().await;
         }
         outcome
+    }
+
+    /// Ends the connections that are no longer allowed, and closes the ports of such names.
+    pub async fn follow_the_rules(&self) {
+        self.egress.dialer.cut_refused().into_iter().map(Report::Refusal).for_each(&*self.report);
+        let names = self.state.lock().names.clone();
+        if let Some(names) = names {
+            let _ = timeout(FOLLOW_TIMEOUT, names.follow_the_list()).await;
+        }
     }
 }
 

@@ -162,12 +162,13 @@ impl Launch {
                 if !script.argv.is_empty() {
                     place("_errand_argv", script.argv.join("\0").into());
                 }
-                request.timeout = Some(options.timeout);
+                request.timeout = Some(script.timeout);
                 request.side = (options.mode == Mode::Confined).then(Bytes::new);
                 "_errand_run"
             }
             Program::PersistentInterpreter => {
                 place("_errand_imports.py", include_str!("python/_errand_imports.py").into());
+                place("_errand_cell.py", include_str!("python/_errand_cell.py").into());
                 place("_errand_serve.py", include_str!("python/_errand_serve.py").into());
                 "_errand_serve"
             }

@@ -1,11 +1,12 @@
 //! The persistent interpreter: one Python that runs script after script in one scope.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use errand_core::{Control, ErrorKind, Links, Signal, random_hex};
+use errand_core::{Control, Error, ErrorKind, Links, Signal, random_hex};
 use futures::FutureExt;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
@@ -18,8 +19,13 @@ use crate::targets::{Context, Ending, Failure, Output, Target};
 /// How long an interrupted script has to stop, with its children, before its interpreter goes.
 const GRACE: Duration = Duration::from_secs(2);
 
+const MAX_CONTEXTS: usize = 32;
+
+type Slot = Arc<tokio::sync::Mutex<Option<Interpreter>>>;
+
+/// A target's interpreters, by the name of their context.
 #[derive(Default)]
-pub(crate) struct Persistent(tokio::sync::Mutex<Option<Interpreter>>);
+pub(crate) struct Persistent(Mutex<HashMap<String, Slot>>);
 
 struct Interpreter {
     control: Arc<dyn Control>,
@@ -34,15 +40,36 @@ struct Interpreter {
 }
 
 impl Persistent {
-    /// Scripts take turns, since they share one scope.
+    fn slot(&self, name: &str) -> Result<Slot, Error> {
+        let mut slots = self.0.lock();
+        slots.retain(|_, it| Arc::strong_count(it) > 1 || !it.try_lock().is_ok_and(|it| it.is_none()));
+        if slots.len() >= MAX_CONTEXTS && !slots.contains_key(name) {
+            let why = format!("there are {MAX_CONTEXTS} contexts: end one with `reset` and no code");
+            return Err(Error::new(ErrorKind::TooLarge, why));
+        }
+        Ok(slots.entry(name.into()).or_default().clone())
+    }
+
+    /// The scripts of one context take turns, since they share one scope.
     pub(super) async fn run(
         &self,
         target: &Target,
         context: &Context,
         script: &Script<'_>,
     ) -> Result<Run, Failure> {
-        let mut slot = context.unless_cancelled(self.0.lock()).await?;
-        let launch = Launch::plan(target, context, script.options).await?;
+        let mut slot = context.unless_cancelled(self.slot(&script.cell.context)?.lock_owned()).await?;
+        if script.reset && script.code.trim().is_empty() {
+            if let Some(old) = slot.take() {
+                old.control.kill_tree();
+                old.control.wait().await;
+            }
+            return Ok(Run { ending: Ending::Code(0), state_kept: Some(true), ..Run::new(script.options) });
+        }
+        let mut launch = Launch::plan(target, context, script.options).await?;
+        launch.inherited.env.extend(script.cell.env.clone());
+        if let Some(cwd) = &script.cell.cwd {
+            launch.inherited.cwd = target.shell.resolve(&*launch.backend, cwd);
+        }
         let has_files = match slot.as_ref() {
             Some(old) => context.unless_cancelled(has_files(&old.run_dir, &launch)).await?,
             None => false,
@@ -128,6 +155,7 @@ impl Interpreter {
             "code": script.code,
             "argv": script.argv,
             "echo": script.options.echo,
+            "rich": script.cell.is_rich,
             "marker": marker,
             "cwd": launch.inherited.cwd,
             "umask": launch.inherited.umask,
@@ -159,7 +187,7 @@ impl Interpreter {
                 biased;
                 () = fenced.cancelled() => return None,
                 () = context.cancel.cancelled() => Ending::Interrupted,
-                () = tokio::time::sleep(options.timeout) => Ending::TimedOut,
+                () = tokio::time::sleep(script.timeout) => Ending::TimedOut,
             };
             // A failure here means that the backend is lost, which the streams will show.
             let _ = control.signal(Signal::Interrupt).await;

@@ -28,6 +28,9 @@ pub(crate) const LOOKUP: char = '?';
 /// The request that shows a picture. Like printing, it does not count either.
 pub(crate) const SHOW: &str = "!show";
 
+/// The request that passes a value or an exception to a caller who takes them as they are.
+pub(crate) const DISPLAY: &str = "!display";
+
 const TOO_LARGE: &str = "The call is over 16 MiB. Send less at once.";
 const RERUN: &str = "A multiprocessing worker ran the script's top level again, which would repeat this call. Put it under `if __name__ == \"__main__\":`.";
 
@@ -111,7 +114,7 @@ impl Inbox {
                 () = stop.cancelled() => break,
                 Some(letter) = self.letters.recv(), if has_room => {
                     let Some((request, asked, answer)) = self.open(letter, &mut tally).await else { continue };
-                    let asked = (!request.name.starts_with(LOOKUP) && request.name != SHOW).then_some(asked);
+                    let asked = (!request.name.starts_with(LOOKUP) && ![SHOW, DISPLAY].contains(&&*request.name)).then_some(asked);
                     if request.next {
                         self.idle = Some(answer);
                     } else if !request.changed.is_empty() {

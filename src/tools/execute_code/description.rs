@@ -34,7 +34,7 @@ pub(super) fn describe(options: &Options, place: &str, registry: &dyn Registry) 
     };
     let memory = match (options.persistent, options.echo) {
         (true, true) => {
-            "Variables and imports survive until `reset`, and a last expression is printed."
+            "As in a notebook, variables last until `reset`, a last expression and figures are shown, and `!command` works."
         }
         (true, false) => "Variables and imports survive to the next script, until `reset`.",
         (false, _) => "Each script is a fresh process.",

@@ -14,7 +14,7 @@ errand_core::define_keys! { KEYS:
     PERSISTENT = "code_execution.persistent", Flag, "false",
         "Whether variables and imports survive from one script to the next.";
     ECHO = "code_execution.echo", Flag, "false",
-        "Whether the persistent interpreter prints the value of a script's last expression, as a notebook does.";
+        "Whether the persistent interpreter shows the value of a script's last expression, and the figures that it leaves open, as a notebook does.";
     TIMEOUT = "code_execution.timeout", Number, "300",
         "The seconds that a script gets.";
     MAX_CALLS = "code_execution.max_tool_calls", Integer, "50",

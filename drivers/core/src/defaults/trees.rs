@@ -58,7 +58,7 @@ impl TreeRequest {
 }
 
 /// What a copy moved.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Copied {
     /// How many files and links.

@@ -48,7 +48,7 @@ impl Pause {
         if !matches!(&*word, "quiet\n" | "mapped\n") {
             drop(stdin);
             let said = tokio::time::timeout(TIMEOUT, tail(stderr, 500)).await.unwrap_or_default();
-            let why = format!("cannot pause the sandbox for a snapshot: {}", said.text.trim());
+            let why = format!("cannot pause the sandbox: {}", said.text.trim());
             return Err(Error::new(ErrorKind::Other, why));
         }
         Ok(Self { stdin, stdout, has_mapped_files: word != "quiet\n" })

@@ -1,6 +1,6 @@
 //! The helper's programs that act on a whole container.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::MetadataExt;
@@ -8,6 +8,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use errand_contract::Usage;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::usage::{misuse, parse};
@@ -68,6 +69,33 @@ pub(super) fn pause(arguments: &[OsString]) -> io::Result<()> {
     let waited = writeln!(io::stdout(), "{word}").and_then(|()| io::stdin().read(&mut [0]));
     stopped.into_iter().rev().for_each(|pid| _ = signal(pid, Signal::CONT));
     waited.map(drop)
+}
+
+/// `usage`: prints what the container's processes use, as JSON.
+pub(super) fn usage() -> io::Result<()> {
+    const SAMPLE: Duration = Duration::from_millis(100);
+    // For each process, the ticks that it has run and the pages that it holds.
+    let look = || -> BTreeMap<i32, (u64, u64)> {
+        let of = |pid| {
+            let stat = read(pid, "stat").ok()?;
+            let fields = Vec::from_iter(stat.rsplit_once(") ")?.1.split(' '));
+            let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
+            Some((pid, (number(11)? + number(12)?, number(21)?)))
+        };
+        processes().filter_map(of).collect()
+    };
+    let (before, began) = (look(), Instant::now());
+    thread::sleep(SAMPLE);
+    let (after, disk) = (look(), rustix::fs::statvfs("/")?);
+    let ticks = after.iter().map(|(pid, it)| it.0.saturating_sub(before.get(pid).map_or(0, |it| it.0)));
+    let seconds = ticks.sum::<u64>() as f64 / rustix::param::clock_ticks_per_second() as f64;
+    let usage = Usage {
+        cores: seconds / began.elapsed().as_secs_f64(),
+        memory: after.values().map(|it| it.1).sum::<u64>() * rustix::param::page_size() as u64,
+        disk_used: disk.f_blocks.saturating_sub(disk.f_bfree) * disk.f_frsize,
+        disk_total: disk.f_blocks * disk.f_frsize,
+    };
+    writeln!(io::stdout(), "{}", serde_json::to_string(&usage)?)
 }
 
 /// `settle MILLISECONDS`: waits that long at most until an entrypoint has started errand's command,

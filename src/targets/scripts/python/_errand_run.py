@@ -38,6 +38,7 @@ def default_to_fork(multiprocessing: "ModuleType") -> None:
 
 # What is done to each of these modules once it is imported.
 ADJUSTMENTS: "dict[str, Callable[[ModuleType], None]]" = {
+    "IPython.display": lambda module: vars(module).update(display=vars(builtins).get("display", module.display)),
     "matplotlib.figure": lambda module: __import__("_errand_show").adjust_figure(module),
     "matplotlib.pyplot": lambda module: __import__("_errand_show").adjust_pyplot(module),
 }
@@ -119,14 +120,14 @@ def without_ours(entry: "TracebackType | None") -> "TracebackType | None":
     return kept[0] if kept else None
 
 
-def report(error: BaseException) -> None:
+def report(error: BaseException, hook: "Callable[..., object] | None" = None) -> None:
     seen = set()
     link: "BaseException | None" = error
     while link is not None and id(link) not in seen:
         seen.add(id(link))
         link.__traceback__ = without_ours(link.__traceback__)
         link = link.__cause__ or link.__context__
-    sys.excepthook(type(error), error, error.__traceback__)
+    (hook or sys.excepthook)(type(error), error, error.__traceback__)
 
 
 def evaluate(code: "CodeType", scope: "dict[str, object]") -> object:
@@ -134,38 +135,28 @@ def evaluate(code: "CodeType", scope: "dict[str, object]") -> object:
     return __import__("_errand_await").run(value) if code.co_flags & COROUTINE else value
 
 
-def run_and_echo(source: str, path: str, scope: "dict[str, object]") -> None:
-    """Prints the value of a last expression, unless it is None or a semicolon follows."""
-    import ast
-
-    tree: "Any" = compile(source, path, "exec", ONLY_AST | MAY_AWAIT, True)
-    last: "Any" = tree.body.pop() if tree.body and type(tree.body[-1]) is ast.Expr else None
-    body = compile(tree, path, "exec", MAY_AWAIT, True)
-    result = last and compile(ast.Expression(last.value), path, "eval", MAY_AWAIT, True)
-    evaluate(body, scope)
-    value = result and evaluate(result, scope)
-    after = source.encode().rstrip()[-1:]
-    if hasattr(last, "end_col_offset"):
-        after = source.encode().splitlines()[last.end_lineno - 1][last.end_col_offset :]
-    if not after.lstrip().startswith(b";"):
-        sys.displayhook(value)
+def run_whole(source: str, path: str, scope: "dict[str, object]") -> None:
+    evaluate(compile(source, path, "exec", MAY_AWAIT, True), scope)
 
 
-def execute(path: str, argv: "list[str]", scope: "dict[str, object]", echo: bool = False) -> bool:
+def execute(
+    path: str,
+    argv: "list[str]",
+    scope: "dict[str, object]",
+    run: "Callable[[str, str, dict[str, object]], None]" = run_whole,
+    on_error: "Callable[[BaseException], None]" = report,
+) -> bool:
     """Returns False after an exception, which it reports without errand's frames."""
     sys.argv = [path, *argv]
     scope.update(__file__=path, __builtins__=builtins)
     try:
         with open(path, "rb", 0) as file:
             source = file.readall().decode()
-        if echo:
-            run_and_echo(source, path, scope)
-        else:
-            evaluate(compile(source, path, "exec", MAY_AWAIT, True), scope)
+        run(source, path, scope)
     except SystemExit:
         raise
     except BaseException as error:
-        report(error)
+        on_error(error)
         return False
     return True
 

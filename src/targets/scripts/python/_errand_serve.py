@@ -5,6 +5,7 @@ exit code, and "c" if it is confined or else "f".
 """
 
 import contextlib
+import functools
 import importlib
 import os
 import signal
@@ -13,6 +14,7 @@ import threading
 import time
 from typing import Any
 
+import _errand_cell as cell
 import hermes_tools
 from _errand_imports import Imports
 from _errand_run import RUN_DIR, execute, prepare
@@ -74,6 +76,7 @@ class Server:
     def __init__(self) -> None:
         self.project = sys.argv[2] == "project"
         self.scope, self.confined = prepare()
+        cell.install()
         self.streams = [os.dup(1), os.dup(2)]
         self.cwd = os.getcwd()
         self.imports = Imports()
@@ -101,7 +104,8 @@ class Server:
             for name in set(hermes_tools.__all__):
                 delattr(hermes_tools, name)
             importlib.reload(hermes_tools)
-        if self.project:
+        # A notebook's cell stays where the last one went.
+        if self.project and not (order["rich"] and order["cwd"] == self.cwd):
             os.chdir(order["cwd"])
             sys.path[:] = [order["cwd"], *(path for path in sys.path if path != self.cwd)]
             self.cwd = order["cwd"]
@@ -125,12 +129,16 @@ class Server:
                 self.running = True
                 if self.interrupted:
                     return 1
-                return 0 if execute(path, order["argv"], self.scope, order["echo"]) else 1
+                cell.is_rich = order["rich"]
+                run = functools.partial(cell.run, echo=order["echo"] or order["rich"])
+                return 0 if execute(path, order["argv"], self.scope, run, cell.report_to_the_caller) else 1
             finally:
                 self.running = False
         except KeyboardInterrupt:
             return 1
         except SystemExit as stop:
+            if cell.is_rich:
+                cell.report_to_the_caller(stop)
             if stop.code is None or isinstance(stop.code, int):
                 return (stop.code or 0) % 256
             print(stop.code, file=sys.stderr)

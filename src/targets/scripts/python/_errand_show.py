@@ -67,6 +67,22 @@ def render(figure: Any) -> bytes:
     return png.getvalue()
 
 
+# A hash of the picture that each figure was last shown as.
+shown: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+
+
+def note_as_shown(figure: Any) -> None:
+    shown[figure], figure.stale = shown.get(figure, 0), False
+
+
+def show_figure(figure: Any, png: bytes) -> None:
+    cell = sys.modules.get("_errand_cell")
+    if cell and cell.is_rich:
+        cell.display({"text/plain": repr(figure), "image/png": png}, raw=True)
+    else:
+        show_image(png)
+
+
 def replacing(owner: Any) -> "Callable[[Callable[..., Any]], None]":
     def replace(function: "Callable[..., Any]") -> None:
         name = function.__name__
@@ -78,7 +94,8 @@ def replacing(owner: Any) -> "Callable[[Callable[..., Any]], None]":
 def adjust_figure(module: Any) -> None:
     @replacing(module.Figure)
     def show(self: Any, warn: bool = True) -> None:
-        show_image(render(self))
+        show_figure(self, render(self))
+        note_as_shown(self)
 
 
 def adjust_pyplot(pyplot: Any) -> None:
@@ -88,7 +105,6 @@ def adjust_pyplot(pyplot: Any) -> None:
     after show(). So figures stay, and only the next plot starts a new one, as in a notebook.
     """
     figures = sys.modules["matplotlib._pylab_helpers"].Gcf
-    shown: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
     finished: "weakref.WeakSet[Any]" = weakref.WeakSet()
     own = {"gca": pyplot.gca, "subplot": pyplot.subplot}
 
@@ -101,7 +117,7 @@ def adjust_pyplot(pyplot: Any) -> None:
             if figure not in shown or figure.stale:
                 png = render(figure)
                 if shown.get(figure) != hash(png):
-                    show_image(png)
+                    show_figure(figure, png)
                 shown[figure], figure.stale = hash(png), False
             if block is not False:
                 finished.add(figure)

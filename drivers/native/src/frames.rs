@@ -1,3 +1,6 @@
+//! What `errand serve` and its clients send each other: the Python package, the library's
+//! `NamedSession`, and a named session's commands.
+//!
 //! A frame is its kind, three big-endian 32-bit numbers (an id and two lengths), JSON, and bytes.
 
 use std::io;
@@ -5,6 +8,14 @@ use std::io;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use tokio_util::codec::Decoder;
 
+/// It changes with the frames or the requests.
+pub const PROTOCOL: u32 = 3;
+/// The most bytes in one piece of a stream.
+pub const PIECE: usize = 256 << 10;
+/// How many pieces may be on their way.
+pub const WINDOW: usize = 8;
+/// How many pieces one `More` stands for.
+pub const BATCH: usize = 4;
 const HEADER: usize = 13;
 /// The most bytes of a frame that errand reads.
 pub const MAX_FRAME: usize = 80 << 20;
@@ -12,12 +23,17 @@ pub const MAX_FRAME: usize = 80 << 20;
 /// The id is a request's, except in `Ask`, `Answer` and `Withdraw`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
+    /// Starts a request.
     Request,
+    /// Ends it.
     Reply,
+    /// Ends it with an error.
     Failure,
+    /// Asks for its end.
     Cancel,
     /// A piece of a request's input or output. Empty input is its end.
     Data,
+    /// A piece of a program's stderr.
     Errors,
     /// The receiver has taken pieces, and so has room for more.
     More,
@@ -25,7 +41,9 @@ pub enum Kind {
     Event,
     /// errand calls a tool or a policy of the client's.
     Ask,
+    /// The client's answer to that.
     Answer,
+    /// errand no longer waits for the answer.
     Withdraw,
 }
 
@@ -34,10 +52,15 @@ const KINDS: [Kind; 11] = {
     [Request, Reply, Failure, Cancel, Data, Errors, More, Event, Ask, Answer, Withdraw]
 };
 
+/// One message.
 pub struct Frame {
+    /// What it is.
     pub kind: Kind,
+    /// What it belongs to.
     pub id: u32,
+    /// Its JSON.
     pub json: Bytes,
+    /// Its bytes.
     pub data: Bytes,
 }
 
@@ -48,6 +71,7 @@ impl Frame {
         failure["message"].as_str().unwrap_or_default().into()
     }
 
+    /// Its bytes on the socket.
     pub fn encode(self) -> impl Buf {
         let mut header = BytesMut::with_capacity(HEADER);
         header.put_u8(self.kind as u8);
@@ -58,6 +82,7 @@ impl Frame {
     }
 }
 
+/// Reads frames.
 pub struct Frames;
 
 impl Decoder for Frames {
