@@ -53,7 +53,7 @@ pub async fn run(options: Options) -> Outcome {
 pub async fn http(config: errand::Config, options: crate::serve::http::Options) -> Outcome {
     use super::failure::print;
     tokio::spawn(super::keep_a_thread());
-    let server = crate::serve::http::Server::start(config, options, |it| super::warn(it)).await?;
+    let server = crate::serve::http::Server::start(config, options, super::warn).await?;
     if let Some(key) = &server.made_key {
         print(format!("ERRAND_API_KEY is not set, so this run has the key {key}"))?;
     }

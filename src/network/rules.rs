@@ -116,6 +116,16 @@ impl Rules {
         self.listed.read().iter().chain(self.secrets.values().flatten()).any(test)
     }
 
+    /// Whether the config's lists allow some port of a host, whatever narrows them now.
+    pub(crate) fn has_room_for(&self, host: &Host) -> bool {
+        let is_open = |entry: &Pattern, port| {
+            let to = Destination { host: host.clone(), port };
+            (!entry.is_for_all() || to.address().is_none_or(is_public))
+                && !self.deny.iter().any(|it| it.denies(&to))
+        };
+        self.allows(|entry| entry.has_host(host) && entry.ports().into_iter().any(|port| is_open(entry, port)))
+    }
+
     /// Judges a destination as it was named. One that is refused must not even be looked up, since
     /// a name can carry data.
     pub(crate) fn check(&self, to: &Destination) -> Result<(), String> {

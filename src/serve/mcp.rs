@@ -48,11 +48,12 @@ pub enum Rendering {
     Compact,
 }
 
-struct Server {
+pub struct Server {
     session: Session,
     instructions: String,
     rendering: Rendering,
-    requests: Arc<Requests>,
+    /// Over HTTP, the server bounds the requests itself.
+    requests: Option<Arc<Requests>>,
     /// Whether the client's log level is too high for job notifications.
     quiet: Arc<AtomicBool>,
 }
@@ -73,7 +74,7 @@ pub async fn serve(
         session: session.clone(),
         instructions,
         rendering,
-        requests,
+        requests: Some(requests),
         quiet: quiet.clone(),
     };
     // The session may outlive this client, and its calls must not.
@@ -103,6 +104,13 @@ pub async fn serve(
     }));
     let ended = interrupt.run_until_cancelled(running.waiting()).await;
     ended.transpose().map(drop).map_err(|why| why.to_string())
+}
+
+/// What answers one client that has come over HTTP.
+#[cfg(feature = "http")]
+pub fn handler(session: Session) -> Server {
+    let (instructions, quiet) = (session.instructions(), Arc::default());
+    Server { session, instructions, rendering: Rendering::Json, requests: None, quiet }
 }
 
 /// A tool as MCP lists it.
@@ -149,7 +157,9 @@ impl ServerHandler for Server {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        context.ct.run_until_cancelled(self.requests.take_turn(&context.id, &request.name)).await;
+        if let Some(requests) = &self.requests {
+            context.ct.run_until_cancelled(requests.take_turn(&context.id, &request.name)).await;
+        }
         let call = self
             .session
             .call(&request.name, request.arguments.unwrap_or_default())
@@ -170,7 +180,7 @@ impl ServerHandler for Server {
         };
         let images: Vec<_> = result.images().iter().map(block).collect();
         let (has_error, mut result) = (result.is_error(), result.into_json());
-        self.requests.finish(&context.id, &request.name, &mut result);
+        self.requests.iter().for_each(|it| it.finish(&context.id, &request.name, &mut result));
         let mut reply = match self.rendering {
             Rendering::Json if has_error => CallToolResult::structured_error(result),
             Rendering::Json => CallToolResult::structured(result),

@@ -6,7 +6,7 @@ use super::Session;
 use crate::Config;
 use crate::config::ListEdit;
 use crate::config::targets::DEFAULT;
-use crate::network::{ALLOW, Narrowing, Pattern};
+use crate::network::{ALLOW, Narrowing, Pattern, parse_host};
 
 /// A change to some entries of `egress.allow`, which leaves the others.
 #[derive(Clone, Debug, serde::Deserialize, serde::Serialize)]
@@ -91,6 +91,12 @@ impl Session {
         *gate.egress.rules.narrowing.write() = narrowing;
         gate.follow_the_rules().await;
         Ok(())
+    }
+
+    /// Whether the config's `egress` allows some port of a host. It is true of a pattern, of a name that
+    /// is no host, and if there is no such section.
+    pub fn may_reach(&self, host: &str) -> bool {
+        self.own.egress.as_ref().zip(parse_host(host)).is_none_or(|(rules, host)| rules.has_room_for(&host))
     }
 
     /// A sentence for each host of a change that has been made, but that other entries overrule.
