@@ -18,7 +18,7 @@ const FRAMEWORKS: &[(&str, &str, &str)] = &[
 ];
 
 /// The tests of `test_guides.py`, and what each needs.
-const GUIDES: [(&str, Target); 9] = [
+const GUIDES: [(&str, Target); 10] = [
     ("readme", Target::Confined),
     ("sessions", Target::Local),
     ("coding_agent", Target::Confined),
@@ -28,6 +28,17 @@ const GUIDES: [(&str, Target); 9] = [
     ("remote_host_over_ssh", Target::Ssh),
     ("remote_host_in_apptainer", Target::Singularity),
     ("inside_hermes", Target::Local),
+    ("code_interpreter", Target::Docker),
+];
+
+/// The service's files, each with a target and the tests to run there.
+const SERVICE: [(&str, Target, &str); 6] = [
+    ("e2b", Target::ConfinedImage, ""),
+    ("e2b", Target::Docker, ""),
+    ("service", Target::ConfinedImage, ""),
+    ("service", Target::Docker, "restarted or without_the_key"),
+    ("service", Target::Kubernetes, "short_flow"),
+    ("service_load", Target::ConfinedImage, ""),
 ];
 
 pub fn add(suite: &mut Suite) {
@@ -37,11 +48,12 @@ pub fn add(suite: &mut Suite) {
             .all(|it| cache_dir().join(format!("{it}.recipe")).exists());
         (!is_there).then(|| format!("the venv {name}: run scripts/test --all"))
     };
-    let own: [(&str, &[Target]); 8] = [
+    let own: [(&str, &[Target]); 9] = [
         ("checkpoints", &[Target::Docker]),
         ("session", spine()),
         ("tools", &[capable(), &[Target::DockerBare]].concat()),
         ("spawn", &[Target::Local, Target::ConfinedImage, Target::SshBare]),
+        ("named", &[Target::Local, Target::Docker]),
         ("schemas", &[Target::Local]),
         ("targets", &[Target::Local]),
         ("values", &[Target::Local, Target::Docker]),
@@ -67,7 +79,7 @@ pub fn add(suite: &mut Suite) {
             pytest("documents", "manuals", &Target::Local.config().await, &[]).await;
         });
         for (guide, target) in GUIDES {
-            let missing = target.missing().or(lacks("hermes")).or(lacks("mcp-client"));
+            let missing = target.missing().or(lacks("hermes")).or(lacks("mcp-client")).or(lacks("template"));
             suite.test_if(missing, &format!("python::guides::{guide}"), move || async move {
                 let mut config = target.config().await;
                 let sandbox = errand_fixtures::sandbox_name("guide");
@@ -115,6 +127,18 @@ pub fn add(suite: &mut Suite) {
                     .push(("terminal.sandbox".into(), errand_fixtures::sandbox_name(file).into()));
                 config.push(("$DOCKER_CONFIG".into(), json!(cache_dir().join("compose/config"))));
                 pytest(venv, file, &config, &[]).await;
+            });
+        }
+        for (file, target, only) in SERVICE {
+            let missing = target.missing().or(lacks("template"));
+            let name = format!("python::{file}::{}", target.name());
+            suite.test_if(missing, &name, move || async move {
+                let mut config = target.config().await;
+                config.retain(|it| it.0 != "terminal.container_cpu");
+                let images = ["terminal.docker_image", "terminal.confined_image"];
+                let template = |it: &&mut (String, _)| images.contains(&&*it.0);
+                config.iter_mut().filter(template).for_each(|it| it.1 = json!("errand-test:template"));
+                pytest("e2b", file, &config, &["-k", only]).await;
             });
         }
         let missing = Target::Confined.missing().or(lacks("frameworks"));

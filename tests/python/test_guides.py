@@ -9,6 +9,7 @@ import json
 import os
 import re
 import shlex
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -92,8 +93,8 @@ def reader(tmp_path):
     sessions = subprocess.check_output(["mktemp", "-d", "/tmp/guide.XXXXXX"], text=True).strip()
     reader.env["ERRAND_SESSIONS_DIR"] = sessions
     yield reader
-    for socket in Path(sessions).glob("*.sock"):
-        subprocess.run([tmp_path / "bin/errand", "session", "close", socket.stem], env=reader.env)
+    for file in Path(sessions).glob("*.sock"):
+        subprocess.run([tmp_path / "bin/errand", "session", "close", file.stem], env=reader.env)
     subprocess.run(["rm", "-r", sessions], check=True)
 
 
@@ -173,3 +174,12 @@ def test_inside_hermes(reader):
         reader.follow("docs/guides/hermes.md")
     result = json.JSONDecoder().raw_decode(record.results[0])[0]
     assert result["output"] == "42\n" and "tool_bytes_saved" in result
+
+
+def test_code_interpreter(reader):
+    (reader.home / "examples").symlink_to(ROOT / "examples")
+    reader.install("python", CACHE / "e2b/bin/python")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    own = {"docker_build: examples/service": "confined_image: errand-test:template", "8700": port}
+    reader.follow("docs/guides/code-interpreter.md", own)

@@ -59,16 +59,10 @@ impl Router {
     pub async fn answer(&self, request: Request) -> Response {
         // The query may have a signature, which is not for a log.
         let (method, path) = (request.method().clone(), request.uri().path().to_owned());
-        let mut response = self.route(request).await.unwrap_or_else(|why| {
-            let is_unread = matches!(why.status.as_u16(), 401 | 403 | 413);
-            let mut response = why.into_response();
-            if is_unread {
-                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
-            }
-            response
-        });
-        if response.status() == StatusCode::NOT_IMPLEMENTED {
-            response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));
+        let connection = request.extensions().get::<Arc<Connection>>().cloned();
+        let mut response = self.route(request).await.into_response();
+        if !connection.is_some_and(|it| it.is_trusted.load(Ordering::Relaxed)) {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         *self.statuses.lock().entry(response.status().as_u16()).or_default() += 1;
         tracing::info!(status = response.status().as_u16(), "{method} {path:.200}");
