@@ -50,7 +50,9 @@ def fastest_engine(bench: Bench) -> Iterator[dict[str, str]]:
     flags += [f"--config-file={home}/config", f"--host={host}", "--storage-driver=overlay2"]
     flags += ["--bridge=none", "--iptables=false", f"--containerd-namespace={bench.name()}"]
     quiet = subprocess.DEVNULL
-    with subprocess.Popen([dockerd, *flags], stdout=quiet, stderr=quiet) as daemon:
+    # In the machine's own network namespace, it would delete the usual engine's bridge.
+    argv = ["unshare", "--net", dockerd, *flags]
+    with subprocess.Popen(argv, stdout=quiet, stderr=quiet) as daemon:
         try:
             await_success("docker", "--host", host, "info")
             run("docker", "save", "--output", home / "image", IMAGE, env=bench.env)

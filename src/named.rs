@@ -212,7 +212,8 @@ impl NamedSession {
 
     /// Opens a fork, from `now`, a snapshot or a checkpoint. It has no name, and ends with its last clone.
     pub async fn fork(&self, from: &str) -> Result<Self> {
-        let options = json!({"overrides": {}, "defaults": {}, "fork": [self.id, self.target, from]});
+        let options =
+            json!({"overrides": {}, "defaults": {}, "fork": [self.id, self.target, from]});
         Self::open(self.link.clone(), options).await
     }
 

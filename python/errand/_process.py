@@ -58,7 +58,7 @@ class Streams(Exchange):
 
 
 class AsyncProcess:
-    """What `spawn` gives. Leaving its `with` block, or closing its session, ends its whole tree.
+    """What `spawn` gives. If it still runs, leaving its `with` block ends its whole tree.
 
     Attributes:
         pid: Its id on the backend.

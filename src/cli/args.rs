@@ -8,7 +8,7 @@ use errand::backend::quote;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    allow, call, checkpoint, cp, exec, forward, log, mcp, run, sandbox, serve, session, snapshot, tools,
+    allow, call, checkpoint, cp, exec, forward, log, mcp, run, sandbox, session, snapshot, tools,
     workspace, wrap,
 };
 
@@ -47,6 +47,21 @@ pub struct Source {
     /// Offer only these toolsets
     #[arg(long, global = true, value_name = "A,B", value_delimiter = ',')]
     toolsets: Option<Vec<String>>,
+}
+
+#[derive(clap::Args)]
+pub struct Serve {
+    #[cfg(feature = "http")]
+    #[command(flatten)]
+    pub service: crate::serve::http::Options,
+    #[arg(hide = true)]
+    pub protocol: Option<u32>,
+    /// The named session to hold.
+    #[arg(hide = true)]
+    pub name: Option<String>,
+    /// Connects the client to the named session instead.
+    #[arg(long, hide = true)]
+    pub join: bool,
 }
 
 // Those that serde skips do not run in a named session.
@@ -104,7 +119,7 @@ pub enum Command {
     Session(session::Action),
     /// Serve sandboxes over HTTP, to E2B's SDKs and to MCP clients
     #[serde(skip)]
-    Serve(serve::Options),
+    Serve(Serve),
     /// Print a completion script
     #[serde(skip)]
     Completions {

@@ -5,25 +5,11 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
+use super::args::Serve;
 use super::failure::{Failure, Outcome};
 use crate::serve::rpc::{PROTOCOL, serve};
 
-#[derive(clap::Args)]
-pub struct Options {
-    #[cfg(feature = "http")]
-    #[command(flatten)]
-    pub service: crate::serve::http::Options,
-    #[arg(hide = true)]
-    protocol: Option<u32>,
-    /// The named session to hold.
-    #[arg(hide = true)]
-    name: Option<String>,
-    /// Connects the client to the named session instead.
-    #[arg(long, hide = true)]
-    join: bool,
-}
-
-pub async fn run(options: Options) -> Outcome {
+pub async fn run(options: Serve) -> Outcome {
     let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     if options.protocol != Some(PROTOCOL) || socket.peer_addr().is_err() {
         let why = match options.protocol {
@@ -57,7 +43,10 @@ pub async fn http(config: errand::Config, options: crate::serve::http::Options) 
     if let Some(key) = &server.made_key {
         print(format!("ERRAND_API_KEY is not set, so this run has the key {key}"))?;
     }
-    print(format!("Serving E2B's API at http://{0}, and MCP at http://{0}/mcp/NAME", server.address))?;
+    print(format!(
+        "Serving E2B's API at http://{0}, and MCP at http://{0}/mcp/NAME",
+        server.address
+    ))?;
     server.serve(super::interruption()?).await;
     Ok(ExitCode::SUCCESS)
 }

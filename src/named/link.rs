@@ -47,7 +47,8 @@ fn ended() -> Error {
 
 pub fn decode<T: DeserializeOwned>(frame: &Frame) -> Result<T> {
     serde_json::from_slice(&frame.json).map_err(|why| {
-        let why = format!("errand's answer cannot be read ({why}): use the command of this release");
+        let why =
+            format!("errand's answer cannot be read ({why}): use the command of this release");
         Error::new(ErrorKind::Other, why)
     })
 }
@@ -89,7 +90,8 @@ impl Link {
         if json.len() + data.len() > MAX_FRAME {
             return Err(Error::new(ErrorKind::TooLarge, "the request is over 80 MiB: send less"));
         }
-        let (id, room) = (self.ids.fetch_add(1, Ordering::Relaxed), Arc::new(Semaphore::new(WINDOW)));
+        let (id, room) =
+            (self.ids.fetch_add(1, Ordering::Relaxed), Arc::new(Semaphore::new(WINDOW)));
         let (sender, frames) = mpsc::unbounded_channel();
         self.open.lock().as_mut().ok_or_else(ended)?.insert(id, (sender, room.clone()));
         self.send(Kind::Request, id, json, data);
@@ -126,7 +128,11 @@ impl Request {
                 let failure: Value = decode(&frame)?;
                 let kind = ErrorKind::from_word(failure["kind"].as_str().unwrap_or_default());
                 let error = Error::new(kind, frame.message());
-                return Err(if failure["may_have_started"] == true { error.after_start() } else { error });
+                return Err(if failure["may_have_started"] == true {
+                    error.after_start()
+                } else {
+                    error
+                });
             }
             _ => {}
         }

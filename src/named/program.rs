@@ -69,7 +69,8 @@ async fn follow(
             _ => {
                 let end: Value = decode(&frame).ok()?;
                 let code = i32::try_from(end["exit_code"].as_i64()?).ok()?;
-                let mut outcome = Outcome::new(if code < 0 { Exit::Signal(-code) } else { Exit::Code(code) });
+                let mut outcome =
+                    Outcome::new(if code < 0 { Exit::Signal(-code) } else { Exit::Code(code) });
                 outcome.timed_out = end["timed_out"] == true;
                 return Some(outcome);
             }

@@ -123,7 +123,9 @@ impl Rules {
             (!entry.is_for_all() || to.address().is_none_or(is_public))
                 && !self.deny.iter().any(|it| it.denies(&to))
         };
-        self.allows(|entry| entry.has_host(host) && entry.ports().into_iter().any(|port| is_open(entry, port)))
+        self.allows(|entry| {
+            entry.has_host(host) && entry.ports().into_iter().any(|port| is_open(entry, port))
+        })
     }
 
     /// Judges a destination as it was named. One that is refused must not even be looked up, since

@@ -217,7 +217,9 @@ impl Server {
         }
         self.activity.lock().0 += 1;
         let _running = Running(self);
-        let Ok(Request::Run(work)) = request else { return rpc::run(joined, exchange, frame).await };
+        let Ok(Request::Run(work)) = request else {
+            return rpc::run(joined, exchange, frame).await;
+        };
         run(work, exchange).await
     }
 }

@@ -96,7 +96,11 @@ impl Session {
     /// Whether the config's `egress` allows some port of a host. It is true of a pattern, of a name that
     /// is no host, and if there is no such section.
     pub fn may_reach(&self, host: &str) -> bool {
-        self.own.egress.as_ref().zip(parse_host(host)).is_none_or(|(rules, host)| rules.has_room_for(&host))
+        self.own
+            .egress
+            .as_ref()
+            .zip(parse_host(host))
+            .is_none_or(|(rules, host)| rules.has_room_for(&host))
     }
 
     /// A sentence for each host of a change that has been made, but that other entries overrule.

@@ -1,7 +1,9 @@
 //! What the owner of a session does with a file's name, owner and link, and how it lists and watches files.
 
 use errand_core::streams::tail;
-use errand_core::{Backend, Error, ErrorKind, ExecRequest, Exit, FileEvent, FileInfo, Process, Result};
+use errand_core::{
+    Backend, Error, ErrorKind, ExecRequest, Exit, FileEvent, FileInfo, Process, Result,
+};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use rustix::io::Errno;

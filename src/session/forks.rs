@@ -58,7 +58,7 @@ impl Session {
         self.seed(from, builder.build()?).await
     }
 
-    /// For a fork that does not have all of its parent's files to itself, a sentence that says so.
+    /// For a fork that does not have all of its parent's files and variables to itself, a sentence that says so.
     pub fn lacks(&self) -> Option<&str> {
         self.shared.lacks.get().map(String::as_str)
     }
@@ -123,11 +123,23 @@ impl Session {
                 }
             });
             let shared = Vec::from_iter(mounts.iter().map(|it| &*it.target));
+            let secrets =
+                if is_a_snapshot { Vec::new() } else { self.own.target.shell.unsaved_variables() };
+            let mut lacks = Vec::new();
             if !shared.is_empty() {
-                let _ = fork.shared.lacks.set(format!(
+                lacks.push(format!(
                     "The fork shares the mounts at {} with others.",
                     shared.join(", ")
                 ));
+            }
+            if !secrets.is_empty() {
+                lacks.push(format!(
+                    "The fork lacks the variables {}, since their names may be a secret's. Set them again.",
+                    secrets.join(", ")
+                ));
+            }
+            if !lacks.is_empty() {
+                let _ = fork.shared.lacks.set(lacks.join(" "));
             }
             return target.backend(context).await.map(drop);
         };
@@ -136,7 +148,10 @@ impl Session {
                 ErrorKind::Unsupported,
                 format!("a fork cannot have a snapshot, since {obstacle}, and {off}"),
             ),
-            _ => off,
+            _ => Error::new(
+                off.kind(),
+                format!("`{from:.60}` is neither `now` nor a snapshot's id, and {off}"),
+            ),
         })?;
         let id = if from == NOW { self.checkpoint("").await?.id } else { from.into() };
         checkpoints.seed(context, &id, &target.checkpoints()?).await?;

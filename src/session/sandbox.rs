@@ -1,6 +1,6 @@
 //! What the owner of a session does to its sandbox as a whole.
 
-use errand_core::images::Pause;
+use errand_core::container::Pause;
 use errand_core::{Error, ErrorKind, Removal, Result, Usage};
 use futures::TryStreamExt;
 

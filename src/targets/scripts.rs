@@ -108,8 +108,7 @@ impl Target {
             }
             control.kill_tree();
             // Let it die before cancelling its requests, or it would see their errors and carry on.
-            let _ =
-                tokio::time::timeout(Duration::from_millis(50), control.wait()).await;
+            let _ = tokio::time::timeout(Duration::from_millis(50), control.wait()).await;
             stop_calls.cancel();
             (control.wait().await, true)
         };

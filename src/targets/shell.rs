@@ -147,6 +147,15 @@ impl Shell {
         values.filter(|value| !value.contains(char::is_whitespace)).map(String::from).collect()
     }
 
+    /// The names of the variables that commands have set, and that no snapshot holds.
+    pub(crate) fn unsaved_variables(&self) -> Vec<String> {
+        let held = self.held.lock();
+        let is_left_out = |name: &&String| {
+            environment::is_secret(name) && held.state.variables.contains_key(*name)
+        };
+        held.assigned.iter().filter(is_left_out).cloned().collect()
+    }
+
     /// Gives what commands have changed in the state, for a checkpoint.
     pub(super) fn carried(&self) -> impl Fn() -> Vec<u8> + Send + 'static {
         let held = self.held.clone();

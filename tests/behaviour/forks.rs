@@ -108,7 +108,8 @@ async fn check_a_fork(parent: &Place, directories: &str) -> Place {
         "1",
         "it has only its own scratch directory"
     );
-    assert_eq!(child.lacks(), None);
+    let lacks = child.lacks().unwrap_or_default();
+    assert!(lacks.starts_with("The fork lacks the variables MY_TOKEN,"), "{lacks}");
 
     child.sh("rm -r .git; echo more >>setuid; mv empty full; mkdir .git").await;
     assert_eq!(tree(parent, "show", directories).await, before);

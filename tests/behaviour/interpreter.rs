@@ -11,6 +11,7 @@ pub fn add(suite: &mut Suite) {
         suite,
         &[capable(), &[Target::DockerBare]].concat(),
         variables_survive_until_a_reset,
+        contexts_run_side_by_side_as_notebooks_do,
         limits_apply_to_each_script,
         an_interrupt_keeps_the_state_and_ends_the_work,
         a_lost_state_is_reported,
@@ -35,6 +36,24 @@ async fn the_default_is_a_fresh_process(target: Target) {
     let place = Place::new(target).await;
     place.py("x = 1").await;
     assert_eq!(place.py("print('x' in globals())").await, "False\n");
+}
+
+async fn contexts_run_side_by_side_as_notebooks_do(target: Target) {
+    let place = persistent(target).await;
+    let run = async |context: &str, code: &str, timeout: f64| {
+        place
+            .call("execute_code", json!({"code": code, "context": context, "timeout": timeout}))
+            .await
+    };
+    let waiting =
+        "import os, time\nx = 'one'\nwhile not os.path.exists('go'): time.sleep(0.01)\ndisplay(x)";
+    let (one, two) =
+        tokio::join!(run("one", waiting, 0.0), run("two", "x = 2\n!echo {x + 1} | tee go", 0.0));
+    assert_eq!((text(&one["output"]), text(&two["output"])), ("'one'\n", "3\n"));
+    let late = run("two", "while True: pass", 0.3).await;
+    assert_eq!((text(&late["status"]), text(&late["state"])), ("timeout", "kept"));
+    assert_eq!(run("two", "print(x)", 0.0).await["output"], "2\n");
+    assert_has(&run("", "%timeit x", 0.0).await["error"], "needs IPython");
 }
 
 async fn variables_survive_until_a_reset(target: Target) {

@@ -4,14 +4,17 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Stdio;
 
-use errand::backend::random_hex;
+use errand::backend::{ExecRequest, Exit, Stdin, random_hex};
+use errand::{Config, ErrorKind, NamedSession};
 use errand_fixtures::{Suite, Target, cache_dir, eventually, scratch_dir};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 
-use crate::harness::{Extra, Place, Sleeper, binary, capable, finish, on, spine, text};
+use crate::harness::{
+    Extra, Place, Sleeper, binary, capable, config_file, finish, on, spine, text,
+};
 use crate::served::Served;
 
 pub fn add(suite: &mut Suite) {
@@ -26,6 +29,7 @@ pub fn add(suite: &mut Suite) {
         suite,
         &[Target::Local, Target::Docker],
         a_client_takes_its_command_with_it,
+        the_library_joins_the_same_session,
         the_owner_steps_in_on_a_terminal
     );
     on!(suite, &[Target::Confined, Target::Docker], a_sandbox_cannot_use_the_socket);
@@ -116,6 +120,47 @@ impl Drop for Named {
     fn drop(&mut self) {
         let _ = self.place.errand().args(["session", "close", "work"]).as_std_mut().output();
     }
+}
+
+async fn the_library_joins_the_same_session(target: Target) {
+    let named = Named::new(target, &[("checkpoints.enabled", json!(true))]).await;
+    let config = Config::load(config_file(&named.place.entries)).expect("a config");
+    let variables =
+        named.place.entries.iter().filter_map(|it| Some((it.0.strip_prefix('$')?, text(&it.1))));
+    let config = variables.fold(config, |config, (name, value)| config.set_variable(name, value));
+    let config = config.set_variable("ERRAND_BINARY", &binary());
+    named.sh("export COLOUR=red").await;
+    let session = NamedSession::join("work", &config).await.expect("it joins");
+    let result = session.call("terminal", json!({"command": "echo $COLOUR | tee a; SIZE=9"})).await;
+    assert_eq!(result["output"], "red");
+    assert_eq!(session.undo().await.expect("an undo").changes.removed, ["a"]);
+    assert_eq!(session.read("a").await.expect_err("it is gone").kind(), ErrorKind::NotFound);
+
+    let large = random_hex(32).repeat(100_000).into_bytes();
+    session.write("b", &large).await.expect("a write");
+    assert!(session.read("b").await.expect("a read") == large);
+    let id = session.checkpoint("mine").await.expect("a checkpoint").id;
+    assert_eq!(session.checkpoints().await.expect("a list")[0].id, id);
+    let mut request = ExecRequest::new(["sh", "-c", "cat - b; echo $COLOUR >&2; exit 3"]);
+    request.stdin = Stdin::Piped;
+    let mut process = session.exec(request).await.expect("it starts");
+    process.stdin.take().expect("its input").write_all(b">").await.expect("it reads");
+    let output = process.output().await.expect("it ends");
+    assert!(
+        output.exit == Exit::Code(3) && output.stderr == b"red\n" && output.stdout[1..] == large
+    );
+    let sleep = session.exec(ExecRequest::new(["sleep", "600"])).await.expect("it starts");
+    sleep.control.kill_tree();
+    assert_eq!(sleep.control.wait().await.exit, Exit::Signal(15));
+
+    let other = NamedSession::join("work", &config.clone().set("terminal.timeout", 7)).await;
+    assert!(other.err().is_some_and(|it| it.to_string().contains("differs in terminal.timeout")));
+    drop((session, sleep));
+    assert_eq!(named.sh("echo $SIZE").await, "9");
+    let again = NamedSession::join("work", &config).await.expect("it joins");
+    again.end().await.expect("it ends");
+    assert!(again.call("terminal", json!({"command": "true"})).await.is_error());
+    eventually("it has gone", async || named.list().await.is_empty()).await;
 }
 
 fn signal(pid: impl TryInto<i32>, signal: Signal) {

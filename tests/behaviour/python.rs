@@ -79,7 +79,8 @@ pub fn add(suite: &mut Suite) {
             pytest("documents", "manuals", &Target::Local.config().await, &[]).await;
         });
         for (guide, target) in GUIDES {
-            let missing = target.missing().or(lacks("hermes")).or(lacks("mcp-client")).or(lacks("template"));
+            let missing =
+                target.missing().or(lacks("hermes")).or(lacks("mcp-client")).or(lacks("template"));
             suite.test_if(missing, &format!("python::guides::{guide}"), move || async move {
                 let mut config = target.config().await;
                 let sandbox = errand_fixtures::sandbox_name("guide");
@@ -137,7 +138,10 @@ pub fn add(suite: &mut Suite) {
                 config.retain(|it| it.0 != "terminal.container_cpu");
                 let images = ["terminal.docker_image", "terminal.confined_image"];
                 let template = |it: &&mut (String, _)| images.contains(&&*it.0);
-                config.iter_mut().filter(template).for_each(|it| it.1 = json!("errand-test:template"));
+                config
+                    .iter_mut()
+                    .filter(template)
+                    .for_each(|it| it.1 = json!("errand-test:template"));
                 pytest("e2b", file, &config, &["-k", only]).await;
             });
         }

@@ -106,6 +106,7 @@ async fn failures(target: Target) {
     for (lines, cause) in [
         ("RUN echo no such package >&2; false", "no such package"),
         (r#"ENTRYPOINT ["sh", "-c", "sleep 0.2; echo no licence >&2; exit 3"]"#, "no licence"),
+        (r#"ENTRYPOINT ["sh", "-c", "echo no $((1 + 1))nd disk; exit 3"]"#, "no 2nd disk"),
         (r#"ENTRYPOINT ["/no-such-program"]"#, "/no-such-program"),
     ] {
         let config = config(target, &[("terminal.docker_build", json!(dockerfile(lines)))]).await;

@@ -22,7 +22,7 @@ MANUAL = (Path(__file__).parents[2] / "docs/service.md").read_text()
 # The classes whose methods reach a server. Those of the async SDK may start with "Async".
 PARTS = "Sandbox Commands Pty Filesystem Git CommandHandle WatchHandle Template Volume Secret".split()
 PARTS += ["SandboxPaginator", "SnapshotPaginator", "TemplatePaginator", "TemplateBuildPaginator"]
-PARTS += ["SecretPaginator"]
+PARTS += ["SecretPaginator", "CommandInputHandle"]
 LOOP = asyncio.new_event_loop()
 threading.Thread(target=LOOP.run_forever, daemon=True).start()
 classes, called = set(), set()
@@ -47,12 +47,15 @@ class Watched:
         if not callable(value):
             return watched(value)
 
+        async def on_the_loop(args, options):
+            result = value(*args, **options)
+            return await result if inspect.iscoroutine(result) else result
+
         def call(*args, **options):
             called.add((self.kind, name))
-            result = value(*args, **options)
-            if inspect.iscoroutine(result):
-                result = asyncio.run_coroutine_threadsafe(result, LOOP).result()
-            return watched(result)
+            if "async" not in self.kind.__module__:
+                return watched(value(*args, **options))
+            return watched(asyncio.run_coroutine_threadsafe(on_the_loop(args, options), LOOP).result())
 
         return call
 
@@ -93,6 +96,14 @@ def box(sdk):
 
 def sh(sandbox, command, **options):
     return sandbox.commands.run(command, **options).stdout.strip()
+
+
+def stream(part, pid, data, is_async):
+    if not is_async:
+        return part.stream_input(pid, [data])
+    handle = part.stream_input(pid)
+    handle.send(data)
+    handle.close()
 
 
 def refused(call, *args, **options):
@@ -195,16 +206,13 @@ def test_commands(box):
 
 
 def test_commands_in_the_background_take_input(box, prefix):
-    async def more():
-        yield "c"
-
     first = box.commands.run("cat", background=True, stdin=True)
     first.disconnect()
     assert [(it.pid, it.args[-1]) for it in box.commands.list()] == [(first.pid, "cat")]
     again = box.commands.connect(first.pid)
     again.send_stdin("a")
     box.commands.send_stdin(first.pid, b"b")
-    box.commands.stream_input(first.pid, more() if prefix else ["c"])
+    stream(box.commands, first.pid, "c", prefix)
     again.close_stdin()
     assert again.wait().stdout == "abc"
 
@@ -217,16 +225,13 @@ def test_commands_in_the_background_take_input(box, prefix):
 
 
 def test_terminals(box, prefix):
-    async def last():
-        yield b"exit\n"
-
     shown = bytearray()
     quiet, listening = ({"on_data": it} if prefix else {} for it in (len, shown.extend))
     terminal = box.pty.create(PtySize(rows=30, cols=100), envs={"A": "b"}, **quiet)
     again = box.pty.connect(terminal.pid, **listening)
     box.pty.resize(terminal.pid, PtySize(rows=40, cols=120))
     box.pty.send_stdin(terminal.pid, b"echo $A$TERM; stty size\n")
-    box.pty.stream_input(terminal.pid, last() if prefix else [b"exit\n"])
+    stream(box.pty, terminal.pid, b"exit\n", prefix)
     assert again.wait(**{} if prefix else {"on_pty": shown.extend}).exit_code == 0
     assert b"bxterm-256color" in shown and b"40 120" in shown
     other = box.pty.create(PtySize(rows=30, cols=100), **quiet)
@@ -470,4 +475,4 @@ def test_every_method_has_been_called():
         if (kind, name) not in called
         if name not in exempt.get(kind.__name__.removeprefix("Async"), ())
     ]
-    assert missing == [] and len(classes) == 2 * len(PARTS)
+    assert missing == [] and len(classes) == 2 * len(PARTS) - 1

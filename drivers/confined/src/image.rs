@@ -107,7 +107,9 @@ impl Images {
 async fn describe(store: &Store, id: &str, about: &About) -> SandboxInfo {
     let mut info = SandboxInfo::default();
     (info.state, info.in_use) = match Monitor::join(&store.sandbox(id)).await {
-        Some(it) => ("running".into(), !matches!(it.ask(Message::Ask).await, Some(Message::Idle(_)))),
+        Some(it) => {
+            ("running".into(), !matches!(it.ask(Message::Ask).await, Some(Message::Idle(_))))
+        }
         None => (if about.is_persistent { "data only" } else { "stopped" }.into(), false),
     };
     (info.id, info.name, info.image) = (id.into(), about.name.clone(), about.image.name.clone());

@@ -33,7 +33,13 @@ impl Attachment {
         let reading = tokio::spawn(async move {
             let mut outputs = Some(outputs);
             while let Some(chunk) = output.next().await {
-                if let Ok(LogOutput::StdErr { message }) = &chunk {
+                // With no shell, stdout is an entrypoint's, and may explain its end too.
+                let printed = match &chunk {
+                    Ok(LogOutput::StdErr { message }) => Some(message),
+                    Ok(LogOutput::StdOut { message }) if !offers_shell => Some(message),
+                    _ => None,
+                };
+                if let Some(message) = printed {
                     if String::from_utf8_lossy(message).contains(SESSION_ENDED) {
                         outputs = None;
                     }

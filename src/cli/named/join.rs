@@ -34,7 +34,8 @@ pub async fn join(name: &str, program: UnixStream) -> Outcome {
         Ok(client) => client,
         Err(why) => {
             let message = why.message.unwrap_or_default().replace("--set: ", "");
-            let json = json!({"kind": "invalid_config", "message": message, "may_have_started": false});
+            let json =
+                json!({"kind": "invalid_config", "message": message, "may_have_started": false});
             let (json, data) = (json.to_string().into(), Bytes::new());
             let refusal = Frame { kind: Kind::Failure, id: first.id, json, data };
             output.write_all_buf(&mut refusal.encode()).await?;

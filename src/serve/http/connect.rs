@@ -60,7 +60,9 @@ pub fn stream(messages: Messages, keepalive: Value) -> Response {
     let envelopes = futures::stream::unfold(Some((messages, keepalive)), async |state| {
         let (mut messages, keepalive) = state?;
         let end = match tokio::time::timeout(KEEPALIVE, messages.next()).await {
-            Ok(Some(Ok(message))) => return Some((envelope(0, &message), Some((messages, keepalive)))),
+            Ok(Some(Ok(message))) => {
+                return Some((envelope(0, &message), Some((messages, keepalive))));
+            }
             Err(_) => return Some((envelope(0, &keepalive), Some((messages, keepalive)))),
             Ok(Some(Err(why))) => json!({"error": error(&why)}),
             Ok(None) => json!({}),
@@ -88,7 +90,8 @@ pub fn messages<T: DeserializeOwned>(body: Body) -> impl Stream<Item = Answer<T>
 /// The one message that starts a server's stream.
 pub async fn first<T: DeserializeOwned>(body: Body) -> Answer<T> {
     let mut messages = messages(body);
-    let first = messages.try_next().await?.ok_or_else(|| Refusal::invalid("the request is empty"))?;
+    let first =
+        messages.try_next().await?.ok_or_else(|| Refusal::invalid("the request is empty"))?;
     // A connection whose request is not read to its end cannot serve another.
     messages.try_next().await.map(|_| first)
 }

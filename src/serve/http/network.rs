@@ -35,21 +35,30 @@ impl Network {
     /// The client can close what the server's `egress` allows, and can open nothing more. As in E2B, an
     /// allowed entry beats a denied one.
     pub async fn apply(&self, allows_internet: Option<bool>, session: &Session) -> Answer<()> {
-        let is_given_anyway = |name: &str, value: &Value| name == "exposeLocalhostPorts" && value == true;
-        if let Some((name, _)) = self.others.iter().find(|it| asks(it.1) && !is_given_anyway(it.0, it.1)) {
-            return Err(Refusal::unsupported(&format!("the network option {name:.40}"), "leave it out"));
+        let is_given_anyway =
+            |name: &str, value: &Value| name == "exposeLocalhostPorts" && value == true;
+        if let Some((name, _)) =
+            self.others.iter().find(|it| asks(it.1) && !is_given_anyway(it.0, it.1))
+        {
+            return Err(Refusal::unsupported(
+                &format!("the network option {name:.40}"),
+                "leave it out",
+            ));
         }
         let has_all = |list: &[String]| list.iter().any(|it| it == EVERY_ADDRESS[0]);
         let (allowed, mut denied) = (hosts(&self.allow_out)?, hosts(&self.deny_out)?);
         let is_closed = allows_internet == Some(false) || has_all(&self.deny_out);
         denied.retain(|it| !allowed.contains(it));
         let only = is_closed.then_some(&allowed[..]);
-        let (only, denied) = if has_all(&self.allow_out) { (None, &[][..]) } else { (only, &denied[..]) };
+        let (only, denied) =
+            if has_all(&self.allow_out) { (None, &[][..]) } else { (only, &denied[..]) };
         if session.egress().is_none() && only.is_none() && denied.is_empty() {
             return Ok(());
         }
         if let Some(host) = allowed.iter().find(|it| !session.may_reach(it)) {
-            let why = format!("the server does not let sandboxes reach {host}: its owner can add that to egress.allow");
+            let why = format!(
+                "the server does not let sandboxes reach {host}: its owner can add that to egress.allow"
+            );
             return Err(Refusal::invalid(why));
         }
         match session.narrow_egress(only, denied).await {
@@ -67,7 +76,10 @@ fn hosts(entries: &[String]) -> Answer<Vec<String>> {
     let host = |entry: &String| {
         let range = entry.parse::<ipnet::IpNet>();
         if range.as_ref().is_ok_and(|it| it.prefix_len() < it.max_prefix_len()) {
-            return Err(Refusal::unsupported(&format!("the range {entry}"), "list names or single addresses"));
+            return Err(Refusal::unsupported(
+                &format!("the range {entry}"),
+                "list names or single addresses",
+            ));
         }
         Ok(match range.map(|it| it.addr()).or_else(|_| entry.parse()) {
             Ok(std::net::IpAddr::V6(address)) => format!("[{address}]"),

@@ -69,7 +69,10 @@ impl Record {
     /// When it is removed, if it is paused.
     pub fn end_of_pause(&self) -> Option<DateTime<Utc>> {
         let since = self.paused?;
-        Some(self.paused_seconds.map_or(self.last_moment, |it| after(since, it).min(self.last_moment)))
+        Some(
+            self.paused_seconds
+                .map_or(self.last_moment, |it| after(since, it).min(self.last_moment)),
+        )
     }
 }
 
@@ -134,8 +137,13 @@ impl Store {
             }
             Ok(serde_json::from_value(json)?)
         };
-        let paths = fs::read_dir(&self.directory).into_iter().flatten().flatten().map(|it| it.path());
+        let paths =
+            fs::read_dir(&self.directory).into_iter().flatten().flatten().map(|it| it.path());
         let paths = paths.filter(|it| it.extension().is_some_and(|it| it == kind));
-        paths.map(|path| read(&path).map_err(|why| format!("{} is left alone: {why}", path.display()))).collect()
+        paths
+            .map(|path| {
+                read(&path).map_err(|why| format!("{} is left alone: {why}", path.display()))
+            })
+            .collect()
     }
 }

@@ -38,7 +38,10 @@ impl Refusal {
     }
 
     pub fn too_large(limit: u64) -> Self {
-        Self::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the request is over {limit} bytes: send less"))
+        Self::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("the request is over {limit} bytes: send less"),
+        )
     }
 
     /// The SDKs know a sandbox's end by this status and the words "was not found".
@@ -87,8 +90,9 @@ impl IntoResponse for Refusal {
 
 /// No bytes count as an empty object.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Answer<T> {
-    serde_json::from_slice(if bytes.is_empty() { b"{}" } else { bytes })
-        .map_err(|why| Refusal::invalid(format!("the request cannot be read: {:.300}", why.to_string())))
+    serde_json::from_slice(if bytes.is_empty() { b"{}" } else { bytes }).map_err(|why| {
+        Refusal::invalid(format!("the request cannot be read: {:.300}", why.to_string()))
+    })
 }
 
 pub async fn read<T: DeserializeOwned>(body: Body) -> Answer<T> {
@@ -105,6 +109,7 @@ pub fn query<T: DeserializeOwned>(uri: &axum::http::Uri) -> Answer<T> {
 pub async fn to_the_end<T: Send + 'static>(
     work: impl Future<Output = Answer<T>> + Send + 'static,
 ) -> Answer<T> {
-    let failed = |why| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, format!("errand failed: {why}"));
+    let failed =
+        |why| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, format!("errand failed: {why}"));
     tokio::spawn(work).await.map_err(failed)?
 }

@@ -40,13 +40,18 @@ pub struct Registry {
 
 impl Registry {
     /// Finds what an earlier server has left.
-    pub async fn open(config: &Config, options: Options, warn: fn(String)) -> Result<Arc<Self>, Error> {
+    pub async fn open(
+        config: &Config,
+        options: Options,
+        warn: fn(String),
+    ) -> Result<Arc<Self>, Error> {
         let templates = Templates::new(config, &options)?;
         templates.0.values().flat_map(|it| it.idle.warnings()).cloned().for_each(warn);
         let settings = config.settings(keys::ALL);
         let name: String = settings.get(&keys::SANDBOX)?;
         let store = Arc::new(Store::open(settings.state_dir()?.join("served").join(&name))?);
-        let saved = store.load::<Saved>(SNAPSHOT).into_iter().filter_map(|it| it.map_err(warn).ok());
+        let saved =
+            store.load::<Saved>(SNAPSHOT).into_iter().filter_map(|it| it.map_err(warn).ok());
         let registry = Arc::new(Self {
             snapshots: Mutex::new(saved.map(|it| (it.id.clone(), Arc::new(it))).collect()),
             sandboxes: Mutex::default(),
@@ -58,7 +63,11 @@ impl Registry {
             store,
             warn,
         });
-        let records = registry.store.load::<Record>(SANDBOX).into_iter().filter_map(|it| it.map_err(warn).ok());
+        let records = registry
+            .store
+            .load::<Record>(SANDBOX)
+            .into_iter()
+            .filter_map(|it| it.map_err(warn).ok());
         join_all(records.map(async |record| {
             let id = record.id.clone();
             if let Err(why) = registry.restore(record).await {
@@ -72,10 +81,12 @@ impl Registry {
 
     async fn restore(&self, mut record: Record) -> Answer<()> {
         let template = self.templates.get(&record.target)?;
-        record.last_moment = record.last_moment.min(after(record.started, self.options.max_lifetime));
+        record.last_moment =
+            record.last_moment.min(after(record.started, self.options.max_lifetime));
         record.deadline = record.deadline.min(record.last_moment);
         // If the backend does not answer now, the sandbox may still be there.
-        let is_there = template.idle.provider().has_sandbox(&self.name_of(&record)).await.unwrap_or(true);
+        let is_there =
+            template.idle.provider().has_sandbox(&self.name_of(&record)).await.unwrap_or(true);
         record.is_killed |= !template.is_persistent || !is_there || record.last_moment < Utc::now();
         let sandbox = self.build(record.clone()).await?;
         self.sandboxes.lock().insert(record.id, sandbox.clone());
@@ -113,9 +124,9 @@ impl Registry {
     pub fn timeout(&self, asked: Option<u32>) -> Answer<u32> {
         let most = self.options.max_lifetime;
         match asked {
-            Some(seconds) if seconds > most => {
-                Err(Refusal::invalid(format!("{seconds} s is past this server's --max-lifetime of {most} s")))
-            }
+            Some(seconds) if seconds > most => Err(Refusal::invalid(format!(
+                "{seconds} s is past this server's --max-lifetime of {most} s"
+            ))),
             asked => Ok(asked.unwrap_or(DEFAULT_TIMEOUT.min(most))),
         }
     }
@@ -127,10 +138,13 @@ impl Registry {
             (Some(target), _) => record.target = target.into(),
             (None, Some(saved)) => {
                 (record.target, record.snapshot) = (saved.target.clone(), Some(saved.id.clone()));
-                record.env = saved.env.clone().into_iter().chain(std::mem::take(&mut record.env)).collect();
+                record.env =
+                    saved.env.clone().into_iter().chain(std::mem::take(&mut record.env)).collect();
             }
             // `errand snapshot create` may have taken it.
-            _ if record.template.starts_with("snap-") && !self.snapshots.lock().contains_key(&record.template) => {
+            _ if record.template.starts_with("snap-")
+                && !self.snapshots.lock().contains_key(&record.template) =>
+            {
                 (record.target, record.snapshot) = (DEFAULT.into(), Some(record.template.clone()));
             }
             _ => drop(self.templates.get(&record.template)?),
@@ -150,7 +164,9 @@ impl Registry {
             let opened = sandbox.open().await;
             if Arc::ptr_eq(&sandbox, &new) {
                 // The time that an image takes to come is not the client's.
-                if let Err(why) = opened.clone().and_then(|()| new.change(|it| it.set_timeout(it.timeout))) {
+                if let Err(why) =
+                    opened.clone().and_then(|()| new.change(|it| it.set_timeout(it.timeout)))
+                {
                     let _ = registry.kill(new).await;
                     return Err(why);
                 }
@@ -165,13 +181,16 @@ impl Registry {
         let (mut all, most) = (self.sandboxes.lock(), self.options.max_sandboxes);
         let is_the_same = |other: &&Arc<Sandbox>| {
             let other = other.record.lock();
-            let has_its_key = record.idempotency_key.is_some() && other.idempotency_key == record.idempotency_key;
-            !other.is_killed && (has_its_key || record.mcp_name.is_some() && other.mcp_name == record.mcp_name)
+            let has_its_key =
+                record.idempotency_key.is_some() && other.idempotency_key == record.idempotency_key;
+            !other.is_killed
+                && (has_its_key || record.mcp_name.is_some() && other.mcp_name == record.mcp_name)
         };
         if let Some(earlier) = all.values().find(is_the_same) {
             return Ok(earlier.clone());
         } else if all.len() >= most {
-            let why = format!("the server has its {most} sandboxes: kill one, or raise --max-sandboxes");
+            let why =
+                format!("the server has its {most} sandboxes: kill one, or raise --max-sandboxes");
             return Err(Refusal::new(StatusCode::TOO_MANY_REQUESTS, why));
         }
         // Until it is open, only its hard lifetime can end it.
@@ -221,7 +240,11 @@ impl Registry {
         let (record, now) = (sandbox.record.lock().clone(), Utc::now());
         if !record.is_due(now) {
             return;
-        } else if record.pauses_itself && record.paused.is_none() && !record.is_killed && now < record.last_moment {
+        } else if record.pauses_itself
+            && record.paused.is_none()
+            && !record.is_killed
+            && now < record.last_moment
+        {
             // Its files are worth more than the freeze, so it counts as paused even if that fails.
             *turn = sandbox.session.pause().await.ok();
             if sandbox.change(|it| it.paused = Some(Utc::now())).is_ok() {
@@ -250,14 +273,30 @@ impl Registry {
 
     /// By id, or else the newest of that name.
     pub fn snapshot(&self, name: &str) -> Option<Arc<Saved>> {
-        let named = self.snapshots().into_iter().filter(|it| it.id == name || it.name.as_deref() == Some(name));
+        let named = self
+            .snapshots()
+            .into_iter()
+            .filter(|it| it.id == name || it.name.as_deref() == Some(name));
         named.max_by_key(|it| it.time)
     }
 
-    pub async fn take_snapshot(&self, sandbox: &Sandbox, name: Option<String>, is_kept: bool) -> Answer<Arc<Saved>> {
+    pub async fn take_snapshot(
+        &self,
+        sandbox: &Sandbox,
+        name: Option<String>,
+        is_kept: bool,
+    ) -> Answer<Arc<Saved>> {
         let Record { target, env, .. } = sandbox.record.lock().clone();
         let id = sandbox.session.snapshot(name.as_deref().unwrap_or_default()).await?.id;
-        self.save_snapshot(Saved { id, time: Utc::now(), name, sandbox: sandbox.id.clone(), target, env, is_kept })
+        self.save_snapshot(Saved {
+            id,
+            time: Utc::now(),
+            name,
+            sandbox: sandbox.id.clone(),
+            target,
+            env,
+            is_kept,
+        })
     }
 
     pub fn save_snapshot(&self, saved: Saved) -> Answer<Arc<Saved>> {
@@ -268,13 +307,19 @@ impl Registry {
 
     /// Removes the snapshots that are not kept, and that no sandbox has started from.
     pub async fn sweep_snapshots(&self) {
-        let used = Vec::from_iter(self.sandboxes.lock().values().filter_map(|it| it.record.lock().snapshot.clone()));
-        let is_spare = |id: &String, it: &mut Arc<Saved>| !it.is_kept && Arc::strong_count(it) == 1 && !used.contains(id);
+        let used = Vec::from_iter(
+            self.sandboxes.lock().values().filter_map(|it| it.record.lock().snapshot.clone()),
+        );
+        let is_spare = |id: &String, it: &mut Arc<Saved>| {
+            !it.is_kept && Arc::strong_count(it) == 1 && !used.contains(id)
+        };
         let spare = Vec::from_iter(self.snapshots.lock().extract_if(is_spare));
         for (id, saved) in spare {
             let Ok(template) = self.templates.get(&saved.target) else { continue };
             match template.idle.remove_snapshot(&id).await {
-                Err(why) if why.kind() != ErrorKind::NotFound => drop(self.snapshots.lock().insert(id, saved)),
+                Err(why) if why.kind() != ErrorKind::NotFound => {
+                    drop(self.snapshots.lock().insert(id, saved))
+                }
                 _ => self.store.remove(SNAPSHOT, &id),
             }
         }

@@ -15,7 +15,7 @@ use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::IntoResponse;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use chrono::Utc;
-use errand::backend::images::Pause;
+use errand::backend::container::Pause;
 use errand::{AsUser, CancellationToken, Session};
 use futures::StreamExt;
 use parking_lot::Mutex;
@@ -100,7 +100,11 @@ impl Sandbox {
         {
             self.condemn();
         }
-        if self.gone.is_cancelled() { Err(Refusal::not_running(&self.id)) } else { Ok(backend.map(drop)?) }
+        if self.gone.is_cancelled() {
+            Err(Refusal::not_running(&self.id))
+        } else {
+            Ok(backend.map(drop)?)
+        }
     }
 
     /// Returns whether it was running.
@@ -146,7 +150,8 @@ impl Sandbox {
 
     /// By default it is the image's user.
     fn user(&self, name: Option<&str>) -> AsUser {
-        name.filter(|it| !it.is_empty()).map_or_else(|| self.session.as_itself(), |it| self.session.as_user(it))
+        name.filter(|it| !it.is_empty())
+            .map_or_else(|| self.session.as_itself(), |it| self.session.as_user(it))
     }
 
     /// What has failed because the sandbox was removed is reported as that.
@@ -160,7 +165,9 @@ impl Sandbox {
         match (request.method(), &*path) {
             (&Method::GET, "/health") => return Ok(StatusCode::NO_CONTENT.into_response()),
             (&Method::GET, "/files") => return transfers::download(&self, request).await,
-            (&Method::POST, "/files") => return transfers::upload(&self, request, max_upload).await,
+            (&Method::POST, "/files") => {
+                return transfers::upload(&self, request, max_upload).await;
+            }
             (&Method::POST, _) => {}
             _ => return Err(Refusal::missing(format!("there is no route {path:.100}"))),
         }
@@ -170,8 +177,12 @@ impl Sandbox {
         let (messages, keepalive) = match &*path {
             "/process.Process/Start" => (processes::start(&self, user, body, timeout).await, alive),
             "/process.Process/Connect" => (self.processes.connect(body).await, alive),
-            "/process.Process/StreamInput" => (self.processes.stream_input(body).await, Value::Null),
-            "/filesystem.Filesystem/WatchDir" => (watches::stream(user, body).await, json!({"keepalive": {}})),
+            "/process.Process/StreamInput" => {
+                (self.processes.stream_input(body).await, Value::Null)
+            }
+            "/filesystem.Filesystem/WatchDir" => {
+                (watches::stream(user, body).await, json!({"keepalive": {}}))
+            }
             _ => {
                 let answer = self.serve_call(&path, user, body).await;
                 return Ok(connect::unary(answer.map_err(|why| self.explain(why))));
@@ -189,8 +200,13 @@ impl Sandbox {
             ("filesystem.Filesystem", method) if method.contains("Watcher") => {
                 self.watchers.serve(method, user, read(body).await?).await
             }
-            ("filesystem.Filesystem", method) => files::serve(method, &user, read(body).await?).await,
-            _ => Err(Refusal::unsupported(&format!("{path:.100}"), "see the manual's page on the service")),
+            ("filesystem.Filesystem", method) => {
+                files::serve(method, &user, read(body).await?).await
+            }
+            _ => Err(Refusal::unsupported(
+                &format!("{path:.100}"),
+                "see the manual's page on the service",
+            )),
         }
     }
 
@@ -206,7 +222,11 @@ impl Sandbox {
                 .with_max_request_body_bytes(MAX_BODY)
                 .with_cancellation_token(self.gone.child_token());
             let session = self.session.clone();
-            StreamableHttpService::new(move || Ok(mcp::handler(session.clone())), Arc::default(), config)
+            StreamableHttpService::new(
+                move || Ok(mcp::handler(session.clone())),
+                Arc::default(),
+                config,
+            )
         });
         Ok(service.handle(request).await.into_response())
     }

@@ -37,15 +37,26 @@ pub struct Server {
 }
 
 impl Server {
-    pub async fn start(config: Config, mut options: Options, warn: fn(String)) -> Result<Self, Error> {
+    pub async fn start(
+        config: Config,
+        mut options: Options,
+        warn: fn(String),
+    ) -> Result<Self, Error> {
         let given = config.settings(&[]).variable(KEY_VARIABLE).map(|it| it.trim().to_owned());
         let key = given.clone().unwrap_or_else(|| format!("e2b_{}", random_hex(40)));
         if key.len() < MIN_KEY || !key.bytes().all(|it| it.is_ascii_graphic()) {
-            let why = format!("{KEY_VARIABLE} needs {MIN_KEY} or more characters of ASCII, with no space");
+            let why = format!(
+                "{KEY_VARIABLE} needs {MIN_KEY} or more characters of ASCII, with no space"
+            );
             return Err(Error::new(ErrorKind::Config, why));
         }
         let wanted = options.http.clone().unwrap_or_default();
-        let unusable = |why| Error::new(ErrorKind::Config, format!("cannot listen on {wanted}: {why}. Give a free HOST:PORT"));
+        let unusable = |why| {
+            Error::new(
+                ErrorKind::Config,
+                format!("cannot listen on {wanted}: {why}. Give a free HOST:PORT"),
+            )
+        };
         let listener = TcpListener::bind(&wanted).await.map_err(unusable)?;
         let address = listener.local_addr().map_err(unusable)?;
         options.domain.get_or_insert_with(|| format!("localhost:{}", address.port()));
@@ -71,7 +82,11 @@ impl Server {
                 }
             }
         };
-        interrupt.run_until_cancelled(async { tokio::join!(accepting, registry.clone().keep_deadlines()) }).await;
+        interrupt
+            .run_until_cancelled(async {
+                tokio::join!(accepting, registry.clone().keep_deadlines())
+            })
+            .await;
         drop(self.listener);
         registry.close().await;
     }

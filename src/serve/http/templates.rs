@@ -37,7 +37,11 @@ impl Template {
         // With a network of its own, a sandbox could reach this machine and the other sandboxes.
         if provider.can_close_network() && !config.has_egress() {
             let has_network = Key::new("terminal.docker_network", KeyKind::Flag, "true", "");
-            let allow = if config.settings(&[&has_network]).get(&has_network)? { json!(["*"]) } else { json!([]) };
+            let allow = if config.settings(&[&has_network]).get(&has_network)? {
+                json!(["*"])
+            } else {
+                json!([])
+            };
             config = config.set("egress.allow", allow).set("terminal.docker_network", Value::Null);
         }
         let settings = config.settings(&[keys::ALL, &[&WORKSPACE]].concat());
@@ -50,14 +54,17 @@ impl Template {
             }
             _ => None,
         };
-        let refuse = |why: String| Err(Error::new(ErrorKind::Config, format!("the target `{name}` {why}")));
+        let refuse =
+            |why: String| Err(Error::new(ErrorKind::Config, format!("the target `{name}` {why}")));
         if let Some(exposure) = exposure.filter(|_| !options.share_host) {
             return refuse(format!(
                 "{exposure}. Serve an image, with docker, kubernetes or terminal.confined_image, or \
                  give --share-host if you trust every client"
             ));
         } else if !idle.withholds_variable(KEY_VARIABLE) {
-            return refuse(format!("would give sandboxes the key: take {KEY_VARIABLE} out of terminal.env_passthrough"));
+            return refuse(format!(
+                "would give sandboxes the key: take {KEY_VARIABLE} out of terminal.env_passthrough"
+            ));
         }
         // The confined backend limits the processor only if that is set.
         let cores: f64 = settings.get(&keys::CPU)?;
@@ -65,7 +72,11 @@ impl Template {
             is_persistent: settings.get(&keys::PERSISTENT)?,
             megabytes: settings.get(&keys::MEMORY)?,
             disk: settings.get(&keys::DISK)?,
-            cores: if idle.names().0 == "confined" && !settings.is_set(&keys::CPU) { 0.0 } else { cores },
+            cores: if idle.names().0 == "confined" && !settings.is_set(&keys::CPU) {
+                0.0
+            } else {
+                cores
+            },
             config,
             idle,
         })
@@ -74,7 +85,10 @@ impl Template {
     /// `name` is the sandbox's at the backend.
     pub fn session(&self, name: &str, record: &Record) -> Answer<Session> {
         let mut config = self.config.clone().set(keys::SANDBOX.name, name);
-        let asked = [(&keys::CPU, record.cores, self.cores), (&keys::MEMORY, record.megabytes, self.megabytes as f64)];
+        let asked = [
+            (&keys::CPU, record.cores, self.cores),
+            (&keys::MEMORY, record.megabytes, self.megabytes as f64),
+        ];
         for (key, amount, most) in asked.into_iter().filter(|_| !record.is_killed) {
             let Some(amount) = amount else { continue };
             if amount == 0 || most > 0.0 && f64::from(amount) > most {
@@ -105,7 +119,8 @@ pub struct Templates(pub BTreeMap<String, Template>);
 impl Templates {
     pub fn new(config: &Config, options: &Options) -> Result<Self, Error> {
         let all = [(DEFAULT.to_owned(), config.clone())].into_iter().chain(config.targets()?);
-        let all = all.map(|(name, config)| Ok((name.clone(), Template::new(&name, config, options)?)));
+        let all =
+            all.map(|(name, config)| Ok((name.clone(), Template::new(&name, config, options)?)));
         all.collect::<Result<_, Error>>().map(Self)
     }
 
@@ -120,7 +135,9 @@ impl Templates {
     pub fn get(&self, target: &str) -> Answer<&Template> {
         self.0.get(target).ok_or_else(|| {
             let names = Vec::from_iter(self.0.keys().map(String::as_str)).join(", ");
-            Refusal::missing(format!("there is no template {target:.80}: use a snapshot, or one of {names}"))
+            Refusal::missing(format!(
+                "there is no template {target:.80}: use a snapshot, or one of {names}"
+            ))
         })
     }
 }

@@ -8,8 +8,8 @@ use futures::{StreamExt, TryStreamExt};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use errand_native::frames::Kind;
 use super::peer::Exchange;
+use errand_native::frames::Kind;
 
 /// How many entries of a directory are described at once.
 const PARALLEL: usize = 16;

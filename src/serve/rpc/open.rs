@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use errand::{Config, Error, Session};
+use errand::{CancellationToken, Config, Error, Session};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -63,7 +63,7 @@ impl Source {
 pub enum Start {
     /// The config that the client describes.
     Anew,
-    Fork(Config),
+    Fork(Box<Config>),
     /// The named session that this errand holds.
     Join(Session),
 }
@@ -72,8 +72,8 @@ pub enum Start {
 pub struct Held {
     pub session: Session,
     pub running: Running,
-    /// Whether it is a view of the named session.
-    pub is_joined: bool,
+    /// For a view of the named session, this fires when the client leaves that.
+    pub left: Option<CancellationToken>,
     _listening: Option<Arc<allow::Listening>>,
     /// Whether it has a policy, and if so the tools for whose calls that needs no directory.
     without_directory: Option<Vec<String>>,
@@ -84,7 +84,7 @@ impl Held {
         let of = |config: Config| (Session::builder(config.clone()), Some(config));
         let (mut builder, config) = match start {
             Start::Anew => of(options.source.config(None)?),
-            Start::Fork(config) => of(options.source.config(Some(config))?),
+            Start::Fork(config) => of(options.source.config(Some(*config))?),
             Start::Join(session) => (session.view(), None),
         };
         let mut on_the_host = vec!["web_search".to_owned(), "web_extract".to_owned()];
@@ -101,7 +101,7 @@ impl Held {
         }
         let session = builder.build()?;
         Ok(Self {
-            is_joined: config.is_none(),
+            left: config.is_none().then(CancellationToken::new),
             _listening: config.and_then(|it| allow::listen(&session, &it)).map(Arc::new),
             session,
             running: Running::default(),

@@ -12,8 +12,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 
-use errand_native::frames::Kind;
 use super::peer::{Exchange, Failure};
+use errand_native::frames::Kind;
 
 /// A session's spawned programs, by the id of the request that runs each.
 pub type Running = Arc<Mutex<HashMap<u32, Arc<dyn Control>>>>;

@@ -6,19 +6,20 @@ use std::sync::Arc;
 use bytes::{Bytes, BytesMut};
 use errand::backend::images::{UNPACKED, lent};
 use errand::{ApplyOptions, CancellationToken, Compact, Error, ErrorKind, Event, Output, Session};
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::callbacks::Client;
 use super::files::{self, Action};
-use errand_native::frames::{Frame, Kind};
 use super::open::{Held, Options, Start};
 use super::peer::{Exchange, Failure, Outcome};
 use super::programs::{self, Order, Program};
 use crate::serve::schemas::{Format, schema};
+use errand_native::frames::{Frame, Kind};
 
 /// The sessions of one client.
 #[derive(Default)]
@@ -102,10 +103,16 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
         Request::In(id, target, work) => (find(&sessions, id, &target)?, target, work),
     };
     let (session, cancel) = (&held.session, exchange.cancel.clone());
+    // The named session goes on, so nothing else would end this client's programs.
+    let _cancelling = held.left.clone().map(|left| {
+        let cancel = cancel.clone();
+        AbortOnDropHandle::new(tokio::spawn(left.cancelled_owned().map(move |()| cancel.cancel())))
+    });
     let user = |name: Option<String>| {
         name.map_or_else(|| session.as_itself(), |name| session.as_user(name))
     };
-    let whole = || sessions.named.as_ref().filter(|_| held.is_joined).unwrap_or(session).on(&target);
+    let whole =
+        || sessions.named.as_ref().filter(|_| held.left.is_some()).unwrap_or(session).on(&target);
     let value = match work {
         Work::Call(options) => return Ok(call(&held, options, &frame.data, &exchange).await),
         Work::Exec(name, program) => {
@@ -205,7 +212,7 @@ async fn hold(sessions: &Sessions, mut options: Options, exchange: &Exchange) ->
     });
     let fork = fork.transpose()?;
     let start = match (&fork, &sessions.named) {
-        (Some((parent, _)), _) => Start::Fork(parent.config_of_a_fork()),
+        (Some((parent, _)), _) => Start::Fork(parent.config_of_a_fork().into()),
         (None, Some(named)) => Start::Join(named.clone()),
         (None, None) => Start::Anew,
     };
@@ -238,7 +245,7 @@ async fn hold(sessions: &Sessions, mut options: Options, exchange: &Exchange) ->
             peer.send(Kind::Event, id, &job, Bytes::new());
         }
     }
-    sessions.open.lock().remove(&id);
+    sessions.open.lock().remove(&id).and_then(|held| held.left).inspect(|left| left.cancel());
     session.close().await?;
     Ok(Default::default())
 }

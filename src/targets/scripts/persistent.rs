@@ -42,9 +42,12 @@ struct Interpreter {
 impl Persistent {
     fn slot(&self, name: &str) -> Result<Slot, Error> {
         let mut slots = self.0.lock();
-        slots.retain(|_, it| Arc::strong_count(it) > 1 || !it.try_lock().is_ok_and(|it| it.is_none()));
+        slots.retain(|_, it| {
+            Arc::strong_count(it) > 1 || !it.try_lock().is_ok_and(|it| it.is_none())
+        });
         if slots.len() >= MAX_CONTEXTS && !slots.contains_key(name) {
-            let why = format!("there are {MAX_CONTEXTS} contexts: end one with `reset` and no code");
+            let why =
+                format!("there are {MAX_CONTEXTS} contexts: end one with `reset` and no code");
             return Err(Error::new(ErrorKind::TooLarge, why));
         }
         Ok(slots.entry(name.into()).or_default().clone())
@@ -57,13 +60,18 @@ impl Persistent {
         context: &Context,
         script: &Script<'_>,
     ) -> Result<Run, Failure> {
-        let mut slot = context.unless_cancelled(self.slot(&script.cell.context)?.lock_owned()).await?;
+        let mut slot =
+            context.unless_cancelled(self.slot(&script.cell.context)?.lock_owned()).await?;
         if script.reset && script.code.trim().is_empty() {
             if let Some(old) = slot.take() {
                 old.control.kill_tree();
                 old.control.wait().await;
             }
-            return Ok(Run { ending: Ending::Code(0), state_kept: Some(true), ..Run::new(script.options) });
+            return Ok(Run {
+                ending: Ending::Code(0),
+                state_kept: Some(true),
+                ..Run::new(script.options)
+            });
         }
         let mut launch = Launch::plan(target, context, script.options).await?;
         launch.inherited.env.extend(script.cell.env.clone());

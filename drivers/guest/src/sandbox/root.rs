@@ -184,6 +184,7 @@ fn add_files(plan: &Plan) -> io::Result<()> {
     ["/etc", &plan.cwd]
         .iter()
         .try_for_each(|it| DirBuilder::new().recursive(true).mode(0o755).create(it))?;
+    let _ = symlink("/proc/mounts", "/etc/mtab");
     for (name, text, is_in_etc) in &plan.files {
         let (own, place) = (Path::new(OWN).join(name), Path::new("/etc").join(name));
         fs::write(&own, text)?;

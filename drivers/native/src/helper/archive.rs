@@ -4,10 +4,10 @@
 use std::collections::HashMap;
 use std::error::Error;
 use std::ffi::OsString;
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use errand_contract::plain_cause;
 use tar::{Builder, EntryType, Header};

@@ -87,7 +87,8 @@ pub(super) fn usage() -> io::Result<()> {
     let (before, began) = (look(), Instant::now());
     thread::sleep(SAMPLE);
     let (after, disk) = (look(), rustix::fs::statvfs("/")?);
-    let ticks = after.iter().map(|(pid, it)| it.0.saturating_sub(before.get(pid).map_or(0, |it| it.0)));
+    let ticks =
+        after.iter().map(|(pid, it)| it.0.saturating_sub(before.get(pid).map_or(0, |it| it.0)));
     let seconds = ticks.sum::<u64>() as f64 / rustix::param::clock_ticks_per_second() as f64;
     let usage = Usage {
         cores: seconds / began.elapsed().as_secs_f64(),

@@ -36,7 +36,11 @@ fn limits(registry: &Registry, record: &Record) -> (u64, u64, u64) {
     let Ok(template) = registry.templates.get(&record.target) else { return Default::default() };
     let all = std::thread::available_parallelism().map_or(1, |it| it.get() as u64);
     let cores = if template.cores > 0.0 { template.cores.ceil() as u64 } else { all };
-    (record.cores.map_or(cores, u64::from), record.megabytes.map_or(template.megabytes, u64::from), template.disk)
+    (
+        record.cores.map_or(cores, u64::from),
+        record.megabytes.map_or(template.megabytes, u64::from),
+        template.disk,
+    )
 }
 
 fn state(record: &Record) -> &'static str {
@@ -65,10 +69,13 @@ fn summary(registry: &Registry, record: &Record) -> Value {
 
 pub fn details(registry: &Registry, sandbox: &Sandbox) -> Value {
     let record = sandbox.record.lock();
-    let (mut all, on_timeout) = (summary(registry, &record), if record.pauses_itself { "pause" } else { "kill" });
+    let (mut all, on_timeout) =
+        (summary(registry, &record), if record.pauses_itself { "pause" } else { "kill" });
     all["lifecycle"] = json!({"autoResume": record.resumes_itself, "onTimeout": on_timeout});
-    (all["network"], all["allowInternetAccess"]) = (json!(record.network), json!(record.allows_internet));
-    (all["domain"], all["envdAccessToken"]) = (json!(registry.options.domain), json!(record.access_token));
+    (all["network"], all["allowInternetAccess"]) =
+        (json!(record.network), json!(record.allows_internet));
+    (all["domain"], all["envdAccessToken"]) =
+        (json!(registry.options.domain), json!(record.access_token));
     all
 }
 
@@ -95,7 +102,8 @@ pub struct Filter {
 
 /// The token is the key of the last item given, so items that come and go move no other.
 fn page(mut items: Vec<(DateTime<Utc>, String, Value)>, filter: &Filter, most: usize) -> Answer {
-    let key = |it: &(DateTime<Utc>, String, Value)| format!("{:020}{}", it.0.timestamp_micros(), it.1);
+    let key =
+        |it: &(DateTime<Utc>, String, Value)| format!("{:020}{}", it.0.timestamp_micros(), it.1);
     let (is_rising, limit) = (filter.order == "asc", filter.limit.unwrap_or(most).min(most));
     if limit == 0 {
         return Err(Refusal::invalid("a page holds at least one item"));
@@ -108,15 +116,20 @@ fn page(mut items: Vec<(DateTime<Utc>, String, Value)>, filter: &Filter, most: u
         items.retain(|it| if is_rising { key(it) > *last } else { key(it) < *last });
     }
     let next = (items.len() > limit).then(|| ("x-next-token", key(&items[limit - 1])));
-    Ok((AppendHeaders(next), Json(Vec::from_iter(items.into_iter().take(limit).map(|it| it.2)))).into_response())
+    Ok((AppendHeaders(next), Json(Vec::from_iter(items.into_iter().take(limit).map(|it| it.2))))
+        .into_response())
 }
 
 /// The first version of this route has no pages, and only running sandboxes.
 pub fn sandboxes(registry: &Registry, filter: Filter, has_pages: bool) -> Answer {
     // The SDKs encode each name and value before they encode the whole.
-    let decode = |text: &str| String::from_iter(form_urlencoded::parse(text.as_bytes()).map(|it| it.0));
-    let wanted = Vec::from_iter(form_urlencoded::parse(filter.metadata.as_bytes()).map(|it| (decode(&it.0), decode(&it.1))));
-    let states = filter.state.as_deref().unwrap_or(if has_pages { "running,paused" } else { "running" });
+    let decode =
+        |text: &str| String::from_iter(form_urlencoded::parse(text.as_bytes()).map(|it| it.0));
+    let wanted = Vec::from_iter(
+        form_urlencoded::parse(filter.metadata.as_bytes()).map(|it| (decode(&it.0), decode(&it.1))),
+    );
+    let states =
+        filter.state.as_deref().unwrap_or(if has_pages { "running,paused" } else { "running" });
     let items = registry.all().into_iter().filter_map(|sandbox| {
         let record = sandbox.record.lock();
         let is_wanted = wanted.iter().all(|(name, value)| record.metadata.get(name) == Some(value))
@@ -131,15 +144,22 @@ pub fn sandboxes(registry: &Registry, filter: Filter, has_pages: bool) -> Answer
 pub fn snapshots(registry: &Registry, filter: Filter) -> Answer {
     let mut all = registry.snapshots();
     all.retain(|it| filter.sandbox.as_ref().is_none_or(|id| *id == it.sandbox));
-    all.retain(|it| filter.name.as_ref().is_none_or(|name| *name == it.id || Some(name) == it.name.as_ref()));
+    all.retain(|it| {
+        filter.name.as_ref().is_none_or(|name| *name == it.id || Some(name) == it.name.as_ref())
+    });
     page(all.iter().map(|it| (it.time, it.id.clone(), snapshot_info(it))).collect(), &filter, PAGE)
 }
 
 /// errand keeps no history, so there is one sample, of now.
 pub async fn metrics(registry: &Registry, sandbox: &Sandbox, filter: Filter) -> Answer {
     let now = Utc::now();
-    if filter.start.is_some_and(|it| it > now.timestamp()) || filter.end.is_some_and(|it| it < now.timestamp() - 5) {
-        return Err(Refusal::unsupported("metrics of another time", "it measures a sandbox when it is asked"));
+    if filter.start.is_some_and(|it| it > now.timestamp())
+        || filter.end.is_some_and(|it| it < now.timestamp() - 5)
+    {
+        return Err(Refusal::unsupported(
+            "metrics of another time",
+            "it measures a sandbox when it is asked",
+        ));
     }
     let usage = sandbox.session.usage().await?;
     let (cores, megabytes, _) = limits(registry, &sandbox.record.lock());

@@ -58,7 +58,8 @@ pub struct Table(Mutex<HashMap<String, (u64, CancellationToken)>>);
 pub async fn serve(sandbox: Arc<Sandbox>, request: Request) -> Answer {
     let (head, body) = request.into_parts();
     let order: Order = read(body).await?;
-    if let Some(language) = order.language.as_ref().filter(|it| !it.eq_ignore_ascii_case("python")) {
+    if let Some(language) = order.language.as_ref().filter(|it| !it.eq_ignore_ascii_case("python"))
+    {
         let remedy = "cells are Python, so run it as a command";
         return Err(Refusal::unsupported(&format!("the language {language:.40}"), remedy));
     }
@@ -66,7 +67,9 @@ pub async fn serve(sandbox: Arc<Sandbox>, request: Request) -> Answer {
     let mut contexts = sandbox.record.lock().contexts.clone();
     contexts.insert(DEFAULT.into(), home);
     let describe = |id: &String, cwd: &String| json!({"id": id, "language": "python", "cwd": cwd});
-    let find = |id: &str| contexts.get(id).ok_or_else(|| Refusal::missing(format!("there is no context {id:.40}")));
+    let find = |id: &str| {
+        contexts.get(id).ok_or_else(|| Refusal::missing(format!("there is no context {id:.40}")))
+    };
     match (head.method, &Vec::from_iter(head.uri.path().split('/').skip(1))[..]) {
         (Method::GET, ["health"]) => {}
         (Method::POST, ["execute"]) => {
@@ -74,13 +77,17 @@ pub async fn serve(sandbox: Arc<Sandbox>, request: Request) -> Answer {
             return Ok(execute(&sandbox, &id, find(&id)?, order));
         }
         (Method::GET, ["contexts"]) => {
-            return Ok(Json(Vec::from_iter(contexts.iter().map(|it| describe(it.0, it.1)))).into_response());
+            return Ok(Json(Vec::from_iter(contexts.iter().map(|it| describe(it.0, it.1))))
+                .into_response());
         }
         (Method::POST, ["contexts"]) if contexts.len() > MAX_CONTEXTS => {
-            return Err(Refusal::invalid(format!("the sandbox has {MAX_CONTEXTS} contexts: remove one")));
+            return Err(Refusal::invalid(format!(
+                "the sandbox has {MAX_CONTEXTS} contexts: remove one"
+            )));
         }
         (Method::POST, ["contexts"]) => {
-            let found = sandbox.session.as_itself().describe(order.cwd.as_deref().unwrap_or(".")).await?;
+            let found =
+                sandbox.session.as_itself().describe(order.cwd.as_deref().unwrap_or(".")).await?;
             if found.stat.kind != FileKind::Directory {
                 return Err(Refusal::invalid(format!("{} is no directory", found.path)));
             }
@@ -104,7 +111,10 @@ pub async fn serve(sandbox: Arc<Sandbox>, request: Request) -> Answer {
 
 async fn reset(sandbox: &Sandbox, id: &str) -> Answer<()> {
     sandbox.contexts.0.lock().remove(id).inspect(|it| it.1.cancel());
-    let result = sandbox.session.call("execute_code", json!({"code": "", "reset": true, "context": id})).await;
+    let result = sandbox
+        .session
+        .call("execute_code", json!({"code": "", "reset": true, "context": id}))
+        .await;
     let failed = |why: &str| Err(Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, why));
     result["error"].as_str().map_or(Ok(()), failed)
 }
@@ -123,7 +133,8 @@ fn execute(sandbox: &Arc<Sandbox>, id: &str, cwd: &str, order: Order) -> axum::r
     let code = if order.code.trim().is_empty() { "pass".into() } else { order.code };
     let arguments = json!({"code": code, "context": id, "cwd": cwd, "env": env, "rich": true});
     let ((live, outputs), (lines, mut body)) = (mpsc::channel(4), mpsc::channel(4));
-    let call = sandbox.session.call("execute_code", arguments).stream_to(live).cancel_on(&interrupt);
+    let call =
+        sandbox.session.call("execute_code", arguments).stream_to(live).cancel_on(&interrupt);
     let (client, gone) = (lines.clone(), sandbox.gone.clone());
     let running = async move {
         let mut cell = Cell { lines, gathered: Default::default(), exception: None };
@@ -137,7 +148,9 @@ fn execute(sandbox: &Arc<Sandbox>, id: &str, cwd: &str, order: Order) -> axum::r
             () = client.closed() => {}
         }
     });
-    let body = futures::stream::poll_fn(move |context| body.poll_recv(context).map(|it| it.map(Ok::<_, Infallible>)));
+    let body = futures::stream::poll_fn(move |context| {
+        body.poll_recv(context).map(|it| it.map(Ok::<_, Infallible>))
+    });
     ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(body)).into_response()
 }
 
@@ -159,8 +172,10 @@ impl Cell {
     async fn flush(&mut self, is_last: bool) {
         for (index, name) in ["stdout", "stderr"].into_iter().enumerate() {
             let bytes = &mut self.gathered[index];
-            let cut = bytes.utf8_chunks().last().filter(|_| !is_last).map_or(0, |it| it.invalid().len());
-            let text = String::from_utf8_lossy(bytes.drain(..bytes.len() - cut).as_slice()).into_owned();
+            let cut =
+                bytes.utf8_chunks().last().filter(|_| !is_last).map_or(0, |it| it.invalid().len());
+            let text =
+                String::from_utf8_lossy(bytes.drain(..bytes.len() - cut).as_slice()).into_owned();
             if !text.is_empty() {
                 let timestamp = chrono::Utc::now().timestamp_nanos_opt();
                 self.send(json!({"type": name, "text": text, "timestamp": timestamp})).await;
@@ -202,21 +217,31 @@ impl Cell {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let notice = text(&result["notice"]);
         let [name, value, traceback] = match &self.exception {
-            _ if is_gone => ["SandboxEnded", "The sandbox was removed while the cell ran.", ""].map(String::from),
-            Some(raised) if result["state"] != "lost" => ["name", "value", "traceback"].map(|it| text(&raised[it])),
-            _ if result["state"] == "lost" => ["InterpreterEnded".into(), notice.clone(), String::new()],
-            _ if result["status"] == "interrupted" => ["KeyboardInterrupt", "", ""].map(String::from),
+            _ if is_gone => ["SandboxEnded", "The sandbox was removed while the cell ran.", ""]
+                .map(String::from),
+            Some(raised) if result["state"] != "lost" => {
+                ["name", "value", "traceback"].map(|it| text(&raised[it]))
+            }
+            _ if result["state"] == "lost" => {
+                ["InterpreterEnded".into(), notice.clone(), String::new()]
+            }
+            _ if result["status"] == "interrupted" => {
+                ["KeyboardInterrupt", "", ""].map(String::from)
+            }
             _ if result.is_error() => ["CellFailed".into(), text(&result["error"]), String::new()],
             _ => return,
         };
         let traceback = traceback + &notice;
-        self.send(json!({"type": "error", "name": name, "value": value, "traceback": traceback})).await;
+        self.send(json!({"type": "error", "name": name, "value": value, "traceback": traceback}))
+            .await;
     }
 }
 
 fn result_of(mut shown: Value) -> Value {
-    let mut result = json!({"type": "result", "is_main_result": shown["is_last_expression"] == true});
-    let mut forms = shown.get_mut("data").and_then(Value::as_object_mut).map_or_else(Map::new, std::mem::take);
+    let mut result =
+        json!({"type": "result", "is_main_result": shown["is_last_expression"] == true});
+    let mut forms =
+        shown.get_mut("data").and_then(Value::as_object_mut).map_or_else(Map::new, std::mem::take);
     for (media_type, name) in FORMS {
         result[name] = forms.shift_remove(media_type).unwrap_or_default();
     }

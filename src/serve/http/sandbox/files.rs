@@ -35,10 +35,15 @@ pub fn entry(info: &FileInfo) -> Value {
     if info.link_target.is_some() {
         letter = 'L';
     }
-    let bit = |(index, letter)| if info.stat.mode & (0o400 >> index) != 0 { letter } else { '-' };
+    let bit = |(index, letter): (usize, char)| {
+        if info.stat.mode & (0o400 >> index) != 0 { letter } else { '-' }
+    };
     // The protocol has no time past the year 9999.
     let seconds = info.modified.duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
-    let modified = DateTime::<Utc>::from_timestamp(seconds.as_secs().min(253_402_300_799) as i64, seconds.subsec_nanos());
+    let modified = DateTime::<Utc>::from_timestamp(
+        seconds.as_secs().min(253_402_300_799) as i64,
+        seconds.subsec_nanos(),
+    );
     json!({
         "name": name_of(&info.path),
         "type": kind,
@@ -81,7 +86,9 @@ pub async fn serve(method: &str, user: &AsUser, order: Order) -> Answer<Value> {
         "Move" => {
             describe(path).await?;
             let to = or_here(&order.destination);
-            if let Some((parent, _)) = to.trim_end_matches('/').rsplit_once('/').filter(|it| !it.0.is_empty()) {
+            if let Some((parent, _)) =
+                to.trim_end_matches('/').rsplit_once('/').filter(|it| !it.0.is_empty())
+            {
                 user.make_dir(parent).await?;
             }
             user.rename(path, to).await?;

@@ -118,7 +118,8 @@ pub async fn start(
 ) -> Answer<Messages> {
     let Start { process: program, pty, tag, stdin } = connect::first(body).await?;
     let mut request = ExecRequest::new([&program.cmd].into_iter().chain(&program.args));
-    request.env = sandbox.record.lock().env.clone().into_iter().chain(program.envs.clone()).collect();
+    request.env =
+        sandbox.record.lock().env.clone().into_iter().chain(program.envs.clone()).collect();
     request.cwd = program.cwd.clone().filter(|it| !it.is_empty());
     request.stdin = if stdin.unwrap_or(true) { Stdin::Piped } else { Stdin::Null };
     (request.pty, request.timeout) = (pty.as_ref().map(Terminal::size), timeout);
@@ -127,18 +128,28 @@ pub async fn start(
         other => other,
     })?;
     let (pid, control, stdin) = (process.pid, process.control, process.stdin.into());
-    let running = Arc::new(Running { pid, program, tag, control, stdin, listeners: Mutex::default() });
+    let running =
+        Arc::new(Running { pid, program, tag, control, stdin, listeners: Mutex::default() });
     let (messages, sandbox) = (running.listen(), sandbox.clone());
     sandbox.processes.0.lock().insert(pid, running.clone());
     tokio::spawn(async move {
         let name = if pty.is_some() { "pty" } else { "stdout" };
         let passing = async {
-            tokio::join!(running.pass_on(name, process.stdout), running.pass_on("stderr", process.stderr))
+            tokio::join!(
+                running.pass_on(name, process.stdout),
+                running.pass_on("stderr", process.stderr)
+            )
         };
         sandbox.gone.run_until_cancelled(passing).await;
         let end = running.end().await;
         sandbox.processes.0.lock().retain(|_, other| !Arc::ptr_eq(other, &running));
-        running.tell(if sandbox.gone.is_cancelled() { Err(Refusal::not_running(&sandbox.id)) } else { end }).await;
+        running
+            .tell(if sandbox.gone.is_cancelled() {
+                Err(Refusal::not_running(&sandbox.id))
+            } else {
+                end
+            })
+            .await;
     });
     Ok(messages)
 }
@@ -178,7 +189,10 @@ impl Running {
         let outcome = self.control.wait().await;
         let (code, status) = match outcome.exit {
             _ if outcome.timed_out => {
-                return Err(Refusal::new(StatusCode::GATEWAY_TIMEOUT, "the command was ended at its timeout"));
+                return Err(Refusal::new(
+                    StatusCode::GATEWAY_TIMEOUT,
+                    "the command was ended at its timeout",
+                ));
             }
             Exit::Code(code) => (code, format!("exit status {code}")),
             Exit::Signal(number) => (-1, format!("signal: {number}")),
@@ -195,7 +209,9 @@ impl Running {
     }
 
     async fn write(&self, input: &Input) -> Answer<()> {
-        let bytes = BASE64_STANDARD.decode(&input.stdin).map_err(|_| Refusal::invalid("the input is not base64"))?;
+        let bytes = BASE64_STANDARD
+            .decode(&input.stdin)
+            .map_err(|_| Refusal::invalid("the input is not base64"))?;
         let closed = || Refusal::invalid("the process's stdin is closed: start it with stdin on");
         let mut stdin = self.stdin.lock().await;
         let stdin = stdin.as_mut().ok_or_else(closed)?;
@@ -206,11 +222,17 @@ impl Running {
 impl Table {
     fn find(&self, Selector { pid, tag }: &Selector) -> Answer<Arc<Running>> {
         let is_meant = |it: &&Arc<Running>| Some(it.pid) == *pid || tag.is_some() && it.tag == *tag;
-        self.0.lock().values().find(is_meant).cloned().ok_or_else(|| Refusal::missing("no such process runs"))
+        self.0
+            .lock()
+            .values()
+            .find(is_meant)
+            .cloned()
+            .ok_or_else(|| Refusal::missing("no such process runs"))
     }
 
     pub fn list(&self) -> Value {
-        let describe = |it: &Arc<Running>| json!({"pid": it.pid, "tag": it.tag, "config": it.program});
+        let describe =
+            |it: &Arc<Running>| json!({"pid": it.pid, "tag": it.tag, "config": it.program});
         json!({"processes": Vec::from_iter(self.0.lock().values().map(describe))})
     }
 
@@ -250,7 +272,11 @@ impl Table {
                 running.control.wait().await;
                 self.0.lock().retain(|_, other| !Arc::ptr_eq(other, &running));
             }
-            _ => return Err(Refusal::invalid(format!("{method:.40} is no request that errand knows"))),
+            _ => {
+                return Err(Refusal::invalid(format!(
+                    "{method:.40} is no request that errand knows"
+                )));
+            }
         }
         Ok(json!({}))
     }

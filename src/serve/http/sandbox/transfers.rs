@@ -54,7 +54,8 @@ pub async fn download(sandbox: &Sandbox, request: Request) -> Answer {
     let file = backend.read(ReadRequest::new(path)).await?;
     // A browser must not run a sandbox's file as a page of this server.
     let headers = [(CONTENT_TYPE, "application/octet-stream"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    Ok((headers, Body::from_stream(ReaderStream::with_capacity(file.data, 256 << 10))).into_response())
+    Ok((headers, Body::from_stream(ReaderStream::with_capacity(file.data, 256 << 10)))
+        .into_response())
 }
 
 pub async fn upload(sandbox: &Sandbox, mut request: Request, limit: u64) -> Answer {
@@ -63,20 +64,27 @@ pub async fn upload(sandbox: &Sandbox, mut request: Request, limit: u64) -> Answ
     if headers.keys().any(|name| name.as_str().starts_with("x-metadata-")) {
         return Err(Refusal::unsupported("metadata on files", "leave it out"));
     }
-    let has = |name, start: &str| headers.get(name).is_some_and(|it| it.as_bytes().starts_with(start.as_bytes()));
+    let has = |name, start: &str| {
+        headers.get(name).is_some_and(|it| it.as_bytes().starts_with(start.as_bytes()))
+    };
     let mut room = limit;
     if !has(CONTENT_TYPE, "multipart/") {
         let is_packed = has(CONTENT_ENCODING, "gzip");
-        let content = collect(request.into_body().into_data_stream(), is_packed, &mut room, limit).await?;
+        let content =
+            collect(request.into_body().into_data_stream(), is_packed, &mut room, limit).await?;
         return Ok(Json([write(&user, &path, content).await?]).into_response());
     }
     DefaultBodyLimit::max(limit as usize).apply(&mut request);
     let form = Multipart::from_request(request, &()).await;
-    let (mut form, mut written) = (form.map_err(|why| Refusal::invalid(why.body_text()))?, Vec::new());
-    while let Some(part) = form.next_field().await.map_err(|why| Refusal::new(why.status(), why.body_text()))? {
+    let (mut form, mut written) =
+        (form.map_err(|why| Refusal::invalid(why.body_text()))?, Vec::new());
+    while let Some(part) =
+        form.next_field().await.map_err(|why| Refusal::new(why.status(), why.body_text()))?
+    {
         if part.name() == Some("file") {
             // The SDKs write a quote in a name as %22, as browsers do.
-            let named = part.file_name().unwrap_or_default().replace("%22", "\"").replace("\\\\", "\\");
+            let named =
+                part.file_name().unwrap_or_default().replace("%22", "\"").replace("\\\\", "\\");
             let path = if path.is_empty() { named } else { path.clone() };
             written.push(write(&user, &path, collect(part, false, &mut room, limit).await?).await?);
         }
@@ -95,7 +103,8 @@ struct Spool<'a> {
 
 impl Write for Spool<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        *self.room = self.room.checked_sub(bytes.len() as u64).ok_or(io::ErrorKind::QuotaExceeded)?;
+        *self.room =
+            self.room.checked_sub(bytes.len() as u64).ok_or(io::ErrorKind::QuotaExceeded)?;
         self.file.write_all(bytes).map(|()| bytes.len())
     }
 
@@ -116,13 +125,17 @@ async fn collect<E: std::fmt::Display>(
         _ if why.raw_os_error().is_some() => Error::io("the server's temporary file", &why).into(),
         _ => Refusal::invalid(format!("the upload is not whole gzip: {why}")),
     };
-    let (mut pieces, spool) = (std::pin::pin!(pieces), Spool { file: SpooledTempFile::new(IN_MEMORY), room });
+    let (mut pieces, spool) =
+        (std::pin::pin!(pieces), Spool { file: SpooledTempFile::new(IN_MEMORY), room });
     let mut unpacker = MultiGzDecoder::new(spool);
     while let Some(piece) = pieces.next().await {
-        let piece = piece.map_err(|why| Refusal::invalid(format!("the upload broke off, or is too large: {why}")))?;
+        let piece = piece.map_err(|why| {
+            Refusal::invalid(format!("the upload broke off, or is too large: {why}"))
+        })?;
         // A small piece can unpack to a thousand times its size, and other requests must not wait.
         for part in piece.chunks(if is_packed { 4 << 10 } else { 1 << 20 }) {
-            if is_packed { unpacker.write_all(part) } else { unpacker.get_mut().write_all(part) }.map_err(refusal)?;
+            if is_packed { unpacker.write_all(part) } else { unpacker.get_mut().write_all(part) }
+                .map_err(refusal)?;
             tokio::task::yield_now().await;
         }
     }

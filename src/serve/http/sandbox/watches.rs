@@ -52,7 +52,8 @@ async fn watch(user: AsUser, order: Order) -> Answer<Messages> {
             FileChange::Attributes => "EVENT_TYPE_CHMOD",
         };
         async move {
-            let has_entry = order.include_entry && ![FileChange::Remove, FileChange::Rename].contains(&change);
+            let has_entry =
+                order.include_entry && ![FileChange::Remove, FileChange::Rename].contains(&change);
             let info = if has_entry { user.describe(&path).await.ok() } else { None };
             Ok(json!({"name": name, "type": kind, "entry": info.as_ref().map(entry)}))
         }
@@ -61,7 +62,8 @@ async fn watch(user: AsUser, order: Order) -> Answer<Messages> {
 }
 
 pub async fn stream(user: AsUser, body: Body) -> Answer<Messages> {
-    let events = watch(user, connect::first(body).await?).await?.map_ok(|it| json!({"filesystem": it}));
+    let events =
+        watch(user, connect::first(body).await?).await?.map_ok(|it| json!({"filesystem": it}));
     Ok(futures::stream::iter([Ok(json!({"start": {}}))]).chain(events).boxed())
 }
 
@@ -70,7 +72,9 @@ impl Table {
         let unknown = || Refusal::missing("there is no such watcher");
         match method {
             "CreateWatcher" => self.create(watch(user, order).await?),
-            "RemoveWatcher" => self.0.lock().remove(&order.watcher_id).map(|_| json!({})).ok_or_else(unknown),
+            "RemoveWatcher" => {
+                self.0.lock().remove(&order.watcher_id).map(|_| json!({})).ok_or_else(unknown)
+            }
             "GetWatcherEvents" => {
                 let watchers = self.0.lock();
                 match &mut *watchers.get(&order.watcher_id).ok_or_else(unknown)?.news.lock() {
@@ -95,7 +99,11 @@ impl Table {
                 let (waiting, end) = &mut *collected.lock();
                 match event {
                     Ok(event) if waiting.len() < MAX_EVENTS => waiting.push(event),
-                    Ok(_) => *end = Some(too_many(format!("over {MAX_EVENTS} events were not fetched: watch again"))),
+                    Ok(_) => {
+                        *end = Some(too_many(format!(
+                            "over {MAX_EVENTS} events were not fetched: watch again"
+                        )))
+                    }
                     Err(why) => *end = Some(why),
                 }
                 if end.is_some() {
