@@ -133,7 +133,7 @@ async fn the_library_joins_the_same_session(target: Target) {
     let session = NamedSession::join("work", &config).await.expect("it joins");
     let result = session.call("terminal", json!({"command": "echo $COLOUR | tee a; SIZE=9"})).await;
     assert_eq!(result["output"], "red");
-    assert_eq!(session.undo().await.expect("an undo").changes.removed, ["a"]);
+    assert_eq!(session.undo().await.expect("an undo").changes.deleted, ["a"]);
     assert_eq!(session.read("a").await.expect_err("it is gone").kind(), ErrorKind::NotFound);
 
     let large = random_hex(32).repeat(100_000).into_bytes();
