@@ -28,6 +28,7 @@ import report
 import resident
 import rivals
 import sandboxes
+import service
 import table
 import workspaces
 from measure import Failure, Row, say
@@ -46,6 +47,7 @@ SECTIONS: dict[str, Callable[[Bench], list[Row]]] = {
         documents,
         confinement,
         sandboxes,
+        service,
         network,
         checkpoints,
         workspaces,

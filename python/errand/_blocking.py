@@ -77,7 +77,14 @@ class Session:
         name: str | None = None,
     ) -> None:
         self._wrap(
-            BlockingCore(config, tools=tools, policy=policy, overrides=overrides, defaults=defaults, name=name)
+            BlockingCore(
+                config,
+                tools=tools,
+                policy=policy,
+                overrides=overrides,
+                defaults=defaults,
+                name=name,
+            )
         )
 
     def _wrap(self, core: AsyncSession) -> None:

@@ -50,9 +50,9 @@ class AsyncSession:
             and a reason or False to refuse it. It may be async. If it raises, the call is refused.
         overrides: Settings that beat the config's, such as `{"terminal.timeout": 60}`.
         defaults: Settings that apply where the config has none.
-        name: Joins the named session, and starts that if need be. It runs in the background, and any
-            number of programs can share its sandbox, shell, jobs and interpreter. All must give the
-            same settings. `tools` and `policy` apply to this object's calls alone.
+        name: Joins the named session, and starts that if need be. It runs in the background, and
+            any number of programs can share its sandbox, shell, jobs and interpreter. All must give
+            the same settings. `tools` and `policy` apply to this object's calls alone.
 
     Attributes:
         backend: The value of `terminal.backend`.
@@ -126,8 +126,8 @@ class AsyncSession:
         return other
 
     async def close(self) -> None:
-        """Interrupts calls, ends jobs, and lets go of the sandbox. What is persistent stays. A named
-        session goes on, and only this object's calls and programs end."""
+        """Interrupts calls, ends jobs, and lets go of the sandbox. What is persistent stays. A
+        named session goes on, and only this object's calls and programs end."""
         channel = self._channel
         if channel.last is None and not channel.link.why_gone:
             await channel.stop(wait=None)

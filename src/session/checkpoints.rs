@@ -87,7 +87,7 @@ impl Session {
 
     /// Reverts this session's newest call or `exec` that changed files and is not yet undone, and
     /// keeps what has changed since. If one file has both kinds of change, it fails as
-    /// [`ErrorKind::Changed`] and does nothing. A session that has no name and has done nothing yet
+    /// [`Changed`](crate::ErrorKind::Changed) and does nothing. A session that has no name and has done nothing yet
     /// takes the project's newest. An [apply](Self::apply_workspace) counts as a call, even with
     /// checkpoints off, and its workspace gets the work back.
     pub async fn undo(&self) -> Result<Restored> {

@@ -1,4 +1,4 @@
-"""Every public method of E2B's stock SDKs, sync and async. Each works, or gives a documented error."""
+"""Each public method of E2B's SDKs, sync and async, works or gives a documented error."""
 
 import asyncio
 import inspect
@@ -20,7 +20,9 @@ from support import eventually
 
 MANUAL = (Path(__file__).parents[2] / "docs/service.md").read_text()
 # The classes whose methods reach a server. Those of the async SDK may start with "Async".
-PARTS = "Sandbox Commands Pty Filesystem Git CommandHandle WatchHandle Template Volume Secret".split()
+PARTS = (
+    "Sandbox Commands Pty Filesystem Git CommandHandle WatchHandle Template Volume Secret".split()
+)
 PARTS += ["SandboxPaginator", "SnapshotPaginator", "TemplatePaginator", "TemplateBuildPaginator"]
 PARTS += ["SecretPaginator", "CommandInputHandle"]
 LOOP = asyncio.new_event_loop()
@@ -55,7 +57,9 @@ class Watched:
             called.add((self.kind, name))
             if "async" not in self.kind.__module__:
                 return watched(value(*args, **options))
-            return watched(asyncio.run_coroutine_threadsafe(on_the_loop(args, options), LOOP).result())
+            return watched(
+                asyncio.run_coroutine_threadsafe(on_the_loop(args, options), LOOP).result()
+            )
 
         return call
 
@@ -189,7 +193,9 @@ def test_snapshots_and_forks_have_the_files(sdk, server):
 
 
 def test_commands(box):
-    assert sh(box, "echo $(id -un) $PWD $HOME $WHOLE $MY_TOKEN") == "user /home/user /home/user 1 kept"
+    assert (
+        sh(box, "echo $(id -un) $PWD $HOME $WHOLE $MY_TOKEN") == "user /home/user /home/user 1 kept"
+    )
     assert sh(box, "sudo id -un; echo $A; pwd", envs={"A": "é'"}, cwd="/tmp") == "root\né'\n/tmp"
     assert sh(box, "id -un", user="root") == "root"
     pieces = []
@@ -407,7 +413,10 @@ def test_cells(box):
 
 def test_tables_and_figures(box):
     table = box.run_code("import pandas as pd\ndisplay('first')\npd.DataFrame({'a': [7]})").results
-    assert [(it.text, it.is_main_result) for it in table] == [("'first'", False), ("   a\n0  7", True)]
+    assert [(it.text, it.is_main_result) for it in table] == [
+        ("'first'", False),
+        ("   a\n0  7", True),
+    ]
     assert "<td>7</td>" in table[1].html
     box.run_code("import matplotlib.pyplot as plt")
     for ending in ("plt.plot([1, 2]);", "plt.plot([2]); plt.show()", "plt.subplots()[0]"):

@@ -46,7 +46,9 @@ os.kill(os.getpid(), 9)
     with join() as session:
         assert run(session, "print(n)") == "6\n"
         session.write_bytes("large", data := os.urandom(5 << 20))
-    assert "6" in cli("--session", "work", "call", "--compact", "execute_code", '{"code": "print(n)"}')
+    assert "6" in cli(
+        "--session", "work", "call", "--compact", "execute_code", '{"code": "print(n)"}'
+    )
     with join() as one, join() as other:
         assert one.read_bytes("large") == data
         with pytest.raises(errand.Error, match="differs in code_execution.persistent"):

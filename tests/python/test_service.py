@@ -77,7 +77,9 @@ def test_nothing_works_without_the_key_or_that_sandboxs_token(tmp_path):
             for wrong in ("", KEY[:-1], KEY + "0", access, traffic):
                 tries = {"x-api-key": wrong, "x-access-token": wrong}
                 assert status(path, tries | {"authorization": f"Bearer {wrong}".strip()}) == 401
-        assert status("/health", OWNER) == status("/health", {"authorization": f"Bearer {KEY}"}) == 200
+        assert (
+            status("/health", OWNER) == status("/health", {"authorization": f"Bearer {KEY}"}) == 200
+        )
         for port, path in ((49983, "/health"), (49999, "/contexts"), (8000, "/")):
             assert status(path, inside(box, port, x_access_token=access)) < 300
             assert status(path, inside(box, port)) == 401
@@ -127,7 +129,9 @@ def test_what_would_expose_the_host_is_not_served(tmp_path):
         (tmp_path / "c.yaml").write_text(json.dumps(config))
         argv = [BINARY, "--config", "c.yaml", "serve", "--http", "127.0.0.1:0"]
         env = os.environ | {"ERRAND_API_KEY": key}
-        done = subprocess.run(argv, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+        done = subprocess.run(
+            argv, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=60
+        )
         assert done.returncode == 2, done
         return done.stderr
 
@@ -153,7 +157,11 @@ def test_malformed_and_oversized_requests_are_refused(tmp_path):
         with pytest.raises(RateLimitException, match="--max-sandboxes"):
             Sandbox.create(retries=0)
         daemon, cells, own = inside(box) | OWNER, inside(box, 49999) | OWNER, box.sandbox_id
-        routes = [("/v2/sandboxes", OWNER), (f"/sandboxes/{own}/timeout", OWNER), ("/execute", cells)]
+        routes = [
+            ("/v2/sandboxes", OWNER),
+            (f"/sandboxes/{own}/timeout", OWNER),
+            ("/execute", cells),
+        ]
         routes += [("/filesystem.Filesystem/Stat", daemon), ("/process.Process/SendInput", daemon)]
         typed = b'{"timeout": -1, "path": 1, "code": 2, "process": 3}'
         for path, headers in routes:
@@ -173,7 +181,10 @@ def test_malformed_and_oversized_requests_are_refused(tmp_path):
                 assert raw.recv(99).startswith(b"HTTP/1.1 413")
         box.files.write("a", "old")
         packed = daemon | {"content-encoding": "gzip"}
-        for body, status in ((gzip.compress(bytes(50 << 20)), 413), (gzip.compress(b"a")[:-4], 400)):
+        for body, status in (
+            (gzip.compress(bytes(50 << 20)), 413),
+            (gzip.compress(b"a")[:-4], 400),
+        ):
             assert client.post("/files?path=a", headers=packed, content=body).status_code == status
         with dial(server) as raw:
             lines = "".join(f"{name}: {value}\r\n" for name, value in daemon.items())
@@ -191,7 +202,9 @@ def test_a_restarted_server_finds_its_sandboxes_and_their_deadlines(tmp_path):
     with Server(tmp_path) as server:
         throwaway = server.terminal | {"container_persistent": False}
         server.kill()
-        server.config.write_text(json.dumps({"terminal": server.terminal, "targets": {"t": throwaway}}))
+        server.config.write_text(
+            json.dumps({"terminal": server.terminal, "targets": {"t": throwaway}})
+        )
         server.start()
         kept, paused, brief = (Sandbox.create(metadata={"a": "b"}, envs={"C": "d"}) for _ in "123")
         Sandbox.create("t")
@@ -219,7 +232,9 @@ def test_mcp_has_a_sandbox_for_each_name(tmp_path, mode):
     from mcp.client.streamable_http import streamable_http_client
 
     async def run(name, command, progress=None):
-        async with httpx2.AsyncClient(headers={"authorization": f"Bearer {KEY}"}, timeout=60) as http:
+        async with httpx2.AsyncClient(
+            headers={"authorization": f"Bearer {KEY}"}, timeout=60
+        ) as http:
             transport = streamable_http_client(f"{server.url}/mcp/{name}", http_client=http)
             async with Client(transport, mode=mode) as client:
                 assert "execute_code" in [it.name for it in (await client.list_tools()).tools]
@@ -246,7 +261,10 @@ def test_smolagents_runs_its_code_here_unchanged(tmp_path):
         def generate(self, messages, **_):
             return ChatMessage("assistant", f"<code>\n{next(self.steps)}\n</code>")
 
-    with Server(tmp_path), CodeAgent([], Scripted(), executor_type="e2b", verbosity_level=0) as agent:
+    with (
+        Server(tmp_path),
+        CodeAgent([], Scripted(), executor_type="e2b", verbosity_level=0) as agent,
+    ):
         assert agent.run("Multiply.") == [42, "/home/user"]
         assert "seen" in agent.memory.steps[1].observations
 

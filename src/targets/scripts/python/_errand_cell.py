@@ -1,4 +1,4 @@
-"""What the persistent interpreter has of a notebook: `display`, `!command`, and a last expression."""
+"""What the persistent interpreter has of a notebook: `display`, `!command`, a last expression."""
 
 import ast
 import binascii
@@ -95,7 +95,7 @@ def finish_figures() -> None:
 
 
 def expand(command: str, scope: "dict[str, Any]") -> str:
-    """Puts in the values of `{expression}` and `$name`, and leaves what is not Python's to the shell."""
+    """Puts in the values of `{expression}` and `$name`, and leaves any other to the shell."""
 
     def value(found: "re.Match[str]") -> str:
         try:
@@ -133,7 +133,7 @@ def run_line(mark: str, line: str, is_captured: bool) -> "list[str] | None":
 
 
 def parse(source: str, path: str) -> Any:
-    """Only a line that Python refuses is read as a command, so a string that has one stays as it is."""
+    """Only a line that Python refuses is read as a command, so one inside a string stays."""
     lines = source.split("\n")
     while True:
         try:
@@ -148,7 +148,7 @@ def parse(source: str, path: str) -> Any:
 
 
 def run(source: str, path: str, scope: "dict[str, Any]", echo: bool) -> None:
-    """With `echo`, it shows the value of a last expression, unless that is None or a semicolon follows."""
+    """With `echo`, it shows a last expression, unless that is None or a semicolon follows."""
     tree = parse(source, path)
     last = tree.body.pop() if echo and tree.body and type(tree.body[-1]) is ast.Expr else None
     body = compile(tree, path, "exec", MAY_AWAIT, True)

@@ -38,7 +38,9 @@ def default_to_fork(multiprocessing: "ModuleType") -> None:
 
 # What is done to each of these modules once it is imported.
 ADJUSTMENTS: "dict[str, Callable[[ModuleType], None]]" = {
-    "IPython.display": lambda module: vars(module).update(display=vars(builtins).get("display", module.display)),
+    "IPython.display": lambda module: vars(module).update(
+        display=vars(builtins).get("display", module.display)
+    ),
     "matplotlib.figure": lambda module: __import__("_errand_show").adjust_figure(module),
     "matplotlib.pyplot": lambda module: __import__("_errand_show").adjust_pyplot(module),
 }

@@ -131,7 +131,11 @@ class Server:
                     return 1
                 cell.is_rich = order["rich"]
                 run = functools.partial(cell.run, echo=order["echo"] or order["rich"])
-                return 0 if execute(path, order["argv"], self.scope, run, cell.report_to_the_caller) else 1
+                return (
+                    0
+                    if execute(path, order["argv"], self.scope, run, cell.report_to_the_caller)
+                    else 1
+                )
             finally:
                 self.running = False
         except KeyboardInterrupt:

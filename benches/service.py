@@ -1,0 +1,52 @@
+"""E2B's stock SDK on `errand serve --http`, beside errand's own Python package."""
+
+import json
+import os
+import subprocess
+
+from measure import Row, Series, Verdict, below, figure, run, say
+from sites import ROOT, Bench, need, prepare
+
+MOST_EXTRA = 5
+
+
+def measure(bench: Bench) -> dict[str, list[float]]:
+    config, key = bench.directory() / "config.yaml", os.urandom(20).hex()
+    terminal = {"backend": "confined", "confined_image": "errand-test:template"}
+    config.write_text(json.dumps({"terminal": terminal | {"container_mode": "run"}}))
+    argv = [str(bench.binary), "--config", str(config), "serve", "--http", "127.0.0.1:0"]
+    env = bench.env | {"ERRAND_API_KEY": key}
+    with subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            greeting = server.stdout.readline() if server.stdout else ""
+            url = greeting.split(" at ")[1].partition(",")[0]
+            env = bench.env | {"E2B_API_KEY": key, "E2B_API_URL": url, "E2B_SANDBOX_URL": url}
+            env |= {"ERRAND_BINARY": str(bench.binary), "PYTHONPATH": str(ROOT / "python")}
+            client = bench.cache / "e2b/bin/python", "-B", ROOT / "benches/service_client.py"
+            return dict(json.loads(run(*client, config, str(bench.rounds), env=env)))
+        finally:
+            server.terminate()
+
+
+def section(bench: Bench) -> list[Row]:
+    if "docker" not in bench.backends:
+        return []
+    prepare("docker")
+    need("scripts/setup/67-service.sh")
+    say("The service, through E2B's SDK")
+    samples = measure(bench)
+    start, command, cell, copy = (
+        Series("errand", samples[name]) for name in ("start", "command", "cell", "copy")
+    )
+    own = {
+        name: Series("the package", samples[f"own {name}"]) for name in ("command", "cell", "copy")
+    }
+    extra = command.median - own["command"].median
+    close = Verdict(f"≤ {MOST_EXTRA} ms more", f"{figure(extra)} ms more", extra <= MOST_EXTRA)
+    backend, goal = "confined_image", below(start, 50, "ms")
+    return [
+        Row("from `Sandbox.create()` to a command's output", backend, start, None, goal),
+        Row("a command, in `bash -l`", backend, command, own["command"], close),
+        Row("a cell that prints", backend, cell, own["cell"]),
+        Row("writing 50 MB, and reading it back", backend, copy, own["copy"]),
+    ]
