@@ -179,6 +179,10 @@ def test_snapshots_and_forks_have_the_files(sdk, server):
     sh(box, "echo 1 >a; sudo touch /opt/b")
     name = f"mine-{box.sandbox_id}"
     snapshot = box.create_snapshot(name)
+    if sdk.kind.__name__ == "Sandbox":
+        earlier, snapshot = snapshot, box.create_snapshot(name)
+        assert sdk.list_snapshots(name=name).next_items() == [snapshot]
+        assert sdk.delete_snapshot(earlier.snapshot_id)
     assert box.list_snapshots().next_items() == sdk.list_snapshots(name=name).next_items()
     assert box.list_snapshots().next_items() == [snapshot]
     sh(box, "echo 2 >a")
@@ -229,6 +233,18 @@ def test_commands_in_the_background_take_input(box, prefix):
         two.wait()
     assert not box.commands.kill(three.pid) and box.commands.list() == []
 
+    as_root, count = (
+        box.commands.run("sudo sleep 777", background=True),
+        "pgrep -fxc 'sleep 777' || :",
+    )
+    eventually(lambda: sh(box, count) == "1")
+    assert as_root.kill() and sh(box, count) == "0"
+    if not prefix:
+        unread = box.commands.run("head -c 50M /dev/zero; touch went-on", background=True)
+        eventually(lambda: box.files.exists("went-on"))
+        with pytest.raises(SandboxException, match="was not read"):
+            unread.wait()
+
 
 def test_terminals(box, prefix):
     shown = bytearray()
@@ -250,8 +266,10 @@ def test_files(box, prefix):
 
     files, large, odd = box.files, bytes(range(256)) * 20_000, 'd/a "b"; $(c) é\\.txt'
     assert files.write(odd, "é").path == f"/home/user/{odd}" and files.read(odd) == "é"
-    files.write_files([{"path": odd, "data": "again"}, {"path": "d/e/empty", "data": b""}])
-    assert (files.read(odd), files.read("d/e/empty")) == ("again", "")
+    with pytest.raises(e2b.InvalidArgumentException, match="ambiguous"):
+        files.write_files([{"path": odd, "data": ""}] * 2)
+    files.write_files([{"path": "b\\ é", "data": "again"}, {"path": "d/e/empty", "data": b""}])
+    assert [files.read(it) for it in (odd, "b\\ é", "d/e/empty")] == ["é", "again", ""]
     for options in ({}, {"gzip": True}, {"use_octet_stream": False}):
         files.write("d/large", io.BytesIO(large), **options)
         assert files.read("d/large", format="bytes", gzip=True) == large
@@ -387,6 +405,8 @@ def test_cells(box):
     error = box.run_code("def f():\n    1 / 0\nf()", on_error=heard.append).error
     assert (error.name, error.value, heard) == ("ZeroDivisionError", "division by zero", [error])
     assert "1 / 0" in error.traceback and "_errand" not in error.traceback
+    assert box.run_code("raise OSError('caf\\udce9')").error.value == "caf\\udce9"
+    assert "needs IPython" in box.run_code("%%bash\necho a").error.value
     assert box.run_code("1 +").error.name == "SyntaxError"
     assert box.run_code("exit(3)").error.name == "SystemExit"
     show = "import os; os.environ.get('ONE'), os.environ['WHOLE']"
@@ -408,6 +428,9 @@ def test_cells(box):
     assert tools.error.name == "AttributeError"
     assert box.run_code("os._exit(1)").error.name == "InterpreterEnded"
     assert box.run_code("x").error.name == "NameError"
+    with pytest.raises(e2b.TimeoutException):
+        box.run_code("sum(range(10**12))", timeout=0.5)
+    assert "variables are gone" in "".join(box.run_code("1").logs.stderr)
     refused(box.run_code, "1", language="r")
 
 

@@ -249,6 +249,7 @@ def test_mcp_has_a_sandbox_for_each_name(tmp_path, mode):
         assert asyncio.run(run("ann", "cd /tmp; touch a; X=1; echo hi; sleep 1", note)) == "hi"
         assert asyncio.run(run("ann", "echo $X $PWD a*")) == "1 /tmp a" and heard == ["hi\n"]
         assert asyncio.run(run("bob", "echo $X /tmp/a*")) == "/tmp/a*"
+        assert httpx.get(f"{server.url}/mcp/typo", headers=OWNER).status_code == 404
         assert {it.metadata["mcp"] for it in Sandbox.list().next_items()} == {"ann", "bob"}
 
 

@@ -79,7 +79,9 @@ pub async fn serve(registry: Arc<Registry>, request: Request) -> Answer {
                 }
                 (&Method::PUT, "network") => update_network(sandbox, read(body).await?).await,
                 (&Method::POST | &Method::PUT, _) => {
-                    to_the_end(act(registry, sandbox, action, read(body).await?)).await
+                    let gone = sandbox.gone.clone();
+                    let acted = to_the_end(act(registry, sandbox, action, read(body).await?)).await;
+                    acted.map_err(|why| if gone.is_cancelled() { missing() } else { why })
                 }
                 _ => Err(Refusal::unsupported(
                     &format!("{method} {path:.100}"),

@@ -27,11 +27,11 @@ pub type Messages = BoxStream<'static, Answer<Value>>;
 
 fn error(refusal: &Refusal) -> Value {
     let code = match refusal.status.as_u16() {
-        400 => "invalid_argument",
+        400 | 413 => "invalid_argument",
         403 => "permission_denied",
         404 => "not_found",
         409 => "already_exists",
-        413 | 429 | 507 => "resource_exhausted",
+        429 | 507 => "resource_exhausted",
         501 => "unimplemented",
         502 => "unavailable",
         504 => "deadline_exceeded",

@@ -271,13 +271,9 @@ impl Registry {
         self.snapshots.lock().values().filter(|it| it.is_kept).cloned().collect()
     }
 
-    /// By id, or else the newest of that name.
+    /// By id or by name.
     pub fn snapshot(&self, name: &str) -> Option<Arc<Saved>> {
-        let named = self
-            .snapshots()
-            .into_iter()
-            .filter(|it| it.id == name || it.name.as_deref() == Some(name));
-        named.max_by_key(|it| it.time)
+        self.snapshots().into_iter().find(|it| it.id == name || it.name.as_deref() == Some(name))
     }
 
     pub async fn take_snapshot(
@@ -288,6 +284,10 @@ impl Registry {
     ) -> Answer<Arc<Saved>> {
         let Record { target, env, .. } = sandbox.record.lock().clone();
         let id = sandbox.session.snapshot(name.as_deref().unwrap_or_default()).await?.id;
+        // The name moves on, and the earlier snapshot keeps its id.
+        if let Some(earlier) = name.as_deref().and_then(|name| self.snapshot(name)) {
+            self.save_snapshot(Saved { name: None, ..Arc::unwrap_or_clone(earlier) })?;
+        }
         self.save_snapshot(Saved {
             id,
             time: Utc::now(),

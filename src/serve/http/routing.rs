@@ -236,6 +236,11 @@ impl Router {
             .find(|it| it.record.lock().mcp_name.as_deref() == Some(name));
         let sandbox = match known {
             Some(sandbox) => sandbox,
+            None if !starts_a_session(&request) => {
+                return Err(Refusal::missing(format!(
+                    "{name} has no sandbox: start a new MCP session"
+                )));
+            }
             None => {
                 let template =
                     query::<Choice>(request.uri())?.template.unwrap_or_else(|| DEFAULT.into());
@@ -299,6 +304,13 @@ impl Router {
         add("http_responses_total", "Responses, by status.", &statuses);
         page
     }
+}
+
+/// Only such a request is worth a new sandbox.
+fn starts_a_session(request: &Request) -> bool {
+    request.method() == Method::POST
+        && !request.headers().contains_key("mcp-session-id")
+        && text(request.headers(), CONTENT_TYPE.as_str()).is_some_and(|it| it.contains("json"))
 }
 
 fn trust(request: &Request) {

@@ -228,7 +228,11 @@ impl Sandbox {
                 config,
             )
         });
-        Ok(service.handle(request).await.into_response())
+        let is_the_end = request.method() == Method::DELETE;
+        let response = service.handle(request).await.into_response();
+        // The official SDK takes rmcp's 202 for a failure.
+        let has_ended = is_the_end && response.status() == StatusCode::ACCEPTED;
+        Ok(if has_ended { StatusCode::NO_CONTENT.into_response() } else { response })
     }
 }
 

@@ -92,7 +92,7 @@ impl Template {
         for (key, amount, most) in asked.into_iter().filter(|_| !record.is_killed) {
             let Some(amount) = amount else { continue };
             if amount == 0 || most > 0.0 && f64::from(amount) > most {
-                let why = format!("{amount} is outside the server's {} of {most}", key.name);
+                let why = format!("{amount} is not from 1 to the server's {}, {most}", key.name);
                 return Err(Refusal::invalid(why));
             }
             config = config.set(key.name, amount);

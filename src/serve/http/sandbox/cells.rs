@@ -23,7 +23,7 @@ use super::Sandbox;
 use crate::serve::http::refusal::{Answer, Refusal, read};
 
 const DEFAULT: &str = "default";
-const MAX_CONTEXTS: usize = 31;
+const MAX_CONTEXTS: usize = 32;
 /// Output is held this long, so that a line which `print` writes in parts comes as one message.
 const GATHER: Duration = Duration::from_millis(50);
 const MAX_GATHERED: usize = 256 << 10;
@@ -80,7 +80,7 @@ pub async fn serve(sandbox: Arc<Sandbox>, request: Request) -> Answer {
             return Ok(Json(Vec::from_iter(contexts.iter().map(|it| describe(it.0, it.1))))
                 .into_response());
         }
-        (Method::POST, ["contexts"]) if contexts.len() > MAX_CONTEXTS => {
+        (Method::POST, ["contexts"]) if contexts.len() >= MAX_CONTEXTS => {
             return Err(Refusal::invalid(format!(
                 "the sandbox has {MAX_CONTEXTS} contexts: remove one"
             )));
@@ -177,8 +177,7 @@ impl Cell {
             let text =
                 String::from_utf8_lossy(bytes.drain(..bytes.len() - cut).as_slice()).into_owned();
             if !text.is_empty() {
-                let timestamp = chrono::Utc::now().timestamp_nanos_opt();
-                self.send(json!({"type": name, "text": text, "timestamp": timestamp})).await;
+                self.send(output(name, &text)).await;
             }
         }
     }
@@ -229,12 +228,20 @@ impl Cell {
                 ["KeyboardInterrupt", "", ""].map(String::from)
             }
             _ if result.is_error() => ["CellFailed".into(), text(&result["error"]), String::new()],
+            // An earlier cell that would not stop has ended the interpreter.
+            _ if notice.contains("variables") && notice.contains("gone") => {
+                return self.send(output("stderr", &format!("{notice}\n"))).await;
+            }
             _ => return,
         };
         let traceback = traceback + &notice;
         self.send(json!({"type": "error", "name": name, "value": value, "traceback": traceback}))
             .await;
     }
+}
+
+fn output(stream: &str, text: &str) -> Value {
+    json!({"type": stream, "text": text, "timestamp": chrono::Utc::now().timestamp_nanos_opt()})
 }
 
 fn result_of(mut shown: Value) -> Value {

@@ -23,7 +23,9 @@ use crate::serve::http::refusal::{Answer, Refusal};
 
 const PIECE: usize = 64 << 10;
 /// How many pieces a listener may be behind before the process waits for it.
-const BACKLOG: usize = 8;
+const BACKLOG: usize = 64;
+/// How long it then waits. A program that starts a server in the background never reads its output.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
@@ -162,7 +164,11 @@ impl Running {
         self.listeners.lock().push(sender);
         let events = futures::stream::unfold(Some(receiver), async |receiver| {
             let mut receiver = receiver?;
-            let message: Answer<Value> = receiver.recv().await?;
+            let message: Answer<Value> = receiver.recv().await.unwrap_or_else(|| {
+                let why =
+                    "the command's output was not read, and the rest is lost: connect to it again";
+                Err(Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, why))
+            });
             let goes_on = message.as_ref().is_ok_and(|it| it["event"]["end"].is_null());
             Some((message, goes_on.then_some(receiver)))
         });
@@ -175,7 +181,12 @@ impl Running {
             listeners.retain(|it| !it.is_closed());
             listeners.clone()
         };
-        futures::future::join_all(listeners.iter().map(|it| it.send(message.clone()))).await;
+        let send = async |listener: &mpsc::Sender<_>| {
+            if listener.send_timeout(message.clone(), PATIENCE).await.is_err() {
+                self.listeners.lock().retain(|other| !other.same_channel(listener));
+            }
+        };
+        futures::future::join_all(listeners.iter().map(send)).await;
     }
 
     async fn pass_on(&self, name: &str, stream: Reader) {
@@ -268,7 +279,8 @@ impl Table {
                 running.control.signal(Signal::Terminate).await?
             }
             ("SendSignal", _) if order.signal == "SIGNAL_SIGKILL" || order.signal == 9 => {
-                running.control.signal(Signal::Kill).await?;
+                // A plain SIGKILL would end `sudo`, and leave what that has started.
+                running.control.kill_tree();
                 running.control.wait().await;
                 self.0.lock().retain(|_, other| !Arc::ptr_eq(other, &running));
             }

@@ -82,9 +82,13 @@ pub async fn upload(sandbox: &Sandbox, mut request: Request, limit: u64) -> Answ
         form.next_field().await.map_err(|why| Refusal::new(why.status(), why.body_text()))?
     {
         if part.name() == Some("file") {
-            // The SDKs write a quote in a name as %22, as browsers do.
-            let named =
-                part.file_name().unwrap_or_default().replace("%22", "\"").replace("\\\\", "\\");
+            let named = part.file_name().unwrap_or_default().replace("\\\\", "\\");
+            // A form has a quote or a line break as %22 or %0A, and a percent sign as it is.
+            if path.is_empty() && ["%22", "%09", "%0A", "%0D"].iter().any(|it| named.contains(it)) {
+                let why =
+                    format!("the name {named:.200} is ambiguous in a form: write that file alone");
+                return Err(Refusal::invalid(why));
+            }
             let path = if path.is_empty() { named } else { path.clone() };
             written.push(write(&user, &path, collect(part, false, &mut room, limit).await?).await?);
         }

@@ -55,6 +55,9 @@ def is_a_figure(value: object) -> bool:
 
 
 def as_json(form: object) -> object:
+    """A file's name may bring half a surrogate pair into a text, and JSON cannot hold that."""
+    if isinstance(form, str):
+        return form.encode(errors="backslashreplace").decode()
     return binascii.b2a_base64(form, newline=False).decode() if isinstance(form, bytes) else form
 
 
@@ -135,6 +138,8 @@ def run_line(mark: str, line: str, is_captured: bool) -> "list[str] | None":
 def parse(source: str, path: str) -> Any:
     """Only a line that Python refuses is read as a command, so one inside a string stays."""
     lines = source.split("\n")
+    if source.lstrip().startswith("%%"):
+        raise SyntaxError(f"{source.split()[0]} needs IPython. For a command, write !command.")
     while True:
         try:
             return compile("\n".join(lines), path, "exec", ONLY_AST | MAY_AWAIT, True)
@@ -169,7 +174,13 @@ def send_exception(kind: "type[BaseException]", error: BaseException, entry: Any
     linecache.checkcache()
     text = "".join(traceback.format_exception(kind, error, entry))
     value = offered(error, "__str__") or ""
-    send({"name": kind.__name__, "value": value[:100_000], "traceback": text[-1_000_000:]})
+    send(
+        {
+            "name": kind.__name__,
+            "value": as_json(value[:100_000]),
+            "traceback": as_json(text[-1_000_000:]),
+        }
+    )
 
 
 def report_to_the_caller(error: BaseException) -> None:
