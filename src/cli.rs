@@ -152,9 +152,13 @@ async fn start(mut args: Args) -> Outcome {
         }
         Command::Log(options) => log::run(&session, options).await,
         Command::Workspace(action) => {
-            workspace::Desk { session: &session, console: &Own, errand: &args.source.command() }
-                .run(action)
-                .await
+            workspace::WorkspaceCommands {
+                session: &session,
+                console: &Own,
+                errand: &args.source.command(),
+            }
+            .run(action)
+            .await
         }
         command => work(&session, &config, args.on.as_deref(), command, &Own).await,
     };

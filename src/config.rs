@@ -44,7 +44,7 @@ pub struct Config {
     /// Holds no values, only the variables of the `.env` file.
     variables: Settings,
     written: Vec<Written>,
-    flaws: Vec<Flaw>,
+    flaws: Vec<ConfigFault>,
     warnings: Vec<String>,
 }
 
@@ -57,13 +57,13 @@ struct Written {
 
 /// A fault in the file that matters only if errand uses the value.
 #[derive(Clone)]
-struct Flaw {
+struct ConfigFault {
     name: String,
     origin: String,
     why: String,
 }
 
-impl Flaw {
+impl ConfigFault {
     fn error(&self) -> Error {
         Error::new(ErrorKind::Config, format!("{}: {}: {}", self.origin, self.name, self.why))
     }
@@ -194,7 +194,7 @@ impl Config {
 
     /// What is wrong in the file at or below `name`, such as a variable that is not set.
     pub(crate) fn flaw(&self, name: &str) -> Option<Error> {
-        self.flaws.iter().find(|flaw| is_within(&flaw.name, name)).map(Flaw::error)
+        self.flaws.iter().find(|flaw| is_within(&flaw.name, name)).map(ConfigFault::error)
     }
 
     /// Where `name` got its value, or else the nearest map that holds it.
@@ -235,7 +235,7 @@ impl Config {
         if misfit && name != section {
             // This overwrites a value that should have been a section, so record that as a flaw.
             let (origin, why) = (self.origin(section).into(), "expected a section".into());
-            self.flaws.push(Flaw { name: section.into(), origin, why });
+            self.flaws.push(ConfigFault { name: section.into(), origin, why });
         }
         let mut slot = self.tree.entry(section).or_insert(Value::Null);
         for part in parts {

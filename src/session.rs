@@ -58,7 +58,7 @@ pub use self::toolsets::Toolset;
 use self::toolsets::Toolsets;
 pub use self::wrap::{WrapOptions, Wrapped};
 use crate::parser::Parser;
-use crate::targets::checkpoints::Party;
+use crate::targets::checkpoints::SessionId;
 use crate::tool::Registry;
 use crate::{Config, Forward, Origin, Tool, ToolError, ToolSpec};
 
@@ -92,7 +92,7 @@ pub(crate) struct Shared {
     audit: Option<Arc<Audit>>,
     /// The secrets that the config and errand's environment hold, if anything is recorded.
     mask: Mask,
-    party: Party,
+    party: SessionId,
     /// What made this session, and makes its forks.
     builder: SessionBuilder,
     /// For a fork, what it does not have of its parent's.

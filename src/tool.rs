@@ -51,7 +51,7 @@ pub struct ToolSpec {
 
 /// How a call of a tool chooses its targets.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Aim {
+pub(crate) enum Routing {
     /// It has no choice.
     Nowhere,
     /// With `on`.
@@ -64,7 +64,7 @@ pub(crate) enum Aim {
 
 /// What a session must know of what a tool does. A tool that replaces a built-in one keeps this.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Nature {
+pub(crate) struct Behaviour {
     /// The argument that a shell may run, and that `approvals.deny` therefore checks.
     pub command: Option<&'static str>,
     /// The argument that names the directory of one call.
@@ -86,8 +86,8 @@ pub struct Tool {
     pub(crate) handler: Arc<Handler>,
     /// Another name that reaches it, and is not advertised.
     pub(crate) alias: Option<&'static str>,
-    pub(crate) aim: Aim,
-    pub(crate) nature: Nature,
+    pub(crate) aim: Routing,
+    pub(crate) nature: Behaviour,
     pub(crate) toolset: String,
     pub(crate) in_scripts: bool,
     pub(crate) stops_itself: bool,
@@ -151,8 +151,8 @@ impl Tool {
             parameters,
             handler: Arc::new(handler),
             alias: None,
-            aim: Aim::Nowhere,
-            nature: Nature::default(),
+            aim: Routing::Nowhere,
+            nature: Behaviour::default(),
             toolset: "custom".into(),
             in_scripts: true,
             stops_itself: false,

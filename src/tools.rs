@@ -21,7 +21,7 @@ pub use self::compact::Compact;
 use self::files::guard::Guard;
 use crate::Tool;
 use crate::targets::checkpoints;
-use crate::tool::Aim;
+use crate::tool::Routing;
 
 pub(crate) const KEYS: &[&[&Key]] = &[
     terminal::KEYS,
@@ -49,7 +49,7 @@ pub(crate) fn on_a_target(
         tools.push(checkpoint::tool(settings, guard)?);
     }
     let aimed = |tool: Tool| match tool.aim {
-        Aim::Nowhere => Tool { aim: Aim::One, ..tool },
+        Routing::Nowhere => Tool { aim: Routing::One, ..tool },
         _ => tool,
     };
     Ok(tools.into_iter().map(limits::named_by).map(aimed).collect())

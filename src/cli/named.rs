@@ -24,7 +24,7 @@ const BETWEEN_TRIES: Duration = Duration::from_millis(5);
 
 /// What a client sends.
 #[derive(Deserialize, Serialize)]
-struct Order {
+struct Invocation {
     command: Command,
     on: Option<String>,
     screen: Screen,
@@ -34,7 +34,7 @@ struct Order {
 
 /// What the server sends besides output.
 #[derive(Deserialize, Serialize)]
-enum Cue {
+enum ConsoleRequest {
     ReadInput,
     /// As [`Console::pipes`](super::console::Console::pipes).
     UsePipes,

@@ -54,7 +54,7 @@ pub enum Action {
 }
 
 /// The owner, at work on a project's copies.
-pub struct Desk<'a> {
+pub struct WorkspaceCommands<'a> {
     pub session: &'a Session,
     pub console: &'a dyn Console,
     /// The first words of a command that has this config.
@@ -65,7 +65,7 @@ pub fn can_ask() -> bool {
     std::io::stdin().is_terminal() && std::io::stderr().is_terminal()
 }
 
-impl Desk<'_> {
+impl WorkspaceCommands<'_> {
     pub async fn run(&self, action: Action) -> Outcome {
         let Self { session, console, .. } = *self;
         match action {

@@ -12,7 +12,7 @@ use super::exec::{self, FAILED, warn_of};
 use super::failure::{Failure, Outcome};
 use super::progress;
 use super::screen::Screen;
-use super::workspace::{Desk, can_ask, word, work_in};
+use super::workspace::{WorkspaceCommands, can_ask, word, work_in};
 
 /// The variables by which a program knows what its terminal can do.
 const OF_THE_TERMINAL: [&str; 5] =
@@ -100,7 +100,8 @@ pub async fn run(config: Config, errand: &str, options: Options) -> Outcome {
     if !direct && has_started {
         let session = Session::builder(wrapped.config.clone()).brief().build()?;
         progress::show(&session);
-        let (desk, name) = (Desk { session: &session, console, errand }, &wrapped.name);
+        let (desk, name) =
+            (WorkspaceCommands { session: &session, console, errand }, &wrapped.name);
         if interrupt.is_cancelled()
             || settle(&desk, name).await.unwrap_or_else(|why| (why.report(), true).1)
         {
@@ -166,7 +167,7 @@ async fn tell_of_direct_work(session: &Session, errand: &str, console: &dyn Cons
 }
 
 /// Tells of the work in the copy, and asks what to do with it. Returns whether it is left undecided.
-async fn settle(desk: &Desk<'_>, name: &str) -> Result<bool, Failure> {
+async fn settle(desk: &WorkspaceCommands<'_>, name: &str) -> Result<bool, Failure> {
     let (console, workspace) = (desk.console, desk.describe(name).await?);
     if !workspace.has_work() {
         console.tell("errand: Nothing changed.");

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::text::TextFile;
 use super::variables::{DotEnv, expand, setting_of};
 use super::yaml::{self, Content, Entry, Node};
-use super::{BACKEND, Config, Flaw, NAME_DEPTH, OLD_BACKEND, Written};
+use super::{BACKEND, Config, ConfigFault, NAME_DEPTH, OLD_BACKEND, Written};
 
 fn variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
@@ -181,7 +181,7 @@ impl Reader<'_> {
             let earlier = if entry.merged { None } else { lines.insert(&entry.key, entry.line) };
             if let Some(line) = earlier.filter(|_| map.get(&entry.key) != Some(&value)) {
                 let why = format!("it is also set on line {line}; keep one of the two");
-                config.flaws.push(Flaw { name: name.clone(), origin: origin.clone(), why });
+                config.flaws.push(ConfigFault { name: name.clone(), origin: origin.clone(), why });
             }
             if named && !value.is_null() {
                 config.origins.insert(name, origin);
@@ -201,7 +201,7 @@ impl Reader<'_> {
                 };
                 let expanded = expanded.unwrap_or_else(|why| {
                     let origin = self.place(node.line);
-                    config.flaws.push(Flaw { name: name.to_owned(), origin, why });
+                    config.flaws.push(ConfigFault { name: name.to_owned(), origin, why });
                     text.clone()
                 });
                 expanded.into()

@@ -25,7 +25,7 @@ const MAX_NAMED: usize = 40;
 
 /// Why the text of a page is not all that the page shows.
 #[derive(Clone, Copy, PartialEq)]
-enum Lack {
+enum MissingText {
     NoText,
     MostlyPicture,
     UnnamedGlyphs,
@@ -33,18 +33,21 @@ enum Lack {
     OutOfTime,
 }
 
-const LACKS: [(Lack, &str); 5] = [
+const LACKS: [(MissingText, &str); 5] = [
     (
-        Lack::NoText,
+        MissingText::NoText,
         "have no text. If they are scans, make pictures of them, as with `pdftoppm -png`, and read those",
     ),
-    (Lack::MostlyPicture, "have pictures and hardly any text, and may be scans"),
+    (MissingText::MostlyPicture, "have pictures and hardly any text, and may be scans"),
     (
-        Lack::UnnamedGlyphs,
+        MissingText::UnnamedGlyphs,
         "have characters that their fonts do not name, which are guessed or shown as \u{fffd}",
     ),
-    (Lack::Malformed, "could not be decoded"),
-    (Lack::OutOfTime, "were not reached within web.timeout. Split the file, or use `pdftotext`"),
+    (MissingText::Malformed, "could not be decoded"),
+    (
+        MissingText::OutOfTime,
+        "were not reached within web.timeout. Split the file, or use `pdftotext`",
+    ),
 ];
 
 pub(super) fn read(bytes: &[u8], with_headings: bool, limit: Duration) -> Result<Document, String> {
@@ -62,8 +65,8 @@ pub(super) fn read(bytes: &[u8], with_headings: bool, limit: Duration) -> Result
         let (own, lack) = match began.elapsed() < allowed {
             // A panic should cost only that page.
             true => catch_unwind(AssertUnwindSafe(|| read_page(page, &cache)))
-                .unwrap_or((String::new(), Some(Lack::Malformed))),
-            false => (String::new(), Some(Lack::OutOfTime)),
+                .unwrap_or((String::new(), Some(MissingText::Malformed))),
+            false => (String::new(), Some(MissingText::OutOfTime)),
         };
         lacks.extend(lack.map(|lack| (number, lack)));
         let heading = with_headings.then(|| format!("{PAGE_MARK}{number} ---"));
@@ -72,7 +75,7 @@ pub(super) fn read(bytes: &[u8], with_headings: bool, limit: Duration) -> Result
             text.extend([if text.is_empty() { "" } else { "\n\n" }, &parts.join("\n")]);
         }
     }
-    let gap = |(kind, words): (Lack, &str)| {
+    let gap = |(kind, words): (MissingText, &str)| {
         let pages = runs(lacks.iter().filter(|it| it.1 == kind).map(|it| it.0))?;
         Some(format!("These pages of the PDF ({pages}) {words}."))
     };
@@ -84,7 +87,10 @@ pub(super) fn read(bytes: &[u8], with_headings: bool, limit: Duration) -> Result
     Ok(Document { title, text, gaps, ..Document::default() })
 }
 
-fn read_page<'a>(page: &'a Page<'a>, cache: &InterpreterCache<'a>) -> (String, Option<Lack>) {
+fn read_page<'a>(
+    page: &'a Page<'a>,
+    cache: &InterpreterCache<'a>,
+) -> (String, Option<MissingText>) {
     // A form's values are listed below with their names, which their appearances lack.
     let settings = InterpreterSettings {
         render_content: RenderContent::PAGE,
@@ -97,9 +103,9 @@ fn read_page<'a>(page: &'a Page<'a>, cache: &InterpreterCache<'a>) -> (String, O
     interpret_page(page, &mut context, &mut collector);
     let mut text = collector.lines.finish();
     let lack = match text.len() {
-        0 => Some(Lack::NoText),
-        _ if collector.has_unnamed_glyphs => Some(Lack::UnnamedGlyphs),
-        length => (length < STAMP && collector.has_picture).then_some(Lack::MostlyPicture),
+        0 => Some(MissingText::NoText),
+        _ if collector.has_unnamed_glyphs => Some(MissingText::UnnamedGlyphs),
+        length => (length < STAMP && collector.has_picture).then_some(MissingText::MostlyPicture),
     };
     for line in annotations::lines(page) {
         text.extend([if text.is_empty() { "" } else { "\n" }, &line]);

@@ -11,7 +11,7 @@ use errand_core::{
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::following::Following;
+use super::following::OwnerStep;
 use super::targets::Configured;
 use super::{Session, Shared};
 use crate::ToolError;
@@ -127,8 +127,8 @@ impl AsUser {
         &self,
         kind: (Cause, bool),
         what: (&str, &str),
-    ) -> Option<Following> {
-        Following::begin((&self.shared, &self.on), &self.stop, kind, what).await
+    ) -> Option<OwnerStep> {
+        OwnerStep::begin((&self.shared, &self.on), &self.stop, kind, what).await
     }
 
     async fn target(&self) -> Result<Arc<Target>> {
@@ -156,7 +156,7 @@ impl AsUser {
     }
 }
 
-pub(super) async fn end(following: Option<Following>) {
+pub(super) async fn end(following: Option<OwnerStep>) {
     if let Some(following) = following {
         following.end().await;
     }

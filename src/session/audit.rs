@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::masking::Mask;
 use crate::targets::Verdicts;
-use crate::targets::checkpoints::Party;
+use crate::targets::checkpoints::SessionId;
 use crate::tool::Object;
 use crate::{Checkpoint, Config};
 
@@ -26,7 +26,7 @@ const MAX_ERROR: usize = 500;
 
 pub(super) struct Audit {
     pub path: PathBuf,
-    party: Party,
+    party: SessionId,
     project: String,
 }
 
@@ -41,7 +41,7 @@ pub(super) struct Entry {
 impl Audit {
     pub(super) fn new(
         settings: &Settings,
-        party: &Party,
+        party: &SessionId,
         config: &Config,
     ) -> Result<Option<Arc<Self>>> {
         let Some(path) = settings.get::<Option<PathBuf>>(&PATH)? else { return Ok(None) };

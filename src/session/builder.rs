@@ -16,7 +16,7 @@ use super::toolsets::{self, Toolsets};
 use super::{CallRequest, Decision, Events, Policy, Session, Shared, deny, profiles, routing};
 use crate::config::targets::{DEFAULT, reword};
 use crate::parser::{self, Parser};
-use crate::targets::checkpoints::{self, Party, workspaces};
+use crate::targets::checkpoints::{self, SessionId, workspaces};
 use crate::targets::{drivers, shell};
 use crate::{Config, Tool, network, tools};
 
@@ -127,7 +127,7 @@ impl SessionBuilder {
         let keys = all_keys(&self.drivers);
         let (settings, mut warnings) = self.config.check(&keys, drivers::OPTIONAL)?;
         let (builder, others) = (self.with_config(self.config.clone()), self.config.targets()?);
-        let party = Party { run: random_hex(8), name: self.name, is_brief: self.is_brief };
+        let party = SessionId { run: random_hex(8), name: self.name, is_brief: self.is_brief };
         let audit = Audit::new(&settings, &party, &self.config)?;
         let is_recorded = audit.is_some()
             || settings.get(&checkpoints::ENABLED)?

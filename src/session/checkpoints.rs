@@ -4,7 +4,7 @@ use errand_core::Result;
 use serde_json::{Value, json};
 
 use super::{Session, closed};
-use crate::targets::checkpoints::{Asker, Checkpoints, Form, View};
+use crate::targets::checkpoints::{Checkpoints, Form, Requester, View};
 use crate::targets::{Context, Failure, Secrets};
 use crate::{Checkpoint, Restored};
 
@@ -15,14 +15,15 @@ impl Session {
     /// With none it is pruned in time, after the automatic ones.
     pub async fn checkpoint(&self, label: &str) -> Result<Checkpoint> {
         self.with_checkpoints(None, async |it, context| {
-            it.create(context, Asker::Owner, label).await
+            it.create(context, Requester::Owner, label).await
         })
         .await
     }
 
     /// The checkpoints of these paths, newest first: those of other sessions and of forks too.
     pub async fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
-        self.with_checkpoints(None, async |it, context| it.list(context, Asker::Owner).await).await
+        self.with_checkpoints(None, async |it, context| it.list(context, Requester::Owner).await)
+            .await
     }
 
     /// Removes a checkpoint, even one that would stay.
@@ -61,7 +62,7 @@ impl Session {
 
     async fn compare(&self, ids: [Option<&str>; 2], view: View) -> Result<String> {
         self.with_checkpoints(None, async |it, context| {
-            it.diff(context, Asker::Owner, ids, view).await
+            it.diff(context, Requester::Owner, ids, view).await
         })
         .await
     }
@@ -80,7 +81,7 @@ impl Session {
         }
         let paths = paths.iter().map(|path| (*path).into()).collect();
         self.with_checkpoints(Some(logged), async |it, context| {
-            it.restore(context, Asker::Owner, id, paths).await
+            it.restore(context, Requester::Owner, id, paths).await
         })
         .await
     }
@@ -103,7 +104,7 @@ impl Session {
         self.as_the_owner(("checkpoint", Some(logged)), async |context| {
             match self.undo_an_apply(id, context).await? {
                 Some(restored) => Ok(restored),
-                None => self.own.target.checkpoints()?.undo(context, Asker::Owner, id).await,
+                None => self.own.target.checkpoints()?.undo(context, Requester::Owner, id).await,
             }
         })
         .await

@@ -16,7 +16,7 @@ use super::targets::{self, Configured};
 use super::{CallRequest, Decision, Shared, watching};
 use crate::targets::scripts::LOOKUP;
 use crate::targets::{Context, Secrets};
-use crate::tool::{Aim, Object, Registry, unquoted};
+use crate::tool::{Object, Registry, Routing, unquoted};
 use crate::{Call, Origin, Output, Tool, ToolError, ToolResult};
 
 /// A call that runs when awaited. Dropping it while it runs interrupts it.
@@ -91,7 +91,7 @@ impl PendingCall {
             call.context.cancel.cancel();
         }
         // A separate task lets a handler finish a write if its caller goes, and contains a panic.
-        let untold = Arc::new(Untold(session.clone(), call.clone()));
+        let untold = Arc::new(PendingNotices(session.clone(), call.clone()));
         let serving = serve(untold.clone(), own, tool, arguments);
         let mut task = session.tasks.spawn(serving.instrument(span.clone()));
         let joined = tokio::select! {
@@ -157,9 +157,9 @@ impl Registry for Shared {
 
 /// Shared by a call and its handler. If the caller goes before the result, this leaves the call's
 /// notices for the next one.
-struct Untold(Arc<Shared>, Call);
+struct PendingNotices(Arc<Shared>, Call);
 
-impl Drop for Untold {
+impl Drop for PendingNotices {
     fn drop(&mut self) {
         let Self(session, call) = self;
         if call.origin == Origin::Direct {
@@ -170,18 +170,18 @@ impl Drop for Untold {
 }
 
 async fn serve(
-    untold: Arc<Untold>,
+    untold: Arc<PendingNotices>,
     own: Arc<Configured>,
     name: String,
     arguments: Value,
 ) -> Object {
-    let Untold(session, call) = &*untold;
+    let PendingNotices(session, call) = &*untold;
     let (found, arguments) = (find(session, call.origin, &name), unquoted(arguments));
     let failure = |error: ToolError| match &found {
         Ok(tool) => failure_of(tool, error),
         Err(_) => error.into_object(Value::Null),
     };
-    let aim = found.as_ref().map_or(Aim::Nowhere, |tool| tool.aim);
+    let aim = found.as_ref().map_or(Routing::Nowhere, |tool| tool.aim);
     let (route, admitted) = match Route::find(&session.targets, &own, aim, &arguments) {
         Ok(route) => {
             let admitted = route.check(&own, call.origin);
@@ -276,7 +276,7 @@ async fn attempt(
         return Err(ToolError::interrupted());
     }
     // Each target has its own copy of a built-in tool, with its own settings.
-    let is_its_copy = |own: &&Tool| tool.aim != Aim::Nowhere && own.spec.name == tool.spec.name;
+    let is_its_copy = |own: &&Tool| tool.aim != Routing::Nowhere && own.spec.name == tool.spec.name;
     let handler = &route.to.tools.iter().find(is_its_copy).unwrap_or(tool).handler;
     let watch = watching::begin(session, tool, call, &arguments).await?;
     let watched = watch.as_ref().filter(|_| tool.claims_its_files).map(|it| it.watched.clone());

@@ -37,12 +37,12 @@ pub enum Event {
 #[derive(Clone)]
 pub(super) struct Events {
     sender: broadcast::Sender<Event>,
-    undelivered: Arc<Mutex<Undelivered>>,
+    undelivered: Arc<Mutex<PendingResultExtras>>,
 }
 
 /// What the next direct call's result will carry.
 #[derive(Default)]
-pub(super) struct Undelivered {
+pub(super) struct PendingResultExtras {
     pub notices: Vec<String>,
     pub notifications: VecDeque<Value>,
     dropped: usize,
@@ -137,7 +137,7 @@ impl Events {
         std::mem::take(&mut self.undelivered.lock().warnings)
     }
 
-    pub(super) fn take_undelivered(&self) -> Undelivered {
+    pub(super) fn take_undelivered(&self) -> PendingResultExtras {
         let mut taken = std::mem::take(&mut *self.undelivered.lock());
         taken.notices.append(&mut taken.refusals);
         if taken.dropped > 0 {

@@ -15,13 +15,13 @@ use crate::targets::checkpoints::{Cause, Subject, Watched};
 use crate::targets::{Context, Failure, Secrets};
 
 /// Something of the owner's between its two checkpoints.
-pub(super) struct Following {
+pub(super) struct OwnerStep {
     shared: Arc<Shared>,
     on: Arc<Configured>,
     pub watched: Watched,
 }
 
-impl Following {
+impl OwnerStep {
     /// `None` if checkpoints are off, or if there can be none. The work goes on all the same.
     pub(super) async fn begin(
         (shared, on): (&Arc<Shared>, &Arc<Configured>),

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::targets::{self, Configured, SCRIPT_TARGETS};
 use crate::config::targets::{DEFAULT, reword};
 use crate::targets::jobs::target_in;
-use crate::tool::{Aim, coerce};
+use crate::tool::{Routing, coerce};
 use crate::{Origin, Tool, ToolError};
 
 const ON: &str = "on";
@@ -30,7 +30,7 @@ impl Route {
     pub(super) fn find(
         all: &[Arc<Configured>],
         own: &Arc<Configured>,
-        aim: Aim,
+        aim: Routing,
         arguments: &Value,
     ) -> Result<Self, ToolError> {
         let named = |name: &str| targets::find(all, name).cloned().map_err(ToolError::from);
@@ -45,23 +45,25 @@ impl Route {
         let chosen = |key: &str| given(key).map(|found| found.unwrap_or_else(|| own.clone()));
         let of_job = arguments["session_id"].as_str().filter(|_| all.len() > 1);
         Ok(match aim {
-            Aim::Nowhere => Self::to(own),
-            Aim::Between if !arguments[ON].is_null() => {
+            Routing::Nowhere => Self::to(own),
+            Routing::Between if !arguments[ON].is_null() => {
                 let why =
                     format!("Name the two targets with `{SOURCE_ON}` and `{DESTINATION_ON}`.");
                 return Err(ToolError::invalid(why));
             }
-            Aim::Between => Self { to: chosen(DESTINATION_ON)?, others: vec![chosen(SOURCE_ON)?] },
-            Aim::Jobs if arguments["action"] == "list" && given(ON)?.is_none() => {
+            Routing::Between => {
+                Self { to: chosen(DESTINATION_ON)?, others: vec![chosen(SOURCE_ON)?] }
+            }
+            Routing::Jobs if arguments["action"] == "list" && given(ON)?.is_none() => {
                 let is_in_use = |it: &&Arc<Configured>| it.target.is_in_use();
                 let others = all.iter().filter(|it| it.name() != own.name()).filter(is_in_use);
                 Self { to: own.clone(), others: others.cloned().collect() }
             }
-            Aim::Jobs => match of_job.filter(|_| arguments["action"] != "list") {
+            Routing::Jobs => match of_job.filter(|_| arguments["action"] != "list") {
                 Some(id) => given(ON).and(named(target_in(id))).map(|it| Self::to(&it))?,
                 None => Self::to(&chosen(ON)?),
             },
-            Aim::One => Self::to(&chosen(ON)?),
+            Routing::One => Self::to(&chosen(ON)?),
         })
     }
 
@@ -96,16 +98,18 @@ pub(super) fn offer_choice(tool: &mut Tool, all: &[Arc<Configured>]) {
     let listed = Vec::from_iter(all.iter().map(|it| format!("{} ({})", it.name(), it.driver)));
     let choice = format!("{}. By default `{DEFAULT}`; in a script, its own.", listed.join(", "));
     let arguments = match tool.aim {
-        Aim::Nowhere => vec![],
-        Aim::One if tool.spec.programmatic => {
+        Routing::Nowhere => vec![],
+        Routing::One if tool.spec.programmatic => {
             vec![(
                 ON,
                 format!("The target that runs the script: {}.{}", listed.join(", "), reach(all)),
             )]
         }
-        Aim::One => vec![(ON, format!("The target, for this call alone: {choice}"))],
-        Aim::Jobs => vec![(ON, "For `list`: only this target. A job's id finds its own.".into())],
-        Aim::Between => vec![
+        Routing::One => vec![(ON, format!("The target, for this call alone: {choice}"))],
+        Routing::Jobs => {
+            vec![(ON, "For `list`: only this target. A job's id finds its own.".into())]
+        }
+        Routing::Between => vec![
             (SOURCE_ON, format!("The target that has `source`: {choice}")),
             (DESTINATION_ON, "The target that gets the copy, chosen in the same way.".into()),
         ],

@@ -13,7 +13,7 @@ use super::{Session, instructions};
 use crate::config::targets::DEFAULT;
 use crate::network::Rules;
 use crate::targets::checkpoints::workspaces::{self, Workspaces};
-use crate::targets::checkpoints::{self, Holder, Party};
+use crate::targets::checkpoints::{self, CheckpointOwner, SessionId};
 use crate::targets::snapshots::Snapshots;
 use crate::targets::{Egress, Gate, Target, drivers};
 use crate::{Config, Tool, tools};
@@ -65,7 +65,7 @@ pub(super) struct Parts<'a> {
     pub events: &'a Events,
     pub closing: &'a CancellationToken,
     pub names: &'a [String],
-    pub party: &'a Party,
+    pub party: &'a SessionId,
 }
 
 impl Sources<'_> {
@@ -124,7 +124,7 @@ impl Configured {
         let mut checkpoints = checkpoints::State::new(settings, || {
             let steps = audit.map(|it| it.steps(mask.clone(), name, driver.name));
             let observer = steps.unwrap_or_else(|| Arc::new(|_| {}));
-            Holder { party: parts.party.clone(), place: config.place(), observer }
+            CheckpointOwner { party: parts.party.clone(), place: config.place(), observer }
         })?;
         if let Some(state) = checkpoints.as_mut().filter(|_| way.1.boundary.has_a_copy) {
             let copies = Workspaces::new(

@@ -46,12 +46,12 @@ use self::look::Depth;
 pub(crate) use self::options::{ENABLED, KEYS, PATHS, store_dir};
 pub(crate) use self::patch::{Form, View};
 use self::record::Keep;
-pub(crate) use self::record::{Cause, Party};
-pub(crate) use self::shelf::Asker;
-use self::shelf::Shelf;
+pub(crate) use self::record::{Cause, SessionId};
+use self::shelf::CheckpointList;
+pub(crate) use self::shelf::Requester;
 use self::site::Site;
 pub use self::summary::{Changes, Checkpoint, Restored};
-pub(crate) use self::turn::{Checkpoints, Holder, State};
+pub(crate) use self::turn::{CheckpointOwner, Checkpoints, State};
 pub(crate) use self::watched::{Settled, Subject, Watched};
 use self::work::Work;
 use super::{Context, Failure};
@@ -63,11 +63,11 @@ impl Checkpoints<'_> {
     pub(crate) async fn create(
         &self,
         context: &Context,
-        asker: Asker,
+        asker: Requester,
         label: &str,
     ) -> Result<Checkpoint, Failure> {
         let keep =
-            if asker == Asker::Owner && !label.is_empty() { Keep::Always } else { Keep::Asked };
+            if asker == Requester::Owner && !label.is_empty() { Keep::Always } else { Keep::Asked };
         let label = label.chars().take(MAX_LABEL).collect();
         self.turn(context, move |work| work.begin().and_then(|scan| work.mark(&scan, label, keep)))
             .await
@@ -76,7 +76,7 @@ impl Checkpoints<'_> {
     pub(crate) async fn list(
         &self,
         context: &Context,
-        asker: Asker,
+        asker: Requester,
     ) -> Result<Vec<Checkpoint>, Failure> {
         self.browse(context, &asker.clone(), move |shelf| shelf.list(&asker)).await
     }
@@ -85,11 +85,12 @@ impl Checkpoints<'_> {
     pub(crate) async fn diff(
         &self,
         context: &Context,
-        asker: Asker,
+        asker: Requester,
         ids: [Option<&str>; 2],
         view: View,
     ) -> Result<String, Failure> {
-        let write = move |shelf: Shelf, found| patch::write(shelf.store, shelf.site, found, &view);
+        let write =
+            move |shelf: CheckpointList, found| patch::write(shelf.store, shelf.site, found, &view);
         let who = asker.clone();
         match ids.map(|id| id.map(String::from)) {
             [Some(from), Some(to)] => {
@@ -103,7 +104,8 @@ impl Checkpoints<'_> {
                 self.turn(context, move |work| {
                     let from = work.shelf().find(&from, &asker)?.tree;
                     // A person who reviews a run must also see what no watch reports.
-                    let depth = if asker == Asker::Owner { Depth::Everything } else { Depth::News };
+                    let depth =
+                        if asker == Requester::Owner { Depth::Everything } else { Depth::News };
                     let trees = [from, work.catch_up(depth, None)?.tree];
                     write(work.shelf(), work.store.differences(&work.site.tops(), trees)?)
                 })
@@ -113,7 +115,8 @@ impl Checkpoints<'_> {
                 Err(Error::new(ErrorKind::Invalid, "give the checkpoint to start from too").into())
             }
             [None, None] => {
-                let is_behind = |shelf: Shelf| Ok(!running::calls(&shelf.history.dir)?.is_empty());
+                let is_behind =
+                    |shelf: CheckpointList| Ok(!running::calls(&shelf.history.dir)?.is_empty());
                 if self.browse(context, &who, is_behind).await? {
                     self.turn(context, |work| work.catch_up(Depth::News, None).map(drop)).await?;
                 }
@@ -133,7 +136,7 @@ impl Checkpoints<'_> {
     pub(crate) async fn restore(
         &self,
         context: &Context,
-        asker: Asker,
+        asker: Requester,
         id: &str,
         paths: Vec<String>,
     ) -> Result<Restored, Failure> {
@@ -148,7 +151,7 @@ impl Checkpoints<'_> {
     pub(crate) async fn undo(
         &self,
         context: &Context,
-        asker: Asker,
+        asker: Requester,
         id: Option<&str>,
     ) -> Result<Restored, Failure> {
         let id = id.map(String::from);
@@ -174,9 +177,10 @@ impl Checkpoints<'_> {
         context: &Context,
         fork: Option<&Checkpoints<'_>>,
     ) -> Result<bool, Failure> {
-        let look =
-            |shelf: Shelf| Ok(shelf.site.shared_by.is_none().then(|| shelf.site.family.clone()));
-        let Some(family) = self.browse(context, &Asker::Owner, look).await? else {
+        let look = |shelf: CheckpointList| {
+            Ok(shelf.site.shared_by.is_none().then(|| shelf.site.family.clone()))
+        };
+        let Some(family) = self.browse(context, &Requester::Owner, look).await? else {
             return Ok(false);
         };
         fork.iter().for_each(|it| drop(it.state.parent.set(family.clone())));
@@ -195,11 +199,11 @@ impl Checkpoints<'_> {
             return Err(Error::new(ErrorKind::Unsupported, why).into());
         }
         let id = id.to_owned();
-        let find = move |shelf: Shelf| {
-            let record = shelf.find(&id, &Asker::Owner)?;
+        let find = move |shelf: CheckpointList| {
+            let record = shelf.find(&id, &Requester::Owner)?;
             Ok((shelf.store.get(&record.shell)?, shelf.site.family.clone(), record))
         };
-        let (shell, family, record) = self.browse(context, &Asker::Owner, find).await?;
+        let (shell, family, record) = self.browse(context, &Requester::Owner, find).await?;
         let _ = fork.state.parent.set(family);
         let from = record.paths.clone();
         let fill = move |work: &mut Work| match &work.site.shared_by {

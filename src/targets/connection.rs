@@ -24,14 +24,14 @@ pub(crate) struct Connection {
     request: OpenRequest,
     report: Reporter,
     state: Mutex<State>,
-    stranded: Arc<Stranded>,
+    stranded: Arc<LostTransport>,
 }
 
 /// The transport of a lost backend whose sandbox may still run, and how often it has failed since.
 #[derive(Default)]
-struct Stranded(Mutex<Option<(Arc<dyn Transport>, usize)>>);
+struct LostTransport(Mutex<Option<(Arc<dyn Transport>, usize)>>);
 
-impl Stranded {
+impl LostTransport {
     /// Connects to the same sandbox again. `None` means that another must be opened.
     async fn rejoin(&self, request: &OpenRequest) -> Result<Option<Arc<dyn Backend>>> {
         let Some((transport, failures)) = self.0.lock().clone() else { return Ok(None) };

@@ -29,10 +29,10 @@ use tokio::io::AsyncReadExt;
 
 use self::authority::Authority;
 pub(crate) use self::dial::Verdicts;
-use self::dial::{Dialer, Unreached};
+use self::dial::{DialFailure, Dialer};
 pub(crate) use self::gate::Gate;
 pub(super) use self::gate::join_without_network;
-use self::placeholder::Seal;
+use self::placeholder::PlaceholderKey;
 use self::secrets::Secret;
 use super::paths::absolute;
 use super::{Report, Reporter};
@@ -62,12 +62,12 @@ impl Egress {
         let (rules, is_enforced) = (Arc::new(Rules::new(settings)?), settings.get(&ENFORCE)?);
         let (mut secrets, mut authority, mut notice) = (Vec::new(), None, None);
         if !rules.secrets.is_empty() {
-            let seal = Seal::of_this_machine(settings).unwrap_or_else(|why| {
+            let seal = PlaceholderKey::of_this_machine(settings).unwrap_or_else(|why| {
                 notice = Some(format!(
                     "The placeholders of egress.secrets will differ in the next session: {why}. \
                      The user can set terminal.sandbox_dir to a directory of theirs."
                 ));
-                Seal::for_one_session()
+                PlaceholderKey::for_one_session()
             });
             for (name, hosts) in &rules.secrets {
                 secrets.push(Secret::new(settings, name, hosts, &seal)?);
@@ -132,7 +132,7 @@ impl Egress {
     }
 
     /// Tells the audit log and the model why `to` was not reached.
-    fn tell_of(&self, to: &str, why: &Unreached, report: &Reporter) {
+    fn tell_of(&self, to: &str, why: &DialFailure, report: &Reporter) {
         tracing::info!("egress: {why}");
         // The refusal stands, recorded or not.
         let _ = self.dialer.record(to, Some(why));

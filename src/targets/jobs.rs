@@ -22,7 +22,7 @@ pub(crate) use self::job::{End, Job, Progress, Reason, Scope};
 pub(crate) use self::lasting::RECORDS;
 use self::recorder::Recorder;
 pub(crate) use self::watch::Alerts;
-use self::watch::Flood;
+use self::watch::MatchRateLimit;
 use super::shell::Command;
 use super::{Context, Failure, Target};
 use crate::config::targets::DEFAULT;
@@ -36,7 +36,7 @@ const FINISHED_FOR: Duration = Duration::from_secs(30 * 60);
 pub(crate) struct Jobs {
     table: Mutex<Vec<Arc<Job>>>,
     slots: Arc<Semaphore>,
-    flood: Arc<Mutex<Flood>>,
+    flood: Arc<Mutex<MatchRateLimit>>,
     /// Held while a lasting job is started or looked for, so that none is added twice.
     finding: tokio::sync::Mutex<()>,
 }

@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use self::launch::{Launch, Program};
 pub(crate) use self::options::{Mode, Options};
 pub(super) use self::persistent::Persistent;
-use self::rpc::Tally;
+use self::rpc::CallTotals;
 pub(crate) use self::rpc::{DISPLAY, Dispatcher, LOOKUP, SHOW, Served};
 use self::streams::Stream;
 use super::{Context, Ending, Failure, Output, Target};
@@ -61,7 +61,7 @@ pub(crate) struct Run {
     pub confined: bool,
     /// For a persistent interpreter, whether it lives on.
     pub state_kept: Option<bool>,
-    pub tally: Tally,
+    pub tally: CallTotals,
 }
 
 impl Run {
@@ -72,7 +72,7 @@ impl Run {
             stderr: ByteExcerpt::new(options.max_stderr),
             confined: false,
             state_kept: None,
-            tally: Tally::default(),
+            tally: CallTotals::default(),
         }
     }
 

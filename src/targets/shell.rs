@@ -22,8 +22,8 @@ use errand_core::{
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 
-use self::carried::Carried;
-use self::held::Held;
+use self::carried::SavedShell;
+use self::held::ShellStore;
 use self::launch::Purpose;
 use self::login::{Attempt, Login};
 use self::state::State;
@@ -49,7 +49,7 @@ pub(crate) struct Shell {
     kept_out: Vec<String>,
     /// Held while the login files are read.
     logging_in: tokio::sync::Mutex<()>,
-    held: Arc<Mutex<Held>>,
+    held: Arc<Mutex<ShellStore>>,
     report: Reporter,
 }
 
@@ -159,12 +159,12 @@ impl Shell {
     /// Gives what commands have changed in the state, for a checkpoint.
     pub(super) fn carried(&self) -> impl Fn() -> Vec<u8> + Send + 'static {
         let held = self.held.clone();
-        move || postcard::to_stdvec(&Carried::of(&held.lock())).unwrap_or_default()
+        move || postcard::to_stdvec(&SavedShell::of(&held.lock())).unwrap_or_default()
     }
 
     /// Has the login end with what a snapshot's shell [`carried`](Self::carried).
     pub(super) fn inherit(&self, carried: &[u8]) {
-        let Carried { cwd, .. } = postcard::from_bytes(carried).unwrap_or_default();
+        let SavedShell { cwd, .. } = postcard::from_bytes(carried).unwrap_or_default();
         let mut held = self.held.lock();
         Arc::make_mut(&mut held.state).cwd = cwd;
         held.inherited = Some(carried.into());
@@ -184,7 +184,7 @@ impl Shell {
             return Ok(());
         }
         let damaged = |_| Error::new(ErrorKind::Other, "the checkpoint's shell state is damaged");
-        let mut carried: Carried = postcard::from_bytes(carried).map_err(damaged)?;
+        let mut carried: SavedShell = postcard::from_bytes(carried).map_err(damaged)?;
         let cwd = moves.find_map(|(from, to)| moved(&carried.cwd, from.as_bytes(), to.as_bytes()));
         let before = self.snapshot(context, backend, Secrets::Shown).await?;
         carried.cwd = cwd.unwrap_or_default();
@@ -276,8 +276,8 @@ impl Shell {
     /// Reads the login files, unless that is done. Requests that wait together share one try.
     pub(super) async fn log_in(&self, backend: &dyn Backend) -> Result<()> {
         let (tries, attempt) = match &*self.held.lock() {
-            Held { logins: 0, .. } => (0, Attempt::First),
-            Held { logins, provisional: Some(_), .. } => (*logins, Attempt::Last),
+            ShellStore { logins: 0, .. } => (0, Attempt::First),
+            ShellStore { logins, provisional: Some(_), .. } => (*logins, Attempt::Last),
             _ => return Ok(()),
         };
         let _turn = self.logging_in.lock().await;
@@ -291,7 +291,7 @@ impl Shell {
         let mut held = self.held.lock();
         held.log_in(first.state, on_host, first.will_retry);
         if let Some(carried) = held.inherited.take() {
-            let carried: Carried = postcard::from_bytes(&carried).unwrap_or_default();
+            let carried: SavedShell = postcard::from_bytes(&carried).unwrap_or_default();
             let before = held.current();
             held.absorb(&before, carried.lay_over(&before, backend.facts().bash.is_some()));
         }

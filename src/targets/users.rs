@@ -21,7 +21,7 @@ impl Target {
                 }
                 let other = Self::new(
                     &self.name,
-                    Arc::new(Through { target: Arc::downgrade(self), user }),
+                    Arc::new(UserProvider { target: Arc::downgrade(self), user }),
                     &self.settings,
                     self.connection.gate.as_ref().map(|gate| Arc::new(gate.for_another_user())),
                     self.report.clone(),
@@ -36,12 +36,12 @@ impl Target {
     }
 }
 
-struct Through {
+struct UserProvider {
     target: Weak<Target>,
     user: User,
 }
 
-impl Through {
+impl UserProvider {
     fn target(&self) -> Result<Arc<Target>> {
         let closed = || Error::new(ErrorKind::Unavailable, "the connection is closed");
         self.target.upgrade().ok_or_else(closed)
@@ -49,7 +49,7 @@ impl Through {
 }
 
 #[async_trait]
-impl Provider for Through {
+impl Provider for UserProvider {
     async fn open(&self, request: &OpenRequest) -> Result<Arc<dyn Backend>> {
         let backend = self.target()?.connection.backend().await?;
         self.user.connect(&*backend, request).await

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::files::guard::Guard;
 use super::terminal::MAX_OUTPUT;
-use crate::targets::checkpoints::{Asker, Form, PATHS, View};
+use crate::targets::checkpoints::{Form, PATHS, Requester, View};
 use crate::{Call, Restored, Tool, ToolError};
 
 const DESCRIPTION: &str = "See and revert changes to the project's files. A checkpoint is taken round each call that \
@@ -77,8 +77,8 @@ async fn run(
     let [id, to, path] = [&arguments.id, &arguments.to, &arguments.path]
         .map(|it| it.as_deref().filter(|it| !it.is_empty()));
     let asker = match call.id.rsplit_once('.').filter(|_| call.is_inner) {
-        Some((script, _)) => Asker::Script(checkpoints.key_of(script)),
-        None => Asker::Agent,
+        Some((script, _)) => Requester::Script(checkpoints.key_of(script)),
+        None => Requester::Agent,
     };
     let paths = match path {
         Some(path) => vec![call.resolve(path).await?],

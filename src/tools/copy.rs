@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::files::guard::{Access, Guard};
 use crate::targets::End;
-use crate::tool::Aim;
+use crate::tool::Routing;
 use crate::{Call, Tool, ToolError};
 
 const DESCRIPTION: &str = "Copy a file or a tree from one target to another, as `cp -R` does, with modes and symlinks. \
@@ -25,7 +25,7 @@ struct Arguments {
 
 pub(super) fn tool(guard: Arc<Guard>) -> Tool {
     let handler = move |arguments, call| run(arguments, call, guard.clone());
-    Tool { aim: Aim::Between, ..Tool::new("copy_files", DESCRIPTION, handler) }
+    Tool { aim: Routing::Between, ..Tool::new("copy_files", DESCRIPTION, handler) }
         .toolset("file")
         .needs_backend()
         .stops_itself()

@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::output::{TextExcerpt, last_chars};
 use crate::targets::Target;
 use crate::targets::jobs::{End, Job, Progress, Reason, Scope};
-use crate::tool::{Aim, Nature, Object, Seconds};
+use crate::tool::{Behaviour, Object, Routing, Seconds};
 use crate::{Call, Tool, ToolError};
 
 const DESCRIPTION: &str = "Follow and drive `terminal`'s background jobs. `list` shows them. \
@@ -153,8 +153,8 @@ pub(super) fn tool(max_wait: Duration, max_chars: usize) -> Tool {
         )
     };
     // A job may be a shell, so its input counts as a command.
-    let nature = Nature { command: Some("data"), ..Nature::default() };
-    Tool { alias: Some("process_manage"), aim: Aim::Jobs, nature, is_watched, ..tool }
+    let nature = Behaviour { command: Some("data"), ..Behaviour::default() };
+    Tool { alias: Some("process_manage"), aim: Routing::Jobs, nature, is_watched, ..tool }
         .toolset("terminal")
         .direct_only()
         .stops_itself()

@@ -13,7 +13,7 @@ use crate::output::Form;
 use crate::targets::Ending;
 use crate::targets::jobs::{Alerts, Lifetime};
 use crate::targets::shell::Command;
-use crate::tool::{Nature, Seconds, coerce};
+use crate::tool::{Behaviour, Seconds, coerce};
 use crate::{Call, Tool, ToolError};
 
 errand_core::define_keys! { KEYS:
@@ -172,7 +172,7 @@ pub(super) fn tools(settings: &Settings, place: &str) -> Result<Vec<Tool>> {
     );
     let mut tool =
         Tool::new("terminal", description, move |arguments, call| terminal.run(arguments, call));
-    tool.nature = Nature {
+    tool.nature = Behaviour {
         command: Some("command"),
         workdir: Some("workdir"),
         needs_backend: true,

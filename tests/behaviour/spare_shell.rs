@@ -75,7 +75,7 @@ async fn it_enters_the_directory_that_is_there_now(target: Target) {
 async fn one_that_was_killed_is_passed_over(target: Target) {
     let place = Place::new(target).await;
     let pid = spare(&place).await;
-    let kill = format!("keeper=$(cut -d' ' -f4 /proc/{pid}/stat); kill -9 {pid}");
-    place.raw(&format!("{kill}; while [ -e /proc/$keeper ]; do sleep .05; done"), b"").await;
+    let kill = format!("supervisor=$(cut -d' ' -f4 /proc/{pid}/stat); kill -9 {pid}");
+    place.raw(&format!("{kill}; while [ -e /proc/$supervisor ]; do sleep .05; done"), b"").await;
     assert_eq!(place.sh("echo fine").await, "fine");
 }

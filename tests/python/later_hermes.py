@@ -62,7 +62,7 @@ def call(tool, **arguments):
 
 assert call("terminal", command="mkdir -p /workspace/a; cd /workspace/a; X=1")["exit_code"] == 0
 result = call("terminal", command="echo $X $PWD $(cat /proc/$PPID/comm); exit 3")
-assert (result["output"], result["exit_code"]) == ("1 /workspace/a errand-keeper", 3), result
+assert (result["output"], result["exit_code"]) == ("1 /workspace/a errand-super", 3), result
 assert not call("write_file", path="b.txt", content="one\n" * 100_000).get("error")
 assert call("patch", path="b.txt", old_string="one", new_string="two", replace_all=True)["success"]
 assert call("terminal", command="grep -c two /workspace/a/b.txt")["output"] == "100000"

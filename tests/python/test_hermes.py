@@ -75,7 +75,7 @@ def test_errand_serves_hermes_on_its_docker_settings(tmp_path, env, searxng):
     assert found["output"] == "Hit\n"
     assert direct["status"] == "blocked" and "hardline" in direct["error"]
     assert "hardline" in scripted["output"] and not (project / "ran").exists()
-    assert "a1B2" * 3 not in secret["output"] and secret["output"].endswith("errand-keeper")
+    assert "a1B2" * 3 not in secret["output"] and secret["output"].endswith("errand-super")
     assert "sensitive system path" in system["error"]
     for name in ("terminal", "execute_code"):
         assert "errand-test:debian" in record.tools[name]["description"]

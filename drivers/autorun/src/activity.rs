@@ -63,7 +63,7 @@ fn is_a_guest(pid: &i32) -> bool {
     let read = |name| fs::read(format!("/proc/{pid}/{name}")).unwrap_or_default();
     let line = read("cmdline");
     matches!(line.split(|byte| *byte == 0).nth(1), Some(b"serve" | b"init"))
-        && read("comm") != b"errand-keeper\n"
+        && read("comm") != b"errand-super\n"
 }
 
 #[derive(Default)]

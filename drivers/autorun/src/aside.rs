@@ -13,12 +13,12 @@ const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 3600);
 const MAX_FILES: usize = 1000;
 
 /// One session's directory, which is made when it is first needed.
-pub struct Aside {
+pub struct Quarantine {
     pub dir: PathBuf,
     count: usize,
 }
 
-impl Aside {
+impl Quarantine {
     pub fn new(dir: PathBuf) -> Self {
         Self { dir, count: 0 }
     }

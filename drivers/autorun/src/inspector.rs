@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use crate::activity::Activity;
-use crate::aside::Aside;
+use crate::aside::Quarantine;
 use crate::events::{Event, Events};
 use crate::files::{self, Content};
 use crate::known::{Known, is_named};
@@ -67,7 +67,7 @@ pub struct Inspector {
     pub remedy: &'static str,
     /// Whether `known` has changed since it was stored.
     pub has_learnt: bool,
-    aside: Aside,
+    aside: Quarantine,
     queue: VecDeque<(PathBuf, Depth)>,
     /// The directories that have no watch, each with the time of its last change when it was listed.
     polled: BTreeMap<PathBuf, Option<(i64, i64)>>,
@@ -96,7 +96,7 @@ pub struct Inspector {
 impl Inspector {
     pub fn new(known: Known, events: Events, mode: Mode) -> Self {
         Self {
-            aside: Aside::new(known.aside.clone().into()),
+            aside: Quarantine::new(known.aside.clone().into()),
             known,
             events,
             mode,

@@ -12,7 +12,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use self::coerce::Misfit;
+use self::coerce::TypeMismatch;
 use crate::{Boundary, Error, ErrorKind, Result};
 
 /// The type of a setting.
@@ -111,14 +111,16 @@ impl Settings {
     pub fn get<T: DeserializeOwned>(&self, key: &Key) -> Result<T> {
         let default = Value::from(key.default);
         let given = self.given(key).map_or(&default, |(value, _)| value);
-        let value = coerce::coerce(given, key.kind, self).map_err(|Misfit { why, entry }| {
-            match entry.and_then(|entry| self.values.get(&format!("{}.{entry}", key.name))) {
+        let value = coerce::coerce(given, key.kind, self).map_err(
+            |TypeMismatch { why, entry }| match entry
+                .and_then(|entry| self.values.get(&format!("{}.{entry}", key.name)))
+            {
                 Some((_, origin)) => {
                     Error::new(ErrorKind::Config, format!("{origin}: {}: {why}", key.name))
                 }
                 None => self.invalid(key, why),
-            }
-        })?;
+            },
+        )?;
         let missing = value.is_null();
         serde_json::from_value(value).map_err(|why| {
             if missing {

@@ -150,12 +150,12 @@ impl ControlPlane {
     /// A token for the sandbox's toolbox and nothing else.
     pub async fn mint_token(&self, id: &str) -> Result<String, Failure> {
         #[derive(Deserialize)]
-        struct Minted {
+        struct ToolboxToken {
             access_token: String,
         }
         let body = json!({"operations": ["toolbox"], "ports": []});
         let post = || self.request(Method::POST, &["sandboxes", id, "access-token"]).json(&body);
-        Ok(self.fetch::<Minted>(post).await?.access_token)
+        Ok(self.fetch::<ToolboxToken>(post).await?.access_token)
     }
 
     async fn pages(&self, path: &[&str], query: &[(&str, &str)]) -> Result<Vec<Sandbox>, Failure> {

@@ -67,7 +67,7 @@ fn decode(name: &[u8], data: &[u8]) -> Result<Option<Event>, String> {
         data: String,
     }
     #[derive(Default, Deserialize)]
-    struct Trouble {
+    struct StreamFailure {
         message: String,
     }
     Ok(match name {
@@ -78,9 +78,9 @@ fn decode(name: &[u8], data: &[u8]) -> Result<Option<Event>, String> {
             Some(Event::Output { is_stderr, data: data.into(), cursor: frame.cursor })
         }
         b"warning" => Some(Event::Evicted),
-        b"error" => {
-            Some(Event::Failed(serde_json::from_slice::<Trouble>(data).unwrap_or_default().message))
-        }
+        b"error" => Some(Event::Failed(
+            serde_json::from_slice::<StreamFailure>(data).unwrap_or_default().message,
+        )),
         b"eof" => Some(Event::End),
         _ => None,
     })

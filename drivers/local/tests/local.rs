@@ -176,7 +176,7 @@ async fn collected_supervisor() {
     let backend = open(&[]).await;
     let (_process, line) = sh(&*backend, "echo $PPID $(cat /proc/$PPID/comm)").await;
     let (supervisor, name) = line.split_once(' ').expect("two words");
-    assert_eq!(name, "keeper");
+    assert_eq!(name, "cmd-super");
     eventually("the supervisor is no zombie", async || is_gone(supervisor)).await;
     backend.close().await.expect("it closes");
 }

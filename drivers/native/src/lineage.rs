@@ -23,7 +23,8 @@ pub(crate) fn lineage(pid: i32) -> impl Iterator<Item = i32> {
 /// Whether some errand runs this process for a session, as a command or as what one has started.
 pub fn is_supervised(pid: i32) -> bool {
     let name = |pid| fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
-    lineage(pid).any(|pid| matches!(name(pid).trim_end(), "keeper" | "errand-keeper"))
+    lineage(pid)
+        .any(|pid| matches!(name(pid).trim_end(), "cmd-super" | "errand-super" | "errand-keeper"))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

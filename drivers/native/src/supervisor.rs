@@ -115,8 +115,8 @@ impl Plan {
         let pairs = env.iter().map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()]);
         let (name, hold, is_expendable) = match &setup.role {
             // This name must not contain "errand", or `pkill errand` would kill the supervisors too.
-            Role::Host { hold } => (c"keeper", Some(hold.as_raw_fd()), false),
-            Role::Guest { has_memory_limit } => (c"errand-keeper", None, *has_memory_limit),
+            Role::Host { hold } => (c"cmd-super", Some(hold.as_raw_fd()), false),
+            Role::Guest { has_memory_limit } => (c"errand-super", None, *has_memory_limit),
         };
         Ok(Self {
             candidates,

@@ -41,7 +41,7 @@ pub struct Launch<'a> {
 }
 
 /// One combination of options to try.
-struct Way<'a> {
+struct OptionSet<'a> {
     layout: Layout,
     limits: &'a [&'a Limit],
     userns: bool,
@@ -61,7 +61,7 @@ impl Launch<'_> {
             for limits in self.limit_sets() {
                 let mut said = Vec::new();
                 for userns in [false, true] {
-                    match self.attempt(&Way { layout, limits: &limits, userns }).await? {
+                    match self.attempt(&OptionSet { layout, limits: &limits, userns }).await? {
                         Ok(container) => return self.accept(container, &limits, &refusal).await,
                         Err(complaint) => said.push(complaint),
                     }
@@ -108,7 +108,7 @@ impl Launch<'_> {
         limits.filter(|limit| on.iter().all(|other| other.argument != limit.argument))
     }
 
-    fn notices(&self, way: &Way, config: &OciConfig) -> Vec<String> {
+    fn notices(&self, way: &OptionSet, config: &OciConfig) -> Vec<String> {
         let mut notices = Vec::new();
         let mut off: Vec<_> = self.left_out(way.limits).map(|limit| limit.key.name).collect();
         off.extend(self.options.disk_limit.then_some(keys::DISK.name));
@@ -142,7 +142,7 @@ impl Launch<'_> {
     }
 
     /// Copies the image's files to the directories that will cover them. Returns any complaint.
-    async fn seed(&self, way: &Way<'_>) -> Result<Option<String>> {
+    async fn seed(&self, way: &OptionSet<'_>) -> Result<Option<String>> {
         let program = self.options.program()?;
         let mut command = Command::new(&program);
         self.options.equip(command.env_clear(), &program);
@@ -160,7 +160,7 @@ impl Launch<'_> {
     }
 
     /// Returns the container, or Apptainer's error output if it did not start.
-    async fn attempt(&self, way: &Way<'_>) -> Result<Result<Container, String>> {
+    async fn attempt(&self, way: &OptionSet<'_>) -> Result<Result<Container, String>> {
         if way.layout == Layout::Binds
             && self.previous.is_none()
             && let Some(complaint) = self.seed(way).await?
@@ -225,7 +225,7 @@ impl Launch<'_> {
         Ok(Ok(container))
     }
 
-    fn command(&self, way: &Way, run_dir: &Path, config: &OciConfig) -> Result<Command> {
+    fn command(&self, way: &OptionSet, run_dir: &Path, config: &OciConfig) -> Result<Command> {
         let Self { options, request, store, .. } = self;
         let program = options.program()?;
         let mut command = store::wrapper(if request.persistent { run_dir } else { &store.dir });

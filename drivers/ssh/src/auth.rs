@@ -62,12 +62,12 @@ fn decode(text: &str, passphrase: Option<&str>) -> Result<PrivateKey, String> {
 }
 
 /// One way to log in.
-enum Offer {
+enum LoginMethod {
     File(PathBuf, Option<Certificate>),
     Agent(AgentIdentity),
 }
 
-impl Offer {
+impl LoginMethod {
     fn label(&self) -> String {
         match self {
             Self::File(path, None) => path.display().to_string(),
@@ -96,7 +96,7 @@ fn public_half(path: &Path) -> Option<KeyData> {
 }
 
 /// Explicitly configured keys go first, since a server disconnects after a few refusals.
-fn offers(identities: &Identities, mut in_agent: Vec<AgentIdentity>) -> Vec<Offer> {
+fn offers(identities: &Identities, mut in_agent: Vec<AgentIdentity>) -> Vec<LoginMethod> {
     let implied = identities.files.iter().map(|file| beside(file, "-cert.pub"));
     let paths = identities.certificates.iter().cloned().chain(implied);
     let mut certificates: Vec<_> =
@@ -108,7 +108,7 @@ fn offers(identities: &Identities, mut in_agent: Vec<AgentIdentity>) -> Vec<Offe
         let comment = identity.comment().to_owned();
         let signed =
             move |certificate| AgentIdentity::Certificate { certificate, comment: comment.clone() };
-        certificates.into_iter().map(signed).chain([identity]).map(Offer::Agent)
+        certificates.into_iter().map(signed).chain([identity]).map(LoginMethod::Agent)
     };
     let (mut first, mut last) = (Vec::new(), Vec::new());
     for (index, file) in identities.files.iter().enumerate() {
@@ -122,7 +122,11 @@ fn offers(identities: &Identities, mut in_agent: Vec<AgentIdentity>) -> Vec<Offe
         if held.is_empty() {
             let list = if identities.named { &mut first } else { &mut last };
             list.extend(
-                signed.drain(..).map(Some).chain([None]).map(|c| Offer::File(file.clone(), c)),
+                signed
+                    .drain(..)
+                    .map(Some)
+                    .chain([None])
+                    .map(|c| LoginMethod::File(file.clone(), c)),
             );
         }
         for identity in held {
@@ -153,10 +157,10 @@ impl Login<'_> {
     }
 
     /// Tries one identity. The error says why it could not be offered.
-    async fn offer(&mut self, offer: Offer) -> Result<AuthResult, String> {
+    async fn offer(&mut self, offer: LoginMethod) -> Result<AuthResult, String> {
         let user = &self.hop.user;
         match offer {
-            Offer::File(path, certificate) => {
+            LoginMethod::File(path, certificate) => {
                 let key = self.keyring.load(&path, self.hop.identities.passphrase.clone()).await?;
                 let hash = self.hash(key.public_key().key_data()).await;
                 let key = PrivateKeyWithHashAlg::new(key, hash);
@@ -166,7 +170,7 @@ impl Login<'_> {
                 };
                 answer.map_err(|why| format!("could not be offered ({why})"))
             }
-            Offer::Agent(identity) => {
+            LoginMethod::Agent(identity) => {
                 let hash = self.hash(identity.public_key().key_data()).await;
                 let agent = self.agent.as_mut().ok_or("has no agent")?;
                 let answer = match identity {

@@ -40,7 +40,7 @@ const MAX_PROXY_ERRORS: usize = 2000;
 pub(crate) struct Connection {
     pub handle: Handle<Checker>,
     pub throttle: Arc<Throttle>,
-    _carrier: Carrier,
+    _carrier: Underlay,
 }
 
 impl Connection {
@@ -57,13 +57,13 @@ impl Connection {
 
 /// What a connection runs over: its throttle, and its proxy command or jump host.
 #[derive(Default)]
-struct Carrier {
+struct Underlay {
     throttle: Arc<Throttle>,
     proxy: Option<(Child, JoinHandle<Tail>)>,
     jump: Option<Box<Connection>>,
 }
 
-impl Drop for Carrier {
+impl Drop for Underlay {
     fn drop(&mut self) {
         self.throttle.cut();
     }
@@ -114,7 +114,7 @@ impl Dialer {
         let verdict = Arc::new(OnceLock::new());
         let banner = Banner::default();
         let checker = Checker { trust, verdict: verdict.clone(), banner: banner.clone() };
-        let mut carrier = Carrier::default();
+        let mut carrier = Underlay::default();
         carrier.jump = jump;
         let greet = async {
             let streams = self.reach(hop, &mut carrier).await?;
@@ -150,7 +150,7 @@ impl Dialer {
         Ok(Connection { handle, throttle: carrier.throttle.clone(), _carrier: carrier })
     }
 
-    async fn reach(&self, hop: &Hop, carrier: &mut Carrier) -> Result<(Reader, Writer), String> {
+    async fn reach(&self, hop: &Hop, carrier: &mut Underlay) -> Result<(Reader, Writer), String> {
         if let Some(jump) = &carrier.jump {
             let opening =
                 jump.handle.channel_open_direct_tcpip(&hop.host, hop.port.into(), "127.0.0.1", 0);
@@ -188,7 +188,7 @@ impl Dialer {
     }
 }
 
-fn start_proxy(command: &str, carrier: &mut Carrier) -> Result<(Reader, Writer), String> {
+fn start_proxy(command: &str, carrier: &mut Underlay) -> Result<(Reader, Writer), String> {
     let mut shell = Command::new("/bin/sh");
     shell.arg("-c").arg(format!("exec {command}"));
     shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -203,7 +203,7 @@ fn start_proxy(command: &str, carrier: &mut Carrier) -> Result<(Reader, Writer),
     Ok((Box::pin(BufReader::new(stdout)), Box::pin(stdin)))
 }
 
-async fn unreachable(hop: &Hop, why: impl Display, carrier: &mut Carrier) -> Error {
+async fn unreachable(hop: &Hop, why: impl Display, carrier: &mut Underlay) -> Error {
     let remedy = match carrier.proxy.take() {
         Some((child, errors)) => {
             drop(child);

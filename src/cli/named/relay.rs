@@ -9,7 +9,7 @@ use futures::StreamExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Semaphore, mpsc};
 
-use super::{Cue, Order};
+use super::{ConsoleRequest, Invocation};
 use crate::cli::args::Command;
 use crate::cli::console::{Console, Own, Stream, terminal_size, unreadable_input};
 use crate::cli::failure::{Failure, Outcome};
@@ -20,7 +20,7 @@ use crate::serve::rpc::{BATCH, Frame, Kind, PIECE, Peer, WINDOW};
 pub(super) async fn run(mut client: Client, command: Command, on: Option<String>) -> Outcome {
     let (size, failure_code) = (terminal_size(), command.failure_code());
     let interrupt = Own.interruption()?;
-    client.request(&Request::Run(Order {
+    client.request(&Request::Run(Invocation {
         command,
         on,
         screen: Own.screen(),
@@ -108,24 +108,24 @@ impl Relay {
         Ok(())
     }
 
-    fn obey(&mut self, cue: Cue) -> io::Result<()> {
+    fn obey(&mut self, cue: ConsoleRequest) -> io::Result<()> {
         let peer = self.peer.clone();
         match cue {
-            Cue::ReadInput => self.feed(Own.input()),
-            Cue::UsePipes => {
+            ConsoleRequest::ReadInput => self.feed(Own.input()),
+            ConsoleRequest::UsePipes => {
                 let (input, output) = Own.pipes();
                 self.pipe = Some(output);
                 self.feed(input);
             }
-            Cue::RawMode(is_on) => self.raw_mode = is_on.then(|| Own.raw_mode()),
-            Cue::FollowSize => {
+            ConsoleRequest::RawMode(is_on) => self.raw_mode = is_on.then(|| Own.raw_mode()),
+            ConsoleRequest::FollowSize => {
                 let tell = move |size: errand::backend::PtySize| {
                     peer.send(Kind::Event, 0, &(size.rows, size.cols), Bytes::new());
                     std::future::ready(())
                 };
                 tokio::spawn(Own.sizes()?.for_each(tell));
             }
-            Cue::Progress(task, done, total) => {
+            ConsoleRequest::Progress(task, done, total) => {
                 self.progress.show(Progress::new(task, done, total))
             }
         }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio_util::io::{ReaderStream, StreamReader};
 use tokio_util::task::TaskTracker;
 
-use super::Cue;
+use super::ConsoleRequest;
 use crate::cli::console::{Console, Stream};
 use crate::cli::failure::Failure;
 use crate::cli::screen::Screen;
@@ -32,10 +32,10 @@ pub(super) struct Remote {
     piping: TaskTracker,
 }
 
-pub(super) struct Cues(Arc<Exchange>);
+pub(super) struct ConsoleRequests(Arc<Exchange>);
 
-impl Cues {
-    pub(super) fn send(&self, cue: &Cue) {
+impl ConsoleRequests {
+    pub(super) fn send(&self, cue: &ConsoleRequest) {
         self.0.peer.send(Kind::Event, self.0.id, cue, Bytes::new());
     }
 }
@@ -46,8 +46,8 @@ impl Remote {
         Self { exchange: Arc::new(exchange), input, screen, size, piping: TaskTracker::new() }
     }
 
-    pub(super) fn cues(&self) -> Cues {
-        Cues(self.exchange.clone())
+    pub(super) fn cues(&self) -> ConsoleRequests {
+        ConsoleRequests(self.exchange.clone())
     }
 
     pub(super) async fn flush(&self) {
@@ -55,7 +55,7 @@ impl Remote {
         let _ = tokio::time::timeout(LAST_FLUSH, self.piping.wait()).await;
     }
 
-    fn take_input(&self, cue: &Cue) -> Reader {
+    fn take_input(&self, cue: &ConsoleRequest) -> Reader {
         self.cues().send(cue);
         let input = self.input.lock().take().unwrap_or_else(|| Box::pin(tokio::io::empty()));
         // Input that was cut off must not look whole. The interruption ends whatever reads it.
@@ -94,12 +94,12 @@ impl Console for Remote {
     }
 
     fn input(&self) -> Reader {
-        self.take_input(&Cue::ReadInput)
+        self.take_input(&ConsoleRequest::ReadInput)
     }
 
     fn pipes(&self) -> (Reader, Writer) {
         let (exchange, (writer, reader)) = (self.exchange.clone(), tokio::io::duplex(PIECE));
-        let input = self.take_input(&Cue::UsePipes);
+        let input = self.take_input(&ConsoleRequest::UsePipes);
         self.piping.spawn(async move { exchange.output_all(Kind::Data, Box::pin(reader)).await });
         (input, Box::pin(writer))
     }
@@ -117,7 +117,7 @@ impl Console for Remote {
     }
 
     fn sizes(&self) -> io::Result<BoxStream<'static, PtySize>> {
-        self.cues().send(&Cue::FollowSize);
+        self.cues().send(&ConsoleRequest::FollowSize);
         let changes =
             self.exchange.events().filter_map(async |json| serde_json::from_slice(&json).ok());
         let sizes = futures::stream::iter([self.size]).chain(changes);
@@ -125,13 +125,13 @@ impl Console for Remote {
     }
 
     fn raw_mode(&self) -> Box<dyn Send> {
-        struct Raw(Cues);
+        struct Raw(ConsoleRequests);
         impl Drop for Raw {
             fn drop(&mut self) {
-                self.0.send(&Cue::RawMode(false));
+                self.0.send(&ConsoleRequest::RawMode(false));
             }
         }
-        self.cues().send(&Cue::RawMode(true));
+        self.cues().send(&ConsoleRequest::RawMode(true));
         Box::new(Raw(self.cues()))
     }
 }

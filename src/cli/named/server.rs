@@ -16,7 +16,7 @@ use serde_json::json;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::remote::Remote;
-use super::{Cue, Order, Origin};
+use super::{ConsoleRequest, Invocation, Origin};
 use crate::cli::console::Console;
 use crate::cli::failure::{Failure, Outcome};
 use crate::serve::allow;
@@ -107,13 +107,13 @@ pub async fn serve(name: &str, mut starter: UnixStream) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn obey(held: Arc<(Session, Config)>, order: Order, exchange: Exchange) -> rpc::Outcome {
+async fn obey(held: Arc<(Session, Config)>, order: Invocation, exchange: Exchange) -> rpc::Outcome {
     let ((session, config), remote) = (&*held, Remote::new(exchange, order.screen, order.size));
     let (mut events, cues) = (session.events(), remote.cues());
     let _progress = AbortOnDropHandle::new(tokio::spawn(async move {
         while let Some(event) = events.next().await {
             if let Event::Progress(step) = event {
-                cues.send(&Cue::Progress(step.task, step.done, step.total));
+                cues.send(&ConsoleRequest::Progress(step.task, step.done, step.total));
             }
         }
     }));

@@ -154,13 +154,13 @@ impl Console for Foreground {
     }
 
     fn raw_mode(&self) -> Box<dyn Send> {
-        struct Leaves(Arc<Mutex<Option<RawMode>>>);
-        impl Drop for Leaves {
+        struct RawModeGuard(Arc<Mutex<Option<RawMode>>>);
+        impl Drop for RawModeGuard {
             fn drop(&mut self) {
                 self.0.lock().take();
             }
         }
         *self.raw_mode.lock() = RawMode::enter();
-        Box::new(Leaves(self.raw_mode.clone()))
+        Box::new(RawModeGuard(self.raw_mode.clone()))
     }
 }

@@ -27,7 +27,7 @@ const MAX_TEXT: usize = 256 << 10;
 /// The fields of every request that this API takes.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Order {
+struct Fields {
     #[serde(rename = "templateID")]
     template: String,
     #[serde(alias = "duration")]
@@ -105,7 +105,7 @@ pub async fn serve(registry: Arc<Registry>, request: Request) -> Answer {
     }
 }
 
-async fn create(registry: &Arc<Registry>, headers: &HeaderMap, order: Order) -> Answer {
+async fn create(registry: &Arc<Registry>, headers: &HeaderMap, order: Fields) -> Answer {
     let extras = [
         ("E2B's MCP gateway", !order.mcp.is_null()),
         ("iam", asks(&order.iam)),
@@ -169,7 +169,7 @@ async fn act(
     registry: Arc<Registry>,
     sandbox: Arc<Sandbox>,
     action: String,
-    order: Order,
+    order: Fields,
 ) -> Answer {
     let timeout = registry.timeout(order.timeout)?;
     match &*action {

@@ -34,24 +34,24 @@ pub struct Requests {
 
 #[derive(Default)]
 struct State {
-    open: HashMap<RequestId, (Vec<OwnedSemaphorePermit>, News)>,
-    just_sent: VecDeque<(Instant, RequestId, News)>,
+    open: HashMap<RequestId, (Vec<OwnedSemaphorePermit>, PendingNotices)>,
+    just_sent: VecDeque<(Instant, RequestId, PendingNotices)>,
     /// It goes out with the next result.
-    carried: News,
+    carried: PendingNotices,
     /// What went out after the client had left, and so may not have been read.
-    for_the_next_client: News,
+    for_the_next_client: PendingNotices,
     /// Whether the client has closed its end, and so may read no more.
     has_left: bool,
 }
 
 /// What the model must learn even if it never sees the reply.
 #[derive(Default)]
-struct News {
+struct PendingNotices {
     notices: Vec<String>,
     notifications: Vec<Value>,
 }
 
-impl News {
+impl PendingNotices {
     fn is_empty(&self) -> bool {
         self.notices.is_empty() && self.notifications.is_empty()
     }
@@ -89,7 +89,10 @@ impl Requests {
     /// Waits until there is room for a request of this many bytes.
     pub async fn admit(&self, id: &RequestId, size: usize) {
         let room = self.room.clone().acquire_many_owned(size.clamp(LEAST_SIZE, ROOM) as u32).await;
-        self.state.lock().open.insert(id.clone(), (Vec::from_iter(room), News::default()));
+        self.state
+            .lock()
+            .open
+            .insert(id.clone(), (Vec::from_iter(room), PendingNotices::default()));
     }
 
     /// Waits until a call of `tool` may start.
@@ -124,7 +127,9 @@ impl Requests {
         if state.has_left && state.open.contains_key(id) {
             let mut notifications = take(&mut news.notifications);
             notifications.extend(completion(tool, result));
-            state.for_the_next_client.add(News { notices: of_cancelled_calls, notifications });
+            state
+                .for_the_next_client
+                .add(PendingNotices { notices: of_cancelled_calls, notifications });
         }
         match state.open.get_mut(id) {
             Some((_, untold)) => *untold = news,
@@ -172,7 +177,7 @@ impl Drop for Requests {
         state
             .just_sent
             .drain(..)
-            .for_each(|(_, _, sent)| news.add(News { notices: Vec::new(), ..sent }));
+            .for_each(|(_, _, sent)| news.add(PendingNotices { notices: Vec::new(), ..sent }));
         state.open.drain().for_each(|(_, (_, untold))| news.add(untold));
         self.session.tell_later(news.notices, news.notifications);
     }

@@ -69,7 +69,7 @@ pub enum Start {
 }
 
 #[derive(Clone)]
-pub struct Held {
+pub struct OpenSession {
     pub session: Session,
     pub running: Running,
     /// For a view of the named session, this fires when the client leaves that.
@@ -79,7 +79,7 @@ pub struct Held {
     without_directory: Option<Vec<String>>,
 }
 
-impl Held {
+impl OpenSession {
     pub fn new(options: Options, start: Start, client: &Client) -> Result<Self, Error> {
         let of = |config: Config| (Session::builder(config.clone()), Some(config));
         let (mut builder, config) = match start {

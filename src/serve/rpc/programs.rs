@@ -35,22 +35,22 @@ pub struct Program {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Order {
+pub enum ControlRequest {
     Signal(i32),
     Resize(u16, u16),
     Kill {},
 }
 
 /// For a program that has ended, it does nothing.
-pub async fn control(running: &Running, id: u32, order: Order) -> Result<(), Error> {
+pub async fn control(running: &Running, id: u32, order: ControlRequest) -> Result<(), Error> {
     let Some(control) = running.lock().get(&id).cloned() else { return Ok(()) };
     match order {
-        Order::Signal(number) => {
+        ControlRequest::Signal(number) => {
             let unknown = || Error::new(ErrorKind::Invalid, format!("there is no signal {number}"));
             control.signal(Signal::from_number(number).ok_or_else(unknown)?).await
         }
-        Order::Resize(rows, cols) => control.resize(PtySize { rows, cols }).await,
-        Order::Kill {} => {
+        ControlRequest::Resize(rows, cols) => control.resize(PtySize { rows, cols }).await,
+        ControlRequest::Kill {} => {
             control.kill_tree();
             Ok(())
         }

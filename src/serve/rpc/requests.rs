@@ -15,9 +15,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::callbacks::Client;
 use super::files::{self, Action};
-use super::open::{Held, Options, Start};
+use super::open::{OpenSession, Options, Start};
 use super::peer::{Exchange, Failure, Outcome};
-use super::programs::{self, Order, Program};
+use super::programs::{self, ControlRequest, Program};
 use crate::serve::schemas::{Format, schema};
 use errand_native::frames::{Frame, Kind};
 
@@ -25,7 +25,7 @@ use errand_native::frames::{Frame, Kind};
 #[derive(Default)]
 pub struct Sessions {
     /// By the id of the request that holds each open.
-    open: Mutex<HashMap<u32, Held>>,
+    open: Mutex<HashMap<u32, OpenSession>>,
     /// The session that the client joins, if this errand holds a named one.
     named: Option<Session>,
 }
@@ -52,7 +52,7 @@ enum Work {
     Call(CallOptions),
     Exec(Option<String>, Program),
     /// The request that has spawned a program, and what to do to that.
-    Control(u32, Order),
+    Control(u32, ControlRequest),
     File(Option<String>, String, Action),
     Tools(Format, bool),
     /// Its one event is the host's port, and its cancellation closes that.
@@ -191,7 +191,7 @@ fn borrowed(paths: &[String]) -> Vec<&str> {
     paths.iter().map(String::as_str).collect()
 }
 
-fn find(sessions: &Sessions, id: u32, target: &str) -> Result<Held, Error> {
+fn find(sessions: &Sessions, id: u32, target: &str) -> Result<OpenSession, Error> {
     let closed = || Error::new(ErrorKind::Unavailable, "the session is closed; open a new one");
     let mut held = sessions.open.lock().get(&id).cloned().ok_or_else(closed)?;
     held.session = held.session.on(target)?;
@@ -216,7 +216,7 @@ async fn hold(sessions: &Sessions, mut options: Options, exchange: &Exchange) ->
         (None, Some(named)) => Start::Join(named.clone()),
         (None, None) => Start::Anew,
     };
-    let held = Held::new(options, start, &Client { peer: peer.clone(), session: id })?;
+    let held = OpenSession::new(options, start, &Client { peer: peer.clone(), session: id })?;
     if let Some((parent, checkpoint)) = fork {
         let seeding =
             exchange.cancel.run_until_cancelled(parent.seed(&checkpoint, held.session.clone()));
@@ -252,7 +252,7 @@ async fn hold(sessions: &Sessions, mut options: Options, exchange: &Exchange) ->
 
 /// The reply's bytes are the pictures, and then the compact text.
 async fn call(
-    held: &Held,
+    held: &OpenSession,
     options: CallOptions,
     arguments: &[u8],
     exchange: &Exchange,

@@ -7,7 +7,7 @@ use super::index::Paths;
 use super::look::Depth;
 use super::plan::{Plan, Planner};
 use super::record::{Call, Keep, Record, Step};
-use super::revert::{Findings, Manner, Revert};
+use super::revert::{Findings, Revert, RevertMode};
 use super::scan::Scan;
 use super::store::Hash;
 use super::summary::{Restored, brief};
@@ -145,7 +145,7 @@ impl Work<'_> {
             } else if forced.len() == count {
                 // What has come into view may hold repositories, and what there is no room for.
                 let mut revert =
-                    Revert::new(self.store, self.site, Manner::Undo, &wanted.call.label);
+                    Revert::new(self.store, self.site, RevertMode::Undo, &wanted.call.label);
                 for path in forced.iter().chain(&opened) {
                     wanted.tree = self.store.map_tops(
                         &tops,

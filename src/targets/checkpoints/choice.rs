@@ -6,7 +6,7 @@ use errand_core::{Error, ErrorKind, Result};
 
 use super::record::{Call, Cause, Record, Step};
 use super::running;
-use super::shelf::{Asker, Shelf, spans};
+use super::shelf::{CheckpointList, Requester, spans};
 use super::store::Hash;
 
 /// What to revert.
@@ -28,7 +28,7 @@ pub(super) struct Picked<'a> {
     pub records: Vec<&'a Record>,
 }
 
-impl<'a> Shelf<'a> {
+impl<'a> CheckpointList<'a> {
     /// The steps that no undo has reverted, newest first, and the ids of those whose undo was cut.
     fn standing(&self) -> (Vec<(&'a Record, &'a Step)>, HashSet<&'a String>) {
         let (mut standing, mut undone, mut tried) = (Vec::new(), HashSet::new(), HashSet::new());
@@ -43,8 +43,8 @@ impl<'a> Shelf<'a> {
     }
 
     /// The call of the script that asks, if one does.
-    pub(super) fn script(&self, asker: &Asker) -> Result<Option<Call>> {
-        let Asker::Script(key) = asker else { return Ok(None) };
+    pub(super) fn script(&self, asker: &Requester) -> Result<Option<Call>> {
+        let Requester::Script(key) = asker else { return Ok(None) };
         Ok(running::calls(&self.history.dir)?
             .into_iter()
             .map(|it| it.call)
@@ -63,7 +63,7 @@ impl<'a> Shelf<'a> {
     /// is the call that asks, whose own writes are not yet a call to undo.
     pub(super) fn newest_call(
         &self,
-        asker: &Asker,
+        asker: &Requester,
         script: Option<&Call>,
     ) -> Result<Option<Picked<'a>>> {
         let ((standing, _), is_for_the_project) =
@@ -112,7 +112,7 @@ impl<'a> Shelf<'a> {
     }
 
     /// The step that the checkpoint `id` ends. A tool's call is taken whole.
-    pub(super) fn named_step(&self, id: &str, asker: &Asker) -> Result<Picked<'a>> {
+    pub(super) fn named_step(&self, id: &str, asker: &Requester) -> Result<Picked<'a>> {
         let (found, (standing, _)) = (self.find(id, asker)?, self.standing());
         let refuse =
             |why: &str| Err(Error::new(ErrorKind::Invalid, format!("the checkpoint {id} {why}")));
@@ -126,7 +126,7 @@ impl<'a> Shelf<'a> {
             });
         };
         let is_mine = |call: &Call| call.cause.is_the_sessions() && self.is_mine(&call.by, record);
-        if *asker != Asker::Owner && !step.calls().any(is_mine) {
+        if *asker != Requester::Owner && !step.calls().any(is_mine) {
             return refuse("ends a step that is not this session's: only the owner can undo it");
         }
         let is_of_the_call = |it: &&(&Record, &Step)| {

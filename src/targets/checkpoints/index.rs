@@ -22,7 +22,7 @@ pub(super) type Paths = BTreeSet<Vec<u8>>;
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Index {
     /// The store's era in which all of the hashes had their objects.
-    era: Vec<u8>,
+    generation: Vec<u8>,
     pub folders: BTreeMap<Vec<u8>, Folder>,
     /// The number of entries in all folders.
     pub count: usize,
@@ -187,8 +187,8 @@ impl Index {
 
     /// Forgets the contents that the store no longer has. Returns whether it surely has them all.
     pub(super) fn check(&mut self, store: &Store) -> bool {
-        let era = store.era();
-        if era == self.era {
+        let generation = store.generation();
+        if generation == self.generation {
             return true;
         }
         for folder in self.folders.values_mut() {
@@ -201,7 +201,7 @@ impl Index {
             }
         }
         self.stored.clear();
-        self.era = era;
+        self.generation = generation;
         false
     }
 }

@@ -21,12 +21,12 @@ pub(super) struct Scope<'a> {
     pub own: &'a [Vec<u8>],
     pub max_entries: usize,
     pub is_excluded: &'a dyn Fn(&[u8]) -> bool,
-    pub skim: Option<&'a Skim>,
+    pub skim: Option<&'a ShallowScan>,
 }
 
 /// A look for a copy of the project, which sees only the top of what no checkpoint holds.
 #[derive(Clone, Default)]
-pub(super) struct Skim {
+pub(super) struct ShallowScan {
     /// The caches that it enters all the same.
     pub entered: Paths,
     /// Whether it leaves out git's objects too.

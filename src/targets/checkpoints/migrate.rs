@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::history::{History, name_of};
-use super::record::{Call, Keep, Party, Record, Step};
+use super::record::{Call, Keep, Record, SessionId, Step};
 use super::running::Running;
 use super::store::{self, Hash, Store, paths_in};
 use super::summary::Changes;
@@ -110,7 +110,7 @@ impl OldRecord {
             time,
             label,
             keep: if self.is_named { Keep::Always } else { Keep::Step },
-            by: Party::default(),
+            by: SessionId::default(),
             alone_since: None,
             driver,
             paths,

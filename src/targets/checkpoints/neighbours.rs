@@ -21,7 +21,7 @@ pub(super) const PRIVATE: &str = "HEAD index logs/HEAD ORIG_HEAD MERGE_HEAD MERG
 
 /// A history's repositories, as its file `repositories` has them.
 #[derive(Deserialize, Serialize)]
-struct Sign {
+struct RepositoryList {
     machine: String,
     repositories: Vec<Outer>,
 }
@@ -37,7 +37,7 @@ fn repositories(site: &Site) -> Vec<Outer> {
 
 /// Lets other histories find this one.
 pub(super) fn announce(store: &Store, site: &Site, history: &Path) -> Result<()> {
-    let sign = Sign { machine: site.machine.clone(), repositories: repositories(site) };
+    let sign = RepositoryList { machine: site.machine.clone(), repositories: repositories(site) };
     let (path, sign) =
         (history.join("repositories"), postcard::to_stdvec(&sign).unwrap_or_default());
     if store::read(&path)?.as_ref() == Some(&sign) { Ok(()) } else { store.write(&path, &sign) }
@@ -90,7 +90,7 @@ fn at_work(store: &Store, site: &Site, history: &Path, since: SystemTime) -> Res
     let mut found = Vec::new();
     for dir in History::all(store, "")?.into_iter().filter(|dir| dir != history) {
         let sign = store::read(&dir.join("repositories"))?
-            .and_then(|it| postcard::from_bytes::<Sign>(&it).ok());
+            .and_then(|it| postcard::from_bytes::<RepositoryList>(&it).ok());
         let Some(sign) = sign.filter(|it| it.machine == site.machine) else { continue };
         let has_moved = dir.metadata().and_then(|it| it.modified()).is_ok_and(|time| time >= since);
         if has_moved || running::calls(&dir)?.iter().any(|it| !it.is_orphan) {

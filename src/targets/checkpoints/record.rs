@@ -20,9 +20,9 @@ pub(super) struct Record {
     pub label: String,
     pub keep: Keep,
     /// The session that took it, or whose step it ends.
-    pub by: Party,
+    pub by: SessionId,
     /// Set if that session's calls made every change since the checkpoint of this number.
-    pub alone_since: Option<(Party, u64)>,
+    pub alone_since: Option<(SessionId, u64)>,
     pub driver: String,
     pub paths: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -54,7 +54,7 @@ pub(super) enum Keep {
 
 /// A session, as a history knows it.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Party {
+pub(crate) struct SessionId {
     /// Its id. Empty for what format 1 recorded, which is anybody's.
     pub run: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -93,7 +93,7 @@ pub(super) struct Call {
     pub key: String,
     pub label: String,
     pub cause: Cause,
-    pub by: Party,
+    pub by: SessionId,
     /// The checkpoint that it began from.
     pub previous: String,
     /// The [`Record::steps`] of that checkpoint.
@@ -140,7 +140,7 @@ pub(super) fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }
 
-impl Party {
+impl SessionId {
     /// Whether the two count as one session.
     pub(super) fn is(&self, other: &Self) -> bool {
         self.run == other.run
@@ -192,7 +192,7 @@ impl Step {
 
     /// A call by another session than `party` that may have made some of the changes. An `exec` is
     /// none unless the step is its own, since one such as a dev server runs beside everything.
-    pub(super) fn stranger(&self, party: &Party) -> Option<&Call> {
+    pub(super) fn stranger(&self, party: &SessionId) -> Option<&Call> {
         let rivals = self.rivals.iter().filter(|it| it.cause == Cause::Call);
         [&self.call].into_iter().chain(rivals).find(|it| !it.by.is(party))
     }

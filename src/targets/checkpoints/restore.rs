@@ -6,10 +6,10 @@ use super::apply::Wanted;
 use super::choice::{Choice, Picked};
 use super::look::Depth;
 use super::record::{Call, Cause, Record};
-use super::revert::{Manner, Revert};
+use super::revert::{Revert, RevertMode};
 use super::running;
 use super::scan::Scan;
-use super::shelf::Asker;
+use super::shelf::Requester;
 use super::summary::{Restored, brief};
 use super::work::Work;
 
@@ -32,7 +32,7 @@ impl Work<'_> {
         let scan = self.look_well()?;
         let choice = Choice { spans: vec![[record.tree, scan.tree]], ..Choice::default() };
         let call = self.call(Cause::Owner, format!("the fork of {}", record.id));
-        self.revert(scan, (choice, Manner::Undo), call, ("", "")).map(drop)
+        self.revert(scan, (choice, RevertMode::Undo), call, ("", "")).map(drop)
     }
 
     /// With no `paths`, all is restored.
@@ -40,7 +40,7 @@ impl Work<'_> {
         &mut self,
         record: &Record,
         paths: &[String],
-        asker: &Asker,
+        asker: &Requester,
     ) -> Result<Restored> {
         let (paths, scan) = (self.site.locate(paths)?, self.look_well()?);
         let call = self.reverting(format!("restore {}", record.id), self.shelf().script(asker)?);
@@ -58,7 +58,7 @@ impl Work<'_> {
         }
         let is_here = self.memory.history.find(&record.id).is_some();
         let (mut choice, manner) = match is_here {
-            _ if *asker == Asker::Owner || !is_here && self.site.shared_by.is_none() => {
+            _ if *asker == Requester::Owner || !is_here && self.site.shared_by.is_none() => {
                 // A checkpoint says nothing of a git directory that it did not know.
                 let unknown = self.site.outer.iter().filter(|it| !record.outer.contains(it));
                 let unknown = Vec::from_iter(unknown.map(|it| it.common.clone()));
@@ -66,10 +66,10 @@ impl Work<'_> {
                     self.store.graft(&self.site.tops(), [record.tree, scan.tree], &unknown)?;
                 // Then every ref that has moved is known to be errand's own work.
                 let takes_back = is_here && self.shelf().has_only_reverts_since(record);
-                let manner = if takes_back { Manner::Undo } else { Manner::Restore };
+                let manner = if takes_back { RevertMode::Undo } else { RevertMode::Restore };
                 (Choice { spans: vec![[before, scan.tree]], ..Choice::default() }, manner)
             }
-            true => (self.shelf().own_steps_since(record), Manner::Undo),
+            true => (self.shelf().own_steps_since(record), RevertMode::Undo),
             false => {
                 let why = format!(
                     "the checkpoint {} is of another sandbox: only the owner can restore it here",
@@ -86,7 +86,7 @@ impl Work<'_> {
     }
 
     /// Reverts the step that `id` ends, or else the asker's newest call.
-    pub(super) fn undo(&mut self, id: Option<&str>, asker: &Asker) -> Result<Restored> {
+    pub(super) fn undo(&mut self, id: Option<&str>, asker: &Requester) -> Result<Restored> {
         let (scan, shelf) = (self.look_well()?, self.shelf());
         let script = shelf.script(asker)?;
         let picked = match id {
@@ -125,13 +125,14 @@ impl Work<'_> {
         let undone = picked.call.label.clone();
         let uncertain =
             picked.records.iter().find_map(|it| it.step.as_ref()?.changes.uncertain.clone());
-        let previous = shelf.history.find(&picked.call.previous).filter(|_| *asker == Asker::Owner);
+        let previous =
+            shelf.history.find(&picked.call.previous).filter(|_| *asker == Requester::Owner);
         let remedy = previous.map(|it| format!(", or restore {}, which reverts all since", it.id));
         let remedy = format!(
             "Mend that by hand, or undo the later step first{}",
             remedy.unwrap_or_default()
         );
-        let manner = if choice.is_resumed { Manner::Resumed } else { Manner::Undo };
+        let manner = if choice.is_resumed { RevertMode::Resumed } else { RevertMode::Undo };
         let mut restored =
             self.revert(scan, (choice, manner), call, (&format!("`{undone}`"), &remedy))?;
         restored.changes.uncertain = uncertain;
@@ -155,14 +156,14 @@ impl Work<'_> {
         let picked = Picked { call: script, records: self.shelf().steps_of(script) };
         self.shelf().check_alone(&picked)?;
         let (choice, call) = self.undoing(&picked, true, "rollback", None);
-        self.revert(scan, (choice, Manner::Undo), call, ("the script", "Mend that by hand"))
+        self.revert(scan, (choice, RevertMode::Undo), call, ("the script", "Mend that by hand"))
     }
 
     /// `whose` and `remedy` are for the message of a conflict.
     fn revert(
         &mut self,
         scan: Scan,
-        (choice, manner): (Choice, Manner),
+        (choice, manner): (Choice, RevertMode),
         call: Call,
         (whose, remedy): (&str, &str),
     ) -> Result<Restored> {

@@ -17,7 +17,7 @@ use super::tree::{Dir, Node, Out, Row, mode_of_dir, why_out};
 use crate::targets::paths::join;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Manner {
+pub(super) enum RevertMode {
     /// The change is known to be one party's.
     Undo,
     /// The same, after a try that was cut short. That may have left a name free, or a directory open.
@@ -32,7 +32,7 @@ pub(super) enum Manner {
 pub(super) struct Revert<'a> {
     store: &'a Store,
     site: &'a Site,
-    manner: Manner,
+    manner: RevertMode,
     /// What git's reflogs call this.
     label: &'a str,
     pub findings: Findings,
@@ -61,7 +61,12 @@ pub(super) struct Findings {
 }
 
 impl<'a> Revert<'a> {
-    pub(super) fn new(store: &'a Store, site: &'a Site, manner: Manner, label: &'a str) -> Self {
+    pub(super) fn new(
+        store: &'a Store,
+        site: &'a Site,
+        manner: RevertMode,
+        label: &'a str,
+    ) -> Self {
         let (findings, returned, lost) = Default::default();
         Self { store, site, manner, label, findings, returned, has_left_a_repository: false, lost }
     }
@@ -90,7 +95,7 @@ impl<'a> Revert<'a> {
         if before == after || before == now || whys.contains(&Some(Out::Own)) {
             return Ok(now.clone());
         }
-        let is_untouched = after == now || self.manner == Manner::Resumed && now.is_none();
+        let is_untouched = after == now || self.manner == RevertMode::Resumed && now.is_none();
         if before.is_none() && !self.lost.is_empty() && self.lost.contains(&self.names_in(now)) {
             self.keep(
                 path,
@@ -101,12 +106,13 @@ impl<'a> Revert<'a> {
             return Ok(self.not_held(path, nodes, is_untouched));
         }
         let rows = self.store.rows(nodes.each_ref())?;
-        let applies = matches!(self.manner, Manner::Apply { .. });
+        let applies = matches!(self.manner, RevertMode::Apply { .. });
         // The only git directories that an apply changes are those that the project keeps as files.
         let is_git = git::git_dirs_among(&rows).map(|it| it && !applies);
         let is_dir_or_none = |node: &Option<Node>| node.is_none() || mode_of_dir(node).is_some();
         let is_mergeable = (mode_of_dir(now).is_some() || applies && now.is_none())
-            && (self.manner == Manner::Resumed || is_dir_or_none(before) && is_dir_or_none(after));
+            && (self.manner == RevertMode::Resumed
+                || is_dir_or_none(before) && is_dir_or_none(after));
         if is_git.contains(&true) && git::is_alike(self.store, [before, after])? {
             Ok(now.clone())
         } else if !is_untouched && !is_mergeable {
@@ -175,17 +181,21 @@ impl<'a> Revert<'a> {
         let mode = match modes {
             [None, ..] if dir.is_empty() => return Ok(before),
             [_, Some(_), None]
-                if dir.is_empty() && now.is_none() && self.manner != Manner::Resumed =>
+                if dir.is_empty() && now.is_none() && self.manner != RevertMode::Resumed =>
             {
                 return Ok(None);
             }
-            [Some(old), Some(new), Some(mode)] if self.manner != Manner::Resumed && mode != new => {
+            [Some(old), Some(new), Some(mode)]
+                if self.manner != RevertMode::Resumed && mode != new =>
+            {
                 if old != new && mode != old {
                     self.findings.conflicts.push(path.into());
                 }
                 mode
             }
-            [Some(old), None, Some(mode)] if self.manner != Manner::Resumed && old != mode => mode,
+            [Some(old), None, Some(mode)] if self.manner != RevertMode::Resumed && old != mode => {
+                mode
+            }
             [old, _, mode] => old.or(mode).unwrap_or(0o755),
         };
         if before.is_some() && modes[0].is_none() && self.findings.conflicts.len() == conflicts {

@@ -79,7 +79,7 @@ pub(super) struct Run(Lock);
 
 /// What has become of a session.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Fate {
+pub(super) enum SessionState {
     Alive,
     /// It ended this long ago.
     Closed(Duration),
@@ -94,14 +94,14 @@ impl Run {
         Lock::wait(&path_of(history, run), File::try_lock_shared, || true).map(Self)
     }
 
-    pub(super) fn fate(history: &Path, run: &str) -> Fate {
+    pub(super) fn fate(history: &Path, run: &str) -> SessionState {
         let path = path_of(history, run);
         match path.metadata() {
-            Ok(_) if !is_unlocked(&path) => Fate::Alive,
-            Ok(about) if about.len() == 0 => Fate::Died,
+            Ok(_) if !is_unlocked(&path) => SessionState::Alive,
+            Ok(about) if about.len() == 0 => SessionState::Died,
             about => {
                 let ended = about.and_then(|it| it.modified()).unwrap_or(SystemTime::UNIX_EPOCH);
-                Fate::Closed(ended.elapsed().unwrap_or_default())
+                SessionState::Closed(ended.elapsed().unwrap_or_default())
             }
         }
     }
@@ -109,7 +109,7 @@ impl Run {
     pub(super) fn is_any_alive(history: &Path) -> Result<bool> {
         Ok(paths_in(&history.join("runs"))?
             .iter()
-            .any(|it| Self::fate(history, name_of(it)) == Fate::Alive))
+            .any(|it| Self::fate(history, name_of(it)) == SessionState::Alive))
     }
 
     /// Notes that a session which died is over. Its `start` is kept for a while from now.

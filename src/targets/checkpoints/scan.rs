@@ -8,7 +8,7 @@ use errand_core::{FileKind, Result};
 use super::fetch::Fetcher;
 use super::hold::{self, BYTECODE, Candidate, Repositories, Rules, Verdict};
 use super::index::{Built, Content, Index, Item, Paths, Policy, kind};
-use super::look::{Depth, Scope, Skim};
+use super::look::{Depth, Scope, ShallowScan};
 use super::options::Options;
 use super::site::Site;
 use super::store::{self, Hash, Store};
@@ -22,7 +22,7 @@ const MAX_LEFT_OUT: usize = 200;
 #[derive(Default)]
 pub(super) struct Files {
     pub index: Index,
-    pub skim: Option<Skim>,
+    pub skim: Option<ShallowScan>,
     is_loaded: bool,
     tracked: Paths,
     /// What the last tree held against the rules.

@@ -6,8 +6,8 @@ use errand_core::{Error, ErrorKind, Result};
 
 use super::compare::Difference;
 use super::history::History;
-use super::record::{Keep, Party, Record, Step};
-use super::running::{Fate, Run};
+use super::record::{Keep, Record, SessionId, Step};
+use super::running::{Run, SessionState};
 use super::site::Site;
 use super::store::{Hash, Store};
 use super::summary::Checkpoint;
@@ -17,7 +17,7 @@ pub(super) const START: &str = "start";
 
 /// Who asks, which decides whose checkpoints and steps may be meant.
 #[derive(Clone, PartialEq, Eq)]
-pub(crate) enum Asker {
+pub(crate) enum Requester {
     /// A model, directly.
     Agent,
     /// A model's script, whose call has this id.
@@ -27,18 +27,18 @@ pub(crate) enum Asker {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Shelf<'a> {
+pub(super) struct CheckpointList<'a> {
     pub store: &'a Store,
     pub site: &'a Site,
     pub history: &'a History,
-    pub me: &'a Party,
+    pub me: &'a SessionId,
 }
 
-impl Shelf<'_> {
+impl CheckpointList<'_> {
     /// Newest first. The owner also sees those of the project's throwaway sandboxes and forks.
-    pub(super) fn list(&self, asker: &Asker) -> Result<Vec<Checkpoint>> {
+    pub(super) fn list(&self, asker: &Requester) -> Result<Vec<Checkpoint>> {
         let mut all = Vec::from_iter(self.history.records.iter().map(Record::summary));
-        if *asker == Asker::Owner {
+        if *asker == Requester::Owner {
             let others = self.others(&self.site.family)?;
             all.extend(others.iter().flat_map(|it| &it.records).map(Record::summary));
             if !others.is_empty() {
@@ -55,7 +55,7 @@ impl Shelf<'_> {
         dirs.filter(|dir| *dir != self.history.dir).map(History::read).collect()
     }
 
-    pub(super) fn find(&self, id: &str, asker: &Asker) -> Result<Record> {
+    pub(super) fn find(&self, id: &str, asker: &Requester) -> Result<Record> {
         let refuse = |kind, why: String| Err(Error::new(kind, why));
         if id == START {
             return self.start(asker);
@@ -67,7 +67,7 @@ impl Shelf<'_> {
         };
         let record = match search(&self.site.family)? {
             Some(record) => record,
-            None => match if *asker == Asker::Owner { search("")? } else { None } {
+            None => match if *asker == Requester::Owner { search("")? } else { None } {
                 Some(it) if it.paths == self.site.paths() && self.site.shared_by.is_none() => it,
                 Some(Record { paths, driver, .. }) => {
                     let why = format!(
@@ -97,7 +97,7 @@ impl Shelf<'_> {
 
     /// This session's `start`. For an owner who speaks for the project, it is that of the newest
     /// session that changed files.
-    fn start(&self, asker: &Asker) -> Result<Record> {
+    fn start(&self, asker: &Requester) -> Result<Record> {
         let is_for_the_project = self.speaks_for_the_project(asker);
         let others = if is_for_the_project { self.others(&self.site.family)? } else { Vec::new() };
         let starts = [self.history].into_iter().chain(&others).flat_map(|history| {
@@ -124,14 +124,14 @@ impl Shelf<'_> {
 
     /// Whether `undo` and `start` mean the project's newest: they do for a person's command that names
     /// no session, and for a session that has done nothing yet.
-    pub(super) fn speaks_for_the_project(&self, asker: &Asker) -> bool {
+    pub(super) fn speaks_for_the_project(&self, asker: &Requester) -> bool {
         let has_begun = || self.history.start_of(&self.me.run).is_some();
-        *asker == Asker::Owner && self.me.name.is_none() && (self.me.is_brief || !has_begun())
+        *asker == Requester::Owner && self.me.name.is_none() && (self.me.is_brief || !has_begun())
     }
 
     /// Whether what `party` did in the step of `record` counts as this session's work. So does that of
     /// an errand that died before this one began, since an agent's host starts another in its place.
-    pub(super) fn is_mine(&self, party: &Party, record: &Record) -> bool {
+    pub(super) fn is_mine(&self, party: &SessionId, record: &Record) -> bool {
         let is_before_me = || {
             let start = self.history.start_of(&self.me.run);
             start.is_none_or(|start| record.number <= start.number)
@@ -141,7 +141,7 @@ impl Shelf<'_> {
             || party.name.is_none()
                 && self.me.name.is_none()
                 && is_before_me()
-                && Run::fate(&self.history.dir, &party.run) == Fate::Died
+                && Run::fate(&self.history.dir, &party.run) == SessionState::Died
     }
 
     /// What these steps changed together. They come oldest first.

@@ -207,7 +207,7 @@ impl Store {
     }
 
     /// It changes before any object is removed.
-    pub(super) fn era(&self) -> Vec<u8> {
+    pub(super) fn generation(&self) -> Vec<u8> {
         fs::read(self.dir.join("era")).unwrap_or_default()
     }
 

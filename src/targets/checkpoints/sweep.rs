@@ -12,7 +12,7 @@ use super::copy_record::About;
 use super::history::{History, name_of};
 use super::options::Options;
 use super::record::{self, Keep, Record};
-use super::running::{self, Fate, Run};
+use super::running::{self, Run, SessionState};
 use super::store::{Store, at, paths_in};
 use super::tree::Reached;
 
@@ -82,7 +82,7 @@ fn choose(
         let mut in_use =
             Vec::from_iter(running::calls(&history.dir)?.into_iter().map(|it| it.call));
         let is_alive = |it: &Record| {
-            it.keep == Keep::Run && Run::fate(&history.dir, &it.by.run) == Fate::Alive
+            it.keep == Keep::Run && Run::fate(&history.dir, &it.by.run) == SessionState::Alive
         };
         let copy = About::read(&history.dir)?;
         for tree in copy.iter().flat_map(About::trees) {
@@ -143,9 +143,9 @@ fn is_pinned(history: &History, record: &Record) -> bool {
         Keep::Step | Keep::Asked => false,
         Keep::Always => true,
         Keep::Run => match Run::fate(&history.dir, &record.by.run) {
-            Fate::Alive => true,
-            Fate::Closed(ago) => ago < WEEK,
-            Fate::Died => {
+            SessionState::Alive => true,
+            SessionState::Closed(ago) => ago < WEEK,
+            SessionState::Died => {
                 // When it died is not known, so its week starts a day after its last checkpoint.
                 let last = history.records.iter().rfind(|it| it.by.run == record.by.run);
                 if record::now().saturating_sub(last.map_or(0, |it| it.time))
@@ -166,7 +166,7 @@ fn tidy(store: &Store, history: &mut History, dropped: &HashSet<String>) -> Resu
     let mut is_in_use =
         !running::calls(&history.dir)?.is_empty() || About::read(&history.dir)?.is_some();
     for path in paths_in(&history.dir.join("runs"))? {
-        if Run::fate(&history.dir, name_of(&path)) == Fate::Alive {
+        if Run::fate(&history.dir, name_of(&path)) == SessionState::Alive {
             is_in_use = true;
         } else if history.records.iter().all(|it| it.by.run != name_of(&path)) {
             fs::remove_file(&path).map_err(at(&path))?;

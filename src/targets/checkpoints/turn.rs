@@ -15,8 +15,8 @@ use super::copy_record::{self, About};
 use super::history::History;
 use super::mapped::Mapped;
 use super::options::{ENABLED, Options};
-use super::record::Party;
-use super::shelf::{Asker, Shelf};
+use super::record::SessionId;
+use super::shelf::{CheckpointList, Requester};
 use super::site::{Location, Site};
 use super::store::{self, Lock, Store};
 use super::summary::Checkpoint;
@@ -31,8 +31,8 @@ use crate::targets::{Context, Failure, Reporter, drivers};
 const FRESH: Duration = Duration::from_millis(5);
 
 /// The session whose checkpoints these are.
-pub(crate) struct Holder {
-    pub party: Party,
+pub(crate) struct CheckpointOwner {
+    pub party: SessionId,
     /// A digest of the settings that choose the files. It finds their history with no backend.
     pub place: Option<String>,
     /// It is told of each checkpoint that is taken.
@@ -43,19 +43,19 @@ pub(crate) struct Holder {
 pub(crate) struct State {
     options: Arc<Options>,
     driver: String,
-    holder: Arc<Holder>,
+    holder: Arc<CheckpointOwner>,
     /// It tells this session's calls from others with the same ids.
     pub(super) instance: String,
     /// The family of the session that this is a fork of.
     pub(super) parent: OnceLock<String>,
     pub(super) site: Arc<OnceLock<Site>>,
     pub(super) memory: Arc<Mutex<Memory>>,
-    pub(super) copy: Option<OfACopy>,
+    pub(super) copy: Option<CopyOwner>,
 }
 
 /// The workspace whose checkpoints these are. The opening of its backend sets the site.
 #[derive(Clone)]
-pub(super) struct OfACopy {
+pub(super) struct CopyOwner {
     pub project: String,
     pub name: String,
     /// Set if its files are on the host.
@@ -66,7 +66,7 @@ impl State {
     /// `None` if checkpoints are off. A copy of the project always has them.
     pub(crate) fn new(
         settings: &Settings,
-        holder: impl FnOnce() -> Holder,
+        holder: impl FnOnce() -> CheckpointOwner,
     ) -> Result<Option<Self>> {
         let driver = settings.get::<String>(&drivers::BACKEND)?.trim().to_ascii_lowercase();
         if !settings.get::<bool>(&ENABLED)? && !settings.boundary.has_a_copy {
@@ -206,15 +206,15 @@ impl Checkpoints<'_> {
     pub(super) async fn browse<T: Send + 'static>(
         &self,
         context: &Context,
-        asker: &Asker,
-        operation: impl FnOnce(Shelf) -> Result<T> + Send + 'static,
+        asker: &Requester,
+        operation: impl FnOnce(CheckpointList) -> Result<T> + Send + 'static,
     ) -> Result<T, Failure> {
         // A throwaway sandbox's history is its own, and a model sees no other.
-        let is_shared = *asker == Asker::Owner || self.connection.throwaway().is_none();
+        let is_shared = *asker == Requester::Owner || self.connection.throwaway().is_none();
         let site = if is_shared { self.state.known_site() } else { self.state.site.get().cloned() };
         let site = match (site, self.state.copy.clone()) {
             (Some(site), _) => Ok(site),
-            (None, Some(copy)) if *asker == Asker::Owner => Err(copy),
+            (None, Some(copy)) if *asker == Requester::Owner => Err(copy),
             _ => return self.turn(context, |work| operation(work.shelf())).await,
         };
         let (options, stop) = (self.state.options.clone(), context.cancel.clone());
@@ -222,7 +222,7 @@ impl Checkpoints<'_> {
         let browsing = blocking(move || {
             let waits = || !stop.is_cancelled();
             let store = Store::open(&options.store, waits, migrate::run)?;
-            let site = site.or_else(|OfACopy { project, name, .. }| {
+            let site = site.or_else(|CopyOwner { project, name, .. }| {
                 let about = About::find(&store, &project, &name)?;
                 about
                     .map(|it| it.site(&project))
@@ -233,7 +233,7 @@ impl Checkpoints<'_> {
                 *history = History::new(dir_of(&store, &site));
             }
             let _lock = lock_history(&store, history, &own, waits)?;
-            operation(Shelf { store: &store, site: &site, history, me })
+            operation(CheckpointList { store: &store, site: &site, history, me })
         });
         Ok(context.unless_cancelled(browsing).await??)
     }
@@ -241,18 +241,18 @@ impl Checkpoints<'_> {
     /// When a call or an `exec` last changed the files, if that is known with no backend.
     pub(crate) async fn time_of_the_last_call(&self, context: &Context) -> Option<u64> {
         (self.state.copy.is_some() || self.state.known_site().is_some()).then_some(())?;
-        let newest = |shelf: Shelf| {
-            let picked = shelf.newest_call(&Asker::Owner, None)?;
+        let newest = |shelf: CheckpointList| {
+            let picked = shelf.newest_call(&Requester::Owner, None)?;
             Ok(picked.and_then(|it| Some(it.records.last()?.time)))
         };
-        self.browse(context, &Asker::Owner, newest).await.ok()?
+        self.browse(context, &Requester::Owner, newest).await.ok()?
     }
 
     /// Removes a checkpoint. Its contents go at the next sweep, unless another holds them.
     pub(crate) async fn remove(&self, context: &Context, id: &str) -> Result<(), Failure> {
         let id = id.to_owned();
-        let remove = move |shelf: Shelf| {
-            let id = shelf.find(&id, &Asker::Owner)?.id;
+        let remove = move |shelf: CheckpointList| {
+            let id = shelf.find(&id, &Requester::Owner)?.id;
             let mut all = shelf.others(&shelf.site.family)?;
             all.push(History::read(shelf.history.dir.clone())?);
             let Some(history) = all.iter_mut().find(|it| it.find(&id).is_some()) else {
@@ -263,7 +263,7 @@ impl Checkpoints<'_> {
             };
             history.remove(shelf.store, [&id].into_iter())
         };
-        self.browse(context, &Asker::Owner, remove).await
+        self.browse(context, &Requester::Owner, remove).await
     }
 }
 

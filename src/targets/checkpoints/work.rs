@@ -17,10 +17,10 @@ use super::index::Paths;
 use super::look::Depth;
 use super::neighbours;
 use super::options::Options;
-use super::record::{self, Call, Cause, Keep, Party, Record, Step};
+use super::record::{self, Call, Cause, Keep, Record, SessionId, Step};
 use super::running::{self, Found, Run, Running};
 use super::scan::{Files, Scan, Scanner};
-use super::shelf::{START, Shelf};
+use super::shelf::{CheckpointList, START};
 use super::site::Site;
 use super::store::{Hash, Store};
 use super::summary::{self, Changes, Checkpoint};
@@ -32,7 +32,7 @@ use crate::targets::{Context, Reporter};
 /// What a session remembers between turns.
 #[derive(Default)]
 pub(super) struct Memory {
-    pub me: Party,
+    pub me: SessionId,
     /// Set once the session has its `start`.
     run: Option<Run>,
     pub history: History,
@@ -70,7 +70,7 @@ pub(super) struct Work<'a> {
 }
 
 impl Memory {
-    pub(super) fn new(me: Party) -> Self {
+    pub(super) fn new(me: SessionId) -> Self {
         Self { me, ..Self::default() }
     }
 
@@ -81,8 +81,8 @@ impl Memory {
 }
 
 impl Work<'_> {
-    pub(super) fn shelf(&self) -> Shelf<'_> {
-        Shelf {
+    pub(super) fn shelf(&self) -> CheckpointList<'_> {
+        CheckpointList {
             store: self.store,
             site: self.site,
             history: &self.memory.history,

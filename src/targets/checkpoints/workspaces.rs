@@ -32,11 +32,11 @@ use self::machine::Machine;
 use self::merging::Undo;
 use self::project::{Project, Turn};
 use self::provider::Copying;
-use self::review::{Reach, Standing};
+use self::review::{Reach, WorkspaceState};
 pub use self::summary::{Applied, ApplyOptions, Withheld, Workspace};
 use super::copy_record::{self, About, Kind};
 use super::patch::View;
-use super::record::Party;
+use super::record::SessionId;
 use super::store::{at, private};
 use super::summary::Restored;
 use super::turn::State;
@@ -58,7 +58,7 @@ impl Workspaces {
     pub(crate) fn new(
         start: PathBuf,
         settings: &Settings,
-        (party, report): (Party, Reporter),
+        (party, report): (SessionId, Reporter),
         ways: Vec<(Driver, Settings)>,
     ) -> Result<Self> {
         Ok(Self { project: Project::new(start, settings, party, report)?, ways })
@@ -111,7 +111,7 @@ impl Workspaces {
                     Kind::Host | Kind::Shown => Reach::On(Machine::Host),
                 };
                 let turn = Turn { project: &turn.project.at(&about.project), ..*turn };
-                found.push(Standing::new(&turn, about, reach)?.summary()?);
+                found.push(WorkspaceState::new(&turn, about, reach)?.summary()?);
             }
             Ok(found)
         };
@@ -123,8 +123,10 @@ impl Workspaces {
         context: &Context,
         name: &str,
     ) -> Result<Workspace, Failure> {
-        self.with(context, name, |turn, about, reach| Standing::new(turn, about, reach)?.summary())
-            .await
+        self.with(context, name, |turn, about, reach| {
+            WorkspaceState::new(turn, about, reach)?.summary()
+        })
+        .await
     }
 
     pub(crate) async fn diff(
@@ -134,7 +136,7 @@ impl Workspaces {
         view: View,
     ) -> Result<String, Failure> {
         self.with(context, name, move |turn, about, reach| {
-            Standing::new(turn, about, reach)?.diff(&view)
+            WorkspaceState::new(turn, about, reach)?.diff(&view)
         })
         .await
     }
@@ -146,7 +148,7 @@ impl Workspaces {
         options: ApplyOptions,
     ) -> Result<Applied, Failure> {
         self.with(context, name, move |turn, about, reach| {
-            Standing::new(turn, about, reach)?.apply(&options)
+            WorkspaceState::new(turn, about, reach)?.apply(&options)
         })
         .await
     }
@@ -158,7 +160,7 @@ impl Workspaces {
                     format!("the workspace `{}` is in use: end its sessions first", about.name);
                 return Err(Error::new(ErrorKind::Changed, why));
             }
-            Standing::finish(turn, about, &reach)
+            WorkspaceState::finish(turn, about, &reach)
         };
         self.with(context, name, discard).await
     }

@@ -46,14 +46,14 @@ pub(crate) type Verdicts =
 
 /// Why there is no connection, as a sentence for the model.
 #[derive(Clone, Debug, thiserror::Error)]
-pub(super) enum Unreached {
+pub(super) enum DialFailure {
     #[error("{0}")]
     Refused(String),
     #[error("{0}")]
     Failed(String),
 }
 
-impl Unreached {
+impl DialFailure {
     pub(super) fn status(&self) -> StatusCode {
         match self {
             Self::Refused(_) => StatusCode::FORBIDDEN,
@@ -130,11 +130,11 @@ impl Dialer {
         to: &Destination,
         protocol: &Protocol,
         cut: &CancellationToken,
-    ) -> Result<Line, Unreached> {
-        self.rules.check(to).map_err(Unreached::Refused)?;
+    ) -> Result<Line, DialFailure> {
+        self.rules.check(to).map_err(DialFailure::Refused)?;
         let why = match timeout(CONNECT_TIMEOUT, self.connect(to, protocol, cut)).await {
             Ok(Ok(line)) => return Ok(line),
-            Ok(Err(fault)) => match fault.downcast::<Unreached>() {
+            Ok(Err(fault)) => match fault.downcast::<DialFailure>() {
                 Ok(refusal) => return Err(*refusal),
                 Err(fault) => causes(&*fault),
             },
@@ -144,8 +144,8 @@ impl Dialer {
     }
 
     /// Whether a name is allowed and exists. One that the host's proxy would look up is taken to exist.
-    pub(super) async fn check_name(&self, host: &Host, is_own: bool) -> Result<(), Unreached> {
-        let ports = self.rules.ports_of(host, is_own).map_err(Unreached::Refused)?;
+    pub(super) async fn check_name(&self, host: &Host, is_own: bool) -> Result<(), DialFailure> {
+        let ports = self.rules.ports_of(host, is_own).map_err(DialFailure::Refused)?;
         let is_proxied = |port| self.upstreams.to(&format!("https://{host}:{port}")).is_some();
         if ports.into_iter().any(is_proxied) {
             return Ok(());
@@ -159,13 +159,13 @@ impl Dialer {
     pub(super) fn record(
         &self,
         to: &str,
-        unreached: Option<&Unreached>,
+        unreached: Option<&DialFailure>,
     ) -> errand_core::Result<()> {
         let Some(verdicts) = &self.verdicts else { return Ok(()) };
         match unreached {
             None => verdicts(to, "allowed", None),
-            Some(Unreached::Refused(why)) => verdicts(to, "refused", Some(why)),
-            Some(Unreached::Failed(why)) => verdicts(to, "failed", Some(why)),
+            Some(DialFailure::Refused(why)) => verdicts(to, "refused", Some(why)),
+            Some(DialFailure::Failed(why)) => verdicts(to, "failed", Some(why)),
         }
     }
 
@@ -213,9 +213,9 @@ impl Dialer {
             permits.retain(|other| other.strong_count() > 0);
             permits.push(Arc::downgrade(&permit));
         }
-        self.judge(&permit).map_err(Unreached::Refused)?;
+        self.judge(&permit).map_err(DialFailure::Refused)?;
         self.record(&to.to_string(), None)
-            .map_err(|why| Unreached::Refused(format!("{to} is refused, since {why}.")))?;
+            .map_err(|why| DialFailure::Refused(format!("{to} is refused, since {why}.")))?;
         let is_loopback =
             found.as_ref().is_ok_and(|all| all.iter().all(|it| it.ip().is_loopback()));
         let scheme = if *protocol == Protocol::Http { "http" } else { "https" };
@@ -332,9 +332,9 @@ impl Dialer {
     }
 }
 
-fn failed(to: &impl std::fmt::Display, why: &str) -> Unreached {
+fn failed(to: &impl std::fmt::Display, why: &str) -> DialFailure {
     let why = why.trim_end_matches('.');
-    Unreached::Failed(format!("{to} is allowed, but errand could not reach it: {why}."))
+    DialFailure::Failed(format!("{to} is allowed, but errand could not reach it: {why}."))
 }
 
 /// Connects to whichever address answers first.

@@ -19,7 +19,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::dial::{Fault, Line, Permit, Protocol, ToProxy, Unreached};
+use super::dial::{DialFailure, Fault, Line, Permit, Protocol, ToProxy};
 use super::peek::{Hello, Peeked};
 use super::request::{MAX_HEAD, host_field};
 use super::scrub::{Body, Scrubber};
@@ -46,7 +46,7 @@ struct Client {
     protocol: Protocol,
     is_http_2: bool,
     /// What was dialled during the client's handshake, for its first request.
-    first_line: Mutex<Option<Result<Line, Unreached>>>,
+    first_line: Mutex<Option<Result<Line, DialFailure>>>,
     server: tokio::sync::Mutex<Option<Server>>,
     /// What carries the connection once it has become a WebSocket.
     switched: Mutex<Option<BoxFuture<'static, Result<(), Fault>>>>,
@@ -156,7 +156,7 @@ impl Client {
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>, Fault> {
         let why = match self.pass_on(request).await {
             Ok(reply) => return Ok(reply),
-            Err(fault) => fault.downcast::<Unreached>()?,
+            Err(fault) => fault.downcast::<DialFailure>()?,
         };
         let body = Full::from(format!("errand: {why}\n")).map_err(|never| match never {});
         let reply = Response::builder().status(why.status());
@@ -164,7 +164,7 @@ impl Client {
     }
 
     fn refusal(&self, why: String) -> Fault {
-        self.visit.told(&self.to, Unreached::Refused(why)).into()
+        self.visit.told(&self.to, DialFailure::Refused(why)).into()
     }
 
     async fn pass_on(&self, mut request: Request<Incoming>) -> Result<Response<Body>, Fault> {
@@ -217,7 +217,7 @@ impl Client {
         let mut reply = sending.await.map_err(|why| -> Fault {
             let text = format!("{to} gave no reply that errand can pass on: {}.", causes(&why));
             if why.is_parse() {
-                return self.visit.told(to, Unreached::Failed(text)).into();
+                return self.visit.told(to, DialFailure::Failed(text)).into();
             }
             // A client tries again by itself if a connection that it had kept turns out closed.
             if is_first {

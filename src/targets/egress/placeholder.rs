@@ -22,9 +22,9 @@ const PUBLIC_PREFIXES: &str = "ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ glpat- gldt-
 
 /// The key from which placeholders are made. It is this machine's alone, so a placeholder means
 /// nothing to any other errand.
-pub(super) struct Seal(String);
+pub(super) struct PlaceholderKey(String);
 
-impl Seal {
+impl PlaceholderKey {
     pub fn of_this_machine(settings: &Settings) -> Result<Self> {
         let file = settings.state_dir()?.join(FILE);
         read_or_make(&file).map(Self).map_err(|why| Error::io(file.display(), &why))
@@ -77,7 +77,7 @@ mod tests {
 
     #[test]
     fn a_placeholder_shows_only_a_public_prefix() {
-        let seal = Seal("0".repeat(DIGITS));
+        let seal = PlaceholderKey("0".repeat(DIGITS));
         let of = |value| seal.placeholder("TOKEN", value);
         assert_eq!(of("hunter2-and-more"), of("a much longer password than the other"));
         assert_eq!(of("xoxb-1234-5678"), of("xoxb-9"));
@@ -85,6 +85,6 @@ mod tests {
         assert!(of("sk-ant-api03-abc").starts_with("sk-ant-api03-errand"));
         assert_eq!(of("ghp_a").len(), 40);
         assert_ne!(of("value"), seal.placeholder("OTHER", "value"));
-        assert_ne!(of("value"), Seal::for_one_session().placeholder("TOKEN", "value"));
+        assert_ne!(of("value"), PlaceholderKey::for_one_session().placeholder("TOKEN", "value"));
     }
 }

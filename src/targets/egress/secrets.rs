@@ -9,7 +9,7 @@ use memchr::memmem;
 use url::form_urlencoded::byte_serialize;
 
 use super::dial::Fault;
-use super::placeholder::Seal;
+use super::placeholder::PlaceholderKey;
 use super::scrub::{Body, Scrubber, replaced};
 use super::visit::Visit;
 use crate::network::{Destination, Pattern, SECRETS};
@@ -33,7 +33,7 @@ impl Secret {
         settings: &Settings,
         name: &str,
         hosts: &[Pattern],
-        seal: &Seal,
+        seal: &PlaceholderKey,
     ) -> Result<Self> {
         let invalid = |why| settings.invalid(&SECRETS, format!("{name} {why}"));
         let value = settings.variable(name).ok_or_else(|| {

@@ -7,7 +7,7 @@ use errand_native::sockets::splice;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 
-use super::dial::{Fault, Line, Protocol, Unreached};
+use super::dial::{DialFailure, Fault, Line, Protocol};
 use super::intercept;
 use super::peek::{Hello, NAMELESS, Peeked};
 use super::visit::Visit;
@@ -25,11 +25,11 @@ pub(super) struct Tunnel {
 }
 
 impl Tunnel {
-    pub async fn open(visit: &Visit, to: Destination) -> Result<Self, Unreached> {
+    pub async fn open(visit: &Visit, to: Destination) -> Result<Self, DialFailure> {
         if !visit.has_a_secret_for(&to) {
             return Ok(Self { line: Some(visit.dial(&to, &Protocol::Opaque).await?), to });
         }
-        visit.egress.rules.check(&to).map_err(|why| visit.told(&to, Unreached::Refused(why)))?;
+        visit.egress.rules.check(&to).map_err(|why| visit.told(&to, DialFailure::Refused(why)))?;
         Ok(Self { to, line: None })
     }
 
@@ -83,7 +83,7 @@ async fn checked_hello(
 ) -> Result<Option<Hello>, Fault> {
     let refuse = |why: String| {
         let why = format!("A connection to {to} is refused, since its TLS handshake {why}");
-        visit.told(to, Unreached::Refused(why))
+        visit.told(to, DialFailure::Refused(why))
     };
     let hello = client.hello(to.port).await?;
     let hello = hello.map_err(|why| refuse(format!("cannot be read: {why}.")))?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use super::Egress;
-use super::dial::{Line, Protocol, Unreached};
+use super::dial::{DialFailure, Line, Protocol};
 use crate::network::Destination;
 use crate::targets::{Report, Reporter};
 
@@ -27,13 +27,13 @@ impl Visit {
     }
 
     /// A failure has been told.
-    pub async fn dial(&self, to: &Destination, protocol: &Protocol) -> Result<Line, Unreached> {
+    pub async fn dial(&self, to: &Destination, protocol: &Protocol) -> Result<Line, DialFailure> {
         let line = self.egress.dialer.dial(to, protocol, &self.cut).await;
         line.inspect(|_| tracing::info!(%to, "egress allowed")).map_err(|why| self.told(to, why))
     }
 
     /// Tells the model and the audit log.
-    pub fn told(&self, to: &Destination, why: Unreached) -> Unreached {
+    pub fn told(&self, to: &Destination, why: DialFailure) -> DialFailure {
         self.egress.tell_of(&to.to_string(), &why, &self.report);
         why
     }

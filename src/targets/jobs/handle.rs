@@ -6,7 +6,7 @@ pub(super) mod program;
 
 use std::sync::Arc;
 
-pub(super) use self::lasting::{Contact, Lasting};
+pub(super) use self::lasting::{JobVisibility, Lasting};
 pub(super) use self::own::Own;
 
 pub(super) enum Handle {

@@ -11,7 +11,7 @@ use errand_core::{Backend, Error, ErrorKind, Result, random_hex};
 use errand_native::helper::jobs::{About as Record, Found, Order};
 use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
 
-use super::handle::{Contact, Handle, Lasting, program};
+use super::handle::{Handle, JobVisibility, Lasting, program};
 use super::job::About;
 use super::{Alerts, Job};
 use crate::targets::shell::Command;
@@ -118,7 +118,7 @@ impl Target {
             target: Arc::downgrade(self),
             root: self.records(backend),
             name,
-            contact: watch::Sender::new(Contact::Seeking),
+            contact: watch::Sender::new(JobVisibility::Seeking),
             wanted: Notify::new(),
         });
         let handle = Handle::Lasting(lasting.clone());

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::Job;
-use super::watch::{Flood, Watch};
+use super::watch::{MatchRateLimit, Watch};
 use crate::output::{Token, Tokenizer};
 use crate::targets::offload::offload;
 use crate::targets::reading::cost;
@@ -16,11 +16,11 @@ pub(super) struct Recorder {
     job: Arc<Job>,
     tokenizer: Tokenizer,
     watch: Watch,
-    flood: Arc<Mutex<Flood>>,
+    flood: Arc<Mutex<MatchRateLimit>>,
 }
 
 impl Recorder {
-    pub(super) fn new(job: Arc<Job>, flood: Arc<Mutex<Flood>>) -> Self {
+    pub(super) fn new(job: Arc<Job>, flood: Arc<Mutex<MatchRateLimit>>) -> Self {
         let watch = Watch::new(job.look(|progress| progress.alerts.patterns.clone()));
         Self { job, tokenizer: Tokenizer::default(), watch, flood }
     }

@@ -62,7 +62,12 @@ impl Watch {
     }
 
     /// Reads more text, and returns the event that it causes, if any.
-    pub(super) fn feed(&mut self, text: &str, flood: &Mutex<Flood>, now: Instant) -> Option<Value> {
+    pub(super) fn feed(
+        &mut self,
+        text: &str,
+        flood: &Mutex<MatchRateLimit>,
+        now: Instant,
+    ) -> Option<Value> {
         let (pattern, lines) = self.matches(text)?;
         if self.window.is_some_and(|start| now - start < WINDOW) {
             self.suppressed += lines.len();
@@ -119,12 +124,12 @@ impl Watch {
 
 /// The rate limit on matches across all of a target's jobs.
 #[derive(Default)]
-pub(super) struct Flood {
+pub(super) struct MatchRateLimit {
     recent: VecDeque<Instant>,
     silent_until: Option<Instant>,
 }
 
-impl Flood {
+impl MatchRateLimit {
     /// Counts a match, or refuses it. The refusal that starts a silence carries an event to report.
     fn admit(&mut self, now: Instant) -> Result<(), Option<Value>> {
         if self.silent_until.is_some_and(|end| now < end) {
@@ -192,7 +197,7 @@ mod tests {
 
     #[test]
     fn a_flood_silences_every_job_for_a_while() {
-        let (mut flood, now) = (Flood::default(), Instant::now());
+        let (mut flood, now) = (MatchRateLimit::default(), Instant::now());
         assert!((0..FLOOD).all(|_| flood.admit(now).is_ok()));
         assert_eq!(flood.admit(now).unwrap_err().unwrap()["type"], "watch_overflow_tripped");
         assert_eq!(flood.admit(now + SILENCE / 2), Err(None));

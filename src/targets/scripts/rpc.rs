@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Script;
 use super::request::Request;
-use super::shortfall::{Asked, Shortfall};
+use super::shortfall::{Asked, IncompleteCalls};
 use crate::targets::offload::offload;
 
 /// More calls than this wait their turn.
@@ -64,7 +64,7 @@ impl Answer {
         result.len()
     }
 
-    fn refuse(self, kind: &str, why: &str, tally: &mut Tally) {
+    fn refuse(self, kind: &str, why: &str, tally: &mut CallTotals) {
         tally.shortfall.refuse(kind, why);
         self.send_now(&json!({"error": why, "error_kind": kind}));
     }
@@ -80,11 +80,11 @@ pub(super) struct Inbox {
 
 /// The totals of one script's requests.
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct CallTotals {
     pub calls: usize,
     /// The size of all that they returned.
     pub result_bytes: usize,
-    pub shortfall: Shortfall,
+    pub shortfall: IncompleteCalls,
 }
 
 impl Inbox {
@@ -95,8 +95,8 @@ impl Inbox {
         script: &Script<'_>,
         mut order: Option<Value>,
         stop: &CancellationToken,
-    ) -> Tally {
-        let mut tally = Tally::default();
+    ) -> CallTotals {
+        let mut tally = CallTotals::default();
         let (mut in_flight, mut values) = (FuturesUnordered::new(), 0);
         loop {
             if order.is_some()
@@ -140,7 +140,11 @@ impl Inbox {
         tally
     }
 
-    async fn open(&self, letter: Letter, tally: &mut Tally) -> Option<(Request, Asked, Answer)> {
+    async fn open(
+        &self,
+        letter: Letter,
+        tally: &mut CallTotals,
+    ) -> Option<(Request, Asked, Answer)> {
         let mut answer = Answer { id: String::new(), sender: letter.reply };
         let bytes = letter.request;
         let parsed = offload(bytes.len(), move || {
@@ -171,7 +175,7 @@ impl Inbox {
 fn refusal<'a>(
     request: &Request,
     script: &Script<'a>,
-    tally: &Tally,
+    tally: &CallTotals,
 ) -> Option<(&'a str, &'a str)> {
     if request.too_large {
         Some(("too_large", TOO_LARGE))
@@ -184,7 +188,7 @@ fn refusal<'a>(
 }
 
 /// `asked` is `None` for a request that is no call.
-async fn settle(answer: Answer, served: Served, asked: Option<Asked>, tally: &mut Tally) {
+async fn settle(answer: Answer, served: Served, asked: Option<Asked>, tally: &mut CallTotals) {
     let is_call = asked.is_some();
     asked.into_iter().for_each(|asked| tally.shortfall.note(asked, &served.result));
     let size = answer.send(served.result).await;

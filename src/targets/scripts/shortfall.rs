@@ -55,7 +55,7 @@ struct Page {
 }
 
 #[derive(Default)]
-pub(crate) struct Shortfall {
+pub(crate) struct IncompleteCalls {
     /// For each kind of refusal, how many there were and the first one's error.
     refused: BTreeMap<&'static str, (usize, String)>,
     /// The longest page that was asked for, by query and offset.
@@ -68,7 +68,7 @@ pub(crate) struct Shortfall {
     pub(super) changed_modules: Option<String>,
 }
 
-impl Shortfall {
+impl IncompleteCalls {
     pub(super) fn refuse(&mut self, kind: &str, why: &str) {
         if let Some(kind) = REFUSALS.iter().find(|known| **known == kind) {
             let first = || (0, why.chars().take(MAX_CHARS).collect());
@@ -171,7 +171,7 @@ mod tests {
 
     /// Each page is an offset, a limit and the next offset.
     fn cut(pages: &[(u64, u64, Option<u64>)]) -> usize {
-        let mut shortfall = Shortfall::default();
+        let mut shortfall = IncompleteCalls::default();
         for (offset, limit, next) in pages {
             let asked =
                 Asked::of("read_file", &json!({"path": "a", "offset": offset, "limit": limit}));

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::environment::is_secret;
-use super::held::Held;
+use super::held::ShellStore;
 use super::state::{State, Variable};
 
 /// By name; `None` is one that was unset.
@@ -14,7 +14,7 @@ type Edits<K, V> = Vec<(K, Option<V>)>;
 
 /// This is stored.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Carried {
+pub(super) struct SavedShell {
     pub cwd: Vec<u8>,
     umask: Option<u32>,
     extglob: bool,
@@ -26,9 +26,9 @@ pub(super) struct Carried {
     functions: Edits<Vec<u8>, Vec<u8>>,
 }
 
-impl Carried {
+impl SavedShell {
     /// A secret-named variable is never written to a disk.
-    pub(super) fn of(held: &Held) -> Self {
+    pub(super) fn of(held: &ShellStore) -> Self {
         let (login, now) = (&held.login, &held.state);
         let stored = |it: &Variable| (it.flags.clone(), it.value.as_deref().map(Vec::from));
         let mut variables = edits(&login.variables, &now.variables, stored);

@@ -8,7 +8,7 @@ use super::environment::is_secret;
 use super::state::{State, Variable, is_remembered};
 
 #[derive(Default)]
-pub(super) struct Held {
+pub(super) struct ShellStore {
     /// Its `cwd` is empty until the login.
     pub state: Arc<State>,
     /// The state that the login gave.
@@ -31,7 +31,7 @@ pub(super) struct Held {
     pub inherited: Option<Vec<u8>>,
 }
 
-impl Held {
+impl ShellStore {
     pub(super) fn admit(&mut self, names: Vec<String>) {
         for name in names.into_iter().filter(|name| is_remembered(name)) {
             if self.admitted.insert(name.clone()) {

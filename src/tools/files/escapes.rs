@@ -11,13 +11,13 @@ pub(super) struct Decoded {
 
 /// What a doubled backslash stands for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Doubled {
+pub(super) enum DoubledBackslash {
     One,
     Two,
 }
 
 /// `None` if `old` has nothing to decode.
-pub(super) fn decode(old: &str, new: &str, doubled: Doubled) -> Option<Decoded> {
+pub(super) fn decode(old: &str, new: &str, doubled: DoubledBackslash) -> Option<Decoded> {
     let plain_old = Some(Plain::of(old, doubled)).filter(|plain| plain.text != old)?;
     let plain_new = Plain::of(new, doubled);
     let is_mixed = |(at, c): (usize, char)| {
@@ -47,12 +47,12 @@ struct Plain {
 }
 
 impl Plain {
-    fn of(mut rest: &str, doubled: Doubled) -> Self {
+    fn of(mut rest: &str, doubled: DoubledBackslash) -> Self {
         let mut plain = Self::default();
         while let Some((before, after)) = rest.split_once('\\') {
             plain.text.push_str(before);
             rest = match ESCAPES.iter().position(|(letter, _)| after.starts_with(*letter)) {
-                Some(_) if after.starts_with('\\') && doubled == Doubled::Two => {
+                Some(_) if after.starts_with('\\') && doubled == DoubledBackslash::Two => {
                     plain.text.push_str(r"\\");
                     &after[1..]
                 }

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::guard::{Access, Guard};
 use super::matching::{Scope, Strategy};
-use super::plan::{Change, Edit, Plan, Setback};
+use super::plan::{Change, Edit, Plan, PlanFailure};
 use super::v4a::{self, Fault, MAX_PARTS, Operation};
 use super::work::offload_large;
 use super::{stale, transaction};
@@ -104,7 +104,7 @@ async fn patch(arguments: Arguments, call: Call, guard: Arc<Guard>) -> Result<Re
         let parsing = offload_large(patch.len(), move || from_v4a(&text, &known));
         let edits = call.context.unless_cancelled(parsing).await??;
         match apply(&call, &guard, edits).await {
-            Err(Setback::Header(line)) if headers.len() < MAX_INDENTED_HEADERS => {
+            Err(PlanFailure::Header(line)) if headers.len() < MAX_INDENTED_HEADERS => {
                 headers.insert(line);
             }
             applied => return applied.map_err(refusal),
@@ -112,17 +112,21 @@ async fn patch(arguments: Arguments, call: Call, guard: Arc<Guard>) -> Result<Re
     }
 }
 
-fn refusal(setback: Setback) -> ToolError {
+fn refusal(setback: PlanFailure) -> ToolError {
     match setback {
-        Setback::Failed(error) => error,
-        Setback::Header(line) => ToolError::invalid(format!(
+        PlanFailure::Failed(error) => error,
+        PlanFailure::Header(line) => ToolError::invalid(format!(
             "Nothing was written: line {line} of the patch is one of too many indented headers. \
              Start each at the left margin."
         )),
     }
 }
 
-async fn apply(call: &Call, guard: &Arc<Guard>, mut edits: Vec<Edit>) -> Result<Reply, Setback> {
+async fn apply(
+    call: &Call,
+    guard: &Arc<Guard>,
+    mut edits: Vec<Edit>,
+) -> Result<Reply, PlanFailure> {
     let written_as = |wanted: fn(&Change) -> bool| -> Vec<String> {
         edits.iter().filter(|edit| wanted(&edit.change)).map(|edit| edit.path.clone()).collect()
     };
@@ -161,7 +165,11 @@ async fn apply(call: &Call, guard: &Arc<Guard>, mut edits: Vec<Edit>) -> Result<
     })
 }
 
-async fn commit(call: &Call, backend: &dyn Backend, edits: Arc<[Edit]>) -> Result<Plan, Setback> {
+async fn commit(
+    call: &Call,
+    backend: &dyn Backend,
+    edits: Arc<[Edit]>,
+) -> Result<Plan, PlanFailure> {
     let mut attempts = 1;
     loop {
         let plan = call.context.unless_cancelled(Plan::new(call, backend, edits.clone())).await??;

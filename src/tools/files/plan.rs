@@ -42,14 +42,14 @@ pub(super) enum Change {
 }
 
 /// Why there is no plan.
-pub(super) enum Setback {
+pub(super) enum PlanFailure {
     Failed(ToolError),
     /// This line of a V4A patch was taken for context, but is not in the file. So it is an indented
     /// header, and the patch is to be parsed again.
     Header(usize),
 }
 
-impl<E: Into<ToolError>> From<E> for Setback {
+impl<E: Into<ToolError>> From<E> for PlanFailure {
     fn from(error: E) -> Self {
         Self::Failed(error.into())
     }
@@ -92,7 +92,7 @@ impl Plan {
         call: &Call,
         backend: &dyn Backend,
         edits: Arc<[Edit]>,
-    ) -> Result<Self, Setback> {
+    ) -> Result<Self, PlanFailure> {
         let states = survey(backend, &edits).await.map_err(|error| explain(backend, error))?;
         let (steps, diff, strategy) = (Vec::new(), Diff::default(), Strategy::Exact);
         let first_names = first_names(backend, &edits, &states).await;
@@ -109,7 +109,7 @@ impl Plan {
                     return Ok((plan, Some(edit.path.clone())));
                 }
                 if let Some(line) = plan.indented_header(edit) {
-                    return Err(Setback::Header(line));
+                    return Err(PlanFailure::Header(line));
                 }
                 plan.add(edit, stop)?;
             }

@@ -236,9 +236,9 @@ impl Arena {
             let own = "errand-init|docker-init|tini|sshd|sh|sleep|ps|grep|awk";
             look += &format!("; ps -e -o comm= | grep -vxE '{own}'");
         }
-        // After a command, a guest starts the next one's shell, under a keeper.
+        // After a command, a guest starts the next one's shell, under a supervisor.
         if sessions > 0 && !self.is_on_this_machine() && !self.target.is_bare() {
-            look += " | awk '!/^(errand-keeper|bash)$/ || seen[$0]++'";
+            look += " | awk '!/^(errand-super|bash)$/ || seen[$0]++'";
         }
         // Each session has a directory, and a guest or the `cat` of a bare target's lifeline.
         let wanted = sessions * if self.is_on_this_machine() { 1 } else { 2 };

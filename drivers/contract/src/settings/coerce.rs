@@ -5,21 +5,25 @@ use serde_json::{Map, Value};
 use super::{KeyKind, Settings};
 
 /// What is wrong with a value.
-pub(super) struct Misfit {
+pub(super) struct TypeMismatch {
     pub why: String,
     /// The name in a map, or the index in a list, of the entry that is to blame.
     pub entry: Option<String>,
 }
 
-impl From<String> for Misfit {
+impl From<String> for TypeMismatch {
     fn from(why: String) -> Self {
         Self { why, entry: None }
     }
 }
 
-pub(super) fn coerce(value: &Value, kind: KeyKind, settings: &Settings) -> Result<Value, Misfit> {
+pub(super) fn coerce(
+    value: &Value,
+    kind: KeyKind,
+    settings: &Settings,
+) -> Result<Value, TypeMismatch> {
     let wrong =
-        |wanted: &str| Misfit::from(format!("expected {wanted}, found {}", describe(value)));
+        |wanted: &str| TypeMismatch::from(format!("expected {wanted}, found {}", describe(value)));
     if value == "" {
         return Ok(match kind {
             KeyKind::List => Value::Array(Vec::new()),
@@ -70,18 +74,18 @@ pub(super) fn coerce(value: &Value, kind: KeyKind, settings: &Settings) -> Resul
     }
 }
 
-fn list_item((index, item): (usize, &Value)) -> Result<String, Misfit> {
+fn list_item((index, item): (usize, &Value)) -> Result<String, TypeMismatch> {
     scalar(item).ok_or_else(|| {
         let what = match item {
             Value::Null => "is empty; remove it, or put quotes round a `~` or `null`".into(),
             _ => not_text(item),
         };
-        Misfit { why: format!("item {} {what}", index + 1), entry: Some(index.to_string()) }
+        TypeMismatch { why: format!("item {} {what}", index + 1), entry: Some(index.to_string()) }
     })
 }
 
 /// An entry with no value is refused, since `{A=1}`, `{A:1}` and `{A: x,y}` all give one.
-fn map_entry((name, item): (String, Value)) -> Result<(String, String), Misfit> {
+fn map_entry((name, item): (String, Value)) -> Result<(String, String), TypeMismatch> {
     let what = match scalar(&item) {
         Some(text) => return Ok((name, text)),
         None if item.is_null() => {
@@ -89,7 +93,7 @@ fn map_entry((name, item): (String, Value)) -> Result<(String, String), Misfit> 
         }
         None => not_text(&item),
     };
-    Err(Misfit { why: format!("`{name:.80}` {what}"), entry: Some(name) })
+    Err(TypeMismatch { why: format!("`{name:.80}` {what}"), entry: Some(name) })
 }
 
 fn not_text(value: &Value) -> String {

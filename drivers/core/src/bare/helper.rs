@@ -5,12 +5,12 @@ use tokio::sync::Mutex;
 
 use crate::{Channel, Error, Result};
 
-type Bring = dyn Fn() -> BoxFuture<'static, Result<(String, Channel)>> + Send + Sync;
+type SendHelper = dyn Fn() -> BoxFuture<'static, Result<(String, Channel)>> + Send + Sync;
 
 /// Whether the guest's file can be had as the helper.
 pub(crate) enum Helper {
     /// This brings it to the target, and gives its path and the channel that keeps it there.
-    Later(Box<Bring>),
+    Later(Box<SendHelper>),
     /// It cannot run there, for this reason.
     Never(Error),
 }
@@ -18,25 +18,25 @@ pub(crate) enum Helper {
 /// A helper that is brought when it is first needed.
 pub(super) struct LazyHelper {
     source: Helper,
-    brought: Mutex<Option<(String, Channel)>>,
+    sent: Mutex<Option<(String, Channel)>>,
 }
 
 impl LazyHelper {
     pub fn new(source: Helper) -> Self {
-        Self { source, brought: Mutex::new(None) }
+        Self { source, sent: Mutex::new(None) }
     }
 
     pub async fn path(&self) -> Result<String> {
-        let mut brought = self.brought.lock().await;
-        match (&*brought, &self.source) {
+        let mut sent = self.sent.lock().await;
+        match (&*sent, &self.source) {
             (Some((path, _)), _) => Ok(path.clone()),
-            (None, Helper::Later(bring)) => Ok(brought.insert(bring().await?).0.clone()),
+            (None, Helper::Later(send)) => Ok(sent.insert(send().await?).0.clone()),
             (None, Helper::Never(why)) => Err(why.clone()),
         }
     }
 
     /// Ends the guest that keeps the file on the target.
     pub async fn release(&self) {
-        self.brought.lock().await.take();
+        self.sent.lock().await.take();
     }
 }

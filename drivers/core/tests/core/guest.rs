@@ -56,7 +56,7 @@ fn signal(pid: &str, signal: Signal) {
 /// The supervisor and the guest above a process.
 fn ancestors(process: &Process) -> [String; 2] {
     let mut pid = process.pid.to_string();
-    ["errand-keeper\n", "errand-guest\n"].map(|name| {
+    ["errand-super\n", "errand-guest\n"].map(|name| {
         pid = stat(&pid, 1).expect("a parent");
         assert_eq!(std::fs::read_to_string(format!("/proc/{pid}/comm")).expect("a name"), name);
         pid.clone()

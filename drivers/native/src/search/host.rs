@@ -12,7 +12,7 @@ use rustix::fs::{Mode, OFlags};
 use tokio_util::sync::CancellationToken;
 
 use super::glob::as_path;
-use super::misses::Signs;
+use super::misses::MissClues;
 use super::page::Page;
 use super::pattern::{Matcher, Pattern};
 use super::request::{refusal, validate};
@@ -201,7 +201,7 @@ impl Walk<'_> {
     fn count(&self, path: Vec<u8>, matcher: Option<&mut Matcher>, buffer: &mut [u8]) {
         let mut count = 0;
         if let Some(matcher) = matcher {
-            let (misses, mut signs) = (&self.selection.misses, Signs::default());
+            let (misses, mut signs) = (&self.selection.misses, MissClues::default());
             let outcome = self.read(&path, buffer, &self.stop, |block| {
                 count += matcher.count(block);
                 if count == 0 {

@@ -35,7 +35,7 @@ impl Misses {
         self.keep(miss, (0, path.to_vec()), 1);
     }
 
-    pub fn signs(&self, signs: Signs, path: &[u8]) {
+    pub fn signs(&self, signs: MissClues, path: &[u8]) {
         let all = [
             (signs.verbatim, Miss::Verbatim),
             (signs.encoding, Miss::Encoding),
@@ -80,13 +80,13 @@ impl Misses {
 
 /// What one file shows of why it has no match.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Signs {
+pub(super) struct MissClues {
     verbatim: bool,
     pub encoding: bool,
     long_line: bool,
 }
 
-impl Signs {
+impl MissClues {
     /// Looks at one line, or at a block of them.
     pub fn look(&mut self, pattern: &Pattern, text: &[u8]) {
         self.verbatim = self.verbatim || pattern.is_verbatim_in(text);

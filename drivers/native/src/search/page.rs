@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::misses::Signs;
+use super::misses::MissClues;
 use super::pattern::{Hit, Matcher};
 use super::request::context;
 use super::{text, window};
@@ -36,7 +36,7 @@ impl<'a> Page<'a> {
                 + ROW_BYTES
                 + self.request.path.len().saturating_sub(FREE_ROOT),
             found,
-            signs: Signs::default(),
+            signs: MissClues::default(),
             first: self.request.offset.saturating_sub(passed),
             end: if wants_lines { end.saturating_sub(passed) } else { 0 },
             context: context(self.request),
@@ -74,7 +74,7 @@ impl<'a> Page<'a> {
 /// The matches of one file.
 pub(super) struct Matches {
     pub found: FoundFile,
-    pub signs: Signs,
+    pub signs: MissClues,
     /// The page holds this file's matches `first..end`, counted from 0.
     first: u64,
     end: u64,

@@ -45,7 +45,7 @@ impl Pattern {
             Error::new(ErrorKind::Invalid, format!("{why}\n{advice}"))
         };
         let tree = ast::parse::Parser::new().parse(pattern).map_err(|why| invalid(&why))?;
-        let spelled = ast::visit(&tree, Spelled::default()).map_err(|why| invalid(&why))?;
+        let spelled = ast::visit(&tree, SpelledOut::default()).map_err(|why| invalid(&why))?;
         let syntax = TranslatorBuilder::new().utf8(false).build().translate(pattern, &tree);
         let syntax = syntax.map_err(|why| invalid(&why))?;
         if needs_newline(&syntax) {
@@ -93,7 +93,7 @@ fn needs_newline(syntax: &Hir) -> bool {
 
 /// What a pattern spells out, as opposed to what its classes happen to hold.
 #[derive(Default)]
-struct Spelled {
+struct SpelledOut {
     cr: bool,
     non_ascii: bool,
     large_classes: usize,
@@ -101,7 +101,7 @@ struct Spelled {
     class: (bool, bool),
 }
 
-impl ast::Visitor for Spelled {
+impl ast::Visitor for SpelledOut {
     type Output = Self;
     type Err = &'static str;
 

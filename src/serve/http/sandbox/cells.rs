@@ -43,7 +43,7 @@ const FORMS: [(&str, &str); 10] = [
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Order {
+struct Fields {
     code: String,
     context_id: Option<String>,
     language: Option<String>,
@@ -57,7 +57,7 @@ pub struct Table(Mutex<HashMap<String, (u64, CancellationToken)>>);
 
 pub async fn serve(sandbox: Arc<Sandbox>, request: Request) -> Answer {
     let (head, body) = request.into_parts();
-    let order: Order = read(body).await?;
+    let order: Fields = read(body).await?;
     if let Some(language) = order.language.as_ref().filter(|it| !it.eq_ignore_ascii_case("python"))
     {
         let remedy = "cells are Python, so run it as a command";
@@ -120,7 +120,7 @@ async fn reset(sandbox: &Sandbox, id: &str) -> Answer<()> {
 }
 
 /// The SDK ends a cell at its timeout by leaving, which interrupts the cell and keeps the variables.
-fn execute(sandbox: &Arc<Sandbox>, id: &str, cwd: &str, order: Order) -> axum::response::Response {
+fn execute(sandbox: &Arc<Sandbox>, id: &str, cwd: &str, order: Fields) -> axum::response::Response {
     let (count, interrupt) = {
         let mut contexts = sandbox.contexts.0.lock();
         let context = contexts.entry(id.into()).or_default();

@@ -10,7 +10,7 @@ use crate::serve::http::refusal::{Answer, Refusal};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Order {
+pub struct Fields {
     #[serde(alias = "source")]
     path: String,
     destination: String,
@@ -59,7 +59,7 @@ pub fn entry(info: &FileInfo) -> Value {
     })
 }
 
-pub async fn serve(method: &str, user: &AsUser, order: Order) -> Answer<Value> {
+pub async fn serve(method: &str, user: &AsUser, order: Fields) -> Answer<Value> {
     let path = or_here(&order.path);
     let describe = async |path| match user.describe(path).await {
         Ok(info) => Ok(json!({"entry": entry(&info)})),

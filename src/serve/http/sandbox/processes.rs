@@ -67,7 +67,7 @@ impl Terminal {
 /// A request about a process that runs.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Order {
+pub struct Fields {
     process: Selector,
     pty: Option<Terminal>,
     input: Input,
@@ -89,8 +89,8 @@ struct Input {
 /// A message of `StreamInput`.
 #[derive(Deserialize)]
 struct Streamed {
-    start: Option<Order>,
-    data: Option<Order>,
+    start: Option<Fields>,
+    data: Option<Fields>,
 }
 
 struct Running {
@@ -248,7 +248,7 @@ impl Table {
     }
 
     pub async fn connect(&self, body: Body) -> Answer<Messages> {
-        let order: Order = connect::first(body).await?;
+        let order: Fields = connect::first(body).await?;
         Ok(self.find(&order.process)?.listen())
     }
 
@@ -265,7 +265,7 @@ impl Table {
         Ok(futures::stream::iter([Ok(json!({}))]).boxed())
     }
 
-    pub async fn control(&self, method: &str, order: Order) -> Answer<Value> {
+    pub async fn control(&self, method: &str, order: Fields) -> Answer<Value> {
         let running = self.find(&order.process)?;
         match (method, &order.pty) {
             ("SendInput", _) => running.write(&order.input).await?,

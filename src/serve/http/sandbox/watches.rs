@@ -23,7 +23,7 @@ const MAX_EVENTS: usize = 10_000;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Order {
+pub struct Fields {
     path: String,
     recursive: bool,
     include_entry: bool,
@@ -39,7 +39,7 @@ struct Watcher {
 #[derive(Default)]
 pub struct Table(Mutex<HashMap<String, Watcher>>);
 
-async fn watch(user: AsUser, order: Order) -> Answer<Messages> {
+async fn watch(user: AsUser, order: Fields) -> Answer<Messages> {
     let top = user.locate(or_here(&order.path)).await?.1;
     let events = user.watch(&top, order.recursive).await?;
     let describe = move |FileEvent { name, change }| {
@@ -68,7 +68,7 @@ pub async fn stream(user: AsUser, body: Body) -> Answer<Messages> {
 }
 
 impl Table {
-    pub async fn serve(&self, method: &str, user: AsUser, order: Order) -> Answer<Value> {
+    pub async fn serve(&self, method: &str, user: AsUser, order: Fields) -> Answer<Value> {
         let unknown = || Refusal::missing("there is no such watcher");
         match method {
             "CreateWatcher" => self.create(watch(user, order).await?),

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use errand_core::Result;
 
 use super::super::git::refs::{self, PACKED, Refs, STASH, Value};
-use super::Manner;
+use super::RevertMode;
 use super::merge::{Merge, Worktree};
 use super::reflogs::Reflogs;
 use crate::targets::paths::{join, overlap};
@@ -44,7 +44,7 @@ impl Merge<'_, '_> {
                 old.is_none() || has_foreign || name.starts_with(b"refs/remotes/");
             if old == new || old == current || name == STASH || is_settled {
                 continue;
-            } else if manner == Manner::Restore
+            } else if manner == RevertMode::Restore
                 && current.is_some()
                 && (is_foreign
                     || name.starts_with(b"refs/")
@@ -80,9 +80,9 @@ impl Merge<'_, '_> {
             .outer
             .iter()
             .any(|it| it.common == self.path && !site.roots.contains(&it.worktree));
-        if logs.revert_stash(manner != Manner::Restore && !is_a_part, &mut wanted)? {
+        if logs.revert_stash(manner != RevertMode::Restore && !is_a_part, &mut wanted)? {
             match manner {
-                Manner::Restore => self
+                RevertMode::Restore => self
                     .revert
                     .findings
                     .refs
@@ -146,7 +146,10 @@ impl Merge<'_, '_> {
         let lock = [name, b".lock"].concat();
         let [before, after, now] = self.nodes.each_ref().map(|it| self.revert.store.at(it, &lock));
         let (before, after, now) = (before?, after?, now?);
-        if now.is_some() && before != after && after == now && self.revert.manner != Manner::Restore
+        if now.is_some()
+            && before != after
+            && after == now
+            && self.revert.manner != RevertMode::Restore
         {
             self.edits.push((lock, None));
         } else if now.is_some() {

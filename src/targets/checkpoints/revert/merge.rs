@@ -8,7 +8,7 @@ use errand_core::Result;
 use super::super::git::refs::PACKED;
 use super::super::git::{self, is_alike};
 use super::super::tree::{Dir, Edit, Node, mode_of_dir, why_out};
-use super::{Manner, Revert};
+use super::{Revert, RevertMode};
 use crate::targets::paths::{inside, join, tidied};
 
 /// While one of these exists, git may be at work.
@@ -111,10 +111,10 @@ impl<'m, 'a> Merge<'m, 'a> {
             if is_alike(store, [before, after])? || is_alike(store, [before, now])? {
                 return Ok(());
             } else if !is_own {
-                if manner != Manner::Restore {
+                if manner != RevertMode::Restore {
                     self.revert.keep(&dir, "the state of a worktree outside the project");
                 }
-            } else if manner == Manner::Resumed || is_alike(store, [after, now])? {
+            } else if manner == RevertMode::Resumed || is_alike(store, [after, now])? {
                 self.has_moved = true;
                 self.edits.push((prefix.clone(), before.clone()));
             } else {
@@ -147,7 +147,7 @@ impl<'m, 'a> Merge<'m, 'a> {
                     let is_lock = name.ends_with(b".lock");
                     let is_the_changes =
                         before != after && after == now && why_out(before).is_none();
-                    match is_the_changes && *is_own && !(is_lock && manner == Manner::Restore) {
+                    match is_the_changes && *is_own && !(is_lock && manner == RevertMode::Restore) {
                         true => before.clone().filter(|_| !is_lock),
                         false if now.is_some() && *is_own && LOCKS.contains(&&name[..]) => {
                             self.refuse_for_lock(&path);
@@ -160,14 +160,14 @@ impl<'m, 'a> Merge<'m, 'a> {
                 (b"index", [before, after, _]) if git::stages_the_same(store, [before, after]) => {
                     continue;
                 }
-                (b"config", _) if manner == Manner::Restore && has_foreign => {
+                (b"config", _) if manner == RevertMode::Restore && has_foreign => {
                     self.revert.keep(
                         &path,
                         "a worktree outside the project uses it too: undo the step that changed it",
                     );
                     continue;
                 }
-                _ if manner == Manner::Restore && !is_own && !is_shared => continue,
+                _ if manner == RevertMode::Restore && !is_own && !is_shared => continue,
                 _ if !is_own && !is_shared => {
                     self.revert.keep(&path, "the state of a worktree outside the project");
                     continue;

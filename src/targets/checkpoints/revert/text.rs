@@ -5,7 +5,7 @@ use similar::{Algorithm, TextMergeConfig};
 
 use super::super::patch::MAX_FILE;
 use super::super::tree::Node;
-use super::{Manner, Revert};
+use super::{Revert, RevertMode};
 
 const EXECUTABLE: u32 = 0o111;
 
@@ -56,7 +56,7 @@ impl Revert<'_> {
             &theirs[..],
         );
         if merge.is_conflicted() {
-            if self.manner != (Manner::Apply { marks: true }) {
+            if self.manner != (RevertMode::Apply { marks: true }) {
                 return Ok(None);
             }
             self.findings.marked.push(path.into());

@@ -14,7 +14,7 @@ use errand_core::{Error, Result};
 use super::super::store::make_dir;
 use super::super::tree::Node;
 use super::host_git::git;
-use super::news::{Repository, Tip};
+use super::news::{BranchTip, Repository};
 use super::project::Turn;
 use crate::targets::paths::split_last;
 
@@ -82,7 +82,7 @@ impl Destination<'_> {
         // If one is refused, no branch has been made.
         (0..from.tips.len())
             .try_for_each(|index| fetch(&format!("refs/tips/{index}")).map(drop))?;
-        for (index, Tip { name, id, is_checked_out }) in from.tips.iter().enumerate() {
+        for (index, BranchTip { name, id, is_checked_out }) in from.tips.iter().enumerate() {
             let id = id.to_string();
             if self
                 .git(&[

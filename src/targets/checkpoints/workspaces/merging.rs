@@ -11,22 +11,22 @@ use super::super::apply::Wanted;
 use super::super::copy_record::{About, Apply};
 use super::super::look::Depth;
 use super::super::record::{Call, Cause};
-use super::super::revert::{Findings, Manner, Revert};
-use super::super::shelf::Asker;
+use super::super::revert::{Findings, Revert, RevertMode};
+use super::super::shelf::Requester;
 use super::super::store::Hash;
 use super::super::summary::{Restored, brief};
 use super::super::work::Work;
 use super::commits::Destination;
 use super::project::Turn;
-use super::review::{Reach, Review, Standing};
-use super::sieve::Wish;
+use super::review::{Reach, Review, WorkspaceState};
+use super::sieve::ApplyRequest;
 use super::summary::{Applied, ApplyOptions};
 use crate::targets::paths::{ancestors, join, moved, overlap};
 
 /// A project's applies are in the history that a local session at its top has.
 const LOCAL: &str = errand_local::DRIVER.name;
 
-impl Standing<'_> {
+impl WorkspaceState<'_> {
     pub(super) fn apply(mut self, options: &ApplyOptions) -> Result<Applied> {
         let (turn, disk, mut memory) = (self.turn, ThisDisk::default(), self.turn.memory());
         let site = turn.on_the_host(LOCAL, &disk, &mut memory)?;
@@ -59,7 +59,7 @@ impl Standing<'_> {
         let mut scan = work.begin()?;
         let confirms = |path: &[u8]| options.confirmed.contains(&self.site.show(path));
         let mut review =
-            self.review([base, scan.tree], &Wish { only: &only, confirms: &confirms })?;
+            self.review([base, scan.tree], &ApplyRequest { only: &only, confirms: &confirms })?;
         let offered = store.tree_of(&review.sifted.root)?;
         self.check_paths(&only, offered, &review)?;
         let call = work.call(Cause::Call, format!("apply {}", self.about.name));
@@ -67,7 +67,7 @@ impl Standing<'_> {
             let mut revert = Revert::new(
                 store,
                 work.site,
-                Manner::Apply { marks: options.markers },
+                RevertMode::Apply { marks: options.markers },
                 &call.label,
             );
             revert.tree([offered, base, ours]).map(|tree| (tree, revert.findings))
@@ -237,7 +237,7 @@ pub(super) fn undo(turn: &Turn, which: Undo) -> Result<Option<Restored>> {
         let id = match &which {
             Undo::Step(id) => Some(id.clone()),
             Undo::Newest { after, .. } => {
-                let newest = work.shelf().newest_call(&Asker::Owner, None)?;
+                let newest = work.shelf().newest_call(&Requester::Owner, None)?;
                 newest.and_then(|it| {
                     it.records.last().filter(|it| it.time >= *after).map(|it| it.id.clone())
                 })
@@ -247,7 +247,7 @@ pub(super) fn undo(turn: &Turn, which: Undo) -> Result<Option<Restored>> {
         let Some(about) = all.iter().find(|it| it.applies.iter().any(is_it)) else {
             return Ok(None);
         };
-        Ok(Some((about, id.clone(), work.undo(id.as_deref(), &Asker::Owner)?)))
+        Ok(Some((about, id.clone(), work.undo(id.as_deref(), &Requester::Owner)?)))
     })?;
     let Some((about, id, restored)) = undone else { return Ok(None) };
     let _lock = turn.lock(&about.id(store))?;

@@ -30,12 +30,12 @@ pub(super) struct Repository {
     pub node: Option<Node>,
     pub is_new: bool,
     /// The branch that is checked out comes first, if it has new commits.
-    pub tips: Vec<Tip>,
+    pub tips: Vec<BranchTip>,
     /// What else is new, and stays in the copy.
     pub left: Vec<String>,
 }
 
-pub(super) struct Tip {
+pub(super) struct BranchTip {
     /// The branch's name, `HEAD`, or that of another work tree's.
     pub name: String,
     pub id: ObjectId,
@@ -113,11 +113,13 @@ impl Finder<'_> {
             }
             match branch {
                 Some(_) if !known.insert(*id) => {}
-                Some(branch) if repository.tips.len() < MAX_BRANCHES => repository.tips.push(Tip {
-                    name: format!("{branch:.100}"),
-                    id: *id,
-                    is_checked_out: is_checked_out(name),
-                }),
+                Some(branch) if repository.tips.len() < MAX_BRANCHES => {
+                    repository.tips.push(BranchTip {
+                        name: format!("{branch:.100}"),
+                        id: *id,
+                        is_checked_out: is_checked_out(name),
+                    })
+                }
                 _ if name == STASH => repository
                     .left
                     .push("a stash, which `git stash pop` in the copy makes files of".into()),

@@ -10,7 +10,7 @@ use errand_native::disk::ThisDisk;
 
 use super::super::copy_record::Kind;
 use super::super::index::{Folder, Index, Paths};
-use super::super::look::{Depth, Skim};
+use super::super::look::{Depth, ShallowScan};
 use super::super::record::Keep;
 use super::super::store::{Hash, Store};
 use super::super::summary;
@@ -61,13 +61,13 @@ pub(super) fn read(
     let (withheld, mut lacks) = withheld(turn, hidden, egress);
     site.own.extend(withheld.iter().map(|it| it.as_os_str().as_bytes().to_vec()));
     let scan = turn.at((&site, &disk), &mut memory, |work| {
-        work.memory.files.skim = Some(Skim { entered: Paths::new(), skips_objects: shows });
+        work.memory.files.skim = Some(ShallowScan { entered: Paths::new(), skips_objects: shows });
         let mut scan = work.look(Depth::Once).and_then(|_| work.build(&Paths::new()))?;
         let entered = work.memory.files.tracked_caches();
         if !entered.is_empty() {
             // A layer would hide what git tracks in a cache from the review, so that cache is copied.
             let forced = if shows { entered.clone() } else { Paths::new() };
-            work.memory.files.skim = Some(Skim { entered, skips_objects: shows });
+            work.memory.files.skim = Some(ShallowScan { entered, skips_objects: shows });
             scan = work.look(Depth::Once).and_then(|_| work.build(&forced))?;
         }
         // This keeps the contents in the store for a while, so that the next copy need not read them.

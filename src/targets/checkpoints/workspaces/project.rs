@@ -11,7 +11,7 @@ use errand_core::{Error, ErrorKind, Result, Settings, random_hex};
 
 use super::super::copy_record::id_of;
 use super::super::options::Options;
-use super::super::record::Party;
+use super::super::record::SessionId;
 use super::super::site::{Location, Site};
 use super::super::store::{Lock, Store, make_dir};
 use super::super::turn::{dir_of, find_site, lock_history};
@@ -29,7 +29,7 @@ pub(super) struct Project {
     pub copies: PathBuf,
     pub options: Arc<Options>,
     pub settings: Settings,
-    pub party: Party,
+    pub party: SessionId,
     pub report: Reporter,
 }
 
@@ -45,7 +45,7 @@ impl Project {
     pub(super) fn new(
         start: PathBuf,
         settings: &Settings,
-        party: Party,
+        party: SessionId,
         report: Reporter,
     ) -> Result<Self> {
         let (options, home) = (Options::new(settings)?, home_of(settings));
@@ -143,7 +143,7 @@ impl Turn<'_> {
 
     /// What a session of its own knows at its start, so that the asker's `start` stays where it is.
     pub(super) fn memory(&self) -> Memory {
-        Memory::new(Party { run: random_hex(8), ..self.project.party.clone() })
+        Memory::new(SessionId { run: random_hex(8), ..self.project.party.clone() })
     }
 
     /// The project's files, as a session on `driver` would have them if it started at the top.

@@ -17,7 +17,7 @@ use tokio::sync::{Mutex, watch};
 use super::super::copy_record::{About, Kind, Place};
 use super::super::mapped::Mapped;
 use super::super::site::Site;
-use super::super::turn::{OfACopy, State};
+use super::super::turn::{CopyOwner, State};
 use super::super::work::Memory;
 use super::machine::{Machine, files_in, layers_in};
 use super::opening::Opening;
@@ -85,8 +85,11 @@ impl Copying {
         }
         let shown = if kind == Kind::Shown { &project.top } else { &files };
         let disk = (kind != Kind::Sent).then(|| Mapped::new(shown.as_bytes(), files.as_bytes()));
-        state.copy =
-            Some(OfACopy { project: project.top.clone(), name: name.clone(), disk: disk.clone() });
+        state.copy = Some(CopyOwner {
+            project: project.top.clone(),
+            name: name.clone(),
+            disk: disk.clone(),
+        });
         let (site, memory) = (state.site.clone(), state.memory.clone());
         Ok(Self { inner, driver, kind, project, name, dir, egress, site, memory, disk })
     }

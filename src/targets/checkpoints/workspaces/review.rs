@@ -19,7 +19,7 @@ use super::super::tree::Node;
 use super::machine::{Machine, layers_in};
 use super::news::{Finder, Repository};
 use super::project::Turn;
-use super::sieve::{Guard, Sifted, Wish, sift};
+use super::sieve::{ApplyRequest, FilteredChanges, Guard, sift};
 use super::summary::{Withheld, Workspace};
 use crate::targets::paths::{inside, join};
 
@@ -32,7 +32,7 @@ pub(super) enum Reach {
     Doubtful(String),
 }
 
-pub(super) struct Standing<'a> {
+pub(super) struct WorkspaceState<'a> {
     pub turn: &'a Turn<'a>,
     pub about: About,
     pub reach: Reach,
@@ -45,11 +45,11 @@ pub(super) struct Standing<'a> {
 }
 
 pub(super) struct Review {
-    pub sifted: Sifted,
+    pub sifted: FilteredChanges,
     pub repositories: Vec<Repository>,
 }
 
-impl<'a> Standing<'a> {
+impl<'a> WorkspaceState<'a> {
     /// Takes a checkpoint of the copy, if its files can be reached.
     pub(super) fn new(turn: &'a Turn<'a>, about: About, reach: Reach) -> Result<Self> {
         let is_in_use = about.is_in_use()?;
@@ -72,7 +72,7 @@ impl<'a> Standing<'a> {
     }
 
     /// `base` stands for the copy with no work, and `ours` for the project.
-    pub(super) fn review(&self, [base, ours]: [Hash; 2], wish: &Wish) -> Result<Review> {
+    pub(super) fn review(&self, [base, ours]: [Hash; 2], wish: &ApplyRequest) -> Result<Review> {
         let (store, top) = (self.turn.store, self.about.project.as_bytes());
         let [base, theirs, source, ours] =
             [base, self.theirs, self.about.source, ours].map(|it| store.first_root(it));
@@ -124,8 +124,10 @@ impl<'a> Standing<'a> {
 
     /// All that could come of these paths, or of the whole copy.
     fn offer(&self, only: &[Vec<u8>]) -> Result<(Review, Hash)> {
-        let review =
-            self.review([self.about.base, self.about.source], &Wish { only, confirms: &|_| true })?;
+        let review = self.review(
+            [self.about.base, self.about.source],
+            &ApplyRequest { only, confirms: &|_| true },
+        )?;
         let tree = self.turn.store.tree_of(&review.sifted.root)?;
         Ok((review, tree))
     }

@@ -26,21 +26,21 @@ const NEW_IN_A_CACHE: &str = "it is new in a cache";
 type Sides = [Option<Node>; 4];
 
 /// What the owner has asked for. Paths are absolute.
-pub(super) struct Wish<'a> {
+pub(super) struct ApplyRequest<'a> {
     /// If there are any, nothing outside them comes.
     pub only: &'a [Vec<u8>],
     /// Whether a change that needs the owner's word has it.
     pub confirms: &'a dyn Fn(&[u8]) -> bool,
 }
 
-impl Wish<'_> {
+impl ApplyRequest<'_> {
     pub(super) fn wants(&self, path: &[u8]) -> bool {
         self.only.is_empty() || self.only.iter().any(|it| overlap(it, path))
     }
 }
 
 #[derive(Default)]
-pub(super) struct Sifted {
+pub(super) struct FilteredChanges {
     /// The copy with only the changes that may come.
     pub root: Option<Node>,
     /// The changes that need the owner's word, with the reason, and whether they have it.
@@ -78,7 +78,7 @@ impl Guard {
 
 /// What is known of the directories above a path.
 #[derive(Clone, Copy, Default)]
-struct Above {
+struct AncestorInfo {
     is_a_cache: bool,
     is_like_a_repository: bool,
 }
@@ -89,24 +89,24 @@ struct Sieve<'a> {
     /// Where the project's `.git` leads, if that is a file.
     git_dir: Option<Vec<u8>>,
     guard: &'a Guard,
-    wish: &'a Wish<'a>,
-    found: Sifted,
+    wish: &'a ApplyRequest<'a>,
+    found: FilteredChanges,
 }
 
 pub(super) fn sift(
     store: &Store,
     (top, guard): (&[u8], &Guard),
     sides: Sides,
-    wish: &Wish,
-) -> Result<Sifted> {
+    wish: &ApplyRequest,
+) -> Result<FilteredChanges> {
     let git_dir = store.content(&sides[2], b".git")?.and_then(|it| target_of(top, &it));
-    let mut sieve = Sieve { store, top, git_dir, guard, wish, found: Sifted::default() };
-    let root = sieve.node(top, sides, Above::default())?;
-    Ok(Sifted { root, ..sieve.found })
+    let mut sieve = Sieve { store, top, git_dir, guard, wish, found: FilteredChanges::default() };
+    let root = sieve.node(top, sides, AncestorInfo::default())?;
+    Ok(FilteredChanges { root, ..sieve.found })
 }
 
 impl Sieve<'_> {
-    fn node(&mut self, path: &[u8], sides: Sides, mut above: Above) -> Result<Option<Node>> {
+    fn node(&mut self, path: &[u8], sides: Sides, mut above: AncestorInfo) -> Result<Option<Node>> {
         let [base, theirs, ..] = &sides;
         if base == theirs || !self.wish.wants(path) {
             return Ok(base.clone());
@@ -152,7 +152,7 @@ impl Sieve<'_> {
         })
     }
 
-    fn entries(&mut self, path: &[u8], rows: Vec<Row<4>>, above: Above) -> Result<Dir> {
+    fn entries(&mut self, path: &[u8], rows: Vec<Row<4>>, above: AncestorInfo) -> Result<Dir> {
         let unheld = Vec::from_iter(rows.iter().filter(|it| why_out(&it.1[3]).is_some()).cloned());
         let mut dir = Dir::new();
         for (name, mut sides) in rows {
@@ -188,7 +188,12 @@ impl Sieve<'_> {
         self.leave(path, why);
     }
 
-    fn admits(&mut self, path: &[u8], [base, theirs]: [&Option<Node>; 2], above: Above) -> bool {
+    fn admits(
+        &mut self,
+        path: &[u8],
+        [base, theirs]: [&Option<Node>; 2],
+        above: AncestorInfo,
+    ) -> bool {
         let target = if let Some(Node::Link(target)) = theirs { Some(target) } else { None };
         let why = match () {
             () if above.is_like_a_repository => IN_A_REPOSITORY,

@@ -16,7 +16,7 @@ const NOTE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How well the job is known.
 #[derive(Clone, PartialEq)]
-pub(crate) enum Contact {
+pub(crate) enum JobVisibility {
     Seeking,
     Current,
     Failed(String),
@@ -27,7 +27,7 @@ pub(crate) struct Lasting {
     /// The directory of all records, and the name of this one in it.
     pub root: String,
     pub name: String,
-    pub contact: watch::Sender<Contact>,
+    pub contact: watch::Sender<JobVisibility>,
     /// Tells the follower that a caller wants it to connect now.
     pub wanted: Notify,
 }
@@ -71,8 +71,8 @@ impl Lasting {
     /// Returns once the job is known as it is now, or one more try has failed.
     pub(crate) async fn catch_up(&self) {
         let is_behind = self.contact.send_if_modified(|contact| match contact {
-            Contact::Failed(_) => {
-                *contact = Contact::Seeking;
+            JobVisibility::Failed(_) => {
+                *contact = JobVisibility::Seeking;
                 true
             }
             _ => false,
@@ -81,13 +81,13 @@ impl Lasting {
             self.wanted.notify_one();
         }
         // The sender is its own, so it cannot go away.
-        drop(self.contact.subscribe().wait_for(|contact| *contact != Contact::Seeking).await);
+        drop(self.contact.subscribe().wait_for(|contact| *contact != JobVisibility::Seeking).await);
     }
 
     /// Why the job is not known as it is now, if so.
     pub(crate) fn trouble(&self) -> Option<String> {
         match &*self.contact.borrow() {
-            Contact::Failed(why) => Some(why.clone()),
+            JobVisibility::Failed(why) => Some(why.clone()),
             _ => None,
         }
     }

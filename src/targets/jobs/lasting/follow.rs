@@ -8,7 +8,7 @@ use errand_native::helper::jobs::{self as helper, MAX_PIECE, Message};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
 use super::seconds;
-use crate::targets::jobs::handle::{Contact, Lasting, program};
+use crate::targets::jobs::handle::{JobVisibility, Lasting, program};
 use crate::targets::jobs::recorder::Recorder;
 use crate::targets::jobs::{End, Job, Reason};
 use crate::targets::reading::TERMINAL_CHUNK;
@@ -66,7 +66,7 @@ impl Follower {
             };
             self.is_replaying = true;
             self.was_lost |= self.target.connection.open_backend().is_none_or(|it| it.is_lost());
-            lasting.contact.send_replace(Contact::Failed(why.to_string()));
+            lasting.contact.send_replace(JobVisibility::Failed(why.to_string()));
             // It opens no connection that nobody has asked for: the owner may have removed the sandbox.
             while tokio::time::timeout(PAUSE, lasting.wanted.notified()).await.is_err()
                 && !self.job.is_awaited()
@@ -75,7 +75,7 @@ impl Follower {
         };
         self.recorder.take().into_iter().for_each(Recorder::finish);
         self.job.finish(end);
-        lasting.contact.send_replace(Contact::Current);
+        lasting.contact.send_replace(JobVisibility::Current);
     }
 
     async fn attach(&mut self) -> Result<End> {
@@ -110,7 +110,7 @@ impl Follower {
                         (self.target.report)(Report::Notice(text));
                     }
                     self.is_replaying = false;
-                    self.lasting.contact.send_replace(Contact::Current);
+                    self.lasting.contact.send_replace(JobVisibility::Current);
                 }
                 Message::Unkept => self.job.set_missing(UNKEPT.into()),
                 Message::End(helper::End { code, killed, seconds: ran, printed }) => {
