@@ -1,4 +1,4 @@
-//! Where errand's own machine may connect for a model, and through which proxy.
+//! The rules for where the host may connect on a model's behalf, and through which proxy.
 
 mod address;
 mod hosts;

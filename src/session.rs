@@ -1,5 +1,5 @@
-//! One agent's view: the tools that are on, the policies, the events, and the targets that calls
-//! act on.
+//! A session holds what one agent works with: its enabled tools, policies and events, and the
+//! targets that its calls act on.
 
 mod as_user;
 mod audit;
@@ -62,16 +62,18 @@ use crate::targets::checkpoints::SessionId;
 use crate::tool::Registry;
 use crate::{Config, Forward, Origin, Tool, ToolError, ToolSpec};
 
-/// One agent's tools on one backend, or on several with `targets`. Clones share it, and calls may run in parallel.
+/// One agent's tools on one backend, or on several with `targets`. Clones share the session, and
+/// calls may run in parallel.
 ///
 /// The backend opens at the first call that needs it. Dropping the last clone stops all work;
 /// [`close`](Self::close) also waits for that, and releases the sandbox.
 #[derive(Clone)]
 pub struct Session {
     pub(crate) shared: Arc<Shared>,
-    /// The target of its methods, and of calls that name none.
+    /// The target that this handle's methods act on, as do calls that name no target.
     own: Arc<Configured>,
-    /// Stops what the owner does past the tools. It fires at the close, if not before.
+    /// Cancels the owner's direct operations, such as `exec` and copies. It fires when the session
+    /// closes, or earlier through `stoppable`.
     stop: CancellationToken,
     _stop_on_drop: Arc<DropGuard>,
 }
@@ -90,19 +92,20 @@ pub(crate) struct Shared {
     policies: Vec<Policy>,
     events: Events,
     audit: Option<Arc<Audit>>,
-    /// The secrets that the config and errand's environment hold, if anything is recorded.
+    /// Hides the secrets of the config and of errand's environment. It is empty if the session
+    /// records nothing.
     mask: Mask,
     party: SessionId,
-    /// What made this session, and makes its forks.
+    /// The builder that made this session. Forks are built from it too.
     builder: SessionBuilder,
-    /// For a fork, what it does not have of its parent's.
+    /// In a fork, a sentence that says what it lacks compared with its parent.
     lacks: OnceLock<String>,
     /// The number of the next call.
     calls: Arc<AtomicU64>,
-    /// The session that this one is a view of, and that owns the targets.
+    /// If this session is a view, the underlying session, which owns the targets.
     base: Option<Session>,
     closing: CancellationToken,
-    /// One for each call or copy under way.
+    /// Tracks the calls and copies in progress, so that `close` can wait for them.
     tasks: TaskTracker,
 }
 
@@ -147,21 +150,21 @@ impl Session {
         )
     }
 
-    /// Begins to open the backend and to read the login files, and returns at once. A call that
-    /// comes later, once the model has thought, then need not wait for that. If it fails, the first
-    /// call tries again and tells why. Like [`tokio::spawn`], it must be called in a runtime.
+    /// Starts opening the backend and reading the login files in the background, so that the first
+    /// call need not wait for them. If this fails, the first call tries again and reports the
+    /// error. Like [`tokio::spawn`], it must be called in a runtime.
     pub fn warm(&self) {
         self.own.target.warm();
     }
 
-    /// What happens from now on, apart from any call's result. A reader that falls far behind
-    /// misses the oldest events.
+    /// Subscribes to the session's events from now on. A reader that falls far behind misses the
+    /// oldest events.
     pub fn events(&self) -> BoxStream<'static, Event> {
         self.shared.events.subscribe(self.shared.closing.clone())
     }
 
-    /// The notices of [disarmed files](Event::Notice) that no result has carried, and that this has not
-    /// given before. It is for a program that does not read the events all the time.
+    /// Takes the notices of [disarmed files](Event::Notice) that no result has carried yet. Each is
+    /// returned only once. This is for programs that do not read the events continuously.
     pub fn take_missed_notices(&self) -> Vec<String> {
         self.shared.events.take_warnings()
     }
@@ -172,7 +175,8 @@ impl Session {
         self.own.target.shell.admit(names.into_iter().map(Into::into).collect());
     }
 
-    /// Whether a variable of this name is taken for a secret, and kept from commands and scripts.
+    /// Whether a variable with this name is treated as a secret, and so hidden from commands and
+    /// scripts.
     pub fn withholds_variable(&self, name: &str) -> bool {
         self.own.target.shell.withholds(name)
     }
@@ -183,15 +187,16 @@ impl Session {
         self.as_itself().exec(request).await
     }
 
-    /// As [`exec`](Self::exec), of a program to talk to: the handle has its stdin, whatever the request
-    /// says. With [`pty`](ExecRequest::pty), it runs on a terminal that the handle can resize.
+    /// Like [`exec`](Self::exec), for an interactive program: stdin is always piped to the handle,
+    /// whatever the request says. With [`pty`](ExecRequest::pty), the program runs on a terminal
+    /// that the handle can resize.
     pub async fn spawn(&self, request: ExecRequest) -> Result<Process, ToolError> {
         self.as_itself().spawn(request).await
     }
 
-    /// As [`exec`](Self::exec), of a program on a terminal that Ctrl-Z can stop, as it could in a shell.
-    /// When it stops, `mark` appears in its output, and the next interrupt that it is sent continues it.
-    /// On a bare target it cannot be stopped.
+    /// Like [`exec`](Self::exec), but Ctrl-Z can suspend a program that runs on a terminal, as in a
+    /// shell. When the program stops, `mark` appears in its output. The next interrupt that is sent
+    /// to it resumes it. On a bare target it cannot be suspended.
     pub async fn exec_stoppable(
         &self,
         request: ExecRequest,
@@ -234,8 +239,8 @@ impl Session {
         AsUser::new(self, None)
     }
 
-    /// A clone whose copies, restores and starts of programs stop when the token fires, as they do at
-    /// the close. The session goes on.
+    /// Returns a clone and a token. The token cancels the clone's copies, restores and program
+    /// starts, as closing the session would. The session itself stays open.
     pub fn stoppable(&self) -> (Self, CancellationToken) {
         let stop = self.stop.child_token();
         (Self { stop: stop.clone(), ..self.clone() }, stop)
@@ -252,7 +257,8 @@ impl Session {
         self.shared.idle_limit
     }
 
-    /// Leaves what a result would have told for the next one, since its reader is gone.
+    /// Queues the notices and notifications of a result that was never delivered, so that the next
+    /// call's result carries them.
     pub fn tell_later(&self, notices: Vec<String>, notifications: Vec<Value>) {
         self.shared.events.put_back(notices, notifications);
     }
@@ -262,7 +268,8 @@ impl Session {
         &self.shared.warnings
     }
 
-    /// The backend, opened if need be. What runs on it this way passes no policy.
+    /// The backend, which is opened if necessary. Policies do not apply to what is run directly on
+    /// it.
     pub async fn backend(&self) -> Result<Arc<dyn Backend>> {
         if self.shared.closing.is_cancelled() {
             return Err(closed());
@@ -285,12 +292,13 @@ impl Session {
         self.own.target.connection.provider.clone()
     }
 
-    /// Lets go of this one [target](Self::on), and leaves the others. That stops a Compose service.
+    /// Closes this handle's [target](Self::on), and leaves the others open. If the target is a
+    /// Compose service, the service stops.
     pub async fn close_target(&self) -> Result<()> {
         self.own.target.close().await
     }
 
-    /// Interrupts calls, ends jobs, and lets go of the sandbox. What is persistent stays.
+    /// Interrupts calls, ends jobs, and releases the sandbox. Anything persistent is kept.
     pub async fn close(&self) -> Result<()> {
         self.shared.closing.cancel();
         self.shared.tasks.close();

@@ -1,8 +1,8 @@
-//! Tells the internet's addresses from private and reserved ones.
+//! Distinguishes public IP addresses from private and reserved ones.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-/// Whether an address is an ordinary one of the internet.
+/// Whether an address is public: neither private nor reserved.
 pub(crate) fn is_public(address: IpAddr) -> bool {
     match address {
         IpAddr::V4(address) => is_public_v4(address),
@@ -16,7 +16,8 @@ pub(super) fn is_fake(address: IpAddr) -> bool {
     matches!(address, IpAddr::V4(address) if matches!(address.octets(), [198, 18 | 19, ..]))
 }
 
-/// What to add to the refusal of an address, with a space before it.
+/// A hint to append to the refusal of a fake address, with a leading space. It is empty for any
+/// other address.
 pub(crate) fn fake_hint(address: IpAddr) -> &'static str {
     match is_fake(address) {
         true => {

@@ -1,4 +1,4 @@
-//! Destinations, and the entries of a list that match them.
+//! Destinations, and the allow and deny patterns that match them.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -7,7 +7,8 @@ use url::Host;
 
 const MAX_NAME: usize = 253;
 
-/// A host, in the one spelling that is checked and connected to, and a port.
+/// A host and a port. The host is normalised, so the name that is checked is the name that is
+/// connected to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Destination {
     pub host: Host,
@@ -65,7 +66,7 @@ pub(crate) fn parse_host(text: &str) -> Option<Host> {
     }
 }
 
-/// One entry of a list.
+/// One entry of an allow or deny list.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Pattern {
     hosts: Hosts,
@@ -75,7 +76,7 @@ pub(crate) struct Pattern {
 #[derive(Clone, Debug, PartialEq)]
 enum Hosts {
     All,
-    /// The names that end with this, which starts with a dot.
+    /// Every name that ends with this suffix. The suffix starts with a dot.
     Under(String),
     One(Host),
 }
@@ -90,14 +91,14 @@ impl Pattern {
             Some(Some(Host::Domain(name))) => Hosts::Under(format!(".{name}")),
             Some(_) => return None,
             None if hosts == "*" => Hosts::All,
-            // A port alone would read as an address.
+            // A bare port number would otherwise parse as an IPv4 address.
             None if hosts.parse::<u32>().is_ok() => return None,
             None => Hosts::One(parse_host(hosts)?),
         };
         Some(Self { hosts, port })
     }
 
-    /// The error is a sentence that names the entry.
+    /// Parses a list. The error is a sentence that names the invalid entry.
     pub(crate) fn list(entries: &[impl AsRef<str>]) -> Result<Vec<Self>, String> {
         let parse = |entry: &str| {
             Self::parse(entry.trim()).ok_or_else(|| {
@@ -115,12 +116,12 @@ impl Pattern {
         self.hosts == Hosts::All
     }
 
-    /// Whether a client could reach it with no name.
+    /// Whether the pattern is an IP address, which a client can reach without a lookup.
     pub(crate) fn is_an_address(&self) -> bool {
         matches!(self.hosts, Hosts::One(Host::Ipv4(_) | Host::Ipv6(_)))
     }
 
-    /// What it admits, if it names one host.
+    /// The destinations that the pattern allows. The list is empty for a wildcard.
     pub(crate) fn destinations(&self) -> Vec<Destination> {
         let Hosts::One(host) = &self.hosts else { return Vec::new() };
         self.ports().into_iter().map(|port| Destination { host: host.clone(), port }).collect()

@@ -1,4 +1,4 @@
-//! The lists of `egress`, and what they say of a destination.
+//! The `egress` allow and deny lists, and the checks of a destination against them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -26,7 +26,7 @@ errand_core::define_keys! { KEYS:
         "Host names and addresses, as URLs spell them, and ranges such as `10.1.0.0/16`, that may be reached though they are private: by `web_extract`, and from a sandbox if `egress.allow` has them too.";
 }
 
-/// How many of the entries that the list has lacked are remembered.
+/// The most entries that `Rules::lacked` remembers.
 const MAX_LACKED: usize = 100;
 
 /// The value of `web.private_hosts`.
@@ -48,14 +48,15 @@ impl PrivateHosts {
     }
 }
 
-/// Lists that a destination must pass besides the config's. An entry with no port covers every port.
+/// Extra lists that a destination must pass, on top of the config's. An entry with no port covers
+/// every port.
 #[derive(Debug, Default)]
 pub(crate) struct Narrowing {
     pub only: Option<Vec<Pattern>>,
     pub deny: Vec<Pattern>,
 }
 
-/// Each refusal is a sentence for the model.
+/// Decides which destinations may be reached. Each refusal is a sentence written for the model.
 #[derive(Debug)]
 pub(crate) struct Rules {
     /// `egress.allow`, which the owner can change while the session runs.
@@ -65,9 +66,10 @@ pub(crate) struct Rules {
     /// The hosts of each secret, by its variable.
     pub secrets: BTreeMap<String, Vec<Pattern>>,
     private_hosts: PrivateHosts,
-    /// The command to which the owner gives a host to allow it, if there is one.
+    /// The command that the owner can run to allow a host, if there is one.
     pub allow_command: OnceLock<String>,
-    /// The entries that the list has lacked.
+    /// The hosts that were refused for not being in `egress.allow`, written as entries of that
+    /// list.
     pub lacked: Mutex<BTreeSet<String>>,
 }
 
@@ -106,17 +108,17 @@ impl Rules {
         *self.listed.write() = entries;
     }
 
-    /// With the hosts of the secrets.
+    /// `egress.allow` plus the hosts of the secrets.
     pub(crate) fn allowed(&self) -> Vec<Pattern> {
         self.listed.read().iter().chain(self.secrets.values().flatten()).cloned().collect()
     }
 
-    /// Whether an entry passes the test, among those of the secrets too.
+    /// Whether any allowed entry passes `test`. The hosts of the secrets count as allowed.
     pub(crate) fn allows(&self, test: impl Fn(&Pattern) -> bool) -> bool {
         self.listed.read().iter().chain(self.secrets.values().flatten()).any(test)
     }
 
-    /// Whether the config's lists allow some port of a host, whatever narrows them now.
+    /// Whether the config's lists allow at least one port of `host`. `narrowing` is ignored.
     pub(crate) fn has_room_for(&self, host: &Host) -> bool {
         let is_open = |entry: &Pattern, port| {
             let to = Destination { host: host.clone(), port };
@@ -128,8 +130,8 @@ impl Rules {
         })
     }
 
-    /// Judges a destination as it was named. One that is refused must not even be looked up, since
-    /// a name can carry data.
+    /// Checks a destination by name, before any DNS lookup. A refused name must not be looked up,
+    /// since the query itself could leak data.
     pub(crate) fn check(&self, to: &Destination) -> Result<(), String> {
         if self.is_left_out(to) {
             return Err(format!("{to} is refused, since this sandbox's own list lacks it."));
@@ -144,7 +146,8 @@ impl Rules {
         Err(format!("{to} is refused, since egress.allow lacks it. {}", self.remedy(&entry)))
     }
 
-    /// The ports on which a name may be reached. `*` does not count for a name of the sandbox itself.
+    /// The ports on which `host` may be reached. If `is_own` is set, the name is one of the
+    /// sandbox's own, and `*` does not match it.
     pub(crate) fn ports_of(&self, host: &Host, is_own: bool) -> Result<Vec<u16>, String> {
         let mut entries = self.allowed();
         entries.retain(|entry| entry.has_host(host) && !(is_own && entry.is_for_all()));
@@ -169,7 +172,7 @@ impl Rules {
         }
     }
 
-    /// Judges an address that the destination resolves to.
+    /// Checks an address that the destination resolves to.
     pub(crate) fn check_address(&self, to: &Destination, address: IpAddr) -> Result<(), String> {
         let at = to.at(address);
         let subject = if at == *to { to.to_string() } else { format!("{to} ({})", at.host) };
@@ -201,7 +204,8 @@ impl Rules {
         }
     }
 
-    /// How the owner allows an entry. A model chooses its text, so it must stay one argument.
+    /// A sentence that tells how the owner can allow `entry`. The model chooses the entry's text,
+    /// so the suggested command must treat it as a single argument and never as a flag.
     fn remedy(&self, entry: &str) -> String {
         let Some(command) = self.allow_command.get() else {
             return format!("The user can add `{entry}` to egress.allow.");
@@ -211,7 +215,8 @@ impl Rules {
         format!("The user can run `{command} {end_of_flags}{word}`.")
     }
 
-    /// A text that is the same for the same settings. Containers are named after it.
+    /// A stable description of the rules: equal settings give equal text. Container names are
+    /// derived from it.
     pub(crate) fn summary(&self) -> String {
         self.summary_with(&self.allowed())
     }
@@ -232,7 +237,8 @@ impl Rules {
     }
 }
 
-/// No error shows the entry, since someone may have put the value there.
+/// Parses one entry of `egress.secrets`. Errors do not print the whole entry, since a user may have
+/// put the secret's value in it by mistake.
 fn hosts_of_secret(settings: &Settings, name: &str, entry: Value) -> Result<Vec<Pattern>> {
     #[derive(serde::Deserialize)]
     #[serde(deny_unknown_fields)]

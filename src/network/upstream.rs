@@ -1,4 +1,4 @@
-//! The proxies that the host's variables name.
+//! The upstream proxies that the host's environment variables name, such as `https_proxy`.
 
 use errand_core::Settings;
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
@@ -39,7 +39,7 @@ impl Upstreams {
 }
 
 impl Upstream {
-    /// Its address and its credentials, or what is wrong with the variable.
+    /// Parses the proxy's address and credentials. The error says what is wrong with the variable.
     pub(crate) fn parse(&self) -> Result<Intercept, String> {
         let matcher = Matcher::builder().all(self.url.clone()).build();
         matcher

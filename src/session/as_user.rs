@@ -1,4 +1,5 @@
-//! What the owner of a session does past the tools: starting programs, and copying files.
+//! Operations that a session's owner performs directly, without a tool: starting programs and
+//! copying files.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -26,7 +27,7 @@ pub struct AsUser {
     pub(super) shared: Arc<Shared>,
     pub(super) on: Arc<Configured>,
     stop: CancellationToken,
-    /// `None` is the session's own.
+    /// `None` means the user that the session already runs as.
     pub(super) user: Option<String>,
 }
 
@@ -77,7 +78,7 @@ impl AsUser {
                 process.control = following.until_the_end_of(process.control, entry);
                 Ok(process)
             }
-            // The caller holds the process, so its start is all that is known here.
+            // The caller owns the process from here on, so only its start is logged.
             (Ok(process), None) => Ok(process),
             (Err(why), following) => {
                 end(following).await;
@@ -87,8 +88,8 @@ impl AsUser {
         }
     }
 
-    /// Writes a file of `length` bytes, and makes its directories. Unlike a write through the
-    /// backend itself, it is a step of its own among the checkpoints.
+    /// Writes a file of `length` bytes, and creates its parent directories. Unlike a write through
+    /// the backend itself, it is recorded as its own step in the checkpoint history.
     pub async fn write(&self, path: &str, length: u64, data: Reader) -> Result<Written> {
         let (backend, path) = self.locate(path).await?;
         let following = self.follow((Cause::Owner, true), ("write", &path)).await;

@@ -1,4 +1,5 @@
-//! The audit log: a line of JSON before each call and after it, and one for each egress decision.
+//! The audit log. It has a line of JSON before and after each call, and one for each egress
+//! decision.
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
@@ -48,12 +49,14 @@ impl Audit {
         let path = std::path::absolute(path).map_err(|why| settings.invalid(&PATH, why))?;
         let audit =
             Self { path, party: party.clone(), project: config.project().to_string_lossy().into() };
-        // A sandbox can hide only a file that exists. If this fails, so does each call.
+        // Create the file now, because a sandbox can hide only a file that exists. An error can be
+        // ignored here, since every call will report it.
         let _ = audit.open();
         Ok(Some(Arc::new(audit)))
     }
 
-    /// `call` has the call's `target`, `backend`, `id`, `origin`, `tool` and `arguments`, already masked.
+    /// Logs the start of a call. `call` holds its `target`, `backend`, `id`, `origin`, `tool` and
+    /// `arguments`, already masked.
     pub(super) fn begin(self: &Arc<Self>, mask: Mask, call: Value) -> Result<Entry> {
         let refusal = |why: Error| Error::new(why.kind(), format!("nothing ran, since {why}"));
         self.write("start", [&call]).map_err(refusal)?;
@@ -72,7 +75,8 @@ impl Audit {
         })
     }
 
-    /// What logs the steps that are no call's and no `exec`'s, and so are on no other line.
+    /// Returns a callback that logs checkpoint steps. It skips those caused by a call or an `exec`,
+    /// whose own lines already list the changes.
     pub(super) fn steps(
         self: &Arc<Self>,
         mask: Mask,
@@ -89,7 +93,8 @@ impl Audit {
         })
     }
 
-    /// It is opened for each line, so that it can be rotated. A FIFO must not block errand.
+    /// Opens the log. This is done for every line, so that the log can be rotated. `O_NONBLOCK`
+    /// keeps a FIFO from blocking errand.
     fn open(&self) -> io::Result<File> {
         let mut options = File::options();
         options.create(true).read(true).append(true).mode(0o600).custom_flags(libc::O_NONBLOCK);
@@ -99,7 +104,8 @@ impl Audit {
         })
     }
 
-    /// One write appends the line, so the lines of several errands do not mix.
+    /// Appends a line in a single write, so that lines from several errand processes do not
+    /// interleave.
     fn write<const N: usize>(&self, event: &str, parts: [&Value; N]) -> Result<()> {
         let mut line = json!({
             "format": FORMAT,
@@ -116,8 +122,8 @@ impl Audit {
             line[name] = value.clone();
         }
         let written = self.open().and_then(|file| {
-            // A full disk may have cut the last line short. Without the lock, a line that another
-            // errand is just writing would look the same.
+            // If a full disk cut the last line short, start a new line first. The lock keeps a line
+            // that another process is still writing from being mistaken for a truncated one.
             let _lock = errand_native::BriefLock::on(&file);
             let mut last = *b"\n";
             if let Some(end) = file.metadata()?.len().checked_sub(1) {

@@ -37,7 +37,7 @@ pub struct SessionBuilder {
     platform: String,
     name: Option<String>,
     is_brief: bool,
-    /// The session that this one is a view of.
+    /// The underlying session, if this builds a view.
     base: Option<Session>,
 }
 
@@ -56,7 +56,7 @@ impl SessionBuilder {
         }
     }
 
-    /// The same tools, policies and drivers.
+    /// A builder with the same tools, policies and drivers, but another config.
     pub(super) fn with_config(&self, config: Config) -> Self {
         Self {
             config,
@@ -112,8 +112,8 @@ impl SessionBuilder {
         self
     }
 
-    /// Marks the session as one of a row of short ones, as each `errand call` is. They share their
-    /// `start` checkpoint, and each can undo the others' calls.
+    /// Marks the session as one of a series of short sessions, such as those of `errand call`. They
+    /// share their `start` checkpoint, and each can undo the others' calls.
     pub fn brief(mut self) -> Self {
         self.is_brief = true;
         self
@@ -237,14 +237,16 @@ impl SessionBuilder {
 }
 
 impl Session {
-    /// Starts a view of this session: the same sandboxes, shells, jobs and interpreters, with more
-    /// tools and policies for the view's own calls. Closing a view interrupts just those.
+    /// Starts building a view of this session. A view shares the sandboxes, shells, jobs and
+    /// interpreters, and can add tools and policies for its own calls. Closing a view interrupts
+    /// only its own calls.
     pub fn view(&self) -> SessionBuilder {
         SessionBuilder { base: Some(self.clone()), ..SessionBuilder::new(Config::default()) }
     }
 }
 
-/// Each tool of the targets as the first that has it describes it, with the choice among them.
+/// Merges the targets' tools. Each tool is described by the first target that has it. If there are
+/// several targets, the tools gain the arguments that choose one.
 fn offered(targets: &[Arc<Configured>]) -> Vec<Tool> {
     let mut names = HashSet::new();
     let all = targets.iter().flat_map(|target| &target.tools);

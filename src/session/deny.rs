@@ -40,7 +40,7 @@ fn decide(rules: &[(String, GlobMatcher)], request: &CallRequest) -> Decision {
     Decision::Allow
 }
 
-/// In lower case, with single spaces.
+/// Converts text to lower case, and collapses its whitespace to single spaces.
 fn plain(text: &str) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase()
 }

@@ -1,4 +1,5 @@
-//! The one path of every call: registry, target, audit log, arguments, policy, checkpoint, handler, result.
+//! The path that every call takes: registry, target, audit log, arguments, policy, checkpoint,
+//! handler, result.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -23,7 +24,7 @@ use crate::{Call, Origin, Output, Tool, ToolError, ToolResult};
 #[must_use = "a call does nothing until it is awaited"]
 pub struct PendingCall {
     session: Arc<Shared>,
-    /// Where it goes if it names no target.
+    /// The target to use if the call names none.
     own: Arc<Configured>,
     call: Call,
     tool: String,
@@ -90,7 +91,8 @@ impl PendingCall {
         if interrupt.is_cancelled() {
             call.context.cancel.cancel();
         }
-        // A separate task lets a handler finish a write if its caller goes, and contains a panic.
+        // Run the handler in its own task. It can then finish a write if the caller is dropped, and
+        // a panic in it stays contained.
         let untold = Arc::new(PendingNotices(session.clone(), call.clone()));
         let serving = serve(untold.clone(), own, tool, arguments);
         let mut task = session.tasks.spawn(serving.instrument(span.clone()));
@@ -155,8 +157,8 @@ impl Registry for Shared {
     }
 }
 
-/// Shared by a call and its handler. If the caller goes before the result, this leaves the call's
-/// notices for the next one.
+/// A guard that a call shares with its handler's task. If the caller is dropped before the result
+/// is ready, the guard queues the call's notices for the next call.
 struct PendingNotices(Arc<Shared>, Call);
 
 impl Drop for PendingNotices {
@@ -297,7 +299,8 @@ async fn attempt(
     Ok(result)
 }
 
-/// Adds `notice` and `notifications`. Those meant for the model are not added to a script's calls.
+/// Adds `notice` and `notifications` to a result. The session's queued ones are meant for the
+/// model, so a script's call gets only its own notices.
 fn annotate(object: &mut Object, session: &Shared, call: &Call) {
     let mut notices = Vec::new();
     if call.origin == Origin::Direct {

@@ -1,4 +1,4 @@
-//! The owner's changes to `egress.allow`: in a session that runs, and in the config file.
+//! The owner's changes to `egress.allow`, both in a running session and in the config file.
 
 use errand_core::{Error, ErrorKind, Result};
 
@@ -11,14 +11,14 @@ use crate::network::{ALLOW, Narrowing, Pattern, parse_host};
 /// A change to some entries of `egress.allow`, which leaves the others.
 #[derive(Clone, Debug, serde::Deserialize, serde::Serialize)]
 pub enum EgressChange {
-    /// Adds those that the list lacks.
+    /// Adds the entries that are not yet in the list.
     Add(Vec<String>),
-    /// Takes them off the list.
+    /// Removes the entries from the list.
     Remove(Vec<String>),
 }
 
 impl EgressChange {
-    /// The list with this change. It fails if an entry is no host.
+    /// Returns `list` with this change applied. It fails if an entry is not a valid host pattern.
     pub fn applied_to(&self, list: &[String]) -> Result<Vec<String>> {
         let (Self::Add(entries) | Self::Remove(entries)) = self;
         let (changed, old) = (parse(entries)?, parse(list)?);
@@ -44,7 +44,8 @@ impl Session {
         Some(self.own.egress.as_ref()?.listed().iter().map(Pattern::to_string).collect())
     }
 
-    /// The first 100 hosts that were refused since `egress.allow` lacked them, each as that list would name it.
+    /// The first 100 hosts that were refused for not being in `egress.allow`, each written as an
+    /// entry of that list.
     pub fn refused_hosts(&self) -> Vec<String> {
         self.own.egress.iter().flat_map(|it| it.lacked.lock().clone()).collect()
     }
@@ -52,7 +53,8 @@ impl Session {
     /// Replaces `egress.allow` for the rest of the session. A connection that it no longer allows
     /// ends at once, and the model is told. The hosts of secrets stay allowed.
     ///
-    /// If another session uses the same sandbox, this only takes entries away, and fails.
+    /// If another session uses the same sandbox, removals take effect but additions do not, and the
+    /// call fails.
     pub async fn set_egress(
         &self,
         allow: impl IntoIterator<Item = impl Into<String>>,
@@ -60,8 +62,8 @@ impl Session {
         self.set_shared_egress(allow.into_iter().map(Into::into).collect(), 1).await
     }
 
-    /// As [`set_egress`](Self::set_egress), for a sandbox that this many sessions share, each of
-    /// which the caller gives the same list.
+    /// Like [`set_egress`](Self::set_egress), for a sandbox that `sessions` sessions share. The
+    /// caller must give the same list to each of them.
     pub async fn set_shared_egress(&self, allow: Vec<String>, sessions: usize) -> Result<()> {
         let Some(gate) = &self.own.target.connection.gate else {
             let why = "the session has no list to change: start it with an `egress` section, such \
@@ -71,15 +73,15 @@ impl Session {
         if self.shared.closing.is_cancelled() {
             return Err(super::closed());
         }
-        // In a task, so that a caller who gives up leaves no change half made.
+        // Run in a task, so that a caller who drops the future does not leave the change half made.
         let (gate, wanted) = (gate.clone(), parse(&allow)?);
         let changing = tokio::spawn(async move { gate.set_list(wanted, sessions.max(1)).await });
         changing.await.map_err(|why| Error::new(ErrorKind::Other, why.to_string()))?
     }
 
-    /// Closes some of what `egress` allows, for a user of the sandbox who must not open more. Only the
-    /// hosts in `only` stay open, if that is given, and none of those in `deny`. An entry with no port
-    /// covers every port. Each call replaces the last.
+    /// Restricts what `egress` allows, for a user of the sandbox who must not be able to widen it.
+    /// If `only` is given, only its hosts stay reachable. The hosts in `deny` are blocked. An entry
+    /// with no port covers every port. Each call replaces the previous restriction.
     pub async fn narrow_egress(&self, only: Option<&[String]>, deny: &[String]) -> Result<()> {
         let gate = self.own.target.connection.gate.as_ref().filter(|it| it.egress.is_enforced);
         let why = format!(
@@ -93,8 +95,8 @@ impl Session {
         Ok(())
     }
 
-    /// Whether the config's `egress` allows some port of a host. It is true of a pattern, of a name that
-    /// is no host, and if there is no such section.
+    /// Whether the config's `egress` allows at least one port of `host`. It also returns true if
+    /// `host` is a pattern or an invalid name, or if there is no `egress` section.
     pub fn may_reach(&self, host: &str) -> bool {
         self.own
             .egress
@@ -103,7 +105,8 @@ impl Session {
             .is_none_or(|(rules, host)| rules.has_room_for(&host))
     }
 
-    /// A sentence for each host of a change that has been made, but that other entries overrule.
+    /// Given a change that has been applied, returns a sentence for each of its hosts on which it
+    /// has no effect because another entry overrules it.
     pub fn overruled(&self, change: &EgressChange) -> Vec<String> {
         let (EgressChange::Add(entries) | EgressChange::Remove(entries)) = change;
         let judge = |entry: Pattern| {
@@ -163,7 +166,7 @@ impl Config {
                 _ => saved.targets()?.into_iter().find(|it| it.0 == target).map(|it| it.1),
             };
             let own = own.ok_or_else(|| refuse(format!("the config has no target `{target:.64}`")))?;
-            // A first entry would take away all the rest of a sandbox's network.
+            // Adding the section would cut the sandbox off from every other host.
             if !own.has_egress() && own.backend().as_deref() != Some("confined") {
                 let why = "the config file has no `egress` section to save the list in: add `egress: {allow: []}`";
                 return Err(refuse(why.into()));
@@ -176,7 +179,7 @@ impl Config {
                 let (setting, present) = (format!("{prefix}{}", ALLOW.name), new.contains(item));
                 ListEdit { setting, item: item.clone(), present }
             };
-            // A target that has inherited its list gets all of that first.
+            // If the target inherits its list, write out the inherited entries first.
             let kept = old.iter().chain(&new).map(|item| ListEdit { present: true, ..edit(item) });
             Ok(kept.chain(old.iter().map(edit)).filter(|_| is_changed).collect())
         })?;

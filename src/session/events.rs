@@ -29,8 +29,8 @@ pub enum Event {
     Progress(Progress),
     /// The egress proxy refused a connection, or could not make it. The next result says so too.
     Refusal(String),
-    /// Something that the owner should know: a file that errand took back from the sandbox, or a
-    /// remark on the checkpoints of an `exec`, a copy or a restore. The next call's result says so too.
+    /// Something that the owner should know: a file that errand has disarmed, or a remark on the
+    /// checkpoints of an `exec`, a copy or a restore. The next call's result says so too.
     Notice(String),
 }
 
@@ -47,7 +47,7 @@ pub(super) struct PendingResultExtras {
     pub notifications: VecDeque<Value>,
     dropped: usize,
     refusals: Vec<String>,
-    /// Those of the notices that the owner must hear of, even if no call comes.
+    /// The notices that the owner must see even if no further call is made.
     warnings: Vec<String>,
 }
 
@@ -56,7 +56,8 @@ impl Events {
         Self { sender: broadcast::channel(BACKLOG).0, undelivered: Arc::default() }
     }
 
-    /// What a target reports to. Its `name` is given if there are several.
+    /// Returns the callback through which a target reports. `name` is given if the session has
+    /// several targets.
     pub(super) fn reporter(&self, name: Option<&str>) -> Reporter {
         let (events, on) =
             (self.clone(), name.map(|it| format!("On `{it}`: ")).unwrap_or_default());
@@ -106,7 +107,7 @@ impl Events {
         let _ = self.sender.send(event);
     }
 
-    /// Tells the next direct call of a change that it did not ask for.
+    /// Queues a notice for the result of the next direct call.
     pub(super) fn notice(&self, text: String) {
         let mut undelivered = self.undelivered.lock();
         if undelivered.notices.len() < BACKLOG && !undelivered.notices.contains(&text) {
@@ -114,7 +115,7 @@ impl Events {
         }
     }
 
-    /// Passes on the notices of something that the owner did.
+    /// Publishes the notices of an owner's operation as events, and queues them for the next call.
     pub(super) fn announce(&self, context: &Context) {
         for text in std::mem::take(&mut *context.notices.lock()) {
             self.send(Event::Notice(text.clone()));

@@ -1,4 +1,5 @@
-//! What the owner of a session does with a file's name, owner and link, and how it lists and watches files.
+//! File operations for a session's owner: creating directories, removing, renaming, changing
+//! owners, reading links, listing and watching.
 
 use errand_core::streams::tail;
 use errand_core::{
@@ -15,11 +16,12 @@ use super::AsUser;
 use super::as_user::end;
 use crate::targets::checkpoints::Cause;
 
-/// The helper keeps to these limits, but a sandbox may have replaced it.
+/// The helper respects these limits. The host checks them again, because code in the sandbox may
+/// have replaced the helper.
 const MAX_ENTRIES: usize = 100_000;
 const MAX_LINE: usize = 64 << 10;
 
-/// How the message of a utility ends, for each kind of failure.
+/// Maps the end of a utility's error message to its errno.
 const ENDINGS: [(&str, Errno); 10] = [
     ("No such file or directory", Errno::NOENT),
     ("Not a directory", Errno::NOTDIR),
@@ -64,13 +66,14 @@ impl AsUser {
         self.run("readlink", &[path], "").await
     }
 
-    /// Describes what is at `path`. It needs errand's guest, as the next two do.
+    /// Describes what is at `path`. Like `list` and `watch`, it needs errand's guest.
     pub async fn describe(&self, path: &str) -> Result<FileInfo> {
         let unreadable = || Error::new(ErrorKind::Other, format!("{path}: no description came"));
         self.list(path, 0).await?.pop().ok_or_else(unreadable)
     }
 
-    /// Describes the entries of a directory, by name, down to `depth` levels. It enters no link.
+    /// Describes the entries of a directory, by name, down to `depth` levels. It does not follow
+    /// symbolic links.
     pub async fn list(&self, path: &str, depth: u32) -> Result<Vec<FileInfo>> {
         let (backend, path) = self.locate(path).await?;
         let process = start_helper(&*backend, &["describe", &path, &depth.to_string()]).await?;
@@ -94,12 +97,13 @@ impl AsUser {
         let (backend, path) = self.locate(path).await?;
         let process = start_helper(&*backend, &["watch", &path, &is_recursive.to_string()]).await?;
         let mut events = json_lines(process, path);
-        // The first line is empty, and says that it watches.
+        // The helper prints an empty line once the watch is in place.
         events.try_next().await?;
         Ok(events.try_filter_map(async |event| Ok(event)).boxed())
     }
 
-    /// It is a step of its own among the checkpoints.
+    /// Runs an operation that changes files. It is logged, and recorded as its own step in the
+    /// checkpoint history.
     async fn change(&self, operation: &str, paths: &[&str], word: &str) -> Result<()> {
         let entry = self.shared.log_owner(
             &self.on,
@@ -149,7 +153,8 @@ pub(super) async fn start_helper(backend: &dyn Backend, words: &[&str]) -> Resul
     backend.exec(request).await
 }
 
-/// Each line that the helper prints, with `None` for an empty one, and then its failure if it has one.
+/// Parses each line of the helper's output as JSON. An empty line gives `None`. If the helper
+/// fails, the stream ends with its error.
 pub(super) fn json_lines<T: DeserializeOwned + Send + 'static>(
     process: Process,
     subject: String,

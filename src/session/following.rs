@@ -1,4 +1,4 @@
-//! The checkpoints round what the owner does past the tools: a program, a copy or a write.
+//! Takes checkpoints before and after an owner's direct operation: a program, a copy or a write.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::Changes;
 use crate::targets::checkpoints::{Cause, Subject, Watched};
 use crate::targets::{Context, Failure, Secrets};
 
-/// Something of the owner's between its two checkpoints.
+/// An owner's operation in progress, between its first and its last checkpoint.
 pub(super) struct OwnerStep {
     shared: Arc<Shared>,
     on: Arc<Configured>,
@@ -22,7 +22,8 @@ pub(super) struct OwnerStep {
 }
 
 impl OwnerStep {
-    /// `None` if checkpoints are off, or if there can be none. The work goes on all the same.
+    /// Takes the first checkpoint. Returns `None` if checkpoints are off or this one fails, in
+    /// which case the operation still goes ahead.
     pub(super) async fn begin(
         (shared, on): (&Arc<Shared>, &Arc<Configured>),
         stop: &CancellationToken,
@@ -43,7 +44,7 @@ impl OwnerStep {
         Some(Self { shared: shared.clone(), on: on.clone(), watched: watched.ok()? })
     }
 
-    /// Returns what changed.
+    /// Takes the last checkpoint, and returns what changed.
     pub(super) async fn end(self) -> Option<Changes> {
         let context = Context::new(self.shared.closing.child_token(), Secrets::Shown);
         let settled =
@@ -57,7 +58,8 @@ impl OwnerStep {
         Some(settled.ok()?.changed?.0)
     }
 
-    /// Follows a process to its end. Whoever waits for that also waits for its last checkpoint.
+    /// Ends the step when the process exits. `wait` on the returned handle also waits for the last
+    /// checkpoint.
     pub(super) fn until_the_end_of(
         self,
         process: Arc<dyn Control>,
@@ -116,7 +118,8 @@ impl Control for Followed {
 }
 
 impl Drop for Followed {
-    /// The follower holds the process too, so the process's own drop would come too late.
+    /// Kills the process explicitly. The task that follows it holds a reference too, so dropping
+    /// this one would not kill it.
     fn drop(&mut self) {
         self.process.kill_tree();
     }

@@ -12,9 +12,9 @@ use crate::targets::snapshots::{self, PREFIX};
 use crate::targets::{Context, Failure};
 use crate::{Config, Snapshot};
 
-/// Where a fork starts if its parent's directory is no container's.
+/// A fork's working directory if its parent's directory is not in a container.
 const WORKSPACE: &str = "/workspace";
-/// What a fork starts from, to have the sandbox as it is now.
+/// The value of `from` that forks the sandbox in its current state.
 const NOW: &str = "now";
 
 impl Session {
@@ -45,7 +45,8 @@ impl Session {
     /// Opens a session in a throwaway sandbox, with this session's tools and policies. `adjust` may
     /// change the config, such as the backend. `from` is one of these:
     ///
-    /// - `now`, for the sandbox as it is. That takes a snapshot, which goes with its last fork. Where
+    /// - `now`, for the sandbox as it is. That takes a snapshot, which is removed with its last
+    /// fork.
     ///   none can be had, it takes a checkpoint.
     /// - The id of a [snapshot](Self::snapshot), for the whole filesystem and the shell state.
     /// - The id of a checkpoint, for its files and its shell state over a fresh image. That is
@@ -58,7 +59,8 @@ impl Session {
         self.seed(from, builder.build()?).await
     }
 
-    /// For a fork that does not have all of its parent's files and variables to itself, a sentence that says so.
+    /// A sentence that says what this fork lacks of its parent's files and variables, or still
+    /// shares with others. `None` if there is nothing to report.
     pub fn lacks(&self) -> Option<&str> {
         self.shared.lacks.get().map(String::as_str)
     }
@@ -84,7 +86,8 @@ impl Session {
         }
     }
 
-    /// Makes a fork of a new session.
+    /// Turns the newly built session `fork` into a fork of this one, starting at `from`. If that
+    /// fails, `fork` is closed.
     pub async fn seed(&self, from: &str, fork: Self) -> Result<Self> {
         let logged = json!({"action": "fork", "id": from, "backend": fork.own.driver});
         let fill = async |context: &Context| self.fill(context, from, &fork).await;
@@ -163,7 +166,8 @@ impl Session {
         Ok(())
     }
 
-    /// Why a snapshot would not give `fork` this sandbox's files as its own, if it would not.
+    /// The reason why a snapshot cannot give `fork` a private copy of this sandbox's files, or
+    /// `None` if it can.
     async fn obstacle_to_a_snapshot(
         &self,
         context: &Context,

@@ -1,4 +1,5 @@
-//! What tells two configs apart, for a command that joins a session which another has started.
+//! Digests of a config. A command that joins a running session uses them to tell whether its config
+//! differs from the session's.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -20,8 +21,9 @@ const PLACES: &[(&str, &[&str])] = &[
 ];
 
 impl Config {
-    /// The directory on the host that a session with this config is about: where it starts on the
-    /// local and confined backends, and otherwise where errand was started.
+    /// The project directory on the host. On the local backend, and on the confined backend with no
+    /// image, it is the session's starting directory. Otherwise it is the directory in which errand
+    /// was started.
     pub fn project(&self) -> PathBuf {
         let here = std::env::current_dir().unwrap_or_default();
         let images = ["terminal.confined_image", keys::BUILD.name, keys::SNAPSHOT.name];
@@ -40,7 +42,7 @@ impl Config {
         dir.canonicalize().unwrap_or(dir)
     }
 
-    /// A digest of all that chooses the files which checkpoints hold.
+    /// A digest of everything that determines which files the checkpoints hold.
     pub(super) fn place(&self) -> Option<String> {
         let mut identity = self.identity().ok()?;
         let is_variable = |name: &str| name.starts_with(|c: char| c.is_ascii_uppercase());

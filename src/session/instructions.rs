@@ -19,7 +19,7 @@ pub(super) fn place(provider: &dyn Provider, backend: &str) -> String {
     }
 }
 
-/// Each target comes as its name and its [`place`].
+/// Writes the instructions. Each target is given as its name and its [`place`].
 pub(super) fn write(targets: &[(&str, &str)], offered: &[&Tool]) -> String {
     let place = match targets {
         [(_, only)] => (*only).to_owned(),

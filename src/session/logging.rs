@@ -1,4 +1,4 @@
-//! What a session tells its audit log, if it has one.
+//! Writes a session's calls to its audit log, if it has one.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ const MAX_NAME: usize = 200;
 const MAX_SUBJECT: usize = 100;
 
 impl Shared {
-    /// What a checkpoint calls a call, on one line and with no secret.
+    /// The label of a call's checkpoint: one line, with secrets masked.
     pub(super) fn label(&self, name: &str, subject: &str) -> String {
         let subject = self.mask().text(subject.trim_start(), MAX_SUBJECT);
         format!("{name}: {}", Vec::from_iter(subject.split_whitespace()).join(" "))
@@ -38,7 +38,7 @@ impl Shared {
         self.log_start(|| call.id.to_string(), (origin, script), route, tool, arguments)
     }
 
-    /// For what the owner does past the tools.
+    /// Logs the start of an operation that the owner performs directly, without a tool.
     pub(super) fn log_owner(
         &self,
         on: &Arc<Configured>,

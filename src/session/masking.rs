@@ -7,17 +7,18 @@ use errand_core::is_secret;
 use regex::Regex;
 use serde_json::Value;
 
-/// A shorter value would turn up by chance. A longer one is no credential.
+/// The lengths of the values that are masked. A shorter value would match by chance, and a longer
+/// one is not a credential.
 const LENGTHS: Range<usize> = 6..8193;
 const MASK: &str = "[hidden]";
-/// The most bytes of one text, and about the most of all arguments together.
+/// The size limit in bytes for one text, and the approximate limit for all arguments together.
 const MAX_TEXT: usize = 16 << 10;
 const MAX_ALL: usize = 32 << 10;
-/// What any value is counted as, besides its text.
+/// The bytes that each value counts against the limit, on top of its text.
 const OVERHEAD: usize = 16;
 
-/// One word that is assigned to a name: bare to a variable, or quoted to any. A word with no space
-/// and no expansion is all that it can hide, and so no command.
+/// Patterns for assignments: an unquoted word to an upper-case variable, or a quoted word to any
+/// name. They match only a word with no space and no expansion, so masking cannot hide a command.
 static ASSIGNMENTS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
     let patterns = [
         r"(?-u)\b([A-Z][A-Z0-9_]*)(?:=| = )([\w./+=:@~!#%^,-]{6,})",
@@ -27,7 +28,7 @@ static ASSIGNMENTS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
     patterns.into_iter().flat_map(Regex::new).collect()
 });
 
-/// The values of secrets.
+/// Hides the secret values that it holds in text and JSON.
 #[derive(Clone, Default)]
 pub(super) struct Mask(Vec<String>);
 
@@ -37,7 +38,8 @@ impl Mask {
         self
     }
 
-    /// The first `most` bytes of `text`, and the number of the rest.
+    /// The first `most` bytes of `text` with secrets masked, followed by the number of bytes cut
+    /// off.
     pub(super) fn text(&self, text: &str, most: usize) -> String {
         let end = text.floor_char_boundary(most);
         // A secret may start before the cut and end after it.

@@ -1,5 +1,5 @@
-//! The tools of MCP servers, for scripts. A server runs on the host, from its first use, and its
-//! tools are never shown to the model: a script asks for them.
+//! Makes the tools of MCP servers available to scripts. A server runs on the host, and starts at
+//! its first use. Its tools are never listed to the model: a script looks them up.
 
 mod connection;
 mod definition;
@@ -29,7 +29,7 @@ errand_core::define_keys! { KEYS:
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct McpServer {
-    /// Its name in the config. `mcp-` and this name switch it, as a toolset's name does.
+    /// The server's name in the config. `mcp-NAME` turns it on or off, like the name of a toolset.
     pub name: String,
     /// Why scripts cannot use it, if they cannot.
     pub why_off: Option<String>,
@@ -55,7 +55,7 @@ pub(super) struct Servers {
     servers: Vec<Arc<Server>>,
     /// The config's other servers, each with the reason.
     left_out: Vec<(String, String)>,
-    /// The Python name of the search function.
+    /// The Python name of the function that searches the servers' tools.
     finder: String,
     toolsets: Arc<Toolsets>,
 }
@@ -121,7 +121,7 @@ impl Servers {
         if names.is_empty() {
             return String::new();
         }
-        // In a scope of its own, where no tool's name can hide a builtin.
+        // Run the source in its own scope, where a tool's name cannot shadow a builtin.
         let source = stubs::literal(&include_str!("mcp_servers/servers.py").into());
         let arguments =
             format!("_call.__globals__, {}, \"{}\"", stubs::literal(&names.into()), self.finder);
@@ -193,7 +193,7 @@ fn not_admitted(name: &str) -> ToolError {
 }
 
 impl Server {
-    /// The connection, made once however many calls ask, and again after a loss.
+    /// Returns the connection. Concurrent calls share it, and a lost one is reopened.
     async fn connect(&self) -> Result<Arc<Connection>, ToolError> {
         let mut slot = self.connection.lock().await;
         if let Some(connection) = slot.as_ref().filter(|connection| !connection.is_lost()) {

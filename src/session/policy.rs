@@ -19,11 +19,11 @@ pub struct CallRequest {
     pub arguments: Map<String, Value>,
     /// Who made the call.
     pub origin: Origin,
-    /// What [`PendingCall::id`](crate::PendingCall::id) set, or else one that is new in the session.
-    /// A script's call has the id of the script, a dot and a number.
+    /// The id that [`PendingCall::id`](crate::PendingCall::id) set, or else a generated one that is
+    /// unique in the session. A script's call has the id of the script, a dot and a number.
     pub id: String,
-    /// The directory on the backend in which the call works. It is `None` until the backend is open,
-    /// which [`Session::backend`](crate::Session::backend) can bring about first.
+    /// The directory on the backend in which the call works. It is `None` until the backend is
+    /// open. Call [`Session::backend`](crate::Session::backend) to open it beforehand.
     pub cwd: Option<String>,
     /// The target that it acts on: `default`, or a name in `targets`. A call that involves several,
     /// as `copy_files` does, is put to the policy once for each.

@@ -1,4 +1,4 @@
-//! What `errand wrap` knows of an agent. It is data, to which the config can add.
+//! The profiles that describe agents to `errand wrap`. They are data, and the config can add more.
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path};
@@ -12,7 +12,7 @@ errand_core::define_keys! { KEYS:
         "What `errand wrap` gives each program, by its name: `installed`, `settings`, `keys`, `hosts` and more. A field replaces that of a built-in profile.";
 }
 
-/// Its paths start at the home.
+/// What one agent needs in a sandbox. Paths are relative to the home directory.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Profile {
@@ -20,20 +20,22 @@ pub(super) struct Profile {
     pub installed: Vec<String>,
     /// The user's files and directories of which the sandbox gets copies.
     pub settings: Vec<String>,
-    /// The variables that move a directory of those, each with its usual place.
+    /// The variables that relocate a settings directory, each with that directory's default path.
     pub moved_by: BTreeMap<String, String>,
-    /// By their variables.
+    /// The API keys, by the name of their variable.
     pub keys: BTreeMap<String, ApiKey>,
     /// A settings file, and the name of its map of variables, which may set keys and addresses.
     pub variables_in: Option<(String, String)>,
-    /// The same, for a map of providers, each with a `base_url` and perhaps an `env_key`.
+    /// A settings file, and the name of its map of providers. Each provider has a `base_url` and
+    /// perhaps an `env_key`.
     pub providers_in: Option<(String, String)>,
-    /// What it may reach with no key, as to log in.
+    /// The hosts that the agent may reach without a key, for example to log in.
     pub hosts: Vec<String>,
     pub env: BTreeMap<String, String>,
-    /// They go before the user's. One with a `${NAME}` counts only if that address is set.
+    /// Arguments that go before the user's. One that contains `${NAME}` is used only if that
+    /// address variable is set.
     pub arguments: Vec<String>,
-    /// What a new home gets, each with its content.
+    /// The files to create in a new home directory, with their contents.
     pub files: BTreeMap<String, String>,
 }
 
@@ -41,7 +43,8 @@ pub(super) struct Profile {
 #[serde(deny_unknown_fields)]
 pub(super) struct ApiKey {
     pub hosts: Vec<String>,
-    /// The variables that may name another address, to which the key then goes.
+    /// The variables that can override the API's address. If one is set, the key is sent to that
+    /// address.
     #[serde(default)]
     pub address: Vec<String>,
 }

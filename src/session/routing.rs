@@ -15,9 +15,9 @@ const SOURCE_ON: &str = "source_on";
 const DESTINATION_ON: &str = "destination_on";
 
 pub(super) struct Route {
-    /// The one that the call may change.
+    /// The target that the call may change.
     pub to: Arc<Configured>,
-    /// Those that it reads.
+    /// The targets that the call only reads.
     pub others: Vec<Arc<Configured>>,
 }
 
@@ -26,7 +26,8 @@ impl Route {
         Self { to: target.clone(), others: Vec::new() }
     }
 
-    /// `own` is where a call goes that names none: for a script's, where the script runs.
+    /// Finds the targets of a call. `own` is used if the call names none. For a script's call, it
+    /// is the target on which the script runs.
     pub(super) fn find(
         all: &[Arc<Configured>],
         own: &Arc<Configured>,
@@ -67,7 +68,7 @@ impl Route {
         })
     }
 
-    /// Each once.
+    /// All the targets involved, without listing `to` twice.
     pub(super) fn all(&self) -> Vec<&Arc<Configured>> {
         self.others.iter().filter(|it| it.name() != self.to.name()).chain([&self.to]).collect()
     }
@@ -119,7 +120,7 @@ pub(super) fn offer_choice(tool: &mut Tool, all: &[Arc<Configured>]) {
     }
 }
 
-/// Which scripts may act on other targets.
+/// Sentences for the tool's description that say which targets' scripts may act on which others.
 fn reach(all: &[Arc<Configured>]) -> String {
     let sentence = |own: &Arc<Configured>| {
         let others = all.iter().filter(|it| it.name() != own.name() && own.lets_scripts_reach(it));

@@ -8,8 +8,9 @@ use super::Session;
 use super::files::{json_lines, start_helper};
 
 impl Session {
-    /// Stops the sandbox's processes, but for errand's own, until the result is ended or dropped. A
-    /// program that is started meanwhile runs. A backend that shares a machine's processes refuses.
+    /// Suspends the sandbox's processes, except errand's own, until the returned `Pause` is ended
+    /// or dropped. A program that is started in the meantime does run. This fails on a backend that
+    /// shares its machine's processes.
     pub async fn pause(&self) -> Result<Pause> {
         let backend = self.backend().await?;
         let transport = backend.transport().filter(|_| self.provider().mounts().is_some());
@@ -18,8 +19,8 @@ impl Session {
         Pause::begin(&*backend, &*transport.as_user("0").unwrap_or(transport)).await
     }
 
-    /// What the processes that the backend can see use now. It takes a tenth of a second, and needs
-    /// errand's guest on a Linux target.
+    /// The current resource usage of the processes that the backend can see. It takes a tenth of a
+    /// second, and needs errand's guest on a Linux target.
     pub async fn usage(&self) -> Result<Usage> {
         let process = start_helper(&*self.backend().await?, &["usage"]).await?;
         let usage = json_lines(process, "the sandbox's usage".into()).try_next().await?;
@@ -29,7 +30,7 @@ impl Session {
     /// Closes the session, and removes the sandbox named in `terminal.sandbox`, data and all.
     pub async fn destroy(&self) -> Result<()> {
         let provider = self.provider();
-        // A sandbox that is in trouble must be removed all the same.
+        // Remove the sandbox even if it fails to close.
         let _ = self.close().await;
         for sandbox in provider.list_named(self.names().1).await? {
             match provider.destroy(&sandbox, Removal::WithData).await {

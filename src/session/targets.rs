@@ -29,9 +29,9 @@ const EVERY: &str = "*";
 pub(super) struct Configured {
     pub target: Arc<Target>,
     pub driver: &'static str,
-    /// In this, the target is `terminal`.
+    /// The target's own config, in which its settings are under `terminal`.
     pub config: Config,
-    /// Where commands run, for a model.
+    /// A description for the model of where commands run.
     pub place: String,
     /// The built-in tools that act on a target, with this one's settings.
     pub tools: Vec<Tool>,
@@ -41,7 +41,7 @@ pub(super) struct Configured {
     script_targets: Vec<String>,
 }
 
-/// What chooses the providers of a session's targets.
+/// The inputs needed to choose the providers of a session's targets.
 #[derive(Clone, Copy)]
 pub(super) struct Sources<'a> {
     pub drivers: &'a [Driver],
@@ -49,7 +49,8 @@ pub(super) struct Sources<'a> {
     pub mask: &'a Mask,
 }
 
-/// A target whose provider is known. It takes the names of all to finish one.
+/// A target whose provider has been chosen. It becomes a `Configured` once the names of all the
+/// targets are known.
 pub(super) struct Chosen {
     pub name: String,
     config: Config,
@@ -59,7 +60,7 @@ pub(super) struct Chosen {
     egress: Option<Arc<Egress>>,
 }
 
-/// What all targets of a session are made with.
+/// The inputs shared by all the targets that a session builds.
 pub(super) struct Parts<'a> {
     pub sources: Sources<'a>,
     pub events: &'a Events,
@@ -113,7 +114,7 @@ impl Sources<'_> {
 }
 
 impl Configured {
-    /// It does not connect.
+    /// Builds the target without connecting to it.
     pub(super) fn new(chosen: Chosen, parts: &Parts<'_>) -> Result<Self> {
         let Chosen { name, config, mut settings, driver, mut provider, egress } = chosen;
         let (name, settings, Sources { audit, mask, .. }) = (&*name, &mut settings, parts.sources);
@@ -181,7 +182,7 @@ impl Configured {
 }
 
 fn script_targets(settings: &Settings, driver: Driver, names: &[String]) -> Result<Vec<String>> {
-    // Such a script can already do all that errand can.
+    // A script on the local backend can already do everything that errand can.
     if !settings.is_set(&SCRIPT_TARGETS) && driver.name == errand_local::DRIVER.name {
         return Ok(vec![EVERY.into()]);
     }
@@ -210,14 +211,14 @@ impl Session {
         self.shared.targets.iter().map(|it| it.name()).collect()
     }
 
-    /// A clone whose own target is another. Its methods act there, and so do its calls that have no
-    /// `on`. It is the same session: closing one closes all.
+    /// Returns a clone whose default target is `target`. Its methods act there, and so do its calls
+    /// that have no `on`. It is still the same session, so closing any clone closes all.
     pub fn on(&self, target: &str) -> Result<Self> {
         Ok(Self { own: find(&self.shared.targets, target)?.clone(), ..self.clone() })
     }
 }
 
-/// The config in which a fork has no other targets to share with its parent.
+/// Removes the other targets from a config, so that a fork does not share them with its parent.
 pub(super) fn alone(config: &Config) -> Config {
     config.without_targets().set(SCRIPT_TARGETS.name, json!([]))
 }

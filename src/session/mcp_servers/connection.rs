@@ -47,7 +47,7 @@ pub(super) struct Connection {
     lost: AtomicBool,
 }
 
-/// The admitted tools, until the server says that they changed.
+/// A cache of the admitted tools. It is cleared when the server says that its tools have changed.
 type Listed = Arc<Mutex<Option<Arc<[Tool]>>>>;
 
 struct Client(Listed);
@@ -86,7 +86,7 @@ impl Child {
         Ok((Self { host, control: process.control, stderr }, (process.stdout, stdin)))
     }
 
-    /// Ends it, and gives the end of its stderr.
+    /// Stops the server, and returns the end of its stderr.
     async fn stop(&self) -> String {
         let _ = timeout(GRACE, self.control.wait()).await;
         self.control.kill_tree();
@@ -122,7 +122,8 @@ fn remote(
 
 impl Connection {
     /// Tries `initialize` first, since some older servers crash on a request that they do not know.
-    /// Only a server that refuses it is asked in the way of the revision 2026-07-28.
+    /// Only if the server refuses `initialize` does this try the discovery handshake of protocol
+    /// revision 2026-07-28.
     pub async fn open(server: &Definition, settings: &Settings) -> Result<Self, ToolError> {
         match Self::greet(server, settings, ClientLifecycleMode::Initialize).await? {
             Ok(connection) => Ok(connection),
@@ -134,7 +135,8 @@ impl Connection {
         }
     }
 
-    /// The inner error is a refusal of the handshake.
+    /// Connects with one kind of handshake. The inner error means that the server refused the
+    /// handshake, and the outer one is any other failure.
     async fn greet(
         server: &Definition,
         settings: &Settings,
@@ -287,8 +289,9 @@ impl Connection {
     }
 }
 
-/// The MCP library has already parsed `data`, and so turned any integer past 64 bits into a float.
-/// A float of that size is believed only if the result's text writes it as a float too.
+/// Whether `data` may hold a rounded integer. The MCP library has already parsed it, and has turned
+/// any integer past 64 bits into a float. A float of that size is trusted only if the result's text
+/// also writes it as a float.
 fn may_be_rounded(data: &Value, text: &str) -> bool {
     fn large_floats(value: &Value, found: &mut HashSet<u64>) {
         match value {

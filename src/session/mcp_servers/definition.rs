@@ -58,7 +58,7 @@ pub(super) struct Definition {
     admitted: Vec<GlobMatcher>,
     include: Option<Vec<GlobMatcher>>,
     exclude: Vec<GlobMatcher>,
-    /// What must not reach a script in the text of a failure.
+    /// The values to redact from error messages before a script sees them.
     secrets: Vec<String>,
 }
 
@@ -70,7 +70,8 @@ pub(super) enum Place {
 /// A server, or why scripts cannot use it.
 type Entry = std::result::Result<Definition, String>;
 
-/// Each server by name. Only those of which `code_execution.mcp_tools` admits something are read.
+/// Returns the entry of each server, by name. A definition is parsed only if a pattern in
+/// `code_execution.mcp_tools` matches its server.
 pub(super) fn entries(
     config: &Config,
     settings: &Settings,
@@ -120,7 +121,7 @@ pub(super) fn entries(
     Ok(servers.iter().map(|(name, value)| (name.clone(), entry(name, value))).collect())
 }
 
-/// An entry's keys as settings, so that they are read as forgivingly as any other.
+/// Converts an entry's keys to settings, so that they are parsed as leniently as other settings.
 fn fields(
     entry: &Value,
     mut fields: Settings,

@@ -1,4 +1,4 @@
-//! A server's tools with Python's names for them, and their help.
+//! Builds the Python names, signatures and help texts of a server's tools.
 
 use std::collections::HashSet;
 
@@ -11,7 +11,7 @@ use crate::tool::stubs::{annotation, identifier, literal};
 
 const MAX_SUMMARY_CHARS: usize = 160;
 
-/// `name`, with as many underscores after it as it takes to be new.
+/// Appends underscores to `name` until it is not in `taken`, and then adds it there.
 pub(super) fn unique(mut name: String, taken: &mut HashSet<String>) -> String {
     while !taken.insert(name.clone()) {
         name.push('_');
@@ -107,7 +107,7 @@ fn kind_of(schema: &Value) -> (String, bool) {
     (kinds.join(" | "), options.iter().any(is_null))
 }
 
-/// Its description, and whatever of its schema the signature does not show.
+/// A parameter's description, plus the parts of its schema that the signature does not show.
 fn parameter_help(variable: &str, schema: &Value) -> String {
     let mut rest = schema.as_object().cloned().unwrap_or_default();
     let is_only_type = |option: &Value| *option == json!({"type": option["type"]});
