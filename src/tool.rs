@@ -29,7 +29,7 @@ pub(crate) type Object = Map<String, Value>;
 type Describe = dyn Fn(&dyn Registry) -> String + Send + Sync;
 type Handler = dyn Fn(Object, Call) -> BoxFuture<'static, Result<Object, ToolError>> + Send + Sync;
 
-/// What a model is told of a tool.
+/// The definition of a tool that is shown to a model.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ToolSpec {
@@ -52,28 +52,29 @@ pub struct ToolSpec {
 /// How a call of a tool chooses its targets.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Routing {
-    /// It has no choice.
+    /// The call has no argument that chooses a target.
     Nowhere,
-    /// With `on`.
+    /// The `on` argument names one target.
     One,
-    /// With a job's id, or `on`.
+    /// A job's id or the `on` argument chooses the target.
     Jobs,
-    /// With `source_on` and `destination_on`.
+    /// The `source_on` and `destination_on` arguments each name a target.
     Between,
 }
 
-/// What a session must know of what a tool does. A tool that replaces a built-in one keeps this.
+/// What a session needs to know about a tool's behaviour. A tool that replaces a built-in one
+/// inherits this from it.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Behaviour {
     /// The argument that a shell may run, and that `approvals.deny` therefore checks.
     pub command: Option<&'static str>,
     /// The argument that names the directory of one call.
     pub workdir: Option<&'static str>,
-    /// Whether it can do nothing while the backend cannot be opened.
+    /// Whether the tool is unusable while the backend cannot be opened.
     pub needs_backend: bool,
     /// Whether a call starts a program that the caller wrote.
     pub runs_code: bool,
-    /// What a session's instructions say while it is offered.
+    /// A sentence that is added to the session's instructions while the tool is offered.
     pub advice: Option<&'static str>,
 }
 
@@ -81,10 +82,10 @@ pub(crate) struct Behaviour {
 #[derive(Clone)]
 pub struct Tool {
     pub(crate) spec: ToolSpec,
-    /// In the order of the argument struct's fields, which is the order of the stub's.
+    /// The arguments, in the order of the argument struct's fields. The stub uses the same order.
     pub(crate) parameters: Vec<Parameter>,
     pub(crate) handler: Arc<Handler>,
-    /// Another name that reaches it, and is not advertised.
+    /// Another name by which the tool can be called. It is not advertised.
     pub(crate) alias: Option<&'static str>,
     pub(crate) aim: Routing,
     pub(crate) nature: Behaviour,
@@ -96,12 +97,13 @@ pub struct Tool {
     pub(crate) failure_keys: fn(&ToolError) -> Value,
     /// Whether a direct call with these arguments gets checkpoints, unless the tool is read-only.
     pub(crate) is_watched: fn(&Object) -> bool,
-    /// Whether it [claims](Call::claim) each file that it changes, and so is to blame for no other.
+    /// Whether the tool [claims](Call::claim) each file that it changes. If so, changes to other
+    /// files are not attributed to it.
     pub(crate) claims_its_files: bool,
     pub(crate) unavailable: Option<String>,
-    /// For a description that depends on the session's other tools.
+    /// Builds the description, if that depends on the session's other tools.
     pub(crate) describe: Option<Arc<Describe>>,
-    /// The stub's docstring, if the description speaks of what scripts cannot do.
+    /// The stub's docstring, if the usual description mentions features that scripts cannot use.
     pub(crate) script_description: Option<String>,
 }
 
@@ -197,7 +199,7 @@ impl Tool {
         ))
     }
 
-    /// Marks that it changes nothing.
+    /// Marks the tool as one that changes nothing.
     #[must_use]
     pub fn read_only(mut self) -> Self {
         self.spec.read_only = true;
@@ -216,7 +218,7 @@ impl Tool {
         self
     }
 
-    /// Keeps it from scripts: only a direct call reaches it.
+    /// Hides the tool from scripts, so that it can only be called directly.
     #[must_use]
     pub fn direct_only(mut self) -> Self {
         self.in_scripts = false;
@@ -231,7 +233,7 @@ impl Tool {
         self
     }
 
-    /// Marks that it can do nothing while the backend cannot be opened.
+    /// Marks the tool as unusable while the backend cannot be opened.
     pub(crate) fn needs_backend(mut self) -> Self {
         self.nature.needs_backend = true;
         self
@@ -262,7 +264,8 @@ impl Tool {
         self.parameters.extend(parameters);
     }
 
-    /// Says why it cannot work, and how to mend that. It is then not offered.
+    /// Marks the tool as unavailable, so that it is not offered. `reason` says why it cannot work,
+    /// and how to fix that.
     pub(crate) fn unavailable(mut self, reason: impl Into<String>) -> Self {
         self.unavailable = Some(reason.into());
         self

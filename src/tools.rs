@@ -1,4 +1,4 @@
-//! The built-in tools. They hold their settings, and whatever changes is held by the target.
+//! The built-in tools. A tool holds only its settings; mutable state belongs to the target.
 
 mod checkpoint;
 mod compact;
@@ -32,7 +32,7 @@ pub(crate) const KEYS: &[&[&Key]] = &[
     web::KEYS,
 ];
 
-/// Those that act on a target. `place` says where commands run.
+/// The tools that act on a target. `place` tells the model where commands run.
 pub(crate) fn on_a_target(
     settings: &Settings,
     config_file: Option<&Path>,

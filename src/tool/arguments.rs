@@ -1,19 +1,20 @@
-//! Brings the arguments that a model sent to the types that the schema names.
+//! Coerces the arguments that a model sent to the types in the tool's schema.
 
 use serde_json::Value;
 
 use super::{Call, Object, Origin, Tool, ToolError};
 
-/// From this size on, a float stands for several integers.
+/// From this magnitude on, several integers round to the same float.
 const EXACT_INTEGERS: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
 
 impl Tool {
-    /// Coerces and checks `given`, once [`unquoted`]. Null means absent; unknown arguments are named in a notice.
+    /// Coerces and checks `given`, which has already been through [`unquoted`]. A null argument
+    /// counts as absent. Unknown arguments are named in a notice.
     pub(crate) fn accept(&self, given: Value, call: &Call) -> Result<Object, ToolError> {
         let tool = &self.spec.name;
         let given = match given {
             Value::String(text) if text.trim().is_empty() => Value::Null,
-            // An object has been `unquoted`, so this only finds the error.
+            // `unquoted` has already parsed any valid object, so this only produces the error.
             Value::String(text) => from_text(&text).map_err(|why| {
                 ToolError::invalid(format!(
                     "The arguments are not valid JSON, or cannot be passed on ({why}). Send a JSON object."
@@ -60,7 +61,8 @@ impl Tool {
     }
 }
 
-/// The object that a string holds, or else the value as it is.
+/// If `given` is a string that holds a JSON object, returns that object. Any other value is
+/// returned unchanged.
 pub(crate) fn unquoted(given: Value) -> Value {
     given.as_str().and_then(|text| from_text(text).ok()).filter(Value::is_object).unwrap_or(given)
 }
@@ -69,7 +71,7 @@ fn from_text(text: &str) -> Result<Value, String> {
     crate::json::parse(text.as_bytes()).map(|(value, _)| value)
 }
 
-/// On failure, says what was wanted.
+/// Converts `value` to the type in `schema`. The error describes what was expected.
 pub(crate) fn coerce(value: Value, schema: &Value) -> Result<Value, String> {
     let parsed = |value: Value| match &value {
         Value::String(text) => from_text(text.trim()).unwrap_or(value),
@@ -78,7 +80,7 @@ pub(crate) fn coerce(value: Value, schema: &Value) -> Result<Value, String> {
     match schema.get("type").and_then(Value::as_str) {
         Some("string") => match value {
             Value::String(_) => Ok(value),
-            // Its spelling is lost: `1.10` would become "1.1".
+            // Parsing has lost the number's spelling: `1.10` would become "1.1".
             Value::Number(number) if number.is_f64() => Err("a string: put it in quotes".into()),
             Value::Number(_) | Value::Bool(_) => Ok(value.to_string().into()),
             _ => Err("a string".into()),

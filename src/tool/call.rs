@@ -27,7 +27,7 @@ pub enum Origin {
     Script,
 }
 
-/// All that a tool can know of the other tools. The session implements it.
+/// A tool's view of the session's other tools. The session implements it.
 pub(crate) trait Registry: Send + Sync {
     fn offered(&self) -> Vec<&Tool>;
 
@@ -55,11 +55,12 @@ pub struct Call {
     pub(crate) origin: Origin,
     pub(crate) context: Context,
     pub(crate) target: Arc<Target>,
-    /// The other targets that it reads.
+    /// The other targets that the call reads from.
     pub(crate) others: Vec<Arc<Target>>,
-    /// Whether a script on the same target made it, so that it lies between that one's checkpoints.
+    /// Whether a script on the same target made this call. If so, the script's checkpoints already
+    /// cover it.
     pub(crate) is_inner: bool,
-    /// Set if it has checkpoints of its own, and its tool claims its files.
+    /// Set if the call has checkpoints of its own and its tool claims the files that it changes.
     pub(crate) watched: Option<Watched>,
     pub(crate) registry: Arc<dyn Registry>,
     pub(crate) parser: Parser,

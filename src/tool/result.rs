@@ -85,7 +85,7 @@ impl ToolError {
         self
     }
 
-    /// The stable word.
+    /// The error's kind: a stable word such as `not_found`.
     pub fn kind(&self) -> &str {
         &self.kind
     }
@@ -100,7 +100,7 @@ impl ToolError {
         self
     }
 
-    /// Says on which target it happened.
+    /// Prefixes the message with the name of the target on which the failure happened.
     pub(crate) fn on(mut self, target: &str) -> Self {
         self.message = format!("On `{target}`: {}", self.message);
         self

@@ -11,8 +11,8 @@ use super::Object;
 const DIRECT: &str = "x-direct";
 /// `#[schemars(extend("x-hidden" = true))]` marks one that is accepted but not advertised.
 const HIDDEN: &str = "x-hidden";
-/// `#[schemars(extend("x-omitted" = true))]` marks an integer that a script sends only if it gives
-/// it, so that the tool can tell that from the default.
+/// `#[schemars(extend("x-omitted" = true))]` marks an integer argument that the stub leaves out
+/// unless the script passes it. The tool can then tell an explicit value from the default.
 const OMITTED: &str = "x-omitted";
 
 /// One argument of a tool.
@@ -31,7 +31,7 @@ pub(super) fn of<A: JsonSchema>() -> (Object, Vec<Parameter>) {
     read(settings.into_generator().into_root_schema_for::<A>().to_value())
 }
 
-/// The schema to advertise, and the arguments, of the schema of an object.
+/// Takes the schema of an object, and returns the schema to advertise and the list of arguments.
 pub(super) fn read(mut root: Value) -> (Object, Vec<Parameter>) {
     flatten(&mut root);
     let required = root.get("required").and_then(Value::as_array).cloned().unwrap_or_default();
@@ -64,7 +64,7 @@ pub(super) fn read(mut root: Value) -> (Object, Vec<Parameter>) {
     if !required.is_empty() {
         schema.insert("required".into(), required.into());
     }
-    // Only a recursive type cannot be inlined.
+    // Keep the definitions of recursive types, which are the only ones that cannot be inlined.
     for key in ["definitions", "$defs"] {
         schema.extend(root.get(key).map(|definitions| (key.into(), definitions.clone())));
     }

@@ -8,7 +8,7 @@ use super::schema::Parameter;
 const KEYWORDS: &str = "False None True and as assert async await break class continue def del elif else except \
     finally for from global if import in is lambda nonlocal not or pass raise return try while with yield";
 
-/// What the module itself defines or calls.
+/// The names that `hermes_tools` itself defines or uses, which a stub must not shadow.
 const TAKEN: &str = "os json_parse shell_quote retry isinstance set frozenset list len range int float type TYPE_CHECKING _Default";
 
 /// The source of `hermes_tools`, with a function for each tool.
@@ -78,7 +78,7 @@ fn parameter_list(tool: &Tool, typed: bool) -> String {
     parts.join(", ")
 }
 
-/// An [`identifier`] that hides nothing that `hermes_tools` needs.
+/// An [`identifier`] that does not shadow any name that `hermes_tools` needs.
 pub(crate) fn global_name(name: &str) -> String {
     let name = identifier(name);
     if TAKEN.split(' ').any(|taken| taken == name) { name + "_" } else { name }

@@ -22,7 +22,7 @@ is lost. Changes to caches such as node_modules are reported, and cannot be reve
 
 /// The most checkpoints that `list` shows.
 const MAX_LISTED: usize = 30;
-/// A longer patch of a binary file is of no use to a model.
+/// The size limit for a binary file's patch. A longer one is of no use to a model.
 const MAX_BINARY: usize = 4096;
 
 #[derive(Deserialize, JsonSchema)]
@@ -100,7 +100,7 @@ async fn run(
                 ));
                 all.truncate(MAX_LISTED);
             }
-            // It is much the same for each.
+            // `left_out` is nearly the same for every checkpoint, so show it only for the newest.
             all.iter_mut().skip(1).for_each(|older| older.left_out.clear());
             json!({"checkpoints": all})
         }
@@ -126,7 +126,8 @@ async fn run(
     })
 }
 
-/// What is not back comes first, as an error.
+/// Builds the result of a restore or an undo. If it was incomplete, the result starts with an error
+/// that says so.
 fn result_of(restored: Restored) -> Value {
     let mut result = json!({});
     if !restored.complete {

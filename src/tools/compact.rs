@@ -1,8 +1,8 @@
-//! Renders a result as plain text for a model: the output once, and a short line for each thing that
-//! is not as usual.
+//! Renders a result as plain text for a model: the output once, and a short line for anything
+//! unusual.
 //!
-//! A tool's renderer takes out the keys that it knows. Whatever is left is shown as it is, so a new
-//! key is never lost.
+//! A tool's renderer removes the keys that it knows. The remaining keys are shown as they are, so a
+//! new key is never lost.
 
 mod files;
 mod jobs;
@@ -13,7 +13,8 @@ use serde_json::Value;
 
 use self::text::Text;
 
-/// The failures of errand or of the backend. Others are answers, about which the model can act.
+/// The kinds of error that mean that errand or the backend failed. Other errors are ordinary
+/// results, which the model can act on.
 const FAULTS: [ErrorKind; 4] =
     [ErrorKind::Lost, ErrorKind::Unavailable, ErrorKind::Config, ErrorKind::Other];
 
@@ -24,7 +25,7 @@ const FAULTS: [ErrorKind; 4] =
 pub struct Compact {
     /// The output, and then remarks in square brackets. It is never empty.
     pub text: String,
-    /// Whether errand or the backend failed. A missing file or a failed script is only an answer.
+    /// Whether errand or the backend failed. A missing file or a failed script does not count.
     pub is_error: bool,
 }
 
@@ -64,7 +65,7 @@ impl Compact {
 
 fn terminal(text: &mut Text) {
     let (output, code) = (text.string("output"), text.take("exit_code"));
-    // The output's last line tells of a timeout.
+    // The output's last line already reports a timeout.
     text.skip(&["status", "timed_out", "pid", "notify_on_complete", "watch_patterns"]);
     if text.has("session_id") {
         let id = text.string("session_id");
@@ -81,7 +82,8 @@ fn script(text: &mut Text) {
     let (output, stderr, code) =
         (text.string("output"), text.string("stderr"), text.take("exit_code"));
     let has_failed = text.peek("error_kind") == "script_failed";
-    // A failure's `output` and `error` each repeat stderr, and a timeout's `output` its `error`.
+    // Avoid showing text twice. After a failure, both `output` and `error` repeat stderr. After a
+    // timeout, `output` repeats `error`.
     let copy = format!("\n--- stderr ---\n{stderr}");
     text.body(output.strip_suffix(&copy).filter(|_| has_failed).unwrap_or(&output));
     if !stderr.trim().is_empty() {
@@ -100,7 +102,7 @@ fn script(text: &mut Text) {
     }
     let warning = text.string("warning");
     text.remark(&warning);
-    // The output's marker, and the notice, tell of what was cut, refused or lost.
+    // The marker in the output and the notice already report what was cut, refused or lost.
     text.skip(&[
         "status",
         "tool_calls_made",
@@ -119,7 +121,7 @@ fn script(text: &mut Text) {
 
 fn checkpoint(text: &mut Text) {
     let is_listing = text.has("diff") || text.has("checkpoints");
-    // The error tells of an undo that is not complete.
+    // The error already reports an incomplete undo.
     text.skip(&["complete"]);
     let diff = text.string("diff");
     text.body(&diff);
@@ -162,13 +164,14 @@ fn web_extract(text: &mut Text) {
             let (content, notice) = (text.string("content"), text.string("notice"));
             text.body(&content);
             text.remark(&notice);
-            // The content's last line tells of a cut.
+            // The content's last line already says that it was truncated.
             text.skip(&["truncated", "total_chars", "full_content_path", "empty"]);
         });
     }
 }
 
-/// An embedding program's tool. Its false and empty values may mean something, so they stay.
+/// Renders any other tool, such as one that an embedding program added. False and empty values are
+/// kept, because they may mean something.
 fn other(text: &mut Text) {
     let own = text.take_all_but(&["error", "error_kind"]);
     match own.get("result") {

@@ -22,7 +22,7 @@ use crate::targets::{Ending, checkpoints};
 use crate::tool::{Seconds, stubs};
 use crate::{Call, Output, Tool, ToolError};
 
-/// The most bytes of a script.
+/// The size limit of a script, in bytes.
 const MAX_CODE: usize = 4 << 20;
 
 #[derive(Deserialize, JsonSchema)]
@@ -181,7 +181,7 @@ async fn run(options: Arc<Options>, arguments: Arguments, call: Call) -> Result<
     Ok(Reply { images_shown, ..reply(&run, &script, started) })
 }
 
-/// Serves one request of a script. The pictures that it brings go to the script's own result.
+/// Serves one request from a script. Any pictures are attached to the script's own result.
 async fn serve(
     call: Call,
     id: String,

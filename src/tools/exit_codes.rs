@@ -1,7 +1,7 @@
-//! What a well-known exit code means. It is a remark beside the result, and has no bearing on how
-//! the command runs. A false one misleads, so in doubt there is none.
+//! Explains well-known exit codes. The explanation is added to the result, and does not affect how
+//! the command runs. A wrong explanation would mislead, so none is given when in doubt.
 
-/// What ends one program's part of a command.
+/// The characters that separate the programs in a shell command.
 const SEPARATORS: [char; 4] = [';', '|', '&', '\n'];
 
 pub(super) fn meaning(command: &str, exit_code: i32, output: &str) -> Option<&'static str> {
@@ -44,9 +44,10 @@ pub(super) fn meaning(command: &str, exit_code: i32, output: &str) -> Option<&'s
     })
 }
 
-/// The part of the command whose code it ended with, if that is certain.
+/// The part of `command` that produced the exit code, if that can be told for certain.
 fn last_program(command: &str) -> Option<&str> {
-    // The command may be megabytes long. What is left of a part that this cuts is not looked at.
+    // The command may be megabytes long, so look only at its end. If the cut falls inside a part,
+    // skip the rest of that part.
     let start = command.ceil_char_boundary(command.len().saturating_sub(64 << 10));
     let end = if start == 0 { command } else { command[start..].split_once(SEPARATORS)?.1 };
     let last = end
@@ -54,7 +55,8 @@ fn last_program(command: &str) -> Option<&str> {
         .find(|part| part.trim().parse::<u8>().is_err() && !part.trim().is_empty())?;
     let before = &end[..end.rfind(last)?];
     let is_quoted = ['\'', '"'].iter().any(|mark| last.matches(*mark).count() % 2 == 1);
-    // In `a && b`, the code may be a's. A `cd` says so if it fails.
+    // In `a && b`, the code may come from `a`. `cd` is exempt, since its failure shows in the
+    // output.
     let list = before.trim_end().rsplit([';', '\n']).next()?;
     let may_be_skipped = list.rsplit("&&").skip(1).any(|part| !part.trim().starts_with("cd "));
     let may_have_ended = before.split(SEPARATORS).any(|part| {

@@ -49,7 +49,7 @@ pub(super) fn tools(settings: &Settings, guard: Arc<Guard>) -> Result<Vec<Tool>>
     Ok(tools.map(|tool| tool.toolset(TOOLSET)).into())
 }
 
-/// A backend's failure, with what to do about it.
+/// Converts a backend's error to a tool error that also says what to do about it.
 fn explain(backend: &dyn Backend, error: Error) -> ToolError {
     let remedy = match error.kind() {
         ErrorKind::ReadOnly => {

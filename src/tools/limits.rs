@@ -1,4 +1,5 @@
-//! Names the limit or the wall of the target that a call ran into, and the setting that moves it.
+//! Explains which resource limit or sandbox restriction a call ran into, and names the setting that
+//! changes it.
 
 use std::sync::Arc;
 
@@ -20,7 +21,7 @@ enum Limit {
     Disk,
 }
 
-/// What the C library, shells, Python and errand's own layers say at each limit.
+/// The messages that the C library, shells, Python and errand itself print at each limit.
 const SIGNS: &[(&str, Limit)] = &[
     ("fork: Resource temporarily unavailable", Limit::Processes),
     ("fork: retry: ", Limit::Processes),
@@ -58,7 +59,7 @@ const GIT_GOES_ON: &[&str] = &[
     "error: failed to delete",
 ];
 
-/// Makes the failures of a tool that works on the target name the limit behind them.
+/// Wraps a tool that works on the target, so that its failures name the limit that caused them.
 pub(super) fn named_by(mut tool: Tool) -> Tool {
     let (handler, runs) = (tool.handler.clone(), tool.nature.runs_code);
     tool.handler = Arc::new(move |arguments, call: Call| {
@@ -94,7 +95,7 @@ pub(super) fn named_by(mut tool: Tool) -> Tool {
     tool
 }
 
-/// The setting behind what a sandbox refused, if the text shows a refusal.
+/// If `text` shows that the sandbox refused something, names the setting responsible.
 fn refusal(call: &Call, backend: &dyn Backend, text: &str) -> Option<String> {
     let limits = &backend.facts().limits;
     let is_offline = OFFLINE.iter().any(|sign| text.contains(sign));
@@ -116,14 +117,15 @@ fn in_error(kind: &str, message: &str) -> Option<Limit> {
 }
 
 fn in_text(text: &str) -> Option<Limit> {
-    // Python says the same of a descriptor that would block.
+    // Python raises the same error for a descriptor that would block.
     let is_cause = |sign: &str| {
         !sign.starts_with("BlockingIOError") || text.contains("fork") || text.contains("subprocess")
     };
     SIGNS.iter().find(|(sign, _)| text.contains(sign) && is_cause(sign)).map(|(_, limit)| *limit)
 }
 
-/// Looks at the result of a command, a job or a script that ended by itself.
+/// Adds advice to the result of a command, job or script that ran into a limit. A process that did
+/// not end by itself gets none.
 async fn explain(call: &Call, result: &mut Object) {
     let code = result.get("exit_code").and_then(Value::as_i64).unwrap_or(0);
     let text = |key| result.get(key).and_then(Value::as_str);
@@ -134,7 +136,7 @@ async fn explain(call: &Call, result: &mut Object) {
     let output = text("output").unwrap_or_default();
     let output = &output[output.floor_char_boundary(output.len().saturating_sub(LAST_BYTES))..];
     if code == 0 {
-        // git goes on, and exits with 0, after a write that failed.
+        // git carries on after a failed write, and exits with 0.
         let complaints =
             output.lines().filter(|line| GIT_GOES_ON.iter().any(|it| line.starts_with(it)));
         let refusal = backend.facts().limits.refusal.as_ref();

@@ -312,7 +312,7 @@ impl Processes {
     }
 }
 
-/// How long `list` waits for a target that it was not asked about.
+/// How long `list` waits for a target other than the one that the call names.
 const OTHER_TARGETS: Duration = Duration::from_secs(3);
 
 async fn list(call: &Call) -> Result<Reply, ToolError> {

@@ -152,7 +152,8 @@ async fn search(
         call.notice("`context` was ignored: this search gives no lines.");
     }
     let path = call.resolve(arguments.given_path()).await?;
-    // Each row repeats the path, and the size of a page does not allow for one padded with `./`.
+    // Each row repeats the path, and the page's size limit does not allow for a path padded with
+    // many `./`. Use the resolved path in that case.
     if arguments.path.len() > path.len() + 256 {
         arguments.path.clone_from(&path);
     }
@@ -197,14 +198,14 @@ impl Arguments {
         if self.path.is_empty() { "." } else { &self.path }
     }
 
-    /// A path that starts as the caller's did, so that the other tools find it.
+    /// Joins `below` to the path as the caller gave it, so that other tools can use the result.
     fn path_of(&self, below: &str) -> String {
         let root = self.given_path();
         let joint = if below.is_empty() || root.ends_with('/') { "" } else { "/" };
         format!("{root}{joint}{below}")
     }
 
-    /// Why the page is empty, if it is and that is not plain.
+    /// Explains an empty page, unless the reason is obvious.
     fn explain(&self, found: &SearchResult) -> Vec<String> {
         if found.timed_out || !found.files.is_empty() {
             return Vec::new();

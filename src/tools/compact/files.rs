@@ -11,7 +11,7 @@ pub(super) fn read(text: &mut Text) {
     if text.take("file_size") == 0 && !text.has("error") && hint.is_empty() {
         text.remark("the file is empty");
     }
-    // The hint and the notice tell of these.
+    // The hint and the notice already cover these keys.
     text.skip(&[
         "total_lines",
         "truncated",
@@ -56,7 +56,7 @@ pub(super) fn patch(text: &mut Text) {
     }
 }
 
-/// As ripgrep prints them: a file's path once, and then `12:match` and `13-context`.
+/// Renders matches as ripgrep does: a file's path once, and then `12:match` and `13-context`.
 pub(super) fn search(text: &mut Text) {
     let mut last_path = Value::Null;
     for mut row in text.list("matches") {
@@ -73,7 +73,7 @@ pub(super) fn search(text: &mut Text) {
         counts.iter().for_each(|(path, count)| text.body(&format!("{path}:{count}")));
     }
     let (total, next) = (text.take("total_count"), text.take("next_offset"));
-    // The notice tells of a timeout.
+    // The notice already reports a timeout.
     text.skip(&["truncated", "limit_reason"]);
     if !next.is_null() {
         text.remark(&format!("{total} in all. Use offset={next} to go on."));

@@ -45,7 +45,7 @@ fn ends_alike(log: &str, screen: &str) -> bool {
     screen.is_empty() || log.ends_with(&screen) || !log.is_empty() && screen.ends_with(&log)
 }
 
-/// Such as `running`, or `exited, exit 1`.
+/// Describes a job's state, such as `running` or `exited with code 1`.
 fn state(text: &mut Text) -> String {
     let (mut state, code) = (text.string("status"), text.take("exit_code"));
     let reason = text.string("completion_reason");

@@ -1,4 +1,4 @@
-//! A rendering under way: the keys that are left, and the text so far.
+//! The state of a rendering in progress: the keys not yet rendered, and the text so far.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -45,8 +45,8 @@ impl Text {
         std::mem::replace(&mut self.left, kept)
     }
 
-    /// Takes the changed files, as one line. Another tool's `changes` is errand's only if a
-    /// checkpoint comes with it.
+    /// Takes `changes` and formats it as one line. Outside the `checkpoint` tool, the key is taken
+    /// only if `checkpoint_before` is there too, since otherwise it is the tool's own key.
     pub(super) fn changes(&mut self, is_of_checkpoints: bool) -> Option<String> {
         if !is_of_checkpoints && !self.has("checkpoint_before") {
             return None;
@@ -67,7 +67,7 @@ impl Text {
         self.text += text;
     }
 
-    /// Adds errand's own words, if there are any.
+    /// Adds a remark from errand in square brackets, unless it is empty.
     pub(super) fn remark(&mut self, text: &str) {
         if !text.is_empty() {
             self.body(&format!("[{text}]"));
@@ -107,7 +107,7 @@ impl Text {
     }
 }
 
-/// A string as it is, and any other value as JSON.
+/// Converts a value to text. A string is unchanged, null is empty, and the rest become JSON.
 pub(super) fn words(value: Value) -> String {
     match value {
         Value::Null => String::new(),

@@ -1,4 +1,4 @@
-//! What a model is told of `execute_code`. It names only the tools that a script can call now.
+//! Builds the description of `execute_code`. It names only the tools that a script can call now.
 
 use crate::targets::scripts::{Mode, Options};
 use crate::tool::{Registry, stubs};
@@ -15,13 +15,14 @@ show_image(path_or_bytes). You see what show_image and matplotlib's show() show.
 /// Some clients cut a longer description.
 const MAX_CHARS: usize = 2048;
 
-/// Each example, after the tools that it needs.
+/// Pairs of the tools that an example needs and the example's code.
 const EXAMPLES: &[(&[&str], &str)] = &[
     (&["search_files", "patch"], include_str!("rename.py")),
     (&["terminal"], include_str!("parallel.py")),
 ];
 
-/// `place` says where commands run. If the whole is too long, examples go, and then signatures.
+/// `place` says where commands run. If the description is too long, examples are dropped first, and
+/// then signatures.
 pub(super) fn describe(options: &Options, place: &str, registry: &dyn Registry) -> String {
     let tools: Vec<_> = registry.offered().into_iter().filter(|tool| tool.in_scripts).collect();
     let directory = match options.mode {

@@ -16,13 +16,13 @@ use tokio_util::sync::CancellationToken;
 
 use crate::targets::seen::Whole;
 
-/// How long an interrupted change waits to learn from the backend how it ended.
+/// How long an interrupted change waits for the backend to report its outcome.
 const GRACE: Duration = Duration::from_secs(10);
 
-/// An interruption is looked for between pieces of this many bytes.
+/// A write is sent in pieces of this many bytes, and checks for cancellation between them.
 const PIECE: usize = 256 << 10;
 
-/// All that a file holds.
+/// A file's whole content.
 #[derive(Clone)]
 pub(super) struct Content {
     pub(super) bytes: Bytes,
@@ -37,7 +37,7 @@ impl Content {
     }
 }
 
-/// The file's first `most` bytes. If `whole`, a file that has more is refused unread.
+/// Reads the file's first `most` bytes. If `whole` is set, a larger file is an error instead.
 pub(super) async fn get(
     backend: &dyn Backend,
     path: &str,
@@ -62,8 +62,9 @@ pub(super) async fn get(
     Ok(bytes)
 }
 
-/// Writes `bytes`. Once `cancel` fires, the rest of them are held back, so the backend drops the
-/// write. If it has them all by then, it finishes. Either way, its own answer is the result.
+/// Writes `bytes`. Once `cancel` fires, no more data is sent, so the backend abandons the write. If
+/// the backend already has all the data, it finishes the write. In both cases the result is what
+/// the backend reports.
 pub(super) async fn put(
     backend: &dyn Backend,
     path: &str,
@@ -88,8 +89,8 @@ pub(super) async fn put(
     }
 }
 
-/// Makes `change` unless `cancel` has fired. Once begun, it is not dropped while the backend may
-/// still say how it ended.
+/// Runs `change` unless `cancel` has already fired. If it fires later, this waits up to `GRACE` for
+/// the backend to report the outcome.
 pub(super) async fn see_through<T>(
     path: &str,
     change: impl Future<Output = Result<T>>,

@@ -19,7 +19,7 @@ const CONTEXT: usize = 3;
 /// The most lines of each side that are compared at once. The algorithm takes tens of bytes a line.
 const WINDOW: usize = 50_000;
 
-/// The start of a diff, and the size of the whole.
+/// A diff that keeps only its first `MAX_BYTES` of text, but counts its full size.
 #[derive(Default)]
 pub(super) struct Diff {
     text: String,
@@ -67,7 +67,7 @@ impl Diff {
             if ops.is_empty() {
                 break;
             }
-            // What follows the last common line may have its partner in the next window.
+            // Lines after the last common line may match lines in the next window, so defer them.
             let last_common = ops.iter().rposition(|op| op.tag() == DiffTag::Equal);
             if let Some(last) = last_common.filter(|_| from.len().max(to.len()) == window) {
                 ops.truncate(last + 1);
@@ -93,7 +93,7 @@ fn lines(text: &str, end: u8) -> impl DoubleEndedIterator<Item = &str> {
 /// Texts are compared in blocks of this many bytes before they are compared byte by byte.
 const BLOCK: usize = 256;
 
-/// The bytes of the whole lines with which both texts start.
+/// The length in bytes of the whole lines that both texts start with.
 fn common_head(a: &str, b: &str, end: u8) -> usize {
     let (a, b) = (a.as_bytes(), b.as_bytes());
     let blocks = a.chunks_exact(BLOCK).zip(b.chunks_exact(BLOCK));
@@ -102,7 +102,8 @@ fn common_head(a: &str, b: &str, end: u8) -> usize {
     memchr::memrchr(end, &a[..same]).map_or(0, |at| at + 1)
 }
 
-/// The bytes of the whole lines with which both texts end, after those with which they start.
+/// The length in bytes of the whole lines that both texts end with, not counting any that are part
+/// of their common head.
 fn common_tail(a: &str, b: &str, end: u8) -> usize {
     let head = common_head(a, b, end);
     let (a, b) = (&a.as_bytes()[head..], &b.as_bytes()[head..]);
@@ -121,13 +122,13 @@ fn common_tail(a: &str, b: &str, end: u8) -> usize {
 struct Writer<'a> {
     diff: &'a mut Diff,
     old: &'a str,
-    /// What ends a line.
+    /// The byte that ends a line.
     end: u8,
-    /// How many bytes of `old` are written or passed over.
+    /// How many bytes of `old` have been written or skipped.
     done: usize,
-    /// How many lines of each side are.
+    /// How many lines of the old and of the new text have been written or skipped.
     lines: [usize; 2],
-    /// The hunk that is open: the lines of each side before it, and its text.
+    /// The open hunk: the number of old and of new lines before it, and its text.
     hunk: Option<([usize; 2], Diff)>,
 }
 

@@ -14,7 +14,7 @@ use super::v4a::{Hunk, Sides};
 /// The largest file that `patch` edits or makes.
 pub(super) const MAX_FILE_BYTES: usize = 64 << 20;
 
-/// How much of the nearest text an error shows, and how far likeness is looked for.
+/// Limits on the nearest text that an error quotes, and on the search for that text.
 const NEAR_LINES: usize = 20;
 const NEAR_LINE_CHARS: usize = 200;
 const NEAR_SEARCH_LINES: usize = 50_000;
@@ -41,7 +41,7 @@ pub(super) fn has_cr_lines(text: &str) -> bool {
     !text.contains('\n') && text.contains('\r')
 }
 
-/// Makes `edit` on such text as if its line ends were LF.
+/// Applies `edit` to text whose lines end in a lone CR, as if they ended in LF.
 fn in_cr_lines(
     text: &str,
     edit: impl FnOnce(&str) -> Result<Edited, Refusal>,
@@ -92,7 +92,7 @@ pub(super) fn apply_hunks(text: &str, hunks: &[Hunk], stop: Stop) -> Result<Edit
     if has_cr_lines(text) {
         return in_cr_lines(text, |text| apply_hunks(text, hunks, stop));
     }
-    // Hunks deal in whole lines, so the last line has an end while they apply.
+    // Hunks work on whole lines, so add a line end to the last line while they are applied.
     let lacks_end = !text.is_empty() && !text.ends_with('\n');
     let lent = if lacks_end { line_end(text, text.len()).1 } else { "" };
     let mut edited = Edited {
@@ -113,7 +113,7 @@ pub(super) fn apply_hunks(text: &str, hunks: &[Hunk], stop: Stop) -> Result<Edit
     Ok(edited)
 }
 
-/// The new text, the step that matched, and where the hunk ends in the new text.
+/// Returns the new text, the strategy that matched, and where the hunk ends in the new text.
 fn apply_hunk(
     text: &str,
     hunk: &Hunk,
@@ -160,7 +160,8 @@ fn insertion_point(
     }
 }
 
-/// The starts of the lines that `hints` lead to; those after `cursor`, if there are any.
+/// The offsets of the lines that `hints` point to. If any lie at or after `cursor`, only those are
+/// returned.
 fn anchors(text: &str, hints: &str, cursor: usize, stop: Stop) -> Vec<usize> {
     let lines_where = |test: &dyn Fn(&str) -> bool| -> Vec<usize> {
         let mut at = 0;
@@ -231,7 +232,8 @@ fn locate<'a>(
     };
     hunk.at_end.then(at_end).flatten().or_else(hinted).or_else(|| {
         let mut found = from(0)?;
-        // Go by the previous hunk only if there are no hints: a failed hint must stay ambiguous.
+        // Use the previous hunk's position only if there are no hints. A hunk whose hint failed
+        // must stay ambiguous.
         if hunk.hints.is_empty() && found.ranges.last().is_some_and(|last| last.start >= cursor) {
             found.ranges.retain(|range| range.start >= cursor);
         }
@@ -273,11 +275,11 @@ fn clip(line: &str) -> &str {
     line.char_indices().nth(NEAR_LINE_CHARS).map_or(line, |(at, _)| &line[..at])
 }
 
-/// The line at which the stretch of `text` most like `wanted` starts.
+/// The index of the line at which the passage of `text` most similar to `wanted` starts.
 fn nearest(text: &str, wanted: &[&str], stop: Stop) -> Option<usize> {
     let places: HashMap<&str, usize> = wanted.iter().copied().zip(0..wanted.len()).rev().collect();
     let (offset, longest) = wanted.iter().enumerate().max_by_key(|(_, line)| line.len())?;
-    // Each line that is the same, or like the longest, votes for where the stretch would start.
+    // Each line that equals a wanted line, or resembles the longest one, votes for a start.
     let mut votes: HashMap<usize, f64> = HashMap::new();
     let lines = text.lines().map(str::trim).enumerate().take_while(|_| !stop());
     for (index, line) in lines.filter(|(_, line)| !line.is_empty()) {

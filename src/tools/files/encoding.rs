@@ -21,14 +21,15 @@ pub(super) const BOM: char = '\u{feff}';
 pub(super) struct Encoding {
     charset: &'static encoding_rs::Encoding,
     has_bom: bool,
-    /// Whether the text holds stand-ins for what could not be decoded.
+    /// Whether the text holds private-use characters in place of what could not be decoded.
     has_stand_ins: bool,
 }
 
 impl Encoding {
     const PLAIN: Self = Self { charset: UTF_8, has_bom: false, has_stand_ins: false };
 
-    /// The encoding of a file of which `start` is the start, for writing new text in.
+    /// Decodes `start`, the first bytes of a file. Returns the text, and the encoding in which to
+    /// write new text to that file.
     pub(super) fn of_start(start: &[u8]) -> (String, Self) {
         let (text, encoding) = decode(start);
         (text, Self { has_stand_ins: false, ..encoding })
@@ -42,7 +43,7 @@ impl Encoding {
         self.has_bom
     }
 
-    /// The bytes of `text`, or its first character that the encoding lacks.
+    /// Encodes `text`. The error is the first character that the encoding cannot represent.
     pub(super) fn encode(self, text: &str) -> Result<Vec<u8>, char> {
         let is_utf16 = self.charset == UTF_16LE || self.charset == UTF_16BE;
         if !is_utf16 && self.charset != UTF_8 {
@@ -84,8 +85,8 @@ pub(super) fn shown(text: &str) -> String {
     text.replace(is_stand_in, "\u{fffd}")
 }
 
-/// The text of a whole file as a raw read gives it, with its byte order mark, and whether all of
-/// it could be decoded.
+/// Decodes a whole file for a raw read, and keeps its byte order mark. The flag says whether every
+/// byte could be decoded.
 pub(super) fn raw_text(bytes: &[u8]) -> (String, bool) {
     let (text, encoding) = decode(bytes);
     let mut text = if encoding.has_stand_ins { shown(&text) } else { text };
@@ -166,7 +167,8 @@ fn guess(bytes: &[u8]) -> &'static encoding_rs::Encoding {
 pub(super) struct PageDecoder(&'static encoding_rs::Encoding);
 
 impl PageDecoder {
-    /// `lines` must have no character cut in two. A backend sends marked UTF-16 as UTF-8.
+    /// `lines` must not contain a partial character. If the file is UTF-16 with a byte order mark,
+    /// the backend has already converted its lines to UTF-8.
     pub(super) fn new(head: &[u8], lines: &[&[u8]]) -> Self {
         let is_utf8 = encoding_rs::Encoding::for_bom(head).is_some()
             || lines.iter().all(|line| std::str::from_utf8(line).is_ok());

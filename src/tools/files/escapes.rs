@@ -1,11 +1,11 @@
-//! Reads an edit whose writer spelled line breaks and tabs with backslashes.
+//! Decodes an edit in which line breaks and tabs were written as backslash escapes.
 
 /// The old and new text of an edit, decoded alike.
 pub(super) struct Decoded {
     pub(super) old: String,
     pub(super) new: String,
-    /// Whether the new text's escapes may be meant as written. That is so if the edit spells one
-    /// character in both ways, as code with real line breaks and a `"\n"` does.
+    /// Whether the new text's escapes may be meant literally. That is so if the edit has a
+    /// character both escaped and unescaped, like code with real line breaks and a `"\n"`.
     pub(super) is_unclear: bool,
 }
 
@@ -35,7 +35,7 @@ pub(super) fn decode(old: &str, new: &str, doubled: DoubledBackslash) -> Option<
     Some(Decoded { old: plain_old.text, new: plain_new.text, is_unclear })
 }
 
-/// What follows the backslash, and what the two stand for.
+/// Pairs of the character after a backslash and the character that the escape stands for.
 const ESCAPES: [(char, char); 4] = [('n', '\n'), ('t', '\t'), ('r', '\r'), ('\\', '\\')];
 
 #[derive(Default)]

@@ -1,4 +1,5 @@
-//! Files that `read_file` does not give as their own text: pictures, PDFs, office files and notebooks.
+//! Files that `read_file` converts before it returns them: pictures, PDFs, office files and
+//! notebooks.
 
 use std::sync::Arc;
 
@@ -25,12 +26,12 @@ pub(super) enum Kind {
 pub(super) enum Extracted {
     Picture(Image),
     Text(Arc<Document>),
-    /// With a clause that says why.
+    /// The file could not be converted. The string is a clause that says why.
     Unreadable(String),
 }
 
 impl Kind {
-    /// Text may start as a GIF does, so a picture must also have a byte that text has not.
+    /// Detects a file's kind. Plain text can start with `GIF`, so a GIF must also contain a NUL.
     pub(super) fn of(path: &str, head: &[u8]) -> Option<Self> {
         if is_picture(head) && (!head.starts_with(b"GIF") || head.contains(&0)) {
             Some(Self::Picture)
@@ -99,11 +100,12 @@ pub(super) async fn show(call: &Call, picture: &str) {
     }
 }
 
-/// Whether `content` may be what `read_file` made of a file like `path`, and would destroy it.
+/// Whether `content` looks like text that `read_file` extracted from a file like `path`. Writing
+/// such text back would destroy the file.
 pub(super) fn is_extracted(path: &str, content: &str) -> bool {
     let marks = [("pdf", PAGE_MARK), ("ipynb", CELL_MARK)];
     let mark = marks.into_iter().find(|(ending, _)| has_ending(path, ending));
-    // Excel opens text that is named .xls, but no program takes text for one of the other kinds.
+    // Excel opens a text file named .xls, but text is never valid for the other office formats.
     Format::is_office_name(path) && !has_ending(path, "xls") && !content.is_empty()
         || mark.is_some_and(|(_, mark)| content.lines().any(|line| line.starts_with(mark)))
 }

@@ -6,18 +6,19 @@ use unicode_normalization::char::{decompose_canonical, is_combining_mark};
 
 use super::encoding::is_stand_in;
 
-/// Which differences to take out, besides that between CRLF and LF.
+/// Which differences to ignore. CRLF is always folded to LF.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Folding {
     /// Drop the blanks at both ends of each line.
     pub(super) trim: bool,
     /// Make each run of blanks one space.
     pub(super) collapse: bool,
-    /// If set, typographic characters become ASCII, an em dash this string, and accents decompose.
+    /// If set, typographic characters become ASCII and accented letters are decomposed. An em dash
+    /// becomes this string.
     pub(super) em_dash: Option<&'static str>,
 }
 
-/// A space, a tab, or the like.
+/// Whether `c` is a space or a tab.
 pub(super) fn is_blank(c: char) -> bool {
     c == ' ' || c == '\t'
 }
@@ -46,16 +47,18 @@ fn in_ascii(c: char, em_dash: &'static str) -> Option<&'static str> {
     }
 }
 
-/// The bytes of the source between two of `Folded::marks`, but for a longer run of blanks.
+/// Roughly how many source bytes lie between two of `Folded::marks`. A long run of blanks can make
+/// the gap larger.
 const STRIDE: usize = 64;
 
-/// Folded text.
+/// Normalised text, with what is needed to map its positions back to the source.
 pub(super) struct Folded<'a> {
     pub(super) text: String,
     source: &'a str,
     folding: Folding,
-    /// Some places where a piece starts, here and in the source. Those between them are found by
-    /// folding again, since a record of each change could take many times the text's memory.
+    /// The offsets in `text` and in `source` at which some of the pieces start. Positions between
+    /// marks are found by folding again, since recording every change could take many times the
+    /// text's memory.
     marks: Vec<(usize, usize)>,
 }
 
@@ -73,15 +76,16 @@ impl<'a> Folded<'a> {
         Self { text, source, folding, marks }
     }
 
-    /// The part of the source that `range` shows, without dropped blanks at its ends; `None` if
-    /// it would split a character.
+    /// Maps `range` of the folded text to the source, without any blanks that were dropped at its
+    /// ends. Returns `None` if that would split a character.
     pub(super) fn source(&self, range: Range<usize>) -> Option<Range<usize>> {
         let (start, _) = self.origin(range.start).filter(|(_, whole)| whole.start)?;
         let (end, _) = self.origin(range.end.checked_sub(1)?).filter(|(_, whole)| whole.end)?;
         Some(start.start..end.end)
     }
 
-    /// The part of the source that gave the byte at `offset`, and which of its ends the byte shows.
+    /// The part of the source that produced the byte at `offset`, and whether that byte is the
+    /// first or the last that it produced.
     fn origin(&self, offset: usize) -> Option<(Range<usize>, Ends)> {
         let marks = &self.marks[..self.marks.partition_point(|mark| mark.0 <= offset)];
         let (&(mut here, mut at), mut spelling) = (marks.last()?, String::new());
@@ -110,7 +114,8 @@ struct Ends {
 }
 
 impl Folding {
-    /// Adds the spelling of the piece of `source` at `at` to `text`, and gives the piece's length.
+    /// Folds the piece of `source` that starts at `at`, and appends it to `text`. Returns the
+    /// piece's length in the source.
     fn piece(self, source: &str, at: usize, text: &mut String) -> usize {
         let (before, rest) = source.split_at(at);
         let plain = plain_length(rest.as_bytes());
@@ -146,7 +151,7 @@ impl Folding {
     }
 }
 
-/// How many of the first bytes no folding changes: ASCII, with only single spaces between words.
+/// The length of a prefix that no folding changes: ASCII with single spaces between words.
 fn plain_length(bytes: &[u8]) -> usize {
     let mut length = 0;
     while length < STRIDE {

@@ -77,14 +77,15 @@ impl Guard {
         })
     }
 
-    /// What may not be read on `backend`, for testing many paths against.
+    /// The paths that may not be read on `backend`, resolved once so that many paths can be tested.
     pub(crate) fn unreadable(&self, backend: &dyn Backend) -> Places {
         let entries =
             if backend.capabilities().has_host_paths() { &self.unreadable[..] } else { &[] };
         places(entries, &mut Resolver::default())
     }
 
-    /// Checks each absolute path, off the async threads, since it looks at the host's files.
+    /// Checks access to each absolute path. This runs off the async threads, because it looks at
+    /// the host's files.
     pub(crate) async fn admit(
         self: &Arc<Self>,
         backend: &Arc<dyn Backend>,
@@ -103,8 +104,8 @@ impl Guard {
         .await?
     }
 
-    /// For a tree that is copied: leaves out what may not be read, with a notice, and fails on what
-    /// may not be changed.
+    /// Builds the filter for copying a tree. It skips an unreadable file with a notice, and fails
+    /// the copy at a destination that may not be changed.
     pub(crate) fn sieve(self: &Arc<Self>, from: &End, to: &End, context: Context) -> Sieve {
         let (guard, unreadable) = (self.clone(), self.unreadable(&*from.backend));
         let source = Resolver::default().real(from.path.as_ref());

@@ -1,13 +1,14 @@
-//! Carries the indentation of an edit over to that of the file.
+//! Converts an edit's indentation to the file's.
 
 use std::collections::BTreeMap;
 
 use super::fold::is_wide_blank;
 
-/// The width of a level where nothing shows it.
+/// The width of an indentation level, if the text does not reveal it.
 const USUAL_LEVEL: usize = 4;
 
-/// A step of the file's that is more times the edit's than this is alignment, and not a level.
+/// If the file's indentation step is more than this many times the edit's, it is taken as alignment
+/// rather than a level.
 const MAX_WIDENING: usize = 16;
 
 /// A line's indentation, and the rest of it.
@@ -58,7 +59,7 @@ impl<'a> Indenter<'a> {
         self.known.insert(edit, file);
     }
 
-    /// The file's spelling of the edit's `indent`.
+    /// Converts `indent` from the edit's style to the file's.
     pub(super) fn translate(&self, indent: &str) -> String {
         let (edit_level, file_level) = self.level;
         let outer = self.known.iter().rev().find(|(edit, _)| indent.starts_with(**edit));

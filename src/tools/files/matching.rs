@@ -31,9 +31,9 @@ pub(super) enum Strategy {
 /// What counts as a match.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Scope {
-    /// Any stretch of text. Matches may overlap, since one is to be picked.
+    /// Any range of text. Matches may overlap, since one is to be picked.
     One,
-    /// Any stretch of text. Matches do not overlap, since all are to be replaced.
+    /// Any range of text. Matches do not overlap, since all are to be replaced.
     All,
     /// Like `One`, but whole lines only.
     Lines,
@@ -42,8 +42,8 @@ pub(super) enum Scope {
 /// The matches of the first strategy that has any.
 pub(super) struct Found<'a> {
     pub(super) strategy: Strategy,
-    /// Whether they differ from `old` in more than their line ends. If so, they start and end
-    /// inside the blanks at its ends.
+    /// Whether the matches differ from `old` in more than line ends. If so, their ranges leave out
+    /// the blanks at the start and end of `old`.
     pub(super) is_loose: bool,
     pub(super) ranges: Vec<Range<usize>>,
     /// The old and new text, as that strategy interpreted them.
@@ -158,7 +158,8 @@ fn loose(
         return Vec::new();
     }
     let folded = Folded::new(text, folding);
-    // An edge of `old` must not fall inside a word, and a blank there must be one in the text.
+    // The ends of `old` must not fall inside a word. If `old` starts or ends with a blank, the text
+    // must have whitespace there too.
     let edge_fits = |inside: Option<char>, outside: Option<char>| match (inside, outside) {
         (Some(inside), Some(outside)) if is_wide_blank(inside) => outside.is_whitespace(),
         (Some(inside), Some(outside)) => !(is_word(inside) && is_word(outside)),

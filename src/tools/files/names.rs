@@ -1,4 +1,4 @@
-//! Finds the file that was probably meant by a path that names none.
+//! Suggests the file that was probably meant when a path does not exist.
 
 use errand_core::{Backend, Error, ErrorKind, Links};
 use futures::future::join_all;
@@ -12,7 +12,7 @@ use crate::ToolError;
 
 const MAX_NEAR_NAMES: usize = 5;
 
-/// The failure for a file that does not exist, with the names most like its own.
+/// Builds the error for a missing file, with a list of the most similar names.
 pub(super) async fn missing(backend: &dyn Backend, path: &str, error: Error) -> ToolError {
     let failure = explain(backend, error);
     let respelled = respelled(backend, path).await;
@@ -33,7 +33,8 @@ pub(super) async fn missing(backend: &dyn Backend, path: &str, error: Error) -> 
     failure.with("similar_files", near)
 }
 
-/// Says how to write `path`, which cannot be told by eye from the one that was given.
+/// A sentence that spells out `path` with escapes, for when it looks identical to the path that the
+/// caller gave.
 pub(super) fn lookalike(path: &str) -> String {
     let escape = |unit: u16| match u8::try_from(unit) {
         Ok(byte) if byte.is_ascii() => char::from(byte).to_string(),
@@ -44,8 +45,8 @@ pub(super) fn lookalike(path: &str) -> String {
     format!("A path that looks the same has other characters. In JSON it is {json}.")
 }
 
-/// `path` with each name that is missing as written, but exists with its accents composed or
-/// decomposed, in that form. `None` if there is no such name, as for any ASCII path.
+/// Respells each component of `path` that is missing as written, but exists with its accents
+/// composed or decomposed. Returns `None` if there is no such component, as for any ASCII path.
 pub(super) async fn respelled(backend: &dyn Backend, path: &str) -> Option<String> {
     errand_core::validate_path(path).ok()?;
     let (mut found, mut is_there) = (String::new(), true);
@@ -70,14 +71,14 @@ pub(super) async fn respelled(backend: &dyn Backend, path: &str) -> Option<Strin
     (found != path).then_some(found)
 }
 
-/// `name` without the differences that the eye misses: how accents are encoded, and the kinds of
-/// spaces, quotes and dashes.
+/// Normalises the differences in `name` that are hard to see: how accents are encoded, and the
+/// kinds of spaces, quotes and dashes.
 fn looks(name: &str) -> String {
     let folding = Folding { collapse: true, em_dash: Some("-"), ..Folding::default() };
     Folded::new(name, folding).text.nfc().collect()
 }
 
-/// Those of `names` that are like `wanted`, the most like it first.
+/// The `names` that resemble `wanted`, most similar first.
 fn near_names(wanted: String, names: Vec<String>, stop: Stop) -> Vec<String> {
     fn stem(name: &str) -> &str {
         name.rsplit_once('.').map(|(stem, _)| stem).filter(|stem| !stem.is_empty()).unwrap_or(name)

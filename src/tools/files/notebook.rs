@@ -40,13 +40,13 @@ pub(super) struct Notebook<'a> {
 struct Cell<'a> {
     json: &'a RawValue,
     kind: String,
-    /// Its first line in the text, with no line end.
+    /// The cell's heading in the rendered text, with no line end.
     heading: String,
     source_json: &'a RawValue,
     source: String,
     /// The lines of its outputs, each with its end.
     outputs: String,
-    /// Each picture in base64, after the index of its line among those.
+    /// For each picture, the index of its line in `outputs` and its data in base64.
     pictures: Vec<(usize, &'a RawValue)>,
 }
 
@@ -156,12 +156,12 @@ impl<'a> Cell<'a> {
         Ok(cell)
     }
 
-    /// What the text adds to the source, so that its last line has an end.
+    /// The line end to add after the source, or "" if it needs none.
     fn missing_line_end(&self) -> &'static str {
         if self.source.is_empty() || self.source.ends_with('\n') { "" } else { "\n" }
     }
 
-    /// Leaves out the middle of the outputs, but for its pictures.
+    /// Removes the middle lines of the outputs, except those that stand for pictures.
     fn cut_outputs(&mut self, lines: usize) {
         let middle = HEAD_LINES..lines - TAIL_LINES;
         let left_out =
@@ -187,7 +187,8 @@ impl<'a> Cell<'a> {
 }
 
 impl<'a> StoredOutput<'a> {
-    /// Its lines, and the picture for which the last of them stands.
+    /// Renders the output as lines. If it has a picture, the last line is a placeholder for it, and
+    /// the picture is returned too.
     fn shown(self) -> (String, Option<&'a RawValue>) {
         let text_of = |json: Option<&RawValue>| json.map(json::text).unwrap_or_default();
         let (name, text) = match self.output_type.as_str() {
@@ -200,7 +201,7 @@ impl<'a> StoredOutput<'a> {
                 ("error", if trace.is_empty() { summary() } else { trace })
             }
             _ => {
-                // IPython gives a rich object's own name as its plain text.
+                // The plain text of a rich IPython object is only its name, so prefer another form.
                 let texts =
                     TEXTS.iter().filter_map(|kind| self.data.get(*kind)).map(|it| json::text(it));
                 (

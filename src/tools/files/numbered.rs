@@ -1,6 +1,6 @@
-//! Recognises `read_file`'s numbered lines where a file's own text was meant.
+//! Detects `read_file`'s line numbers in text that was meant to be a file's content.
 
-/// Whether at least three lines in five are numbered, one after another.
+/// Whether at least three fifths of the non-blank lines have consecutive line numbers.
 pub(super) fn is_numbered(text: &str) -> bool {
     let (mut lines, mut in_runs, mut previous, mut is_in_run) = (0, 0, None, false);
     for line in text.lines().filter(|line| !line.trim().is_empty()) {

@@ -26,13 +26,13 @@ const DESCRIPTION: &str = "Edit files. By default it replaces `old_string` with 
     *** Add File: notes.txt\n+first line\n*** Delete File: old.txt\n*** Move File: a.py -> b.py\n\
     *** End Patch";
 
-/// How often a patch starts again because something else wrote to one of its files.
+/// The most attempts at a patch. It starts again if something else writes to one of its files.
 const ATTEMPTS: usize = 16;
 
 /// The most bytes of `old_string`, `new_string` or `patch`.
 const MAX_ARGUMENT_BYTES: usize = 16 << 20;
 
-/// The most indented headers after updates. Each makes the patch start again.
+/// The most indented headers that may follow updates. Each one makes the patch be parsed again.
 const MAX_INDENTED_HEADERS: usize = 100;
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]

@@ -26,10 +26,10 @@ use crate::{Call, ToolError};
 /// The most bytes that the files of one patch hold together.
 const MAX_TOTAL_BYTES: usize = 256 << 20;
 
-/// What is asked for one file.
+/// The change that is requested for one file.
 pub(super) struct Edit {
     pub(super) path: String,
-    /// Where it moves to afterwards.
+    /// The path to which the file is moved after the change.
     pub(super) to: Option<String>,
     pub(super) change: Change,
 }
@@ -69,7 +69,7 @@ impl Change {
 #[derive(Clone)]
 enum State {
     Missing,
-    /// A file or a link whose content no edit needs.
+    /// A file or a link exists, but no edit needs its content, so it was not read.
     Unread,
     Holds(Bytes),
 }
@@ -81,7 +81,7 @@ pub(super) struct Plan {
     pub(super) strategy: Strategy,
     pub(super) replacements: usize,
     states: BTreeMap<String, State>,
-    /// For a second name of a file, the name under which the file is written.
+    /// Maps each further name of a linked file to the name under which the file is written.
     first_names: BTreeMap<String, String>,
     /// The notebooks whose last read gave their JSON.
     read_as_json: HashSet<String>,
@@ -240,7 +240,8 @@ impl Plan {
 
     fn write(&mut self, path: &str, before: Option<Bytes>, after: Content) {
         self.states.insert(path.to_owned(), State::Holds(after.bytes.clone()));
-        // One write a file, however many sections name it, so that versions do not pile up.
+        // Write a file only once, however many sections name it, so that its versions do not
+        // accumulate in memory.
         match self.steps.iter_mut().rfind(|step| step.paths().any(|touched| touched == path)) {
             Some(Step::Write { after: earlier, .. }) => *earlier = after,
             _ => {
@@ -257,7 +258,7 @@ fn numbered() -> Error {
     Error::new(ErrorKind::Invalid, why)
 }
 
-/// Looks at every path that `edits` name, all at once.
+/// Finds the state of every path that `edits` name, in parallel.
 async fn survey(backend: &dyn Backend, edits: &[Edit]) -> Result<BTreeMap<String, State>> {
     let mut needs_content = BTreeMap::<String, bool>::new();
     // Backwards, so that a file that is moved and then edited is read under its first name.
@@ -305,7 +306,7 @@ async fn first_names(
             by_content.entry(bytes).or_default().push(path);
         }
     }
-    // Only files with the same content need to be asked about, which is rare.
+    // Only files with the same content can be the same file, so this rarely needs a `stat`.
     let candidates =
         Vec::from_iter(by_content.into_values().filter(|paths| paths.len() > 1).flatten().cloned());
     let inodes = stream::iter(candidates).map(|path| async move {

@@ -29,7 +29,8 @@ const DEFAULT_LINES: i64 = 500;
 const CUT_MARK: &str = "... [truncated]";
 /// The largest file that a script reads whole. It can write as much back in one call.
 const MAX_WHOLE_BYTES: usize = 8 << 20;
-/// The most for each limit, so that at four bytes per character it still fits a backend's page.
+/// The upper bound for each configured limit. At four bytes per character, this still fits a
+/// backend's page.
 const MAX_LIMIT: usize = 4_000_000;
 const IMAGE_ENDINGS: &[&str] = &["png", "jpg", "jpeg", "gif", "webp", "bmp", "ico", "tif", "tiff"];
 
@@ -79,7 +80,7 @@ struct Reply {
 enum Text {
     Numbered,
     Raw,
-    /// Numbered, and not the file's own.
+    /// Numbered text that was extracted from a document.
     Extracted,
 }
 
@@ -120,7 +121,7 @@ async fn read(
         call.notice("Lines are counted from 1, so the read starts there.");
     }
     if has_ending(&path, "ipynb") {
-        // This is taken back if the read gives its cells.
+        // Assume that the read returns JSON. This is undone if it returns the cells.
         call.target.documents.note_json_read(&path);
     }
     if arguments.raw && arguments.limit == 0 && call.origin() == Origin::Script {
@@ -135,7 +136,7 @@ async fn read(
         if arguments.raw { limits.chars } else { limits.line_chars.min(limits.chars) };
     let mut request = LinesRequest::new(&path);
     (request.skip, request.count) = (skip, count as usize);
-    // With this much, a line that the backend cuts is always one that is too long to show.
+    // Ask for enough bytes that the backend only cuts lines that are too long to show anyway.
     request.line_bytes = (limits.line_chars + 4) * 4;
     request.page_bytes = limits.chars * 4;
     let page = match backend.read_lines(request.clone()).await {
@@ -195,7 +196,7 @@ async fn page_of(
     call: &Call,
 ) -> Reply {
     if kind == Kind::Office {
-        // A whole paragraph is one line, and `raw` cannot give the rest of it.
+        // Raise the line limit: a paragraph is one line, and `raw` cannot fetch the rest of it.
         (limits.line_chars, request.line_bytes) = (limits.chars, (limits.chars + 4) * 4);
     }
     call.notice(match kind {
@@ -219,8 +220,8 @@ async fn page_of(
     reply
 }
 
-/// All the text after the first `skip` lines. A script would take one page for that, and lose the
-/// rest when it writes the text back.
+/// Returns all the text after the first `skip` lines. Given only one page, a script could mistake
+/// it for the whole file, and lose the rest when it writes the text back.
 async fn read_whole(
     call: &Call,
     backend: &dyn Backend,
@@ -345,7 +346,7 @@ fn render(page: &Page, request: &LinesRequest, limits: Limits, form: Text, call:
     }
     let total = page.total_lines;
     let mut reply = Reply { content, total_lines: total, file_size: page.size, ..Reply::default() };
-    // A script that takes raw text for the whole file must be able to tell that it is not.
+    // A script may assume that raw text is the whole file, so a cut line counts as truncation.
     reply.truncated = last < total || (raw && !cut.is_empty());
     if last < total {
         let (first, next) = (request.skip + 1, last + 1);

@@ -21,7 +21,7 @@ const MAX_PAIRINGS: usize = 2500;
 /// `text` with each of `found.ranges`, which do not overlap, replaced; `None` past `limit` bytes.
 pub(super) fn splice(text: &str, found: &Found, limit: usize, stop: Stop) -> Option<String> {
     let (old, new) = (&*found.old, &*found.new);
-    // An exact edit that spells out a CR means its line ends as written.
+    // If an exact edit contains a CR, its line ends are taken literally.
     let is_literal = found.strategy == Strategy::Exact
         && (old.contains('\r') || new.contains('\r') || !old.contains('\n') && !new.contains('\n'));
     let new = if found.is_loose && old.ends_with(is_blank) {
@@ -64,7 +64,8 @@ pub(super) fn splice(text: &str, found: &Found, limit: usize, stop: Stop) -> Opt
     (result.len() <= limit).then_some(result)
 }
 
-/// Where the line at `at` ends, and how; for a last line with no end, how the one before does.
+/// The offset at which the line at `at` ends, and its line ending. A last line that has no ending
+/// gets that of the line before it.
 pub(super) fn line_end(text: &str, at: usize) -> (usize, &'static str) {
     let next = text[at..].find('\n').map(|offset| at + offset);
     let is_crlf = next.or_else(|| text.rfind('\n')).is_some_and(|end| text[..end].ends_with('\r'));
@@ -191,7 +192,7 @@ fn most_like(line: &str, old: &[&str], among: Range<usize>) -> Option<usize> {
     scores.filter(|(score, _)| *score >= 0.5).max_by(|a, b| a.0.total_cmp(&b.0)).map(|best| best.1)
 }
 
-/// Splits a line so that two spellings that match have the same number of pieces.
+/// Splits a line into pieces, such that two lines that match loosely have the same number.
 fn pieces(mut line: &str) -> Vec<&str> {
     let classes: [fn(char) -> bool; 4] =
         [is_word, is_wide_blank, is_dash, |c| c == '.' || c == '…'];
@@ -205,7 +206,8 @@ fn pieces(mut line: &str) -> Vec<&str> {
     pieces
 }
 
-/// `new`, but the parts that it shares with `old` are copied from `file`, the line `old` matched.
+/// Returns `new`, with the parts that it shares with `old` copied from `file`. `file` is the line
+/// that `old` matched.
 fn reword<'a>(file: &str, old: &str, new: &'a str) -> Cow<'a, str> {
     let tail = |line: &str| line.len() - line.trim_end_matches(is_wide_blank).len();
     let kept_tail = if tail(old) == tail(new) { &file[file.len() - tail(file)..] } else { "" };

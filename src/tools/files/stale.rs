@@ -9,7 +9,8 @@ use super::work::offload_large;
 use crate::Call;
 use crate::targets::seen::{SeenPage, Version, Whole};
 
-/// Asks the backend. A file that is gone, or cannot be read, counts as unchanged.
+/// Asks the backend whether the file differs from `seen`. A file that is gone or unreadable counts
+/// as unchanged.
 pub(super) async fn has_changed(backend: &dyn Backend, path: &str, seen: &Version) -> bool {
     match seen {
         &Version::Whole(whole) => match get(backend, path, whole.size, true).await {
@@ -29,7 +30,7 @@ pub(super) async fn has_changed(backend: &dyn Backend, path: &str, seen: &Versio
     }
 }
 
-/// The same, for a file whose content is at hand.
+/// Like `has_changed`, for a file whose content has already been read.
 async fn differs(content: &Content, seen: Version) -> bool {
     let pages = match seen {
         Version::Whole(whole) => return whole != content.version,
@@ -63,7 +64,8 @@ pub(super) async fn unseen_deletions<'a>(
     paths
 }
 
-/// Notes what `steps` have done, and gives the edited files that had changed since they were seen.
+/// Records the new versions that `steps` wrote. Returns the edited files that had changed since the
+/// session last saw them.
 pub(super) async fn record<'a>(call: &Call, steps: &'a [Step]) -> Vec<&'a str> {
     let (seen, mut changed) = (&call.target.seen, Vec::new());
     for step in steps {

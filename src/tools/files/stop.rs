@@ -1,5 +1,5 @@
-//! How long work on a file's text learns that it is no longer wanted.
+//! Cancellation for long-running work on a file's text.
 
-/// Whether nobody waits for the result any more. Once that holds, it always does, and the work may
-/// return anything.
+/// Returns true once nobody is waiting for the result, and stays true from then on. The work may
+/// then return early with any value.
 pub(super) type Stop<'a> = &'a dyn Fn() -> bool;

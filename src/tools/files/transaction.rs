@@ -53,7 +53,7 @@ impl Step {
         }
     }
 
-    /// The step that takes this one back. A deletion has none.
+    /// The step that undoes this one. A deletion has none.
     fn inverse(&self) -> Option<Self> {
         Some(match self {
             Self::Write { path, before: None, .. } => Self::Delete { path: path.clone() },
@@ -82,7 +82,7 @@ pub(super) async fn commit(
         let done = step.run(backend, call.cancellation()).await;
         return done.map(drop).map_err(|why| failure(call, backend, why, step.paths().collect()));
     }
-    // Several run to their end, since that takes no longer than undoing them.
+    // Several steps are not cancelled, since finishing them takes no longer than undoing them.
     let never = &CancellationToken::new();
     // A file to delete is first renamed, so that a rollback restores the very same file.
     let set_aside = |step: &Step| {
@@ -137,11 +137,12 @@ fn independent(steps: &[&Step]) -> usize {
         .max(1)
 }
 
-/// Takes `done` back, and gives the paths for which that failed.
+/// Undoes the steps in `done`, and returns the paths for which that failed.
 async fn roll_back<'a>(backend: &dyn Backend, done: &[(&'a Step, Written)]) -> BTreeSet<&'a str> {
     let (mut stuck, mut dirs) = (BTreeSet::new(), BTreeSet::new());
     for (step, written) in done.iter().rev() {
-        // Undoing an earlier step on a path that is stuck could destroy the only copy of a file.
+        // Once an undo has failed for a path, undoing an earlier step on that path could destroy
+        // the only copy of a file.
         let is_undone =
             match step.inverse().filter(|_| step.paths().all(|path| !stuck.contains(path))) {
                 Some(inverse) => inverse.run(backend, &CancellationToken::new()).await.is_ok(),

@@ -26,13 +26,13 @@ pub(crate) enum Operation<'a> {
 /// One change to a file.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Hunk {
-    /// Lines of the file that lead to the place, outermost first.
+    /// The text of the `@@` lines that locate the hunk in the file, outermost first.
     pub(crate) hints: String,
-    /// The hunk, if each line with nothing on it is an empty line of context.
+    /// The hunk's text, with the patch's empty lines read as empty lines of context.
     pub(crate) spaced: Sides,
-    /// The hunk, if such lines are only spacing in the patch.
+    /// The hunk's text, with the patch's empty lines ignored.
     pub(crate) tight: Sides,
-    /// Whether it says that it belongs at the end of the file.
+    /// Whether the hunk is marked as belonging at the end of the file.
     pub(crate) at_end: bool,
     /// The lines of context that could also be indented headers, trimmed, with their numbers.
     pub(crate) lookalikes: Vec<(usize, String)>,
@@ -86,7 +86,7 @@ pub(crate) fn parse<'a>(
     Ok(parser.operations)
 }
 
-/// The indentation of the whole patch, as a string inside a script's function has.
+/// The indentation that all lines share, as when the patch is a string in a script's function.
 fn margin(patch: &str) -> &str {
     let body = patch.strip_prefix("*** Begin Patch").unwrap_or(patch);
     let lines = body.lines().filter(|line| !line.trim().is_empty());
@@ -104,9 +104,9 @@ const HEADERS: &str = "start each file with '*** Update File: PATH', '*** Add Fi
 struct Parser<'a> {
     operations: Vec<Operation<'a>>,
     current: Option<Operation<'a>>,
-    /// Whether the current update has a line that is, or may be, more than context.
+    /// Whether the current update has a line that is, or may be, something other than context.
     may_change: bool,
-    /// Empty lines that count only if more of the same hunk or file follows.
+    /// The number of pending empty lines. They count only if the same hunk or file continues.
     empties: usize,
     hunks: usize,
 }
@@ -226,7 +226,7 @@ fn is_marker(rest: &str) -> bool {
     name == "move to" || name.ends_with(" file") || name.ends_with(" patch")
 }
 
-/// Whether `line` is a header with a slip, such as `** Delete File: a` or `*** Delete a`.
+/// Whether `line` is a mistyped header, such as `** Delete File: a` or `*** Delete a`.
 fn resembles_header(line: &str) -> bool {
     const VERBS: [&str; 9] =
         ["add", "create", "delete", "edit", "modify", "move", "remove", "rename", "update"];

@@ -19,7 +19,8 @@ pub(super) async fn offload<T: Send + 'static>(
     blocking(move || Ok(work(&|| watch.strong_count() == 0))).await
 }
 
-/// Runs `work`, whose time is in proportion to `bytes`, on another thread unless they are few.
+/// Runs `work`, whose cost is proportional to `bytes`. Unless that is small, it runs on another
+/// thread.
 pub(super) async fn offload_large<T: Send + 'static>(
     bytes: usize,
     work: impl FnOnce() -> T + Send + 'static,

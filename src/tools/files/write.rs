@@ -124,12 +124,13 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    /// Gives what the file now holds. A notice says if changes that were never seen are gone.
+    /// Writes the file and returns its new content. Adds a notice if this overwrote changes that
+    /// the session had not seen.
     async fn write(&self, content: Content) -> Result<(Content, Written), ToolError> {
         let Some(seen) = self.call.target.seen.get(self.path) else {
             return self.overwrite(content).await;
         };
-        // Most often the file is as it was, and a condition finds that out in the same round trip.
+        // Usually the file is unchanged. A conditional write checks that in the same round trip.
         if let Version::Whole(whole) = &seen
             && (self.raw || whole.is_plain)
         {

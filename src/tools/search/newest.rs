@@ -1,4 +1,4 @@
-//! Puts the files that a search finds in the order of their last change.
+//! Sorts the files that a search finds by modification time.
 
 use std::cmp::Reverse;
 
@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::Call;
 
-/// The most files whose times are asked for, and how many at once.
+/// The most files to `stat`, and how many of them to `stat` at once.
 const MAX_FILES: u64 = 20_000;
 const PARALLEL: usize = 16;
 
@@ -31,7 +31,7 @@ pub(super) async fn search(
             (backend.stat(&path, Links::Follow).await.map(|stat| stat.modified), file)
         })
         .buffered(PARALLEL)
-        // A search that used all its time still gets its files in order.
+        // Allow at least a second, so that a search that timed out still has its files sorted.
         .take_until(sleep_until(deadline.max(Instant::now() + std::time::Duration::from_secs(1))))
         .collect()
         .await;

@@ -1,11 +1,11 @@
-//! Words what could be the reason for a search that found nothing.
+//! Suggests reasons why a search found nothing.
 
 use errand_core::{Miss, SearchRequest};
 
 /// The longest path that a notice gives whole, in characters.
 const MAX_PATH: usize = 120;
 
-/// What was asked, in the caller's words.
+/// The search's patterns, as the caller wrote them.
 pub(super) struct Asked<'a> {
     /// The regular expression, unless the search is for names.
     pub regex: Option<&'a str>,
@@ -14,7 +14,7 @@ pub(super) struct Asked<'a> {
     pub file_glob: Option<&'a str>,
 }
 
-/// Sentences for the result's notice: none if the zero is as plain as it looks.
+/// Returns sentences for the result's notice, or none if there is nothing to suggest.
 pub(super) fn explain(asked: &Asked, misses: &[(Miss, String)]) -> Vec<String> {
     let examples = |kind: Miss| {
         let paths = misses.iter().filter(|(miss, _)| *miss == kind).map(|(_, path)| short(path));

@@ -32,8 +32,8 @@ impl Guard {
         Ok(Self { allow_all, allowed, egress, port: 0 })
     }
 
-    /// The guard for one URL, unless that is refused as it is written. An IP address is checked
-    /// here, since it bypasses the resolver.
+    /// Checks `url` without resolving it, and returns the guard to fetch it with. An IP address is
+    /// checked here, since it bypasses the resolver.
     pub fn admit(&self, url: &Url) -> Result<Self, Refusal> {
         let mut guard = self.clone();
         if let Some(rules) = &self.egress {

@@ -36,7 +36,7 @@ pub(super) async fn read(page: Fetched, parser: Parser) -> Result<Document, Tool
         .iter()
         .any(|it| media.contains(it))
         || vague && Format::is_office_name(page.url.path());
-    // Some servers call a CSV file Excel's.
+    // Some servers label a CSV file with Excel's media type, so require binary content too.
     if is_office && start.contains(&0) {
         return parser
             .document(Format::Office, &page.body)

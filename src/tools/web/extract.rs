@@ -28,7 +28,7 @@ const MAX_TITLE_CHARS: usize = 500;
 const MAX_REASON_CHARS: usize = 500;
 /// How many pages a session holds in memory, over all of its calls.
 const MAX_IN_FLIGHT: usize = 16;
-/// The full copies of cut pages.
+/// The files that hold the full text of truncated pages.
 const PAGES: Series = Series { stem: "page", extension: "md", kept: 32 };
 
 const DESCRIPTION: &str = "Fetch up to 5 URLs in parallel and return their text: HTML as Markdown, \
@@ -162,7 +162,7 @@ impl Extractor {
         Ok(Page { content, cut: Some(cut), ..page })
     }
 
-    /// The document that `url` leads to, and its own URL.
+    /// Fetches `url`, and returns the final URL after redirects and the document there.
     async fn document(&self, mut url: Url) -> Result<(Url, Document), ToolError> {
         let (Parser { max_bytes, timeout }, mut visit) = (self.parser, Visit::default());
         let began = Instant::now();
@@ -227,7 +227,8 @@ fn parse(item: &Value) -> (String, Result<Url, ToolError>) {
     (text.to_owned(), Url::parse(text).map_err(|why| ToolError::invalid(invalid(why))))
 }
 
-/// `limit` characters in all: three quarters from the start, a quarter from the end, and the marks.
+/// Cuts `text` to `limit` characters, including the truncation markers. Three quarters of what is
+/// kept come from the start, and a quarter from the end.
 fn excerpt(text: &str, total: usize, limit: usize, copy: Option<&str>) -> String {
     const GAP: &str = "\n\n[…]\n\n";
     let rest = copy.map_or("Raise char_limit for more".into(), |path| format!("Full text: {path}"));

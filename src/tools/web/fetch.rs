@@ -23,7 +23,7 @@ pub(super) struct Fetched {
     pub body: Vec<u8>,
 }
 
-/// The requests for one URL that the caller gave. Its cookies go with it.
+/// The state of fetching one URL that the caller gave. Cookies last only across its redirects.
 #[derive(Default)]
 pub(super) struct Visit {
     cookies: Jar,
@@ -87,7 +87,7 @@ impl Visit {
     }
 }
 
-/// As much of an error's page as comes soon. The status is the answer in any case.
+/// Reads as much of an error page as arrives quickly. The status is reported in any case.
 async fn start_of(mut response: Response) -> Vec<u8> {
     let mut body = Vec::new();
     let reading = async {

@@ -15,7 +15,7 @@ use crate::network::{Upstream, Upstreams};
 const USER_AGENT: &str =
     concat!("Mozilla/5.0 (compatible; errand/", env!("CARGO_PKG_VERSION"), ")");
 
-/// A client that follows no redirect, so that its caller judges where each request goes.
+/// Builds a client that follows no redirects, so that its caller can check each one.
 fn client(adjust: impl Fn(ClientBuilder) -> ClientBuilder) -> reqwest::Result<Client> {
     // This fails only if the embedding program already chose a provider, which is fine.
     #[allow(deprecated, reason = "ring is the one provider that errand links")]
@@ -32,7 +32,7 @@ const MAX_CLIENTS: usize = 16;
 pub(crate) struct Http {
     upstreams: Upstreams,
     guard: Option<Guard>,
-    /// By the proxy's variable and the guard's port.
+    /// The cached clients, keyed by the proxy's environment variable and the guard's port.
     clients: Mutex<HashMap<(Option<String>, u16), Client>>,
 }
 
@@ -94,7 +94,7 @@ fn build(
     built.map_err(|why| format!("No HTTP client could be made: {}.", causes(&why)))
 }
 
-/// The decompressed body, given up as soon as it passes `limit` bytes.
+/// Reads the decompressed body, and fails as soon as it exceeds `limit` bytes.
 pub(super) async fn body(mut response: Response, limit: usize) -> Result<Vec<u8>, ToolError> {
     let too_large = || {
         let message =

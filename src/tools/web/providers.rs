@@ -24,18 +24,18 @@ pub(super) struct Answer {
 pub(super) struct Query<'a> {
     pub text: &'a str,
     pub limit: usize,
-    /// From 0.
+    /// The page number, counted from 0.
     pub page: usize,
     pub key: Option<&'a str>,
 }
 
-/// What names a service, and where it is.
+/// A search service's name, environment variables and address.
 pub(super) struct Profile {
     pub name: &'static str,
     pub key_variable: Option<&'static str>,
     pub url_variable: &'static str,
     pub default_url: Option<&'static str>,
-    /// Whether people run their own, which needs no key.
+    /// Whether the service can be self-hosted, in which case it needs no key.
     pub self_hosted: bool,
     pub path: &'static str,
 }
@@ -45,11 +45,11 @@ pub(super) trait SearchProvider: Sync {
 
     fn request(&self, client: &Client, url: &str, query: &Query) -> RequestBuilder;
 
-    /// Reads a reply with a 2xx status. An error says why it is no answer.
+    /// Parses a reply with a 2xx status. The error says why the reply is unusable.
     fn answer(&self, reply: &Value, query: &Query) -> Result<Answer, String>;
 }
 
-/// In the order in which they are chosen.
+/// The providers, in order of preference.
 pub(super) const ALL: &[&dyn SearchProvider] = &[&Tavily, &Exa, &Firecrawl, &Searxng, &Brave];
 
 /// The hits in `list`, each described by the first of `fields` that has text.

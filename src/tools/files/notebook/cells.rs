@@ -1,4 +1,5 @@
-//! Finds the cells in a notebook's text after an edit, and which of the old cells each one is.
+//! Splits a notebook's edited text into cells, and matches each with the old cell that it came
+//! from.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::Hash;
@@ -8,7 +9,7 @@ use regex::Regex;
 
 use super::{CELL_MARK, Cell, Notebook};
 
-/// The line that stands for each line of output while an edit is matched against the sources alone.
+/// Replaces each line of output while an edit is matched against the sources alone.
 pub(super) const HIDDEN_LINE: &str = "\0\n";
 
 const NEW_CELL: &str = "--- cell new";
@@ -20,7 +21,7 @@ const OUTPUT_HEADINGS: [&str; 4] =
 
 /// A cell that the notebook is to have.
 pub(super) struct Wanted {
-    /// Which of the old cells it is, unless it is new.
+    /// The index of the old cell that it came from, or `None` if it is new.
     pub old: Option<usize>,
     pub kind: String,
     pub source: String,
@@ -35,7 +36,7 @@ pub(super) fn without_outputs(notebook: &Notebook, edited: &str) -> Result<Strin
     for (number, cell) in (1..).zip(&notebook.cells).filter(|it| !it.1.outputs.is_empty()) {
         let own = format!("{}\n", cell.heading);
         let start = headings.contains(&*cell.heading).then(|| rest.find(&own)).flatten();
-        // A cell that has lost its heading is deleted, or else what is left of it is refused later.
+        // If the heading is gone, either the cell was deleted or its remains are refused later.
         let Some(start) = start else { continue };
         let Some(at) = rest[start..].find(&cell.outputs).map(|at| start + at) else {
             return Err(format!(
@@ -48,13 +49,14 @@ pub(super) fn without_outputs(notebook: &Notebook, edited: &str) -> Result<Strin
     Ok(kept + rest)
 }
 
-/// The cells of an edited text that has no outputs. The error is a clause with its remedy.
+/// Parses the cells of an edited text that has no outputs. The error is a clause that says what is
+/// wrong and how to fix it.
 pub(super) fn read(notebook: &Notebook, edited: &str) -> Result<Vec<Wanted>, String> {
     let mut wanted = split(notebook, edited)?;
     let old = &notebook.cells;
     let shown = |cell: &Cell| cell.source.clone() + cell.missing_line_end();
     let mut taken = vec![false; old.len()];
-    // The source tells an old cell from a new one that was given the same number.
+    // Compare sources too, since a new cell may have been given an old cell's number.
     pair(
         old,
         &mut wanted,
@@ -66,7 +68,7 @@ pub(super) fn read(notebook: &Notebook, edited: &str) -> Result<Vec<Wanted>, Str
     let has_a_new_number =
         |it: &Wanted| !old_headings.contains(&it.heading) && !it.heading.starts_with(NEW_CELL);
     if wanted.iter().any(has_a_new_number) {
-        // The old cells may have been counted anew, so their headings say less than their sources.
+        // The edit may have renumbered the old cells, so trust sources over headings.
         let by_source = |it: &Wanted| {
             (!it.heading.starts_with(NEW_CELL)).then(|| (it.kind.clone(), it.source.clone()))
         };
@@ -96,7 +98,7 @@ pub(super) fn read(notebook: &Notebook, edited: &str) -> Result<Vec<Wanted>, Str
     for cell in &mut wanted {
         match cell.old.map(|index| &old[index]) {
             Some(old) if shown(old) == cell.source => cell.source.clone_from(&old.source),
-            // This line end is what is left of a deleted cell, or sets a new one apart.
+            // The extra line end is left from a deleted cell or separates a new one. Drop it.
             Some(old) if has_other_cells && shown(old) + "\n" == cell.source => {
                 cell.source.clone_from(&old.source)
             }
@@ -160,7 +162,7 @@ fn split(notebook: &Notebook, edited: &str) -> Result<Vec<Wanted>, String> {
     Ok(wanted)
 }
 
-/// Pairs the old and the new cells that have no partner yet and have the same key, in their order.
+/// Pairs the unpaired old and new cells that have the same key, in order.
 fn pair<K: Eq + Hash>(
     old: &[Cell],
     new: &mut [Wanted],

@@ -7,17 +7,19 @@ use super::cells::{self, HIDDEN_LINE};
 use super::{Notebook, json, shape};
 use crate::tools::files::edit::{Edited, Refusal};
 
-/// The form of a notebook that an edit is tried on first, and then on the other.
+/// Which form of a notebook an edit is tried on first. If it finds no match there, it is tried on
+/// the other form.
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::tools::files) enum Form {
     Cells,
-    /// The JSON is not tried. Replacing every `df` there would also reach into keys and pictures.
+    /// Only the cells are tried. In the JSON, replacing every `df` would also change keys and
+    /// pictures.
     OnlyCells,
     Json,
 }
 
-/// The edited file, and the texts from before and after that its diff is to compare, if those are
-/// not the file's own.
+/// The edited file. If the diff should compare the rendered cells and not the file itself, their
+/// text before and after the edit comes with it.
 type Outcome = Result<(Edited, Option<[String; 2]>), Refusal>;
 
 pub(in crate::tools::files) fn edit(
@@ -25,7 +27,7 @@ pub(in crate::tools::files) fn edit(
     seen_as: Form,
     change: &dyn Fn(&str) -> Result<Edited, Refusal>,
 ) -> Outcome {
-    // One that is broken is read as its own text, and may be mended so.
+    // `read_file` shows a broken notebook as plain text, so it can be edited as plain text too.
     let Ok(notebook) = Notebook::parse(file) else { return Ok((change(file)?, None)) };
     let attempt = |form| match form {
         Form::Cells | Form::OnlyCells => edit_cells(&notebook, change),
@@ -48,7 +50,7 @@ fn invalid(why: String) -> Refusal {
 
 fn edit_json(file: &str, change: &dyn Fn(&str) -> Result<Edited, Refusal>) -> Outcome {
     let edited = change(file)?;
-    // What the file lacked before is not this edit's fault.
+    // Do not refuse the edit if the notebook already had the wrong shape.
     let has_its_shape = || {
         shape::check(&edited.text).or_else(|why| shape::check(file).map_or(Ok(()), |()| Err(why)))
     };
@@ -62,8 +64,8 @@ fn edit_json(file: &str, change: &dyn Fn(&str) -> Result<Edited, Refusal>) -> Ou
 }
 
 fn edit_cells(notebook: &Notebook, change: &dyn Fn(&str) -> Result<Edited, Refusal>) -> Outcome {
-    // A traceback repeats the source, so outputs are matched only if the edit needs them as context.
-    // Hidden lines keep the numbers in an error those of `read_file`.
+    // A traceback repeats the source, so outputs are matched only if the edit needs them as
+    // context. Placeholder lines keep an error's line numbers the same as `read_file`'s.
     let sources = notebook.text_with(|cell| HIDDEN_LINE.repeat(cell.outputs.lines().count()));
     let before = notebook.text();
     let mut edited = match change(&sources) {

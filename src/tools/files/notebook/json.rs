@@ -10,10 +10,11 @@ use serde_json::value::RawValue;
 use super::Notebook;
 use super::cells::Wanted;
 
-/// A notebook's text is a string, or a list of its lines. This gives each with its JSON.
+/// A notebook stores text as a string or as a list of lines. Returns each string as raw JSON and as
+/// decoded text.
 pub(super) fn strings(json: &RawValue) -> Vec<(&str, String)> {
     let items: Vec<&RawValue> = serde_json::from_str(json.get()).unwrap_or_else(|_| vec![json]);
-    // Python can write half of a surrogate pair, which no Rust string holds. That shows as written.
+    // Python can write a lone surrogate, which a Rust string cannot hold. Leave it escaped.
     let decoded = |json: &str| {
         serde_json::from_str::<Option<String>>(json)
             .map_or_else(|_| json.trim_matches('"').replace("\\n", "\n"), Option::unwrap_or_default)
@@ -41,7 +42,7 @@ fn space_after_bracket(json: &str) -> &str {
 struct Layout<'a> {
     line_end: &'a str,
     indentation: &'a str,
-    /// With the space after it, if the file is on one line and has such spaces.
+    /// The separator between items. It includes a space if the file is on one line and uses them.
     comma: &'a str,
 }
 
@@ -50,7 +51,8 @@ impl Layout<'_> {
         self.line_end.to_owned() + &self.indentation.repeat(depth)
     }
 
-    /// Items in brackets, where the line of the opening one is indented `depth` times.
+    /// Joins `items` inside brackets. `depth` is the indentation level of the opening bracket's
+    /// line.
     fn enclose(&self, [open, close]: [char; 2], items: &[String], depth: usize) -> String {
         if items.is_empty() {
             return format!("{open}{close}");
@@ -63,7 +65,8 @@ impl Layout<'_> {
         )
     }
 
-    /// `source` as JSON, in the form of `old`. A line that `old` has keeps its spelling.
+    /// Encodes `source` as JSON: a string if `old` is one, and otherwise a list of lines. A line
+    /// that is also in `old` keeps its original escapes.
     fn source(&self, source: &str, old: Option<&RawValue>) -> String {
         if old.is_some_and(|old| old.get().starts_with('"')) {
             return Value::from(source).to_string();
@@ -90,7 +93,8 @@ impl Layout<'_> {
     }
 }
 
-/// The notebook's file with these cells. All but the sources that have changed stays as it was.
+/// Returns the notebook's file with `wanted` as its cells. Existing cells keep their bytes, except
+/// for sources that changed.
 pub(super) fn with_cells(notebook: &Notebook, wanted: &[Wanted]) -> String {
     let Notebook { file, cells, .. } = notebook;
     let first_space = space_after_bracket(&file[file.find('{').unwrap_or_default()..]);
