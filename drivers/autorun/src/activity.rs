@@ -24,7 +24,7 @@ pub enum Members {
 }
 
 impl Members {
-    /// The container that has this first process, and this id in the name of its cgroup.
+    /// Finds a container's cgroup, given its first process and the id in the cgroup's name.
     pub fn of_container(pid: i64, id: &str) -> Self {
         let groups = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
         let files = groups.lines().filter(|line| line.contains(id)).filter_map(|line| {
@@ -68,7 +68,8 @@ fn is_a_guest(pid: &i32) -> bool {
 
 #[derive(Default)]
 pub struct Activity {
-    /// With the guests that were there before any command could pose as one.
+    /// The sandbox's processes, and the ids of the guests among them. The guests are noted before
+    /// any command runs, so that a command cannot pose as one.
     members: OnceLock<(Members, Vec<i32>)>,
     /// How many requests that may change a file have begun, and how many have ended.
     pub begun: AtomicU64,

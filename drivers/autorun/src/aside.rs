@@ -1,4 +1,4 @@
-//! Keeps what was disarmed, in errand's state directory, so that the owner can read it or take it back.
+//! Keeps disarmed files in errand's state directory, so that the owner can read or restore them.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::files::{self, Version};
 
 const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 3600);
-/// Past this many in a session, each takes the place of the last.
+/// Once a session has kept this many files, each new one replaces the previous one.
 const MAX_FILES: usize = 1000;
 
 /// One session's directory, which is made when it is first needed.
@@ -23,7 +23,7 @@ impl Quarantine {
         Self { dir, count: 0 }
     }
 
-    /// A free place that ends with the file's whole path, as a backup's does.
+    /// Picks where to keep a file. If that name is free, it ends with the file's whole path.
     fn place_for(&mut self, path: &Path) -> PathBuf {
         if self.count == 0 {
             remove_old(&self.dir.with_file_name(""));
@@ -45,7 +45,7 @@ impl Quarantine {
     pub fn take(&mut self, path: &Path, found: &Version) -> io::Result<PathBuf> {
         let place = self.place_for(path);
         if !files::take_away(path, &place)? {
-            // A full disk must not keep the file armed.
+            // Ignore a failure: a full disk must not stop the file from being disarmed.
             let _ = files::put(&place, found);
         }
         Ok(place)

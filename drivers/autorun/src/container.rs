@@ -1,4 +1,4 @@
-//! What the drivers of containers share, when the project is one of a container's mounts.
+//! Code shared by the container drivers, for a project that is mounted in the container.
 
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ pub async fn plan_for_mounts(
         .await
 }
 
-/// Lets results name the cause, when a command meets a cover.
+/// Adds hints to `facts`, so that a result can explain why a write to a covered path failed.
 pub fn explain_covers(facts: &mut Facts, remedy: &str) {
     let hint = format!(
         "In a mounted project, the files that the user's programs run by themselves are read-only: \

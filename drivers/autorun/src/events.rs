@@ -31,11 +31,12 @@ pub struct Event {
 
 #[derive(Default)]
 pub struct Events {
-    /// `None` if the user has as many queues as the kernel allows.
+    /// The inotify instance. `None` if the user has reached the kernel's limit on those.
     pub queue: Option<Arc<OwnedFd>>,
-    /// A file has several paths if it has hard links.
+    /// The paths of each watch descriptor. A file has several if it has hard links.
     paths: HashMap<i32, Vec<PathBuf>>,
-    /// A quarter of what the user may have. Checkpoints take half, and editors need the rest.
+    /// The most watches to use, which is a quarter of the user's limit. Checkpoints take half, and
+    /// editors need the rest.
     most: usize,
 }
 
@@ -52,8 +53,9 @@ impl Events {
         self.add(dir, ENTRIES, self.most).map(|paths| *paths = vec![dir.into()]).is_some()
     }
 
-    /// Watches whole trees, on several threads. Returns the directories that have an entry with a
-    /// telling name, and those that are not watched and so were not entered.
+    /// Watches whole trees, on several threads. Returns two lists: the directories with an entry
+    /// whose name satisfies `is_telling`, and those that could not be watched and so were not
+    /// entered.
     pub fn watch_trees(
         &mut self,
         mut level: Vec<PathBuf>,
@@ -120,14 +122,15 @@ impl Events {
         Some(self.paths.entry(number).or_default())
     }
 
-    /// The bytes of the events that wait.
+    /// The size of the queued events, in bytes.
     pub fn backlog(&self) -> u64 {
         self.queue.as_ref().map_or(0, |queue| rustix::io::ioctl_fionread(queue).unwrap_or(u64::MAX))
     }
 
-    /// Takes the events that wait now. `None` if some were lost.
+    /// Takes the events that are queued now. Returns `None` if the queue overflowed.
     pub fn take(&mut self) -> Option<Vec<Event>> {
-        // No event is smaller, so this many are enough, and a fast writer cannot keep the loop going.
+        // An event has at least 16 bytes, so this count covers the backlog. With a fixed count, a
+        // fast writer cannot keep the loop going.
         let mut left = self.backlog() / 16;
         let Some(queue) = &self.queue else { return Some(Vec::new()) };
         let mut buffer = [MaybeUninit::uninit(); 16 << 10];

@@ -15,7 +15,7 @@ use rustix::fs::{self as sys, AtFlags, FileType, Mode, OFlags, RawMode};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-/// No file of settings is larger.
+/// The most bytes that are read of a file. No settings file is larger.
 const MAX_CONTENT: u64 = 1 << 20;
 
 const PLAINLY: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::CLOEXEC);
@@ -29,7 +29,7 @@ const DIRECTORY: OFlags = PLAINLY.union(OFlags::DIRECTORY);
 pub(crate) enum Content {
     File(Vec<u8>),
     Link(Vec<u8>),
-    /// What is too large, unreadable or no regular file, by its inode and the time of its last change.
+    /// A file that is too large, unreadable or not regular, identified by its inode and ctime.
     Other(u64, i64, i64),
 }
 
@@ -45,7 +45,7 @@ pub fn digest(bytes: &[u8]) -> String {
     hex::encode(&Sha256::digest(bytes)[..8])
 }
 
-/// The content of a regular file of up to `most` bytes. This alone follows links.
+/// Reads a regular file of up to `most` bytes. This is the only function here that follows links.
 pub fn read_through_links(path: &Path, most: u64) -> Option<Vec<u8>> {
     let file = sys::open(path, PLAINLY - OFlags::NOFOLLOW, Mode::empty()).ok()?;
     read_all(file.into(), most)
@@ -85,7 +85,7 @@ pub(crate) fn read(path: &Path) -> Option<Version> {
     Some(Version { content: content.unwrap_or(other), mode, owner })
 }
 
-/// Puts new content in a file that stays the same file, so that a mount over it stays too.
+/// Overwrites a file in place. It keeps its inode, so a mount over it survives.
 pub(crate) fn overwrite(path: &Path, content: &[u8]) -> io::Result<()> {
     let (dir, name) = parent(path)?;
     let mut file = File::from(sys::openat(dir, name, PLAINLY | OFlags::WRONLY, Mode::empty())?);
@@ -108,7 +108,7 @@ pub(crate) fn put(path: &Path, version: &Version) -> io::Result<()> {
             let (how, mode) =
                 (OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, version.mode as RawMode);
             let mut file = File::from(sys::openat(&dir, &draft, PLAINLY | how, Mode::from(mode))?);
-            // Only root can, and only root needs to.
+            // Only root can change the owner, and only root needs to.
             let _ = fchown(&file, Some(version.owner.0), Some(version.owner.1));
             file.write_all(content)
         }
@@ -118,8 +118,8 @@ pub(crate) fn put(path: &Path, version: &Version) -> io::Result<()> {
         .inspect_err(|_| _ = sys::unlinkat(&dir, &draft, AtFlags::empty()))
 }
 
-/// Renames a file to `place`, which no command controls. If that is on another disk, the file is
-/// removed and the answer is false.
+/// Moves a file to `place`, which no command controls. If the rename fails, as it does across
+/// filesystems, this removes the file and returns false.
 pub(crate) fn take_away(path: &Path, place: &Path) -> io::Result<bool> {
     let (dir, name) = parent(path)?;
     if sys::renameat(&dir, name, sys::CWD, place).is_ok() {
@@ -128,7 +128,7 @@ pub(crate) fn take_away(path: &Path, place: &Path) -> io::Result<bool> {
     Ok(sys::unlinkat(&dir, name, AtFlags::empty()).map(|()| false)?)
 }
 
-/// Gives its owner full access to a directory or a file, which a command may have closed.
+/// Gives the owner full access to a directory or file, in case a command removed the permissions.
 pub(crate) fn open_up(path: &Path) -> io::Result<()> {
     let (dir, name) = parent(path)?;
     let file = File::from(sys::openat(dir, name, DIRECTORY - OFlags::DIRECTORY, Mode::empty())?);

@@ -13,7 +13,7 @@ use crate::files;
 
 /// git's own bound on includes within includes.
 const MAX_DEPTH: usize = 10;
-/// A file may include itself, or many others.
+/// The most includes to follow in all, since a file may include itself or many others.
 const MAX_FILES: usize = 200;
 
 /// The name of a setting. Only the subsection keeps its case.
@@ -75,7 +75,7 @@ pub fn parse(text: &[u8]) -> Option<Vec<Setting>> {
         let (header, body) = (section.header(), section.body());
         let keys =
             std::collections::BTreeSet::from_iter(body.value_names().map(|it| it.to_lowercase()));
-        // Each lookup reads the whole section.
+        // Each lookup scans the whole section, so a huge section would take quadratic time.
         if keys.len() > 1000 {
             return None;
         }
@@ -175,7 +175,7 @@ pub(crate) fn apply(text: &[u8], changes: &Changes) -> Option<Vec<u8>> {
     Some(file.to_bstring().into())
 }
 
-/// The content less these keys of the section `core`. `None` if it is no config.
+/// Removes these keys from the `core` section. Returns `None` if the text is not a valid config.
 pub fn without_core(text: &[u8], keys: &[&str]) -> Option<Vec<u8>> {
     let name = |key: &&str| Name { section: "core".into(), subsection: None, key: (*key).into() };
     apply(text, &keys.iter().map(|key| (name(key), Vec::new())).collect())

@@ -1,5 +1,5 @@
-//! What a sandbox may write in a repository, since it makes git run nothing. All else counts as a
-//! command, so a setting that git gains later is refused until it is listed here.
+//! The git settings and hooks that a sandbox may write, because they make git run nothing. Anything
+//! else counts as a command, so a setting that git adds later is refused until it is listed here.
 
 use crate::git_config::{Name, is_in};
 
@@ -83,7 +83,8 @@ pub fn is_an_address(name: &Name) -> bool {
     is_in(ADDRESSES, &name.form())
 }
 
-/// git starts a program for `NAME::ADDRESS`, and for each scheme that it does not speak itself.
+/// Judges a remote's address. git starts a helper program for `NAME::ADDRESS`, and for any URL
+/// scheme that it does not support itself.
 fn address(value: &[u8]) -> Verdict<'_> {
     let start = value.split(|byte| *byte == b'/').next().unwrap_or_default();
     let has_scheme = start.ends_with(b":") && value[start.len()..].starts_with(b"//");

@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// What git ignores in a work tree, outside the project. The rest is as readable as the history is,
-/// but secrets are kept in ignored files. It does not ask the index, which a command can write.
+/// Lists the paths that git ignores in a work tree, outside the project. Secrets are kept in
+/// ignored files, while the rest can be read from the history anyway. This does not consult the
+/// index, which a command can write.
 pub fn ignored_beside(top: &Path, project: &Path) -> Vec<PathBuf> {
     let is_apart = {
         let project = project.to_owned();
@@ -21,7 +22,7 @@ pub fn ignored_beside(top: &Path, project: &Path) -> Vec<PathBuf> {
     let paths = HashSet::<_>::from_iter(shown.iter().map(ignore::DirEntry::path));
     let dirs = shown.iter().filter(|it| it.file_type().is_some_and(|it| it.is_dir()));
     let all = dirs.flat_map(|dir| fs::read_dir(dir.path())).flatten().flatten().map(|it| it.path());
-    // An ignored directory that holds the project stays, or the project would go with it.
+    // Leave out an ignored directory that contains the project, since hiding it hides the project.
     all.filter(|path| {
         !paths.contains(&**path)
             && !is_apart(path)

@@ -6,7 +6,7 @@ use gix_hash::Kind;
 use gix_index::{State, decode};
 use sha2::{Digest, Sha256};
 
-/// Parses an index that anyone may have written. `None` if it is none.
+/// Parses an untrusted index. Returns `None` if it is not a valid index.
 pub fn read_index(index: &[u8]) -> Option<State> {
     let read = |kind| {
         let options = decode::Options {

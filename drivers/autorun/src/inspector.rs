@@ -1,4 +1,5 @@
-//! Walks the project, follows its changes, and decides what becomes of each protected file.
+//! Walks the project, follows its changes, and decides whether to keep or disarm each protected
+//! file.
 
 mod covers;
 mod repositories;
@@ -27,24 +28,24 @@ pub use self::repositories::named_files;
 /// The names that can make a directory a repository, or lead to one.
 const TELLING: [&str; 5] = [".git", "head", "objects", "refs", "commondir"];
 
-/// Whose work the files are that the inspector finds.
+/// Decides whether the inspector attributes the files that it finds to the owner or to the sandbox.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
-    /// The owner's. Only the tops of the roots are read, to plan the covers.
+    /// Files are the owner's. Only the top of each root is read, to plan the covers.
     Plan,
-    /// The owner's, since no command has run yet.
+    /// Files are the owner's, since no command has run yet.
     Survey,
-    /// The sandbox's, unless it has been idle.
+    /// Files are the sandbox's, unless it has been idle.
     Watch,
-    /// The sandbox's.
+    /// Files are the sandbox's. The sweeper uses this mode.
     Sweep,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Depth {
-    /// The directory is new, and so is all under it.
+    /// Inspect every subdirectory, because the directory is new.
     All,
-    /// Only those under it that hold protected files.
+    /// Inspect only the subdirectories that may hold protected files.
     Notable,
 }
 
@@ -52,7 +53,7 @@ enum Depth {
 pub struct Stage {
     pub config: PathBuf,
     pub copy: PathBuf,
-    /// What the copy held when it was last taken over.
+    /// The copy's content when its changes were last applied to the real config.
     pub seen: Vec<u8>,
 }
 
@@ -76,7 +77,7 @@ pub struct Inspector {
     closed: BTreeSet<PathBuf>,
     /// What each protected file that has no cover held when it was last judged.
     judged: HashMap<PathBuf, Content>,
-    /// Whether the sandbox is known to have run, for the rest of this look.
+    /// Whether the sandbox is known to have run. This is cached for the rest of the current pass.
     has_run: bool,
     has_new_links: bool,
     /// The places that are to be covered once the sandbox runs.
@@ -84,11 +85,11 @@ pub struct Inspector {
     appeared: Vec<PathBuf>,
     /// The indexes and the steps of rebases that have been written since the last call ended.
     in_progress: BTreeSet<PathBuf>,
-    /// The versions that were taken for the owner's only because the sandbox was idle.
+    /// The files that were attributed to the owner only because the sandbox was idle.
     presumed: BTreeSet<PathBuf>,
-    /// What is told only once in a session.
+    /// Remembers what has been reported, for the notices that are given only once in a session.
     told: BTreeSet<String>,
-    /// What was done in this look, with where the sandbox's version is.
+    /// What this pass disarmed: a description, and where the sandbox's version is now kept.
     disarmed: Vec<(String, PathBuf)>,
     notices: Vec<String>,
 }
@@ -135,7 +136,7 @@ impl Inspector {
         self.watch_outside();
     }
 
-    /// Whether a look would find nothing to do.
+    /// Whether another pass would find nothing to do.
     pub fn is_up_to_date(&self) -> bool {
         self.polled.is_empty()
             && !self.has_polled_files
@@ -143,7 +144,7 @@ impl Inspector {
             && self.events.backlog() == 0
     }
 
-    /// Deals with the events that wait.
+    /// Handles the queued events.
     pub fn follow(&mut self) {
         self.has_run = false;
         let Some(events) = self.events.take() else {
@@ -179,7 +180,8 @@ impl Inspector {
         }
     }
 
-    /// `dirs` remembers, for the directories of earlier events, whether they are notable and queued.
+    /// Handles one event. `dirs` caches, for the directory of each earlier event, whether it is
+    /// notable and whether it is already queued.
     fn note(
         &mut self,
         Event { path, is_dir, is_new }: Event,
@@ -190,13 +192,15 @@ impl Inspector {
             return;
         }
         if self.known.is_an_index(&path) || self.known.is_of_a_rebase(&path) {
-            // Two writes can have the same time, so an event always counts, but once in a look.
+            // Two writes can have the same timestamp, so an event always causes a new check. One
+            // check in each pass is enough.
             if dirs.insert(path.clone(), (false, false)).is_none() {
                 self.judged.remove(&path);
                 self.meet_work_in_progress(&path);
             }
         } else if !is_new && self.presumed.contains(&path) && path.symlink_metadata().is_err() {
-            // It may have been the work of another session, whose watch has now disarmed it.
+            // Another session's sandbox may have written the file, and that session's watch has now
+            // disarmed it.
             self.presumed.remove(&path);
             self.known.versions.remove(path.as_os_str());
         }
@@ -206,7 +210,7 @@ impl Inspector {
             || *is_notable
                 && (self.known.is_on_the_way(&path) || self.known.kind(&path, false).is_some());
         if matters && !std::mem::replace(is_queued, true) {
-            // Before all new directories, so that a flood of those cannot keep a file armed.
+            // Inspect it before any new directory, so that a flood of those cannot delay disarming.
             self.queue.push_front((dir.into(), Depth::Notable));
         }
         if is_new && is_dir {
@@ -215,8 +219,8 @@ impl Inspector {
         self.appeared.extend(is_new.then_some(path));
     }
 
-    /// Looks at what no event reports: the directories and files that have no watch. With
-    /// `every_file` it reads the watched files too, since a write through `mmap` causes no event.
+    /// Checks the directories and files that have no inotify watch. With `every_file` it reads the
+    /// watched files too, since a write through `mmap` causes no event.
     pub fn poll(&mut self, every_file: bool) {
         self.has_run = false;
         if self.events.queue.is_none() {
@@ -241,7 +245,7 @@ impl Inspector {
             .extend(self.sandbox.iter().filter(|_| has_changed).flat_map(|it| it.appeared(None)));
     }
 
-    /// Tells the sandbox what has appeared, and returns what there is to say.
+    /// Tells the sandbox which paths have appeared, and returns the pending notices.
     pub fn take_notices(&mut self) -> Vec<String> {
         let appeared = std::mem::take(&mut self.appeared);
         let sandbox = self.sandbox.iter().filter(|_| !appeared.is_empty());
@@ -327,7 +331,7 @@ impl Inspector {
                 is_watched = self.events.watch_dir(dir);
             }
         }
-        // The watch or the time comes first, so that no change falls between that and the listing.
+        // Set the watch or read the ctime before listing, so that no change in between is missed.
         let changed = (!is_watched).then(|| last_change(dir));
         let Ok(entries) = fs::read_dir(dir) else {
             self.closed.insert(dir.into());
@@ -346,7 +350,7 @@ impl Inspector {
         }
     }
 
-    /// Watches the nearest directory that there is above each of the driver's own paths.
+    /// Watches the nearest existing ancestor of each extra path that the driver asked for.
     fn watch_outside(&mut self) {
         let copies = self.stages.iter().map(|it| &it.copy);
         for path in self.also_watched.iter().filter(|it| !self.known.is_watched(it)).chain(copies) {
@@ -375,7 +379,7 @@ fn is_telling(name: &OsStr) -> bool {
         || table::counts_anywhere(name.as_encoded_bytes())
 }
 
-/// `None` if that is so recent that another change could have the same time.
+/// A directory's ctime. `None` if it is so recent that a later change could get the same time.
 fn last_change(dir: &Path) -> Option<(i64, i64)> {
     let (about, now) = (dir.symlink_metadata().ok()?, SystemTime::UNIX_EPOCH.elapsed().ok()?);
     (about.ctime() + 2 < now.as_secs() as i64).then(|| (about.ctime(), about.ctime_nsec()))

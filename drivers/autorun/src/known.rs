@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::files::Version;
 use crate::table::{self, Entry, Reader};
 
-/// What tells a file or a directory from one that took its place: its inode and its time of birth.
+/// A file's inode and birth time, which distinguish it from another file that replaced it.
 pub type Identity = (u64, Option<SystemTime>);
 
 pub fn identity(path: &Path) -> Option<Identity> {
@@ -21,7 +21,8 @@ pub fn identity(path: &Path) -> Option<Identity> {
     Some((about.ino(), about.created().ok()))
 }
 
-/// A read-only mount in the sandbox. It lies on one file or directory, and goes when that does.
+/// A read-only mount in the sandbox. It is tied to one file or directory, and disappears if that is
+/// removed or replaced.
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
 pub struct Cover {
     path: OsString,
@@ -38,7 +39,7 @@ impl Cover {
         })
     }
 
-    /// Whether its path still leads to the file or directory on which it lies.
+    /// Whether the path still leads to the file or directory that was covered.
     pub(crate) fn is_in_place(&self) -> bool {
         Self::of(self.path()).as_ref() == Some(self)
     }
@@ -65,19 +66,21 @@ pub struct Known {
     pub roots: Vec<OsString>,
     pub lifted: Vec<OsString>,
     pub unwatched: Vec<OsString>,
-    /// The tops of the work trees to which the table applies. One that the sandbox made has the top
-    /// of the owner's work tree: only hook managers count in it, with the owner's files.
+    /// The top directory of each work tree to which the table applies. For a work tree that the
+    /// sandbox made, the value is the top of the owner's work tree. In such a tree only the files
+    /// of hook managers are protected, and they are compared with the owner's.
     pub tops: BTreeMap<OsString, Option<OsString>>,
-    /// What is protected besides: the files that git's config names, and the targets of links.
+    /// Other protected paths: the files that git's config names, and the targets of links.
     pub places: BTreeSet<OsString>,
-    /// The paths on the way to a place or a repository, which must not become links.
+    /// The ancestors of protected paths and of repositories. They must not become links.
     pub on_the_way: BTreeSet<OsString>,
-    /// Each directory that git would take for a repository's own.
+    /// Each directory that git would accept as a git directory.
     pub repositories: BTreeMap<OsString, Identity>,
-    /// For a work tree, its repository's directory. For that of a linked one, the shared directory.
+    /// Maps a work tree to its git directory, and a linked work tree's git directory to the common
+    /// directory.
     pub pointers: BTreeMap<OsString, OsString>,
-    /// The files that each config names. A relative one starts at the top of a work tree. The
-    /// user's own settings have an empty name.
+    /// The files that each config names. A relative path starts at the top of a work tree. The key
+    /// for the user's global config is empty.
     pub named: BTreeMap<OsString, Vec<OsString>>,
     /// The owner's version of each protected file that has no cover.
     pub versions: BTreeMap<OsString, Version>,
@@ -91,7 +94,7 @@ pub struct Known {
     pub pending: OsString,
     /// The owner's home, for `~` in git's config.
     pub home: OsString,
-    /// A directory that goes when the sandbox has ended.
+    /// A directory that is removed when the sandbox has ended.
     pub private: Option<OsString>,
     /// Whether the whole project has been seen.
     pub is_complete: bool,
@@ -105,7 +108,7 @@ fn is_under(path: &Path, dirs: &[OsString]) -> bool {
     dirs.iter().any(|dir| holds(dir, path))
 }
 
-/// For paths that are tidy, this is `starts_with`, and many times as fast.
+/// A much faster `starts_with`, for paths that are normalized.
 fn holds(dir: &OsStr, path: &Path) -> bool {
     let rest = path.as_os_str().as_encoded_bytes().strip_prefix(dir.as_encoded_bytes());
     rest.is_some_and(|rest| rest.first().is_none_or(|it| *it == b'/') || dir == "/")
@@ -146,7 +149,8 @@ impl Known {
         self.lifted.iter().any(|it| Path::new(it).starts_with(path))
     }
 
-    /// What the table says of this very path, and the top from which it says so.
+    /// Looks up exactly this path in the table. Returns the entry, and the top of the work tree in
+    /// which it matched.
     pub fn entry<'a>(&self, path: &'a Path) -> Option<(Entry, &'a Path)> {
         path.ancestors().skip(1).take(table::DEPTH).find_map(|top| {
             let is_a_copy = self.tops.get(top.as_os_str())?.is_some();
@@ -192,13 +196,13 @@ impl Known {
             || self.is_in_a_place(dir)
     }
 
-    /// Why what is at this path is protected, given that it is no directory.
+    /// Why the file or link at this path is protected, or `None` if it is not.
     pub fn kind(&self, path: &Path, is_link: bool) -> Option<Kind> {
         let (name, dir) = (path.file_name()?, path.parent()?);
         let in_a_repository = |own| self.is_in_a_repository(path, own);
         // These hold the addresses of remotes, in a form that git still reads and never writes.
         let is_a_remote = ["remotes", "branches"].iter().any(|it| self.is_in_a_repository(dir, it));
-        // No name of a hook has a dot, and git's samples do.
+        // No hook has a dot in its name, but git's sample hooks do.
         let is_hook = self.is_hooks(dir) && !name.as_encoded_bytes().contains(&b'.');
         let kind = if in_a_repository("config") || in_a_repository("config.worktree") {
             Kind::Config
@@ -217,8 +221,9 @@ impl Known {
         self.is_watched(path).then_some(kind)
     }
 
-    /// Whether a hook manager reads this file, though it is not at the top. Installed packages and
-    /// other repositories often have such files, and no commit in the owner's work tree is about them.
+    /// Whether a hook manager reads this file even though it is not at the top of the work tree.
+    /// Such files in installed packages and nested repositories do not count. They are common
+    /// there, and the owner's commits never include those directories.
     fn counts_here(&self, name: &OsStr, dir: &Path) -> bool {
         let is_top = |it: &Path| self.tops.contains_key(it.as_os_str());
         let is_foreign =

@@ -1,4 +1,5 @@
-//! On systems without inotify nothing is reported, so each look reads the time of every directory.
+//! The fallback for systems without inotify. It reports no events, so each pass checks the ctime of
+//! every directory.
 
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;

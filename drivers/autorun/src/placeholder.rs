@@ -1,6 +1,6 @@
-//! An empty directory that stands where a command must not make one, since only what exists can be
-//! mounted over. git shows no empty directory. Sessions share it under a lock, and the last one
-//! removes it.
+//! A placeholder is an empty directory that reserves a name which commands must not create. It is
+//! needed because only an existing path can be mounted over. git does not show empty directories.
+//! Sessions share a placeholder under a lock, and the last one removes it.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown};
@@ -18,7 +18,9 @@ pub struct Placeholder {
 }
 
 impl Placeholder {
-    /// `None` if something of the owner's is there, or if none can be made, which binds commands too.
+    /// Creates or shares the placeholder at `path`. Returns `None` if the owner has something
+    /// there, or if the directory cannot be created, in which case commands cannot create it
+    /// either.
     pub fn hold(path: &Path) -> Option<Self> {
         for _ in 0..100 {
             let is_new = DirBuilder::new().mode(MARK | 0o777).create(path).is_ok();
@@ -28,7 +30,7 @@ impl Placeholder {
             {
                 let _ = fchown(&found.dir, Some(parent.uid()), Some(parent.gid()));
             }
-            // Another session holds it alone for as long as a removal takes.
+            // Another session may hold the exclusive lock, but only while it removes the directory.
             if found.dir.try_lock_shared().is_ok() && found.dir.metadata().ok()?.nlink() > 0 {
                 return Some(found);
             }
@@ -43,10 +45,11 @@ impl Placeholder {
         (dir.metadata().ok()?.mode() & MARK != 0).then(|| Self { path: path.into(), dir })
     }
 
-    /// Only once the sandbox has ended, since a removal also lifts the mount. If the owner has put a
-    /// file there meanwhile, the directory becomes an ordinary one.
+    /// Removes the placeholder, unless another session holds it. Call this only after the sandbox
+    /// has ended, since the removal also drops the mount. If the owner has put a file there
+    /// meanwhile, the directory becomes an ordinary one.
     pub fn release(self) {
-        // A disk that has no locks for directories, as NFS has none, must not keep it for ever.
+        // Remove it even if the filesystem cannot lock directories, as on NFS.
         let is_shared = matches!(self.dir.try_lock(), Err(fs::TryLockError::WouldBlock));
         if !is_shared
             && fs::remove_dir(&self.path).is_err()

@@ -31,12 +31,12 @@ pub struct Plan {
     pub(crate) known: Known,
 }
 
-/// What lasts as long as the sandbox.
+/// The sweeper and the placeholders, which must last as long as the sandbox.
 #[derive(Default)]
 pub(crate) struct Held {
     pub sweeper: Option<Sweeper>,
     placeholders: Vec<Placeholder>,
-    /// Set while the sandbox may run, when the sweeper must do the removal.
+    /// Set while the sandbox may be running. A drop then leaves the cleanup to the sweeper.
     pub is_in_use: bool,
 }
 
@@ -50,7 +50,7 @@ impl Drop for Held {
 }
 
 impl Plan {
-    /// It blocks, and must be called in a runtime.
+    /// Plans the covers of a project. This blocks, and must be called inside a Tokio runtime.
     pub fn new(project: Project) -> Result<Self> {
         let state = project.state.clone();
         Self::make(project).map_err(|why| {
@@ -109,7 +109,8 @@ impl Plan {
         &self.project.roots
     }
 
-    /// For a container: each cover, with its path on the host and its path there, if both are text.
+    /// Lists each cover with its path on the host and its path in the container. Paths that are not
+    /// UTF-8 are left out.
     pub fn binds(&self) -> Vec<(Cover, String, String)> {
         let places = |cover: &Cover| {
             Vec::from_iter(self.roots().iter().filter_map(|root| {
@@ -125,19 +126,21 @@ impl Plan {
         binds
     }
 
-    /// Each covered config of git's, with a directory that holds a copy of it. Mounted at [`STAGE`]
-    /// beside the config, and with a link to the copy over the config itself, that lets git change
-    /// its settings. The watch makes the harmless changes in the real file.
+    /// Lists each covered git config, with the directory that holds a copy of it. The driver mounts
+    /// that directory at [`STAGE`] beside the config, and mounts a link to the copy over the config
+    /// itself. git can then change its settings, and the watch applies the harmless changes to the
+    /// real file.
     pub fn stages(&self) -> impl Iterator<Item = (&Path, &Path)> {
         self.stages.iter().filter_map(|it| Some((&*it.config, it.copy.parent()?)))
     }
 
-    /// Makes no copy of the configs that the sandbox is not to read or change.
+    /// Keeps only the staged configs that `is_wanted` accepts. The sandbox must get no copy of a
+    /// config that it may not read or change.
     pub fn keep_stages(&mut self, is_wanted: impl Fn(&Path) -> bool) {
         self.stages.retain(|it| is_wanted(&it.config));
     }
 
-    /// Adds paths outside the roots, of which the sandbox is to hear when they appear.
+    /// Also watches these paths outside the roots, and tells the sandbox when they appear.
     pub fn also_watch(&mut self, paths: impl IntoIterator<Item = PathBuf>) {
         self.project.also_watched.extend(paths);
     }
@@ -168,7 +171,8 @@ pub(crate) fn beginning(project: &Project, aside: PathBuf, named: Vec<OsString>)
     }
 }
 
-/// Protects the driver's files, and those of the user's own git settings that have a fixed place.
+/// Protects the files that the driver listed, the user's git config, and the absolute paths that
+/// this config names.
 pub(crate) fn add_files(inspector: &mut Inspector, project: &Project) {
     let named =
         inspector.known.named.values().flatten().map(PathBuf::from).filter(|it| it.is_absolute());
@@ -187,8 +191,9 @@ fn staged_configs(project: &Project, known: &Known) -> Vec<PathBuf> {
     configs.filter(|it| known.is_watched(it) && files::real(it) == *it && it.is_file()).collect()
 }
 
-/// The directories that no command may make. The README's own client is assumed to be there, unless
-/// the project is empty, which it must stay for `git clone` and for programs that start a project.
+/// The directories that no command may create. Claude Code, the client in the README, is assumed to
+/// be installed unless the project is empty. An empty project must stay empty for `git clone` and
+/// for scaffolding tools.
 fn reloaded<'a>(project: &'a Project, known: &'a Known) -> impl Iterator<Item = PathBuf> + 'a {
     let top = project.roots.first().map(|root| &root.host);
     let is_empty = top.and_then(|it| it.read_dir().ok()).is_some_and(|mut it| it.next().is_none());

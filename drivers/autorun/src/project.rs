@@ -1,4 +1,4 @@
-//! What a driver tells of its sandbox.
+//! How a driver describes its sandbox to the watch.
 
 use std::path::{Path, PathBuf};
 
@@ -28,12 +28,13 @@ pub struct Project {
     pub unwatched: Vec<PathBuf>,
     /// More files to protect.
     pub files: Vec<PathBuf>,
-    /// More directories to keep in being while the sandbox runs, for the driver to mount over.
+    /// More directories that must exist while the sandbox runs, so that the driver can mount over
+    /// them.
     pub reserved: Vec<PathBuf>,
-    /// Paths outside the roots, of which [`Sandbox::appeared`] is to hear too.
+    /// Paths outside the roots that are also reported to [`Sandbox::appeared`].
     pub also_watched: Vec<PathBuf>,
-    /// A directory of the session's, if the driver can show a copy of git's config in the place of the
-    /// real one. The directory goes when the sandbox has ended.
+    /// The session's private directory, if the driver can replace git's config with a copy. The
+    /// directory is removed when the sandbox has ended.
     pub private: Option<PathBuf>,
     /// A sentence that says how the owner lifts a rule.
     pub remedy: &'static str,
@@ -43,7 +44,7 @@ pub struct Project {
 }
 
 impl Project {
-    /// With no directory yet.
+    /// Creates a project that has no roots yet.
     pub fn new(settings: &Settings) -> Result<Self> {
         let home = settings.variable("HOME").map(PathBuf::from).or_else(std::env::home_dir);
         let (home, state) = (home.unwrap_or_default(), settings.state_dir()?);
@@ -78,7 +79,7 @@ impl Project {
         let mut all = Vec::from_iter(of_the_host.map(|it| (real(it.source.as_ref()), &it.target)));
         all.sort();
         for (host, inside) in all {
-            // The mount of a path at its own place in a project has no other use than to lift a rule.
+            // Mounting part of a project again at the same place can only be meant to unprotect it.
             if project
                 .roots
                 .iter()
@@ -97,7 +98,7 @@ impl Project {
 }
 
 impl Root {
-    /// Where the sandbox has a path of the host, if that is under this root.
+    /// Translates a host path to its path in the sandbox, if it is under this root.
     pub fn inside_of(&self, path: &Path) -> Option<PathBuf> {
         Some(self.inside.join(path.strip_prefix(&self.host).ok()?).components().collect())
     }
@@ -113,12 +114,14 @@ pub trait Sandbox: Send + Sync {
         false
     }
 
-    /// Hears of paths that have appeared, or with `None` that any may have. It returns notices.
+    /// Called with the paths that have appeared, or with `None` if any path may have. Returns
+    /// notices.
     fn appeared(&self, _paths: Option<&[PathBuf]>) -> Vec<String> {
         Vec::new()
     }
 
-    /// Gives these paths to errand's user, since a user of the sandbox's keeps errand out of them.
+    /// Makes errand's user the owner of these paths, when a user in the sandbox has locked errand
+    /// out.
     fn hand_over(&self, _paths: &[&Path]) {}
 }
 

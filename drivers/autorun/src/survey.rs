@@ -12,7 +12,7 @@ use crate::project::Project;
 pub struct Survey(Known);
 
 impl Survey {
-    /// It blocks, and changes nothing.
+    /// Reads the project. This blocks, and changes nothing.
     pub fn of(project: &Project) -> Self {
         let known = beginning(project, PathBuf::new(), named_by_the_user(project));
         let mut inspector = Inspector::new(known, Events::default(), Mode::Survey);

@@ -18,7 +18,7 @@ use crate::inspector::{Inspector, Mode};
 use crate::known::Known;
 use crate::placeholder::Placeholder;
 
-/// Names the record, in the sweeper's process.
+/// The environment variable that gives the sweeper's process the path of the record.
 const VARIABLE: &str = "ERRAND_INTERNAL_SWEEP";
 /// The first byte of a record. Only the program that wrote one reads it.
 const FORMAT: u8 = 1;
@@ -39,8 +39,8 @@ pub struct Sweeper {
 }
 
 impl Sweeper {
-    /// The shell also holds the `queue` of events, since the last close of that takes the kernel
-    /// many milliseconds, for which errand would otherwise wait.
+    /// Starts the sweeper. Its shell also holds the inotify `queue` open, because the last close of
+    /// an inotify descriptor takes many milliseconds, and errand would otherwise wait for that.
     pub fn start(record: PathBuf, queue: Option<&OwnedFd>) -> io::Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(record.with_file_name(""))?;
         let (watched, lifeline) = io::pipe()?;

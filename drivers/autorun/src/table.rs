@@ -73,7 +73,7 @@ const PROGRAMS: &[&str] = &[
     ".jj/{repo/config.toml,workspace-config.toml}",
 ];
 
-/// The directories on the way to the patterns above. A link there would lead round them.
+/// The ancestor directories of the patterns above. A link there would bypass the protection.
 const ON_THE_WAY: &[&str] = &[
     ".{config,clinerules,hermes,github,devcontainer,hg,sl,jj}",
     ".devcontainer/*",
@@ -81,8 +81,9 @@ const ON_THE_WAY: &[&str] = &[
     "mise",
 ];
 
-/// The directories from which a running program reloads commands at once, which is too soon for the
-/// watch. Each comes with the paths, under the home, that show that the owner has its program.
+/// The directories from which a running program reloads commands immediately, before the watch
+/// could disarm them. Each comes with the paths under the home that show that the owner uses the
+/// program.
 pub const RELOADED: &[(&str, &[&str])] = &[
     (".claude", &[".claude"]),
     (".cursor", &[".cursor", ".cursor-server"]),
@@ -92,7 +93,7 @@ pub const RELOADED: &[(&str, &[&str])] = &[
     (".continue", &[".continue"]),
 ];
 
-/// The most names in a pattern.
+/// The most path components in a pattern.
 pub const DEPTH: usize = 3;
 
 /// What the table says of a path.

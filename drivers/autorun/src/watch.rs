@@ -34,7 +34,7 @@ pub struct Watch {
     activity: Arc<Activity>,
     roots: Vec<Root>,
     surveyed: CancellationToken,
-    /// Wakes the thread. Its end ends the thread.
+    /// A write to this socket wakes the thread, and closing it ends the thread.
     bell: UnixStream,
     notices: NoticeSink,
 }
@@ -118,7 +118,8 @@ impl Watch {
         .await
     }
 
-    /// Takes the last look, once the sandbox has ended or been let go, and removes the placeholders.
+    /// Checks the project one last time and removes the placeholders. It is called once the sandbox
+    /// has ended or errand has detached from it.
     pub async fn finish(self: &Arc<Self>) {
         let watch = self.clone();
         let _ = blocking(move || {
@@ -210,7 +211,7 @@ impl Observer for Watch {
 }
 
 fn follow(watch: &Weak<Watch>, mut rung: UnixStream, queue: Option<&OwnedFd>) {
-    // Events wait until the sandbox is attached, which rings for the first time.
+    // Leave events queued until the sandbox is attached, which sends the first wake-up.
     let mut rings = [0; 256];
     if !matches!(rung.read(&mut rings), Ok(1..)) {
         return;
@@ -232,7 +233,7 @@ fn follow(watch: &Weak<Watch>, mut rung: UnixStream, queue: Option<&OwnedFd>) {
             (pause, due) = (FIRST_PAUSE, Instant::now() + FIRST_PAUSE);
         }
         if Instant::now() >= due {
-            // All changes before this sample are judged before it becomes the earlier one.
+            // Judge every change made before this sample, and only then store it as `earlier`.
             let sample = watch.activity.sample();
             watch.look(|inspector| {
                 let has_run = sample.is_none() || sample != *watch.activity.earlier.lock();

@@ -22,8 +22,8 @@ pub struct Limit {
     pub amount: u64,
 }
 
-/// The default of one core is for a container, and would cripple a build. So only a CPU limit that
-/// is set counts.
+/// Reads the limits from the settings. The CPU limit applies only if it is set explicitly: its
+/// default of one core is meant for containers, and would cripple a build.
 pub fn limits(settings: &Settings) -> Result<Vec<Limit>> {
     let mut limits = Vec::new();
     let all =
@@ -50,7 +50,7 @@ pub fn check(limits: &[Limit], applied: &[&str], settings: &Settings) -> Result<
     missing.map_or(Ok(()), |limit| Err(settings.invalid(limit.key, why)))
 }
 
-/// Names the limits that this user cannot have.
+/// Returns a warning that names the limits which cannot be applied for this user.
 pub fn caveat(limits: &[Limit]) -> Option<String> {
     let groups = Groups::new(limits);
     groups.remove();
@@ -139,8 +139,8 @@ impl Groups {
         groups
     }
 
-    /// A group that has processes can give no limit to a child. So the sandbox's is beside errand's,
-    /// and takes over the limits of that.
+    /// Applies limits with cgroup v2, where a group that has processes cannot limit its children.
+    /// The sandbox's group is therefore a sibling of errand's, and copies that group's limits.
     fn add_version_2(&mut self, own: &Path, limits: &[Limit]) {
         let may_write = |path: &Path| access(path, Access::WRITE_OK).is_ok();
         let mut above = own.ancestors().take(2).filter(|it| it.starts_with(TOP));
@@ -149,7 +149,7 @@ impl Groups {
                 && may_write(it)
                 && may_write(&it.join("cgroup.procs"))
         });
-        // A login over SSH is in a group of root's, so the user's systemd must make one.
+        // An SSH login is in a cgroup that root owns, so the user's systemd must create the group.
         let user = rustix::process::getuid().as_raw();
         let slice = Path::new(TOP).join(format!("user.slice/user-{user}.slice"));
         let offered = slice.join(format!("user@{user}.service/cgroup.controllers"));
@@ -188,7 +188,8 @@ impl Groups {
         }
     }
 
-    /// The first file holds the limit. Any other is for swap, which not every kernel counts.
+    /// Creates a group and writes its limit. The first of `files` is the limit itself. Any other is
+    /// for swap, which not every kernel accounts for, so it may fail.
     fn fill(&mut self, group: &Path, entry: &str, limit: Limit, files: &[(&str, u64)]) {
         if fs::create_dir(group).is_ok() {
             self.entries.push(group.join(entry));
@@ -215,7 +216,7 @@ impl Groups {
         self.planned.iter().filter(is_in).map(|it| it.key.name).collect()
     }
 
-    /// For a sandbox that never started.
+    /// Removes the groups of a sandbox that never started.
     pub fn remove(&self) {
         self.entries
             .iter()

@@ -13,8 +13,9 @@ use crate::layout::{Access, Layout, Mount, Step, real};
 const LENT: &str = "/dev/.errand/lent";
 const LAYERS: [&str; 2] = ["/dev/.errand/copy-layers", "/dev/.errand/copy-session-layers"];
 
-/// The mounts in the project were planned for its real files, and would bring those in. What is
-/// hidden is not in the copy at all, and so needs a cover only where the real files are lent.
+/// Changes the layout to show the copy. Mounts inside the project are dropped, since they would
+/// expose the real files. Hidden files are not in the copy at all, so they need a cover only in the
+/// directories that are lent from the real project.
 pub fn show(copy: &ProjectCopy, layout: &mut Layout, home: &Home) -> io::Result<()> {
     let is_inside = |path: &Path| path.starts_with(&copy.top) && path != copy.top;
     let is_lent = |path: &Path| copy.lent.iter().any(|it| path.starts_with(it));
@@ -34,7 +35,7 @@ pub fn show(copy: &ProjectCopy, layout: &mut Layout, home: &Home) -> io::Result<
     };
     let mut has_layers = false;
     for path in &copy.lent {
-        // A command may have moved the empty one, or put a link on the way to it.
+        // A command may have moved the copy's empty mount point, or put a link in its path.
         let Ok(own) = path.strip_prefix(&copy.top).map(|rest| copy.files.join(rest)) else {
             continue;
         };

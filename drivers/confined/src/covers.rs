@@ -1,5 +1,5 @@
-//! Keeps the covers of a sandbox that runs. When the host replaces a file, as `git config` and editors
-//! do, the kernel drops the mount that lay over it, and a file that is new has none yet.
+//! Maintains the covers of a running sandbox. When the host replaces a file, as `git config` and
+//! editors do, the kernel drops the mount over it. A new file has no cover yet either.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -21,7 +21,7 @@ pub struct Covers {
     pub first_process: i32,
     pub mounts: Mounts,
     pub layout: Layout,
-    /// Those of the layout, and what has matched a pattern since.
+    /// The layout's covers, and those for paths that have matched a pattern since.
     pub all: Mutex<BTreeMap<PathBuf, Mount>>,
     pub patterns: Vec<Pattern>,
     /// The configs of git's for which the sandbox has a copy.
@@ -70,7 +70,8 @@ impl Covers {
         }
     }
 
-    /// Says where a new work tree really is, given its record, if that is not where it seems to be.
+    /// Returns a notice if a new work tree, given by git's record of it, is in one of the sandbox's
+    /// private directories and so is not at the same path on the host.
     fn explain_work_tree(&self, record: &Path) -> Option<String> {
         let tree = git::path_in(&record.join("gitdir")).filter(|it| !it.exists())?;
         let tree = tree.parent()?;
@@ -94,7 +95,7 @@ impl errand_autorun::Sandbox for Covers {
     }
 
     fn cover(&self, path: &Path) -> bool {
-        // If it is also to be hidden, that comes first, and makes it read-only too.
+        // If the path must also be hidden, do that first. Hiding makes it read-only too.
         self.appeared(Some(&[path.into()]));
         let is_covered = || self.mounts.uncovered(path).is_none();
         is_covered() || self.mounts.change(&[self.step_for_the_watch(path)]).is_ok() && is_covered()
@@ -111,7 +112,7 @@ impl errand_autorun::Sandbox for Covers {
             ),
             None => self.patterns.iter().flat_map(Pattern::find).collect(),
         };
-        // The sandbox's own sockets are in the table of its own network.
+        // Hide only the host's sockets. The sandbox's own are listed in its own network namespace.
         let sockets = Vec::from_iter(new.iter().filter(|path| system::is_a_socket(path)));
         if !sockets.is_empty() {
             let of_the_host = system::sockets_of_the_host();

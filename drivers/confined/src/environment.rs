@@ -8,7 +8,8 @@ use errand_core::{DEFAULT_PATH, is_secret};
 
 use crate::options::Options;
 
-/// These name what is not there: the host's sockets, its temporary files and its proxies.
+/// Variables that refer to things which the sandbox lacks: the host's sockets, temporary files and
+/// proxies.
 const OF_THE_HOST: &str = "SSH_AUTH_SOCK SSH_AGENT_PID GPG_AGENT_INFO DBUS_SESSION_BUS_ADDRESS DISPLAY \
     WAYLAND_DISPLAY XAUTHORITY XDG_RUNTIME_DIR TMUX STY DOCKER_HOST \
     TMPDIR TMP TEMP HTTP_PROXY HTTPS_PROXY ALL_PROXY FTP_PROXY NO_PROXY GIT_CONFIG_GLOBAL ERRAND_CONFIG";
@@ -39,12 +40,13 @@ pub fn variables(
             && !options.settings.boundary.secrets.iter().any(|it| *it == name)
             && !has_a_password(&value.to_string_lossy())
     });
-    // git refuses a count whose entries are missing, as one with a credential now is.
+    // git fails if `GIT_CONFIG_COUNT` includes a missing entry, and an entry with a credential has
+    // just been removed. So remove them all.
     let is_gits = |name: &OsString| name.to_string_lossy().starts_with("GIT_CONFIG_");
     variables.retain(|name, _| !is_gits(name));
     variables.insert("HOME".into(), home.into());
     variables.insert("ENV".into(), home.join(".shrc").into());
-    // No hard link can lead from a cache to the project, and uv would warn of that each time.
+    // Hard links from a cache to the project are impossible, and uv would warn about it each time.
     variables.entry("UV_LINK_MODE".into()).or_insert("copy".into());
     let path =
         std::env::join_paths(path(options, programs)).unwrap_or_else(|_| DEFAULT_PATH.into());

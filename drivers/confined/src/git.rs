@@ -20,7 +20,7 @@ pub struct Repository {
     pub common: PathBuf,
 }
 
-/// A repository that is the home, as for dotfiles, does not count.
+/// Finds the project's repository. One at the home directory, as for dotfiles, does not count.
 pub fn find(layout: &Layout) -> Option<Repository> {
     let mut tops = layout
         .project
@@ -53,7 +53,7 @@ pub fn find(layout: &Layout) -> Option<Repository> {
         .filter(|it| it.common.join("objects").is_dir())
 }
 
-/// The path in one of git's files that hold only that.
+/// Reads the path from a git file that holds just one, such as `.git` or `gitdir`.
 pub fn path_in(file: &Path) -> Option<PathBuf> {
     let text = read_through_links(file, 8192)?;
     let path = text.strip_prefix(b"gitdir: ").unwrap_or(&text).trim_ascii_end();
@@ -65,9 +65,9 @@ fn named_in(file: &Path) -> Option<PathBuf> {
 }
 
 impl Repository {
-    /// Lets git work. Returns the repository's directory, if that is writable only for this.
+    /// Adds the mounts that git needs. Returns the git directory if this call made it writable.
     pub fn show(&self, layout: &mut Layout) -> Option<PathBuf> {
-        // git would take every file that it cannot see for deleted.
+        // Show the whole work tree, or git would treat every file that it cannot see as deleted.
         if !layout.is_visible(&self.top) {
             layout.show(&self.top, Mount::ReadOnly);
             let ignored = ignored_beside(&self.top, &layout.project).into_iter();
@@ -98,7 +98,8 @@ impl Repository {
         !absent.is_empty()
     }
 
-    /// A hidden file looks changed or deleted to git, and its commits are not hidden.
+    /// Adds a notice for hidden files that git tracks. git sees such a file as changed or deleted,
+    /// and its committed content is still readable.
     pub fn tell_of_tracked_secrets(&self, layout: &mut Layout) {
         let hidden = layout
             .hidden()

@@ -13,7 +13,7 @@ use crate::home::Home;
 use crate::layout::{Layout, Mount, OWN, real};
 use crate::options::Options;
 
-/// The sections that are given. The others may hold credentials, or name programs of the desktop.
+/// The sections that the sandbox gets. Others may hold credentials, or name desktop programs.
 const SECTIONS: &str = "add advice alias am apply attr author blame branch checkout clean clone color \
     column commit committer core diff feature fetch filter format gc grep hook i18n index init lfs log \
     mailmap merge notes pack protocol pull push rebase remote repack rerere revert safe stash status \
@@ -75,7 +75,8 @@ impl<'a> UserConfig<'a> {
             let path = real(&path_in(value, home));
             let is_absent =
                 matches!(layout.at(&path), None | Some(Mount::Private(_))) && path.exists();
-            // An earlier session may have had leave to write the repository's config, so only hooks count.
+            // An earlier session may have been allowed to write the repository's config. So show
+            // the directory only if it really holds hooks.
             let holds_hooks = || {
                 ["pre-commit", "commit-msg", "pre-push", "prepare-commit-msg"]
                     .iter()
@@ -109,8 +110,9 @@ impl<'a> UserConfig<'a> {
         layout.listed.iter().any(|it| key.starts_with(it) && *it != layout.home)
     }
 
-    /// The settings of a file that may be given. What it includes under a condition is written to a
-    /// file of its own, so that git decides for each repository, as it does outside.
+    /// Returns the settings of a file that the sandbox may have. A conditional include is written
+    /// to a file of its own, so that git evaluates the condition for each repository, as it does
+    /// outside.
     fn harmless(&mut self, layout: &mut Layout, file: &Path) -> io::Result<Vec<Setting>> {
         let (mut given, can_sign) = (Vec::new(), self.can_sign(layout));
         for (mut name, value) in git_config::read(file) {
@@ -181,8 +183,9 @@ impl<'a> UserConfig<'a> {
         fs::write(self.shown.join("gitignore"), self.ignored(layout, top))
     }
 
-    /// The user's own patterns; the hidden files, which git could not add; and the empty directories
-    /// that are mounts, which `git clean` and `git stash -u` could not remove.
+    /// Builds the sandbox's global ignore file. It has the user's own patterns, the hidden files
+    /// (which git could not add), and the empty mount points (which `git clean` and `git stash -u`
+    /// could not remove).
     fn ignored(&self, layout: &Layout, top: &Path) -> Vec<u8> {
         let usual = || self.options.directory("XDG_CONFIG_HOME", ".config").join("git/ignore");
         let own =

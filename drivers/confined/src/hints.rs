@@ -29,7 +29,7 @@ const UNSIGNED: &str = "The sandbox does not have the user's signing key. Commit
 const NO_ROOT: &str =
     "The sandbox has one user, and cannot install system packages. Ask the user to.";
 
-/// What programs say at each of the sandbox's other walls.
+/// Error messages that point to the sandbox's other restrictions, each with its hint.
 const SIGNS: &[(&str, &str)] = &[
     ("Device or resource busy", READ_ONLY),
     ("Read-only file system", READ_ONLY),

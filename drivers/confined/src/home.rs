@@ -25,17 +25,17 @@ const LOGIN_FILES: [(&str, &str); 5] = [
         "functions -c fish_prompt plain_prompt\nfunction fish_prompt; echo -n '(errand) '; plain_prompt; end\n",
     ),
 ];
-/// Agents run commands in login shells, for which `/etc/profile` may set `PATH` anew. Outside, the
-/// user's own login files then put the toolchains back.
+/// Restores the toolchains to `PATH`. Agents run commands in login shells, where `/etc/profile` may
+/// reset `PATH`. Outside the sandbox, the user's own login files would restore them.
 const PROFILE: &str = "case :$PATH: in *\"${ERRAND_PATH-}\"*) ;; *) PATH=$ERRAND_PATH:$PATH ;; esac\n\
     [ -z \"${BASH_VERSION-}\" ] || . \"$HOME/.bashrc\"\n";
 const PROMPT: &str = "case $- in *i*) PS1=\"(errand) ${PS1#\"(errand) \"}\" ;; esac\n";
 
-/// What becomes of a directory of the user's where the kernel can make no layer.
+/// What to do with one of the user's directories if the kernel cannot mount an overlay on it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum WithNoLayer {
     ReadOnly,
-    /// Its tool cannot work with a read-only one, so the sandbox starts an empty one of its own.
+    /// Its tool cannot use a read-only directory, so the sandbox starts with an empty one.
     Absent,
 }
 
@@ -46,15 +46,15 @@ pub struct Home<'a> {
 }
 
 impl Home<'_> {
-    /// Gives the sandbox a file, at a path in one of its own directories. What commands make of it
-    /// lasts until errand has other content to give.
+    /// Writes a file in one of the sandbox's private directories. If commands change the file,
+    /// their version is kept until errand has different content for it.
     pub fn give(&self, layout: &Layout, path: &Path, content: &[u8]) -> io::Result<()> {
         let Some((top, file)) = layout.in_a_private_directory(path) else { return Ok(()) };
         let mark = self.store.dir.join("given").join(digest(path.as_os_str().as_encoded_bytes()));
         if fs::read_to_string(&mark).is_ok_and(|it| it == digest(content)) {
             return Ok(());
         }
-        // A command may have put a directory there, and then keeps it.
+        // If a command has put a directory there, the write fails and the directory stays.
         if files::make_mount_point(top, &file, false)
             .and_then(|()| files::replace(&file, content))
             .is_ok()
@@ -76,7 +76,7 @@ impl Home<'_> {
         })
     }
 
-    /// Makes a path lead to a directory of the sandbox's own that lasts, unless it does already or a
+    /// Mounts a persistent private directory at `path`, unless the path is already in one or a
     /// setting decides what is there.
     pub fn stand_in_for(&self, layout: &mut Layout, path: &Path) -> io::Result<()> {
         let place = real(path);
@@ -100,8 +100,8 @@ impl Home<'_> {
         Ok(())
     }
 
-    /// Plans a writable layer over each of these read-only directories. One with another kind of mount
-    /// in it gets none, since the layer would show what that mount hides.
+    /// Plans a writable overlay on each of these read-only directories. A directory that contains
+    /// another kind of mount gets none, since the overlay would expose what that mount hides.
     pub fn add_layers(
         &self,
         layout: &mut Layout,
@@ -137,7 +137,7 @@ impl Home<'_> {
     }
 }
 
-/// The directories that hold some layers: the lasting ones, and the session's.
+/// The two directories that hold overlay layers: the persistent one, and the session's.
 pub struct LayerPlaces {
     pub sources: [PathBuf; 2],
     /// Where the sandbox has them until the layers are mounted.
@@ -152,13 +152,15 @@ impl LayerPlaces {
         let (own, name) =
             (usize::from(!self.has_the_lasting), digest(dir.as_os_str().as_encoded_bytes()));
         let [upper, work] = ["upper", "work"].map(|part| self.sources[own].join(&name).join(part));
-        // The kernel leaves a mark there, with which it would refuse the next mount.
+        // A volatile overlay leaves a marker there, which would make the kernel refuse the next
+        // mount.
         for closed in ["work", "work/incompat", "work/incompat/volatile"] {
             let _ = fs::set_permissions(work.join(closed), Permissions::from_mode(0o700));
         }
         let _ = fs::remove_dir_all(work.join("work"));
         [upper, work].iter().try_for_each(fs::create_dir_all)?;
-        // A second session in the project sees what the first adds, and its own additions go with it.
+        // A second session in the project sees what the first adds. Its own additions are discarded
+        // when it ends.
         let has_earlier = own == 1 && self.sources[0].join(&name).join("upper").is_dir();
         let earlier =
             if has_earlier { format!("{}/{name}/upper:", self.inside[0]) } else { String::new() };
@@ -171,7 +173,7 @@ impl LayerPlaces {
         Ok(Step::Mount { kind: c"overlay", target: dir.into(), options, or_unmount })
     }
 
-    /// Shows the directories for the steps that have been planned, and no longer.
+    /// Mounts the layers' directories for the planned steps, and unmounts them after those steps.
     pub fn show_meanwhile(self, layout: &mut Layout) {
         let used =
             self.sources.into_iter().zip(self.inside).take(2 - usize::from(self.has_the_lasting));

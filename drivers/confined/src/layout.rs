@@ -238,7 +238,7 @@ impl Layout {
         self.covers.insert(path, mount);
     }
 
-    /// A cover by default, which gives way to a setting that names the same path.
+    /// Adds a default cover, unless a setting lists the same path.
     pub fn protect(&mut self, path: &Path, mount: Mount) {
         let target = real(path);
         if self.listed.contains(&target) || target == self.project {
@@ -289,8 +289,8 @@ impl Layout {
         Some((source, source.join(path.strip_prefix(place).ok()?)))
     }
 
-    /// Makes the mount points and links in the sandbox's own directories. A command of an earlier
-    /// session may have left a link there, which bubblewrap would follow.
+    /// Creates the mount points and links in the sandbox's private directories. This is not left to
+    /// bubblewrap, which would follow a link that an earlier session's command left there.
     pub fn make_mount_points(&mut self) -> std::io::Result<()> {
         let mut made = Vec::new();
         for (path, mount) in &self.mounts {
@@ -354,7 +354,7 @@ impl Layout {
                 add("--dev", &["/dev".as_ref()]);
             }
         }
-        // Files in `/dev` would take memory, with no bound.
+        // Make `/dev` read-only, since files there would use memory without limit.
         sealed.push("/dev".as_ref());
         add("--dir", &[EMPTY.as_ref()]);
         add("--dir", &[start]);

@@ -1,4 +1,5 @@
-//! The files that lead a sandbox's programs to errand's DNS, and Java to the session's certificate.
+//! The files that point a sandbox's programs to errand's DNS server, and make Java trust the
+//! session's certificate.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};

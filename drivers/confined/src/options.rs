@@ -24,7 +24,7 @@ errand_core::define_keys! { KEYS:
         "The most processes and threads in the sandbox; 0 for no limit.";
 }
 
-/// For an account whose own is `/`, or that has none.
+/// The home for an account that has none, or whose home is `/`.
 const SPARE_HOME: &str = "/home/errand";
 
 pub struct Options {
@@ -117,13 +117,14 @@ impl Options {
     }
 }
 
-/// `/dev/shm` holds ordinary files.
+/// Whether a path is a device. Paths in `/dev/shm` are not, since it holds ordinary files.
 fn is_a_device(path: &Path) -> bool {
     let path = real(path);
     path.starts_with("/dev") && !path.starts_with("/dev/shm")
 }
 
-/// As the user's shell spells it, so that the links on the way exist in the sandbox too.
+/// The launch directory as `PWD` spells it, so that the links in that path exist in the sandbox
+/// too.
 fn launch_directory(settings: &Settings) -> Result<PathBuf> {
     let real = std::env::current_dir().map_err(|why| Error::io("the launch directory", &why))?;
     let spelt = settings.variable("PWD").map(PathBuf::from).filter(|it| it.is_absolute());

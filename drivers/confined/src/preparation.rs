@@ -40,7 +40,7 @@ pub fn unavailable(why: impl Into<String>) -> Error {
     Error::new(ErrorKind::Unavailable, why.into())
 }
 
-/// The host runs it, so it must be none that a command could have replaced.
+/// Finds `bwrap`. The host runs it, so any copy that a command could have replaced is skipped.
 pub fn bubblewrap(options: &Options, layout: &Layout) -> Result<PathBuf> {
     if !cfg!(target_os = "linux") {
         return Err(unavailable("the confined backend needs Linux: on this system, use docker"));
@@ -59,7 +59,8 @@ pub fn bubblewrap(options: &Options, layout: &Layout) -> Result<PathBuf> {
     })
 }
 
-/// Each holds its boot's id, so that what a crash of the machine left can be told.
+/// Picks a path for the session's directory. The name includes the boot id, so that directories
+/// left by a crash of the machine can be recognized and removed.
 fn new_directory(options: &Options) -> Result<PathBuf> {
     let read = |name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
     let (host, boot) = (read("hostname"), read("random/boot_id"));
@@ -141,7 +142,7 @@ fn lay_out(
     let outer = shared.and_then(|it| it.show(layout));
     let mut project = project(options, layout, outer, private)?;
     if let Some(ProjectCopy { top, .. }) = copy {
-        // No program of the host's acts on a copy, so the sandbox may write all of it.
+        // No program on the host acts on a copy, so the sandbox may write all of it.
         project.roots.retain(|it| !it.host.starts_with(top));
         project.reserved.retain(|it| !it.starts_with(top));
         project.unwatched.push(top.clone());
@@ -200,7 +201,8 @@ fn project(
     project.roots = roots.map(|host| Root { inside: host.clone(), host }).collect();
     (project.lifted, project.private, project.remedy) =
         (layout.lifted.clone(), Some(private.into()), hints::PROTECTED);
-    // Or a command could make one of these, and errand would take its next settings from there.
+    // Reserve errand's own directories. Otherwise a command could create one, and errand would read
+    // its settings from there next time.
     let own = system::errands_directories(options)?.map(|it| real(&it));
     project.reserved = own
         .into_iter()
@@ -213,7 +215,7 @@ fn project(
 /// Adds the mounts of the watch's plan.
 fn protect(layout: &mut Layout, plan: &Plan) {
     for path in plan.covers.iter().map(|it| it.path()) {
-        // A mount point cannot be renamed.
+        // Make `.git` a mount point, so that it cannot be renamed.
         if let Some(repository) =
             path.ancestors().skip(1).find(|it| it.ends_with(".git") && layout.is_writable(it))
         {
@@ -229,8 +231,8 @@ fn protect(layout: &mut Layout, plan: &Plan) {
     }
 }
 
-/// Files there take memory, and outlive their writers. So they get half, and commands keep the rest.
-/// Where the kernel refuses that mount, they go to the disk.
+/// Limits `/dev/shm` to half of the memory, since its files use memory and outlive their writers.
+/// If the kernel refuses that mount, the files go to the disk instead.
 fn bound_shared_memory(layout: &mut Layout, private: &Path, limits: &[Limit]) {
     let target = PathBuf::from("/dev/shm");
     // The new mount would hide what the user has shared from there.

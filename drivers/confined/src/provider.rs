@@ -86,7 +86,8 @@ impl Confined {
         let own = covers.clone();
         blocking(move || {
             if has_egress {
-                // If this fails, so does the DNS server, and the session is told of that.
+                // If this fails, the DNS server fails too, and that failure is reported to the
+                // session.
                 let _ = kernel::open_low_ports(pid);
             }
             own.complete().map_err(failed)

@@ -45,9 +45,9 @@ pub struct Sandbox {
     pub refusals: Refusal,
     pub notices: Vec<String>,
     pub java_stores: Vec<String>,
-    /// Taken by the one start.
+    /// What is needed to start the sandbox. It is taken on the first and only start.
     pub start: Mutex<Option<Start>>,
-    /// Asks for the end, and tells of it.
+    /// Cancel `stop` to end the sandbox. `ended` is cancelled once it has ended.
     pub stop: CancellationToken,
     pub ended: CancellationToken,
 }
@@ -74,7 +74,8 @@ impl Sandbox {
     }
 
     fn launch(&self, arguments: &[OsString], argv: &[String]) -> io::Result<(Child, Channel)> {
-        // In a file, so that the variables reach neither `ps` nor a program on the host.
+        // Pass the arguments in a file, so that neither `ps` nor a program on the host gets the
+        // variables.
         let words = arguments.iter().flat_map(|word| [word.as_bytes(), b"\0"]);
         fs::write(self.directory.join("arguments"), Vec::from_iter(words).concat())?;
         let entries = self.groups.entries.iter().flat_map(|it| [it.as_os_str().as_bytes(), b"\n"]);
@@ -123,7 +124,7 @@ impl Transport for Sandbox {
         tokio::spawn(async move {
             let _ended = ended;
             let group = child.id().and_then(|id| Pid::from_raw(id as i32));
-            // The wrapper has not been collected, so its group's id cannot be another's.
+            // The wrapper has not been reaped, so its process group id cannot have been reused.
             if let (None, Some(group)) = (stop.run_until_cancelled(child.wait()).await, group) {
                 let _ = kill_process_group(group, Signal::TERM);
                 let _ = child.wait().await;

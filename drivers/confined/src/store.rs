@@ -1,8 +1,9 @@
 //! The private homes that outlive their sessions: one for each project and sandbox name.
 //!
-//! Each is a directory of `homes`, in errand's state. Format 1 has `about.json`; `home`; `elsewhere`,
-//! for the tools' directories that are outside the home; `layers`; `given`, with a digest of each file
-//! that errand has put there; and two locks. A session holds `in-use` shared, and `layers.lock` alone.
+//! Each is a directory under `homes`, in errand's state directory. In format 1 it has `about.json`;
+//! `home`; `elsewhere`, for the tools' directories that are outside the home; `layers`; `given`,
+//! with a digest of each file that errand has put there; and two locks. A session takes a shared
+//! lock on `in-use`, and an exclusive lock on `layers.lock`.
 
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
@@ -56,7 +57,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// One in the session's own directory, which goes with that.
+    /// A store in the session's own directory, which is removed with that directory.
     pub fn throwaway(private: &Path) -> Self {
         Self {
             dir: private.into(),
@@ -69,7 +70,7 @@ impl Store {
     pub fn open(dir: &Path, name: &str, project: &Path) -> io::Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
         let (in_use, layers) = (lock(dir, "in-use")?, lock(dir, "layers.lock")?);
-        // A listing holds it alone for a moment.
+        // This may block for a moment, since a listing briefly takes the exclusive lock.
         in_use.lock_shared()?;
         match about(dir) {
             Some(About { format: FORMAT, .. }) => {}
@@ -107,14 +108,15 @@ impl Store {
     }
 }
 
-/// A session that has just ended may not have let go yet.
+/// Tries a few times to take a lock, since a session that has just ended may still hold it.
 fn takes(lock: &File) -> bool {
     (0..4).any(|_| {
         lock.try_lock().inspect_err(|_| thread::sleep(time::Duration::from_millis(1))).is_ok()
     })
 }
 
-/// Those of other projects than `project` go by their ids, so that a name removes only one home.
+/// Lists the homes. Those of other projects are named by their ids, so that removing a sandbox by
+/// name removes only one home.
 pub fn list(settings: &Settings, project: &Path) -> Result<Vec<SandboxInfo>> {
     let mut found = Vec::new();
     for entry in fs::read_dir(all(settings)?).into_iter().flatten().flatten() {
@@ -140,7 +142,8 @@ pub async fn remove(settings: &Settings, id: &str) -> Result<()> {
     if id.contains('/') || about(&dir).is_none() {
         return Err(Error::new(ErrorKind::NotFound, format!("there is no sandbox {id}")));
     }
-    // A session that starts meanwhile gets a new one. Go's modules are in read-only directories.
+    // Rename the home first, so that a session that starts meanwhile gets a new one. The `chmod` is
+    // for Go's modules, which are in read-only directories.
     let script = r#"mv -- "$1" "$2" && { rm -rf -- "$2" 2>/dev/null || { chmod -R u+rwx "$2"; rm -rf -- "$2"; }; }"#;
     let mut shell = detached("/bin/sh");
     shell

@@ -1,5 +1,5 @@
-//! What the system's own files need, to mean in the sandbox what they mean outside, and what must be
-//! hidden or admitted.
+//! Adapts the system's files so that they work in the sandbox as they do outside. Also hides
+//! secrets and admits devices.
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -14,14 +14,16 @@ use rustix::process::{getegid, geteuid};
 use crate::layout::{Layout, Mount, real};
 use crate::options::{DEVICES, HIDDEN, Options};
 
-/// Under the home. They matter only where the user has made that visible.
+/// Credential files under the home. They need hiding only if the user has made the home visible.
 const CREDENTIALS: &str = ".ssh .gnupg .aws .azure .kube .docker .netrc .pgpass .npmrc .pypirc \
     .git-credentials .config/gh .config/gcloud .config/git/credentials";
-/// bubblewrap takes some milliseconds for each hundred mounts, and at most three thousand.
+/// The most paths that patterns may hide. bubblewrap needs some milliseconds for each hundred
+/// mounts, and accepts at most three thousand.
 const MAX_MATCHES: usize = 1000;
 
-/// An account from LDAP or systemd-homed is known through a socket, which the sandbox lacks. So its
-/// lines are added to copies of the files. `private` is the session's directory.
+/// Adds the user's account to copies of `/etc/passwd` and `/etc/group`. An account from LDAP or
+/// systemd-homed is looked up through a socket, which the sandbox lacks. `private` is the session's
+/// directory.
 pub fn name_the_account(layout: &mut Layout, private: &Path) -> io::Result<()> {
     let groups = || {
         rustix::process::getgroups()
@@ -69,8 +71,8 @@ pub fn name_the_account(layout: &mut Layout, private: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// In a plain user's sandbox, root's files seem to belong to nobody, and ssh refuses to include such a
-/// file. So it gets copies that are the user's own.
+/// Replaces the system's included ssh config files with copies that the user owns. In an
+/// unprivileged sandbox root's files appear to belong to nobody, and ssh refuses to include them.
 pub fn copy_ssh_config(layout: &mut Layout, private: &Path) -> io::Result<()> {
     if geteuid().is_root() {
         return Ok(());
@@ -95,7 +97,7 @@ pub fn copy_ssh_config(layout: &mut Layout, private: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// ssh also refuses a file that a group may write, whatever the user's umask.
+/// Copies a file with a fixed mode, whatever the umask, since ssh refuses a group-writable file.
 fn copy(from: &Path, to: &Path) -> io::Result<()> {
     errand_autorun::files::replace(to, &fs::read(from).unwrap_or_default())
 }
@@ -184,7 +186,8 @@ pub fn hide_secrets(layout: &mut Layout, options: &Options) -> Result<()> {
             return Err(Error::new(ErrorKind::Config, why));
         }
         for path in found.iter().map(|it| real(it)) {
-            // A name matches wherever its directory is moved, so that need not be held in place.
+            // A name pattern still matches if the directory is moved, so the directory need not be
+            // pinned.
             if pattern.is_a_name && layout.is_visible(&path) && !layout.mounts.contains_key(&path) {
                 layout.covers.insert(path, Mount::Hidden);
             } else {
@@ -216,7 +219,8 @@ pub fn sockets_of_the_host() -> BTreeSet<PathBuf> {
     String::from_utf8_lossy(&table).lines().skip(1).filter_map(path_in).collect()
 }
 
-/// Root owns the system's secrets, and so could read them with no capability.
+/// Collects the paths that other users cannot read. Root owns the system's secrets, so it could
+/// read them even without capabilities.
 fn closed_to_others(directory: &Path, found: &mut Vec<PathBuf>) {
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
         match entry

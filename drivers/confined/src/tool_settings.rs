@@ -14,9 +14,9 @@ use crate::toolchains::locate;
 
 /// Which part of a file is given.
 enum Part {
-    /// These tables of a TOML file, or with none all of it.
+    /// These tables of a TOML file, or the whole file if the list is empty.
     Tables(&'static [&'static str]),
-    /// The `NAME=VALUE` lines whose names end so.
+    /// The `NAME=VALUE` lines whose names have one of these suffixes.
     Lines(&'static [&'static str]),
 }
 
@@ -45,7 +45,7 @@ const FILES: &[(&str, Part)] = &[
     (".npmrc", NPM),
 ];
 
-/// The directories that those settings name, whose variables would name them otherwise.
+/// The tool directories that are set in those settings files instead of in environment variables.
 pub fn directories(options: &Options) -> Vec<PathBuf> {
     let named = |entry, wanted: &[&str]| {
         let text =

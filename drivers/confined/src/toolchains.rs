@@ -76,7 +76,7 @@ pub fn locate(entry: &str, options: &Options) -> Option<PathBuf> {
     })
 }
 
-/// Shows them, and `more`. It returns the directories that should get a writable layer.
+/// Shows the toolchains, the caches and `more`. Returns the directories that need a writable layer.
 pub fn offer(
     layout: &mut Layout,
     options: &Options,
@@ -145,11 +145,12 @@ fn installation(dir: &Path) -> Option<PathBuf> {
         ["pyvenv.cfg", "conda-meta", "lib/node_modules", "pkg/tool", "lib/jrt-fs.jar"]
             .iter()
             .any(|sign| prefix.join(sign).exists());
-    // That one holds all the user's data too.
+    // Never show all of `.local`, which also holds the user's data.
     Some(if is_an_environment && !prefix.ends_with(".local") { prefix } else { dir }.into())
 }
 
-/// What the user's login files would put on `PATH`. The sandbox lacks those, since they hold secrets.
+/// The directories that the user's login files would add to `PATH`. The sandbox does not get those
+/// files, since they hold secrets.
 pub fn programs(options: &Options) -> Vec<PathBuf> {
     let pyenv = options.directory("PYENV_ROOT", ".pyenv");
     let usual = [pyenv.join("shims"), pyenv.join("bin")]
@@ -166,8 +167,8 @@ pub fn programs(options: &Options) -> Vec<PathBuf> {
         .collect()
 }
 
-/// A snap starts through a helper that needs privileges. The programs of a toolchain's snap run
-/// without that, from their own directory.
+/// The `bin` directories of classic snaps. A snap's launcher needs privileges, but the programs of
+/// a toolchain snap can run directly from their own directory.
 fn snaps(options: &Options) -> Vec<PathBuf> {
     let launchers = path_of_the_host(options).into_iter().find(|it| it.ends_with("snap/bin"));
     let all =

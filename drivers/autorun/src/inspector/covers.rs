@@ -10,8 +10,9 @@ use crate::known::{Cover, Kind, is_named};
 const TIME_TO_SAVE: Duration = Duration::from_millis(20);
 
 impl Inspector {
-    /// What lies deep in the project gets a cover only if the owner's git runs it, since a directory
-    /// with a mount in it cannot be removed, and builds keep their clones in such directories.
+    /// Whether a path should get a cover. A path deep in the project gets one only if the owner's
+    /// git runs it. A directory that contains a mount cannot be removed, and builds keep their
+    /// clones in such deep directories.
     fn deserves_a_cover(&self, path: &Path) -> bool {
         let known = &self.known;
         let is_at_a_root =
@@ -48,7 +49,7 @@ impl Inspector {
     }
 
     fn cover(&mut self, path: &Path) {
-        // A command that ran before the mount was there may have written to it.
+        // Check for activity after mounting, since a command may have written the file until then.
         if let Some(cover) = Cover::of(path)
             && self.sandbox.as_ref().is_some_and(|it| it.cover(path))
             && self.is_the_owners()
@@ -62,8 +63,9 @@ impl Inspector {
         }
     }
 
-    /// When the host replaces a file, as editors and `git config` do, the kernel drops the mount that
-    /// lay over it. This finds those, takes the new file for the owner's, and covers it.
+    /// Restores covers that were lost. When the host replaces a file, as editors and `git config`
+    /// do, the kernel drops the mount over it. This treats the new file as the owner's, and covers
+    /// it.
     pub(super) fn check_covers(&mut self) {
         let is_back = |_: &_, cover: &mut Cover| cover.is_in_place();
         self.known.covers.extend(self.known.absent.extract_if(.., is_back));

@@ -26,7 +26,7 @@ impl Inspector {
         }
         let Some(top) = dir.parent().filter(|_| is_named(dir, ".git")) else { return };
         self.known.pointers.insert(top.into(), dir.into());
-        // The owner works in each repository of a directory that only gathers them.
+        // If the root is just a directory of repositories, the owner works in each of them.
         let is_gathered =
             top.parent().is_some_and(|it| self.known.is_root(it) && !it.join(".git").exists());
         if is_gathered && self.mode == Mode::Survey {
@@ -61,7 +61,8 @@ impl Inspector {
         }
     }
 
-    /// Notes where a `.git` or a `commondir` leads, and returns whether the sandbox may point there.
+    /// Records where a `.git` or `commondir` file points, and returns whether the sandbox may point
+    /// it there.
     pub(super) fn follow_pointer(
         &mut self,
         path: &Path,

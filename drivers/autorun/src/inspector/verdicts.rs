@@ -66,7 +66,7 @@ impl Inspector {
         }
     }
 
-    /// Takes a file for the owner's, and protects what it leads to.
+    /// Accepts a file as the owner's version, and protects the paths that it refers to.
     pub(super) fn adopt(&mut self, path: &Path, kind: Kind, found: Version) {
         match kind {
             Kind::Config => self.note_named_files(path),
@@ -94,7 +94,8 @@ impl Inspector {
         if self.known.is_in_a_place(link) || self.known.is_hooks(link) || !target.is_dir() {
             return self.add_place(&target);
         }
-        // It is only on the way, so the places that lie behind it count, and not all of its target.
+        // The link is only an ancestor of protected paths. Protect those paths under its target,
+        // and not the whole target.
         let behind =
             self.known.places.iter().filter_map(|it| Path::new(it).strip_prefix(link).ok());
         let mut behind = Vec::from_iter(behind.map(|rest| target.join(rest)));
@@ -117,7 +118,8 @@ impl Inspector {
             tidy.parent().zip(tidy.file_name()).map(|(dir, name)| real(dir).join(name));
         for place in in_a_real_directory.into_iter().chain([tidy]) {
             if self.known.tops.contains_key(place.as_os_str()) {
-                // It cannot be the whole work tree, so it is each name that git runs there.
+                // A whole work tree cannot be protected, so protect each hook that git would run
+                // there.
                 HOOKS.split_whitespace().for_each(|hook| self.add_place(&place.join(hook)));
             } else if self.known.is_watched(&place)
                 && self.known.places.insert(place.clone().into())
@@ -154,7 +156,7 @@ impl Inspector {
         }
     }
 
-    /// Tries a change again with the rights to make it, if a command has taken those away.
+    /// Makes a change. If a command has removed the permissions for it, restores them and retries.
     pub(super) fn insist<T>(
         &mut self,
         path: &Path,
@@ -170,7 +172,7 @@ impl Inspector {
     }
 
     pub(super) fn tell_of_failure(&mut self, path: &Path, why: &io::Error) {
-        // If the path has gone or changed its kind, an event is on its way.
+        // If the path is gone or has changed its type, an event will follow, so report nothing.
         if path.symlink_metadata().is_ok()
             && real(&path.with_file_name("")) == path.with_file_name("")
         {
@@ -183,7 +185,7 @@ impl Inspector {
         }
     }
 
-    /// A path as a notice shows it. A command chose it, so it has no control character.
+    /// Formats a path for a notice. A command chose the name, so control characters are replaced.
     pub(super) fn shown(&self, path: &Path) -> String {
         let short = self.known.roots.first().and_then(|root| path.strip_prefix(root).ok());
         let text = short.map_or(path.as_os_str(), Path::as_os_str);

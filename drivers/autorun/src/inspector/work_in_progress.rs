@@ -1,5 +1,5 @@
-//! The files in which git keeps work that is under way: the index, and the steps of a rebase. git
-//! itself writes them all the time, so only a few contents of them are disarmed.
+//! The files in which git keeps work in progress: the index, and the steps of a rebase. git writes
+//! them all the time, so they are disarmed only if they have certain dangerous contents.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -31,7 +31,7 @@ impl Known {
 }
 
 impl Inspector {
-    /// Judges one that a listing has shown, unless it is as it was at the last listing.
+    /// Judges an index or a rebase file, unless it has not changed since it was last seen.
     pub(super) fn meet_work_in_progress(&mut self, path: &Path) {
         let Ok(about) = path.symlink_metadata() else { return };
         let stamp = Content::Other(about.ino(), about.ctime(), about.ctime_nsec());
@@ -40,7 +40,7 @@ impl Inspector {
         }
         self.has_polled_files |= !self.events.watch_file(path) && path.exists();
         if self.mode == Mode::Survey {
-            // The sweeper, which has judged nothing yet, must know this one for the owner's too.
+            // Record the version, so that the sweeper also knows that this file is the owner's.
             let version = Version { content: stamp, mode: 0, owner: (about.uid(), about.gid()) };
             self.known.versions.insert(path.into(), version);
         } else if self.known.versions.get(path.as_os_str()).is_none_or(|it| it.content != stamp) {
@@ -51,9 +51,11 @@ impl Inspector {
         }
     }
 
-    /// git trusts the paths in an index. So `git status` would enter a "submodule" outside the work tree,
-    /// where the watch cannot see. An index that cannot be read may be half written, unless `is_final`.
-    /// Returns the index, if it is the sandbox's work and stays.
+    /// Disarms an index that has unsafe paths. git trusts those paths, so `git status` would enter
+    /// a "submodule" outside the work tree, where the watch cannot see. Unless `is_final` is set,
+    /// an index that cannot be parsed is left alone, since it may be half written.
+    ///
+    /// Returns the index if the sandbox wrote it and it was not disarmed.
     fn judge_index(&mut self, path: &Path, is_final: bool) -> Option<State> {
         if self.is_the_owners() {
             return None;
@@ -74,7 +76,8 @@ impl Inspector {
         None
     }
 
-    /// Checks what commands have left, once one has ended.
+    /// Checks the indexes and rebase files that were written. It is called when a command has
+    /// ended.
     pub fn judge_work_in_progress(&mut self) {
         for path in std::mem::take(&mut self.in_progress) {
             if self.known.is_of_a_rebase(&path) {
@@ -87,12 +90,13 @@ impl Inspector {
         }
     }
 
-    /// The owner's `git rebase --continue` would run the `exec` steps of one that has stopped.
+    /// Removes the `exec` steps of a stopped rebase, which the owner's `git rebase --continue`
+    /// would run.
     fn judge_rebase(&mut self, path: &Path) {
         let Some(found) = files::read(path).filter(|_| !self.is_the_owners()) else { return };
         let Content::File(text) = &found.content else { return self.disarm(path, &found) };
         if path.ends_with("strategy") {
-            // git runs `git-merge-NAME`, which with a slash is a file of the project.
+            // git runs `git-merge-NAME`. If the name has a slash, that is a file in the project.
             return if text.contains(&b'/') {
                 self.disarm(path, &found)
             };
@@ -117,8 +121,9 @@ impl Inspector {
         }
     }
 
-    /// When git cannot write a covered file, it goes on, updates the index, and may exit with 0. The
-    /// entry then has no times. This finds such entries, whatever the command showed of git's output.
+    /// Reports the covered files that git failed to update. git carries on after such a failure,
+    /// updates the index, and may exit with 0. The file's index entry then has no timestamps, so
+    /// this finds it even if the command hid git's output.
     fn tell_of_stuck_files(&mut self, repository: &Path, index: &State) {
         let tops = self.known.work_trees_of(repository);
         for top in Vec::from_iter(tops) {

@@ -28,7 +28,7 @@ struct Archive {
     members: Option<HashMap<PathBuf, Member>>,
 }
 
-/// With no `.`, no `..` and no slash first.
+/// Normalizes a path, so that it has no `.`, no `..` and no leading slash.
 fn normal(path: &Path) -> PathBuf {
     let mut clean = PathBuf::new();
     for part in path.components() {
@@ -141,7 +141,7 @@ pub fn unpack(unpacker: &Unpacker, path: &Path) -> Result<Image> {
     outcome
 }
 
-/// The members of a compressed archive cannot be read in any order, so that goes to `draft` first.
+/// Opens an archive. A compressed one has no random access, so it is first decompressed to `draft`.
 fn open(path: &Path, draft: &Path) -> io::Result<Archive> {
     Archive::new(path).or_else(|_| {
         io::copy(&mut decompressed(File::open(path)?)?, &mut File::create(draft)?)?;

@@ -27,7 +27,8 @@ use crate::hints;
 use crate::options::PIDS;
 use crate::preparation::unavailable;
 
-/// How long a monitor may take to answer, or to remove a sandbox's files. It goes on with that after.
+/// How long to wait for a monitor to answer, or to remove a sandbox's files. The monitor carries on
+/// with the removal after the timeout.
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// How long after a sandbox's streams have ended its monitor may take to say why.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -55,7 +56,7 @@ impl Monitor {
         Ok(Self { socket, first_process: 0, fingerprint, failure })
     }
 
-    /// The monitor that has this directory, if one does.
+    /// Connects to the monitor that owns this directory, if there is one.
     pub async fn join(directory: &Path) -> Option<Self> {
         // The path of a socket may have only 107 bytes.
         let directory = File::open(directory).ok()?;
