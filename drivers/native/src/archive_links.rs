@@ -8,7 +8,8 @@ use tar::{Builder, EntryType, Header};
 /// The longest text of a link that fits in its header.
 const SHORT_LINK: usize = 100;
 
-/// Adds a link to an archive with its text as it is. The builder's own method would normalise that.
+/// Adds a link to an archive with its target unchanged. The builder's own method would normalise
+/// the target.
 pub fn append_link(
     archive: &mut Builder<impl Write>,
     mut header: Header,

@@ -14,8 +14,8 @@ pub async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(|why| broke(why).after_start())?
 }
 
-/// Keeps one thread for [`blocking`] alive. At a limit on processes no thread can be made, and tokio
-/// panics if it then has none. It ends a thread that has been idle for ten seconds.
+/// Keeps one thread for [`blocking`] alive, since tokio ends a thread that has been idle for ten
+/// seconds. At the limit on processes no new thread can start, and tokio panics if it has none.
 pub async fn keep_a_thread() {
     while tokio::task::spawn_blocking(|| ()).await.is_ok() {
         tokio::time::sleep(std::time::Duration::from_secs(8)).await;
@@ -25,8 +25,8 @@ pub async fn keep_a_thread() {
 /// The most threads that [`in_parallel`] uses.
 pub const MAX_THREADS: usize = 8;
 
-/// Maps `items` in order, with a thread for each `for_a_thread` of them. It ends early, at the first
-/// item for which `work` gives nothing.
+/// Maps `items` in parallel and keeps their order. It uses one thread for every `for_a_thread`
+/// items. The results end before the first item for which `work` returns `None`.
 pub fn in_parallel<T: Sync, R: Send + Sync>(
     items: &[T],
     for_a_thread: usize,
@@ -47,7 +47,7 @@ pub fn in_parallel<T: Sync, R: Send + Sync>(
     };
     std::thread::scope(|scope| {
         for _ in 1..threads {
-            // With no more threads it is only slower.
+            // If a thread cannot be started, the work still gets done, only more slowly.
             let _ = std::thread::Builder::new().spawn_scoped(scope, take_turns);
         }
         take_turns();

@@ -11,8 +11,8 @@ use tokio::process::{Child, Command};
 /// Defines the shell function `errand_undo`, which undoes the writes whose writers were killed.
 pub const UNDO_DRAFTS: &str = include_str!("drafts.sh");
 
-/// A shell that removes a path when this value is dropped, or errand dies. If that is a scratch
-/// directory, it first undoes the writes that are noted there.
+/// A shell that removes a path when this value is dropped or errand dies. If the path is a scratch
+/// directory, the shell first undoes the unfinished writes that are recorded there.
 pub struct Cleaner {
     child: Child,
     _lifeline: PipeWriter,
@@ -21,7 +21,7 @@ pub struct Cleaner {
 }
 
 impl Cleaner {
-    /// `path` is absolute.
+    /// Starts a cleaner for `path`, which must be absolute.
     pub fn start(path: &Path) -> io::Result<Self> {
         let ((held, hold), (watched, lifeline)) = (io::pipe()?, io::pipe()?);
         let script = [UNDO_DRAFTS, include_str!("cleaner.sh")].concat();
@@ -30,14 +30,14 @@ impl Cleaner {
         Ok(Self { child: child.spawn()?, _lifeline: lifeline, hold: hold.into() })
     }
 
-    /// Ends the shell before it does anything.
+    /// Kills the shell, so that the path is not removed.
     pub async fn dismiss(mut self) {
         let _ = self.child.kill().await;
     }
 }
 
-/// A command for a helper that outlives errand: out of reach of the terminal's signals, and
-/// holding no directory, no secret and none of errand's standard streams.
+/// Builds a command for a process that outlives errand. The terminal's signals do not reach it. It
+/// inherits no working directory, no secret variables and none of errand's standard streams.
 pub fn detached(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let path = format!("{DEFAULT_PATH}:{}", std::env::var("PATH").unwrap_or_default());
     let mut command = Command::new(program);

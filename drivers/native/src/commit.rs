@@ -16,7 +16,8 @@ impl Commit {
         *self.0.get_or_init(|| true)
     }
 
-    /// Runs `work`. `None` means that `stop` came before the commit, and nothing changes.
+    /// Runs `work` until it ends or `stop` is cancelled. Work that has begun its commit always runs
+    /// to its end. `None` means that it was stopped before the commit, and changes nothing.
     pub async fn unless_stopped<F: Future>(
         &self,
         stop: &CancellationToken,
@@ -39,7 +40,8 @@ pub fn committing<T>(change: impl FnOnce() -> T) -> T {
     change()
 }
 
-/// Blocks until no commit is under way on the host, and lets none begin. The process exits next.
+/// Blocks until no commit is under way on the host, and prevents new ones for good. Call it just
+/// before the process exits.
 pub fn finish_commits() {
     std::mem::forget(COMMITS.write());
 }

@@ -1,5 +1,5 @@
-//! errand's descriptors on the host: their limit, of which each running process takes several, and
-//! those that it inherited.
+//! Manages errand's file descriptors on the host. It raises their limit, since each running process
+//! takes several, and keeps inherited ones from reaching child processes.
 
 use std::os::fd::BorrowedFd;
 use std::os::unix::process::CommandExt;
@@ -30,7 +30,7 @@ pub fn original_descriptor_limit() -> Option<u64> {
     ORIGINAL.get().copied().flatten()
 }
 
-/// Keeps the descriptors that errand's own parent left open from the program.
+/// Prevents `command` from inheriting the descriptors that errand's own parent left open.
 #[allow(unsafe_code, reason = "it must happen between the fork and the exec")]
 pub fn keep_descriptors_from(command: &mut Command) {
     let listing = if cfg!(target_os = "linux") { "/proc/self/fd" } else { "/dev/fd" };

@@ -1,4 +1,4 @@
-//! This machine's files in bulk, for checkpoints.
+//! Lists, reads and changes this machine's files in bulk, for checkpoints.
 
 mod stage;
 mod steps;
@@ -42,12 +42,13 @@ pub struct ThisDisk {
 }
 
 impl ThisDisk {
-    /// One that reaches no path through a link, for directories that a sandbox can change meanwhile.
+    /// Creates a disk that follows no symbolic link in any path. Use it for directories that a
+    /// sandbox can change at the same time.
     pub fn refusing_links() -> Self {
         Self { refuses_links: true, ..Self::default() }
     }
 
-    /// Gives `work` a directory, and the way from there to `path`.
+    /// Calls `work` with a directory handle, and with `path` relative to that directory.
     fn at<T>(
         &self,
         path: &[u8],
@@ -67,7 +68,7 @@ impl ThisDisk {
     }
 
     fn listing(&self, dir: &[u8], most: usize) -> Listing {
-        // The watch comes first, so that no change falls between the two.
+        // Add the watch before listing, so that no change in between is missed.
         let is_watched = self.watcher.watch_dir(dir);
         let mode = match self.at(dir, describe) {
             Ok(entry) => entry.mode,
@@ -204,7 +205,7 @@ fn entries(from: BorrowedFd, dir: &[u8], most: usize) -> Result<Vec<Entry>, Errn
             continue;
         }
         match describe(fd.as_fd(), name) {
-            // It has gone, or is no longer a link.
+            // The entry was removed meanwhile, or is no longer a link.
             Err(Errno::NOENT | Errno::INVAL) => {}
             described => found.push(described?),
         }
@@ -212,7 +213,8 @@ fn entries(from: BorrowedFd, dir: &[u8], most: usize) -> Result<Vec<Entry>, Errn
     Ok(found)
 }
 
-/// A file is read as far as it went when it was opened, so that one which grows has an end.
+/// Opens a regular file. The reader stops at the size that the file has now, or at `most`, so that
+/// reading a growing file ends.
 fn open(from: BorrowedFd, path: &[u8], most: u64) -> Result<Data<'static>, Errno> {
     let file = sys::openat(from, path, PLAINLY, Mode::empty())?;
     let about = sys::fstat(&file)?;
@@ -222,7 +224,7 @@ fn open(from: BorrowedFd, path: &[u8], most: u64) -> Result<Data<'static>, Errno
     Ok(Data::File(File::from(file).take(stamp_of(&about).size.min(most))))
 }
 
-/// A link on the way counts as something that is no directory.
+/// Opens a directory without following links. A link in the path fails with `ENOTDIR`.
 fn open_with_no_link(dir: &[u8]) -> Result<OwnedFd, Errno> {
     #[cfg(target_os = "linux")]
     match sys::openat2(CWD, dir, DIRECTORY, Mode::empty(), sys::ResolveFlags::NO_SYMLINKS) {

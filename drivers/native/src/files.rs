@@ -1,4 +1,5 @@
-//! File operations on this machine. Each keeps the promises of the backend's method of its name.
+//! File operations on this machine. Each gives the same guarantees as the backend's method of the
+//! same name.
 
 mod staged;
 
@@ -118,8 +119,8 @@ pub async fn read_lines(request: LinesRequest) -> Result<Page> {
     .await
 }
 
-/// Replaces a file's content, whole or not at all. It notes its draft in `scratch_dir`, and counts
-/// in `tasks` until that draft is gone.
+/// Replaces a file's content, whole or not at all. The draft is recorded in `scratch_dir` for the
+/// cleaner, and `tasks` tracks the work so that closing waits for it.
 pub async fn write(
     request: WriteRequest,
     mut data: Reader,
@@ -177,7 +178,8 @@ pub async fn remove(path: &str) -> Result<()> {
     .await
 }
 
-/// Moves a regular file or a symbolic link to a name that is free. It counts in `tasks`.
+/// Moves a regular file or a symbolic link to a name that does not exist yet. `tasks` tracks the
+/// work, so that closing waits for it.
 pub async fn rename(
     from: &str,
     to: &str,

@@ -8,30 +8,31 @@ use std::io;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use tokio_util::codec::Decoder;
 
-/// It changes with the frames or the requests.
+/// The protocol's version. Raise it whenever the frames or the requests change.
 pub const PROTOCOL: u32 = 3;
 /// The most bytes in one piece of a stream.
 pub const PIECE: usize = 256 << 10;
-/// How many pieces may be on their way.
+/// How many pieces may be sent before the receiver acknowledges any.
 pub const WINDOW: usize = 8;
-/// How many pieces one `More` stands for.
+/// How many pieces one `More` acknowledges.
 pub const BATCH: usize = 4;
 const HEADER: usize = 13;
 /// The most bytes of a frame that errand reads.
 pub const MAX_FRAME: usize = 80 << 20;
 
-/// The id is a request's, except in `Ask`, `Answer` and `Withdraw`.
+/// The type of a frame. A frame's id is that of a request, except in `Ask`, `Answer` and
+/// `Withdraw`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     /// Starts a request.
     Request,
-    /// Ends it.
+    /// Ends a request with its result.
     Reply,
-    /// Ends it with an error.
+    /// Ends a request with an error.
     Failure,
-    /// Asks for its end.
+    /// Asks that a request be cancelled.
     Cancel,
-    /// A piece of a request's input or output. Empty input is its end.
+    /// A piece of a request's input or output. An empty piece of input marks the end of the input.
     Data,
     /// A piece of a program's stderr.
     Errors,
@@ -41,9 +42,9 @@ pub enum Kind {
     Event,
     /// errand calls a tool or a policy of the client's.
     Ask,
-    /// The client's answer to that.
+    /// The client's answer to an `Ask`.
     Answer,
-    /// errand no longer waits for the answer.
+    /// errand no longer waits for the answer to an `Ask`.
     Withdraw,
 }
 
@@ -54,24 +55,24 @@ const KINDS: [Kind; 11] = {
 
 /// One message.
 pub struct Frame {
-    /// What it is.
+    /// The type of the frame.
     pub kind: Kind,
-    /// What it belongs to.
+    /// The request or `Ask` that the frame belongs to.
     pub id: u32,
-    /// Its JSON.
+    /// The JSON part.
     pub json: Bytes,
-    /// Its bytes.
+    /// The binary part, which follows the JSON.
     pub data: Bytes,
 }
 
 impl Frame {
-    /// What a `Failure` says.
+    /// Returns the error message of a `Failure` frame.
     pub fn message(&self) -> String {
         let failure: serde_json::Value = serde_json::from_slice(&self.json).unwrap_or_default();
         failure["message"].as_str().unwrap_or_default().into()
     }
 
-    /// Its bytes on the socket.
+    /// Encodes the frame as it is sent on the socket.
     pub fn encode(self) -> impl Buf {
         let mut header = BytesMut::with_capacity(HEADER);
         header.put_u8(self.kind as u8);

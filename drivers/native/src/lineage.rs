@@ -1,4 +1,4 @@
-//! Which processes there are, and who started each, as `/proc` tells. Other systems show none.
+//! Lists processes and their parents from `/proc`. On systems without it, none are found.
 
 use std::ffi::CStr;
 use std::fs;
@@ -6,7 +6,7 @@ use std::io::Write;
 
 use rustix::fs::{Mode, OFlags};
 
-/// No chain of parents is followed further, in case ids are reused while it is read.
+/// The most ancestors to follow. Pids that are reused during the walk could otherwise form a loop.
 pub(crate) const MAX_DEPTH: usize = 4096;
 
 pub(crate) fn processes() -> impl Iterator<Item = i32> {
@@ -20,7 +20,7 @@ pub(crate) fn lineage(pid: i32) -> impl Iterator<Item = i32> {
     std::iter::successors(Some(pid), parent).take(MAX_DEPTH)
 }
 
-/// Whether some errand runs this process for a session, as a command or as what one has started.
+/// Whether this process is a supervisor or keeper of any errand, or descends from one.
 pub fn is_supervised(pid: i32) -> bool {
     let name = |pid| fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
     lineage(pid)
@@ -35,7 +35,7 @@ pub(crate) struct Stat {
 }
 
 impl Stat {
-    /// It never allocates, so a supervisor can call it after its fork.
+    /// Reads `/proc/PID/stat`. It never allocates, so a supervisor can call it after its fork.
     pub fn read(pid: i32) -> Option<Self> {
         let mut path = [0; 32];
         write!(&mut path[..], "/proc/{pid}/stat").ok()?;

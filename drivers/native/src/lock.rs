@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 /// After this long, assume that another program has the lock, or that its holder is stopped.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Dropping it unlocks the file.
+/// An exclusive lock on a file. Dropping it unlocks the file.
 pub struct BriefLock<'a>(&'a File);
 
 impl<'a> BriefLock<'a> {

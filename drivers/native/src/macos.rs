@@ -1,4 +1,4 @@
-//! What only a Mac's own calls tell. A supervisor uses some after its fork, so none allocates.
+//! System calls that only macOS has. A supervisor uses some after its fork, so none allocates.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -9,7 +9,7 @@ use std::os::fd::AsRawFd;
 /// The most descendants that one walk finds. A later walk finds more as these die.
 const MAX_PROCESSES: usize = 4096;
 
-/// Calls `visit` with the process group of each descendant of `root`, but for its own.
+/// Calls `visit` with the process group of each descendant of `root`, except `root`'s own group.
 pub(crate) fn each_group(root: c_int, mut visit: impl FnMut(c_int)) {
     let mut pids = [0; MAX_PROCESSES];
     pids[0] = root;
@@ -43,7 +43,7 @@ pub(crate) fn descriptor_table_size() -> Option<c_int> {
     }
 }
 
-/// A Mac's access list is not among a file's extended attributes.
+/// Copies a file's access list. On macOS it is not one of the extended attributes.
 pub(crate) fn copy_access_list(from: &File, to: &File) -> io::Result<()> {
     let no_state = std::ptr::null_mut();
     // SAFETY: both descriptors are open, and the call needs no state.

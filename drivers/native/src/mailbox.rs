@@ -1,5 +1,5 @@
-//! The serving side of a [mailbox](errand_contract::mailbox), in its two forms. The caller is not
-//! trusted, so its memory is limited.
+//! The serving side of a [mailbox](errand_contract::mailbox), as a socket or as files. The caller
+//! is not trusted, so the memory that its requests take is limited.
 
 mod files;
 mod socket;
@@ -10,7 +10,7 @@ use errand_contract::mailbox::{Letter, MAX_REQUEST};
 use tokio::net::UnixListener;
 use tokio::sync::mpsc;
 
-/// The most bytes of requests that await a reply. Further requests wait where they are.
+/// The most bytes of requests that await a reply. Further requests stay unread until there is room.
 const MAX_PENDING: usize = 2 * MAX_REQUEST;
 
 pub(crate) enum Mailbox {

@@ -29,7 +29,7 @@ pub unsafe fn within_namespace(
         child.stdin(Stdio::null()).pre_exec(move || {
             let owner =
                 libc::syscall(libc::SYS_ioctl, libc::c_long::from(namespace), NS_GET_USERNS);
-            // This fails if it is errand's own, which is as good.
+            // This fails if the owner is errand's own user namespace, which need not be entered.
             libc::setns(owner as RawFd, libc::CLONE_NEWUSER);
             if libc::setns(namespace, 0) < 0 {
                 return Err(io::Error::last_os_error());
@@ -41,8 +41,8 @@ pub unsafe fn within_namespace(
     child.status().map(drop)
 }
 
-/// Lets every program of a sandbox listen on ports below 1024, as Docker does. The sandbox is the
-/// network of this process, or of its first descendant, that is not errand's own.
+/// Lets every program of a sandbox listen on ports below 1024, as Docker does. It acts on the first
+/// network namespace other than errand's own that it finds among `pid` and its descendants.
 pub fn open_low_ports(pid: i32) -> io::Result<()> {
     let own = fs::read_link("/proc/self/ns/net")?;
     let descendants = processes().filter(|other| lineage(*other).any(|it| it == pid));

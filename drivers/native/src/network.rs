@@ -1,4 +1,5 @@
-//! Names on this machine's loopback, whose connections the caller carries somewhere else.
+//! Gives host names addresses on this machine's loopback, and hands the connections to them to the
+//! caller, which forwards them.
 //!
 //! `names` holds the addresses and their listeners, and `dns` tells programs those addresses.
 //! Several sessions may share one container, and `neighbours` lets each serve its own programs.
@@ -28,7 +29,7 @@ pub struct ThisNetwork {
     arrivals: Mutex<Option<mpsc::Receiver<Arrival>>>,
     lookups: (mpsc::Sender<Lookup>, tokio::sync::Mutex<mpsc::Receiver<Lookup>>),
     dns: OnceLock<(Arc<Server>, AbortOnDropHandle<()>)>,
-    /// The mark, and the socket whose name shows it.
+    /// This session's mark, and the socket whose name shows it to other sessions.
     mark: Mutex<Option<(String, UnixDatagram)>>,
 }
 

@@ -27,7 +27,8 @@ use crate::supervisor::{Order, Plan, Supervisor};
 /// Starts the processes of one backend. Dropping it ends them.
 pub struct Launcher {
     starter: Starter,
-    /// Only the guest keeps one. Its supervisor is a fork, which would pin a large host's memory.
+    /// A process that is started early. Only the guest keeps one: its supervisor is a fork, which
+    /// on the host would pin the memory of a large program.
     spare: Option<Arc<Spare>>,
 }
 

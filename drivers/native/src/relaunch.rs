@@ -1,8 +1,8 @@
 //! Starts the running program afresh, for work that needs a process of its own.
 //!
-//! A library has no program of its own to start, and a fork of a threaded program may not even
-//! allocate. So the caller starts whatever program holds this library, with a variable that makes a
-//! constructor of the caller's take it over before its `main`.
+//! A library has no executable of its own, and a fork of a threaded program may not even allocate.
+//! So the caller starts whichever program contains this library, and sets a variable. The caller's
+//! constructor function sees that variable, and takes over the new process before `main`.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, OsStr, OsString};
@@ -20,7 +20,8 @@ pub struct ThisProgram {
 
 impl ThisProgram {
     /// Finds the program, given the static that holds the caller's constructor. It fails if that
-    /// constructor would not run, so that the program's own `main` would.
+    /// constructor would not run in the new process, since the program's own `main` would run
+    /// instead.
     pub fn find(constructor: &'static extern "C" fn()) -> io::Result<Self> {
         let path = if cfg!(target_os = "linux") {
             Path::new("/proc").join(std::fs::read_link("/proc/self")?).join("exe")
@@ -38,9 +39,10 @@ impl ThisProgram {
         Ok(Self { path, preload: Some([earlier, library.into()].join(OsStr::new(" "))) })
     }
 
-    /// A shell that waits until its stdin ends. If the file `record` is then still there, it runs this
-    /// program with the file's path in `variable`. So errand removes the file once it has finished some
-    /// work itself, and holds the other end of stdin.
+    /// Builds the command for a sweeper: a shell that waits until its stdin ends. If the file
+    /// `record` still exists then, the shell runs this program with the file's path in `variable`.
+    /// errand holds the other end of stdin, and removes the file once it has done the cleanup
+    /// itself.
     pub fn sweeper(&self, variable: &str, record: &Path) -> tokio::process::Command {
         let mut shell = crate::detached("/bin/sh");
         shell.args(["-c", include_str!("sweeper.sh"), "errand-sweeper"]).args([record, &self.path]);
@@ -69,7 +71,7 @@ fn shared_library(constructor: &'static extern "C" fn()) -> Option<PathBuf> {
         libc::dladdr(std::ptr::from_ref(constructor).cast(), &raw mut found);
         found.dli_fname.as_ref().map(|start| CStr::from_ptr(start))?
     };
-    // glibc names the program itself by its first argument.
+    // For code in the program itself, glibc reports `argv[0]` as the file's name.
     let file = Path::new(OsStr::from_bytes(name.to_bytes()));
     let is_program = std::env::args_os().next().unwrap_or_default() == file
         || std::env::current_exe()

@@ -1,4 +1,4 @@
-//! TCP on this machine's loopback, and the carrying of one connection over another.
+//! TCP on this machine's loopback, and relaying between two connections.
 
 mod table;
 mod tcp;
@@ -59,14 +59,15 @@ pub fn socket(stream: TcpStream) -> Socket {
     Box::new(Tcp::new(stream))
 }
 
-/// Copies one direction of a connection, with its end. It fails only if `from` does. If `to` fails,
-/// its reader will learn why, once it has taken what had already arrived.
+/// Copies one direction of a connection, and passes on its EOF. It fails only if `from` does. If
+/// `to` fails, the code that reads from that connection gets the error, after the data that had
+/// already arrived.
 pub async fn relay(from: impl AsyncRead, to: impl AsyncWrite) -> io::Result<()> {
     let (mut from, mut to, mut piece) = (pin!(from), pin!(to), Vec::with_capacity(PIECE));
     loop {
         match from.read_buf(&mut piece).await {
             Ok(0) => break,
-            // Many servers close a connection with no goodbye in TLS.
+            // Many servers close a TLS connection without sending `close_notify`.
             Err(why) if why.kind() == io::ErrorKind::UnexpectedEof => break,
             read => read?,
         };
@@ -79,7 +80,7 @@ pub async fn relay(from: impl AsyncRead, to: impl AsyncWrite) -> io::Result<()> 
     Ok(())
 }
 
-/// Carries bytes and ends of input both ways. If one side is reset, so is the other.
+/// Copies bytes and EOF in both directions. If one side is reset, so is the other.
 pub async fn splice(one: impl Duplex, other: impl Duplex) {
     let ((from_one, to_one), (from_other, to_other)) =
         (tokio::io::split(one), tokio::io::split(other));

@@ -1,4 +1,4 @@
-//! Stands in for the watches on a system with no inotify, where every look lists everything.
+//! A watcher that does nothing, for systems without inotify. There, every scan lists all files.
 
 use errand_contract::disk::Entry;
 

@@ -1,4 +1,4 @@
-//! Takes one step of a restore, and follows no link on the way.
+//! Applies one step of a restore, without following symbolic links.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -15,7 +15,8 @@ use super::{DIRECTORY, ITSELF, PLAINLY, stamp_of};
 
 const NEW: OFlags = OFlags::WRONLY.union(OFlags::CREATE).union(OFlags::EXCL).union(OFlags::CLOEXEC);
 
-/// The directory of the last step, if that made a file. The next file is usually beside it.
+/// The open directory of the previous step, if that step created a file. It is kept because the
+/// next file is usually in the same directory.
 pub(super) type LastDir<'a> = Option<(&'a [u8], OwnedFd, Stat)>;
 
 pub(super) fn take<'a>(
@@ -53,7 +54,7 @@ pub(super) fn take<'a>(
         Action::Create => {
             let mut file = File::from(sys::openat(&dir, name, NEW, mode)?);
             content.copy_to(&mut file, u64::MAX)?;
-            // This is done for each file of a project, so it spares the calls that would change nothing.
+            // This runs for each file of a project, so skip system calls that would change nothing.
             let (owner, own) = (owner.map_or_else(|| sys::fstat(&dir), Ok)?, sys::fstat(&file)?);
             if (owner.st_uid, owner.st_gid) != (own.st_uid, own.st_gid) {
                 give(&dir, name, &owner);
@@ -75,7 +76,8 @@ pub(super) fn take<'a>(
     Ok(())
 }
 
-/// Returns what describes the path, or its directory if nothing is there.
+/// Checks that `name` still matches `expected`, where `None` means that it must not exist. Returns
+/// its metadata, or its directory's if it does not exist.
 fn check(dir: &OwnedFd, name: &[u8], expected: Option<Stamp>) -> io::Result<Stat> {
     match (sys::statat(dir, name, ITSELF), expected) {
         (Ok(about), Some(it)) if Stamp { changed: it.changed, ..stamp_of(&about) } == it => {
@@ -115,7 +117,7 @@ fn give(dir: &OwnedFd, name: &[u8], owner: &Stat) {
 
 fn set_mode(dir: BorrowedFd, name: &[u8], mode: Mode, modified: Option<i64>) -> io::Result<()> {
     match sys::openat(dir, name, PLAINLY, Mode::empty()) {
-        // A link would have failed in another way.
+        // This is not a link, which would have given another error. So `chmodat` follows none.
         Err(Errno::ACCESS) => Ok(sys::chmodat(dir, name, mode, AtFlags::empty())?),
         opened => {
             let file = File::from(opened?);

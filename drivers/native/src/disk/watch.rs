@@ -37,10 +37,11 @@ const MOUNTS: &str = "/proc/self/mountinfo";
 /// A directory's watch misses a write through a hard link that lies elsewhere, and a file's own
 /// watch does not. Watches are scarce, so only this many files get one.
 const FILES: usize = 2_000;
-/// Files that already have another link get one until there are this many.
+/// Files that already have another hard link get a watch up to this higher limit.
 const SHARED_FILES: usize = 10_000;
 
-/// A write through `mmap` causes no event until its file is closed.
+/// The events to watch on a file. They include `CLOSE_WRITE`, because a write through `mmap` causes
+/// no event until its file is closed.
 const OF_A_FILE: WatchFlags = WatchFlags::MODIFY
     .union(WatchFlags::ATTRIB)
     .union(WatchFlags::CLOSE_WRITE)
@@ -54,26 +55,29 @@ const OF_A_DIR: WatchFlags = OF_A_FILE
     .union(WatchFlags::EXCL_UNLINK)
     .union(WatchFlags::ONLYDIR);
 
-/// It watches nothing until it is first asked what has changed.
+/// Tracks changed paths with inotify. It watches nothing until it is first asked what has changed.
 #[derive(Default)]
 pub(super) struct Watcher(Mutex<Option<Watches>>);
 
 struct Watches {
     queue: OwnedFd,
     by_number: HashMap<i32, Watch>,
-    /// Half of what the user may have, so that editors and dev servers can still watch.
+    /// The most watches to use. It is half of the user's limit, which leaves some for editors and
+    /// dev servers.
     most: usize,
     files: usize,
     cursor: u64,
     covers_the_roots: bool,
-    /// Before Linux 4.19, an open file on overlayfs was the underlying one, whose events went there.
+    /// Whether inotify works on overlayfs. Before Linux 4.19, the events of an open file went to
+    /// the underlying filesystem instead.
     trusts_overlay: bool,
-    /// The table of mounts, and its lines about the roots. A mount over a directory causes no event.
+    /// The open mount table, and its lines that mention the roots. It is checked for changes,
+    /// because a mount over a directory causes no inotify event.
     mounts: Option<(File, Vec<Vec<u8>>)>,
 }
 
 struct Watch {
-    /// More than one if there are hard links or bind mounts.
+    /// The paths of the watched inode. Hard links and bind mounts can give it more than one.
     paths: Vec<Vec<u8>>,
     is_file: bool,
 }
@@ -96,7 +100,7 @@ impl Watcher {
         }
     }
 
-    /// Whether few events wait, and the roots were all watched at the last look.
+    /// Whether few events are queued, and all the roots were watched at the last check.
     pub(super) fn has_little_news(&self) -> bool {
         let is_short =
             |it: &Watches| rustix::io::ioctl_fionread(&it.queue).is_ok_and(|bytes| bytes <= 4096);
@@ -105,7 +109,8 @@ impl Watcher {
             .is_some_and(|it| it.as_ref().is_some_and(|it| it.covers_the_roots && is_short(it)))
     }
 
-    /// The new cursor, and the paths in order, if they are known.
+    /// Returns the new cursor, and the sorted paths that may have changed after the cursor `since`.
+    /// The paths are `None` if anything may have changed.
     pub(super) fn changed_paths(
         &self,
         roots: &[Vec<u8>],
@@ -114,10 +119,10 @@ impl Watcher {
         let mut watches = self.0.lock();
         *watches = watches.take().or_else(Watches::new);
         let Some(watches) = &mut *watches else { return (0, None) };
-        // Another cursor means that the last answer, and its events, never arrived.
+        // If `since` is not the current cursor, the caller missed the last answer and its events.
         let has_new_mounts = watches.has_new_mounts(roots);
         let mut paths = watches.drain().filter(|_| since == watches.cursor && !has_new_mounts);
-        // No event tells that a directory above a root was renamed.
+        // Renaming a directory above a root causes no event, so check each root's watch.
         let uncovered = Vec::from_iter(roots.iter().filter(|root| !watches.covers(root)).cloned());
         watches.covers_the_roots = uncovered.is_empty();
         if let Some(paths) = &mut paths {
@@ -196,7 +201,7 @@ impl Watches {
         true
     }
 
-    /// Whether the directory that has this path now is watched under it.
+    /// Whether the directory that is now at `dir` has a watch that is recorded under that path.
     fn covers(&self, dir: &[u8]) -> bool {
         let number = inotify::add_watch(&self.queue, dir, OF_A_DIR).ok();
         let watch = number.and_then(|number| self.by_number.get(&number));
@@ -208,7 +213,7 @@ impl Watches {
         let mut buffer = [MaybeUninit::uninit(); 16 << 10];
         let mut reader = inotify::Reader::new(&self.queue, &mut buffer);
         let (mut changed, mut is_lost) = (BTreeSet::new(), false);
-        // The bound is for a writer that is faster than this loop.
+        // The loop is bounded, in case a writer causes events faster than they are read.
         for _ in 0..10 * MAX_NEWS {
             let event = match reader.next() {
                 Ok(event) => event,

@@ -19,7 +19,7 @@ const MAX_LINKS: usize = 40;
 /// The kernel's limit on an extended attribute, and on the list of their names.
 const MAX_ATTRIBUTE: usize = 64 << 10;
 
-/// The parents that an operation made. Dropping this removes them again.
+/// The parent directories that an operation created. Dropping this removes them again.
 #[derive(Default)]
 pub(super) struct NewDirs(Vec<PathBuf>);
 
@@ -103,8 +103,9 @@ impl Staged {
         self.file.write_all(bytes)
     }
 
-    /// Takes the content and time of `source`, and its owner if it may, as `mv` does. Returns the mode
-    /// to commit with, in which a set-id bit stays only with the user or the group that it was for.
+    /// Copies the content and modification time of `source`, and its owner if permitted, as `mv`
+    /// does. Returns the mode to commit with. That mode keeps a set-id bit only if the user or
+    /// group that the bit was for has been kept too.
     pub(super) fn copy_of(&mut self, source: &mut File) -> io::Result<u32> {
         let old = source.metadata()?;
         io::copy(source, &mut self.file)?;
@@ -122,7 +123,8 @@ impl Staged {
 
     pub(super) fn commit(mut self, request: &WriteRequest) -> io::Result<Written> {
         let must_hold = matches!(request.condition, Condition::Absent | Condition::Unchanged(_));
-        // This keeps other writes, in any process, from coming between the check and the commit.
+        // The lock keeps errand's other writes, in any process, from running between the check and
+        // the commit.
         let dir = self.target.parent().filter(|_| must_hold).and_then(|dir| File::open(dir).ok());
         let _lock = dir.as_ref().and_then(BriefLock::on);
         check(request)?;
@@ -205,7 +207,7 @@ fn note(link: PathBuf, path: &Path) -> Option<TempPath> {
     std::os::unix::fs::symlink(path, &link).and_then(|()| TempPath::try_from_path(link)).ok()
 }
 
-/// Where the links at `path` lead, whether or not anything is there.
+/// Follows the symbolic links at `path` and returns the final target, which need not exist.
 fn follow(path: &Path) -> io::Result<PathBuf> {
     let mut path = path.to_owned();
     for _ in 0..=MAX_LINKS {

@@ -21,7 +21,7 @@ pub(super) fn run(arguments: &[OsString]) -> io::Result<()> {
         [operation] if operation == "unpack" => unpack(),
         _ => return Err(misuse()),
     };
-    // The host reads the kind of a failure from the C library's words at the end of the line.
+    // The host infers the error's kind from the C library's message, so put that at the line's end.
     outcome.map_err(|why| {
         let causes = std::iter::successors(Some(&why as &dyn Error), |it| (*it).source());
         let cause = causes.skip(1).last().map(|cause| format!(": {cause}")).unwrap_or_default();
@@ -34,7 +34,7 @@ fn pack() -> io::Result<()> {
     archive.follow_symlinks(false);
     archive.sparse(false);
     let mut pending = vec![PathBuf::from(".")];
-    // For each file with several names, the one under which the archive holds its content.
+    // Maps each file with several hard links to the name under which the archive holds its content.
     let mut first_names = HashMap::new();
     while let Some(path) = pending.pop() {
         let mut add = || {

@@ -15,10 +15,10 @@ use super::usage::{misuse, parse};
 use crate::layers;
 use crate::lineage::{lineage, processes};
 
-/// The inode that Linux gives to the machine's own namespace of processes.
+/// The inode number of Linux's initial PID namespace.
 const MACHINES_NAMESPACE: u64 = 0xEFFF_FFFC;
 const LOOK: Duration = Duration::from_millis(5);
-/// How many looks in a row must find an entrypoint's processes asleep.
+/// How many checks in a row must find an entrypoint's processes asleep.
 const QUIET_LOOKS: u32 = 6;
 /// How many times new processes are looked for, while the others are being stopped.
 const MAX_ROUNDS: usize = 100;
@@ -27,7 +27,7 @@ fn read(pid: i32, file: &str) -> io::Result<String> {
     fs::read(format!("/proc/{pid}/{file}")).map(|it| String::from_utf8_lossy(&it).into())
 }
 
-/// The processes that are not errand's own, each with the letter of its state.
+/// Lists the processes that are not errand's own, each with its state letter from `/proc`.
 fn others() -> impl Iterator<Item = (i32, char)> {
     let own = std::process::id() as i32;
     processes().filter(move |pid| *pid != own).filter_map(|pid| {
@@ -38,15 +38,18 @@ fn others() -> impl Iterator<Item = (i32, char)> {
 }
 
 /// `pause NAMESPACE`: stops the container's processes until stdin ends, so that its files can be
-/// copied as they were at one moment. `NAMESPACE` is errand's own, in which this refuses to work.
+/// copied in a consistent state. `NAMESPACE` is errand's own PID namespace. This refuses to run in
+/// that one or in the machine's.
 ///
-/// It then prints `quiet`, or `mapped` if a process may write to a file through its memory.
+/// Once the processes are stopped, it prints `quiet`. It prints `mapped` instead if a process may
+/// write to a file through a shared memory map.
 pub(super) fn pause(arguments: &[OsString]) -> io::Result<()> {
     let [errands] = arguments else { return Err(misuse()) };
     if [parse(errands)?, MACHINES_NAMESPACE].contains(&fs::metadata("/proc/self/ns/pid")?.ino()) {
         return Err(io::Error::other("the sandbox shares its processes with the host"));
     }
-    // Another snapshot's pause must leave this one running.
+    // A name that starts with `errand-` keeps another snapshot's `pause` from stopping this
+    // process.
     let _ = rustix::thread::set_name(c"errand-pause");
     let signal =
         |pid, signal| Pid::from_raw(pid).is_some_and(|it| kill_process(it, signal).is_ok());
@@ -56,7 +59,7 @@ pub(super) fn pause(arguments: &[OsString]) -> io::Result<()> {
         if new.is_empty() {
             break;
         }
-        // Parents stop first and go on last, so that a shell does not see its job stop.
+        // Stop parents first and resume them last, so that a shell does not see its job stop.
         new.sort_by_cached_key(|(pid, _)| lineage(*pid).count());
         new.retain(|(pid, state)| !"Tt".contains(*state) && signal(*pid, Signal::STOP));
         stopped.extend(new.into_iter().map(|it| it.0));
@@ -99,12 +102,13 @@ pub(super) fn usage() -> io::Result<()> {
     writeln!(io::stdout(), "{}", serde_json::to_string(&usage)?)
 }
 
-/// `settle MILLISECONDS`: waits that long at most until an entrypoint has started errand's command,
-/// and until the services that it has left behind are asleep, as they are once they listen.
+/// `settle MILLISECONDS`: waits until the entrypoint has started errand's command, and the services
+/// that it started are asleep, as they are once they listen. It gives up after `MILLISECONDS`.
 pub(super) fn settle(arguments: &[OsString]) -> io::Result<()> {
     let [most] = arguments else { return Err(misuse()) };
     let deadline = Instant::now() + Duration::from_millis(parse(most)?);
-    // The command is `sh -c SCRIPT errand-NAME …`. An entrypoint has those words further on.
+    // The command is `sh -c SCRIPT errand-NAME …`. The entrypoint's command line has the same
+    // words, but at later positions.
     let is_the_command = |pid| {
         let line = read(pid, "cmdline").unwrap_or_default();
         let words = Vec::from_iter(line.split('\0').take(4));
@@ -129,7 +133,8 @@ pub(super) fn pack(arguments: &[OsString]) -> io::Result<()> {
     layers::pack(BufWriter::with_capacity(256 << 10, output), prefix.as_ref(), &directories)
 }
 
-/// `refill PREFIX DIRECTORY...`: makes each directory hold just what its twin under `PREFIX` holds.
+/// `refill PREFIX DIRECTORY...`: replaces each directory's contents with those of the same path
+/// under `PREFIX`.
 pub(super) fn refill(arguments: &[OsString]) -> io::Result<()> {
     let (prefix, directories) = arguments.split_first().ok_or_else(misuse)?;
     for directory in directories.iter().map(Path::new) {

@@ -42,7 +42,7 @@ struct Listing<W> {
 }
 
 impl<W: Write> Listing<W> {
-    /// Returns whether it is a directory, and no link to one.
+    /// Prints one entry. Returns whether it is a directory; a link to one does not count.
     fn print(&mut self, path: &Path) -> io::Result<bool> {
         let own = fs::symlink_metadata(path)?;
         let link = own.is_symlink().then(|| fs::read_link(path)).transpose()?;

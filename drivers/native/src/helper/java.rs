@@ -1,8 +1,9 @@
-//! `java-trust CERTIFICATE STORE...`: adds a certificate, given in hexadecimal, to Java's trust stores.
+//! `java-trust CERTIFICATE STORE...`: adds a certificate, given in hexadecimal, to Java's trust
+//! stores.
 //!
-//! Java reads no variable for its certificates without announcing that on stderr. A store that is
-//! missing, read-only, a link or encrypted is left as it is. The others are written as JKS, which
-//! every Java reads.
+//! The stores are edited because Java prints a message on stderr whenever a variable sets its
+//! certificates. A store that is missing, read-only, a link or encrypted is left as it is. The
+//! others are written as JKS, which every Java reads.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -14,10 +15,11 @@ use sha1::{Digest, Sha1};
 
 use super::usage::{misuse, parse};
 
-/// What comes before a certificate in JKS and in PKCS #12, and how many bytes lie between the two.
+/// The marker that precedes a certificate in JKS and in PKCS #12, and the number of bytes between
+/// the marker and the certificate.
 const MARKERS: [(&[u8], usize); 2] =
     [(b"\0\x05X.509", 4), (b"\x06\x0a\x2a\x86\x48\x86\xf7\x0d\x01\x09\x16\x01", 8)];
-/// It is in the name of each session's certificate.
+/// Text that appears in the name of every session's certificate.
 const OF_A_SESSION: &[u8] = b"errand session ";
 /// How many earlier sessions' certificates stay, since those sessions may still run.
 const MAX_SESSIONS: usize = 200;
@@ -59,7 +61,7 @@ fn certificates(store: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-/// A JKS file, with the password that Java's own has.
+/// Builds a JKS file with Java's default password.
 fn keystore(certificates: &[&[u8]]) -> Vec<u8> {
     let mut bytes = Vec::new();
     bytes

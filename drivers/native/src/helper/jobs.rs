@@ -144,10 +144,10 @@ fn write(data: &[u8]) -> io::Result<Input> {
     }
 }
 
-/// Returns once the keeper has carried out the order, if there is a keeper.
+/// Sends an order to the keeper, if there is one, and waits until it has been carried out.
 fn tell_keeper(order: u8) -> io::Result<()> {
     if let Some(mut keeper) = record::connect()? {
-        // A keeper that hangs up has seen the job's end.
+        // Ignore errors: the keeper hangs up early only if the job has ended.
         let _ = keeper.write_all(&[order]).and_then(|()| io::copy(&mut keeper, &mut io::sink()));
     }
     Ok(())
@@ -155,7 +155,7 @@ fn tell_keeper(order: u8) -> io::Result<()> {
 
 fn kill(record: &Record) -> io::Result<()> {
     tell_keeper(record::KILL)?;
-    // With no keeper, the pid is trusted only while it is still that process's.
+    // The keeper is gone, so kill the job directly, but only if its pid has not been reused.
     if record::load_end().is_none() && record.leader_lives() {
         let _ = record::create(record::KILLED, b"");
         Tree::of_orphan(record.pid).end(std::thread::sleep);

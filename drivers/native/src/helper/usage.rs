@@ -1,4 +1,4 @@
-//! The reading of the helper's arguments.
+//! Parses the helper's arguments.
 
 use std::ffi::OsStr;
 use std::io;

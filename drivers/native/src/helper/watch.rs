@@ -20,11 +20,11 @@ struct Watch<'a> {
     inotify: &'a OwnedFd,
     top: &'a Path,
     is_recursive: bool,
-    /// The path of each watched directory, from the top.
+    /// The path of each watched directory, relative to `top`.
     directories: HashMap<i32, PathBuf>,
     /// The paths that are known to exist.
     known: HashSet<PathBuf>,
-    /// What ties the two halves of the last rename of a draft.
+    /// The inotify cookie of the last rename of a draft. It pairs `MOVED_FROM` with `MOVED_TO`.
     draft_cookie: Option<u32>,
     is_ready: bool,
 }
@@ -43,7 +43,7 @@ impl Watch<'_> {
             why => why.into(),
         })?;
         self.directories.insert(id, directory.into());
-        // In a new directory, these were made before its watch was.
+        // Entries of a new directory may have been created before its watch, and caused no event.
         for entry in fs::read_dir(path)?.flatten() {
             let is_a_directory = entry.file_type().is_ok_and(|it| it.is_dir());
             self.appear(directory.join(entry.file_name()), is_a_directory)?;
@@ -57,7 +57,8 @@ impl Watch<'_> {
         }
         self.print(&path, FileChange::Create)?;
         match (is_a_directory && self.is_recursive).then(|| self.add(&path)) {
-            // A directory that is gone, or closed to this user, has no error code of errand's own.
+            // Ignore errors from the OS: the directory is gone or unreadable. Report only errand's
+            // own error, that no watch is left.
             Some(Err(why)) if why.raw_os_error().is_none() => Err(why),
             _ => Ok(()),
         }

@@ -16,15 +16,15 @@ use crate::scratch::remove_tree;
 
 /// An entry of this name hides all that lower layers have in its directory.
 const OPAQUE: &[u8] = b".wh..wh..opq";
-/// An entry with this before its name deletes the file of that name.
+/// An entry whose name has this prefix deletes the file that the rest of the name gives.
 const DELETED: &[u8] = b".wh.";
 
 /// Whether unpacked files get the owners that the archive names.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Owners {
-    /// They do.
+    /// Files get the owners that the archive names.
     Kept,
-    /// They all belong to whoever unpacks them.
+    /// All files belong to the user who unpacks them.
     Dropped,
 }
 
@@ -48,12 +48,12 @@ pub fn unpack(archive: impl Read, owners: Owners) -> io::Result<()> {
             }
         }
     }
-    // A later entry may have replaced a directory.
+    // Ignore failures, since a later entry may have replaced a directory.
     directories.into_iter().for_each(|(path, time)| _ = set_time(&path, time));
     Ok(())
 }
 
-/// Makes the entry. Returns whether it still needs its owner, mode and time.
+/// Creates the entry at `path`. Returns whether its owner, mode and time must still be set.
 fn place(entry: &mut tar::Entry<impl Read>, path: &Path) -> io::Result<bool> {
     let kind = entry.header().entry_type();
     let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
@@ -71,7 +71,7 @@ fn place(entry: &mut tar::Entry<impl Read>, path: &Path) -> io::Result<bool> {
         return Ok(false);
     } else if let Some(deleted) = name.as_bytes().strip_prefix(DELETED) {
         let path = parent.join(std::ffi::OsStr::from_bytes(deleted));
-        // What this same layer has put there stays.
+        // A deletion applies only to lower layers, so keep a file that this layer has created.
         if path.symlink_metadata().is_err() {
             sys::mknodat(CWD, path, FileType::CharacterDevice, Mode::empty(), 0)?;
         }
@@ -107,7 +107,7 @@ fn describe(entry: &mut tar::Entry<impl Read>, path: &Path, owners: Owners) -> i
     for extension in entry.pax_extensions()?.into_iter().flatten().flatten() {
         let name = extension.key().ok().and_then(|key| key.strip_prefix("SCHILY.xattr."));
         if let Some(name) = name.filter(|name| !name.contains(".overlay.")) {
-            // Like an engine, this does without those that the filesystem refuses.
+            // Skip attributes that the filesystem refuses, as container engines do.
             let _ = sys::lsetxattr(path, name, extension.value_bytes(), XattrFlags::empty());
         }
     }
@@ -154,7 +154,8 @@ pub fn pack(output: impl Write, prefix: &Path, directories: &[&Path]) -> io::Res
                         linked.insert((stat.st_dev, stat.st_ino), path.clone());
                     }
                     header.set_size(stat.st_size as u64);
-                    // The header's size must hold, even if the file shrinks meanwhile.
+                    // Write exactly the size in the header, padding with zeros if the file shrinks
+                    // meanwhile.
                     let content = entry.open()?.chain(io::repeat(0)).take(stat.st_size as u64);
                     archive.append_data(&mut header, &path, content)
                 }

@@ -1,4 +1,4 @@
-//! Copies a layer, or lays one over the copy of another.
+//! Copies a layer, or merges it onto the copy of another.
 
 use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File, Permissions};
@@ -17,7 +17,8 @@ use crate::scratch::remove_tree;
 const MAX_THREADS: usize = 8;
 /// How many files wait for a thread. Each may hold a directory open.
 const QUEUE: usize = 256;
-/// These tie an entry to the mount in which it was made, or to this machine's policy.
+/// Extended attributes that are not copied. They tie an entry to the mount in which it was made, or
+/// to this machine's security policy.
 const NOT_COPIED: [&str; 5] = [
     "overlay.origin",
     "overlay.impure",
@@ -29,8 +30,8 @@ const NOT_COPIED: [&str; 5] = [
 /// The first copy of each file that has several names, by its inode.
 type Linked = Mutex<HashMap<u64, PathBuf>>;
 
-/// Makes `to` show what `from` would show if it were mounted over it. Nothing else may write to `to`.
-/// What is mounted inside `to` is left alone.
+/// Merges the layer `from` into `to`, with the result that overlayfs would show for `from` over
+/// `to`. Nothing else may write to `to` meanwhile. Mounts inside `to` are left alone.
 pub fn copy(from: &Path, to: &Path) -> io::Result<()> {
     let is_merging = fs::read_dir(to).is_ok_and(|mut entries| entries.next().is_some());
     let (mut directories, linked) = (Vec::new(), Linked::default());
@@ -68,7 +69,8 @@ pub fn copy(from: &Path, to: &Path) -> io::Result<()> {
         })
     })?;
     failure.into_inner().map_or(Ok(()), Err)?;
-    // A directory's time changes with each new entry, and its mode may forbid one.
+    // Set directories' metadata last: each new entry changes the time, and the mode may forbid new
+    // entries.
     let finish = |(path, stat, marks): &(PathBuf, Stat, Attributes)| {
         describe(&to.join(path), stat, marks).map_err(at(path))
     };
@@ -142,8 +144,8 @@ fn copy_around_holes(source: &mut File, copy: &mut File, size: u64) -> io::Resul
     copy.set_len(size)
 }
 
-/// The order matters: a new owner clears a file's capabilities and its set-id bits, and a mode may
-/// forbid new attributes.
+/// Sets the owner, extended attributes, mode and times, in that order. The order matters: a new
+/// owner clears a file's capabilities and set-id bits, and a mode may forbid new attributes.
 fn describe(place: &Path, stat: &Stat, marks: &[(Vec<u8>, Vec<u8>)]) -> io::Result<()> {
     lchown(place, Some(stat.st_uid), Some(stat.st_gid))?;
     for (name, value) in marks {

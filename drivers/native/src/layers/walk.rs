@@ -22,13 +22,13 @@ use crate::scratch::is_a_scratch_directory;
 
 /// The kernel stamps files with a clock that may lag by this much.
 const TICK: Duration = Duration::from_millis(10);
-/// Linux holds no longer list of attributes, and no longer value.
+/// Linux's limit on an extended attribute's value, and on the list of their names.
 const MAX_ATTRIBUTE: usize = 64 << 10;
 
 pub(super) type Attributes = Vec<(Vec<u8>, Vec<u8>)>;
 
 pub(super) struct Entry {
-    /// From the top of the tree, for which it is empty.
+    /// The path relative to the top of the tree. It is empty for the top itself.
     pub path: PathBuf,
     pub stat: Stat,
     /// The directory that holds it. For a directory, this is that directory itself.
@@ -60,7 +60,7 @@ impl Entry {
 }
 
 pub(super) fn attributes(file: impl AsFd) -> io::Result<Attributes> {
-    // Most files have none. For any other, this buffer is too small.
+    // Most files have no attributes, so check with a tiny buffer before allocating a large one.
     if matches!(sys::flistxattr(&file, &mut [0u8; 1]), Ok(0) | Err(Errno::NOTSUP)) {
         return Ok(Vec::new());
     }
@@ -87,8 +87,9 @@ pub(super) fn is_a_mount(directory: impl AsFd, path: impl rustix::path::Arg) -> 
     found.is_ok_and(|it| it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }
 
-/// Visits a directory before what it holds. It leaves out other mounts; sockets, which no program
-/// listens on in a copy; and errand's own scratch directories, which belong to one connection.
+/// Visits each entry under `top`, and each directory before its contents. It skips other mounts. It
+/// also skips sockets, since no program would listen on a copy, and errand's scratch directories,
+/// which belong to one connection.
 pub(super) fn walk(top: &Path, mut visit: impl FnMut(Entry) -> io::Result<()>) -> io::Result<()> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let mut pending = vec![(None::<Arc<OwnedFd>>, PathBuf::new())];
@@ -139,8 +140,8 @@ pub fn empty(top: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// A digest that differs once anything in the tree has changed, other than through a memory map that
-/// was open already. It reads no file.
+/// Returns a digest of the tree's metadata, without reading any file. It changes whenever the tree
+/// does, except for writes through a memory map that was already open.
 pub fn fingerprint(top: &Path) -> io::Result<String> {
     let (mut digest, mut newest) = (Sha256::new(), Duration::ZERO);
     walk(top, |Entry { path, stat, .. }| {
@@ -150,7 +151,7 @@ pub fn fingerprint(top: &Path) -> io::Result<String> {
         digest.update(format!("\0{} {} {changed:?}\0", stat.st_ino, stat.st_size));
         Ok(())
     })?;
-    // A change within the same tick would get the same time.
+    // Wait for the clock's next tick, so that a later change gets a different timestamp.
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     std::thread::sleep((newest + TICK).saturating_sub(now).min(TICK));
     Ok(hex::encode(digest.finalize()))

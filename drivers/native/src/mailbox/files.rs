@@ -116,7 +116,7 @@ impl Files {
         let _ = sys::unlinkat(&self.0, name, AtFlags::empty());
     }
 
-    /// Opens a request, takes its name away, and gives its size.
+    /// Opens a request's file and unlinks it. Returns the file and its size.
     fn take_request(&self, name: &str) -> io::Result<(File, usize)> {
         let name = format!("{name}.req");
         let opened = self.open(&name, OFlags::RDONLY, FileType::RegularFile);

@@ -18,15 +18,15 @@ use tokio::sync::mpsc;
 use super::names::Names;
 use super::neighbours::{MAX_QUERY, Mailbox};
 
-/// The most names whose lookups wait, and the most queries for each. A client repeats one that is
-/// dropped.
+/// The most names that may wait for a lookup, and the most queries for each name. Further queries
+/// are dropped, and their clients retry.
 pub(super) const MAX_WAITING: usize = 1024;
 const TTL_SECONDS: u32 = 5;
 /// Where Docker answers for the services of a Compose project.
 const ENGINE: &str = "127.0.0.11";
 const ENGINE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A client's port on 127.0.0.1 or another loopback address, and its message.
+/// A client's address on the loopback, and its DNS message.
 type Query = (SocketAddr, Vec<u8>);
 
 pub(super) struct Server {
@@ -35,7 +35,7 @@ pub(super) struct Server {
     asked: mpsc::Sender<Lookup>,
     waiting: Mutex<HashMap<String, Vec<Query>>>,
     host_name: String,
-    /// Whether clients ask the engine too.
+    /// Whether clients also ask the container engine's DNS server.
     has_engine: bool,
     /// Set if other sessions may have the same loopback.
     mailbox: Option<Mailbox>,
@@ -65,7 +65,8 @@ impl Server {
                 };
                 let query = (client, buffer[..length].to_vec());
                 match &self.mailbox {
-                    // musl asks both servers at once, and believes the first that answers.
+                    // musl asks both servers at once and takes the first answer, so stay silent if
+                    // the engine knows the name.
                     _ if self.has_engine && engine_answers(&query.1).await => {}
                     Some(mailbox) if mailbox.pass_to_its_session(&query).await => {}
                     _ => self.take(query).await,
@@ -96,7 +97,7 @@ impl Server {
     async fn take(&self, query: Query) {
         let Some((name, kind)) = question(&query.1) else { return };
         let records = match kind {
-            // A name has no IPv6 address, but whether it exists must not depend on the question.
+            // Names have no IPv6 address, but AAAA and A must agree on whether a name exists.
             QTYPE::TYPE(TYPE::A | TYPE::AAAA) | QTYPE::ANY => {
                 let known = self.names.lock().address_of(&name);
                 let Some(address) = known else { return self.wait(name, query) };
@@ -107,7 +108,7 @@ impl Server {
                 let found = reversed(&name).and_then(|address| names.name_of(address));
                 found.map(|name| vec![RData::PTR(PTR(Name::new_unchecked(name).into_owned()))])
             }
-            // Browsers and apt ask for these with every address, and do as well without.
+            // Browsers and apt ask for these along with every address, and work without them.
             QTYPE::TYPE(TYPE::HTTPS | TYPE::SVCB | TYPE::CNAME) => Some(Vec::new()),
             QTYPE::TYPE(TYPE::SRV) if name.starts_with("_http") => Some(Vec::new()),
             QTYPE::TYPE(other) => {
@@ -129,7 +130,8 @@ impl Server {
         }
     }
 
-    /// `records` is `None` if the name does not exist. Those of another type are left out.
+    /// Answers a query. `records` is `None` if the name does not exist. Records of a type that was
+    /// not asked for are left out.
     async fn reply(&self, (client, message): &Query, records: Option<Vec<RData<'_>>>) {
         let Ok(query) = Packet::parse(message) else { return };
         let mut reply = Packet::new_reply(query.id());
@@ -176,8 +178,8 @@ async fn engine_answers(query: &[u8]) -> bool {
     matches!(tokio::time::timeout(ENGINE_TIMEOUT, ask).await, Ok(Ok(true)))
 }
 
-/// Resolvers ask the servers in this file in turn, or 127.0.0.1 if it has none. Returns whether the
-/// engine's comes before this one.
+/// Checks that `/etc/resolv.conf` sends queries to this server. Resolvers ask its servers in turn,
+/// or 127.0.0.1 if it has none. Returns whether the engine's server comes before this one.
 fn check_resolver() -> Result<bool> {
     let text = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
     match Vec::from_iter(
@@ -200,7 +202,7 @@ fn bind() -> io::Result<UdpSocket> {
     rustix::io::fcntl_setfd(&socket, rustix::io::FdFlags::CLOEXEC)?;
     rustix::io::ioctl_fionbio(&socket, true)?;
     rustix::net::sockopt::set_socket_reuseaddr(&socket, true)?;
-    // A burst of lookups must not overflow it.
+    // Enlarge the receive buffer, so that a burst of lookups does not overflow it.
     let _ = rustix::net::sockopt::set_socket_recv_buffer_size(&socket, 1 << 20);
     rustix::net::bind(&socket, &SocketAddr::from((Ipv4Addr::LOCALHOST, 53)))?;
     UdpSocket::from_std(socket.into())

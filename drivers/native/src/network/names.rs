@@ -13,8 +13,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::sockets;
 
-/// The second byte of the first session's addresses. Programs pick their own from the start of
-/// 127.0.0.0/8.
+/// The second byte of the first session's addresses. Lower ones are avoided, since programs pick
+/// their own addresses from the start of 127.0.0.0/8.
 const FIRST_BLOCK: u8 = 64;
 /// How many sessions can serve names on one loopback.
 pub(super) const BLOCKS: u8 = u8::MAX - FIRST_BLOCK;
@@ -70,8 +70,9 @@ impl Names {
         (Some(address), busy)
     }
 
-    /// It comes from a hash of the name, so that a program which outlives a session does not find
-    /// another host at the address that it remembers.
+    /// Picks an unused address from a hash of the name. A name thus tends to keep its address, so a
+    /// program that outlives a session does not reach another host at an address that it has
+    /// cached.
     fn free_address(&self, name: &str) -> Option<Ipv4Addr> {
         if name == "localhost" {
             return Some(Ipv4Addr::LOCALHOST);
@@ -100,7 +101,8 @@ impl Names {
     }
 }
 
-/// The port is shared, since each session of a container has the same ones of `localhost`.
+/// Listens with `SO_REUSEPORT`, since all sessions of a container use the same ports of
+/// `localhost`.
 fn bind(address: IpAddr, port: u16) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;

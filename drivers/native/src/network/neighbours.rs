@@ -1,7 +1,7 @@
-//! The other sessions on the same loopback, which find each other by the names of Unix sockets.
+//! Finds the other sessions on the same loopback, by the names of their Unix sockets.
 //!
-//! Such a name is in Linux's abstract namespace, which belongs to the network. So it is seen by
-//! exactly those who share the loopback, and it goes when its process does.
+//! The names are in Linux's abstract namespace, which is part of the network namespace. So exactly
+//! the processes that share the loopback see a name, and it disappears when its process exits.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::net;
@@ -14,10 +14,10 @@ use super::names::BLOCKS;
 use crate::lineage::{lineage, processes};
 use crate::sockets::udp_socket_at;
 
-/// Each is followed by a process id; the first also by a slash and a mark.
+/// Prefixes of socket names. Both are followed by a pid, and `MARK` then by a slash and the mark.
 const MARK: &str = "errand-mark/";
 const MAILBOX: &str = "errand-dns/";
-/// It is followed by the number of a block of addresses.
+/// The prefix of the socket name that claims a block of addresses. The block's number follows it.
 const BLOCK: &str = "errand-block/";
 /// The most bytes of a DNS query.
 pub(super) const MAX_QUERY: usize = 1232;
@@ -40,7 +40,8 @@ fn claim(name: String) -> io::Result<UnixDatagram> {
     UnixDatagram::from_std(socket)
 }
 
-/// What follows `prefix` in the names of the other processes' sockets, as an id and the rest.
+/// Lists other processes' sockets whose names start with `prefix`. Returns the pid in each name,
+/// and the text after it.
 fn others(prefix: &str) -> Vec<(i32, String)> {
     let table = fs::read("/proc/net/unix").unwrap_or_default();
     let entry = |line: &str| {
@@ -59,8 +60,9 @@ pub(super) fn marks() -> Vec<String> {
     others(MARK).into_iter().map(|(_, mark)| mark).take(MAX_MARKS).collect()
 }
 
-/// Where the other sessions pass on the queries of this one's programs. A program then gets an
-/// address of its own session, so its connections and their notices do not depend on another.
+/// The socket on which other sessions forward the DNS queries of this session's programs. A program
+/// thus gets an address from its own session, so its connections and their notices do not depend on
+/// another session.
 pub(super) struct Mailbox {
     pub block: u8,
     socket: UnixDatagram,
@@ -77,7 +79,8 @@ impl Mailbox {
         Ok(Self { block, socket, _block: claimed })
     }
 
-    /// Returns false if the query is for this session to answer.
+    /// Forwards a query to the session whose program sent it. Returns false if this session should
+    /// answer it instead.
     pub async fn pass_to_its_session(&self, (client, message): &(SocketAddr, Vec<u8>)) -> bool {
         let (SocketAddr::V4(client), sessions) = (*client, others(MAILBOX)) else { return false };
         if sessions.is_empty() {
@@ -116,6 +119,6 @@ fn asker(port: u16) -> Option<i32> {
             fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
         descriptors.any(|entry| fs::read_link(entry.path()).is_ok_and(|to| *to == *socket))
     };
-    // It is most likely one of the newest.
+    // Search from the highest pid, since the asker is most likely a new process.
     Vec::from_iter(processes()).into_iter().rev().find(holds)
 }

@@ -17,7 +17,8 @@ use tokio::sync::Mutex;
 use super::{Started, Starter};
 use crate::supervisor::Order;
 
-/// The time after a process's end that is left to the sending of its result.
+/// How long to wait after a process ends before starting the spare, so that the result is sent
+/// first.
 const PAUSE: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
@@ -49,7 +50,8 @@ impl Spare {
             let _ = outcome.wait_for(Option::is_some).await;
             tokio::time::sleep(PAUSE).await;
             let mut waiting = spare.waiting.lock().await;
-            // So a command that runs alone never sees a spare, and cannot kill one.
+            // Start a spare only if no newer request has come. A command that runs alone then never
+            // sees a spare, and cannot kill one.
             if spare.requests.load(Ordering::Relaxed) == number {
                 *waiting = starter_of_next.start(&early).await.ok().map(|next| (early, next));
             }
@@ -58,12 +60,13 @@ impl Spare {
         Ok(process)
     }
 
-    /// Lets the waiting process go on as `request`. One that does not fit is dropped, which ends it.
+    /// Uses the waiting process for `request`. If it does not match, it is dropped, which ends it.
     async fn release(&self, early: &ExecRequest, request: &ExecRequest) -> Option<Started> {
         let (made, mut started) = self.waiting.lock().await.take()?;
         let is_alike = (&made.argv, &made.env, made.clear_env, made.stderr, made.leftovers)
             == (&early.argv, &early.env, early.clear_env, early.stderr, early.leftovers);
-        // An ordinary start says what is wrong with a directory. This look may hang on a dead mount.
+        // If the directory is unusable, fall back to an ordinary start, which reports why. The
+        // check runs on a blocking thread, since it may hang on a dead mount.
         let inside = format!("{}/.", request.cwd.as_ref().filter(|_| is_alike)?);
         tokio::task::spawn_blocking(|| rustix::fs::access(inside, Access::EXEC_OK))
             .await
@@ -81,7 +84,8 @@ impl Spare {
     }
 }
 
-/// The request that starts a process like this one early. That holds no directory in use.
+/// Returns the request that starts a spare for `request`, if it may have one. The spare waits in
+/// `/`, so that it keeps no directory in use.
 fn early_form(request: &ExecRequest) -> Option<ExecRequest> {
     let is_plain =
         request.stdin == Stdin::Null && request.pty.is_none() && request.run_dir.is_none();

@@ -18,7 +18,7 @@ use super::stop::Stop;
 const MAX_NFA: usize = 20 << 20;
 /// The bytes of DFA states that one thread keeps.
 const CACHE: usize = 4 << 20;
-/// The most work between two looks at the clock, as bytes times the NFA's states.
+/// The most work between two checks of the deadline, as bytes times the NFA's states.
 const STRIDE: usize = 1 << 22;
 /// The DFA is slower than the NFA if it fills its cache within this many bytes, again and again.
 const MIN_BYTES_PER_CACHE: usize = 32 << 10;
@@ -26,7 +26,7 @@ const MIN_BYTES_PER_CACHE: usize = 32 << 10;
 pub(super) struct Automaton {
     dfa: DFA,
     spans: PikeVM,
-    /// How many bytes may pass between two looks at the clock.
+    /// How many bytes may be matched between two checks of the deadline.
     stride: usize,
 }
 
@@ -56,11 +56,11 @@ impl Automaton {
     }
 }
 
-/// One thread's use of an automaton. Once its stop has come, nothing matches.
+/// One thread's state for running an automaton. Once the search is stopped, nothing matches.
 pub(super) struct Runner<'a> {
     automaton: &'a Automaton,
     stop: &'a Stop,
-    /// How many bytes have passed since the last look at the clock.
+    /// How many bytes have been matched since the last check of the deadline.
     unchecked: usize,
     cache: Cache,
     span_cache: Option<pikevm::Cache>,
@@ -124,7 +124,7 @@ impl<'a> Runner<'a> {
             for &byte in piece {
                 state = dfa.next_state(&mut self.cache, state, byte).map_err(|_| Undecided)?;
                 if state.is_tagged() {
-                    // The DFA tells of a match one byte after its end.
+                    // The DFA reports a match one byte after its end.
                     if state.is_match() || state.is_dead() {
                         return Ok(state.is_match().then_some(at));
                     } else if state.is_quit() {

@@ -1,4 +1,4 @@
-//! A glob, read in each way that its writer may have meant.
+//! Compiles a glob under each interpretation that its writer may have meant.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -27,12 +27,12 @@ pub(super) struct Glob {
     /// A path matches if it matches any of these.
     readings: Vec<Reading>,
     is_negated: bool,
-    /// Matches the names that hold its last component, in either case.
+    /// Matches names that contain the glob's last component, ignoring case. It finds near misses.
     loose: GlobSet,
 }
 
 impl Glob {
-    /// A glob for a name gets `lead` put before it.
+    /// Compiles `given`. If it is a glob for a name and not a path, `lead` is put before it.
     pub fn new(given: &str, root: &str, lead: &str) -> Result<Self> {
         let text = given.strip_prefix('!').unwrap_or(given);
         let is_negated = text.len() < given.len();
@@ -43,7 +43,7 @@ impl Glob {
         let mut readings = Vec::new();
         match Reading::new(text, root, lead) {
             Ok(reading) => readings.push(reading),
-            // `[user-id]` is no set of characters, but it is a name.
+            // `[user-id]` is invalid as a character class, but is tried below as a literal name.
             Err(why) if matches!(why.kind(), globset::ErrorKind::InvalidRange(..)) => {}
             Err(why) => {
                 let advice = "write a glob such as *.py, *.{c,h} or src/**/test_*.py";
@@ -75,7 +75,7 @@ impl Glob {
         readings.any(|one| one.set.is_match(as_path(subject(one)))) != self.is_negated
     }
 
-    /// Whether it asks for a hidden name by its leading dot.
+    /// Whether the glob explicitly asks for this hidden name, by writing its leading dot.
     pub fn spells(&self, name: &[u8], is_dir: bool) -> bool {
         let spells = |one: &Reading| {
             if is_dir { &one.hidden_dirs } else { &one.hidden_files }.is_match(as_path(name))
@@ -88,8 +88,8 @@ impl Glob {
     }
 }
 
-/// The globs of a list such as `*.ts, *.tsx`. Names hold commas and spaces too, so it is a list
-/// only if each part asks for an extension.
+/// Splits a list such as `*.ts, *.tsx` into its globs. File names can hold commas and spaces too,
+/// so the text counts as a list only if each part contains `*.`.
 fn listed(text: &str, is_negated: bool) -> impl Iterator<Item = &str> {
     let mut depth = 0_usize;
     let parts = text.split(|c| {
@@ -108,8 +108,9 @@ fn listed(text: &str, is_negated: bool) -> impl Iterator<Item = &str> {
     parts.into_iter().filter(move |_| is_list)
 }
 
-/// A glob as it is; with its brackets and braces as parts of names, as in `app/[id]`; and with its
-/// accents composed and decomposed, since filesystems differ in that.
+/// Returns the variants of a glob to try. Besides the glob itself, they take brackets and braces
+/// literally, as in `app/[id]`. They also have accents composed and decomposed, since filesystems
+/// differ in that.
 fn spellings(text: &str) -> Vec<String> {
     let escaped = |special: &[char]| {
         let (mut all, mut is_escaped) = (String::new(), false);
@@ -130,7 +131,7 @@ struct Reading {
     is_for_path: bool,
     /// What every path that matches starts with.
     prefix: Vec<u8>,
-    /// The components that spell a hidden directory, and a hidden file.
+    /// The glob's components that start with a dot: those for directories, and that for the file.
     hidden_dirs: GlobSet,
     hidden_files: GlobSet,
 }

@@ -1,4 +1,5 @@
-//! The search of this machine's own disk: count on every core, then read the page's lines.
+//! Searches this machine's own disk. It counts matches on every core, and then reads the lines of
+//! the requested page.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -177,7 +178,8 @@ impl Walk<'_> {
         let (mut jobs, mut files) = (Vec::new(), Vec::new());
         for (name, kind) in entries.into_iter().take_while(|_| !self.stop.is_due()) {
             let mut path = [dir, &name].concat();
-            // An empty result must not blame a hidden directory in which there is nothing to find.
+            // Skip an empty hidden directory, so that it is not reported as a reason for finding
+            // nothing.
             let is_empty = || fs::read_dir(as_path(&path)).is_ok_and(|mut it| it.next().is_none());
             if kind == Kind::Dir && name.starts_with(b".") && name != b".git" && is_empty()
                 || !self.selection.admits(&rules, &path, self.root, kind)
@@ -303,7 +305,7 @@ fn list(dir: &[u8]) -> io::Result<fs::ReadDir> {
     fs::read_dir(as_path(&[dir, b"."].concat()))
 }
 
-/// Gives nothing for an entry that has gone since it was listed.
+/// Returns an entry's name and kind, or `None` if it has been removed since it was listed.
 fn classify(entry: &fs::DirEntry) -> Option<Entry> {
     let kind = match entry.file_type().ok()? {
         kind if kind.is_file() => Kind::File,
@@ -329,7 +331,7 @@ fn ignore_files(dir: &[u8], may_hold: impl Fn(&str) -> bool) -> IgnoreFiles {
     IgnoreFiles { texts: IGNORE_FILES.map(text), is_repository }
 }
 
-/// Does not wait if the file has become a FIFO since it was listed.
+/// Opens a file without blocking, in case it has become a FIFO since it was listed.
 fn open(path: &[u8]) -> io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     Ok(rustix::fs::open(path, flags, Mode::empty())?.into())

@@ -11,7 +11,8 @@ use errand_contract::{Miss, SearchRequest};
 
 const EXAMPLES: usize = 3;
 
-/// A path after its rank. The least are kept, so the order of the work does not matter.
+/// A rank and a path. The lowest examples are kept, so the result does not depend on the order in
+/// which files are visited.
 type Example = (usize, Vec<u8>);
 
 #[derive(Default)]
@@ -24,13 +25,14 @@ impl Misses {
     /// Notes an entry of a directory, by its path below the root. Those near the root come first.
     pub fn entry(&self, miss: Miss, path: &[u8], is_dir: bool) {
         let depth = memchr::memchr_iter(b'/', path).count();
-        // Few who search mean git's own files.
+        // A search is rarely meant for git's own files, so rank them last.
         let is_gits = matches!(name_of(path), b".git" | b".gitignore" | b".gitkeep");
         let rank = if is_gits { usize::MAX } else { depth };
         self.keep(miss, (rank, [path, if is_dir { b"/" } else { b"" }].concat()), EXAMPLES);
     }
 
-    /// Notes a file for what it holds. Only the first is kept, so a target may stop looking there.
+    /// Records a miss that is due to a file's content. Only the first path is kept, so a target may
+    /// stop looking after one.
     pub fn content(&self, miss: Miss, path: &[u8]) {
         self.keep(miss, (0, path.to_vec()), 1);
     }
@@ -57,7 +59,8 @@ impl Misses {
         self.examples.lock().contains_key(&miss)
     }
 
-    /// Notes that a file matches the globs, which clears them of blame.
+    /// Records that a file matches the globs, so that they are not reported as a reason for no
+    /// results.
     pub fn clear_globs(&self) {
         if self.suspects_globs() {
             self.globs_have_matched.store(true, Ordering::Relaxed);
@@ -78,7 +81,7 @@ impl Misses {
     }
 }
 
-/// What one file shows of why it has no match.
+/// Signs in one file's content that could explain why it has no match.
 #[derive(Clone, Copy, Default)]
 pub(super) struct MissClues {
     verbatim: bool,

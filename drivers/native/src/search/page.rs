@@ -10,8 +10,8 @@ use errand_contract::{FoundFile, FoundLine, SearchMode, SearchRequest, SearchRes
 
 /// What a row costs besides its path and its text.
 const ROW_BYTES: usize = 32;
-/// The caller puts the root before each path. This much of it is free, so that the usual page does
-/// not depend on where the tree lies.
+/// The caller puts the root before each path. This many bytes of the root do not count toward the
+/// page's size, so that a page usually does not depend on where the tree is.
 const FREE_ROOT: usize = 256;
 
 pub(super) struct Page<'a> {
@@ -85,12 +85,12 @@ pub(super) struct Matches {
     /// The number of the last line seen.
     number: u64,
     before: VecDeque<FoundLine>,
-    /// How many more lines belong to the last match.
+    /// How many lines of context are still to be shown after the last match.
     after: usize,
 }
 
 impl Matches {
-    /// Takes it that the file has `count` matches, and says whether the page holds any of them.
+    /// Records that the file has `count` matches, and returns whether the page holds any of them.
     pub fn expect(&mut self, count: u64) -> bool {
         self.end = self.end.min(count);
         self.first < count && self.wants_more()

@@ -18,22 +18,24 @@ use super::stop::Stop;
 use super::window;
 use errand_contract::{Error, ErrorKind, FoundLine, Result};
 
-/// Each `\w` or `\p` takes kilobytes, and time that cannot be interrupted, before any size limit.
+/// The most `\w` and `\p` classes in a pattern. Translating each takes kilobytes, and time that
+/// cannot be interrupted, before any size limit applies.
 const MAX_LARGE_CLASSES: usize = 1000;
 
 pub(super) struct Pattern {
     automaton: Automaton,
-    /// Finds the lines that are worth the automaton's time.
+    /// A fast prefilter. Only the lines that it finds are given to the automaton.
     sieve: Option<Regex>,
-    /// What a target sieves by.
+    /// The strings that a remote target prefilters lines with.
     pub literals: Option<Literals>,
-    /// The pattern as plain text, if that is not what it means.
+    /// Finds the pattern's own text, taken literally. It is `None` if the pattern is a plain
+    /// literal.
     verbatim: Option<Finder<'static>>,
-    /// Whether it asks about CRs, so that the one before a newline stays in the line.
+    /// Whether the pattern mentions CR. If so, a CR before a newline is kept as part of the line.
     sees_cr: bool,
     /// Whether it matches only characters, and never bytes that are not UTF-8.
     is_for_text: bool,
-    /// Whether the encoding of a file matters to the characters that it spells.
+    /// Whether the pattern names non-ASCII characters, so that a file's encoding matters.
     pub needs_encoding: bool,
 }
 
@@ -72,7 +74,8 @@ impl Pattern {
         self.automaton.is_large()
     }
 
-    /// Whether `text` holds the pattern's own characters, though they mean something else.
+    /// Whether `text` contains the pattern literally, which suggests that it should have been
+    /// escaped.
     pub fn is_verbatim_in(&self, text: &[u8]) -> bool {
         self.verbatim.as_ref().is_some_and(|finder| finder.find(text).is_some())
     }
@@ -91,7 +94,7 @@ fn needs_newline(syntax: &Hir) -> bool {
     }
 }
 
-/// What a pattern spells out, as opposed to what its classes happen to hold.
+/// What a pattern names explicitly, as opposed to what its classes happen to contain.
 #[derive(Default)]
 struct SpelledOut {
     cr: bool,
@@ -160,7 +163,7 @@ pub(super) struct Hit<'t> {
     end: usize,
 }
 
-/// One thread's use of a pattern. Once its stop has come, nothing matches.
+/// One thread's state for matching a pattern. Once the search is stopped, nothing matches.
 pub(super) struct Matcher<'a> {
     pub pattern: &'a Pattern,
     sieve: Option<Regex>,
@@ -185,7 +188,7 @@ impl Matcher<'_> {
         self.runner.first_end(&text).map(|end| Hit { text: text.into(), end })
     }
 
-    /// The first line of `block` that matches, with the place that it and its newline take.
+    /// Returns the first line of `block` that matches, and its byte range, including the newline.
     pub fn next<'t>(&mut self, block: &'t [u8]) -> Option<(Range<usize>, Hit<'t>)> {
         let mut start = 0;
         while !self.is_stopped() {
@@ -219,7 +222,8 @@ impl Matcher<'_> {
     }
 }
 
-/// Whether `line` is in another encoding than UTF-8, which may have a few stray bytes.
+/// Whether `line` seems to be in an encoding other than UTF-8. A few stray bytes in text that is
+/// otherwise UTF-8 do not count.
 fn is_legacy(line: &[u8]) -> bool {
     if line.is_ascii() || str::from_utf8(line).is_ok() {
         return false;

@@ -1,4 +1,4 @@
-//! The checks of a request, and its errors.
+//! Validates a search request, and builds its errors.
 
 use errand_contract::{Error, ErrorKind, Result, SearchMode, SearchRequest};
 

@@ -30,7 +30,7 @@ pub(super) enum Kind {
 /// An entry's name, and what it is.
 pub(super) type Entry = (Vec<u8>, Kind);
 
-/// What a directory says about ignoring.
+/// The ignore files of one directory.
 #[derive(Default)]
 pub(super) struct IgnoreFiles {
     /// The contents of [`IGNORE_FILES`].
@@ -48,9 +48,10 @@ pub(super) struct Rules {
 }
 
 impl Rules {
-    /// The rules inherited by `root` from the directories above it, given outermost first. Git's
-    /// ignore files there count only inside a repository. Rules that ignore the way to `root` are
-    /// dropped: they were not written for what is in it, and the caller has asked for it by name.
+    /// Returns the rules that `root` inherits from the directories above it, given outermost first.
+    /// Git's ignore files there count only inside a repository. If the rules ignore `root` or one
+    /// of its ancestors, they are dropped: they were not written for its contents, and the caller
+    /// named it.
     pub fn above(
         parents: impl IntoIterator<Item = (Vec<u8>, IgnoreFiles)>,
         root: &[u8],
@@ -70,11 +71,12 @@ impl Rules {
         reach(parents.into_iter().fold(Arc::default(), enter), root)
     }
 
-    /// Drops the rules inside `root` if they ignore whatever it may hold, as `*` or `build/*` does.
+    /// Drops all the rules if they ignore everything that `root` could hold, as `*` or `build/*`
+    /// does.
     pub fn unless_total(self: Arc<Self>, root: &[u8], entries: &[Entry]) -> Arc<Self> {
         let ignores = |name: &[u8], is_dir| self.ignore(&[root, name].concat(), is_dir);
         let mut visible = entries.iter().filter(|(name, _)| !name.starts_with(b"."));
-        // No rule spells this name, so only one for every name matches it.
+        // No rule names `\x01`, so it is ignored only by a rule that matches every name.
         let is_total = ignores(b"\x01", false)
             && visible.all(|(name, kind)| ignores(name, *kind == Kind::Dir));
         if is_total { Arc::default() } else { self }
@@ -114,7 +116,7 @@ fn parse(text: &[u8]) -> Option<Gitignore> {
     let mut builder = GitignoreBuilder::new(".");
     let lines = text.trim_start_matches('\u{feff}').lines();
     for line in lines.filter(|line| line.matches('{').count() <= MAX_GROUPS) {
-        // Git too passes over a line that it cannot read.
+        // Skip a line that cannot be parsed, as git does.
         let _ = builder.add_line(None, line);
     }
     builder.build().ok().filter(|parsed| !parsed.is_empty())
@@ -125,7 +127,7 @@ pub(super) struct Selection {
     globs: Vec<Glob>,
     excluded: Places,
     skip: Option<SearchFilter>,
-    /// What was left out, here and by those who read the files.
+    /// What was left out of the search, both here and by the code that reads the files.
     pub misses: Misses,
 }
 

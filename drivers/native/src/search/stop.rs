@@ -21,13 +21,14 @@ impl Stop {
         Self { deadline, cancel, has_cut: AtomicBool::new(false) }
     }
 
-    /// The same stop, but at least `least` from now.
+    /// Returns a copy whose deadline is at least `least` from now.
     pub fn extended(&self, least: Duration) -> Self {
         let left = self.deadline.map(|end| end.saturating_duration_since(Instant::now()));
         Self::new(left.unwrap_or(Duration::MAX).max(least), self.cancel.clone())
     }
 
-    /// Whether to stop. Ask only if there is more to do: a yes marks the result as partial.
+    /// Whether to stop. Call it only if work remains, since returning true marks the result as
+    /// partial.
     pub fn is_due(&self) -> bool {
         if self.deadline.is_some_and(|end| Instant::now() >= end) || self.cancel.is_cancelled() {
             self.has_cut.store(true, Ordering::Relaxed);
@@ -40,7 +41,7 @@ impl Stop {
         self.has_cut.load(Ordering::Relaxed)
     }
 
-    /// [`is_due`](Self::is_due), as an error to leave by.
+    /// Returns an error if [`is_due`](Self::is_due) is true.
     pub fn check(&self) -> Result<()> {
         if self.is_due() { Err(stopped()) } else { Ok(()) }
     }

@@ -32,8 +32,8 @@ pub(super) fn of_match(
     }
     let near = back(line, end, WIDTH + 1)..forward(line, end, WIDTH + 1);
     let found = span(near).filter(|found| forward(line, found.start, WIDTH) >= found.end);
-    // Of a match that is too long to show, the telling part is where it became one. If that is only
-    // the end of the line, as for `^.*word.*$`, the word tells more.
+    // If the match is too long to show, show the place where it first ends. If that is just the end
+    // of the line, as for `^.*word.*$`, show the required literal instead.
     let found = found.or_else(|| (end == line.len()).then(literal)?.filter(|word| word.end <= end));
     let found = found.unwrap_or(end..end);
     if found.end <= head {
@@ -53,7 +53,7 @@ fn starting_at(number: u64, line: &[u8], start: usize) -> FoundLine {
     found
 }
 
-/// The size of each character, where a run of bytes that shows as `�` is one.
+/// The size in bytes of each character. A run of invalid bytes that shows as `�` counts as one.
 fn characters(text: &[u8]) -> impl Iterator<Item = usize> {
     text.utf8_chunks().flat_map(|chunk| {
         let stray = Some(chunk.invalid().len()).filter(|size| *size > 0);

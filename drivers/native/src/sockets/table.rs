@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Mutex;
 
-/// How long one reading of the TCP table serves all who ask. A reading takes milliseconds.
+/// How long the TCP table is cached. Reading it takes milliseconds.
 const FRESH: Duration = Duration::from_millis(250);
 
 /// A socket's own port, its peer's port, and its inode, which is 0 once no process holds it.

@@ -49,7 +49,7 @@ pub(super) fn confine(
     restrict().is_ok_and(|status| status.ruleset != RulesetStatus::NotEnforced)
 }
 
-/// What Python needs to run.
+/// Returns the paths that Python must be able to read in order to run.
 fn readable(hidden: &[PathBuf], prefixes: &[OsString], imports: &[OsString]) -> Vec<PathBuf> {
     fn under<'a>(dir: &'a Path, names: &'a str) -> impl Iterator<Item = PathBuf> {
         names.split_whitespace().map(|name| dir.join(name))
@@ -59,7 +59,8 @@ fn readable(hidden: &[PathBuf], prefixes: &[OsString], imports: &[OsString]) -> 
     let system = under("/etc".as_ref(), IN_ETC).chain(under("/".as_ref(), OF_THE_SYSTEM));
     let mut paths = BTreeSet::from_iter(real(prefixes.flat_map(|it| under(it, IN_A_PREFIX))));
     paths.extend(real(system));
-    // An editable install puts a project on the import path.
+    // An editable install puts a project on the import path. Leave out what is in a hidden
+    // directory.
     let is_private =
         |path: &PathBuf| hidden.iter().any(|dir| dir.parent().is_some() && path.starts_with(dir));
     paths.extend(real(imports).filter(|path| !is_private(path)));
@@ -71,7 +72,7 @@ fn real(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> impl Iterator<Item
     paths.into_iter().filter_map(|path| path.as_ref().canonicalize().ok())
 }
 
-/// `path`, or if it contains a hidden directory, the paths that cover everything else in it.
+/// Returns paths that cover all of `path` except the hidden directories in it.
 fn around(path: PathBuf, hidden: &[PathBuf]) -> Vec<PathBuf> {
     if hidden.contains(&path) {
         return Vec::new();

@@ -1,5 +1,5 @@
-//! The parent of a job that outlives errand. It logs the output, passes on the input, and writes
-//! down the end.
+//! The keeper: the parent of a job that outlives errand. It logs the job's output, forwards its
+//! input, and records how it ended.
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, c_int};
@@ -28,7 +28,8 @@ use crate::scratch::make_fifo;
 use crate::streams::{self, Ends};
 use crate::supervisor::{SIDE, Tree, adopt_orphans, default_signals, exit_of, set_oom_score};
 
-/// The record is touched this often, so that another host with the same home leaves it alone.
+/// How often the record is touched. This keeps another host that shares the home directory from
+/// removing it as expired.
 const TOUCH_EVERY: Duration = Duration::from_secs(3600);
 
 pub(super) fn ignore_signals(signals: &[c_int]) {
@@ -36,7 +37,7 @@ pub(super) fn ignore_signals(signals: &[c_int]) {
     signals.iter().for_each(|signal| _ = unsafe { libc::signal(*signal, libc::SIG_IGN) });
 }
 
-/// Takes the side channel that this process was given, before it opens any descriptor itself.
+/// Takes ownership of the inherited side channel. Call it before opening any other descriptor.
 pub(super) fn side_channel() -> Vec<OwnedFd> {
     // SAFETY: nothing else in a new process owns them, and one that is closed is left out.
     unsafe {
@@ -45,7 +46,8 @@ pub(super) fn side_channel() -> Vec<OwnedFd> {
     }
 }
 
-/// Leaves a keeper behind, in the record that is the working directory. Returns the job's pid.
+/// Forks a keeper, which starts the job. The working directory must be the job's record. Returns
+/// the job's pid.
 pub(super) fn start(order: Order, cwd: &Path, side: Vec<OwnedFd>) -> io::Result<u32> {
     let (mut report, mut reporter) = io::pipe()?;
     // SAFETY: the helper has one thread, so its child may do anything.
@@ -67,7 +69,7 @@ pub(super) fn start(order: Order, cwd: &Path, side: Vec<OwnedFd>) -> io::Result<
     said.parse().map_err(|_| io::Error::other(if length == 0 { "its keeper died" } else { &said }))
 }
 
-/// The whole life of a keeper. It tells `reporter` the job's pid once the record is complete.
+/// The keeper's main function. It writes the job's pid to `reporter` once the record is complete.
 fn keep(order: Order, cwd: &Path, side: Vec<OwnedFd>, reporter: &mut PipeWriter) -> io::Result<()> {
     let inherits_orphans = adopt_orphans();
     ignore_signals(&[libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGXFSZ]);
@@ -84,9 +86,9 @@ fn keep(order: Order, cwd: &Path, side: Vec<OwnedFd>, reporter: &mut PipeWriter)
         let _ = reporter.write_all(pid.to_string().as_bytes());
         keeper.run().await
     })?;
-    // This hangs up on the clients, which tells them of the end.
+    // This closes the clients' connections, which tells them that the job has ended.
     drop(runtime);
-    // What the job left behind must get no SIGPIPE, so its output is read and discarded.
+    // Processes that the job left running must not get SIGPIPE, so read and discard their output.
     ignore_signals(&[libc::SIGCHLD]);
     rustix::io::ioctl_fionbio(&output, false)?;
     io::copy(&mut File::from(output), &mut io::sink()).map(drop)
@@ -105,7 +107,7 @@ struct Keeper {
 struct Shared {
     logged: watch::Sender<()>,
     kill: CancellationToken,
-    /// While this is open, the FIFO does not end between two writers.
+    /// A write end of the input FIFO. While it is open, the reader sees no EOF between two writers.
     input_holder: Mutex<Option<File>>,
     is_terminal: bool,
 }
@@ -135,7 +137,8 @@ impl Keeper {
         Ok((Self { tree, began: Instant::now(), deaths, log, output: ours.stdout, shared }, pid))
     }
 
-    /// Returns the job's output, once its end is written down.
+    /// Logs the job's output until the job ends, and records the end. Returns the output's
+    /// descriptor, to which leftover processes may still write.
     async fn run(mut self) -> io::Result<OwnedFd> {
         let (mut is_open, mut data) = (true, Vec::new());
         let mut touches = tokio::time::interval(TOUCH_EVERY);
@@ -196,8 +199,8 @@ fn launch(order: &Order, cwd: &Path, [stdin, stdout, stderr]: [OwnedFd; 3]) -> i
     Ok(command.spawn()?.id() as i32)
 }
 
-/// The job does not get the FIFO itself, since opening `/dev/stdin` would then hang once the input
-/// is closed.
+/// Copies the input FIFO to the job. The job does not get the FIFO itself, since opening
+/// `/dev/stdin` would then hang once the input is closed.
 async fn pass_input(typed: Arc<streams::End>, job: Option<Arc<streams::End>>) -> Option<()> {
     let (job, mut data) = (job?, Vec::new());
     while typed.read(&mut data).await {
@@ -225,7 +228,7 @@ async fn serve(mut client: UnixStream, shared: Arc<Shared>) {
     let order = loop {
         tokio::select! {
             order = client.read_u8() => break order,
-            // A client that has not read the last bytes will look at the log anyway.
+            // This write may fail if earlier bytes are unread. Those will wake the client anyway.
             _ = logged.changed() => { let _ = rustix::io::write(&client, b"."); }
         }
     };

@@ -10,7 +10,8 @@ use super::record;
 /// The size at which the next file begins.
 const SEGMENT: u64 = 1 << 20;
 
-/// What does not fit on the disk is dropped. The gap then shows in the names of the files.
+/// Writes a job's log. Output that does not fit on the disk is dropped, and readers can tell the
+/// gap from the offsets in the files' names.
 pub(super) struct Log {
     file: File,
     start: u64,

@@ -15,7 +15,7 @@ pub struct Order {
     pub env: Vec<(String, String)>,
     /// The size of its terminal, if it is to have one.
     pub size: Option<PtySize>,
-    /// What to tell the sessions that find it.
+    /// The job's description, for the sessions that find it later.
     pub about: About,
 }
 
@@ -66,7 +66,7 @@ pub struct End {
 pub enum Message {
     /// Where in the log the bytes after this line belong, and how many they are.
     Output(u64, usize),
-    /// All that the log held has been sent.
+    /// Everything that is in the log so far has been sent.
     Current,
     /// The job runs, but its keeper has been killed.
     Unkept,
@@ -74,13 +74,13 @@ pub enum Message {
     End(End),
 }
 
-/// What became of bytes for a job's input.
+/// The result of writing to a job's input.
 #[derive(Deserialize, Serialize)]
 pub enum Input {
-    /// All were taken.
+    /// All the bytes were written.
     Written,
     /// The job took only this many, and then stopped reading.
     Full(usize),
-    /// The input is closed. It took this many first, if any.
+    /// The input is closed. The number is how many bytes were written before that, if any.
     Closed(Option<usize>),
 }

@@ -47,7 +47,7 @@ pub(super) struct Record {
     pub pid: i32,
     /// In seconds since 1970.
     pub started: f64,
-    /// What tells the job's process from any other that later has its pid.
+    /// Tells the job's process from a later one that reuses its pid.
     identity: String,
     boot: String,
     host: String,
@@ -77,7 +77,8 @@ impl Record {
         self.boot != boot() && self.host != host()
     }
 
-    /// `None` while the job runs, or may. If its keeper has died too, this writes the end down.
+    /// Returns how the job ended, or `None` if it runs or may be running on another host. If both
+    /// the job and its keeper died without recording the end, this records it.
     pub fn find_end(&self) -> io::Result<Option<End>> {
         let has_keeper = connect()?.is_some();
         let end = load_end();
@@ -108,7 +109,7 @@ pub(super) fn load_end() -> Option<End> {
     load(END)
 }
 
-/// Takes the room that [`save_end`] needs.
+/// Reserves the disk space that [`save_end`] needs.
 pub(super) fn reserve_end() -> io::Result<()> {
     create(END, &[b' '; END_SIZE]).map(drop)
 }
@@ -128,7 +129,8 @@ pub(super) fn connect() -> io::Result<Option<UnixStream>> {
     }
 }
 
-/// It differs between machines, and after a restart. It is empty where there is no `/proc`.
+/// The kernel's boot id, which differs between machines and after a restart. It is empty where
+/// there is no `/proc`.
 fn boot() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
 }
@@ -137,7 +139,7 @@ fn host() -> String {
     rustix::system::uname().nodename().to_string_lossy().into()
 }
 
-/// `None` if no live process has this pid.
+/// Identifies a process by its start time. Returns `None` if no live process has this pid.
 fn identity(pid: i32) -> Option<String> {
     if !Path::new("/proc/self/stat").exists() {
         let mut ps = Command::new("/bin/ps");

@@ -11,21 +11,23 @@ use super::messages::Found;
 use super::record::{self, END, FORMAT, RECORD, Record, SEEN};
 use crate::scratch;
 
-/// How many ended jobs are kept, and for how long, with and without a report of the end.
+/// How many ended jobs are kept. The next two are for how long, with the end reported and without.
 const MAX_ENDED: usize = 64;
 const KEPT_IF_SEEN: Duration = Duration::from_secs(30 * 60);
 const KEPT: Duration = Duration::from_secs(7 * 24 * 3600);
 
 enum State {
-    /// It is of a later format or is damaged, and is left alone.
+    /// The record has a later format or is damaged, and is left alone.
     Unknown,
-    /// It is still being made, or belongs to another host. It goes once nothing has touched it.
+    /// The record is still being made, or belongs to another host. It expires once it has been
+    /// untouched for `KEPT`.
     Unlisted,
     Expired,
     Listed(Found),
 }
 
-/// The jobs by name. One of a later format is `None`.
+/// Returns the jobs by name, and removes expired records. A job whose record has a later format
+/// maps to `None`.
 pub(super) fn survey(root: &Path) -> io::Result<BTreeMap<String, Option<Found>>> {
     let (mut jobs, mut ended, mut expired) = (BTreeMap::new(), Vec::new(), Vec::new());
     for entry in fs::read_dir(root)? {

@@ -25,14 +25,14 @@ pub struct Scan {
     pub files: Vec<Vec<u8>>,
     /// Whether `files` is the root alone, which is searched even if it holds a NUL.
     pub is_named: bool,
-    /// With none, every line may match.
+    /// The strings to prefilter lines with. If it is `None`, every line may match.
     pub literals: Option<Literals>,
-    /// How many lines to add on each side of one.
+    /// How many lines of context to add on each side of a line that may match.
     pub context: usize,
     /// What ends each section of the answer.
     pub mark: String,
-    /// Whether to tell of the first binary file, even if it holds no literal.
+    /// Whether to report the first binary file, even if it holds no literal.
     pub seeks_binary: bool,
-    /// The same for the first text that is not UTF-8.
+    /// Whether to report the first text file that is not UTF-8, even if it holds no literal.
     pub seeks_encoding: bool,
 }

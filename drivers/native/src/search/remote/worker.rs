@@ -1,6 +1,6 @@
 //! The host's part of a remote search: it picks the files and matches their lines.
 //!
-//! The caller and the target choose how much work that is, so it blocks a thread of its own.
+//! The amount of work depends on the request and on the target, so it runs on a thread of its own.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use errand_contract::{
     Error, ErrorKind, Miss, Reader, Result, SearchMode, SearchRequest, SearchResult,
 };
 
-/// The entries that the first walk may list. Each later one may list more, up to the most.
+/// How many entries the first walk may list. Each later walk may list more, up to `MAX_BUDGET`.
 const FIRST_BUDGET: usize = 2000;
 const MAX_BUDGET: usize = 32_000;
 /// The most bytes of paths in one request.
@@ -72,7 +72,7 @@ struct Search<'a> {
     page: Page<'a>,
     /// The length of the root's path.
     root: usize,
-    /// What `dirs` and `files` take.
+    /// The memory that `dirs` and `files` take, in bytes.
     held: usize,
     /// The directories yet to list, with the rules that they inherit.
     dirs: BTreeMap<Vec<u8>, Arc<Rules>>,
@@ -92,7 +92,7 @@ struct Listing {
 impl Search<'_> {
     fn ask(&self, ask: Ask) -> Result<Reader> {
         let (reply, answer) = oneshot::channel();
-        // If nobody takes the question, the search has been stopped, and the wait says so.
+        // Sending fails only if the search has been stopped, which `wait` then reports.
         let _ = self.questions.send((ask, reply));
         self.stop.wait(answer)?.map_err(|_| garbled())?
     }
@@ -189,7 +189,8 @@ impl Search<'_> {
     }
 
     fn enter(&mut self, listing: Listing) -> Result<()> {
-        // The target could not know that the directory is ignored.
+        // Skip a directory that is not awaited. The target listed it, not knowing that it is
+        // ignored.
         let Some(rules) = self.dirs.remove(&listing.dir) else { return Ok(()) };
         self.held = self.held.saturating_sub(listing.dir.len() - 1 + PATH_COST);
         self.page.result.unreadable += u64::from(listing.is_unreadable);
