@@ -46,8 +46,7 @@ impl Session {
     /// change the config, such as the backend. `from` is one of these:
     ///
     /// - `now`, for the sandbox as it is. That takes a snapshot, which is removed with its last
-    /// fork.
-    ///   none can be had, it takes a checkpoint.
+    ///   fork. If no snapshot is possible, it takes a checkpoint.
     /// - The id of a [snapshot](Self::snapshot), for the whole filesystem and the shell state.
     /// - The id of a checkpoint, for its files and its shell state over a fresh image. That is
     ///   `unsupported` unless the fork is on a container backend, with no mount on those paths.
