@@ -1,6 +1,6 @@
-//! One machine, and all that errand holds for it: the connection, the shell's state, the jobs, the
-//! persistent interpreter, the egress proxy, the checkpoints, the saved output and the versions of files
-//! that were seen.
+//! One machine, and everything that errand holds for it: the connection, the shell's state, the
+//! jobs, the persistent interpreter, the egress proxy, the checkpoints, the saved output and the
+//! versions of files that were seen.
 
 pub(crate) mod checkpoints;
 mod command;
@@ -51,7 +51,7 @@ use self::shell::Shell;
 pub(crate) use self::transfer::End;
 
 pub(crate) struct Target {
-    /// What `on` calls it.
+    /// The name by which a call's `on` argument selects it.
     pub name: String,
     pub connection: Connection,
     pub shell: Shell,
@@ -65,12 +65,12 @@ pub(crate) struct Target {
     /// The snapshot that it started from.
     origin: Mutex<Option<snapshots::Hold>>,
     for_forks: snapshots::ForForks,
-    /// The same machine for other users, by the name that was asked for.
+    /// Targets that act as other users on the same machine, keyed by the user as it was requested.
     users: Mutex<HashMap<String, Arc<Target>>>,
     settings: Settings,
     report: Reporter,
     closing: CancellationToken,
-    /// One for each running job and each forward.
+    /// Tracks a task for each running job and each forwarded port.
     tasks: TaskTracker,
 }
 
@@ -116,8 +116,8 @@ impl Target {
         Ok(context.unless_cancelled(self.connection.backend()).await??)
     }
 
-    /// Begins to open the backend and to read the login files. If that fails, the first request tries
-    /// again, and tells why.
+    /// Starts opening the backend and reading the login files in the background. If that fails, the
+    /// first request tries again and reports the error.
     pub(crate) fn warm(self: &Arc<Self>) {
         let target = self.clone();
         let warm = async move { target.shell.log_in(&*target.connection.backend().await?).await };
@@ -148,7 +148,7 @@ impl Target {
         self.connection.open_backend().is_some() || !self.jobs.list().is_empty()
     }
 
-    /// Ends the jobs, and lets go of the sandbox.
+    /// Ends the jobs, and releases the sandbox.
     pub(crate) async fn close(&self) -> Result<()> {
         self.closing.cancel();
         self.tasks.close();
@@ -168,7 +168,7 @@ impl Target {
 /// How a command or a script ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Ending {
-    /// With this code, or minus the number of a signal.
+    /// It exited with this code. A negative code is the number of the signal that killed it.
     Code(i32),
     TimedOut,
     Interrupted,

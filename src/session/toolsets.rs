@@ -1,5 +1,5 @@
-//! Which tools a session offers: the sets that its config chose, less those that it disabled,
-//! then whatever was switched since.
+//! Decides which tools a session offers. It starts from the toolsets that the config chose, removes
+//! those that the config disabled, and then applies the changes made while the session runs.
 
 mod catalogue;
 mod save;
@@ -31,7 +31,7 @@ const NO_MCP: &str = "no_mcp";
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Toolset {
-    /// The name that switches it.
+    /// The name by which it is enabled or disabled.
     pub name: String,
     /// The names of its tools, whether they are offered or not.
     pub tools: Vec<String>,
@@ -41,7 +41,7 @@ pub(crate) struct Toolsets {
     catalogue: Catalogue,
     chosen: Listed,
     disabled: Listed,
-    /// The live session's switches, oldest first.
+    /// The names that were enabled (`true`) or disabled while the session ran, oldest first.
     switches: Mutex<Vec<(String, bool)>>,
 }
 
@@ -118,7 +118,8 @@ impl Toolsets {
         )
     }
 
-    /// The latest switch decides, then the list of what is disabled, then `otherwise`.
+    /// The latest matching switch takes precedence, then `agent.disabled_toolsets`, then
+    /// `otherwise`.
     fn why_switched_off(
         &self,
         holds: impl Fn(&String) -> bool,
@@ -140,7 +141,7 @@ impl Toolsets {
     }
 }
 
-/// A list of names, or names between commas, in lower case.
+/// Parses a list of names, or a comma-separated string of them, and converts them to lower case.
 fn names(settings: &Settings, key: &Key, list: &Value) -> Result<Vec<String>> {
     let items = match list {
         Value::Array(items) => items.as_slice(),

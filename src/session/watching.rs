@@ -1,5 +1,5 @@
-//! The checkpoints round a call, and what they add to its result. A script's calls on its own target
-//! have none of their own.
+//! Takes checkpoints before and after a call, and adds what changed to its result. A script's calls
+//! on its own target get no checkpoints, since the script's checkpoints cover them.
 
 use errand_core::ErrorKind;
 use serde_json::{Value, json};
@@ -15,8 +15,8 @@ pub(super) struct Watch {
     is_all_or_nothing: bool,
 }
 
-/// Takes the checkpoint before a call that needs one. Only a script that asks for a rollback is
-/// refused if there can be none.
+/// Takes the first checkpoint of a call that needs one. If that fails, the call normally runs
+/// without it, but a script that asked for a rollback is refused.
 pub(super) async fn begin(
     session: &Shared,
     tool: &Tool,
@@ -41,7 +41,8 @@ pub(super) async fn begin(
         Err(why) if why.kind() == "interrupted" => Err(why),
         Err(why) if is_all_or_nothing => Err(why
             .followed_by("The script did not run, since `rollback_on_error` needs a checkpoint.")),
-        // The call would only wait for the same failure again.
+        // The backend is unavailable, so running the call would only wait for the same failure
+        // again.
         Err(why) if why.kind() == ErrorKind::Unavailable.as_str() && tool.nature.needs_backend => {
             Err(why)
         }
@@ -98,7 +99,7 @@ impl Watch {
                 "{what} rolled back ({changes}). The checkpoint {after} has the files as the script left them."
             ));
         }
-        // A tool of the owner's may have such keys itself.
+        // A custom tool may have set these keys itself, and its values are kept.
         result.entry("changes").or_insert(json!(changes));
         result.entry("checkpoint_before").or_insert(before.into());
     }

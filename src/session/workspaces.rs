@@ -1,4 +1,4 @@
-//! What the owner of a session does with the project's workspaces. No policy sees any of it.
+//! The owner's operations on the project's workspaces. Policies do not apply to them.
 
 use errand_core::Result;
 use serde_json::{Value, json};
@@ -23,13 +23,15 @@ impl Session {
         self.with_workspaces(None, async |it, context| it.list(context, true).await).await
     }
 
-    /// One workspace, as it is now. Unlike a list, this opens its sandbox if the files are there.
+    /// The current state of one workspace. Unlike listing, this opens its sandbox if the files are
+    /// kept there.
     pub async fn workspace(&self, name: &str) -> Result<Workspace> {
         self.with_workspaces(None, async |it, context| it.describe(context, name).await).await
     }
 
-    /// A patch of a workspace's work, or of only these paths from the project's top. Comments at its top
-    /// name the new commits, the protected files, and what no apply brings.
+    /// A patch of a workspace's changes, limited to `paths` if any are given. Paths are relative to
+    /// the project's root. Comments at the top of the patch list the new commits, the protected
+    /// files, and anything that an apply would leave out.
     pub async fn workspace_diff(&self, name: &str, paths: &[&str]) -> Result<String> {
         let view = View::whole(paths, Form::Patch);
         self.with_workspaces(None, async |it, context| it.diff(context, name, view).await).await
@@ -41,9 +43,10 @@ impl Session {
         self.with_workspaces(None, async |it, context| it.diff(context, name, view).await).await
     }
 
-    /// Merges a workspace's work into the project as that is now, and brings its commits as a branch.
-    /// On a conflict it fails as [`ErrorKind::Changed`](crate::ErrorKind::Changed), and changes nothing.
-    /// [`undo`](Self::undo) takes it back. The copy goes once all has come and no session uses it.
+    /// Merges a workspace's changes into the current state of the project, and imports its commits
+    /// as a branch. On a conflict it fails as [`ErrorKind::Changed`](crate::ErrorKind::Changed),
+    /// and changes nothing. [`undo`](Self::undo) reverts it. The copy is removed once everything
+    /// has been applied and no session uses it.
     pub async fn apply_workspace(&self, name: &str, options: ApplyOptions) -> Result<Applied> {
         let logged = json!({"action": "apply", "name": name, "paths": options.paths, "confirmed": options.confirmed});
         self.with_workspaces(Some(logged), async |it, context| {
@@ -59,7 +62,8 @@ impl Session {
             .await
     }
 
-    /// Gives `None` unless an undo of `id`, or of the newest call, means an apply.
+    /// Undoes an apply, if that is what `id` refers to, or with no `id`, if it is the newest call.
+    /// Otherwise returns `None`.
     pub(super) async fn undo_an_apply(
         &self,
         id: Option<&str>,
@@ -85,7 +89,8 @@ impl Session {
         work: impl AsyncFnOnce(Workspaces, &Context) -> Result<T, Failure>,
     ) -> Result<T> {
         self.as_the_owner(("workspace", logged), async |context| {
-            // What this session's own sandboxes hold is read through their connections.
+            // This session's own copies are read through their open connections, so bring their
+            // checkpoints up to date first.
             for it in self.shared.targets.iter().filter(|it| it.way.1.boundary.has_a_copy) {
                 let checkpoints = it.target.checkpoints()?;
                 if checkpoints.is_connected() {

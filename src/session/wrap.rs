@@ -1,4 +1,4 @@
-//! Turns a config into the one in which a whole agent runs, by that agent's profile.
+//! Derives the config in which a whole agent runs in a sandbox, using that agent's profile.
 
 mod reach;
 mod settings;
@@ -25,7 +25,7 @@ use crate::targets::checkpoints::workspaces::{WORKSPACE, Workspaces};
 use crate::targets::drivers::{self, BACKEND};
 
 const READABLE: &str = "terminal.confined_readable";
-/// In seconds. A program that Ctrl-Z has stopped waits this long for its user.
+/// The default lease, in seconds. It is how long a program suspended by Ctrl-Z waits for its user.
 const LEASE: u32 = 7 * 86_400;
 
 /// What to wrap, and how.
@@ -34,21 +34,21 @@ const LEASE: u32 = 7 * 86_400;
 pub struct WrapOptions {
     /// The program and its arguments.
     pub command: Vec<String>,
-    /// The name of its workspace and its home. By default it is the program's, with a number if another
-    /// wrapped program has that now.
+    /// The name of its workspace and its home. The default is the program's name, with a number
+    /// added if another wrapped program is using that name.
     pub name: Option<String>,
     /// The profile to use, if not the one of the program's name.
     pub profile: Option<String>,
     /// More hosts that it may reach.
     pub allow: Vec<String>,
-    /// Whether it works in the project itself, and in no copy.
+    /// Whether it works directly in the project instead of in a copy.
     pub direct: bool,
 }
 
 /// A program that is ready to run in a sandbox, as `errand wrap` runs it.
 #[non_exhaustive]
 pub struct Wrapped {
-    /// What to make its session from.
+    /// The config from which to build its session.
     pub config: Config,
     /// The name of its workspace.
     pub name: String,
@@ -56,21 +56,22 @@ pub struct Wrapped {
     pub has_a_profile: bool,
     /// The hosts that it may reach.
     pub hosts: Vec<String>,
-    /// Whether those are all that it can reach.
+    /// Whether the sandbox is prevented from reaching any other host.
     pub is_enforced: bool,
     /// The variables whose values stay on the host.
     pub keys: Vec<String>,
     argv: Vec<String>,
     /// A value that starts with `~/` is in the sandbox's home.
     env: BTreeMap<String, String>,
-    /// The user's settings, each with its path from the sandbox's home.
+    /// The user's settings: each path on the host, with its path relative to the sandbox's home.
     sources: Vec<(PathBuf, String)>,
     files: BTreeMap<String, String>,
     _claim: Option<File>,
 }
 
 impl Wrapped {
-    /// It takes the configured backend, or `confined` in place of `local`, and does not open that.
+    /// Uses the configured backend, except that `confined` replaces `local`. It does not open the
+    /// backend.
     pub fn new(mut config: Config, options: WrapOptions) -> Result<Self> {
         let program = options.command.first().filter(|it| !it.is_empty());
         let program = program.ok_or_else(|| {
@@ -159,7 +160,7 @@ impl Wrapped {
                 listed.map(|key| settings.get(key)).transpose()?.unwrap_or_default();
             config = config.set(READABLE, Vec::from_iter(listed.into_iter().chain(paths)));
         }
-        // On any other backend the home is an account's own, with its own settings.
+        // On other backends the home belongs to a real account, whose settings must be left alone.
         let has_a_private_home = provider.shows_copies() || provider.mounts().is_some();
         let sources = profile
             .settings
@@ -226,7 +227,8 @@ impl Wrapped {
         };
         let mut request = ExecRequest::new(self.argv.clone());
         request.env = self.env.iter().map(|(name, value)| (name.clone(), at_home(value))).collect();
-        // What it left running could change the copy while its owner reads the diff.
+        // A process that the program left running could change the copy while the owner reads the
+        // diff.
         request.leftovers = Leftovers::End;
         Ok(request)
     }
@@ -246,7 +248,8 @@ fn choose_a_name(
     )?;
     if let Some(name) = &options.name {
         let mut settings = settings.clone();
-        // An empty setting would mean the default.
+        // An empty setting would select the default. A space is rejected as an invalid name
+        // instead.
         settings.set(keys::SANDBOX.name, if name.is_empty() { " " } else { name }, "--name");
         return Ok((OpenRequest::new(&settings)?.sandbox, workspaces.claim(name)?));
     }

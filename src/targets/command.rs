@@ -8,7 +8,8 @@ use super::shell::Command;
 use super::{Context, Ending, Failure, Output, Series, Target};
 use crate::output::{Form, REDRAWN, TextExcerpt, Transcript};
 
-/// How much of the start of a cut output goes into its file, besides the end.
+/// When output is truncated, the file that saves it holds this many bytes of its start, plus its
+/// end.
 const MAX_SAVED: usize = 8 << 20;
 
 const OUTPUTS: Series = Series { stem: "output", extension: "log", kept: 16 };
@@ -54,7 +55,7 @@ impl Target {
         match ending {
             Ending::Lost => return Ok(finished),
             Ending::Code(_) if self.shell.absorb(command, before, outcome.side).await => {}
-            // If the call was cancelled, this comes with the next call's result.
+            // If the call was cancelled, this notice is delivered with the next call's result.
             Ending::Interrupted => context.notice("The directory and variables are as they were before the interrupted command."),
             _ => context.notice("The shell ended before it could save its state: the directory and variables are as before this command."),
         }

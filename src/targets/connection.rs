@@ -1,4 +1,5 @@
-//! The backend of a target: opened once however many requests ask, and again after a loss.
+//! A target's connection to its backend. Concurrent requests share one attempt to open it, and it
+//! is reopened after a loss.
 
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ use super::{Report, Reporter};
 
 type Opening = Shared<BoxFuture<'static, Result<Arc<dyn Backend>>>>;
 
-/// How often a sandbox that still runs may fail to connect before it is replaced.
+/// How many times reconnecting to a running sandbox may fail before the sandbox is replaced.
 const ATTEMPTS: usize = 3;
 
 pub(crate) struct Connection {
@@ -110,7 +111,8 @@ impl Connection {
         &self.request.sandbox
     }
 
-    /// What tells this session's sandbox from others of its name, if the sandbox ends with it.
+    /// For a throwaway sandbox, the id that distinguishes it from others of the same name. `None`
+    /// for a persistent one.
     pub(crate) fn throwaway(&self) -> Option<&str> {
         (!self.request.persistent).then_some(&self.request.owner)
     }
@@ -196,7 +198,8 @@ impl Connection {
     }
 }
 
-/// A persistent sandbox that another has destroyed must not come back, empty, under the same name.
+/// Fails if a persistent sandbox has been destroyed by someone else. Reconnecting would otherwise
+/// recreate it, empty, under the same name.
 async fn check_it_exists(provider: &dyn Provider, request: &OpenRequest) -> Result<()> {
     if unless_closed(request, provider.list()).await?.iter().any(|it| it.name == request.sandbox) {
         return Ok(());

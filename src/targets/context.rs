@@ -9,7 +9,7 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-/// What one request brings along: its cancellation, and where its notices and live output go.
+/// The context of one request: its cancellation token, and where its notices and live output go.
 #[derive(Clone)]
 pub(crate) struct Context {
     pub cancel: CancellationToken,
@@ -34,7 +34,8 @@ impl Context {
         self.notices.lock().push(text.into());
     }
 
-    /// For what may happen any number of times in one request.
+    /// Adds a notice for something that can recur within one request. Duplicates are dropped, and
+    /// the number of notices is capped.
     pub(crate) fn notice_once(&self, text: String) {
         const MOST: usize = 16;
         let mut notices = self.notices.lock();
@@ -50,7 +51,7 @@ impl Context {
     /// Passes live output on, if it was asked for.
     pub(crate) async fn stream(&self, output: impl FnOnce() -> Output) {
         if let Some(live) = &self.live {
-            // A receiver that is gone wants no more.
+            // If the receiver was dropped, it wants no more output, so ignore the error.
             let _ = self.unless_cancelled(live.send(output())).await;
         }
     }
@@ -64,8 +65,9 @@ pub enum Output {
     Stdout(Bytes),
     /// From a script's standard error.
     Stderr(Bytes),
-    /// What a script with the argument `rich` shows. Its `data` has a form of the value for each media
-    /// type, as in Jupyter, and `is_last_expression` says whether it is that.
+    /// A value that a script with the argument `rich` displays. Its `data` has a representation for
+    /// each media type, as in Jupyter. `is_last_expression` says whether it is the value of the
+    /// script's last expression.
     Display(Value),
     /// The exception that ended such a script: its `name`, its `value` and its `traceback`.
     Exception(Value),
@@ -85,7 +87,7 @@ pub(crate) enum Failure {
     TooManyJobs(usize),
     /// A job's input is closed. If it closed during the write, this many bytes went in first.
     InputClosed(Option<usize>),
-    /// A job stopped reading after this much.
+    /// A job stopped reading its input after this many bytes.
     InputFull(usize),
     /// There is no `python3`, or not the one that the settings name.
     NoPython(Option<String>),
@@ -103,7 +105,7 @@ impl From<Error> for Failure {
 pub(crate) enum Report {
     /// A change that nobody asked for, such as a reconnection.
     Notice(String),
-    /// The same, if the owner must hear of it too.
+    /// A notice that the owner must see as well as the model.
     Warning(String),
     /// A connection that the egress proxy did not make. A command can cause any number of these.
     Refusal(String),
@@ -114,9 +116,9 @@ pub(crate) enum Report {
         command: String,
         event: Value,
     },
-    /// The end of the job with this id has been seen, so the report of it is stale.
+    /// The end of the job with this id has already been seen, so its queued notification is stale.
     EndSeen(String),
 }
 
-/// It must not block.
+/// The callback that receives a target's reports. It must not block.
 pub(crate) type Reporter = Arc<dyn Fn(Report) + Send + Sync>;

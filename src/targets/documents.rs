@@ -8,14 +8,15 @@ use parking_lot::Mutex;
 use super::seen::Whole;
 use crate::parser::Document;
 
-/// Past these, the text that was used longest ago is forgotten. The last one always stays.
+/// The limits of the cache. Beyond them, the least recently used text is evicted. The newest text
+/// is always kept.
 const MAX_TEXTS: usize = 8;
 const MAX_BYTES: usize = 32 << 20;
 const MAX_NOTEBOOKS: usize = 100;
 
 #[derive(Default)]
 pub(crate) struct Documents {
-    /// By the content of their files, so that paging through one parses it once.
+    /// Parsed documents, keyed by file content, so that paging through one parses it only once.
     texts: Mutex<VecDeque<(Whole, Arc<Document>)>>,
     /// The paths of the notebooks whose last read gave their JSON.
     read_as_json: Mutex<VecDeque<String>>,

@@ -26,7 +26,7 @@ backends! {
 
 pub(crate) const BACKEND: Key = Key::new("terminal.backend", KeyKind::Text, "local", HELP);
 
-/// The configured driver. Of two with one name, the later wins.
+/// The configured driver. If two drivers have the same name, the later one wins.
 pub(crate) fn select(drivers: &[Driver], settings: &Settings) -> Result<Driver> {
     let name = settings.get::<String>(&BACKEND)?.trim().to_ascii_lowercase();
     if let Some(driver) = drivers.iter().rfind(|driver| driver.name.eq_ignore_ascii_case(&name)) {

@@ -1,9 +1,10 @@
-//! A sandbox's way out. Its programs connect to an allowed name on their own loopback, or to a proxy
-//! there, and errand makes the real connection.
+//! A sandbox's outbound network access. Its programs connect to their own loopback, either at the
+//! address of an allowed name or at a proxy, and errand makes the real connection from the host.
 //!
-//! [`gate`] sets that up in a sandbox, and [`names`] answers its lookups. Each connection is a
-//! [`visit`], which reaches the outside only through [`dial`]. In a [`tunnel`] its bytes pass as they
-//! are. [`proxy`] reads the heads of requests, and [`intercept`] reads all that a secret's host gets.
+//! [`gate`] sets this up in a sandbox, and [`names`] answers the sandbox's DNS lookups. Each
+//! connection is a [`visit`], which reaches the outside only through [`dial`]. A [`tunnel`] passes
+//! bytes through unchanged. [`proxy`] parses only the heads of requests, and [`intercept`] parses
+//! all the traffic to a secret's host.
 
 mod authority;
 mod dial;
@@ -38,7 +39,8 @@ use super::paths::absolute;
 use super::{Report, Reporter};
 use crate::network::{ENFORCE, Pattern, Rules, SECRETS};
 
-/// The most characters of the hosts in a description, and of the secrets with theirs.
+/// The most characters that a description spends on the allowed hosts, and on the secrets with
+/// their hosts.
 const MAX_HOSTS: usize = 80;
 const MAX_SECRETS: usize = 200;
 
@@ -48,7 +50,7 @@ pub(crate) struct Egress {
     pub is_enforced: bool,
     secrets: Vec<Secret>,
     dialer: Dialer,
-    /// Only a session with secrets ends TLS.
+    /// The certificate authority for terminating TLS. Only a session with secrets has one.
     authority: Option<Authority>,
     /// `terminal.cwd`.
     start: String,
@@ -57,7 +59,7 @@ pub(crate) struct Egress {
 }
 
 impl Egress {
-    /// Also tells drivers, through `settings`, what their sandboxes must keep out.
+    /// Also records in `settings` what drivers must keep out of their sandboxes.
     pub(crate) fn new(settings: &mut Settings, verdicts: Option<Verdicts>) -> Result<Self> {
         let (rules, is_enforced) = (Arc::new(Rules::new(settings)?), settings.get(&ENFORCE)?);
         let (mut secrets, mut authority, mut notice) = (Vec::new(), None, None);
@@ -99,7 +101,7 @@ impl Egress {
         Err(Error::new(ErrorKind::Config, why))
     }
 
-    /// For a model.
+    /// Describes the sandbox's network and secrets to a model.
     pub(crate) fn description(&self) -> String {
         let mut text = self.reach();
         if !self.secrets.is_empty() {
@@ -122,7 +124,8 @@ impl Egress {
         }
     }
 
-    /// What is the same for two sessions only if they may share a sandbox, given this `egress.allow`.
+    /// A digest of the rules and the secrets, with `listed` as `egress.allow`. Two sessions may
+    /// share a sandbox only if their marks are equal.
     fn mark(&self, listed: &[Pattern]) -> String {
         let mut listed = listed.to_vec();
         listed.sort_by_cached_key(Pattern::to_string);
@@ -134,7 +137,7 @@ impl Egress {
     /// Tells the audit log and the model why `to` was not reached.
     fn tell_of(&self, to: &str, why: &DialFailure, report: &Reporter) {
         tracing::info!("egress: {why}");
-        // The refusal stands, recorded or not.
+        // The connection is refused whether or not that can be logged.
         let _ = self.dialer.record(to, Some(why));
         report(Report::Refusal(why.to_string()));
     }

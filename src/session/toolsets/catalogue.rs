@@ -12,7 +12,7 @@ use crate::{Config, Tool};
 const WEB: &[&str] = &["web_search", "web_extract"];
 const TERMINAL: &[&str] = &["terminal", "process"];
 const FILE: &[&str] = &["read_file", "write_file", "search_files", "patch"];
-/// Only a session with `targets` has it.
+/// Only a session with `targets` has this tool.
 const COPY: &[&str] = &["copy_files"];
 const CODE: &[&str] = &["execute_code"];
 
@@ -87,7 +87,8 @@ impl Catalogue {
         Ok(Self { custom, servers: servers.collect() })
     }
 
-    /// Whether `name`, which is a set's or else a tool's, covers `tool`.
+    /// Whether `name` covers `tool`. It is read as a toolset's name first, and otherwise as a
+    /// tool's.
     pub fn holds(&self, name: &str, tool: &Tool) -> bool {
         self.covers(name, &tool.spec.name, &tool.toolset, tool.spec.read_only)
     }
@@ -95,7 +96,7 @@ impl Catalogue {
     /// Whether `name` covers the MCP server `server`, which is alone in the set `mcp-SERVER`.
     pub fn holds_server(&self, name: &str, server: &str) -> bool {
         let own = format!("mcp-{server}").to_lowercase();
-        // Its bare name serves too, unless a built-in set or tool has that name.
+        // The server's bare name works too, unless a built-in set or tool has that name.
         let mut taken = SETS.iter().flat_map(|(_, groups)| groups.iter().copied().flatten());
         let is_free = !taken.any(|tool| tool.eq_ignore_ascii_case(server));
         self.covers(name, if is_free { server } else { &own }, &own, false)
@@ -134,7 +135,7 @@ impl Catalogue {
         self.custom.values().flat_map(|set| [&set.tools, &set.includes])
     }
 
-    /// What to say of `name`, if it is neither a set nor a tool.
+    /// An error message for `name`, if it is neither a toolset nor a tool.
     pub fn unknown(&self, name: &str, tools: &[Tool]) -> Option<String> {
         let mut known = self.sets(tools);
         known.extend(tools.iter().map(|tool| tool.spec.name.to_lowercase()));

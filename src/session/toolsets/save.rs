@@ -1,4 +1,4 @@
-//! Keeps a choice of toolset in the config file.
+//! Saves to the config file whether a toolset is enabled.
 
 use std::path::PathBuf;
 

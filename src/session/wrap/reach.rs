@@ -1,4 +1,4 @@
-//! The hosts that a wrapped program may reach, and the keys that go to them.
+//! The hosts that a wrapped program may reach, and the API keys that are sent to them.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -23,7 +23,7 @@ pub(super) struct Reach {
 }
 
 impl Reach {
-    /// `on_the_host` gives the place of a path of the profile's.
+    /// `on_the_host` maps a path in the profile to its location on the host.
     pub(super) fn of(
         profile: &Profile,
         settings: &Settings,
@@ -33,7 +33,8 @@ impl Reach {
             let (file, name) = place.as_ref()?;
             let text = String::from_utf8(read_through_links(&on_the_host(file), 4 << 20)?).ok()?;
             let text = text.trim_start_matches('\u{feff}');
-            // The agent says what is wrong with a file that it cannot read either.
+            // Ignore a file that does not parse. The agent cannot read it either, and will report
+            // why.
             let all: Value = if file.ends_with(".toml") {
                 toml::from_str(text).ok()
             } else {
@@ -79,7 +80,7 @@ impl Reach {
         keys.retain(|name, _| !reach.secrets.contains_key(name));
         for (name, hosts) in keys {
             match variable(&name) {
-                // A key this short is a stand-in, for a server that checks none.
+                // A key this short is a dummy value, for a server that does not check keys.
                 Some(value) if value.len() < 8 => drop(reach.env.insert(name, value)),
                 Some(value) => {
                     reach.secrets.insert(name.clone(), json!({"hosts": hosts}));
@@ -104,7 +105,7 @@ impl Reach {
                 ),
             )
         })?;
-        // The sandbox's loopback is its own, and only this name leads to the host's.
+        // The sandbox has its own loopback. Only the name `localhost` leads to the host's.
         if matches!(url.host_str(), Some("127.0.0.1" | "[::1]" | "0.0.0.0")) {
             let _ = url.set_host(Some("localhost"));
         }

@@ -1,4 +1,4 @@
-//! Gives a sandbox's home the user's settings for an agent, less the credentials in them.
+//! Copies the user's settings for an agent into a sandbox's home, with the credentials removed.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -17,11 +17,11 @@ const MAX_FILE: u64 = 4 << 20;
 const MAX_FILES: usize = 5_000;
 const MAX_BYTES: usize = 64 << 20;
 
-/// A path from the home, whether it is executable, and its content.
+/// A file's path relative to the home, whether it is executable, and its content.
 pub(super) type File = (PathBuf, bool, Vec<u8>);
 
-/// Reads each source, which is to be at the path beside it. No file that holds one of `secrets` is
-/// given. It blocks.
+/// Reads the settings. Each source is a path on the host, paired with its path in the sandbox's
+/// home. A file that contains one of `secrets` is skipped. This function blocks.
 pub(super) fn read(sources: &[(PathBuf, String)], secrets: &[String]) -> Result<Vec<File>> {
     let (mut files, mut bytes) = (Vec::new(), 0);
     for (source, place) in sources.iter().filter(|it| it.0.exists()) {
@@ -68,7 +68,8 @@ pub(super) fn read(sources: &[(PathBuf, String)], secrets: &[String]) -> Result<
     Ok(files)
 }
 
-/// Whether it has a run of this many letters and digits, with some of each.
+/// Whether `text` has a run of `least` or more letters and digits that mixes both. If `least` is
+/// under 20, any text that mixes them counts.
 fn looks_random(text: &str, least: usize) -> bool {
     let is_mixed = |run: &str| {
         run.contains(|c: char| c.is_ascii_digit())
@@ -78,7 +79,8 @@ fn looks_random(text: &str, least: usize) -> bool {
         || least < 20 && is_mixed(text)
 }
 
-/// A setting such as `env_key` or `authType` has the name of a secret, and holds a name or a word.
+/// Whether a setting holds a credential. Settings such as `env_key` and `authType` are named like
+/// secrets, but hold only a variable's name or a keyword, so they do not count.
 fn is_a_credential(name: &str, value: &str) -> bool {
     let is_a_name =
         value.chars().all(|c| c.is_ascii_uppercase() || c == '_') || value.contains(['$', '{']);
@@ -92,7 +94,8 @@ fn is_a_credential(name: &str, value: &str) -> bool {
         && !name.eq_ignore_ascii_case("key")
 }
 
-/// A credential is a value with a telling name, a long random word, or the password of a URL.
+/// Removes credentials: values whose name suggests a secret, long random words, and passwords in
+/// URLs.
 fn without_credentials(text: &str) -> String {
     static PAIR: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r#"([\w-]+)(["']?[ \t]*[:=][ \t]*)("[^"\n]*"|'[^'\n]*'|[^\s"'\[{#,}]+)"#)
@@ -102,7 +105,8 @@ fn without_credentials(text: &str) -> String {
         Regex::new(r"(://)[^/\s@:]*:[^/\s@]+@|[\w-]{20,}").expect("a valid pattern")
     });
     let text = match serde_json::from_str::<Value>(text.trim_start_matches('\u{feff}')) {
-        // An empty value would override the variable that holds the key's placeholder.
+        // Remove the entries instead of blanking them. An empty value would override the variable
+        // that holds the key's placeholder.
         Ok(mut json) => {
             remove_from(&mut json);
             format!("{json:#}\n")
@@ -134,7 +138,8 @@ fn remove_from(json: &mut Value) {
     }
 }
 
-/// It sends nothing if the home has had these files already.
+/// Installs the files in the sandbox's home. Nothing is sent if the same files were installed last
+/// time.
 pub(super) async fn give(backend: &dyn Backend, files: Vec<File>) -> Result<()> {
     let home = &backend.facts().home;
     let given = format!("{home}/.errand-settings");

@@ -1,4 +1,4 @@
-//! The session's certificate authority. Its key exists only here.
+//! The session's certificate authority. Its private key exists only in memory.
 
 use std::sync::Arc;
 
@@ -36,7 +36,8 @@ impl Authority {
         &self.der
     }
 
-    /// Ends TLS as `host`, and agrees to `protocol` if there is one.
+    /// An acceptor that terminates TLS with a certificate for `host`. It negotiates `protocol` by
+    /// ALPN, if one is given.
     pub(super) fn acceptor(
         &self,
         host: String,

@@ -1,4 +1,5 @@
-//! Resolves, judges and connects: directly, or through the host's own proxy.
+//! Resolves a destination, checks it against the rules, and connects to it, either directly or
+//! through the host's own proxy.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -34,13 +35,14 @@ use url::Host;
 use crate::network::{Destination, Pattern, Rules, Upstreams};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long one address gets before the next is tried beside it.
+/// How long to wait for one address before trying the next in parallel.
 const HEAD_START: Duration = Duration::from_millis(250);
 
 pub(super) type Fault = Box<dyn std::error::Error + Send + Sync>;
 
-/// Records a destination, `allowed`, `refused` or `failed`, and the reason; or an entry of the list,
-/// and `added` or `removed`. A connection that cannot be recorded is not made.
+/// The callback that logs egress decisions. It takes a destination, then `allowed`, `refused` or
+/// `failed`, then the reason. For a change to the list, it takes the entry, then `added` or
+/// `removed`. A connection that cannot be logged is not made.
 pub(crate) type Verdicts =
     Arc<dyn Fn(&str, &str, Option<&str>) -> errand_core::Result<()> + Send + Sync>;
 
@@ -68,11 +70,12 @@ pub(super) enum Protocol {
     /// The client's own bytes.
     Opaque,
     Http,
-    /// HTTP in TLS, which offers the server these versions by their names in ALPN.
+    /// HTTP over TLS. These are the ALPN names of the versions to offer the server.
     Https(Vec<Vec<u8>>),
 }
 
-/// Set if the other end is the host's proxy, which wants whole URLs and these credentials.
+/// `Some` if the connection goes to the host's HTTP proxy, which expects absolute URLs. The inner
+/// value is the proxy's credentials, if it has any.
 pub(super) type ToProxy = Option<Option<HeaderValue>>;
 
 pub(super) struct Line {
@@ -86,7 +89,8 @@ pub(super) struct Line {
     pub permit: Arc<Permit>,
 }
 
-/// What a connection was allowed by, and how to end it.
+/// Records an open connection's destination, so that it can be checked again and cut off when the
+/// rules change.
 pub(super) struct Permit {
     to: Destination,
     addresses: Vec<SocketAddr>,
@@ -124,7 +128,7 @@ impl Dialer {
         }
     }
 
-    /// `cut` fires if the owner takes the destination away.
+    /// Connects to `to`. `cut` is cancelled if the owner later disallows the destination.
     pub(super) async fn dial(
         &self,
         to: &Destination,
@@ -143,7 +147,8 @@ impl Dialer {
         Err(failed(to, &why))
     }
 
-    /// Whether a name is allowed and exists. One that the host's proxy would look up is taken to exist.
+    /// Checks that a name is allowed and resolves. A name that the host's proxy would resolve is
+    /// assumed to exist.
     pub(super) async fn check_name(&self, host: &Host, is_own: bool) -> Result<(), DialFailure> {
         let ports = self.rules.ports_of(host, is_own).map_err(DialFailure::Refused)?;
         let is_proxied = |port| self.upstreams.to(&format!("https://{host}:{port}")).is_some();
@@ -208,7 +213,8 @@ impl Dialer {
         let addresses = found.iter().flatten().copied().collect();
         let permit = Arc::new(Permit { to: to.clone(), addresses, cut: cut.clone() });
         {
-            // It is listed before it is judged, so that no change of the list can miss it.
+            // Register the permit before checking it, so that a concurrent change to the list
+            // cannot miss it.
             let mut permits = self.permits.lock();
             permits.retain(|other| other.strong_count() > 0);
             permits.push(Arc::downgrade(&permit));
@@ -219,7 +225,8 @@ impl Dialer {
         let is_loopback =
             found.as_ref().is_ok_and(|all| all.iter().all(|it| it.ip().is_loopback()));
         let scheme = if *protocol == Protocol::Http { "http" } else { "https" };
-        // To the host's proxy, loopback would mean another machine.
+        // Bypass the host's proxy for loopback addresses, which it would take to mean its own
+        // machine.
         let (socket, to_proxy) =
             match self.upstreams.to(&format!("{scheme}://{to}")).filter(|_| !is_loopback) {
                 None => (tcp(&found?).await?, None),

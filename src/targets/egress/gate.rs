@@ -1,4 +1,4 @@
-//! Opens the way out in a sandbox, and keeps it in step with the list.
+//! Sets up egress in a sandbox, and keeps it up to date with the allow list.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -23,16 +23,19 @@ use super::{Egress, proxy};
 use crate::network::{Destination, Pattern};
 use crate::targets::{Report, Reporter, sockets};
 
-/// How long a sandbox gets to follow a change of the list. The change holds without it.
+/// How long to wait for a sandbox to apply a change to the list. The host enforces the change even
+/// if this times out.
 const FOLLOW_TIMEOUT: Duration = Duration::from_secs(10);
 const OWN_SANDBOX: &str = "give each its own terminal.sandbox";
 
-/// The way out for one connection to a sandbox, and for those that replace it after a loss.
+/// Provides egress for one connection to a sandbox, and for the connections that replace it after a
+/// loss.
 pub(crate) struct Gate {
     pub egress: Arc<Egress>,
-    /// Set where strangers can reach the proxy's port.
+    /// The proxy's password. It is set when egress is not enforced, since other users may then be
+    /// able to reach the proxy's port.
     password: Option<String>,
-    /// The gate of the sandbox's own user, which serves the names, if this one is for another user.
+    /// If this gate is for another user, the gate of the sandbox's own user, which serves DNS.
     first: Option<Arc<Gate>>,
     state: Mutex<State>,
     /// Held while the gate opens or the list changes.
@@ -50,7 +53,7 @@ struct State {
     names: Option<Arc<Names>>,
     /// Set if other sessions may use the sandbox.
     shared: Option<Arc<dyn Network>>,
-    /// Set if the sandbox is closed, and cannot be given a way out.
+    /// Set if the sandbox has no network, and its backend cannot serve the proxy.
     is_bare: bool,
 }
 
@@ -66,7 +69,7 @@ impl Gate {
         Self { first: Some(self.clone()), ..new }
     }
 
-    /// What commands and scripts need, to use it.
+    /// The environment variables that commands and scripts need in order to use the gate.
     pub fn variables(&self) -> Arc<Variables> {
         let has_names = self.names().is_some_and(|names| names.are_served());
         let variables = &mut self.state.lock().variables;
@@ -83,7 +86,8 @@ impl Gate {
         self.first.as_deref().unwrap_or(self).state.lock().names.clone()
     }
 
-    /// What to say of a failure's text, if it shows a wall of the sandbox that no notice has named.
+    /// A hint for a failure's output, if it shows a network restriction of the sandbox that no
+    /// notice has reported.
     pub fn explain(&self, text: &str, is_offline: bool) -> Option<String> {
         let Some(names) = self.names().filter(|names| names.are_served()) else {
             let hint = "The sandbox has no DNS and no direct network. Only a program that uses \
@@ -93,8 +97,8 @@ impl Gate {
         names.explain(text)
     }
 
-    /// Serves `backend` for as long as that lasts. `is_shared` says whether other sessions may use
-    /// its sandbox.
+    /// Serves egress for `backend` until the backend ends. `is_shared` says whether other sessions
+    /// may use its sandbox.
     pub async fn open(
         &self,
         backend: &dyn Backend,
@@ -165,12 +169,13 @@ impl Gate {
             let mark = egress.mark(&wanted);
             let differing = match timeout(FOLLOW_TIMEOUT, network.mark(&mark)).await {
                 Ok(Ok(others)) => others.iter().filter(|other| **other != mark).count(),
-                // A lost backend has no neighbours, and its successor will look for them.
+                // A lost backend shares nothing. The check is repeated when it reconnects.
                 Ok(Err(why)) if why.kind() == ErrorKind::Lost => 0,
                 _ => usize::MAX,
             };
             if differing >= sessions {
-                // A program in the sandbox can pose as a session, and must not keep a host that way.
+                // Still apply the removals. A program in the sandbox can pose as another session,
+                // and must not be able to keep a host allowed that way.
                 wanted.retain(|entry| old.contains(entry));
                 let _ = timeout(FOLLOW_TIMEOUT, network.mark(&egress.mark(&wanted))).await;
                 let why = format!(
@@ -204,7 +209,8 @@ impl Gate {
     }
 }
 
-/// With no `destination`, the client has come to the proxy. If this fails, the client is reset.
+/// Serves one connection. With no `destination`, the client has connected to the proxy's port. If
+/// serving fails, the client's connection is reset.
 async fn serve(
     visit: Visit,
     client: Socket,
@@ -234,8 +240,8 @@ async fn listen(backend: &dyn Backend, wanted_port: u16) -> Result<(u16, Arrival
     Ok((port, connections.map(arrival).boxed()))
 }
 
-/// Fails if a session with another mark is in the sandbox. Each shows its own mark before it looks,
-/// so of two that come at once, at least one sees the other.
+/// Fails if a session with a different mark is using the sandbox. Each session publishes its own
+/// mark before it reads the others, so if two join at once, at least one sees the other.
 async fn join(network: &dyn Network, mark: &str, backend: &dyn Backend) -> Result<()> {
     if network.mark(mark).await?.iter().all(|other| other == mark) {
         return Ok(());
@@ -249,7 +255,8 @@ async fn join(network: &dyn Network, mark: &str, backend: &dyn Backend) -> Resul
     Err(Error::new(ErrorKind::Unavailable, why))
 }
 
-/// Keeps a session that is to have no network out of a sandbox to which another has given one.
+/// Stops a session that should have no network from joining a sandbox to which another session has
+/// given egress.
 pub(in crate::targets) async fn join_without_network(backend: &dyn Backend) -> Result<()> {
     match backend.network() {
         Ok(network) if backend.facts().limits.network.is_some() => {

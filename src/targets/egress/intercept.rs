@@ -1,4 +1,5 @@
-//! The connections to a secret's host, which errand reads as HTTP/1 or HTTP/2, with TLS or without.
+//! Intercepts the connections to a secret's host. errand parses them as HTTP/1 or HTTP/2, with or
+//! without TLS.
 
 use std::io;
 use std::sync::Arc;
@@ -32,23 +33,25 @@ use crate::network::{Destination, parse_host};
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_FIELDS: usize = 1000;
 const MAX_STREAMS: u32 = 1000;
-/// HTTP/2's flow control, in bytes. A connection has room for many streams that nobody reads.
+/// HTTP/2's flow-control windows, in bytes. The connection's window is large enough that many
+/// unread streams do not stall the others.
 const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = 64 << 20;
-/// The versions of HTTP, by their names in TLS.
+/// The ALPN names of the HTTP versions.
 const HTTP_1: &[u8] = b"http/1.1";
 const HTTP_2: &[u8] = b"h2";
 
-/// One client's connection. It speaks the same version to errand as errand does to the server.
+/// One client's connection. errand uses the same HTTP version with the client as with the server.
 struct Client {
     visit: Visit,
     to: Destination,
     protocol: Protocol,
     is_http_2: bool,
-    /// What was dialled during the client's handshake, for its first request.
+    /// The connection to the server that was made during the client's handshake. The first request
+    /// uses it.
     first_line: Mutex<Option<Result<Line, DialFailure>>>,
     server: tokio::sync::Mutex<Option<Server>>,
-    /// What carries the connection once it has become a WebSocket.
+    /// The future that relays the connection after it has been upgraded to a WebSocket.
     switched: Mutex<Option<BoxFuture<'static, Result<(), Fault>>>>,
 }
 
@@ -64,7 +67,7 @@ enum Sender {
     Two(client::conn::http2::SendRequest<Body>),
 }
 
-/// `hello` is what the client has said, if it starts with TLS.
+/// Serves a tunnel to a secret's host. `hello` is the client's TLS ClientHello, if it sent one.
 pub(super) async fn serve_tunnel(
     visit: &Visit,
     mut socket: Peeked,
@@ -79,7 +82,8 @@ pub(super) async fn serve_tunnel(
     };
     protocols.retain(|name| name == HTTP_1 || name == HTTP_2);
     let line = visit.dial(&to, &Protocol::Https(protocols.clone())).await;
-    // With no server, the handshake goes on, so that the client gets the reason as a reply.
+    // If the server cannot be reached, finish the handshake anyway, so that the client gets the
+    // reason in an HTTP reply.
     let agreed = line.as_ref().map_or_else(|_| protocols.pop(), |line| line.agreed.clone());
     let accepting = authority.acceptor(to.bare_host(), agreed.clone())?.accept(socket);
     let socket = timeout(HANDSHAKE_TIMEOUT, accepting).await?.inspect_err(|_| {
@@ -96,7 +100,8 @@ pub(super) async fn serve_tunnel(
     client.serve(Box::new(socket), true).await
 }
 
-/// Serves one request that came to the proxy, since the next may be for another host.
+/// Serves a single request that came to the proxy. The connection is not kept alive, since the next
+/// request may be for another host.
 pub(super) async fn serve_request(
     visit: &Visit,
     socket: Peeked,
@@ -152,7 +157,8 @@ impl Client {
         }
     }
 
-    /// An error resets the connection, or in HTTP/2 the stream, as the server's own ended.
+    /// Answers one request. Returning an error resets the client's connection, or its stream in
+    /// HTTP/2, which mirrors a failure on the server's side.
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>, Fault> {
         let why = match self.pass_on(request).await {
             Ok(reply) => return Ok(reply),
@@ -219,7 +225,8 @@ impl Client {
             if why.is_parse() {
                 return self.visit.told(to, DialFailure::Failed(text)).into();
             }
-            // A client tries again by itself if a connection that it had kept turns out closed.
+            // Report only the failure of a new connection. A client retries by itself when a reused
+            // connection turns out to be closed.
             if is_first {
                 self.visit.tell(text);
             }
@@ -274,7 +281,7 @@ impl Client {
         Ok(Server { sender, is_private, to_proxy, _permit: permit })
     }
 
-    /// Writes the request's target and its `Host` afresh, from the destination.
+    /// Rewrites the request's target and its `Host` from the destination.
     fn address(&self, request: &mut Request<Body>, to_proxy: &ToProxy) -> Result<(), Fault> {
         let host = host_field(&self.to, &self.protocol);
         let origin = match self.protocol {
@@ -306,7 +313,8 @@ impl Sender {
     }
 }
 
-/// Whether the request is for `to` alone. A server that hosts several sites would follow another name.
+/// Whether the request names no host other than `to`. A server that hosts several sites would route
+/// it, with the secret, to the other name.
 fn names_only(request: &Request<Incoming>, to: &Destination) -> bool {
     // In the sandbox, both spellings lead to the listener for the host's loopback.
     let is_loopback = |host: &str| host == "127.0.0.1" && to.bare_host() == "localhost";
@@ -324,12 +332,12 @@ fn is_compressed(headers: &HeaderMap) -> bool {
     codings.flat_map(|name| headers.get_all(name)).any(|it| it != "identity" && it != "chunked")
 }
 
-/// Drops the headers that concern the last connection alone.
+/// Removes the hop-by-hop headers, and adds those for `upgrade` if there is one.
 fn start_a_hop(headers: &mut HeaderMap, upgrade: Option<HeaderValue>) {
     let named = headers.get_all(header::CONNECTION).iter().flat_map(HeaderValue::to_str);
     let named =
         Vec::from_iter(named.flat_map(|it| it.split(',')).map(|it| it.trim().to_lowercase()));
-    // gRPC's servers insist on this one.
+    // Keep `TE: trailers`, which gRPC servers require.
     let trailers = headers.remove(header::TE).filter(|it| it == "trailers");
     let fixed =
         "connection keep-alive proxy-connection proxy-authenticate proxy-authorization upgrade";

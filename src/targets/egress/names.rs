@@ -13,7 +13,8 @@ use super::Egress;
 use crate::network::{Destination, parse_host};
 use crate::targets::{Report, Reporter};
 
-/// Each name holds a listener for each of its ports. The oldest gives way, until it is asked for again.
+/// The most names that are published at once, since each holds a listener for each of its ports.
+/// Beyond this, the oldest name is withdrawn until it is looked up again.
 const MAX_NAMES: usize = 1024;
 const PARALLEL_LOOKUPS: usize = 32;
 const LOCALHOST: &str = "localhost";
@@ -25,20 +26,21 @@ pub(super) struct Names {
     are_served: bool,
     /// Oldest first, and without `localhost`.
     published: Mutex<VecDeque<Name>>,
-    /// Held from the reading of the list until the sandbox has the answer, so that no old answer
-    /// overtakes a change.
+    /// Held from reading the list until the sandbox has the answer, so that a stale answer cannot
+    /// arrive after a change to the list.
     turn: tokio::sync::RwLock<()>,
 }
 
 #[derive(Clone)]
 struct Name {
     text: String,
-    /// Whether it also means the sandbox itself.
+    /// Whether the name also refers to the sandbox itself, as `localhost` does.
     is_own: bool,
 }
 
 impl Names {
-    /// If the sandbox does not let errand serve DNS, the session is told, and has only the proxy.
+    /// Starts serving DNS. If the sandbox does not permit that, the session is told, and programs
+    /// can use only the proxy.
     pub async fn start(
         network: Arc<dyn Network>,
         egress: Arc<Egress>,
@@ -131,7 +133,7 @@ impl Names {
         }
     }
 
-    /// What to say of a failure that the sandbox's kernel caused, and which errand so never saw.
+    /// A hint for a failure that the sandbox's kernel caused, and that errand therefore never saw.
     pub fn explain(&self, text: &str) -> Option<String> {
         let shows = |signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
         let published = self.published.lock();
@@ -153,7 +155,8 @@ impl Names {
         } else if !shows(&["ECONNREFUSED", "onnection refused", "onnect to server"]) {
             return None;
         }
-        // An address of errand's stands for the name that was looked up last.
+        // If the text has only one of errand's loopback addresses, assume that it belongs to the
+        // name that was looked up last.
         let named = published.iter().rfind(|name| text.contains(&name.text));
         let name = named.or(published.back())?;
         let pattern = format!(
@@ -177,7 +180,8 @@ fn localhost() -> Name {
     Name { text: LOCALHOST.into(), is_own: true }
 }
 
-/// `None` unless the name is in the one spelling that the lists judge.
+/// Parses a name. Returns `None` unless it is already in the normalised form that the lists are
+/// checked against.
 fn host_of(name: &Name) -> Option<Host> {
     parse_host(&name.text).filter(|host| matches!(host, Host::Domain(text) if *text == name.text))
 }

@@ -1,4 +1,4 @@
-//! A look at the start of a connection, which takes nothing from those who read it later.
+//! Inspects the first bytes of a connection without consuming them.
 
 use std::io;
 use std::pin::Pin;
@@ -11,28 +11,31 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
 pub(super) struct Peeked<T = Socket> {
     inner: T,
-    /// What has arrived, and the next read gives.
+    /// The bytes that have been peeked at. The next read returns them first.
     pub ahead: BytesMut,
 }
 
-/// What a client says first in TLS.
+/// The parts of a TLS ClientHello that errand uses.
 pub(super) struct Hello {
     pub site: Option<String>,
-    /// The names of the protocols that it offers.
+    /// The ALPN protocols that the client offers.
     pub protocols: Vec<Vec<u8>>,
 }
 
-/// This many bytes tell whether a connection starts with TLS, and cannot hold the name of a site.
+/// This many bytes are enough to tell whether a connection starts with TLS, and too few to hold a
+/// server name.
 pub(super) const NAMELESS: usize = 6;
 
-/// `None` if it takes more bytes to tell. A server may skip other records, or accept a strange version,
-/// to reach a hello that follows. So each type of record counts, and on HTTPS's own port each version.
+/// Whether `start` begins a TLS connection, or `None` if more bytes are needed. A server may skip
+/// other records, or accept an odd version, and then read a ClientHello that follows. So every
+/// record type counts as TLS, and on port 443 so does every version.
 fn is_tls(start: &[u8], port: u16) -> Option<bool> {
     match start {
         [] => None,
         [20..=24, ..] if port == 443 => Some(true),
         [20..=24, 3, 1..=4, ..] => Some(true),
-        // Other protocols start with a length that reads as a record of the oldest version.
+        // Some other protocols start with a length that looks like an SSL 3.0 record, so check that
+        // this really is a ClientHello.
         [22, 3, 0, high, low, kind, ..] => Some(*kind == 1 && (*high, *low) >= (0, 40)),
         [20..=24] | [20..=24, 3] | [22, 3, 0, ..] => None,
         _ => Some(false),
@@ -50,7 +53,8 @@ impl<T: AsyncRead + Unpin> Peeked<T> {
         Ok(self.inner.read_buf(&mut self.ahead).await? > 0)
     }
 
-    /// Whether the connection starts with these bytes. It waits only while it still may.
+    /// Whether the connection starts with `start`. It waits for more bytes only while a match is
+    /// still possible.
     pub async fn starts_with(&mut self, start: &[u8]) -> io::Result<bool> {
         while self.ahead.len() < start.len()
             && start.starts_with(&self.ahead)

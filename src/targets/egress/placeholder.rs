@@ -1,4 +1,4 @@
-//! What stands for a secret's value in the sandbox.
+//! The placeholders that stand in for secrets' values in the sandbox.
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
@@ -9,19 +9,21 @@ use errand_core::{Error, Result, Settings, random_hex};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-/// The file under the state directory. The number is its format: 64 hexadecimal digits.
+/// The key's file, under the state directory. The suffix is the version of the format. Version 1 is
+/// 64 hexadecimal digits.
 const FILE: &str = "egress/placeholder-key-1";
 const DIGITS: usize = 64;
 
-/// The starts that services give to all their tokens of one kind, and that some clients check.
+/// The fixed prefixes of well-known kinds of token. A placeholder keeps the prefix, because some
+/// clients check it.
 const PUBLIC_PREFIXES: &str = "ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ glpat- gldt- glrt- glsa_ glc_ \
     xoxb- xoxp- xoxa- xoxe- xapp- sk- sk-proj- sk-svcacct- sk-admin- sk-ant- sk-ant-api03- \
     sk-ant-admin01- sk-ant-oat01- sk-or-v1- sk_live_ sk_test_ rk_live_ rk_test_ hf_ gsk_ xai- pplx- \
     r8_ nvapi- tvly- AIza ya29. npm_ pypi- rubygems_ dckr_pat_ dop_v1_ hvs. lin_api_ ntn_ secret_ \
     shpat_ sbp_ sntrys_ SG. ATATT ATCTT ATBB e2b_";
 
-/// The key from which placeholders are made. It is this machine's alone, so a placeholder means
-/// nothing to any other errand.
+/// The key from which placeholders are derived. Each machine has its own, so a placeholder means
+/// nothing to errand on another machine.
 pub(super) struct PlaceholderKey(String);
 
 impl PlaceholderKey {
@@ -34,7 +36,8 @@ impl PlaceholderKey {
         Self(random_hex(DIGITS))
     }
 
-    /// It depends on the value only for its public prefix, so it stays when a token is replaced.
+    /// The placeholder for a secret. Only its public prefix depends on the value, so it stays the
+    /// same when a token is rotated.
     pub fn placeholder(&self, name: &str, value: &str) -> String {
         let prefixes = PUBLIC_PREFIXES.split_whitespace().filter(|it| value.starts_with(it));
         let start = match prefixes.max_by_key(|prefix| prefix.len()) {
@@ -45,7 +48,8 @@ impl PlaceholderKey {
         start + &self.digest(&format!("name {name}"))[..30]
     }
 
-    /// It tells two values apart, and lets nobody without the key test a guess.
+    /// A keyed digest that tells two values apart. Nobody without the key can use it to test a
+    /// guess.
     pub fn fingerprint(&self, value: &str) -> String {
         self.digest(&format!("value {value}"))
     }
@@ -63,7 +67,7 @@ fn read_or_make(file: &Path) -> io::Result<String> {
         let mut draft = tempfile::NamedTempFile::new_in(dir)?;
         draft.write_all(random_hex(DIGITS).as_bytes())?;
         draft.as_file().sync_all()?;
-        // If another errand was first, its key is the one.
+        // If another errand process created the file first, use its key.
         let _ = draft.persist_noclobber(file);
     }
     let key = fs::read_to_string(file)?.trim().to_owned();

@@ -1,5 +1,5 @@
-//! The HTTP proxy. A request goes to the destination that was judged, whatever its headers say.
-//! Replies are not read, so they arrive as the server sent them.
+//! The HTTP proxy. A request goes to the destination that was checked, whatever its headers say.
+//! Replies are not parsed, so they arrive as the server sent them.
 
 use std::io;
 use std::pin::pin;
@@ -26,7 +26,7 @@ use super::visit::Visit;
 /// How long a client gets for its first request's head, and to read an error.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Where a connection to the proxy stands after its requests to one server.
+/// What happens to a client's connection after its requests to one server.
 enum Next {
     Request,
     Finished,
@@ -44,7 +44,8 @@ pub(super) async fn serve(
             Some(Ok(head)) => head,
             Some(Err((status, why))) => {
                 let why = format!("The egress proxy cannot take a request: {why}.");
-                // A stranger's words are not for the model.
+                // If the proxy has a password, this may be another user's request, so do not pass
+                // its text on to the model.
                 if password.is_none() {
                     visit.tell(why.clone());
                 }
@@ -74,7 +75,7 @@ pub(super) async fn serve(
     }
 }
 
-/// Digests are compared, so that the time which that takes tells nothing.
+/// Compares digests, so that the time taken reveals nothing about the password.
 fn has_the_password(head: &Head, password: &str) -> bool {
     let wanted = Sha256::digest(BASE64_STANDARD.encode(format!("errand:{password}")));
     let mut given =
@@ -87,7 +88,7 @@ async fn pass_on(client: &mut Peeked, mut head: Head, line: Line) -> io::Result<
     let Line { socket, to_proxy, permit: _permit, .. } = line;
     let mut server = Peeked::new(socket);
     if head.wants_an_upgrade() {
-        // The connection is new, so what the server says first is the status of this request.
+        // The connection is new, so the server's first bytes are the status line for this request.
         head.send(client, &mut server, &to_proxy).await?;
         if server.starts_with(b"HTTP/1.1 101").await? {
             splice(client, server).await;
@@ -114,8 +115,9 @@ async fn pass_on(client: &mut Peeked, mut head: Head, line: Line) -> io::Result<
                         && !next.wants_an_upgrade()
                 };
                 is_pipelined |= !is_answered.swap(false, Ordering::Relaxed);
-                // Where the last reply ends is not known then. So the connection ends with it, and
-                // the client sends the request again, as it must after any pipelining.
+                // If the next request needs another connection and the client has pipelined, errand
+                // cannot tell where the last reply ends. It closes the connection after that reply,
+                // and the client resends the request, as a pipelining client must.
                 let Some(next) = next.ok().filter(is_same) else {
                     return Ok(if is_pipelined { Next::Finished } else { Next::Request });
                 };
@@ -128,15 +130,16 @@ async fn pass_on(client: &mut Peeked, mut head: Head, line: Line) -> io::Result<
             replied = &mut replies => replied.map(|()| None)?,
             sent = requests => Some(sent),
         };
-        // A client that speaks TLS through the proxy cannot mean to half-close that: BusyBox's wget
-        // half-closes after each request.
+        // Pass a half-close on only for plain HTTP. When the proxy speaks TLS for the client, the
+        // client cannot mean to half-close that session. BusyBox's wget half-closes after each
+        // request.
         let may_half_close = head.protocol == Protocol::Http;
         match sent {
             Some(Ok(Next::Finished)) if !may_half_close => {
                 replies.await.map(|()| Next::Finished)?
             }
             Some(Ok(Next::Request)) => Next::Request,
-            // A server that takes no more of a request may have replied, and said why.
+            // A server that stopped reading the request may have sent a reply that says why.
             Some(_) => {
                 let _ = to_server.shutdown().await;
                 replies.await.map(|()| Next::Finished)?

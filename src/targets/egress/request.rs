@@ -1,5 +1,6 @@
-//! A request to the proxy, in HTTP/1. Its target and its fields stay bytes, so that all which a
-//! server would take passes. Its length is read strictly, since what follows is another request.
+//! An HTTP/1 request to the proxy. Its target and fields are kept as bytes, so that anything a
+//! server would accept passes through. The body's length is parsed strictly, because it decides
+//! where the next request starts.
 
 use std::io;
 
@@ -16,7 +17,7 @@ pub(super) const MAX_HEAD: usize = 128 << 10;
 
 /// The fields that are for the proxy itself.
 const OF_THE_PROXY: [&str; 3] = ["host", "proxy-authorization", "proxy-connection"];
-/// The fields that `Connection` cannot take away.
+/// The fields that are kept even if `Connection` lists them.
 const OF_THE_BODY: [&str; 2] = ["content-length", "transfer-encoding"];
 const OF_AN_UPGRADE: [&str; 2] = ["upgrade", "http2-settings"];
 
@@ -26,7 +27,7 @@ pub(super) struct Head {
     path: String,
     minor_version: u8,
     fields: Vec<(String, Vec<u8>)>,
-    /// How many bytes it came in.
+    /// The size of the head as received, in bytes.
     pub size: usize,
     pub to: Destination,
     /// It is `Opaque` for `CONNECT`.
@@ -40,11 +41,11 @@ enum Body {
     Chunked,
 }
 
-/// A status, and why the request gets it.
+/// The HTTP status for an invalid request, and the reason.
 pub(super) type Invalid = (u16, String);
 
 impl Head {
-    /// Looks at the next head, and takes nothing. `None` if the client has finished.
+    /// Parses the next head without consuming it. `None` if the client has finished.
     pub async fn peek(
         client: &mut Peeked<impl AsyncRead + Unpin>,
     ) -> io::Result<Option<Result<Self, Invalid>>> {
@@ -81,8 +82,9 @@ impl Head {
             body: Body::Sized(0),
         };
         head.body = head.find_body().ok_or_else(|| invalid("the length of its body is unclear"))?;
-        // The proxy waits for the answer to an upgrade, so it cannot pass on one that comes during
-        // an upload. Clients that offer HTTP/2 this way do as well without.
+        // The proxy waits for the answer to an upgrade, so it cannot relay a reply that arrives
+        // during an upload. Drop the upgrade here. Clients that offer HTTP/2 this way work just as
+        // well without it.
         let has_a_body = !matches!(head.body, Body::Sized(0));
         if has_a_body
             && (head.field("upgrade").any(|it| it == b"h2c") || head.field("expect").count() > 0)
@@ -116,7 +118,7 @@ impl Head {
         self.field("upgrade").next().is_some()
     }
 
-    /// The head for the server. Its `Host` is written afresh, from the destination.
+    /// The head to send to the server. Its `Host` is rewritten from the destination.
     fn rewritten(&self, to_proxy: &ToProxy) -> Vec<u8> {
         let Self { method, path, minor_version, .. } = self;
         let host = host_field(&self.to, &self.protocol);
@@ -176,7 +178,7 @@ fn route<'a>(method: &str, target: &'a str) -> Option<(Destination, Protocol, &'
     };
     let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
     let authority = Authority::try_from(authority).ok()?;
-    // A port that is out of range reads as none.
+    // An out-of-range port parses as no port, so check the text to tell the two apart.
     let has_port = !authority.as_str().ends_with(authority.host());
     let port = if has_port { authority.port_u16()? } else { usual_port };
     Some((Destination::new(authority.host(), port)?, protocol, path))
@@ -200,7 +202,8 @@ async fn pass(
     Ok(())
 }
 
-/// Sizes are written afresh, so that no server can read them otherwise than errand did.
+/// Relays a chunked body. Chunk sizes are re-encoded, so that a server cannot parse them
+/// differently from errand.
 async fn pass_chunks(
     client: &mut Peeked<impl AsyncRead + Unpin>,
     server: &mut (impl AsyncWrite + Unpin),
@@ -230,7 +233,7 @@ async fn pass_chunks(
     }
 }
 
-/// Takes a line that ends with CR LF, and has neither anywhere else.
+/// Reads a line that ends with CR LF. A CR or LF anywhere else is an error.
 async fn line(client: &mut Peeked<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
     loop {
         match memchr::memchr2(b'\r', b'\n', &client.ahead).filter(|at| at + 2 <= client.ahead.len())

@@ -1,4 +1,4 @@
-//! Replaces texts in a reply, however it is cut into pieces.
+//! Replaces secrets in a reply, even where one is split across chunks.
 
 use std::io;
 
@@ -21,11 +21,11 @@ const MAX_WHOLE: u64 = 64 << 10;
 #[derive(Clone, Default)]
 pub(super) struct Scrubber {
     pairs: Vec<(Bytes, Bytes)>,
-    /// The end of what came so far, if it may be the start of a text.
+    /// The tail of the data so far, held back because it may be the start of a text to replace.
     held: Vec<u8>,
 }
 
-/// `None` if the text does not hold `old`.
+/// Replaces each `old` in `text` with `new`. `None` if there is no match.
 pub(super) fn replaced(text: &[u8], old: &[u8], new: &[u8]) -> Option<Vec<u8>> {
     let (mut changed, mut from) = (None::<Vec<u8>>, 0);
     for at in memmem::find_iter(text, old) {
@@ -51,7 +51,7 @@ impl Scrubber {
         self.pairs.extend_from_slice(&other.pairs);
     }
 
-    /// One whose replacements keep the length.
+    /// A copy whose replacements are cut or padded to the length of what they replace.
     fn fitted(&self) -> Self {
         let fit = |(old, new): &(Bytes, Bytes)| {
             (
@@ -106,7 +106,8 @@ impl Scrubber {
 
     pub(super) async fn reply(self, reply: Response<Incoming>) -> hyper::Result<Response<Body>> {
         let (mut head, body) = reply.into_parts();
-        // They hold the server's own reason phrase, and its spelling of the headers' names.
+        // The extensions hold the server's reason phrase and its spelling of header names, which
+        // are not scrubbed.
         head.extensions.clear();
         self.headers(&mut head.headers);
         let kind = head.headers.get(CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
@@ -131,14 +132,16 @@ impl Scrubber {
         Ok(Response::from_parts(head, body))
     }
 
-    /// Many servers end a body that is not framed with no goodbye in TLS.
+    /// Scrubs a body as it streams. If the body is not framed, an early EOF counts as its end,
+    /// since many servers close without a TLS `close_notify`.
     fn stream(self, body: Incoming, messages: Option<Messages>, is_framed: bool) -> Body {
         let step = move |state: Option<(Self, Incoming, Option<Messages>)>| async move {
             let Some((mut scrubber, mut body, mut messages)) = state else { return Ok(None) };
             let (frames, goes_on) =
                 match body.frame().await.map(|frame| frame.map(Frame::into_data)) {
                     Some(Ok(Ok(piece))) => {
-                        // A peer may wait for the answer to a message, so none of one is held back.
+                        // Hold nothing back at the end of a gRPC message, since the peer may be
+                        // waiting for the answer to it.
                         let ends = messages.as_mut().is_some_and(|it| it.end_with(&piece));
                         let pieces = [Some(scrubber.push(piece)), ends.then(|| scrubber.finish())];
                         (Vec::from_iter(pieces.into_iter().flatten().map(Frame::data)), true)
@@ -160,7 +163,8 @@ impl Scrubber {
         StreamBody::new(frames).boxed_unsync()
     }
 
-    /// Copies a WebSocket server's frames. Nothing is held past the end of a message.
+    /// Copies and scrubs a WebSocket server's frames. Nothing is held back past the end of a
+    /// message.
     pub(super) async fn frames(
         mut self,
         from: impl AsyncRead + Unpin,
@@ -183,7 +187,7 @@ impl Scrubber {
             from.read_exact(&mut head[2..head_length]).await?;
             let length =
                 head[2..head_length].iter().fold(short, |sum, byte| sum << 8 | u64::from(*byte));
-            // A large frame goes on as several, of which all but the first are continuations.
+            // A large frame is split into several, of which all but the first are continuations.
             let (mut left, mut kind) = (length, head[0] & !FINAL);
             loop {
                 let mut payload = vec![0; left.min(MAX_WHOLE) as usize];
@@ -217,7 +221,7 @@ fn frame_length(length: usize) -> Vec<u8> {
     }
 }
 
-/// Follows gRPC's messages, each of which starts with a flag and a length.
+/// Tracks the boundaries of gRPC messages, each of which starts with a flag and a length.
 #[derive(Default)]
 struct Messages {
     head: Vec<u8>,

@@ -1,4 +1,4 @@
-//! A secret's value goes into a request, and is taken out of the reply.
+//! Substitutes a secret's value into a request, and scrubs it from the reply.
 
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE, Engine};
 use errand_core::{Result, Settings, is_secret};
@@ -14,17 +14,17 @@ use super::scrub::{Body, Scrubber, replaced};
 use super::visit::Visit;
 use crate::network::{Destination, Pattern, SECRETS};
 
-/// A shorter value would turn up in replies by chance.
+/// The lengths that a secret's value may have. A shorter value would appear in replies by chance.
 const LENGTHS: std::ops::RangeInclusive<usize> = 8..=8192;
 
 pub(super) struct Secret {
     pub name: String,
     pub placeholder: String,
     pub hosts: Vec<Pattern>,
-    /// It differs for each value, and shows nothing of it.
+    /// A digest that identifies the value without revealing it.
     pub fingerprint: String,
     value: String,
-    /// It knows the value in each spelling.
+    /// Replaces the value in each encoding that a reply may use.
     scrubber: Scrubber,
 }
 
@@ -48,7 +48,7 @@ impl Secret {
         }
         let (placeholder, mut scrubber) = (seal.placeholder(name, &value), Scrubber::default());
         spellings(&value).iter().for_each(|spelling| scrubber.add(spelling, &placeholder));
-        // Within base64, another length would garble all that follows.
+        // In base64, a replacement of another length would garble everything after it.
         let fitted =
             String::from_iter(placeholder.chars().chain(std::iter::repeat('_')).take(value.len()));
         for engine in [BASE64_STANDARD, BASE64_URL_SAFE] {
@@ -76,16 +76,16 @@ impl Secret {
     }
 }
 
-/// What was done to one request.
+/// The result of substituting secrets into one request.
 #[derive(Default)]
 pub(super) struct Swap {
-    /// A secret whose value it now holds.
+    /// The name of a secret whose value the request now holds, if any.
     pub carries: Option<String>,
     pub scrubber: Scrubber,
 }
 
-/// Puts the values in place of their placeholders, and asks for a reply that can be searched. The
-/// model is told of a placeholder that stays.
+/// Replaces placeholders with their values, and asks for an uncompressed reply so that it can be
+/// scrubbed. The model is told about a placeholder that is left in the URL or the body.
 pub(super) fn swap(
     visit: &Visit,
     to: &Destination,
@@ -143,7 +143,7 @@ pub(super) fn swap(
 }
 
 impl Swap {
-    /// `None` if the text has no placeholder.
+    /// Replaces the placeholders in `text`. `None` if it has none.
     fn fill(&mut self, secrets: &[&Secret], text: &[u8]) -> Option<Vec<u8>> {
         secrets.iter().fold(None, |filled: Option<Vec<u8>>, secret| {
             let (old, new) = (secret.placeholder.as_bytes(), secret.value.as_bytes());
@@ -152,8 +152,8 @@ impl Swap {
         })
     }
 
-    /// Fills a parameter only if it is plainly a credential. A host may publish any other, as the
-    /// text of a message or the name of a file.
+    /// Fills a query parameter only if its name marks it as a credential. A host might publish any
+    /// other parameter, for example as the text of a message or the name of a file.
     fn fill_pair(&mut self, secrets: &[&Secret], pair: &str) -> String {
         let credential = pair.split_once('=').filter(|(name, _)| is_secret(name));
         let found = credential.and_then(|(name, value)| {
@@ -165,13 +165,14 @@ impl Swap {
     }
 }
 
-/// The characters that the text alone decides, when this many bytes come before it in base64.
+/// The base64 characters that depend only on `text`, when `before` other bytes precede it in the
+/// encoded data.
 fn in_base64(engine: &impl Engine, text: &str, before: usize) -> String {
     let encoded = engine.encode([&"  "[..before], text].concat());
     encoded[(before * 4).div_ceil(3)..(before + text.len()) * 4 / 3].to_owned()
 }
 
-/// As it is, in JSON, and in a URL.
+/// The forms that `text` can take in a reply: verbatim, escaped for JSON, and escaped for a URL.
 fn spellings(text: &str) -> Vec<String> {
     let json = text.replace('\\', r"\\").replace('"', "\\\"");
     // Go, Gson and .NET also escape what would mean something in HTML.
