@@ -30,7 +30,7 @@ pub enum Mount {
     ReadOnly,
     /// An empty directory, or a file that cannot be opened.
     Hidden,
-    /// This directory or file of the session's.
+    /// This directory or file, which is private to the sandbox.
     Private(PathBuf),
     /// This path of the host, read-only.
     Elsewhere(PathBuf),
@@ -44,8 +44,8 @@ pub enum Access {
     Write,
 }
 
-/// A change to the mounts of a sandbox that runs, for what bubblewrap cannot do, or not in every
-/// version. Its paths are the sandbox's.
+/// A change to the mounts of a running sandbox, for what some or all versions of bubblewrap cannot
+/// do. Its paths are those inside the sandbox.
 #[derive(Clone)]
 #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 pub enum Step {
@@ -54,8 +54,8 @@ pub enum Step {
         target: PathBuf,
         access: Access,
     },
-    /// A new filesystem, whose options may call its target `.`. If the kernel refuses that, what is
-    /// there stays, or with `or_unmount` goes.
+    /// Mounts a new filesystem, whose options may refer to the target as `.`. If the kernel
+    /// refuses, the existing mount stays, unless `or_unmount` is set.
     Mount {
         kind: &'static CStr,
         target: PathBuf,
@@ -69,7 +69,7 @@ pub enum Step {
 pub struct Layout {
     /// A parent sorts before what is under it.
     pub mounts: BTreeMap<PathBuf, Mount>,
-    /// What lies over a part of a visible directory, whether that exists now or not.
+    /// The covers inside visible directories, including those whose paths do not exist yet.
     pub covers: BTreeMap<PathBuf, Mount>,
     /// What is done once the sandbox runs, before any command does.
     pub steps: Vec<Step>,
@@ -78,11 +78,11 @@ pub struct Layout {
     pub java_stores: Vec<String>,
     pub home: PathBuf,
     pub project: PathBuf,
-    /// The top of the project, and the copy that the sandbox has there.
+    /// The top of the project, and the copy that is mounted there in its place.
     pub stand_in: Option<(PathBuf, PathBuf)>,
-    /// What the user listed as writable within what is writable already.
+    /// The paths that the user listed as writable inside a directory that is already writable.
     pub lifted: Vec<PathBuf>,
-    /// What the user listed as writable or readable, which no default covers.
+    /// The paths that the user listed as writable or readable. No default cover applies to them.
     pub listed: Vec<PathBuf>,
     /// Other spellings of visible paths.
     links: Vec<(PathBuf, PathBuf)>,
@@ -206,7 +206,8 @@ impl Layout {
         }
     }
 
-    /// Shows a default, unless that would go against a setting or show too much.
+    /// Shows a default path read-only, unless that would contradict a setting or expose too much.
+    /// Returns whether it did.
     pub fn offer(&mut self, path: &Path, options: &Options) -> bool {
         let target = real(path);
         let is_fit = target.exists()

@@ -20,7 +20,7 @@ pub const MAX_FINAL_OUTPUT: usize = 500;
 
 pub struct Attachment {
     channel: Mutex<Option<Channel>>,
-    /// The end of what was printed on stderr. Its sender goes when the container ends.
+    /// The last bytes printed on stderr. The sender is dropped when the container ends.
     said: watch::Receiver<Vec<u8>>,
     _reading: AbortOnDropHandle<()>,
 }
@@ -33,7 +33,7 @@ impl Attachment {
         let reading = tokio::spawn(async move {
             let mut outputs = Some(outputs);
             while let Some(chunk) = output.next().await {
-                // With no shell, stdout is an entrypoint's, and may explain its end too.
+                // Without a shell, stdout is the entrypoint's, and may also explain why it ended.
                 let printed = match &chunk {
                     Ok(LogOutput::StdErr { message }) => Some(message),
                     Ok(LogOutput::StdOut { message }) if !offers_shell => Some(message),
@@ -61,7 +61,7 @@ impl Attachment {
         Self { channel, said, _reading: AbortOnDropHandle::new(reading) }
     }
 
-    /// The channel of a shell that runs as root. It can be had once.
+    /// Takes the channel to a shell that runs as root. Only the first call gets it.
     pub fn take_shell(&self) -> Option<Channel> {
         self.channel.lock().take()
     }

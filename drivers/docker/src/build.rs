@@ -1,7 +1,7 @@
-//! `terminal.docker_build`: the user's `docker` has the engine build an image.
+//! `terminal.docker_build`: builds an image with the user's `docker` command.
 //!
-//! The engine's cache makes that once for each content, and also notices a new base image. Builds of
-//! one Dockerfile take turns, so that sessions which start together do not each do the work.
+//! The engine's cache avoids rebuilding the same content, and also notices a new base image. Builds
+//! of one Dockerfile are serialized, so that sessions which start together share the work.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -44,7 +44,7 @@ pub async fn build(
         (format!("errand-build:{name}"), settings.state_dir()?.join("docker/builds").join(name));
     let _turn =
         host::lock(&lock, File::try_lock).await.map_err(|why| Error::io(lock.display(), &why))?;
-    // A build that began after this was asked for has seen the same files.
+    // Skip the build if another began after this call did, since it saw the same files.
     if BUILT.lock().get(&tag).is_none_or(|began| *began < asked) {
         let (began, task) = (Instant::now(), format!("building {}", file.display()));
         let program = cli::find(settings, "docker").or_else(|| cli::find(settings, "podman"));

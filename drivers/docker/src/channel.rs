@@ -22,7 +22,7 @@ pub enum Eof {
     Withheld,
 }
 
-/// The channel, and where its output is to be passed. Dropping the latter ends the output.
+/// Returns the channel, and the `Outputs` that feed it. Dropping the latter ends the output.
 pub fn open(input: Writer, eof: Eof) -> (Channel, Outputs) {
     let ((to_stdout, stdout), (to_stderr, stderr)) = (pipe(QUEUE), pipe(QUEUE));
     let stdin = Box::pin(Input { socket: Some(input), eof });

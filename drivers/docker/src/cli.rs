@@ -21,7 +21,8 @@ pub fn find(settings: &Settings, name: &str) -> Option<PathBuf> {
     std::env::split_paths(&path).filter(|it| it.is_absolute()).map(|it| it.join(name)).find(runs)
 }
 
-/// It has errand's variables, but for those of `egress.secrets`, which a file could put in a container.
+/// Prepares a command with errand's environment. The variables of `egress.secrets` are removed,
+/// since a Compose file or Dockerfile could pass them into a container.
 pub fn command(program: &Path, settings: &Settings, endpoint: &Endpoint) -> Command {
     let mut command = Command::new(program);
     command.envs(settings.all_variables());
@@ -31,7 +32,7 @@ pub fn command(program: &Path, settings: &Settings, endpoint: &Endpoint) -> Comm
     if let Some(directory) = &endpoint.certificates {
         command.env("DOCKER_CERT_PATH", directory).env("DOCKER_TLS_VERIFY", "1");
     }
-    // These have the time in them, so the same files would give an image of another id each time.
+    // Attestations contain a timestamp, so the same files would get a new image id on each build.
     command.env("BUILDX_NO_DEFAULT_ATTESTATIONS", "1");
     // Its own process group keeps it from receiving a Ctrl-C that is meant for errand.
     command.stdin(Stdio::null()).process_group(0).kill_on_drop(true);

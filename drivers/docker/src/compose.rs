@@ -22,7 +22,7 @@ use crate::spec::Spec;
 use crate::transport::Exec;
 use crate::{inventory, keys};
 
-/// These shape a container, which is the file's to do.
+/// Settings that configure a container. With Compose, the Compose file does that instead.
 const NOT_WITH_COMPOSE: [&Key; 7] = [
     &BUILD,
     &SNAPSHOT,
@@ -62,7 +62,7 @@ pub fn provider(settings: &Settings) -> Result<Arc<dyn Provider>> {
 }
 
 impl Service {
-    /// With no name, it is the main one.
+    /// The provider for the named service, or for the main one if `name` is `None`.
     fn of(project: &Arc<Project>, name: Option<&str>, options: &Arc<Options>) -> Arc<dyn Provider> {
         project.hold();
         let name = name.unwrap_or(&project.file.main).into();
@@ -83,7 +83,7 @@ impl Provider for Service {
         let mut exec = Exec::new(container.clone(), self.options.clone(), settings);
         exec.services = Some(file.host_names());
         if self.options.egress.is_some() {
-            // The guest answers for the allowed names. If this fails, the session is told of that.
+            // The guest serves DNS for the allowed names. If this fails, the session is told.
             let add = "echo nameserver 127.0.0.1 >>/etc/resolv.conf";
             let channel = exec.start(&["/bin/sh", "-c", add].map(String::from), "0", false).await?;
             drop((channel.stdin, channel.stdout));

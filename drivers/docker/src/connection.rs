@@ -10,7 +10,7 @@ use crate::engine::Engine;
 use crate::running::Running;
 use crate::transport::{Exec, PROTECTED};
 
-/// With a watch on the project, if there is a plan for one.
+/// Connects to the container, and starts a watch on the project if there is a plan for one.
 pub async fn connect(
     container: &Container,
     mut exec: Exec,
@@ -29,7 +29,8 @@ pub async fn connect(
     Ok(backend)
 }
 
-/// The paths of a distant engine's mounts are not this machine's.
+/// Plans the covers of a mounted project. A remote engine gets none, since the paths of its mounts
+/// are not on this machine.
 pub async fn plan(
     engine: &Engine,
     settings: &Settings,

@@ -35,7 +35,7 @@ pub struct Container {
     pub engine: Engine,
     pub spec: Spec,
     pub id: String,
-    /// Whom its programs run as; empty for root.
+    /// The user that its programs run as; empty for root.
     pub user: String,
     /// The mount points that this user should own.
     pub own_dirs: Vec<String>,
@@ -51,12 +51,13 @@ pub struct Container {
     /// The files of a mounted project that were read-only in it when it was made.
     pub covers: Vec<Cover>,
     made: Made,
-    /// Whether a container with more limits than the engine admits to has been refused.
+    /// Whether to trust the engine's report of the limits that it supports. This is set once an
+    /// attempt with more limits has failed.
     believes_engine: bool,
-    /// The path in it of this errand's guest, if it has that.
+    /// The path of this errand's guest in the container, if it is mounted there.
     pub guest: Option<String>,
     pub attachment: Option<Attachment>,
-    /// Removes it if errand is killed, where it cannot see that for itself.
+    /// Removes the container if errand is killed and the container cannot detect that itself.
     pub sweeper: Option<Sweeper>,
 }
 
@@ -69,7 +70,7 @@ struct Made {
     volumes: Vec<String>,
     /// What the owner should know of the new container.
     notices: Option<Vec<String>>,
-    /// Whether it has limits that the engine said that it cannot apply.
+    /// Whether it was given limits that the engine reported as unsupported.
     is_hopeful: bool,
 }
 
@@ -95,7 +96,7 @@ impl Container {
         }
     }
 
-    /// One that Compose has started. `spec` is for its image.
+    /// Wraps a container that Compose has started. `spec` is for its image.
     pub fn of_a_service(engine: Engine, mut spec: Spec, found: ContainerInspectResponse) -> Self {
         let config = found.config.unwrap_or_default();
         let mut env = config.env.iter().flatten();
@@ -113,9 +114,9 @@ impl Container {
         let sweeper =
             spec.needs_a_sweeper().then(|| Sweeper::start(&engine, (labels::SWEPT, &spec.name)));
         let mut container = Self { sweeper: sweeper.transpose()?, ..Self::new(engine, spec) };
-        // A task of its own, so that a caller who gives up leaves no container half made.
+        // Use a separate task, so that a cancelled caller leaves no half-created container.
         let task = tokio::spawn(async move {
-            // Tidying goes on while the engine starts the container, which is mostly waiting.
+            // Cleanup tasks run while the engine starts the container, which is mostly waiting.
             let chores = TaskTracker::new();
             let settled = container.settle(&options, &chores).await;
             chores.close();
@@ -205,7 +206,7 @@ impl Container {
                 self.engine.remove(&self.id, Force::EvenIfRunning).await.map(|()| false)
             }
             Some(Status::PAUSED) => Err(self.paused()),
-            // It holds no files, and its resolver and mounts cannot be changed once it is made.
+            // Replace it. It holds no files, and its resolver and mounts are fixed at creation.
             Some(Status::EXITED)
                 if options.read_only_root
                     && (has_other_covers || network::is_unprepared(&self.host, options)) =>
@@ -221,7 +222,7 @@ impl Container {
         self.made.container
     }
 
-    /// Whether this attempt made what the container has at `path`, so that no session has used it.
+    /// Whether this attempt created the storage at `path`, which means that no session has used it.
     pub fn has_new(&self, path: &str) -> bool {
         let mount = self.host.mounts.iter().flatten().find(|it| it.target.as_deref() == Some(path));
         let volume = mount.and_then(|it| it.source.as_ref()).filter(|it| !it.is_empty());
@@ -243,7 +244,7 @@ impl Container {
         Members::of_container(pid.unwrap_or_default(), &self.id)
     }
 
-    /// Whether it still runs. A pause is an error, since it may end.
+    /// Whether it is still running. A paused container gives an error, since it may be resumed.
     pub async fn runs(&self) -> Result<bool> {
         let answer = self.engine.api.inspect_container(&self.id, None).await;
         let found = self.engine.found("inspect the container", answer)?;

@@ -1,6 +1,6 @@
-//! Volumes that all sandboxes share, and only read: errand's guest, and a lent Python.
+//! Read-only volumes that all sandboxes share: errand's guest, and a lent Python.
 //!
-//! The labels of a volume cannot be changed, so a second, empty one says that a copy is whole.
+//! A volume's labels cannot be changed, so a second, empty volume marks a copy as complete.
 
 use bollard::models::{Mount, MountType, Volume};
 use bollard::query_parameters::ListVolumesOptions;
@@ -13,7 +13,8 @@ use crate::volumes;
 
 const WHOLE: &str = "-whole";
 
-/// The sessions of one process fill a volume once. Several processes may do so at the same time.
+/// Ensures that the sessions of one process fill a volume only once. Several processes may still
+/// fill it at the same time.
 static TURN: Mutex<()> = Mutex::const_new(());
 
 /// Makes the volume and runs `fill`, unless the copy in it is whole already.
@@ -38,7 +39,7 @@ pub async fn ensure(
     volumes::remove(engine, &mark).await?;
     volumes::ensure(engine, volume, labels).await?;
     if let Err(error) = fill.await {
-        // The engine refuses while another errand's container has it.
+        // The engine refuses this while another errand's container uses the volume.
         let _ = volumes::remove(engine, volume).await;
         return Err(error);
     }
@@ -69,7 +70,7 @@ pub async fn list(engine: &Engine, label: &str) -> Result<Vec<Volume>> {
     Ok(copies)
 }
 
-/// The engine refuses while a container has the copy.
+/// Removes a copy. The engine refuses while a container uses it.
 pub async fn remove(engine: &Engine, volume: &str) -> Result<()> {
     volumes::remove(engine, volume).await?;
     volumes::remove(engine, &format!("{volume}{WHOLE}")).await

@@ -13,7 +13,7 @@ use crate::spec::Spec;
 use crate::survey::Survey;
 use crate::{copies, inventory, labels, network, volumes};
 
-/// Fits `spec` to what is in the image. Its name stays.
+/// Adapts `spec` to the contents of the image, without changing the container's name.
 pub async fn complete(
     engine: &Engine,
     spec: &Spec,
@@ -69,8 +69,8 @@ pub async fn complete(
     Ok(spec)
 }
 
-/// Where the files of a persistent sandbox are, if the container about to be made will not show
-/// them as its owner may expect.
+/// Returns notices that say where a persistent sandbox's files are, if the new container will not
+/// show them where the owner expects.
 pub async fn notices(engine: &Engine, spec: &Spec, options: &Options) -> Result<Vec<String>> {
     let sandbox = Some(&*spec.sandbox);
     let (mut others, volumes) =
@@ -96,7 +96,7 @@ pub async fn notices(engine: &Engine, spec: &Spec, options: &Options) -> Result<
             Vec::from_iter(names).join(", ")
         ));
     }
-    // A volume may be older than its label, but then the containers that mounted it tell.
+    // An old volume may lack the image label. The containers that mounted it then give the image.
     let of_volumes = used.iter().map(|it| (labels::text(&it.labels, labels::IMAGE_ID), &it.labels));
     let mounted = others.iter().filter(|it| labels::flag(&it.labels, labels::PERSISTENT));
     let mut images = of_volumes.chain(mounted.map(|it| (&*it.image_id, &it.labels)));

@@ -42,7 +42,7 @@ pub fn config_dir(settings: &Settings) -> Option<PathBuf> {
     settings.variable("DOCKER_CONFIG").map(PathBuf::from).or_else(in_home)
 }
 
-/// An engine that the owner named is the only one tried, whether or not it answers.
+/// Finds the engine. If the owner named one, only that one is used, even if it does not answer.
 pub fn find(settings: &Settings) -> Result<Endpoint> {
     let config = config_dir(settings);
     if let Some(address) = settings.variable("DOCKER_HOST") {

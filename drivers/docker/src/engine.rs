@@ -59,7 +59,7 @@ impl Engine {
         Ok(Self { api, endpoint })
     }
 
-    /// A client for a call that the engine answers only once it has moved a whole filesystem.
+    /// A client with a long timeout, for calls that return only after copying a whole filesystem.
     pub fn patient(&self) -> Docker {
         self.api.clone().with_timeout(std::time::Duration::from_secs(24 * 3600))
     }
@@ -94,7 +94,8 @@ impl Engine {
         self.api.create_container(Some(options), body).await.map(drop)
     }
 
-    /// Waits until a container's health check has passed, if it has one. It may also have ended well.
+    /// Waits until a container passes its health check, if it has one. An exit with code 0 also
+    /// passes.
     pub async fn await_health(&self, id: &str, what: &str) -> Result<()> {
         loop {
             let found = self.api.inspect_container(id, None).await;

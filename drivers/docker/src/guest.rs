@@ -1,4 +1,4 @@
-//! errand's guest in a volume that all containers share, so that none has to be sent it.
+//! Keeps errand's guest in a volume that all containers share, so that it need not be sent to each.
 
 use std::io;
 use std::time::{Duration, SystemTime};
@@ -22,10 +22,10 @@ const DIR: &str = "/.errand/guest";
 /// Another errand's guest may still be in use, so it is kept for this long after it was made.
 const KEPT: Duration = Duration::from_secs(7 * 24 * 3600);
 
-/// The files that the volume also holds, for a Podman container with `egress` to have under `/etc`.
+/// Extra files in the volume, which a Podman container with `egress` mounts under `/etc`.
 pub const RESOLVER_FILES: [(&str, &str); 2] = [("hosts", HOSTS), ("resolv.conf", RESOLV_CONF)];
 
-/// Where a container has this errand's guest, if its label names that one.
+/// The path of this errand's guest in a container, if the container's label names that guest.
 pub fn path(label: &str) -> Option<String> {
     Guest::all()
         .iter()
@@ -58,7 +58,7 @@ pub async fn provide(
     Some(guest)
 }
 
-/// Podman names no init program.
+/// Whether the engine is Docker. Podman reports no init binary.
 pub fn is_docker(info: &SystemInfo) -> bool {
     info.init_binary.as_ref().is_some_and(|name| !name.is_empty())
 }
@@ -70,8 +70,8 @@ pub fn add_to(spec: &mut Spec, guest: &Guest, info: &SystemInfo) -> bool {
     body.labels.get_or_insert_default().insert(labels::GUEST.into(), guest.name());
     let host = body.host_config.get_or_insert_default();
     host.mounts.get_or_insert_default().push(copies::mount(&volume(guest), DIR, true));
-    // A plain user needs an exec in any case, to be given a home. Podman takes some bytes on a
-    // container's stdin for the keys that detach.
+    // A non-root user needs an exec anyway, to be given a home. Podman treats some bytes on a
+    // container's stdin as its detach keys.
     if plain_user(&spec.user).is_some() || !is_docker(info) || spec.has_entrypoint {
         return false;
     }
@@ -84,7 +84,8 @@ pub fn add_to(spec: &mut Spec, guest: &Guest, info: &SystemInfo) -> bool {
     true
 }
 
-/// The engine writes to a volume only through a container, which is never started.
+/// Copies the guest into its volume. The engine writes to a volume only through a container, so
+/// this creates one that is never started.
 async fn upload(
     engine: &Engine,
     spec: &Spec,
@@ -106,8 +107,9 @@ async fn upload(
     engine.remove(&name, Force::EvenIfRunning).await.and(uploaded)
 }
 
-/// The program has a name of its own, and a link to it comes last. So a second errand that fills
-/// the volume at the same time never leaves a container with half a program.
+/// Builds the archive for the volume. The program gets a random name, and the link to it comes
+/// last. A container therefore never sees half a program, even if two errands fill the volume at
+/// once.
 fn archive(guest: &Guest, program: &[u8]) -> io::Result<Vec<u8>> {
     let (mut archive, name) = (tar::Builder::new(Vec::new()), random_hex(12));
     let header = |kind, size| {
@@ -132,7 +134,7 @@ fn archive(guest: &Guest, program: &[u8]) -> io::Result<Vec<u8>> {
     archive.into_inner()
 }
 
-/// The engine keeps those that a container still has.
+/// Removes the volumes of old guests. The engine refuses for those that a container still uses.
 async fn remove_old_ones(engine: &Engine) -> Result<()> {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     for copy in copies::list(engine, labels::GUEST_MADE).await? {

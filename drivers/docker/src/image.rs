@@ -22,8 +22,8 @@ const DEFAULT_REGISTRY: &str = "https://index.docker.io/v1/";
 /// How long a credential helper may take, which may ask the user to unlock a keyring.
 const HELPER_CEILING: Duration = Duration::from_secs(60);
 
-/// The name of an image, safe to put in a URL's path.
-/// It comes with the name of its setting.
+/// An image name that is safe to put in a URL's path, and the name of the setting that it came
+/// from.
 pub struct Reference(String, &'static str);
 
 impl Reference {

@@ -50,7 +50,7 @@ impl Entry {
         [labels::SHARED, labels::WRITABLE_ROOT].iter().all(|name| labels::flag(&self.labels, name))
     }
 
-    /// Whether its root is all the persistent data that it has.
+    /// Whether the container's root filesystem is its only persistent data.
     fn is_the_data(&self) -> bool {
         self.holds_files() && labels::text(&self.labels, labels::MODE) == "image"
     }
@@ -77,7 +77,8 @@ pub async fn containers(engine: &Engine, sandbox: Option<&str>) -> Result<Vec<En
     loop {
         match engine.api.list_containers(Some(options.clone())).await {
             Ok(found) => {
-                // What another program starts from a snapshot has errand's labels, but blank.
+                // A container that another program starts from a snapshot has errand's labels, but
+                // they are blank.
                 let is_ours = |it: &Entry| !labels::text(&it.labels, labels::SANDBOX).is_empty();
                 return Ok(found.into_iter().map(Entry::new).filter(is_ours).collect());
             }
@@ -139,12 +140,12 @@ pub async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {
             all.push(info);
         }
     }
-    // A prune leaves these containers, and the engine keeps a volume that a container has.
+    // A prune leaves these containers, and the engine keeps any volume that they use.
     let stay = containers.iter().zip(&all).filter(|(it, info)| info.in_use || it.is_the_data());
     let borrowed =
         BTreeSet::from_iter(stay.map(|(it, _)| labels::text(&it.labels, labels::BORROWS)));
     all.sort_by(|a, b| (&a.name, &a.id).cmp(&(&b.name, &b.id)));
-    // They come last, so that a prune has removed their containers first.
+    // List the Python copies last, so that a prune removes the containers that use them first.
     for mut copy in lending::list(engine).await? {
         copy.in_use = borrowed.contains(&*copy.id);
         all.push(copy);

@@ -24,7 +24,7 @@ pub const PLATFORM: &str = "errand.platform";
 /// On a container: the mount points that its user should own, as a JSON list. If this is absent,
 /// they are those of errand's at `$HOME` and `/workspace`.
 pub const OWN_DIRS: &str = "errand.own-dirs";
-/// On a container: whom commands run as; empty for root.
+/// On a container: the user that commands run as; empty for root.
 pub const USER: &str = "errand.user";
 /// On a container: `true` if it mounts the sandbox's volumes.
 pub const PERSISTENT: &str = "errand.persistent";

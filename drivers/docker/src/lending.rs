@@ -51,7 +51,8 @@ pub async fn prepare(
     Ok(Some(volume))
 }
 
-/// If errand dies meanwhile, the copier finishes and removes itself.
+/// Copies the image's Python into the volume. If errand dies meanwhile, the copying container
+/// finishes and removes itself.
 async fn copy(
     engine: &Engine,
     options: &Options,

@@ -11,7 +11,7 @@ use crate::keys::PIDS;
 
 const MEGABYTE: i64 = 1 << 20;
 
-/// Stands for the default limit on processes in a container's fingerprint, as in format 1.
+/// The value that a container's fingerprint uses for the default process limit, as in format 1.
 const NAMING_PIDS: i64 = 256;
 
 /// The memory that files in a tmpfs must leave to processes, besides a sixteenth of the limit.
@@ -63,7 +63,7 @@ impl Limits {
         }
     }
 
-    /// Changes `host` to what a container's name is derived from.
+    /// Changes `host` to the form from which the container's name is derived.
     pub fn for_naming(&self, host: &mut HostConfig) {
         if !self.pids_was_set {
             host.pids_limit = Some(NAMING_PIDS);
@@ -88,8 +88,8 @@ impl Limits {
     }
 }
 
-/// The engine's description with the CPU and swap limits allowed, if it may deny them wrongly.
-/// Podman looks for both only where cgroup v1 has them.
+/// Returns the engine's description with the CPU and swap limits marked as supported, if the engine
+/// may be wrong to deny them. Podman looks for both only where cgroup v1 has them.
 pub fn hoped_for(engine: &SystemInfo) -> Option<SystemInfo> {
     let denies = [engine.cpu_cfs_quota, engine.swap_limit].contains(&Some(false));
     let has_v2 = engine.cgroup_version == Some(CgroupVersion::_2)
@@ -133,7 +133,8 @@ pub fn fit(host: &mut HostConfig, engine: &SystemInfo) -> Vec<&'static str> {
     unapplied
 }
 
-/// Files in a tmpfs count as memory. If they took all of it, the kernel would kill the container.
+/// Shrinks a tmpfs to fit the memory limit. Its files count as memory, and if they used all of it,
+/// the kernel would kill the container.
 fn fit_tmpfs(flags: &mut String, memory_mb: i64) {
     let most = (memory_mb - RESERVE_MB - memory_mb / 16).max(memory_mb / 4);
     let Some((others, size)) = flags.rsplit_once("size=") else { return };

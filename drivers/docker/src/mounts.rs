@@ -1,4 +1,4 @@
-//! The places that can be written in a hardened container.
+//! The writable mounts of a hardened container.
 
 use bollard::models::{HostConfig, Mount, MountType};
 use sha2::{Digest, Sha256};
@@ -36,7 +36,7 @@ pub struct Mounts {
 }
 
 impl Mounts {
-    /// Only what the owner asked for.
+    /// Only the mounts that the owner asked for.
     pub fn of_the_owner(options: &Options) -> Self {
         let mut all = Self::default();
         if let Some(dir) = &options.workspace {
@@ -45,7 +45,7 @@ impl Mounts {
         all
     }
 
-    /// With the writable places too, except where the owner mounts something else.
+    /// The owner's mounts, and errand's writable mounts wherever the owner has mounted nothing.
     pub fn hardened(options: &Options, layout: &Layout) -> Self {
         let Layout { sandbox, named_home, home, filled } = *layout;
         let mut all = Self::of_the_owner(options);
@@ -96,7 +96,8 @@ impl Mounts {
         [WORKSPACE, HOMES, home]
     }
 
-    /// Puts a copy of the image's `target` there, which lasts as long as the container.
+    /// Mounts an anonymous volume at `target`. It starts as a copy of the image's files there, and
+    /// lasts as long as the container.
     pub fn make_writable(&mut self, options: &Options, target: &str) {
         if !self.is_taken(options, |taken| taken == target) {
             self.mount(MountType::VOLUME, None, target);

@@ -20,7 +20,7 @@ pub struct Options {
     pub image: Reference,
     /// The image that lends its Python.
     pub lender: Option<Reference>,
-    /// Where the host remembers what is in images.
+    /// The directory on the host that caches the surveys of images.
     pub surveys: Option<PathBuf>,
     pub platform: Option<Platform>,
     /// The Dockerfile whose image takes the place of `image`.
@@ -134,7 +134,7 @@ impl Options {
         Ok(options)
     }
 
-    /// The image, for a person.
+    /// The image's name, as it is shown to the user.
     pub fn image_name(&self) -> String {
         self.build.as_ref().map_or(self.image.as_str().into(), |file| file.display().to_string())
     }

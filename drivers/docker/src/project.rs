@@ -7,10 +7,11 @@ use crate::labels::{self, Labels};
 use crate::options::Options;
 use crate::spec::Spec;
 
-/// Adds the plan's covers to a container that is yet to be made. Its name stays.
+/// Adds the plan's covers to a container that has not been created yet, without changing its name.
 ///
-/// A stopped container cannot start once the source of a mount has gone. So one that holds files, and
-/// must start again, gets no cover, and the watch alone protects its project.
+/// A stopped container cannot start if the source of one of its mounts is gone. A container that
+/// holds files must be able to start again, so it gets no covers. Only the watch protects its
+/// project.
 pub fn add_covers(spec: &mut Spec, options: &Options, plan: &Plan) {
     if spec.shared && !options.read_only_root {
         return;

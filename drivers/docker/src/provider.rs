@@ -22,7 +22,8 @@ use crate::spec::Spec;
 use crate::transport::Exec;
 use crate::{build, compose, discovery, image, inventory, lending, project, snapshot, volumes};
 
-/// A shared container may stop itself just as a session arrives, which then starts it again.
+/// How often to try opening. A shared container may stop itself just as a session arrives, and the
+/// session then starts it again.
 const ATTEMPTS: usize = 3;
 
 struct DockerProvider {

@@ -9,7 +9,7 @@ use tokio::runtime::Handle;
 use crate::transport::Exec;
 
 const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(10);
-/// Gives the paths after the first to the owner of the first.
+/// Gives the remaining paths the same owner as the first path.
 const HAND_OVER: &str = r#"owner=$(stat -c %u:%g "$1") && shift && chown -h "$owner" "$@""#;
 
 /// A container that runs.

@@ -25,7 +25,7 @@ use crate::transport::Exec;
 const REPOSITORY: &str = "errand-snapshot";
 
 impl Saved {
-    /// Fills those mounts of a container that are new, before any session has entered it.
+    /// Copies the snapshot's files into the container's new mounts, before any session enters it.
     pub async fn refill(
         &self,
         container: &Container,
@@ -55,7 +55,7 @@ impl Saved {
     }
 }
 
-/// An exec gives no exit code, so the helper has failed if it has said anything.
+/// Fails if the helper printed anything on stderr, since an exec's channel gives no exit code.
 async fn complaint(stderr: errand_core::Reader, doing: &str) -> Result<()> {
     match tail(stderr, 500).await.text.trim() {
         "" => Ok(()),
@@ -111,13 +111,14 @@ pub async fn save(
     let lost = || Error::new(ErrorKind::Lost, "the backend was lost");
     let transport = backend.transport().ok_or_else(lost)?;
     let root = transport.as_user("0").ok_or_else(lost)?;
-    // With the user's own id there is nobody else, and root may not signal that user.
+    // When commands run as the host's user, there is no other user, and root cannot signal that
+    // one.
     let signaller = if options.host_user { &transport } else { &root };
     let pause = Pause::begin(backend, &**signaller).await?;
     let commit = Commit { engine, marks, config: &saved.config };
     let outcome = async {
-        // To find what was removed, a commit looks up the image's names in the container. In a
-        // directory that was made again, fuse-overlayfs then brings the old files back.
+        // To find deleted files, a commit looks up the image's paths in the container. In a
+        // directory that was recreated, that makes fuse-overlayfs bring the old files back.
         let is_exported = container.driver.as_deref() == Some("fuse-overlayfs");
         match is_exported {
             true => commit.export(&facts.id, id).await?,
@@ -173,8 +174,9 @@ impl Commit<'_> {
         imported.await.map_err(|why| self.engine.failure("export the container", &why))
     }
 
-    /// Adds the config and the files of the mounts to the image that has the snapshot's tag, and moves
-    /// the tag on. The engine does that only through a container, which is never started.
+    /// Adds the config and the mounts' files to the snapshot's image, and moves the tag to the
+    /// result. The engine can do that only through a container, so this creates one that is never
+    /// started.
     async fn complete(
         &self,
         saved: &Saved,

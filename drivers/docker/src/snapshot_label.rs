@@ -11,7 +11,7 @@ pub const FORMAT: u32 = 1;
 pub struct Saved {
     pub format: u32,
     pub id: String,
-    /// That of the image which the first container ran. A commit stores errand's own in its place.
+    /// The config of the original image. A commit replaces it with errand's own.
     pub config: ImageConfig,
     /// The directories that were mounts.
     pub mounts: Vec<String>,

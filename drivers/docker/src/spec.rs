@@ -17,7 +17,8 @@ const MAX_IDLE_CHECK_SECONDS: u64 = 11;
 /// The main program of an unshared container. It exits when errand closes its stdin.
 const UNTIL_EOF: &str = "while read -r _; do :; done";
 
-/// All that is known without a look inside the image. The name depends on nothing else.
+/// Describes a container, as far as is possible without looking inside its image. The container's
+/// name depends on nothing else.
 #[derive(Clone)]
 pub struct Spec {
     pub name: String,
@@ -27,7 +28,7 @@ pub struct Spec {
     pub persistent: bool,
     /// Whether the container outlives its session, for others to find by name.
     pub shared: bool,
-    /// Whom its programs run as; empty for root.
+    /// The user that its programs run as; empty for root.
     pub user: String,
     /// `$HOME`, if the image or the settings set it.
     pub named_home: Option<String>,
@@ -39,13 +40,13 @@ pub struct Spec {
     pub covers: Vec<Mount>,
     /// Whether its first process is the image's entrypoint.
     pub has_entrypoint: bool,
-    /// The snapshot that its image is.
+    /// The snapshot that it starts from, if any.
     pub snapshot: Option<Saved>,
     image_path: String,
 }
 
 impl Spec {
-    /// `python` is the volume of a lent one.
+    /// `python` names the volume of a lent Python.
     pub fn new(
         options: &Options,
         request: &OpenRequest,
@@ -126,7 +127,8 @@ impl Spec {
         spec
     }
 
-    /// Whether it must end with its session, and has no first process of errand's to see to that.
+    /// Whether the container must end with its session, but has no first process of errand's to end
+    /// it.
     pub fn needs_a_sweeper(&self) -> bool {
         self.has_entrypoint && !self.shared
     }
@@ -172,13 +174,13 @@ impl Spec {
             host.shm_size = options.run.host.shm_size;
         }
         let mut value = serde_json::json!(body);
-        // Under the plain hash there may be a container that gave this user root's home. With a
-        // read-only root it holds no files, so another can take its place.
+        // The hash without this marker may name an older container that gave this user root's home.
+        // With a read-only root that container holds no files, so a new one can replace it.
         if options.read_only_root && plain_user(&self.user).is_some() && self.named_home.is_none() {
             value["Home"] = "passwd".into();
         }
-        // Sessions in one container share their way out, so another list gets another container.
-        // But one with a writable root holds files, which a change of the list must not leave behind.
+        // Sessions in one container share its egress, so a different allow list needs a different
+        // container. One with a writable root is exempt, since changing it would lose its files.
         if let Some(egress) = options.egress.as_deref().filter(|_| options.read_only_root) {
             value["Egress"] = egress.into();
         }
@@ -213,7 +215,7 @@ fn main_program(options: &Options, shared: bool) -> Vec<String> {
     }
 }
 
-/// It ends a shared container once that is idle, and never ends another.
+/// A main program that exits once a shared container is idle. It never exits in an unshared one.
 fn idle_program(options: &Options, shared: bool) -> Vec<String> {
     // The script shows in `ps`, so it goes without its comments. The rest of it, and the name that
     // it runs under, are part of the container's fingerprint: a change would start a new container.
@@ -255,7 +257,7 @@ mod tests {
 
     use super::*;
 
-    /// A writable root holds files, and only the container's name leads back to them.
+    /// A container with a writable root holds files, and errand can find it again only by its name.
     #[test]
     fn a_released_container_keeps_its_name() {
         let mut settings = Settings::default();

@@ -1,5 +1,5 @@
-//! Looks inside an image, through a container that is never started. That takes as long as a
-//! start does, so what it finds is kept on the host.
+//! Inspects an image's files, through a container that is never started. That is as slow as
+//! starting one, so the results are cached on the host.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder};
@@ -29,7 +29,7 @@ const MAX_PASSWD: usize = 4 << 20;
 /// Room for the archive of an empty directory, with its extended attributes.
 const MAX_LISTING: usize = 64 << 10;
 const MAX_REMEMBERED: usize = 64;
-/// The version of a survey's file, which starts its name, and the most such files.
+/// The format version, with which a cache file's name starts, and the most files to keep.
 const FORMAT: u32 = 2;
 const MAX_KEPT: usize = 4096;
 
@@ -71,7 +71,7 @@ impl Survey {
                 return Ok(survey);
             }
             let survey = Self::take(engine, spec, options, chores).await?;
-            // If it cannot be kept, the next process looks again.
+            // If it cannot be saved, the next process surveys the image again.
             let _ = file.map(|file| survey.keep(&file));
             Ok(survey)
         };
@@ -82,7 +82,7 @@ impl Survey {
         serde_json::from_slice(&fs::read(file).ok()?).ok()
     }
 
-    /// A file that is cut short does not parse, so it needs no draft.
+    /// Saves the survey. The write need not be atomic, since a truncated file does not parse.
     fn keep(&self, file: &Path) -> io::Result<()> {
         let dir = file.parent().unwrap_or(file);
         if fs::read_dir(dir).is_ok_and(|files| files.count() >= MAX_KEPT) {
@@ -169,7 +169,7 @@ async fn download(engine: &Engine, container: &str, path: &str, most: usize) -> 
     Ok(start)
 }
 
-/// The home of `NAME[:GROUP]` or `UID[:GROUP]`. No user is root.
+/// Looks up the home of `NAME[:GROUP]` or `UID[:GROUP]`. An empty user means root.
 fn home_of<'a>(user: &str, passwd: &'a str) -> Option<&'a str> {
     let user = user.split(':').next().filter(|user| !user.is_empty()).unwrap_or("0");
     passwd.lines().find_map(|line| match line.split(':').collect::<Vec<_>>()[..] {

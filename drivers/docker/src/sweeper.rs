@@ -1,5 +1,5 @@
-//! Removes containers that no lifeline of their own can end, even if errand is killed: a Compose
-//! project, or a throwaway container whose first process is the image's entrypoint.
+//! Removes containers that have no lifeline to end them, even if errand is killed. Those are a
+//! Compose project, and a throwaway container whose first process is the image's entrypoint.
 #![allow(unsafe_code, reason = "a constructor takes the program over before its `main`")]
 
 use std::collections::HashMap;
@@ -20,7 +20,7 @@ use crate::discovery::Endpoint;
 use crate::engine::{Engine, Force};
 use crate::volumes;
 
-/// Names the record, in the sweeper's process.
+/// The environment variable that gives the sweeper's process the path of the record.
 const VARIABLE: &str = "ERRAND_INTERNAL_ENGINE_SWEEP";
 /// How long the engine may take to finish what a killed errand had asked for.
 const IN_FLIGHT: Duration = Duration::from_secs(2);
@@ -34,9 +34,9 @@ static BEFORE_MAIN: extern "C" fn() = sweep_if_asked;
 /// A shell that waits for this value to be dropped, and sweeps unless that has been done.
 pub struct Sweeper {
     engine: Engine,
-    /// The name and the value of the label that marks what is to go.
+    /// The name and value of the label that marks what to remove.
     label: (String, String),
-    /// A private directory that goes too.
+    /// A private directory that is also removed.
     pub directory: PathBuf,
     /// The shell also waits for any process that holds a copy of this.
     pub lifeline: PipeWriter,

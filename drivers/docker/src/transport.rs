@@ -63,7 +63,8 @@ impl Exec {
             env.extend(discovery::proxies(settings, &container.engine.endpoint));
             env.retain(|name, _| !options.run.env.contains_key(name));
         }
-        // An empty HOME is filled in from passwd. Podman would pass on root's.
+        // Docker and Podman fill in an empty HOME from passwd. If it were unset, Podman would use
+        // root's.
         if options.mode == Mode::Image && container.spec.named_home.is_none() {
             env.insert("HOME".into(), String::new());
         }
@@ -122,7 +123,7 @@ impl Exec {
         let attachment = self.container.attachment.as_ref();
         let fits = self.user == self.container.user && self.env.keys().all(is_name);
         let mut shell = attachment.filter(|_| fits)?.take_shell()?;
-        // The engine has already filled in what an empty HOME asks for.
+        // Skip an empty HOME, which the engine has already filled in.
         let given = self.env.iter().filter(|(name, value)| *name != "HOME" || !value.is_empty());
         let export =
             |(name, value): (_, &String)| format!("command export {name}={}\n", quote(value));

@@ -11,7 +11,7 @@ pub fn name(sandbox: &str, role: &str) -> String {
     format!("errand-{sandbox}-{role}")
 }
 
-/// It fails for a volume of that name which is not ours to use.
+/// Whether the volume exists. Fails if a volume has that name but is not errand's to use.
 pub async fn exists(engine: &Engine, name: &str) -> Result<bool> {
     let answer = engine.api.inspect_volume(name).await;
     let found = engine.found(&format!("inspect the volume {name}"), answer)?;
@@ -49,7 +49,7 @@ pub async fn list(engine: &Engine, sandbox: Option<&str>) -> Result<Vec<Volume>>
     Ok(volumes)
 }
 
-/// The engine refuses while any container has the volume.
+/// Removes a volume. The engine refuses while any container uses it.
 pub async fn remove(engine: &Engine, name: &str) -> Result<()> {
     let answer = engine.api.remove_volume(name, None::<RemoveVolumeOptions>).await;
     engine.found(&format!("remove the volume {name}"), answer).map(drop)

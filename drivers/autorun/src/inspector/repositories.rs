@@ -101,8 +101,8 @@ impl Inspector {
         true
     }
 
-    /// Where a path leads on the host. `None` if a command could make it lead out of the watch's
-    /// sight. From now on no command may put a link on the way.
+    /// Resolves a path on the host, and protects its ancestors so that no command can replace one
+    /// with a link. Returns `None` if a command could redirect the path to an unwatched place.
     fn resolve(&mut self, path: &Path) -> Option<PathBuf> {
         let mut reached = PathBuf::new();
         for part in path.components() {
@@ -130,7 +130,7 @@ impl Inspector {
 
     pub(super) fn judge_config(&mut self, path: &Path, found: Version) {
         let Content::File(text) = &found.content else { return };
-        // The host may have replaced it so recently that the event is still to come.
+        // The host may have replaced the file so recently that its event has not arrived yet.
         if self.known.covers.get(path.as_os_str()).is_some_and(|cover| !cover.is_in_place()) {
             self.judged.remove(path);
             return self.check_covers();
@@ -142,7 +142,8 @@ impl Inspector {
         let owners = self.owners_config(path);
         let (allowed, refused) = self.sort_changes(path, &owners, text);
         if has_an_ambiguous_line(&owners, text) || !refused.is_empty() {
-            // errand's own print of the harmless settings cannot be read in two ways.
+            // Rewrite the file with only the harmless changes. errand's own formatting is
+            // unambiguous.
             let tidy = git_config::apply(&owners, &allowed).unwrap_or(owners);
             if tidy != *text {
                 match self.insist(path, |_| files::overwrite(path, &tidy)) {
@@ -162,8 +163,8 @@ impl Inspector {
         }
     }
 
-    /// The changes from one content of a config to another that a sandbox may make, and the names of
-    /// those that it may not.
+    /// Splits the changes between two versions of a config into those that a sandbox may make, and
+    /// the names of the settings that it may not change.
     fn sort_changes(&mut self, path: &Path, old: &[u8], new: &[u8]) -> (Changes, Vec<String>) {
         let Some(new) = git_config::parse(new) else {
             return (Changes::new(), vec!["settings, since the new content is no config".into()]);
@@ -175,8 +176,8 @@ impl Inspector {
         let (mut allowed, mut refused) = (git_config::changes(&old, &new), Vec::new());
         allowed.retain(|name, values| {
             let removed = old.iter().filter(|it| it.0 == *name && !values.contains(&it.1));
-            // The owner's next push would go elsewhere, past `egress`. A remote that has been renamed
-            // leaves its name free.
+            // Refuse a new URL for one of the owner's remotes, since the owner's next push would go
+            // there and bypass `egress`. The old name of a renamed remote may be reused.
             let is_in_its_place =
                 |it: &&Setting| it.0.form() == "remote.*.url" && it.0.subsection == name.subsection;
             let is_renamed = |it: &Setting| {
@@ -227,7 +228,7 @@ impl Inspector {
                     .flat_map(|start| paths.iter().map(|it| start.join(OsStr::from_bytes(it))));
                 all.all(|it| self.resolve(&it).is_some())
             }
-            // git sets it for a submodule, whose directory is elsewhere than its files.
+            // git sets this for a submodule, whose git directory is apart from its files.
             Verdict::WorkTree(path) => {
                 let top = self.resolve(&repository.join(OsStr::from_bytes(path)));
                 !self.known.is_main(repository)
@@ -244,7 +245,7 @@ impl Inspector {
         }
     }
 
-    /// Makes the harmless changes of the sandbox's copy of a config in the real one.
+    /// Applies the harmless changes in the sandbox's copy of each config to the real config.
     pub(super) fn take_over_stages(&mut self) {
         for index in 0..self.stages.len() {
             let (config, copy) =
@@ -257,7 +258,7 @@ impl Inspector {
                 continue;
             };
             let new = match &found.content {
-                // It has been cut, and is about to be written.
+                // An empty file has just been truncated, and is about to be written.
                 Content::File(new) if new.is_empty() || *new == self.stages[index].seen => continue,
                 Content::File(new) => new.clone(),
                 _ => b"[".into(),
@@ -277,8 +278,8 @@ impl Inspector {
         }
     }
 
-    /// Gives the sandbox's copy the real settings. One with changes that are yet to be taken
-    /// over is left alone.
+    /// Updates the sandbox's copy from the real config, unless the copy has changes that have not
+    /// been applied yet.
     pub(super) fn refresh_stage(&mut self, config: &Path) {
         let Some(stage) = self.stages.iter_mut().find(|it| it.config == config) else { return };
         let Some(Content::File(real)) = files::read(config).map(|it| it.content) else { return };
@@ -324,7 +325,8 @@ impl Inspector {
                 });
                 self.add_top(&top, owners.as_deref());
             }
-            // A word of a command need not be a path at all, but a command could make it one.
+            // A word in a configured command may not be a path yet, but the sandbox could create
+            // it.
             for path in named.iter().map(|it| top.join(it)) {
                 self.add_place(&path);
             }
@@ -335,7 +337,7 @@ impl Inspector {
 fn has_an_ambiguous_line(old: &[u8], new: &[u8]) -> bool {
     let lines = |text| <[u8]>::split(text, |byte| *byte == b'\n');
     let old = HashSet::<_>::from_iter(lines(old));
-    // An old line that goes on in the next would take a new one into its value.
+    // An old line that ends with a backslash would pull a new line into its value.
     lines(new)
         .any(|line| line.ends_with(b"\\") || !old.contains(line) && harmless::is_ambiguous(line))
 }
@@ -372,7 +374,7 @@ pub fn named_files(settings: &[Setting], home: &Path) -> Vec<OsString> {
     named
 }
 
-/// Whether git runs this setting's command in the course of its usual work.
+/// Whether git runs this setting's command during ordinary use.
 fn runs_by_itself(form: &str) -> bool {
     const COMMANDS: &str = "core.fsmonitor core.sshcommand core.gitproxy core.askpass core.editor \
         core.pager sequence.editor credential.helper credential.*.helper filter.*.clean \

@@ -47,7 +47,8 @@ impl Inspector {
             }
             (_, content) => {
                 let original = self.known.original_of(path).and_then(|it| files::read(&it));
-                // One that counts in any directory stays the owner's when its directory is moved.
+                // A file that is protected in any directory is still the owner's after its
+                // directory moves.
                 let is_the_same = |(other, it): (&OsString, &Version)| {
                     Path::new(other).file_name() == path.file_name() && it.content == *content
                 };

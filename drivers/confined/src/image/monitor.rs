@@ -152,7 +152,7 @@ pub struct Sandbox {
     user: String,
     is_persistent: bool,
     has_egress: bool,
-    /// The settings whose limits hold.
+    /// The names of the limit settings that are in effect.
     applied: Vec<&'static str>,
     notices: Vec<String>,
 }

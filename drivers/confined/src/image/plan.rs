@@ -72,7 +72,8 @@ impl Planned {
         let argv = words
             .map(|words| [words, COMMAND.map(String::from).into()].concat())
             .unwrap_or_default();
-        // What was written over one image means nothing over another.
+        // The id includes the image's layers, since a writable layer is valid only over its own
+        // image.
         let id = match request.persistent {
             true => format!("{}-{:.12}", request.sandbox, digest(&image.layers)),
             false => format!("{}+{}", request.sandbox, random_hex(12)),
@@ -141,7 +142,8 @@ impl Planned {
                 .cloned()
                 .collect(),
             may_gain_privileges: self.is_run,
-            // Files there take memory, and outlive their writers. So they get half.
+            // Files in `/dev/shm` use memory and outlive their writers, so they get only half of
+            // it.
             shared_memory: cgroup::most_memory(limits) / 2,
             files,
             env,

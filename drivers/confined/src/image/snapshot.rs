@@ -1,4 +1,4 @@
-//! A snapshot is a copy of the layer that takes a sandbox's writes, over the layers that it has.
+//! Saves a snapshot: a copy of the sandbox's writable layer, on top of its existing layers.
 
 use errand_core::container::Pause;
 use errand_core::{Backend, Error, ErrorKind, Result, random_hex};
@@ -6,7 +6,8 @@ use errand_guest::sandbox::UPPER;
 
 use super::store::{Image, Store, digest};
 
-/// With this many layers of snapshots, the next takes them all in. A mount takes only so many.
+/// After this many snapshot layers, the next snapshot merges them all, since an overlay mount
+/// accepts only a limited number of layers.
 const MAX_SNAPSHOTS: usize = 16;
 
 pub async fn save(store: &Store, backend: &dyn Backend, id: &str) -> Result<()> {

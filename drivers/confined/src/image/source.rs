@@ -23,9 +23,9 @@ pub enum Source {
     /// The local engine's image of this name, or else a registry's.
     Name(String),
     Registry(String),
-    /// What the engine builds of this Dockerfile.
+    /// The image that the engine builds from this Dockerfile.
     Build(PathBuf),
-    /// Only the request names it.
+    /// A snapshot. Its image is found by the id in the open request.
     Snapshot(String),
 }
 
@@ -52,7 +52,7 @@ impl Source {
             return Ok(Self::Path(std::path::absolute(&path).unwrap_or(path)));
         }
         let name = text.strip_prefix("docker://").unwrap_or(&text);
-        // Only a pull checks the name in full, since that compiles a pattern for 25 ms.
+        // Only a pull validates the name fully, since that takes 25 ms to compile a regex.
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c);
         if name.is_empty() || !name.chars().all(is_plain) {
             let why =
@@ -75,7 +75,7 @@ impl Source {
                 .ok_or_else(|| unavailable(format!("the files of the snapshot {id} are gone")));
         }
         let unpacker = Unpacker::new(store, self.to_string(), request);
-        // The same image is other files to a sandbox with other users.
+        // The id includes the id maps, since the unpacked files' owners depend on them.
         let id = |key: &dyn fmt::Debug| format!("image-{}", digest((key, &store.tools.ids.maps)));
         let in_the_engine = match self {
             Self::Name(name) => engine::find(settings, name).await,
@@ -121,7 +121,7 @@ impl Source {
     }
 }
 
-/// A directory is a layer as it is.
+/// Uses a directory directly as the image's only layer, through a link.
 fn in_place(store: &Store, directory: &Path) -> Result<Image> {
     let name = digest(directory);
     let link = store.layers().join(&name);

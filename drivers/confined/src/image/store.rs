@@ -27,18 +27,18 @@ use crate::preparation::unavailable;
 pub const FORMAT: u32 = 1;
 /// What a list of sandboxes calls an unpacked image. No sandbox can have this name.
 pub const IMAGE_NAME: &str = "(image)";
-/// How long a removal of layers waits for sandboxes that are starting. If they take longer, the next
-/// removal does its work.
+/// How long a removal of layers waits for sandboxes that are starting. After that it gives up, and
+/// leaves the work to the next removal.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Image {
     pub format: u32,
-    /// For a person.
+    /// The name that is shown to the user.
     pub name: String,
     /// The lowest first.
     pub layers: Vec<String>,
-    /// How many of the highest ones are snapshots'.
+    /// How many of the top layers come from snapshots.
     pub snapshots: usize,
     pub config: Config,
 }
@@ -53,7 +53,7 @@ pub struct Config {
     pub working_dir: Option<String>,
 }
 
-/// What a sandbox is.
+/// The content of a sandbox's `about.json`.
 #[derive(Deserialize, Serialize)]
 pub struct About {
     #[serde(rename = "sandbox")]
@@ -74,7 +74,7 @@ pub fn directory(settings: &Settings) -> Result<PathBuf> {
     Ok(state.map_err(|why| Error::io("terminal.sandbox_dir", &why))?.join("images"))
 }
 
-/// Short enough that 125 layers' names fit the options of a mount.
+/// A digest that is short enough for the names of 125 layers to fit in a mount's options.
 pub fn digest(of: impl std::fmt::Debug) -> String {
     hex::encode(&Sha256::digest(format!("{of:?}"))[..12])
 }
@@ -125,7 +125,7 @@ impl Store {
         self.top.join(format!("records/{id}.json"))
     }
 
-    /// A free name, on the filesystem of the layers.
+    /// Returns an unused path for a draft, on the same filesystem as the layers.
     pub fn draft(&self) -> Result<PathBuf> {
         for directory in ["drafts", "layers", "records"].map(|it| self.top.join(it)) {
             fs::create_dir_all(&directory).map_err(at(&directory))?;
@@ -150,7 +150,8 @@ impl Store {
         })
     }
 
-    /// The record of this id. If there is none, `make` runs, in one errand at a time.
+    /// Returns the image with this id, and runs `make` if there is none. A lock ensures that only
+    /// one errand process makes it at a time.
     pub async fn image(
         &self,
         id: &str,
@@ -207,7 +208,7 @@ impl Store {
 
     pub async fn remove_snapshot(&self, id: &str) -> Result<()> {
         let removed = self.remove_record(id).await;
-        // One that was never finished has no record, and may have left a draft.
+        // An unfinished snapshot has no record, but may have left a draft.
         if removed.is_err() {
             self.collect().await?;
         }

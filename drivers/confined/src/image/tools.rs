@@ -1,4 +1,4 @@
-//! Starts the guest's programs for sandboxes, each with the users and groups that errand may give one.
+//! Starts the guest's sandbox subcommands, with the user and group ids that errand may map.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -80,7 +80,8 @@ impl Tools {
     }
 }
 
-/// Root keeps every id that it has. Another user becomes root, and has its subordinate ids after that.
+/// Builds the id maps. For root, every id maps to itself. Any other user is mapped to root,
+/// followed by that user's subordinate ids.
 fn ids(settings: &Settings) -> Ids {
     let own = [geteuid().as_raw(), getegid().as_raw()];
     let read = |file: &str| fs::read_to_string(file).unwrap_or_default();

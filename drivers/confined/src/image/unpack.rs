@@ -1,4 +1,4 @@
-//! Makes layers of archives, and checks each against its digest. All of this blocks.
+//! Unpacks archives into layers, and checks each against its digest. Everything here blocks.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::Stdio;
@@ -105,7 +105,7 @@ impl Unpacker {
         self.store.layers().join(self.layer_name(digest_of_archive)).exists()
     }
 
-    /// Gives the archive's digest, which must be `expected` if there is one.
+    /// Unpacks one layer and returns its archive's digest, which must match `expected` if given.
     pub fn layer(&self, archive: impl Read, expected: Option<&str>) -> Result<String> {
         let (draft, tools) = (self.store.draft()?, &self.store.tools);
         let mut command = tools.command("unpack", std::slice::from_ref(&draft));
@@ -118,7 +118,7 @@ impl Unpacker {
             (Some(Err(why)), _) if why.kind() != io::ErrorKind::BrokenPipe => Err(self.refuse(why)),
             (_, Err(why)) => Err(why),
             (Some(Ok(found)), _) if expected.is_none_or(|it| it == found) => {
-                // After a crash, a layer that has its name must be whole.
+                // Sync before the rename, so that a published layer is complete even after a crash.
                 #[cfg(target_os = "linux")]
                 let _ = std::fs::File::open(self.store.layers()).map(rustix::fs::syncfs);
                 self.store.publish(&draft, &self.layer_name(&found)).map(|()| found)

@@ -1,4 +1,4 @@
-//! What bubblewrap would pass on from errand, and must not.
+//! Stops bubblewrap from passing errand's descriptors and keyring on to the sandbox.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;

@@ -31,13 +31,14 @@ enum Ready {
 }
 
 impl Mounts {
-    /// Those of the sandbox with this process.
+    /// Opens the mounts of the sandbox that contains this process.
     pub fn of(pid: i32) -> io::Result<Self> {
         let open = |name: &str| File::open(format!("/proc/{pid}/{name}"));
         Ok(Self { root: open("root")?, namespace: open("ns/mnt")? })
     }
 
-    /// If something is there that is neither a mount point nor a link: whether it is a directory.
+    /// Returns whether the path is a directory, or `None` if it is missing, a mount point or a
+    /// link.
     pub fn uncovered(&self, path: &Path) -> Option<bool> {
         let path = path.strip_prefix("/").ok()?;
         let found = statx(&self.root, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::TYPE).ok()?;

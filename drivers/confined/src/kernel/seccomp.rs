@@ -50,7 +50,7 @@ pub fn filter() -> Option<Vec<u8>> {
         SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value as u64).ok()
     };
     let other_family = FAMILIES.iter().map(|family| is(0, Ne, *family)).collect::<Option<_>>()?;
-    // Whoever makes a namespace administers its network, and could reach the firewall's code.
+    // A process that creates a namespace administers its network, and could reach netfilter's code.
     let firewall = vec![is(0, Eq, AF_NETLINK)?, is(2, Eq, NETLINK_NETFILTER)?];
     let sockets = vec![SeccompRule::new(other_family).ok()?, SeccompRule::new(firewall).ok()?];
     let mut rules = BTreeMap::from([(SYS_socket, sockets.clone()), (SYS_socketpair, sockets)]);

@@ -29,7 +29,7 @@ pub struct Project {
     pub settings: Settings,
     pub file: File,
     name: String,
-    /// Compose, with the words that name the project and its files.
+    /// The Compose command, with the arguments that name the project and its files.
     words: Vec<OsString>,
     amendments: Value,
     state: Mutex<State>,
@@ -39,7 +39,7 @@ pub struct Project {
 
 #[derive(Default)]
 struct State {
-    /// It is there once anything may have been made.
+    /// Set as soon as anything may have been created.
     sweeper: Option<Sweeper>,
     is_up: bool,
 }
@@ -85,7 +85,8 @@ impl Project {
             .map_err(|why| {
                 settings.invalid(&COMPOSE, format!("cannot read Compose's answer: {why}"))
             })?;
-        // Compose leaves a service's extensions out of its JSON, and indents its YAML in one way.
+        // Compose leaves a service's `x-` keys out of its JSON, so search its YAML, which is always
+        // indented the same way.
         let yaml = if file.services.len() > 1 { ask(&words, &["config"])? } else { Vec::new() };
         let yaml = String::from_utf8_lossy(&yaml);
         let before = yaml.split_once("\n    x-default: true\n").map_or("", |it| it.0);
@@ -165,14 +166,15 @@ impl Project {
             .map_err(failed)?;
         let mut command = command(&self.words, &self.settings, &self.engine)?;
         command.arg("--file").arg(&amendments).args(["up", "--detach", "--build", "--quiet-pull"]);
-        // If errand is killed, the sweeper waits until Compose has made all that it will.
+        // If errand is killed, this makes the sweeper wait until Compose has finished creating
+        // things.
         command.stdin(sweeper.lifeline.try_clone().map_err(failed)?);
         let started = cli::run(command, "start the Compose project").await;
         let containers = self.containers().await?;
         let checks = containers.iter().map(async |(id, service)| {
             self.engine.await_health(id, &format!("the service {service}")).await
         });
-        // Compose only says that a service which others need has failed, and the engine says why.
+        // Compose says only that a dependency failed. The engine's health check says why.
         match started {
             Err(why) if !why.to_string().contains("dependency failed") => Err(why),
             started => try_join_all(checks).await.and(started),

@@ -68,8 +68,8 @@ impl File {
         binds.filter_map(mount).collect()
     }
 
-    /// One more Compose file, for the limits that the settings name and the file does not. If
-    /// `is_closed`, it also leaves the services a network among themselves, and no other.
+    /// Builds an extra Compose file, with the limits that the settings give and the user's file
+    /// lacks. If `is_closed` is set, it also restricts the services to a network among themselves.
     pub fn amendments(&self, settings: &Settings, is_closed: bool) -> Result<Value> {
         let mut all = json!({"services": {}, "networks": {}});
         let limits = [
@@ -100,8 +100,8 @@ impl File {
                     &format!("the service {name} has network_mode or dns"),
                 ));
             }
-            // The engine answers for the services. It would pass any other name on to the host's
-            // servers, so it gets one at which nothing listens.
+            // The engine resolves the services' names, and would forward any other name to the
+            // host's DNS servers. So give it an address at which nothing listens.
             (own["dns"], own["dns_search"]) = (json!(["127.0.0.2"]), json!(["."]));
             own["sysctls"] = json!({"net.ipv4.ip_unprivileged_port_start": "0"});
         }
