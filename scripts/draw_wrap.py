@@ -1,7 +1,7 @@
 """Runs `errand wrap` on a small project, and draws the terminal as docs/wrap.svg.
 
-Usage: python3 scripts/draw_wrap.py BINARY. It needs Linux, bubblewrap and git. A shell script stands
-in for the agent, so no model is called.
+Usage: python3 scripts/draw_wrap.py BINARY. It needs Linux, bubblewrap and git. A shell script
+stands in for the agent, so no model is called.
 """
 
 import os
@@ -81,7 +81,7 @@ def draw(text: str) -> str:
     )
     head = (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
-        'font-family="ui-monospace, Menlo, Consolas, monospace" font-size="14" xml:space="preserve">'
+        'font-family="Menlo, Consolas, monospace" font-size="14" xml:space="preserve">'
     )
     ground = f'<rect width="{width}" height="{height}" rx="8" fill="#0d1117"/>'
     return "\n".join([head, ground, *rows, "</svg>\n"])
