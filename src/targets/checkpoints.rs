@@ -1,10 +1,11 @@
 //! Checkpoints: the files of some directories and the shell's state, kept on the host.
 //!
-//! The target only lists, watches, reads and writes. The [`index`] knows its files, and a [`scan`] turns
-//! them into a [`tree`] in the [`store`]. A [`history`] holds the checkpoints of one [`site`], and
-//! [`work`] gives each change to a step. To go back, [`choice`] picks the steps, [`revert`] works out the
-//! tree that is wanted, and [`apply`] brings the files to it. All of that blocks, so each operation is
-//! one [`turn`] on a thread. [`workspaces`] are copies of a project, made and applied with all of this.
+//! The target only lists, watches, reads and writes files. The [`index`] caches what is known of
+//! them, and a [`scan`] turns them into a [`tree`] in the [`store`]. A [`history`] holds the
+//! checkpoints of one [`site`], and [`work`] attributes each change to a step. To go back,
+//! [`choice`] picks the steps, [`revert`] computes the wanted tree, and [`apply`] changes the files
+//! to match it. All of that blocks, so each operation runs on a thread, as one [`turn`].
+//! [`workspaces`] are copies of a project, which are made and applied with the same machinery.
 
 mod apply;
 mod choice;
@@ -59,7 +60,7 @@ use super::{Context, Failure};
 const MAX_LABEL: usize = 200;
 
 impl Checkpoints<'_> {
-    /// One to which the owner gives a label stays until it is removed.
+    /// Takes a checkpoint. If the owner gives it a label, it is kept until it is removed.
     pub(crate) async fn create(
         &self,
         context: &Context,
@@ -81,7 +82,8 @@ impl Checkpoints<'_> {
         self.browse(context, &asker.clone(), move |shelf| shelf.list(&asker)).await
     }
 
-    /// From one checkpoint to another, or to now. With neither, of the call that `undo` would revert.
+    /// The diff from one checkpoint to another, or to the current files. With neither id, it is the
+    /// diff of the call that `undo` would revert.
     pub(crate) async fn diff(
         &self,
         context: &Context,
@@ -103,7 +105,7 @@ impl Checkpoints<'_> {
             [Some(from), None] => {
                 self.turn(context, move |work| {
                     let from = work.shelf().find(&from, &asker)?.tree;
-                    // A person who reviews a run must also see what no watch reports.
+                    // A person who reviews a run must also see changes that no file watch reports.
                     let depth =
                         if asker == Requester::Owner { Depth::Everything } else { Depth::News };
                     let trees = [from, work.catch_up(depth, None)?.tree];
@@ -132,7 +134,7 @@ impl Checkpoints<'_> {
         }
     }
 
-    /// With no `paths`, all is restored.
+    /// Restores `paths` from the checkpoint `id`, or everything if `paths` is empty.
     pub(crate) async fn restore(
         &self,
         context: &Context,
@@ -170,8 +172,8 @@ impl Checkpoints<'_> {
         self.state.site.get().map(Site::paths).unwrap_or_default()
     }
 
-    /// Lets this side restore the checkpoints of a fork that gets its files from a snapshot. Returns
-    /// false, and does nothing, if a snapshot would not hold the checkpointed files.
+    /// Lets this session restore the checkpoints of a fork that gets its files from a snapshot.
+    /// Returns false, and does nothing, if a snapshot would not hold the checkpointed files.
     pub(crate) async fn adopt(
         &self,
         context: &Context,
@@ -220,7 +222,7 @@ impl Checkpoints<'_> {
     }
 }
 
-/// The refusal of a fork whose files would not be its own.
+/// The error for a fork that would share its files with another session.
 pub(crate) fn no_fork(why: &str) -> Error {
     let why = format!(
         "a fork needs files of its own, and {why}: give it a container backend with no mount there"

@@ -1,4 +1,4 @@
-//! Brings the files to a tree, once a checkpoint that reverses that is on the disk.
+//! Changes the files to match a tree, after first saving a checkpoint that can reverse the change.
 
 use errand_core::disk::{Action, Data, Failures};
 use errand_core::{Error, ErrorKind, Result};
@@ -15,11 +15,12 @@ use super::tree::{Node, Out, why_out};
 use super::work::Work;
 use crate::targets::paths::{inside, join};
 
-/// How often the files are read again, each time to see what the last look could not.
+/// The most rounds of reading the files again. Each may reveal what the previous one could not see.
 const MAX_LOOKS: usize = 16;
-/// A new cache of up to this size is held and then removed. A larger one stays.
+/// A new cache of up to this size is checkpointed and then removed. A larger one is left in place.
 const MAX_NEW_CACHE: u64 = 512 << 20;
 
+/// The tree that a revert has computed, and what it found on the way.
 pub(super) struct Wanted {
     pub tree: Hash,
     pub findings: Findings,
@@ -119,8 +120,9 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// Brings into view what has to change and is closed or not held, since a checkpoint must hold it
-    /// first. Also returns what the scan now holds against the rules.
+    /// Opens the unreadable directories and stores the left-out files that have to change, since a
+    /// checkpoint must hold them first. Returns the new scan, and the paths that it holds although
+    /// the rules would leave them out.
     fn uncover(&mut self, mut scan: Scan, wanted: &mut Wanted) -> Result<(Scan, Paths)> {
         let (tops, mut forced, mut opened) = (self.site.tops(), Paths::new(), Paths::new());
         for _ in 0..MAX_LOOKS {
@@ -143,7 +145,8 @@ impl Work<'_> {
             if self.open_up(&closed)? {
                 self.look(Depth::Everything)?;
             } else if forced.len() == count {
-                // What has come into view may hold repositories, and what there is no room for.
+                // The newly visible paths may contain repositories, or files that the store has no
+                // room for, so work out again what to do with them.
                 let mut revert =
                     Revert::new(self.store, self.site, RevertMode::Undo, &wanted.call.label);
                 for path in forced.iter().chain(&opened) {
@@ -173,7 +176,8 @@ impl Work<'_> {
         items.fold(0, |sum, item| item.stamp.size.saturating_add(sum))
     }
 
-    /// Returns whether any could be opened. What belongs to another user stays closed.
+    /// Makes unreadable directories accessible, and returns whether that worked for any. Those that
+    /// belong to another user stay unreadable.
     fn open_up(&self, closed: &[Vec<u8>]) -> Result<bool> {
         let mut is_any = false;
         for top in self.site.tops().iter().filter(|_| !closed.is_empty() && self.commit.begin()) {
@@ -192,18 +196,19 @@ impl Work<'_> {
             planner.turn(&root, &now, &wanted)?;
             plans.push(planner.plan);
         }
-        // The damaged copies are gone now, so this stores those files again.
+        // Planning has discarded the damaged objects, so this build stores those files again.
         if plans.iter().any(|plan| plan.is_unsafe) && self.build(forced)?.tree != scan.tree {
             let why =
                 "nothing was restored, since the store was damaged and is now mended: try again";
             return Err(Error::new(ErrorKind::Changed, why));
         }
-        // A git directory outside the roots is the last of the tops, and a worktree needs it first.
+        // A git directory outside the roots is the last of the tops. Restore it first, since the
+        // worktree depends on it.
         plans.reverse();
         Ok(plans)
     }
 
-    /// Makes sure that a checkpoint holds `scan`, and that a power cut would not take it. Returns its id.
+    /// Makes sure that a checkpoint holds `scan` and would survive a power cut. Returns its id.
     fn secure(
         &mut self,
         scan: &Scan,
@@ -212,7 +217,7 @@ impl Work<'_> {
         has_lost: bool,
     ) -> Result<String> {
         let mut steps = plans.iter().flat_map(|plan| &plan.steps);
-        // What is removed may be all that is left of what was lost.
+        // The files about to be removed may be all that remains of data that no checkpoint holds.
         let keep = if has_lost && steps.any(|it| it.expected.is_some()) {
             Keep::Always
         } else {

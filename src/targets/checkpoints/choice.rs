@@ -14,9 +14,9 @@ use super::store::Hash;
 pub(super) struct Choice {
     /// The trees before and after each change, oldest first.
     pub spans: Vec<[Hash; 2]>,
-    /// The later steps that stay, newest first, for a person.
+    /// Descriptions of the later steps that are not reverted, newest first.
     pub passed: Vec<String>,
-    /// What should be reverted too and cannot be, for a person.
+    /// Descriptions of what should also be reverted but cannot be.
     pub kept: Vec<String>,
     /// Whether an undo of these steps was cut short.
     pub is_resumed: bool,
@@ -29,7 +29,8 @@ pub(super) struct Picked<'a> {
 }
 
 impl<'a> CheckpointList<'a> {
-    /// The steps that no undo has reverted, newest first, and the ids of those whose undo was cut.
+    /// The steps that no undo has reverted, newest first, and the ids of those whose undo was
+    /// interrupted.
     fn standing(&self) -> (Vec<(&'a Record, &'a Step)>, HashSet<&'a String>) {
         let (mut standing, mut undone, mut tried) = (Vec::new(), HashSet::new(), HashSet::new());
         for record in self.history.records.iter().rev() {
@@ -42,7 +43,7 @@ impl<'a> CheckpointList<'a> {
         (standing, tried)
     }
 
-    /// The call of the script that asks, if one does.
+    /// The running call of the requester, if the requester is a script.
     pub(super) fn script(&self, asker: &Requester) -> Result<Option<Call>> {
         let Requester::Script(key) = asker else { return Ok(None) };
         Ok(running::calls(&self.history.dir)?
@@ -51,7 +52,7 @@ impl<'a> CheckpointList<'a> {
             .find(|it| it.key == *key))
     }
 
-    /// The steps that `call` has, or may have had a part in, oldest first.
+    /// The steps that `call` made or may have contributed to, oldest first.
     pub(super) fn steps_of(&self, call: &Call) -> Vec<&'a Record> {
         let records = &self.history.records;
         let since = &records[records.partition_point(|it| it.steps <= call.steps_before)..];
@@ -59,8 +60,8 @@ impl<'a> CheckpointList<'a> {
         since.iter().filter(|it| it.step.as_ref().is_some_and(is_its)).collect()
     }
 
-    /// The newest call or `exec` of the asker's that changed files and has not been undone. `script`
-    /// is the call that asks, whose own writes are not yet a call to undo.
+    /// The requester's newest call or `exec` that changed files and has not been undone. `script`
+    /// is the requesting script's call. It is still running, so its own writes do not count.
     pub(super) fn newest_call(
         &self,
         asker: &Requester,
@@ -74,7 +75,7 @@ impl<'a> CheckpointList<'a> {
             self.history.records.iter().filter(|it| it.step.is_some()).map(|it| it.steps),
         );
         for (record, step) in &standing {
-            // A step that is missing may be the one that is meant.
+            // Stop at a pruned step, since that may be the one that the requester means.
             if (record.steps..expected).any(|it| !present.contains(&it)) {
                 break;
             }
@@ -111,7 +112,7 @@ impl<'a> CheckpointList<'a> {
         Ok(None)
     }
 
-    /// The step that the checkpoint `id` ends. A tool's call is taken whole.
+    /// The step that the checkpoint `id` ends. For a tool call, all steps of the call are picked.
     pub(super) fn named_step(&self, id: &str, asker: &Requester) -> Result<Picked<'a>> {
         let (found, (standing, _)) = (self.find(id, asker)?, self.standing());
         let refuse =
@@ -152,7 +153,8 @@ impl<'a> CheckpointList<'a> {
         Err(Error::new(ErrorKind::Changed, why))
     }
 
-    /// `is_whole` says that all of the call is meant.
+    /// Works out what to revert for the picked steps. `is_whole` is set if the requester means the
+    /// whole call.
     pub(super) fn choose(&self, Picked { call, records }: &Picked, is_whole: bool) -> Choice {
         let (standing, tried) = self.standing();
         let first = records.first().map_or(u64::MAX, |it| it.number);
@@ -185,7 +187,8 @@ impl<'a> CheckpointList<'a> {
         }
     }
 
-    /// Whether nothing but restores and undos has changed the files since a checkpoint of this history.
+    /// Whether only restores and undos have changed the files after `since`, which must be a
+    /// checkpoint of this history.
     pub(super) fn has_only_reverts_since(&self, since: &Record) -> bool {
         let later = self.history.records.iter().filter(|it| it.number > since.number);
         let is_a_revert = |it: &&Step| !it.is_cut && it.call.is_a_revert();

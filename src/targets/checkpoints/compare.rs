@@ -7,8 +7,8 @@ use super::store::{Hash, Store};
 use super::tree::{Node, Out, Top, mode_of_dir, why_out};
 use crate::targets::paths::join;
 
-/// A file that differs, a directory that is empty or has another mode, something that is not held,
-/// or a git directory as a whole.
+/// One path at which two trees differ. It is a file, a directory that is empty or has another mode,
+/// something that is not held, or a whole git directory.
 #[derive(Clone)]
 pub(super) struct Difference {
     pub path: Vec<u8>,
@@ -18,7 +18,7 @@ pub(super) struct Difference {
 }
 
 impl Store {
-    /// In the order of their paths, for each top.
+    /// The differences between two trees, sorted by path within each top.
     pub(super) fn differences(&self, tops: &[Top], trees: [Hash; 2]) -> Result<Vec<Difference>> {
         let mut found = Vec::new();
         if trees[0] != trees[1] {
@@ -36,7 +36,8 @@ impl Store {
         found: &mut Vec<Difference>,
     ) -> Result<()> {
         let (modes, whys) = (nodes.each_ref().map(mode_of_dir), nodes.each_ref().map(why_out));
-        // A directory that format 1 ignored has only come into view, or gone out of it.
+        // Format 1 left out ignored directories. If one is ignored on just one side, only its
+        // visibility has changed.
         let is_no_change = whys.contains(&Some(Out::Own))
             || whys.contains(&Some(Out::Ignored)) && nodes[1].is_some();
         if nodes[0] == nodes[1] || is_no_change {
@@ -65,8 +66,8 @@ impl Store {
         rows.try_for_each(|(name, row)| self.compare(join(&path, &name), row, found))
     }
 
-    /// The paths that changed in something that is not held, each directory's with a slash. If there
-    /// are more than a few, the directory that holds them stands for them.
+    /// The paths that changed inside something that is not held. Directories end with a slash. If
+    /// there are more than a few, their parent directory is returned instead.
     pub(super) fn changed_inside(&self, path: &[u8], nodes: [&Option<Node>; 2]) -> Vec<Vec<u8>> {
         const FEW: usize = 3;
         let opened = nodes.map(|node| match node {

@@ -1,4 +1,4 @@
-//! What is stored of a workspace: the file `workspace`, in the directory of its history.
+//! The stored record of a workspace: the file `workspace` in its history's directory.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -15,12 +15,13 @@ use super::site::Site;
 use super::store::{Hash, Store, at};
 
 pub(super) const FORMAT: u32 = 1;
-/// How the names of workspaces' histories start.
+/// The prefix of the name of every workspace's history.
 pub(super) const PREFIX: &str = "copy-";
 const FILE: &str = "workspace";
 /// How long an undo can still bring back a workspace that has been applied.
 const AFTERLIFE: Duration = Duration::from_secs(7 * 86_400);
 
+/// The stored record of one workspace.
 #[derive(Clone, Deserialize, Serialize)]
 pub(super) struct About {
     pub format: u32,
@@ -32,54 +33,58 @@ pub(super) struct About {
     /// Milliseconds since 1970.
     pub created: u64,
     pub place: Place,
-    /// What the mark in its directory holds. Each filling of a directory has a new one.
+    /// The content of the marker file in the copy's directory. It is new each time that the
+    /// directory is filled.
     pub token: String,
-    /// The project when it was copied, with what the copy did not get.
+    /// The project's tree when it was copied, including what the copy did not get.
     #[serde(with = "hex")]
     pub source: Hash,
-    /// The copy with no work in it, or with only what has been applied.
+    /// The copy's tree without any work, or with only the work that has been applied.
     #[serde(with = "hex")]
     pub base: Hash,
-    /// The project's paths that a confined sandbox sees and the copy lacks, and whether each is a cache.
+    /// The project's paths that the copy lacks but a confined sandbox can see, and whether each is
+    /// a cache.
     pub lent: Vec<(Vec<u8>, bool)>,
-    /// The git directories whose objects it borrows, each with the path at which it has them.
+    /// The git directories whose objects the copy borrows, each with its path in the sandbox.
     pub objects: Vec<(Vec<u8>, String)>,
     pub applies: Vec<Apply>,
     /// When it was applied in full or discarded.
     pub finished: Option<u64>,
 }
 
-/// Where the files are.
+/// Where a workspace's files are.
 #[derive(Clone, PartialEq, Eq, Deserialize, Serialize)]
 pub(super) struct Place {
     pub driver: String,
     pub kind: Kind,
     /// The engine, cluster or account. Empty for the host.
     pub endpoint: String,
-    /// The session whose throwaway sandbox has them, if one has.
+    /// The id of the session whose throwaway sandbox holds the files, if there is one.
     pub throwaway: Option<String>,
-    /// The directory that holds the copy and its mark.
+    /// The directory that holds the copy and its marker file.
     pub dir: String,
-    /// Where commands have the copy, with links resolved.
+    /// The copy's path as commands see it, with links resolved.
     pub root: Vec<u8>,
-    /// What the sandbox had to keep out, for which a container is named.
+    /// The sandbox's egress and secrets settings. A container's name depends on them.
     pub boundary: (Option<String>, Vec<String>),
 }
 
+/// How commands get at a copy's files.
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Kind {
-    /// On the host, where commands use them.
+    /// On the host, where commands use the files directly.
     Host,
-    /// On the host, and a sandbox shows them at the project's path.
+    /// On the host, and mounted in a sandbox at the project's path.
     Shown,
     /// In the sandbox.
     Sent,
 }
 
+/// The record of one apply, which an undo needs.
 #[derive(Clone, Deserialize, Serialize)]
 pub(super) struct Apply {
-    /// The checkpoint that ends it, in the project's own history.
+    /// The checkpoint that ends the apply, in the project's own history.
     pub step: String,
     /// The id of the session that asked for it.
     pub by: String,
@@ -90,7 +95,8 @@ pub(super) struct Apply {
     pub after: Hash,
 }
 
-/// What tells a workspace from those of other projects, and of other hosts that use the same target.
+/// An id that distinguishes a workspace from those of other projects, and from those of other hosts
+/// that use the same target.
 pub(super) fn id_of(name: &str, project: &str, store: &Path) -> String {
     let host = rustix::system::uname();
     let key = serde_json::json!([
@@ -103,7 +109,8 @@ pub(super) fn id_of(name: &str, project: &str, store: &Path) -> String {
 }
 
 impl About {
-    /// `None` if the history is no workspace's, or is that of one which ended long ago.
+    /// Returns `None` if the history does not belong to a workspace, or if the workspace ended long
+    /// ago.
     pub(super) fn read(history: &Path) -> Result<Option<Self>> {
         let path = history.join(FILE);
         let text = match fs::read(&path) {
@@ -120,7 +127,7 @@ impl About {
             .then(|| Self { history: history.into(), ..about }))
     }
 
-    /// Those that have ended too, oldest first.
+    /// All workspaces, including finished ones, oldest first.
     pub(super) fn all(store: &Store) -> Result<Vec<Self>> {
         let found =
             History::all(store, PREFIX)?.into_iter().filter_map(|it| Self::read(&it).transpose());
@@ -146,7 +153,7 @@ impl About {
         Run::is_any_alive(&self.history)
     }
 
-    /// The trees that no sweep may take.
+    /// The trees that a sweep must keep.
     pub(super) fn trees(&self) -> impl Iterator<Item = Hash> {
         [self.source, self.base]
             .into_iter()

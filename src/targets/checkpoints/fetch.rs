@@ -14,7 +14,7 @@ use super::index::Content;
 use super::store::Store;
 use crate::targets::{Report, Reporter};
 
-/// How many requests are under way at once, and the most files and bytes of one.
+/// The number of concurrent requests, followed by the limits on files and bytes per request.
 const LANES: usize = 4;
 const BATCH_FILES: usize = 256;
 const BATCH_BYTES: u64 = 16 << 20;
@@ -30,7 +30,7 @@ pub(super) struct Fetcher<'a> {
 }
 
 impl Fetcher<'_> {
-    /// Gives `keep` what became of each file, also if others fail.
+    /// Passes the outcome for each fetched file to `keep`, even if other files fail.
     pub(super) fn fetch(
         &self,
         files: &[Candidate],
@@ -68,7 +68,7 @@ impl Fetcher<'_> {
             Ok(())
         };
         let outcome = std::thread::scope(|scope| {
-            // With no more threads it is only slower.
+            // If a thread cannot be spawned, the remaining ones do its share.
             let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, lane).ok();
             let others = Vec::from_iter((1..LANES.min(batches.len())).filter_map(spawn));
             let died = |_| Err(Error::new(ErrorKind::Other, "a thread of the checkpoint failed"));
@@ -90,7 +90,7 @@ impl Fetcher<'_> {
     ) -> Result<Vec<Content>> {
         let (paths, mut contents) =
             (Vec::from_iter(batch.iter().map(|it| it.path.clone())), Vec::new());
-        // A file may have grown since its stat. It is then fetched again at the next look.
+        // A file may have grown since its stat. If so, the next scan fetches it again.
         let most = batch.iter().map(|it| it.size).max().unwrap_or(0).saturating_add(BATCH_BYTES);
         self.disk.fetch(&paths, most, &mut |fetched| {
             let size = batch.get(contents.len()).map_or(0, |it| it.size);

@@ -1,4 +1,5 @@
-//! What checkpoints know of git. A git directory is stored as files, and is read here as a history.
+//! What checkpoints know about git. A git directory is stored as plain files, and this module
+//! interprets them as a repository.
 //!
 //! Nothing here runs git, so nothing that a repository configures can run on the host.
 
@@ -12,19 +13,22 @@ use self::staged::Staged;
 use super::store::Store;
 use super::tree::{Node, Row, mode_of_dir};
 
-/// Whether a directory is git's, given which names it has. A linked worktree's has a `commondir`.
+/// Whether a directory is a git directory, judging by the names in it. That of a linked worktree
+/// has a `commondir`.
 pub(super) fn is_git_dir(has: impl Fn(&[u8]) -> bool) -> bool {
     has(b"HEAD") && (has(b"objects") && has(b"refs") || has(b"commondir") && has(b"gitdir"))
 }
 
-/// For each of the directories whose entries `rows` has side by side, whether it is git's.
+/// For each of the directories whose entries are side by side in `rows`, whether it is a git
+/// directory.
 pub(super) fn git_dirs_among<const N: usize>(rows: &[Row<N>]) -> [bool; N] {
     std::array::from_fn(|side| {
         is_git_dir(|name| rows.iter().any(|it| it.0 == name && it.1[side].is_some()))
     })
 }
 
-/// Whether git rewrites the file of this name as a side effect, so that a change to it means nothing.
+/// Whether git rewrites the file of this name as a side effect, so that changes to it can be
+/// ignored.
 pub(super) fn is_scrap(name: &[u8]) -> bool {
     const NAMES: [&[u8]; 7] = [
         b"FETCH_HEAD",
@@ -38,7 +42,8 @@ pub(super) fn is_scrap(name: &[u8]) -> bool {
     NAMES.contains(&name) || name.ends_with(b".lock") || name.starts_with(b"fsmonitor--daemon")
 }
 
-/// Whether two versions of a git directory differ only as `git status` or an empty fetch makes them.
+/// Whether two versions of a git directory differ only by the side effects of `git status` or of an
+/// empty fetch.
 pub(super) fn is_alike(store: &Store, nodes: [&Option<Node>; 2]) -> Result<bool> {
     let (mut pending, mut indexes) = (vec![nodes.map(Option::clone)], Vec::new());
     while let Some([old, new]) = pending.pop() {
@@ -55,7 +60,7 @@ pub(super) fn is_alike(store: &Store, nodes: [&Option<Node>; 2]) -> Result<bool>
             }
         }
     }
-    // These come last, since they take longest.
+    // Compare the indexes last, since that is the slowest part.
     Ok(indexes.iter().all(|[old, new]| stages_the_same(store, [old, new])))
 }
 

@@ -1,7 +1,8 @@
-//! The checkpoints of one site, in a file to which each is appended.
+//! The checkpoints of one site, kept in an append-only journal.
 //!
-//! A line is a checksum and JSON: a checkpoint, which replaces any earlier one with its id, or only
-//! an id, which removes that checkpoint. A session reads each line once.
+//! Each line is a checksum followed by JSON. The JSON is either a checkpoint, which replaces any
+//! earlier one with its id, or a bare id, which removes that checkpoint. A session reads each line
+//! once.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
@@ -15,7 +16,7 @@ use sha2::{Digest, Sha256};
 use super::record::{Keep, Record};
 use super::store::{Store, at, paths_in, private};
 
-/// A directory in the store.
+/// One history's directory in the store, and the checkpoints that have been read from it.
 #[derive(Default)]
 pub(super) struct History {
     pub dir: PathBuf,
@@ -26,7 +27,7 @@ pub(super) struct History {
     /// The journal, which is held open so that no other file can get its inode, and how far it has
     /// been read.
     read: Option<(File, u64)>,
-    /// Whether the journal ends with a part of a line, as a killed errand may leave.
+    /// Whether the journal ends with a partial line, as it may after errand is killed.
     is_torn: bool,
 }
 
@@ -125,7 +126,7 @@ impl History {
         self.records.iter().rev().find(|it| it.id == id)
     }
 
-    /// Adds a checkpoint, or replaces it. Hold the history's lock.
+    /// Adds a checkpoint, or replaces it. The caller must hold the history's lock.
     pub(super) fn write(&mut self, store: &Store, record: &Record) -> Result<()> {
         self.append(store, line(record))
     }
@@ -150,15 +151,15 @@ impl History {
         self.refresh()
     }
 
-    /// Writes the journal anew, with only the checkpoints that it has now.
+    /// Rewrites the journal with only the current checkpoints.
     pub(super) fn compact(&mut self, store: &Store) -> Result<()> {
         let text = String::from_iter(self.records.iter().map(line));
         store.replace(&self.journal(), text.as_bytes())?;
         self.refresh()
     }
 
-    /// Drops the oldest steps until there are `most`, but none from the checkpoint `first_in_use` on.
-    /// An undo does not count, so that a row of them does not push out what is to be undone next.
+    /// Drops the oldest steps until `most` remain, but keeps all from the checkpoint `first_in_use`
+    /// on. Undos do not count, so that a series of them does not push out the next step to undo.
     pub(super) fn trim(&mut self, store: &Store, most: usize, first_in_use: u64) -> Result<()> {
         if self.records.len() <= most {
             return Ok(());
@@ -167,7 +168,7 @@ impl History {
         let counts = |it: &&Record| it.step.as_ref().is_none_or(|step| step.call.undoes.is_empty());
         let Some(oldest) = automatic().rev().filter(counts).nth(most - 1) else { return Ok(()) };
         let last = self.records.last().and_then(|it| it.step.as_ref()).map(|it| &it.call);
-        // The way back from the last step stays, and so does what it restored.
+        // Keep the checkpoint from before the last step, and the one that the step restored.
         let is_needed = |id: &String| {
             last.is_some_and(|it| it.previous == *id || it.restores.as_ref() == Some(id))
         };

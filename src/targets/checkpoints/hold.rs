@@ -1,4 +1,5 @@
-//! Decides which files a checkpoint holds, and which it only sees.
+//! Decides which files a checkpoint holds (it stores their content), and which it only sees (it can
+//! tell that they changed).
 
 use std::collections::BTreeMap;
 
@@ -13,24 +14,27 @@ use super::store::{Hash, Store};
 use super::tree::Out;
 use crate::targets::paths::{ancestors, inside, join, split_last};
 
-/// When not all fits, a file of up to this size ranks with the tracked ones.
+/// When not everything fits, a file of up to this size has the same priority as a tracked one.
 const SMALL: u64 = 1 << 20;
 pub(super) const BYTECODE: &[u8] = b"__pycache__";
 
+/// The inputs that decide whether a file is held.
 pub(super) struct Rules<'a> {
     pub site: &'a Site,
     pub options: &'a Options,
     /// The files in caches that git tracks.
     pub tracked: &'a Paths,
-    /// What is held for once whatever the rules say, since a restore is about to replace it.
+    /// Paths that this scan holds regardless of the rules, since a restore is about to replace
+    /// them.
     pub forced: &'a Paths,
 }
 
-/// What a tree has of a regular file.
+/// How a tree records a regular file.
 pub(super) enum Verdict {
     Held,
     Seen(Out),
-    /// Python's bytecode is no change: it follows its source, and a restore removes what is stale.
+    /// Python bytecode does not count as a change. It is derived from its source, and a restore
+    /// removes it when it is stale.
     Omitted,
 }
 
@@ -51,7 +55,7 @@ pub(super) fn is_excluded(site: &Site, options: &Options, path: &[u8], is_dir: b
 }
 
 impl Rules<'_> {
-    /// The policy of the folder at `path`, given that of the one above. A top has `Usual` above it.
+    /// The policy of the folder at `path`, given its parent's. For a top, `above` is `Usual`.
     pub(super) fn policy(
         &self,
         index: &Index,
@@ -97,8 +101,8 @@ impl Rules<'_> {
         }
     }
 
-    /// Lists the files to hold below `path`. It skips each folder that is built already if `skipped`
-    /// is given, and adds that folder's bytes there.
+    /// Lists the files to hold below `path`. If `skipped` is `Some`, folders that are already built
+    /// are skipped, and their sizes are added to it.
     pub(super) fn gather(
         &self,
         index: &Index,
@@ -158,7 +162,7 @@ impl Rules<'_> {
     }
 }
 
-/// Tells what git tracks, from the indexes that have been fetched.
+/// Finds which files git tracks, by reading the git indexes that have been fetched.
 pub(super) struct Repositories<'a> {
     store: &'a Store,
     index: &'a Index,
@@ -180,7 +184,7 @@ impl<'a> Repositories<'a> {
         staged.flat_map(|it| it.paths(&prefix)).map(|it| join(worktree, it)).collect()
     }
 
-    /// The worktree that `path` lies in, and its index.
+    /// The worktree that contains `path`, and the hash of its git index.
     fn index_for<'p>(&self, path: &'p [u8]) -> Option<(&'p [u8], Hash)> {
         let hash_of = |path: &[u8]| match self.index.item(path)?.content {
             Content::Held(hash, ..=0x4000_0000) => Some(hash),

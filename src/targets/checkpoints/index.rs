@@ -1,5 +1,4 @@
-//! What errand knows of the files: each directory's entries, and the hashes of the files that it has
-//! fetched.
+//! The stat cache: each directory's entries, and the hashes of the files that errand has fetched.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -21,23 +20,23 @@ pub(super) type Paths = BTreeSet<Vec<u8>>;
 /// only causes extra reads.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Index {
-    /// The store's era in which all of the hashes had their objects.
+    /// The store's generation when every hash here was last known to have its object.
     generation: Vec<u8>,
     pub folders: BTreeMap<Vec<u8>, Folder>,
     /// The number of entries in all folders.
     pub count: usize,
     /// The folders that a tool rebuilds, `__pycache__` among them.
     pub caches: Paths,
-    /// Whether git may track other files in the caches than when that was last worked out.
+    /// Whether the set of files that git tracks in caches must be computed again.
     #[serde(skip)]
     pub is_tracking_stale: bool,
     /// The folders whose changes the disk does not report.
     #[serde(skip)]
     pub unwatched: Paths,
-    /// What the disk's last news ended with.
+    /// The position in the disk's change reports up to which this index is current.
     #[serde(skip)]
     pub cursor: u64,
-    /// Some directories that the store has had in that era.
+    /// Some of the directory objects that the store is known to have in that generation.
     pub stored: HashSet<Hash>,
 }
 
@@ -55,12 +54,12 @@ pub(super) struct Item {
     pub stamp: Stamp,
     pub link: Vec<u8>,
     pub is_shared: bool,
-    /// Whether it is errand's own, or another of the tops.
+    /// Whether it is errand's own state or another top. Either is left out of this folder.
     pub is_own: bool,
-    /// Whether a later change must give it another stamp.
+    /// Whether any later change is certain to alter its stamp.
     pub is_settled: bool,
     pub content: Content,
-    /// For a directory. It is dropped when anything below changes.
+    /// For a directory, its cached tree. It is dropped when anything below changes.
     #[serde(skip)]
     pub built: Option<Box<Built>>,
 }
@@ -70,29 +69,29 @@ pub(super) enum Content {
     Unknown,
     /// Its hash and its size.
     Held(Hash, u64),
-    /// It was gone when it was to be fetched.
+    /// The file had been deleted by the time of the fetch.
     Gone,
     Unreadable,
     NoRoom,
 }
 
-/// A folder as a part of a tree.
+/// The result of building a folder into a tree.
 pub(super) struct Built {
-    /// The policy of the folder above, with which this was built.
+    /// The parent folder's policy when this was built.
     pub above: Policy,
-    /// `None` if the tree leaves it out with no trace.
+    /// `None` if the tree omits the folder entirely.
     pub node: Option<Node>,
     /// The size of the files that it holds.
     pub bytes: u64,
     pub left_out: Vec<(Vec<u8>, Out)>,
-    /// What a killed restore left.
+    /// The temporary files that a killed restore left behind.
     pub drafts: Vec<Vec<u8>>,
 }
 
-/// What a tree holds of a folder.
+/// How much of a folder a tree holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Policy {
-    /// All but caches, and what the settings leave out.
+    /// Everything except caches and what the settings exclude.
     Usual,
     /// All, as in a git directory.
     All,
@@ -107,7 +106,7 @@ pub(super) fn kind(mode: u32) -> FileKind {
 }
 
 impl Item {
-    /// What has been built of a directory, if that holds under a folder with this policy.
+    /// The directory's cached tree, if it was built under a parent with this policy.
     pub(super) fn built_under(&self, policy: Policy) -> Option<&Built> {
         self.built.as_deref().filter(|it| it.above == policy)
     }
@@ -124,7 +123,7 @@ impl Folder {
 
     pub(super) fn is_cache(&self, name: &[u8]) -> bool {
         let has = |name: &str| self.items.contains_key(name.as_bytes());
-        // `python -m venv .` makes a venv of a directory that holds other things too.
+        // Check every name, since `python -m venv .` can put a venv among other files.
         let is_of_a_venv = |name: &Vec<u8>| {
             let names = "bin Scripts include Include lib lib64 Lib share etc man pyvenv.cfg .gitignore .lock";
             names.split(' ').any(|it| it.as_bytes() == name)
@@ -148,7 +147,7 @@ impl Index {
 
     pub(super) fn set_content(&mut self, path: &[u8], content: Content) {
         if let Some(item) = self.item_mut(path) {
-            // It changed between its stat and its fetch.
+            // If the sizes differ, the file changed between its stat and its fetch.
             item.is_settled &= matches!(content, Content::Held(_, size) if size == item.stamp.size);
             item.content = content;
         }
@@ -160,14 +159,14 @@ impl Index {
         self.folders.get_key_value(path).into_iter().chain(inner)
     }
 
-    /// Has the folders from `path` upwards built again.
+    /// Drops the cached trees of `path` and its ancestors, so that they are built again.
     pub(super) fn touch(&mut self, path: &[u8]) {
         for dir in ancestors(path) {
             self.item_mut(dir).into_iter().for_each(|item| item.built = None);
         }
     }
 
-    /// The other paths of a file that has hard links.
+    /// All paths that have one of these inodes, which finds a file's other hard links.
     pub(super) fn twins(&self, inodes: &BTreeSet<u64>) -> Vec<Vec<u8>> {
         let items =
             self.folders.iter().flat_map(|(dir, it)| it.items.iter().map(move |item| (dir, item)));
@@ -175,7 +174,7 @@ impl Index {
         twins.map(|(dir, (name, _))| join(dir, name)).collect()
     }
 
-    /// The copy that an earlier process saved. What had no room then may have some now.
+    /// Loads the index that an earlier process saved. Files that did not fit then are tried again.
     pub(super) fn load(saved: &[u8]) -> Option<Self> {
         let mut index: Self = postcard::from_bytes(saved).ok()?;
         let items = index.folders.values_mut().flat_map(|it| it.items.values_mut());
@@ -185,7 +184,8 @@ impl Index {
         Some(index)
     }
 
-    /// Forgets the contents that the store no longer has. Returns whether it surely has them all.
+    /// Forgets the contents that the store no longer has. Returns true if the store's generation is
+    /// unchanged, in which case nothing can be missing.
     pub(super) fn check(&mut self, store: &Store) -> bool {
         let generation = store.generation();
         if generation == self.generation {

@@ -1,4 +1,4 @@
-//! Brings the index up to date, at the cost of what has changed.
+//! Brings the index up to date, at a cost proportional to what has changed.
 
 use std::collections::BTreeSet;
 
@@ -24,12 +24,13 @@ pub(super) struct Scope<'a> {
     pub skim: Option<&'a ShallowScan>,
 }
 
-/// A look for a copy of the project, which sees only the top of what no checkpoint holds.
+/// Options for scanning a project in order to copy it. Only the top level of a cache or an excluded
+/// directory is listed.
 #[derive(Clone, Default)]
 pub(super) struct ShallowScan {
-    /// The caches that it enters all the same.
+    /// The caches that are scanned in full anyway.
     pub entered: Paths,
-    /// Whether it leaves out git's objects too.
+    /// Whether git's objects are skipped too.
     pub skips_objects: bool,
 }
 
@@ -37,7 +38,7 @@ impl Scope<'_> {
     fn skips(&self, index: &Index, dir: &[u8]) -> bool {
         let Some(skim) = self.skim else { return false };
         let (parent, name) = split_last(dir);
-        // Any other git directory is a part of the project's files, as a test's fixture is.
+        // Any other git directory, such as a test fixture, counts as ordinary project files.
         let is_gits_own =
             |it: &[u8]| split_last(it).1 == b".git" || self.tops[1..].iter().any(|top| top == it);
         let is_of_git = || {
@@ -51,17 +52,18 @@ impl Scope<'_> {
     }
 }
 
+/// How much of the files a look examines.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Depth {
-    /// What the disk reports, and what it does not watch.
+    /// Only the paths that the disk reports as changed, and the directories that it does not watch.
     News,
     Everything,
-    /// Everything, by an errand that will not look again, and so needs no watches.
+    /// Everything, without setting up watches, since this process will not look again.
     Once,
 }
 
-/// Whether a later change must give the file another ctime. One in the same tick of the clock would
-/// not, and a filesystem with whole seconds ticks as seldom as every two.
+/// Whether any later change is certain to give the file another ctime. A change in the same clock
+/// tick would not, and on a filesystem with whole-second times a tick can last two seconds.
 fn is_settled(stamp: &Stamp, look_began: i64) -> bool {
     let tick = if stamp.changed % 1_000_000_000 == 0 { 2_100_000_000 } else { 25_000_000 };
     stamp.changed.saturating_add(tick) < look_began
@@ -70,7 +72,7 @@ fn is_settled(stamp: &Stamp, look_began: i64) -> bool {
 impl Index {
     /// Returns whether anything has changed since the last look.
     pub(super) fn look(&mut self, scope: &Scope, depth: Depth) -> Result<bool> {
-        // If this fails half way, the next look starts from nothing.
+        // Take the cursor, so that if this fails halfway, the next look lists everything.
         let cursor = std::mem::take(&mut self.cursor);
         let news = if depth == Depth::Once {
             News::default()
@@ -89,6 +91,7 @@ impl Index {
     }
 }
 
+/// One update of the index, in progress.
 struct Look<'a> {
     index: &'a mut Index,
     scope: &'a Scope<'a>,
@@ -128,7 +131,8 @@ impl Look<'_> {
             shared.extend(
                 entry.iter().filter(|it| it.is_shared && !is_in_a_cache()).map(|it| it.stamp.inode),
             );
-            // The event tells of a write that the stamp may not show, as one through `mmap`.
+            // The event may report a write that the stamp does not show, such as one through
+            // `mmap`.
             self.index.item_mut(&path).into_iter().for_each(|it| it.is_settled = false);
             if self.update(dir, name, entry, began) {
                 dirs.insert(dir.into());
@@ -143,7 +147,8 @@ impl Look<'_> {
 
     fn list(&mut self) -> Result<()> {
         while !self.wanted.is_empty() {
-            // Level by level, so that what fits `max_entries` is what lies nearest to the top.
+            // List level by level, so that the entries nearest the top get into `max_entries`
+            // first.
             let mut wave = Vec::from_iter(std::mem::take(&mut self.wanted));
             wave.retain(|dir| !self.scope.skips(self.index, dir));
             let mut rest = &mut wave[..];
@@ -204,12 +209,13 @@ impl Look<'_> {
         Ok(())
     }
 
-    /// Why a directory with this many entries is not taken in, if it is not.
+    /// Why a directory with this many entries is left out of the index, if it is.
     fn why_not_admit(&self, dir: &[u8], entries: usize) -> Option<Out> {
         let (count, most) = (self.index.count + entries, self.scope.max_entries);
         let below_top =
             self.scope.tops.iter().filter_map(|top| inside(dir, top)).min_by_key(|it| it.len());
-        // What is not held gets half, so that it cannot crowd out what is.
+        // Caches and excluded paths may use only half of the limit, so that they cannot crowd out
+        // the files that are held.
         let is_aside = |it: &[u8]| self.index.caches.contains(it) || (self.scope.is_excluded)(it);
         if below_top.is_some_and(|it| memchr::memchr_iter(b'/', it).count() >= MAX_DEPTH) {
             return Some(Out::TooDeep);
@@ -217,7 +223,7 @@ impl Look<'_> {
         (count > most || count > most / 2 && ancestors(dir).any(is_aside)).then_some(Out::Excess)
     }
 
-    /// Notes what a folder has under `name`. Returns whether that may have changed.
+    /// Records the entry `name` of a folder. Returns whether it may have changed.
     fn update(&mut self, dir: &[u8], name: &[u8], entry: Option<Entry>, began: i64) -> bool {
         let is_own = self
             .scope
@@ -278,7 +284,7 @@ impl Look<'_> {
         self.has_changed = true;
     }
 
-    /// Drops a folder and all below it, but for other tops.
+    /// Drops a folder and everything below it, except for other tops.
     fn forget(&mut self, dir: &[u8]) {
         let mut pending = vec![dir.to_vec()];
         while let Some(path) = pending.pop() {
@@ -294,7 +300,8 @@ impl Look<'_> {
     }
 }
 
-/// Whether what is known of `old` still holds. A directory's own folder tells of its changes.
+/// Whether the cached `old` is still valid. Changes inside a directory are tracked by its own
+/// `Folder`.
 fn is_the_same(old: &Item, new: &Item) -> bool {
     let is_sure = old.is_settled || matches!(old.content, Content::Unknown | Content::NoRoom);
     (old.mode, old.is_own) == (new.mode, new.is_own)

@@ -1,4 +1,4 @@
-//! A directory of the host, under the path at which a sandbox has it.
+//! Presents a host directory under the path that it has in a sandbox.
 
 use errand_core::Result;
 use errand_core::disk::{Content, Disk, Failures, News, Step, Survey, Take};
@@ -6,7 +6,8 @@ use errand_native::disk::ThisDisk;
 
 use crate::targets::paths::moved;
 
-/// The sandbox may put a link anywhere at any moment, and this follows none.
+/// A disk that translates paths. It follows no links, since the sandbox can create one anywhere at
+/// any time.
 #[derive(Clone)]
 pub(super) struct Mapped {
     disk: ThisDisk,
@@ -19,7 +20,8 @@ impl Mapped {
         Self { disk: ThisDisk::refusing_links(), shown: shown.into(), real: real.into() }
     }
 
-    /// Any other path becomes one that leads nowhere.
+    /// Translates a sandbox path to a host path. One outside the directory becomes the empty path,
+    /// which names nothing.
     fn inward(&self, path: &[u8]) -> Vec<u8> {
         moved(path, &self.shown, &self.real).unwrap_or_default()
     }

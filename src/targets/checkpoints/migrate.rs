@@ -43,8 +43,8 @@ struct OldCall {
     is_inner: bool,
 }
 
-/// Returns the old files, which may go once the store has its new format. Until then this can be
-/// run again.
+/// Returns the old files, which can be deleted once the store is marked with the new format. Until
+/// then it is safe to run this again.
 pub(super) fn run(store: &Store) -> Result<Vec<PathBuf>> {
     let mut spent = Vec::new();
     for dir in History::all(store, "")? {
@@ -59,7 +59,8 @@ pub(super) fn run(store: &Store) -> Result<Vec<PathBuf>> {
             }
         }
         for path in paths.iter().filter(|path| name_of(path).ends_with(".call")) {
-            // It is left unlocked, and so the next checkpoint gives it its changes.
+            // The call's file is left unlocked, so the next checkpoint attributes the changes to
+            // it.
             if let Some(old) = parse::<OldCall>(path)? {
                 Running::begin(&dir, old.convert(name_of(path), steps))?;
             }

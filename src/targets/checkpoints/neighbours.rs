@@ -1,5 +1,5 @@
-//! Projects that share a repository, as two worktrees or two subdirectories of it do. Each has its own
-//! history, and each sees what the other's calls do to the git directory.
+//! Handles projects that share a repository, such as two worktrees or two subdirectories of it.
+//! Each has its own history, but sees what the other's calls do to the git directory.
 
 use std::path::Path;
 use std::time::SystemTime;
@@ -15,11 +15,11 @@ use super::site::Site;
 use super::store::{self, Hash, Store};
 use crate::targets::paths::{inside, join};
 
-/// What is only the main worktree's, of all in a common directory.
+/// The entries of a common git directory that belong to the main worktree alone.
 pub(super) const PRIVATE: &str = "HEAD index logs/HEAD ORIG_HEAD MERGE_HEAD MERGE_MSG MERGE_MODE CHERRY_PICK_HEAD \
     REVERT_HEAD REBASE_HEAD rebase-merge rebase-apply sequencer modules";
 
-/// A history's repositories, as its file `repositories` has them.
+/// The content of a history's `repositories` file.
 #[derive(Deserialize, Serialize)]
 struct RepositoryList {
     machine: String,
@@ -35,7 +35,7 @@ fn repositories(site: &Site) -> Vec<Outer> {
     site.roots.iter().map(own).chain(site.outer.iter().cloned()).collect()
 }
 
-/// Lets other histories find this one.
+/// Records this history's repositories, so that other histories can tell if they share one.
 pub(super) fn announce(store: &Store, site: &Site, history: &Path) -> Result<()> {
     let sign = RepositoryList { machine: site.machine.clone(), repositories: repositories(site) };
     let (path, sign) =
@@ -43,8 +43,8 @@ pub(super) fn announce(store: &Store, site: &Site, history: &Path) -> Result<()>
     if store::read(&path)?.as_ref() == Some(&sign) { Ok(()) } else { store.write(&path, &sign) }
 }
 
-/// The second tree, less the changes to git directories that a call of another history may have made
-/// since the moment `since`. What is this worktree's alone, with its branch, stays in it.
+/// Returns the tree `after` without the changes to git directories that a call of another history
+/// may have made after `since`. Changes to this worktree's own state and branch are kept.
 pub(super) fn own_part(
     (store, site, history): (&Store, &Site, &Path),
     [before, after]: [Hash; 2],
@@ -84,8 +84,8 @@ pub(super) fn own_part(
     Ok(tree)
 }
 
-/// The repositories of the other histories in which a call has run since that moment. A call's file
-/// comes and goes in its history's directory, and so moves that directory's time.
+/// The repositories of the other histories in which a call has run after `since`. Each call creates
+/// and removes a file in its history's directory, which updates that directory's mtime.
 fn at_work(store: &Store, site: &Site, history: &Path, since: SystemTime) -> Result<Vec<Outer>> {
     let mut found = Vec::new();
     for dir in History::all(store, "")?.into_iter().filter(|dir| dir != history) {

@@ -36,7 +36,8 @@ pub(super) struct Options {
     pub max_total: u64,
     pub max_file: u64,
     pub max_entries: usize,
-    /// The host's paths that no checkpoint holds, so that no restore can wind them back.
+    /// The host paths of errand's own state. No checkpoint holds them, so no restore can revert
+    /// them.
     pub own: Vec<PathBuf>,
 }
 

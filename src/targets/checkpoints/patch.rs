@@ -24,7 +24,7 @@ const LINK: u32 = 0o120_000;
 
 /// How much of a difference to show.
 pub(crate) struct View {
-    /// If there are any, nothing outside them is shown.
+    /// If this is not empty, only changes within these paths are shown.
     pub paths: Vec<String>,
     pub form: Form,
     pub max_bytes: usize,
@@ -56,7 +56,8 @@ impl View {
 /// A file's mode, as git has it, and its content.
 type Side = Option<(u32, Vec<u8>)>;
 
-/// What the patch cannot hold is named in comments at its top.
+/// Formats the differences. Changes that the patch cannot include are listed in comments at its
+/// top.
 pub(super) fn write(
     store: &Store,
     site: &Site,
@@ -172,7 +173,7 @@ fn count_lines(old: &str, new: &str) -> [usize; 2] {
     })
 }
 
-/// The lines of both, and how one becomes the other. For git only `\n` ends a line.
+/// The lines of both texts, and the edits between them. As in git, only `\n` ends a line.
 fn compare<'a>(old: &'a str, new: &'a str) -> ([Vec<&'a str>; 2], Vec<DiffOp>) {
     let [old, new] = [old, new].map(|text| Vec::from_iter(text.split_inclusive('\n')));
     let deadline = Some(Instant::now() + DIFF_TIME);
@@ -272,7 +273,8 @@ fn hunks(old: &str, new: &str) -> String {
     text
 }
 
-/// Deflated, in git's base 85. A letter at the start of each line gives its length.
+/// Encodes content for a git binary patch: deflated, then in base 85. A letter at the start of each
+/// line gives its length.
 fn literal(content: &[u8]) -> String {
     const DIGITS: &[u8; 85] =
         b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
@@ -292,7 +294,7 @@ fn literal(content: &[u8]) -> String {
     text + "\n"
 }
 
-/// In C's quotes, unless it is plain.
+/// A path for a patch header, with C-style quoting if it needs any.
 pub(super) fn quoted(prefix: &str, name: &[u8]) -> String {
     let mut inner = String::new();
     for chunk in name.utf8_chunks() {

@@ -1,4 +1,4 @@
-//! The steps that turn one tree into another, and touch nothing that is not held.
+//! Plans the file operations that turn one tree into another. They touch nothing that is not held.
 
 use errand_core::Result;
 use errand_core::disk::{Action, Step};
@@ -10,10 +10,10 @@ use super::store::{Hash, Store};
 use super::tree::{Node, mode_of_dir, why_out};
 use crate::targets::paths::{inside, join};
 
-/// What an owner needs to change a directory's entries.
+/// The mode bits that an owner needs to change a directory's entries.
 const OPEN: u32 = 0o700;
 
-/// For one top.
+/// The operations for one top.
 #[derive(Default)]
 pub(super) struct Plan {
     pub root: Vec<u8>,
@@ -22,11 +22,11 @@ pub(super) struct Plan {
     pub made: Vec<Option<Node>>,
     /// The paths that stay as they are, and why.
     pub kept: Vec<(Vec<u8>, String)>,
-    /// The files whose wanted content the store has lost. They stay too.
+    /// The files whose wanted content the store has lost. They are left unchanged too.
     pub damaged: Vec<Vec<u8>>,
     /// The objects that hold what the steps destroy.
     pub replaced: Vec<Hash>,
-    /// Whether the store has lost one of those.
+    /// Whether the store has lost one of the objects in `replaced`.
     pub is_unsafe: bool,
 }
 
@@ -34,7 +34,8 @@ pub(super) struct Planner<'a> {
     store: &'a Store,
     index: &'a Index,
     pub plan: Plan,
-    /// Whether the steps are those that bring git's objects back, which its refs will name.
+    /// Whether the steps being planned restore git's objects. Those must succeed, since refs will
+    /// point to them.
     is_in_objects: bool,
 }
 
@@ -62,7 +63,8 @@ impl<'a> Planner<'a> {
         self.plan.made.push(made);
     }
 
-    /// A step that does away with the file or the link at `path`, unless that changes meanwhile.
+    /// Adds a step that removes or replaces the file or link at `path`, unless it has changed since
+    /// the scan.
     pub(super) fn destroy(&mut self, path: &[u8], action: Action, mode: u32, made: Option<Node>) {
         self.step(path, action, mode, made);
         if let Some(step) =
@@ -95,7 +97,7 @@ impl<'a> Planner<'a> {
             }
             (_, Some(Node::Link(_))) => self.step(path, Action::Link, 0, wanted.clone()),
             (_, Some(Node::Dir { .. })) => {
-                // A directory that has only bytecode is in no tree.
+                // The directory may exist already, since trees omit one that has only bytecode.
                 let found = self.index.folders.get(path).filter(|_| now.is_none());
                 self.step(
                     path,
@@ -122,7 +124,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Returns whether the name will be free.
+    /// Plans the removal of `path`. Returns whether nothing will be left there.
     fn remove(&mut self, path: &[u8], now: &Option<Node>) -> Result<bool> {
         match now {
             None => {}
@@ -142,8 +144,8 @@ impl<'a> Planner<'a> {
         Ok(true)
     }
 
-    /// Turns a directory's entries and its mode into those wanted. Returns whether all that is to
-    /// go will go.
+    /// Plans the changes to a directory's entries and mode. Returns whether every entry that should
+    /// be removed can be.
     fn fill(&mut self, path: &[u8], now: &Option<Node>, wanted: &Option<Node>) -> Result<bool> {
         if let Some(Node::Dir { hash, .. }) = now {
             self.plan.replaced.push(*hash);
@@ -164,8 +166,8 @@ impl<'a> Planner<'a> {
         if is_emptied || rows.iter().any(|it| it.0.ends_with(b".py")) {
             self.purge_bytecode(&join(path, BYTECODE), held_bytecode)?;
         }
-        // Objects come before the refs that name them. Then come removals, since a filesystem may
-        // take two spellings for one name.
+        // Objects come before the refs that point to them. Removals come next, since a filesystem
+        // may treat two spellings as the same name.
         let is_objects = |name: &[u8]| is_git && name == b"objects";
         rows.sort_by_key(|(name, [_, wanted])| (!is_objects(name), wanted.is_some()));
         let mut is_cleared = true;
@@ -188,8 +190,9 @@ impl<'a> Planner<'a> {
         Ok(is_cleared)
     }
 
-    /// Python takes bytecode for fresh if its source has the same size and was written in the same
-    /// second, so that goes when a source does. `held` is what the trees have of the directory.
+    /// Removes bytecode when a source file changes. Python would treat it as fresh if the source
+    /// had the same size and was written in the same second. `held` is the bytecode directory in
+    /// the current tree and in the wanted one.
     fn purge_bytecode(&mut self, dir: &[u8], held: Option<[Option<Node>; 2]>) -> Result<()> {
         let Some(folder) = self.index.folders.get(dir) else { return Ok(()) };
         let stays = self.store.leaves(&held.as_ref().and_then(|it| it[0].clone()))?;

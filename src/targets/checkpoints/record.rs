@@ -8,12 +8,13 @@ use super::git::outer::Outer;
 use super::store::Hash;
 use super::summary::{Changes, Checkpoint};
 
+/// One checkpoint, as it is stored in a history's journal.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Record {
     pub id: String,
     /// Its place in its history.
     pub number: u64,
-    /// How many steps the history has had, up to here. This tells where some have been pruned.
+    /// The number of steps in the history up to here. A jump shows that some have been pruned.
     pub steps: u64,
     /// Milliseconds since 1970.
     pub time: u64,
@@ -33,7 +34,7 @@ pub(super) struct Record {
     pub shell: Hash,
     pub left_out: Vec<String>,
     pub step: Option<Step>,
-    /// Whether the steps after it have all been pruned, so that the next follows a gap.
+    /// Whether all later steps have been pruned, so that the next checkpoint will follow a gap.
     #[serde(default, skip_serializing_if = "is_false")]
     pub precedes_a_gap: bool,
 }
@@ -42,9 +43,9 @@ pub(super) struct Record {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Keep {
-    /// It was taken by itself, and is pruned by age, size and count.
+    /// It was taken automatically, and is pruned by age, size and count.
     Step,
-    /// Somebody asked for it. It is pruned by age and size, after the steps.
+    /// It was requested explicitly. It is pruned by age and size, after the automatic ones.
     Asked,
     /// It is a session's `start`.
     Run,
@@ -52,19 +53,19 @@ pub(super) enum Keep {
     Always,
 }
 
-/// A session, as a history knows it.
+/// Identifies a session in a history.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct SessionId {
-    /// Its id. Empty for what format 1 recorded, which is anybody's.
+    /// The session's id. It is empty in records from format 1, which count as every session's.
     pub run: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// Whether it is one command of a person's or a script's row of commands.
+    /// Whether the session lasts for just one command, in a series that a person or a script runs.
     #[serde(default, skip_serializing_if = "is_false")]
     pub is_brief: bool,
 }
 
-/// What changed between two trees, and who is known to have been at work.
+/// What changed between two trees, and which calls were running at the time.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Step {
     pub call: Call,
@@ -74,10 +75,10 @@ pub(super) struct Step {
     /// The other calls that ran meanwhile, and may have made some of the changes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rivals: Vec<Call>,
-    /// Whether the call did not get to its end, or was not seen to its end.
+    /// Whether the call was interrupted, or errand did not see it end.
     #[serde(default, skip_serializing_if = "is_false")]
     pub is_cut: bool,
-    /// Whether the next step has changes to git that this call may have made, or another project's.
+    /// Whether the next step has changes to git that either this call or another project's made.
     #[serde(default, skip_serializing_if = "is_false")]
     pub shares_git: bool,
 }
@@ -88,7 +89,7 @@ pub(super) struct Step {
 pub(super) struct Call {
     /// All the steps of one call share this.
     pub id: String,
-    /// What its own session calls it.
+    /// The key by which the call's own session identifies it.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub key: String,
     pub label: String,
@@ -104,13 +105,13 @@ pub(super) struct Call {
     /// The checkpoints whose steps it undoes.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub undoes: Vec<String>,
-    /// Whether it is a restore or an undo that a script asked for. It has that script's id.
+    /// Whether it is a restore or an undo that a script requested. If so, it has the script's id.
     #[serde(skip_serializing_if = "is_false")]
     pub is_inner: bool,
-    /// Whether it names each file that it writes, and so is to blame for no other.
+    /// Whether it declares each file that it writes, so that no other change is attributed to it.
     #[serde(skip_serializing_if = "is_false")]
     pub is_exact: bool,
-    /// Whether the files had changed since the call before, with nothing of errand's running.
+    /// Whether the files changed after the previous call, while errand was running nothing.
     #[serde(skip_serializing_if = "is_false")]
     pub follows_changes: bool,
 }
@@ -124,9 +125,9 @@ pub(crate) enum Cause {
     Exec,
     /// A copy or a write by the program that holds the session.
     Owner,
-    /// Nothing but a background job ran.
+    /// Only a background job was running.
     Job,
-    /// Nothing of errand's ran.
+    /// errand was running nothing.
     Between,
     /// A throwaway sandbox was lost, with its files.
     Loss,
@@ -179,19 +180,19 @@ impl Call {
 }
 
 impl Step {
-    /// A step that is still to get its changes.
+    /// A step for `call` whose changes are not filled in yet.
     pub(super) fn of(call: Call) -> Self {
         let (before, changes, rivals) = Default::default();
         Self { call, before, changes, rivals, is_cut: false, shares_git: false }
     }
 
-    /// Its own call, and the rivals.
+    /// The step's own call, followed by the calls that ran at the same time.
     pub(super) fn calls(&self) -> impl Iterator<Item = &Call> {
         [&self.call].into_iter().chain(&self.rivals)
     }
 
-    /// A call by another session than `party` that may have made some of the changes. An `exec` is
-    /// none unless the step is its own, since one such as a dev server runs beside everything.
+    /// A call by a session other than `party` that may have made some of the changes. An `exec`
+    /// counts only if the step is its own, since one such as a dev server overlaps with every call.
     pub(super) fn stranger(&self, party: &SessionId) -> Option<&Call> {
         let rivals = self.rivals.iter().filter(|it| it.cause == Cause::Call);
         [&self.call].into_iter().chain(rivals).find(|it| !it.by.is(party))
@@ -216,7 +217,7 @@ impl Record {
         earlier.steps + u64::from(self.step.is_some()) >= self.steps
     }
 
-    /// Its id, its call and what that changed, for a person.
+    /// A readable line with the checkpoint's id, its call, and what the call changed.
     pub(super) fn describe(&self) -> String {
         let Some(Step { call, changes, .. }) = &self.step else { return self.id.clone() };
         let session = self.by.shown().filter(|_| call.cause.is_the_sessions());

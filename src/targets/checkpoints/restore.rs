@@ -1,4 +1,4 @@
-//! Restores, undos and rollbacks: works out the tree that is wanted, and tells what came of it.
+//! Restores, undos and rollbacks: computes the wanted tree, applies it, and reports the result.
 
 use errand_core::{Error, ErrorKind, Result};
 
@@ -14,7 +14,8 @@ use super::summary::{Restored, brief};
 use super::work::Work;
 
 impl Work<'_> {
-    /// A restore trusts no watch, since it destroys what it has not seen change.
+    /// Lists everything without relying on watches, since a restore would destroy any change that
+    /// they missed.
     fn look_well(&mut self) -> Result<Scan> {
         self.catch_up(Depth::Everything, None)
     }
@@ -27,7 +28,8 @@ impl Work<'_> {
         }
     }
 
-    /// Gives a new fork its files. That is no call of the fork's, and so nothing for it to undo.
+    /// Gives a new fork its files. This is not recorded as the fork's own call, so the fork cannot
+    /// undo it.
     pub(super) fn fill(&mut self, record: &Record) -> Result<()> {
         let scan = self.look_well()?;
         let choice = Choice { spans: vec![[record.tree, scan.tree]], ..Choice::default() };
@@ -35,7 +37,7 @@ impl Work<'_> {
         self.revert(scan, (choice, RevertMode::Undo), call, ("", "")).map(drop)
     }
 
-    /// With no `paths`, all is restored.
+    /// Restores `paths` from `record`, or everything if `paths` is empty.
     pub(super) fn restore(
         &mut self,
         record: &Record,
@@ -59,12 +61,13 @@ impl Work<'_> {
         let is_here = self.memory.history.find(&record.id).is_some();
         let (mut choice, manner) = match is_here {
             _ if *asker == Requester::Owner || !is_here && self.site.shared_by.is_none() => {
-                // A checkpoint says nothing of a git directory that it did not know.
+                // Leave alone any outer git directory that the checkpoint did not cover.
                 let unknown = self.site.outer.iter().filter(|it| !record.outer.contains(it));
                 let unknown = Vec::from_iter(unknown.map(|it| it.common.clone()));
                 let before =
                     self.store.graft(&self.site.tops(), [record.tree, scan.tree], &unknown)?;
-                // Then every ref that has moved is known to be errand's own work.
+                // If there have been only reverts since, errand itself moved every ref that
+                // differs, so all of them can go back.
                 let takes_back = is_here && self.shelf().has_only_reverts_since(record);
                 let manner = if takes_back { RevertMode::Undo } else { RevertMode::Restore };
                 (Choice { spans: vec![[before, scan.tree]], ..Choice::default() }, manner)
@@ -85,7 +88,7 @@ impl Work<'_> {
         self.revert(scan, (choice, manner), call, ("this session", remedy))
     }
 
-    /// Reverts the step that `id` ends, or else the asker's newest call.
+    /// Reverts the step that `id` ends, or else the requester's newest call.
     pub(super) fn undo(&mut self, id: Option<&str>, asker: &Requester) -> Result<Restored> {
         let (scan, shelf) = (self.look_well()?, self.shelf());
         let script = shelf.script(asker)?;
@@ -159,7 +162,7 @@ impl Work<'_> {
         self.revert(scan, (choice, RevertMode::Undo), call, ("the script", "Mend that by hand"))
     }
 
-    /// `whose` and `remedy` are for the message of a conflict.
+    /// `whose` and `remedy` go into the error message if there is a conflict.
     fn revert(
         &mut self,
         scan: Scan,

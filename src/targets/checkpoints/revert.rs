@@ -1,6 +1,6 @@
-//! Takes one change out of a tree that has changed again since. A restore is the case in which the
-//! change is all that has happened since a checkpoint. To apply a copy's work is to take out the
-//! change that would lead back from that work.
+//! Reverts one change in a tree that may have changed again since, as a three-way merge. For a
+//! restore, the change is everything that has happened since a checkpoint. To apply a copy's work,
+//! errand reverts the opposite change, which leads from the copy back to its base.
 
 mod branches;
 mod merge;
@@ -18,14 +18,15 @@ use crate::targets::paths::join;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum RevertMode {
-    /// The change is known to be one party's.
+    /// The change is known to come from one session.
     Undo,
-    /// The same, after a try that was cut short. That may have left a name free, or a directory open.
+    /// Like `Undo`, after an interrupted attempt. That may have left a path missing, or a directory
+    /// with a more permissive mode.
     Resumed,
-    /// The change may be anybody's, so git's newer refs stay.
+    /// Anybody may have made the change, so git's newer refs are kept.
     Restore,
-    /// The change is a copy's work, in reverse. Two edits of one text are merged line by line. With
-    /// `marks`, lines that both have changed are kept between markers.
+    /// The change is a copy's work, in reverse. Two edits of one text file are merged line by line.
+    /// With `marks`, lines that both have changed are written between conflict markers.
     Apply { marks: bool },
 }
 
@@ -33,30 +34,32 @@ pub(super) struct Revert<'a> {
     store: &'a Store,
     site: &'a Site,
     manner: RevertMode,
-    /// What git's reflogs call this.
+    /// The message for the entries that are added to git's reflogs.
     label: &'a str,
     pub findings: Findings,
-    /// The repositories that come back whole, and whether any that is new has been left.
+    /// The repositories that are restored whole. The next field says whether a new repository has
+    /// been left in place.
     returned: Vec<Node>,
     has_left_a_repository: bool,
-    /// The names in each directory that is gone and was not held.
+    /// For each deleted directory that was not held, the names that it contained.
     lost: Vec<Vec<Vec<u8>>>,
 }
 
+/// What a revert has to report, besides the tree that it computes.
 #[derive(Clone, Default)]
 pub(super) struct Findings {
     /// The paths that both the change and something later have changed.
     pub conflicts: Vec<Vec<u8>>,
-    /// The files that have markers of a conflict.
+    /// The files that were given conflict markers.
     pub marked: Vec<Vec<u8>>,
-    /// Why it must not be done, each as a clause.
+    /// The reasons to refuse the revert, each worded as a clause of an error message.
     pub refusals: Vec<String>,
     /// The paths that cannot be reverted, and why.
     pub kept: Vec<(Vec<u8>, String)>,
-    /// What is done to git's refs, for a person.
+    /// Descriptions of what the revert does to git's refs.
     pub refs: Vec<String>,
-    /// Whether something is gone that no checkpoint holds and no tool rebuilds. The revert may
-    /// remove what became of it.
+    /// Whether something was deleted that no checkpoint holds and no tool rebuilds. If it was moved
+    /// or converted, the revert may remove the result.
     pub has_lost: bool,
 }
 
@@ -71,7 +74,7 @@ impl<'a> Revert<'a> {
         Self { store, site, manner, label, findings, returned, has_left_a_repository: false, lost }
     }
 
-    /// `trees` are those before the change, after it, and now.
+    /// Returns the reverted tree. `trees` are those before the change, after it, and now.
     pub(super) fn tree(&mut self, trees: [Hash; 3]) -> Result<Hash> {
         let (store, tops, findings) = (self.store, self.site.tops(), self.findings.clone());
         let tree = store.map_tops(&tops, trees, |path, nodes| self.node(path, nodes))?;
@@ -80,7 +83,8 @@ impl<'a> Revert<'a> {
         if !may_have_moved && self.lost.is_empty() {
             return Ok(tree);
         }
-        // A repository or a directory that seemed new may have been moved, which only the whole tree tells.
+        // A repository or directory that seemed new may only have been moved. That is known only
+        // after a pass over the whole tree, so make a second pass.
         self.findings = findings;
         store.map_tops(&tops, trees, |path, nodes| self.node(path, nodes))
     }
@@ -135,7 +139,7 @@ impl<'a> Revert<'a> {
         self.store.dir(hash).unwrap_or_default().into_iter().map(|it| it.0).collect()
     }
 
-    /// Something that a checkpoint does not hold, at one time at least.
+    /// Reverts a path that is not held in at least one of the three trees.
     fn not_held(
         &mut self,
         path: &[u8],
@@ -155,7 +159,7 @@ impl<'a> Revert<'a> {
                     self.keep(&inner, format!("no checkpoint holds what it was: {}", reason(why)));
                 }
             }
-            // It is held first, if it can be. If not, the plan leaves it.
+            // The restore first tries to store it. If that fails, the plan leaves it alone.
             _ if is_untouched => return before,
             (_, Some(why)) if before.is_none() => {
                 self.keep(path, format!("new, and not held: {}", reason(why)))
@@ -165,7 +169,8 @@ impl<'a> Revert<'a> {
         now
     }
 
-    /// A file or a link that is as the change left it, or a directory at one time at least.
+    /// Reverts a file or link that has not changed again, or a path that is a directory in at least
+    /// one of the three trees.
     fn directory(
         &mut self,
         path: &[u8],

@@ -1,5 +1,5 @@
-//! The calls and the sessions that are under way in a history. Each is a file that its errand keeps
-//! locked, so whoever finds one unlocked knows that its errand has gone.
+//! The calls and sessions that are in progress in a history. Each has a file that its errand
+//! process keeps locked, so an unlocked file means that the process no longer runs it.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -13,27 +13,27 @@ use super::history::name_of;
 use super::record::{self, Call};
 use super::store::{Lock, at, make_dir, paths_in, private};
 
-/// A call of this errand's. Its file has a line of JSON with the call, and one for each path that it
-/// claims. Should this be dropped before its [`end`](Self::end), the next checkpoint gives the call
-/// what has changed.
+/// A call that this process is running. Its file has a line of JSON for the call, and one for each
+/// path that it claims. If this is dropped before [`end`](Self::end), the next checkpoint
+/// attributes the changes to the call.
 pub(super) struct Running {
     pub call: Call,
     pub path: PathBuf,
     lock: Lock,
 }
 
-/// A call of any errand's.
+/// An unfinished call of any errand process, as read from its file.
 pub(super) struct Found {
     pub call: Call,
     pub path: PathBuf,
     /// The files that it has said it will write.
     pub claims: Vec<String>,
-    /// Whether its errand has let go of it.
+    /// Whether its process has released the lock without ending the call.
     pub is_orphan: bool,
 }
 
 impl Running {
-    /// Hold the history's lock, so that nobody sees the file before it is locked.
+    /// The caller must hold the history's lock, so that nobody sees the file before it is locked.
     pub(super) fn begin(history: &Path, call: Call) -> Result<Self> {
         let path = history.join(format!("{:014}-{}.running", record::now(), random_hex(8)));
         let running = Self { lock: Lock::wait(&path, File::try_lock, || false)?, call, path };
@@ -60,7 +60,7 @@ pub(super) fn calls(history: &Path) -> Result<Vec<Found>> {
         let text = fs::read_to_string(&path).ok()?;
         let (mut lines, is_orphan) = (text.lines(), is_unlocked(&path));
         let Some(call) = lines.next().and_then(|line| serde_json::from_str(line).ok()) else {
-            // Its errand died before the call could begin, or is just writing the file.
+            // Its process died before the call could begin, or is still writing the file.
             return None;
         };
         let claims = lines.filter_map(|line| serde_json::from_str(line).ok()).collect();
@@ -74,7 +74,7 @@ fn is_unlocked(path: &Path) -> bool {
     File::open(path).is_ok_and(|file| file.try_lock().is_ok_and(|()| file.unlock().is_ok()))
 }
 
-/// A session of this errand's. Its file is empty until the session ends.
+/// A live session of this process. Its file is empty until the session ends.
 pub(super) struct Run(Lock);
 
 /// What has become of a session.
@@ -88,7 +88,7 @@ pub(super) enum SessionState {
 }
 
 impl Run {
-    /// The commands of one row share a run, and so the lock.
+    /// The lock is shared, since a series of one-command sessions shares one run.
     pub(super) fn begin(history: &Path, run: &str) -> Result<Self> {
         make_dir(&history.join("runs"))?;
         Lock::wait(&path_of(history, run), File::try_lock_shared, || true).map(Self)
@@ -112,7 +112,7 @@ impl Run {
             .any(|it| Self::fate(history, name_of(it)) == SessionState::Alive))
     }
 
-    /// Notes that a session which died is over. Its `start` is kept for a while from now.
+    /// Marks a session that died as closed. The retention period of its `start` begins now.
     pub(super) fn close_for(history: &Path, run: &str) {
         let _ = private().write(true).open(path_of(history, run)).map(|file| Self(Lock(file)));
     }

@@ -15,7 +15,7 @@ use super::store::{self, Hash, Store};
 use super::tree::{Dir, Node, Out};
 use crate::targets::paths::{ancestors, join, split_last};
 
-/// The most left-out paths that a folder remembers, of those that hide no change.
+/// The most left-out paths that a folder remembers. Those that can hide changes are kept first.
 const MAX_LEFT_OUT: usize = 200;
 
 /// What a session remembers of the files between scans.
@@ -25,7 +25,7 @@ pub(super) struct Files {
     pub skim: Option<ShallowScan>,
     is_loaded: bool,
     tracked: Paths,
-    /// What the last tree held against the rules.
+    /// The paths that the last tree held although the rules would leave them out.
     forced: Paths,
     /// How many files and bytes have been fetched since the index was saved.
     unsaved: (usize, u64),
@@ -40,7 +40,7 @@ impl Files {
         self.tracked.iter().filter_map(|path| outermost(path)).map(Vec::from).collect()
     }
 
-    /// For a directory that is new, and so has no saved index worth reading.
+    /// The state for a new directory, which has no saved index worth reading.
     pub(super) fn none(store: &Store) -> Self {
         let mut files = Self { is_loaded: true, ..Self::default() };
         files.index.check(store);
@@ -54,11 +54,12 @@ impl Files {
     }
 }
 
+/// The tree of the files at one moment, and what it leaves out.
 #[derive(Clone)]
 pub(super) struct Scan {
     pub tree: Hash,
     pub left_out: Vec<(Vec<u8>, Out)>,
-    /// What a killed restore left.
+    /// The temporary files that a killed restore left behind.
     pub drafts: Vec<Vec<u8>>,
 }
 
@@ -97,7 +98,8 @@ impl Scanner<'_> {
         Ok(has_changed)
     }
 
-    /// The files as the last look found them. `forced` are held whatever the rules say.
+    /// Builds the tree of the files as the last look found them. The `forced` paths are held
+    /// regardless of the rules.
     pub(super) fn build(&self, files: &mut Files, forced: &Paths) -> Result<Scan> {
         let store = self.fetcher.store;
         let is_whole = files.index.check(store);
@@ -120,9 +122,9 @@ impl Scanner<'_> {
             drafts.extend(built.drafts);
         }
         top.sort_by(|a, b| a.0.cmp(&b.0));
-        // Saving costs as much as fetching a twentieth of the files.
+        // Saving the index costs about as much as fetching a twentieth of the files.
         let (count, (fetched, bytes)) = (files.index.count, files.unsaved);
-        // An index from before a sweep would have every content looked for again by each process.
+        // Save after a sweep too, or every new process would check again that each object exists.
         if !is_whole && count > 1000
             || fetched > 64 + count / 20
             || bytes > (1 << 20) + count as u64 * 200
@@ -134,11 +136,11 @@ impl Scanner<'_> {
         Ok(files.last.insert(Scan { tree: store.put_dir(&top)?, left_out, drafts }).clone())
     }
 
-    /// Fetches all that is to be held and is not yet in the store.
+    /// Fetches every file that should be held and is not yet in the store.
     fn fetch_all(&self, files: &mut Files) -> Result<()> {
         let (mut found, mut skipped) = self.gather(files, Some(0));
         if files.index.is_tracking_stale {
-            // git's own files tell what else to hold.
+            // Fetch git's index and `.git` files first, since they decide what else to hold.
             let tells = |it: &mut Candidate| {
                 !it.is_fetched
                     && it.size < 1 << 30
@@ -221,7 +223,7 @@ impl Scanner<'_> {
     }
 }
 
-/// `None` if the folder has gone.
+/// Builds the folder at `path`, reusing cached subfolders. Returns `None` if it no longer exists.
 fn build(
     store: &Store,
     rules: &Rules,
@@ -305,7 +307,8 @@ fn leaf(rules: &Rules, policy: Policy, (dir, name): (&[u8], &[u8]), item: &Item)
     })
 }
 
-/// The ctime of a file with other links moves whenever another project links to it too.
+/// A fingerprint of a file's metadata. It omits the ctime of a file with other hard links, since
+/// that changes whenever another project links to the file.
 fn mark_of(Item { stamp, mode, is_shared, .. }: &Item) -> Hash {
     let changed = if *is_shared { 0 } else { stamp.changed };
     let fields = [stamp.size, stamp.modified as u64, changed as u64, (*mode).into()];

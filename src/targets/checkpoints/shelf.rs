@@ -15,7 +15,7 @@ use super::summary::Checkpoint;
 /// What a session's first checkpoint is called.
 pub(super) const START: &str = "start";
 
-/// Who asks, which decides whose checkpoints and steps may be meant.
+/// Who makes a request. This decides whose checkpoints and steps it can refer to.
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) enum Requester {
     /// A model, directly.
@@ -26,6 +26,7 @@ pub(crate) enum Requester {
     Owner,
 }
 
+/// One session's view of the stored checkpoints.
 #[derive(Clone, Copy)]
 pub(super) struct CheckpointList<'a> {
     pub store: &'a Store,
@@ -35,7 +36,8 @@ pub(super) struct CheckpointList<'a> {
 }
 
 impl CheckpointList<'_> {
-    /// Newest first. The owner also sees those of the project's throwaway sandboxes and forks.
+    /// Lists the checkpoints, newest first. The owner also sees those of the project's throwaway
+    /// sandboxes and forks.
     pub(super) fn list(&self, asker: &Requester) -> Result<Vec<Checkpoint>> {
         let mut all = Vec::from_iter(self.history.records.iter().map(Record::summary));
         if *asker == Requester::Owner {
@@ -95,8 +97,8 @@ impl CheckpointList<'_> {
         Ok(record)
     }
 
-    /// This session's `start`. For an owner who speaks for the project, it is that of the newest
-    /// session that changed files.
+    /// This session's `start`. If the request applies to the whole project, it is the `start` of
+    /// the newest session that changed files.
     fn start(&self, asker: &Requester) -> Result<Record> {
         let is_for_the_project = self.speaks_for_the_project(asker);
         let others = if is_for_the_project { self.others(&self.site.family)? } else { Vec::new() };
@@ -122,15 +124,16 @@ impl CheckpointList<'_> {
         starts.max_by_key(|it| it.0).map(|it| it.1.clone()).ok_or_else(none)
     }
 
-    /// Whether `undo` and `start` mean the project's newest: they do for a person's command that names
-    /// no session, and for a session that has done nothing yet.
+    /// Whether `undo` and `start` refer to the whole project rather than to this session. They do
+    /// for the owner of an unnamed session that lasts for one command or has done nothing yet.
     pub(super) fn speaks_for_the_project(&self, asker: &Requester) -> bool {
         let has_begun = || self.history.start_of(&self.me.run).is_some();
         *asker == Requester::Owner && self.me.name.is_none() && (self.me.is_brief || !has_begun())
     }
 
-    /// Whether what `party` did in the step of `record` counts as this session's work. So does that of
-    /// an errand that died before this one began, since an agent's host starts another in its place.
+    /// Whether what `party` did in the step of `record` counts as this session's work. That
+    /// includes the work of an unnamed session that died before this unnamed one began, since an
+    /// agent's host restarts errand when it dies.
     pub(super) fn is_mine(&self, party: &SessionId, record: &Record) -> bool {
         let is_before_me = || {
             let start = self.history.start_of(&self.me.run);
@@ -144,7 +147,7 @@ impl CheckpointList<'_> {
                 && Run::fate(&self.history.dir, &party.run) == SessionState::Died
     }
 
-    /// What these steps changed together. They come oldest first.
+    /// The combined changes of these steps, which must be given oldest first.
     pub(super) fn differences_of(&self, records: &[&Record]) -> Result<Vec<Difference>> {
         let (tops, spans) = (self.site.tops(), spans(records));
         if let [span] = spans[..] {
@@ -160,7 +163,7 @@ impl CheckpointList<'_> {
     }
 }
 
-/// The trees before and after each row of steps with nothing between them, oldest first.
+/// The trees before and after each run of consecutive steps, oldest first.
 pub(super) fn spans(records: &[&Record]) -> Vec<[Hash; 2]> {
     let mut spans: Vec<[_; 2]> = Vec::new();
     for (record, step) in records.iter().filter_map(|it| Some((it, it.step.as_ref()?))) {

@@ -1,4 +1,5 @@
-//! Which files a session's checkpoints are of, and so which history they join.
+//! Identifies the files that a session's checkpoints cover, which decides the history that they
+//! join.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -24,7 +25,7 @@ pub(super) struct Location {
     pub has_host_paths: bool,
     /// The session's id, if its sandbox is a throwaway one.
     pub throwaway: Option<String>,
-    /// The family of the session that this one is a fork of.
+    /// If this session is a fork, its parent's family.
     pub parent: Option<String>,
     pub paths: Vec<String>,
     /// The home on the target, which holds the records of lasting jobs.
@@ -32,7 +33,8 @@ pub(super) struct Location {
 }
 
 impl Location {
-    /// A directory of the host, as a session on `driver` has it if that runs there.
+    /// The location of a host directory, as a session on `driver` that ran on the host would see
+    /// it.
     pub(super) fn on_the_host(driver: &str, path: &str, home: String) -> Self {
         Self {
             driver: driver.into(),
@@ -48,18 +50,20 @@ impl Location {
     }
 }
 
+/// The directories that a session's checkpoints cover, resolved on the target.
 #[derive(Clone, Deserialize, Serialize)]
 pub(super) struct Site {
     pub driver: String,
-    /// Sites that have the same mean the same files by the same path.
+    /// Identifies the filesystem. On sites with the same value, the same path means the same file.
     pub machine: String,
     /// The checkpointed directories, with no link in them.
     pub roots: Vec<Vec<u8>>,
-    /// The repositories that roots lie in, and whose git directories lie outside the roots.
+    /// The repositories that contain a root and whose git directories are outside the roots.
     pub outer: Vec<Outer>,
-    /// The nearest directory that holds them all. Paths are shown from there.
+    /// The nearest directory that contains all roots. Paths are shown relative to it.
     pub base: Vec<u8>,
-    /// What the histories of one project share: of its throwaway sandboxes, and of its forks.
+    /// The name prefix shared by a project's histories, including those of its throwaway sandboxes
+    /// and forks.
     pub family: String,
     /// The name of its history.
     pub name: String,
@@ -97,7 +101,7 @@ impl Site {
         };
         let sandbox = about.mounts.as_ref().map(|_| &about.sandbox);
         let sources = Vec::from_iter(mounts.iter().map(|it| [&it.source, &it.target]));
-        // The digest of this is a stored name, so its form must stay.
+        // The digest of this key names directories in the store, so its format must not change.
         let key = serde_json::json!([about.driver, about.endpoint, sandbox, sources, roots]);
         let digest = || hex::encode(&Sha256::digest(key.to_string())[..8]);
         let family = about.parent.unwrap_or_else(digest);
@@ -139,7 +143,7 @@ impl Site {
         })
     }
 
-    /// One directory, with a history of this name that no other site joins.
+    /// A site of one directory, with a history called `name` that no other site shares.
     pub(super) fn apart(name: &str, driver: &str, root: &[u8], named: &str) -> Self {
         Self {
             driver: driver.into(),
@@ -176,7 +180,7 @@ impl Site {
         self.roots.iter().any(|root| inside(path, root).is_some())
     }
 
-    /// The real paths for those that a caller gave, which may be relative to the base.
+    /// Resolves the paths that a caller gave, which may be relative to the base.
     pub(super) fn locate(&self, paths: &[String]) -> Result<Vec<Vec<u8>>> {
         let locate = |given: &String| {
             let path = tidied(&self.base, given.as_bytes());
@@ -208,7 +212,7 @@ impl Site {
         inside(path, &self.base).unwrap_or(path)
     }
 
-    /// A path for a person or a model.
+    /// Formats a path for a person or a model.
     pub(super) fn show(&self, path: &[u8]) -> String {
         match self.relative(path) {
             _ if self.base.is_empty() => String::from_utf8_lossy(path).into(),

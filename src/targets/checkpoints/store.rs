@@ -1,7 +1,8 @@
 //! The directory on the host that holds all checkpoints. `docs/checkpoints.md` has its layout.
 //!
-//! An object is named by its content, and is checked whenever it is read. Whoever reads or adds holds
-//! `lock` shared, and only a sweep, which holds it alone, removes a sound object.
+//! An object is named by the hash of its content, and is verified whenever it is read. Readers and
+//! writers hold a shared lock on the file `lock`. Only a sweep, which holds it exclusively, removes
+//! an undamaged object.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, Read, Write};
@@ -18,14 +19,14 @@ use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
 const FORMAT: &str = "2";
-/// The format that [`Store::open`] has migrated.
+/// The older format, which [`Store::open`] migrates.
 const OLD_FORMAT: &str = "1";
 
-/// A larger file never lies in memory whole.
+/// A larger file is streamed rather than read into memory.
 const SMALL_FILE: u64 = 1 << 20;
 /// How much of a large file is copied at once.
 const PIECE: u64 = 4 << 20;
-/// Up to this many files are synced one by one. That spares a wait for all else on the filesystem.
+/// Up to this many files are synced one by one, to avoid waiting for the whole filesystem.
 #[cfg(target_os = "linux")]
 const FEW: usize = 32;
 
@@ -40,8 +41,8 @@ pub(super) struct Store {
 }
 
 impl Store {
-    /// Waits for a sweep to end, for as long as `waits` says so. A store in the old format is given
-    /// to `migrate` first.
+    /// Opens the store with a shared lock. It waits for a running sweep as long as `waits` returns
+    /// true. A store in the old format is passed to `migrate` first.
     pub(super) fn open(
         dir: &Path,
         waits: impl Fn() -> bool,
@@ -82,7 +83,7 @@ impl Store {
         Ok(Self { dir: dir.into(), added: 0.into(), _lock: lock })
     }
 
-    /// The store for a sweep, once all others have let go of it.
+    /// Opens the store with an exclusive lock, for a sweep or a migration.
     pub(super) fn alone(dir: &Path, waits: impl Fn() -> bool) -> Result<Self> {
         let lock = Lock::wait(&dir.join("lock"), File::try_lock, waits)?;
         Ok(Self { dir: dir.into(), added: 0.into(), _lock: lock })
@@ -93,7 +94,7 @@ impl Store {
         self.dir.join("objects").join(&name[..2]).join(&name[2..])
     }
 
-    /// Notes bytes that have been added, towards the next sweep.
+    /// Counts added bytes. The total decides when the next sweep is due.
     pub(super) fn count(&self, bytes: u64) {
         self.added.fetch_add(bytes, Relaxed);
     }
@@ -107,8 +108,8 @@ impl Store {
         about.map_or(u64::MAX, |it| it.f_bavail.saturating_mul(it.f_frsize))
     }
 
-    /// An object is written in place, which takes half the time of a rename. One that a killed
-    /// errand left short has the wrong length, and is replaced.
+    /// Stores an object. It is written in place, which takes half as long as writing and renaming.
+    /// An object that a killed errand left incomplete has the wrong length, and is replaced.
     pub(super) fn put(&self, content: &[u8]) -> Result<Hash> {
         let (hash, size) = (Sha256::digest(content).into(), content.len() as u64);
         let path = self.path_of(&hash);
@@ -121,8 +122,8 @@ impl Store {
         Ok(hash)
     }
 
-    /// Stores a file that is said to have `size` bytes, and returns its hash and its real size.
-    /// `advance` is told of each piece, and may stop the work.
+    /// Stores a file that is expected to have `size` bytes, and returns its hash and its real size.
+    /// `advance` is called for each piece, and can stop the copy by returning an error.
     pub(super) fn put_data(
         &self,
         mut data: Data,
@@ -170,7 +171,7 @@ impl Store {
         }
     }
 
-    /// Reads an object through, and keeps none of it in memory.
+    /// Verifies an object's hash without loading the object into memory.
     pub(super) fn check(&self, hash: &Hash) -> Result<()> {
         let path = self.path_of(hash);
         match File::open(&path).and_then(hash_of) {
@@ -179,7 +180,7 @@ impl Store {
         }
     }
 
-    /// An object that has been checked.
+    /// Opens an object without verifying it. The caller must have checked it already.
     pub(super) fn data(&self, hash: &Hash) -> Result<Data<'static>> {
         let path = self.path_of(hash);
         File::open(&path).map(|file| Data::File(file.take(u64::MAX))).map_err(at(&path))
@@ -194,7 +195,7 @@ impl Store {
         begun.err().unwrap_or_else(|| damaged(path))
     }
 
-    /// Returns once these files, and their names, would outlast a power cut.
+    /// Returns once these files and their directory entries would survive a power cut.
     pub(super) fn sync(&self, files: &[PathBuf]) -> Result<()> {
         #[cfg(target_os = "linux")]
         if files.len() > FEW {
@@ -206,7 +207,7 @@ impl Store {
         all.try_for_each(|path| File::open(path).and_then(|it| it.sync_all()).map_err(at(path)))
     }
 
-    /// It changes before any object is removed.
+    /// A token that changes before any object is removed.
     pub(super) fn generation(&self) -> Vec<u8> {
         fs::read(self.dir.join("era")).unwrap_or_default()
     }
@@ -215,20 +216,20 @@ impl Store {
         place(draft(&self.dir, random_hex(16).as_bytes())?, &self.dir.join("era")).map(drop)
     }
 
-    /// After a sweep.
+    /// Records the store's size after a sweep, and resets the count of added bytes.
     pub(super) fn note_size(&self, bytes: u64) -> Result<()> {
         place(draft(&self.dir, b"")?, &self.dir.join("added"))?;
         place(draft(&self.dir, format!("{bytes}\n").as_bytes())?, &self.dir.join("size")).map(drop)
     }
 
-    /// Replaces a file whole, even through a power cut.
+    /// Replaces a file atomically, even if the power is cut.
     pub(super) fn replace(&self, path: &Path, content: &[u8]) -> Result<()> {
         let draft = draft(&self.dir, content)?;
         draft.as_file().sync_all().map_err(at(path))?;
         place(draft, path).map(drop)
     }
 
-    /// Writes a file that is no object, with its checksum on the first line.
+    /// Writes a file other than an object, with its checksum on the first line.
     pub(super) fn write(&self, path: &Path, content: &[u8]) -> Result<()> {
         let sealed = [hex::encode(Sha256::digest(content)).as_bytes(), b"\n", content].concat();
         self.count(sealed.len() as u64);
@@ -238,7 +239,7 @@ impl Store {
 
 impl Drop for Store {
     fn drop(&mut self) {
-        // A sweep corrects what is missed here.
+        // Errors are ignored, since the next sweep corrects the count.
         if let added @ 1.. = self.added.load(Relaxed)
             && let Ok(mut file) = private().append(true).open(self.dir.join("added"))
         {
@@ -333,7 +334,7 @@ fn place(draft: NamedTempFile, path: &Path) -> Result<File> {
     })
 }
 
-/// A lock on a file, which ends with the process at the latest.
+/// A lock on a file. It is released on drop, or when the process ends.
 pub(super) struct Lock(pub File);
 
 impl Lock {

@@ -1,4 +1,4 @@
-//! What callers are told of checkpoints.
+//! The types that describe checkpoints to callers.
 
 use std::fmt;
 use std::time::SystemTime;
@@ -17,12 +17,13 @@ const MAX_NAMED: usize = 20;
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Checkpoint {
-    /// What names it in a diff, a restore or a fork.
+    /// The id to pass to a diff, a restore or a fork.
     pub id: String,
     /// When it was taken.
     #[serde(serialize_with = "as_text", deserialize_with = "from_text")]
     pub time: SystemTime,
-    /// The label that it was given, `start`, or what it came before or after.
+    /// The label that it was given, `start`, or a phrase that names the call it precedes or
+    /// follows.
     pub label: String,
     /// The name of the session that took it, or else that session's id.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -33,7 +34,7 @@ pub struct Checkpoint {
     /// What changed in the step that it ends.
     #[serde(default, skip_serializing_if = "Changes::is_empty")]
     pub changes: Changes,
-    /// What it does not hold, and why, for a person.
+    /// Descriptions of what it does not hold, and why.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub left_out: Vec<String>,
 }
@@ -46,7 +47,8 @@ pub(super) fn as_text<S: Serializer>(time: &SystemTime, serializer: S) -> Result
     serializer.collect_str(&humantime::format_rfc3339_seconds(*time))
 }
 
-/// The first 20 paths that changed. A directory's ends with a slash, and `.git/` stands for all in it.
+/// The first 20 paths that changed. Directories end with a slash, and `.git/` stands for everything
+/// in it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -66,7 +68,7 @@ pub struct Changes {
     /// How many more there are.
     #[serde(skip_serializing_if = "is_zero")]
     pub more: usize,
-    /// Set if errand knows of something besides the call that may have made some of them.
+    /// Set if something other than the call may have made some of the changes. It says what.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub uncertain: Option<String>,
 }
@@ -79,9 +81,9 @@ fn is_zero(count: &usize) -> bool {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Restored {
-    /// Whether all that was to be reverted is back. If not, [`kept`](Self::kept) says what is not.
+    /// Whether everything was reverted. If not, [`kept`](Self::kept) lists what was not.
     pub complete: bool,
-    /// What it could not return to the wanted state, and why, for a person.
+    /// Descriptions of what it could not revert, and why.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub kept: Vec<String>,
     /// What it changed.
@@ -91,10 +93,10 @@ pub struct Restored {
     /// The call that an undo reverted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub undone: Option<String>,
-    /// The later steps that it left alone, newest first, each with its id, for a person.
+    /// Descriptions of the later steps that it left alone, newest first, each with its id.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub passed: Vec<String>,
-    /// What it did to git's refs, for a person.
+    /// Descriptions of what it did to git's refs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub refs: Vec<String>,
 }
@@ -118,7 +120,7 @@ impl Changes {
             named.push((list, site.show(path) + slash));
         }
         let more = named.len().saturating_sub(MAX_NAMED);
-        // Each list gets its turn, so that many new files cannot hide one that is gone.
+        // Take from the lists in turn, so that many new files cannot hide a deleted one.
         let mut counts = [0; 4];
         named.sort_by_cached_key(|(list, _)| {
             counts[*list] += 1;
@@ -168,7 +170,7 @@ pub(super) fn brief(items: impl IntoIterator<Item = String>) -> Vec<String> {
     first
 }
 
-/// Whether it is no surprise that something is left out for this reason.
+/// Whether a user would expect a path to be left out for this reason.
 pub(super) fn is_expected(why: Out) -> bool {
     matches!(why, Out::Cache | Out::Excluded | Out::Special)
 }

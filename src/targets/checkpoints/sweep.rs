@@ -16,14 +16,15 @@ use super::running::{self, Run, SessionState};
 use super::store::{Store, at, paths_in};
 use super::tree::Reached;
 
-/// How long a store that is over its limit is waited for.
+/// How long to wait for the exclusive lock when the store is over its size limit.
 const PATIENCE: Duration = Duration::from_secs(2);
 pub(super) const DAY: Duration = Duration::from_secs(86_400);
 /// How long a session's `start` outlasts the session.
 const WEEK: Duration = DAY.saturating_mul(7);
 
-/// A sweep reads the whole store. So it runs when the store is too large, when checkpoints have been
-/// dropped and the store has grown by a quarter, and otherwise once a day.
+/// Sweeps the store if that is due. A sweep reads the whole store, so it runs only when the store
+/// is too large, when checkpoints have been dropped and the store has grown by a quarter, and
+/// otherwise once a day.
 pub(super) fn if_due(options: &Options, current: &Path) -> Result<()> {
     let dir = &options.store;
     let sum = |name| {
@@ -31,14 +32,14 @@ pub(super) fn if_due(options: &Options, current: &Path) -> Result<()> {
         text.lines().filter_map(|line| line.parse::<u64>().ok()).fold(0, u64::saturating_add)
     };
     let (size, added, most) = (sum("size"), sum("added"), options.max_total);
-    // What must stay can be over the limit by itself, and sweeping again at once would not help.
+    // Pinned checkpoints alone can exceed the limit. Sweeping again at once would not help then.
     let is_over = size.saturating_add(added) > most && (size < most || added > most / 10);
     let has_waste = || added > size / 4 + (1 << 20) && dir.join("pruned").exists();
     if !is_over && !has_waste() && age_of(&dir.join("size")) < DAY {
         return Ok(());
     }
     let began = Instant::now();
-    // If others keep using it, the last of them sweeps.
+    // If other processes are still using the store, the last of them will sweep it.
     let store = Store::alone(dir, || is_over && began.elapsed() < PATIENCE);
     store.map_or(Ok(()), |store| sweep(&store, options, current))
 }
@@ -70,7 +71,7 @@ fn sweep(store: &Store, options: &Options, current: &Path) -> Result<()> {
     store.note_size(held.bytes)
 }
 
-/// The objects that stay, and the ids of the checkpoints that go.
+/// Returns the objects to keep, and the ids of the checkpoints to drop.
 fn choose(
     store: &Store,
     options: &Options,
@@ -114,11 +115,12 @@ fn choose(
             .iter()
             .sum::<u64>();
     }
-    // Some room is left, or every next checkpoint would need a sweep. Steps always get some.
+    // Leave some headroom, or each new checkpoint would need a sweep. Steps always get at least a
+    // tenth of the limit.
     let most = options.max_total;
     let budget =
         held.bytes.saturating_add((most.saturating_sub(held.bytes) / 10 * 9).max(most / 10));
-    // What came from format 1 is as old as its migration.
+    // The age of a checkpoint from format 1 is counted from the migration.
     let store_age = age_of(&store.dir.join("format"));
     candidates.sort_by_key(|(_, it)| Reverse((it.keep == Keep::Asked, it.time, it.number)));
     let (mut dropped, mut ended) = (HashSet::new(), HashSet::new());
@@ -146,7 +148,8 @@ fn is_pinned(history: &History, record: &Record) -> bool {
             SessionState::Alive => true,
             SessionState::Closed(ago) => ago < WEEK,
             SessionState::Died => {
-                // When it died is not known, so its week starts a day after its last checkpoint.
+                // The time of death is unknown, so treat the session as closed once its last
+                // checkpoint is a day old. Its week starts then.
                 let last = history.records.iter().rfind(|it| it.by.run == record.by.run);
                 if record::now().saturating_sub(last.map_or(0, |it| it.time))
                     > DAY.as_millis() as u64

@@ -1,4 +1,4 @@
-//! A checkpoint's files: a tree of objects, in which what is the same is stored once.
+//! A checkpoint's files, as a content-addressed tree in which identical content is stored once.
 //!
 //! The top directory has an entry for each of the checkpointed paths, named by its index, and one
 //! for each git directory outside them, named by its path.
@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use super::store::{Hash, Store, damaged};
 use crate::targets::paths::inside;
 
-/// This is stored: add variants only at the end.
+/// An entry of a tree. This is serialized in the store, so add variants only at the end.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Node {
     File {
@@ -25,10 +25,10 @@ pub(super) enum Node {
         hash: Hash,
     },
     Link(Vec<u8>),
-    /// Something of which not even a change can be seen.
+    /// Something that is left out entirely, so that changes to it cannot be detected.
     Out(Out),
-    /// Something that is not held. Its mark changes when it does. A directory's mark is the hash of
-    /// its entries, which are stored.
+    /// Something whose content is not held, but whose changes are detected because they alter
+    /// `mark`. A directory's mark is the hash of its entries, which are stored.
     Seen {
         why: Out,
         is_dir: bool,
@@ -36,7 +36,7 @@ pub(super) enum Node {
     },
 }
 
-/// Why something is left out. This is stored too.
+/// Why something is left out. This is serialized too, so add variants only at the end.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Out {
     /// Only in format 1, which left out ignored directories.
@@ -75,7 +75,7 @@ impl Out {
         })
     }
 
-    /// Whether files can change under it with no sign.
+    /// Whether files below such a path can change undetected.
     pub(super) fn hides_changes(self) -> bool {
         matches!(self, Self::Excess | Self::TooDeep)
     }
@@ -88,7 +88,7 @@ pub(super) struct Top {
     pub path: Vec<u8>,
 }
 
-/// A path below some directory, and what is to be there.
+/// A path relative to some directory, and the node to put there. `None` removes it.
 pub(super) type Edit = (Vec<u8>, Option<Node>);
 
 pub(super) type Dir = Vec<(Vec<u8>, Node)>;
@@ -97,12 +97,12 @@ pub(super) type Dir = Vec<(Vec<u8>, Node)>;
 pub(super) type Row<const N: usize> = (Vec<u8>, [Option<Node>; N]);
 
 impl Store {
-    /// The entries are sorted by name.
+    /// Stores a directory. Its entries must be sorted by name.
     pub(super) fn put_dir(&self, dir: &[(impl AsRef<[u8]>, Node)]) -> Result<Hash> {
         self.put(&self.encode(dir)?)
     }
 
-    /// As [`put_dir`](Self::put_dir), which it spares for one of the directories in `stored`.
+    /// Like [`put_dir`](Self::put_dir), but skips the write if the directory's hash is in `stored`.
     pub(super) fn put_new_dir(
         &self,
         dir: &[(impl AsRef<[u8]>, Node)],
@@ -154,12 +154,12 @@ impl Store {
         Ok(tops.iter().map(row).collect())
     }
 
-    /// What a tree has of its first path.
+    /// A tree's node for the first checkpointed path.
     pub(super) fn first_root(&self, tree: Hash) -> Result<Option<Node>> {
         Ok(self.dir(&tree)?.into_iter().find(|it| it.0 == [0]).map(|it| it.1))
     }
 
-    /// The tree of one path.
+    /// Makes a tree that has `root` as its only checkpointed path.
     pub(super) fn tree_of(&self, root: &Option<Node>) -> Result<Hash> {
         self.put_dir(&Vec::from_iter(root.clone().map(|node| ([0], node))))
     }
@@ -182,7 +182,8 @@ impl Store {
         self.put_dir(&Vec::from_iter(dir))
     }
 
-    /// What lies at `path` below `node`. Inside a directory that is only seen, that is the directory.
+    /// The node at `path` below `node`. For a path inside a `Seen` directory, it returns that
+    /// directory.
     pub(super) fn at(&self, node: &Option<Node>, path: &[u8]) -> Result<Option<Node>> {
         let mut node = node.clone();
         for name in path.split(|byte| *byte == b'/').filter(|name| !name.is_empty()) {
@@ -216,7 +217,7 @@ impl Store {
         }
     }
 
-    /// All but the directories below `node`, by their paths from there.
+    /// Everything below `node` except directories, keyed by relative path.
     pub(super) fn leaves(&self, node: &Option<Node>) -> Result<BTreeMap<Vec<u8>, Node>> {
         let (mut leaves, mut pending) = (BTreeMap::new(), vec![(Vec::new(), node.clone())]);
         while let Some((prefix, Some(Node::Dir { hash, .. }))) = pending.pop() {
@@ -232,7 +233,7 @@ impl Store {
         Ok(leaves)
     }
 
-    /// `node` with the edits made, the later ones last. Missing directories are made on the way.
+    /// Applies the edits to `node` in order, and creates any missing parent directories.
     pub(super) fn edit(&self, node: &Option<Node>, edits: &[Edit]) -> Result<Option<Node>> {
         let (mut node, mut inner) = (node.clone(), BTreeMap::<_, Vec<Edit>>::new());
         for (path, new) in edits {
@@ -294,8 +295,8 @@ impl Store {
         }
     }
 
-    /// Adds the objects of `tree` that `held` lacks to `found`, with their sizes. What lies under a
-    /// damaged directory is out of reach.
+    /// Adds the objects of `tree` that `held` lacks to `found`, with their sizes. Anything below a
+    /// damaged directory is skipped.
     pub(super) fn reach(&self, tree: Hash, held: &Reached, found: &mut Reached) {
         let mut pending = vec![tree];
         while let Some(hash) = pending.pop() {
@@ -322,7 +323,8 @@ impl Store {
 pub(super) struct Reached {
     pub objects: HashSet<Hash>,
     pub bytes: u64,
-    /// Those that have been read as directories. A file may have the same bytes.
+    /// The objects that have been walked as directories. They are tracked separately, since a file
+    /// may have the same bytes.
     dirs: HashSet<Hash>,
 }
 

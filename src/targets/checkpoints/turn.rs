@@ -27,15 +27,16 @@ use crate::targets::jobs::Jobs;
 use crate::targets::shell::Shell;
 use crate::targets::{Context, Failure, Reporter, drivers};
 
-/// News that has waited longer than this for the locks is asked for again.
+/// A prefetched change report is requested again if taking the locks took longer than this.
 const FRESH: Duration = Duration::from_millis(5);
 
 /// The session whose checkpoints these are.
 pub(crate) struct CheckpointOwner {
     pub party: SessionId,
-    /// A digest of the settings that choose the files. It finds their history with no backend.
+    /// A digest of the settings that choose the files. With it, their history can be found without
+    /// opening the backend.
     pub place: Option<String>,
-    /// It is told of each checkpoint that is taken.
+    /// Called for each checkpoint that is taken.
     pub observer: Arc<dyn Fn(&Checkpoint) + Send + Sync>,
 }
 
@@ -44,16 +45,16 @@ pub(crate) struct State {
     options: Arc<Options>,
     driver: String,
     holder: Arc<CheckpointOwner>,
-    /// It tells this session's calls from others with the same ids.
+    /// A random prefix that distinguishes this session's calls from others with the same ids.
     pub(super) instance: String,
-    /// The family of the session that this is a fork of.
+    /// If this session is a fork, its parent's family.
     pub(super) parent: OnceLock<String>,
     pub(super) site: Arc<OnceLock<Site>>,
     pub(super) memory: Arc<Mutex<Memory>>,
     pub(super) copy: Option<CopyOwner>,
 }
 
-/// The workspace whose checkpoints these are. The opening of its backend sets the site.
+/// The workspace that these checkpoints belong to. The site is set when its backend opens.
 #[derive(Clone)]
 pub(super) struct CopyOwner {
     pub project: String,
@@ -85,7 +86,7 @@ impl State {
         }))
     }
 
-    /// The site, if it is known with no backend.
+    /// The site, if it is known without opening the backend.
     fn known_site(&self) -> Option<Site> {
         let saved = || serde_json::from_slice(&store::read(&self.place_file()?).ok()??).ok();
         self.site.get().cloned().or_else(saved)
@@ -123,7 +124,8 @@ impl Checkpoints<'_> {
         })
     }
 
-    /// A cancellation stops `operation` only before its commit.
+    /// Runs `operation` on a thread with the history locked. Cancellation stops it only before its
+    /// commit.
     pub(super) async fn turn<T: Send + 'static>(
         &self,
         context: &Context,
@@ -142,7 +144,7 @@ impl Checkpoints<'_> {
                 None => Some((self.location(&*backend).await?, self.state.place_file())),
                 Some(_) => None,
             };
-            // The news is on its way while a thread takes the locks.
+            // Request the change report now, so that it arrives while the thread takes the locks.
             let asked =
                 self.state.site.get().filter(|_| memory.files.index.cursor != 0).map(|site| {
                     disk.expect_news(&site.top_paths(), memory.files.index.cursor);
@@ -201,15 +203,15 @@ impl Checkpoints<'_> {
         Ok(commit.unless_stopped(&context.cancel, turn).await.ok_or(Failure::Interrupted)??)
     }
 
-    /// Runs an operation on the stored checkpoints. The backend is opened only if these settings have
-    /// never been used, since only it can tell which files they mean.
+    /// Runs an operation on the stored checkpoints. The backend is opened only if these settings
+    /// have never been used, since only the backend can resolve which files they refer to.
     pub(super) async fn browse<T: Send + 'static>(
         &self,
         context: &Context,
         asker: &Requester,
         operation: impl FnOnce(CheckpointList) -> Result<T> + Send + 'static,
     ) -> Result<T, Failure> {
-        // A throwaway sandbox's history is its own, and a model sees no other.
+        // A throwaway sandbox has its own history, and a model must not see any other.
         let is_shared = *asker == Requester::Owner || self.connection.throwaway().is_none();
         let site = if is_shared { self.state.known_site() } else { self.state.site.get().cloned() };
         let site = match (site, self.state.copy.clone()) {
@@ -238,7 +240,8 @@ impl Checkpoints<'_> {
         Ok(context.unless_cancelled(browsing).await??)
     }
 
-    /// When a call or an `exec` last changed the files, if that is known with no backend.
+    /// When a call or an `exec` last changed the files, if that is known without opening the
+    /// backend.
     pub(crate) async fn time_of_the_last_call(&self, context: &Context) -> Option<u64> {
         (self.state.copy.is_some() || self.state.known_site().is_some()).then_some(())?;
         let newest = |shelf: CheckpointList| {
@@ -248,7 +251,8 @@ impl Checkpoints<'_> {
         self.browse(context, &Requester::Owner, newest).await.ok()?
     }
 
-    /// Removes a checkpoint. Its contents go at the next sweep, unless another holds them.
+    /// Removes a checkpoint. The next sweep deletes its objects, unless another checkpoint holds
+    /// them.
     pub(crate) async fn remove(&self, context: &Context, id: &str) -> Result<(), Failure> {
         let id = id.to_owned();
         let remove = move |shelf: CheckpointList| {
@@ -271,8 +275,8 @@ pub(super) fn dir_of(store: &Store, site: &Site) -> PathBuf {
     store.dir.join("histories").join(&site.name)
 }
 
-/// Opens the site's history. If a command has removed the way to the project's git directory, the last
-/// checkpoint still knows it.
+/// Opens the site's history. If the project's outer git directory can no longer be found, as when a
+/// command has deleted `.git`, its location is taken from the last checkpoint.
 pub(super) fn find_site(store: &Store, mut site: Site, memory: &mut Memory) -> Result<Site> {
     memory.history = History::read(dir_of(store, &site))?;
     if let Some(last) = memory.history.records.last().filter(|_| site.outer.is_empty()) {
@@ -291,7 +295,7 @@ fn note_connection(memory: &mut Memory, backend: &dyn Backend, disk: &dyn Disk) 
     Ok(())
 }
 
-/// Also reads what other errands have added.
+/// Locks the history, and reads what other errand processes have added to it.
 pub(super) fn lock_history(
     store: &Store,
     history: &mut History,

@@ -1,4 +1,5 @@
-//! The checkpoints round something that may change files: a tool's call, an `exec` or a copy.
+//! The checkpoints before and after anything that may change files: a tool call, an `exec` or a
+//! copy.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -37,10 +38,10 @@ pub(crate) struct Watched {
     running: Arc<Running>,
 }
 
-/// What became of the files in a call.
+/// What a call did to the files, and the result of its rollback if it had one.
 #[derive(Default)]
 pub(crate) struct Settled {
-    /// What changed, the checkpoint before, and the one after.
+    /// The changes, and the ids of the checkpoints before and after them.
     pub changed: Option<(Changes, String, String)>,
     pub rollback: Option<Result<Restored>>,
 }
@@ -53,7 +54,7 @@ impl Watched {
 }
 
 impl Checkpoints<'_> {
-    /// How a script's call is known in the history.
+    /// The key that identifies a script's call in the history.
     pub(crate) fn key_of(&self, call_id: &str) -> String {
         format!("{}:{call_id:.200}", self.state.instance)
     }
@@ -88,7 +89,8 @@ impl Checkpoints<'_> {
         .await
     }
 
-    /// Takes the checkpoint after a call, even one that was interrupted. A rollback is never cut.
+    /// Takes the checkpoint after a call, even an interrupted one. Cancellation never stops a
+    /// rollback.
     pub(crate) async fn settle(
         &self,
         context: &Context,
@@ -135,7 +137,7 @@ impl Checkpoints<'_> {
         }
     }
 
-    /// Gives all that has changed to steps.
+    /// Lists all files, and records any changes as steps.
     pub(crate) async fn catch_up(&self, context: &Context) -> Result<(), Failure> {
         self.turn(context, |work| work.catch_up(Depth::Everything, None).map(drop)).await
     }
@@ -163,15 +165,15 @@ impl Checkpoints<'_> {
                 }
                 Ok((unsettled_since.or(Some(began)).filter(|_| has_changed && !is_due), took))
             });
-            // If this fails, the checkpoint at the end tries again, and tells why.
+            // Ignore a failure: the final checkpoint tries again and reports the error.
             if let Ok((since, took)) = looking.await {
-                // Where there are no watches, each look lists everything.
+                // Wait longer after a slow look. Without watches, each look lists everything.
                 (unsettled_since, rest) = (since, REST.max(took * 10));
             }
         }
     }
 
-    /// Gives the last changes of background jobs a step, and notes that the session has ended.
+    /// Records the last changes of background jobs as a step, and marks the session as ended.
     pub(crate) async fn close(&self, context: &Context) {
         // A sandbox that ends with the session may hold the only version of a copy's last changes.
         if self.state.copy.as_ref().is_some_and(|it| it.disk.is_none()) && self.is_connected() {

@@ -1,7 +1,8 @@
-//! One turn at a history: taking checkpoints, and giving each change to a step. It blocks.
+//! One blocking operation on a locked history: it takes checkpoints, and attributes each change to
+//! a step.
 //!
-//! The checkpoints form a chain. Each step starts from the files of the checkpoint before it, so no
-//! change is in two steps, and none is in no step.
+//! The checkpoints form a chain. Each step starts from the files of the checkpoint before it, so
+//! every change is in exactly one step.
 
 use std::collections::BTreeSet;
 use std::time::{Instant, SystemTime};
@@ -41,14 +42,16 @@ pub(super) struct Memory {
     /// connection.
     pub scratch: (String, Vec<u8>),
     pub has_reconnected: bool,
-    /// When the changes were last given to steps.
+    /// When changes were last recorded as steps.
     pub last_look: Option<Instant>,
-    /// Two trees whose difference has been found to be no change.
+    /// Two trees that are known to have no significant difference, so they need not be compared
+    /// again.
     alike: [Hash; 2],
     /// Whether the model has been told that its shell is outside the checkpointed paths.
     pub has_warned: bool,
 }
 
+/// Everything that one operation on a locked history uses.
 pub(super) struct Work<'a> {
     pub store: &'a Store,
     pub site: &'a Site,
@@ -59,7 +62,7 @@ pub(super) struct Work<'a> {
     pub shell: &'a dyn Fn() -> Vec<u8>,
     /// Whether a background job has run since the last look.
     pub has_job: bool,
-    /// Whether the news that was asked for ahead may be older than what another errand has recorded.
+    /// Whether the prefetched change report may be older than what another process has recorded.
     pub has_stale_news: bool,
     pub context: &'a Context,
     pub report: &'a Reporter,
@@ -111,7 +114,7 @@ impl Work<'_> {
         self.with_scanner(|scanner, files| scanner.build(files, forced))
     }
 
-    /// Reads the files, and gives what has changed to steps. `ender` is a call that has just ended.
+    /// Reads the files, and records the changes as steps. `ender` is a call that has just ended.
     pub(super) fn catch_up(&mut self, depth: Depth, ender: Option<&Running>) -> Result<Scan> {
         self.look(depth)?;
         let scan = self.build(&Paths::new())?;
@@ -154,7 +157,8 @@ impl Work<'_> {
                 self.memory.alike = [self.last().map_or(scan.tree, |it| it.tree), scan.tree];
             }
         }
-        // An undo that is meant for a restore must not reach the call before it.
+        // Record an interrupted restore even if it changed nothing. Otherwise an undo that is meant
+        // for it would revert the call before it.
         for found in unrecorded {
             self.record(
                 scan,
@@ -171,7 +175,8 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// What `step` leads to, if a call in another project on the same repository may have made the rest.
+    /// If a call in another project on the same repository may have made some of the changes,
+    /// returns the tree with only the changes of `step`.
     fn own_part(&self, scan: &Scan, step: &Step) -> Result<Option<Hash>> {
         let is_a_calls = step.call.cause.is_the_sessions() && step.call.restores.is_none();
         let (Some(last), Some(looked)) =
@@ -191,7 +196,8 @@ impl Work<'_> {
     /// The step for the changes that no call has claimed.
     fn blame(&self, running: &[Found], ender: Option<&Running>, is_loss: bool) -> Step {
         let mut suspects = Vec::from_iter(running.iter().filter(|it| !it.call.is_exact));
-        // The last is the likeliest: a call that was not seen to end, the one that ends now, a tool's.
+        // Sort the likeliest cause last. That is a call that was not seen to end, or else the one
+        // that is ending now, or else a tool call rather than an `exec`.
         suspects.sort_by_key(|it| {
             (
                 it.is_orphan,
@@ -233,7 +239,7 @@ impl Work<'_> {
         for claim in claims {
             let mut path = tidied(b"", claim.as_bytes());
             if claim.contains("/../") || index.item(&path).is_none_or(|it| !it.link.is_empty()) {
-                // The link itself may be what has gone.
+                // Include the link's own path, since the call may have removed the link itself.
                 let (dir, name) = claim.rsplit_once('/').unwrap_or_default();
                 paths.push(tidied(&self.disk.real_path(&format!("{dir}/"))?, name.as_bytes()));
                 path = self.disk.real_path(claim)?;
@@ -329,12 +335,12 @@ impl Work<'_> {
         Ok(record.summary())
     }
 
-    /// Adds a checkpoint that ends no step. The changes must have been accounted for.
+    /// Adds a checkpoint that ends no step. Any changes must already have been recorded as steps.
     pub(super) fn mark(&mut self, scan: &Scan, label: String, keep: Keep) -> Result<Checkpoint> {
         self.add(self.draft(scan, label, keep)?)
     }
 
-    /// A call of this session's that begins now.
+    /// Describes a call of this session that begins now.
     pub(super) fn call(&self, cause: Cause, label: String) -> Call {
         let (previous, steps_before) =
             self.last().map(|it| (it.id.clone(), it.steps)).unwrap_or_default();
@@ -342,12 +348,13 @@ impl Work<'_> {
         Call { id: random_hex(12), label, cause, by, previous, steps_before, ..Call::default() }
     }
 
-    /// As [`catch_up`](Self::catch_up), and takes the session's `start` if it has none.
+    /// Like [`catch_up`](Self::catch_up), but also takes the session's `start` if it has none.
     pub(super) fn begin(&mut self) -> Result<Scan> {
         let Memory { me, run, history, .. } = &mut *self.memory;
         let mut needs_start = run.is_none();
         if needs_start && me.is_brief {
-            // A row of commands shares one `start`, until it rests for a day or another session works.
+            // A series of one-command sessions shares one `start`, until it is idle for a day or
+            // another session makes a change.
             let is_recent =
                 |it: &&Record| record::now().saturating_sub(it.time) < DAY.as_millis() as u64;
             let newest = history.records.iter().rfind(|it| {
@@ -376,7 +383,7 @@ impl Work<'_> {
         Ok(scan)
     }
 
-    /// Notes that `call` is under way, unless its caller has gone.
+    /// Records that `call` is running. Fails if its caller has cancelled.
     pub(super) fn open(&mut self, call: Call) -> Result<Running> {
         if !self.commit.begin() {
             return Err(Error::new(ErrorKind::Other, "the call was abandoned"));

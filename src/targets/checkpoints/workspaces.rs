@@ -1,9 +1,10 @@
 //! Workspaces: private copies of a project, which the owner reviews and applies.
 //!
-//! A copy is a checkpoint of the project, its [`origin`], written to another directory by [`fill`]. It
-//! has a history of its own there, so the host always has its work. [`provider`] and [`opening`] give
-//! it to a session. For the way back, [`sieve`] picks what may come, [`merging`] makes one step of
-//! that in the project's own history, and [`commits`] fetches its branches.
+//! A copy is a checkpoint of the project, its [`origin`], which [`fill`] writes to another
+//! directory. The copy has its own history, so its work is always stored on the host. [`provider`]
+//! and [`opening`] give it to a session. To apply it, [`sieve`] picks the changes that may reach
+//! the project, [`merging`] makes them one step in the project's own history, and [`commits`]
+//! fetches the copy's branches.
 
 mod commits;
 mod fill;
@@ -64,8 +65,9 @@ impl Workspaces {
         Ok(Self { project: Project::new(start, settings, party, report)?, ways })
     }
 
-    /// A provider like `inner`, whose sandbox has the copy that `settings` name. It changes those, so that
-    /// the shell starts in the copy, and `state`, so that checkpoints are of the copy.
+    /// Wraps `inner` in a provider whose sandbox has the copy that `settings` name. It changes
+    /// `settings` so that the shell starts in the copy, and `state` so that checkpoints cover the
+    /// copy.
     pub(crate) fn provide(
         self,
         inner: (&'static str, Arc<dyn Provider>),
@@ -76,7 +78,8 @@ impl Workspaces {
         Ok(Arc::new(Copying::new(inner, self.project, egress, settings, state)?))
     }
 
-    /// A lock on a name, for one who chooses a name that no other such chooser has. `None` if one has it.
+    /// Reserves a workspace name with a file lock, so that two callers cannot choose the same one.
+    /// Returns `None` if another caller has reserved it.
     pub(crate) fn claim(&self, name: &str) -> Result<Option<File>> {
         let path = self.project.lock_file(&format!("{}.claim", self.project.id_of(name)))?;
         let file = private().write(true).open(&path).map_err(at(&path))?;
@@ -86,7 +89,8 @@ impl Workspaces {
         }
     }
 
-    /// Oldest first. It opens no sandbox, so a copy in one is shown as its last checkpoint has it.
+    /// Lists the workspaces, oldest first. This opens no sandbox, so a copy that is in one is
+    /// described from its last checkpoint.
     pub(crate) async fn list(
         &self,
         context: &Context,
@@ -165,10 +169,10 @@ impl Workspaces {
         self.with(context, name, discard).await
     }
 
-    /// Undoes the apply that the checkpoint `id` ends, and gives `None` if that is no apply's.
+    /// Undoes the apply that the checkpoint `id` ends. Returns `None` if it does not end an apply.
     ///
-    /// With no `id` it means the project's newest call, if that is an apply which came `after` this time.
-    /// Unless the session `speaks_for_all`, it must have made that apply itself.
+    /// Without an `id`, it undoes the project's newest call, if that is an apply no older than the
+    /// time `after`. Unless `speaks_for_all` is set, this session must have made that apply.
     pub(crate) async fn undo(
         &self,
         context: &Context,
@@ -245,7 +249,7 @@ impl Workspaces {
         outcome
     }
 
-    /// Opens the sandbox that has a copy. `None` if that is gone, with its files.
+    /// Opens the sandbox that holds a copy. Returns `None` if the sandbox and its files are gone.
     async fn visit(&self, about: &About, id: &str) -> Result<Option<Arc<dyn Backend>>> {
         for (driver, settings) in self.ways.iter().filter(|it| it.0.name == about.place.driver) {
             let mut settings = settings.clone();

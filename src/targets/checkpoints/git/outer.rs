@@ -9,14 +9,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::targets::paths::{ancestors, inside, join, tidied};
 
-/// This is stored.
+/// A repository whose git directory is outside the checkpointed paths. This is serialized in the
+/// store.
 #[derive(Clone, PartialEq, Eq, Deserialize, Serialize)]
 pub(in super::super) struct Outer {
     /// The directory that holds the `.git`.
     pub worktree: Vec<u8>,
     /// Where that worktree's `HEAD` and index are.
     pub dir: Vec<u8>,
-    /// Where the objects and the branches are. It is `dir`, or it holds that.
+    /// Where the objects and the branches are. It is `dir` or an ancestor of it.
     pub common: Vec<u8>,
 }
 
@@ -51,7 +52,7 @@ fn of_root(disk: &dyn Disk, root: &[u8]) -> Result<Option<Outer>> {
     let real = |path: &[u8]| disk.real_path(&String::from_utf8_lossy(path));
     let dir = real(&dir)?;
     let common = real(&tidied(&dir, read(disk, &join(&dir, b"commondir"))?.trim_ascii()))?;
-    // The `.git` file may be an agent's, and may lead anywhere.
+    // An agent may have written the `.git` file, so check that it leads to a real git directory.
     let entries = disk.list(std::slice::from_ref(&common), 10_000)?.listings.pop();
     let entries = entries.and_then(|it| it.entries).unwrap_or_default();
     let is_sound = super::is_git_dir(|name| entries.iter().any(|it| it.name == name))

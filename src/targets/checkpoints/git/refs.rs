@@ -14,7 +14,7 @@ use super::super::tree::{Node, split_first};
 pub(in super::super) const PACKED: &[u8] = b"packed-refs";
 pub(in super::super) const STASH: &[u8] = b"refs/stash";
 
-/// The long kind comes first, since the start of a long id reads as a short one.
+/// SHA-256 comes first, since the start of a SHA-256 id would also parse as a SHA-1 id.
 const KINDS: [Kind; 2] = [Kind::Sha256, Kind::Sha1];
 
 /// What a ref holds.
@@ -22,12 +22,13 @@ const KINDS: [Kind; 2] = [Kind::Sha256, Kind::Sha1];
 pub(in super::super) enum Value {
     Object(ObjectId),
     Symbolic(Vec<u8>),
-    /// Something that git cannot read, as it is stored. `packed-refs` may be such a ref.
+    /// The stored node of a ref that git cannot parse. An unreadable `packed-refs` is recorded this
+    /// way too.
     Broken(Node),
 }
 
-/// By their paths in the common directory, such as `refs/heads/main` or `worktrees/fix/HEAD`. It makes
-/// no difference whether one is loose or packed.
+/// A repository's refs, loose or packed, keyed by their paths in the common directory, such as
+/// `refs/heads/main` or `worktrees/fix/HEAD`.
 #[derive(Clone, Default)]
 pub(in super::super) struct Refs(pub BTreeMap<Vec<u8>, Value>);
 
@@ -70,7 +71,7 @@ impl Refs {
     /// The object that a ref leads to.
     pub fn resolve(&self, name: &[u8]) -> Option<ObjectId> {
         let mut name = name;
-        // git follows as many.
+        // git follows at most this many symbolic refs too.
         for _ in 0..5 {
             match self.0.get(name)? {
                 Value::Object(id) => return Some(*id),
@@ -106,7 +107,7 @@ fn unpack(file: &[u8]) -> Option<Vec<packed::Reference<'_>>> {
     KINDS.into_iter().find_map(|kind| packed::Iter::new(file, kind).ok()?.map(Result::ok).collect())
 }
 
-/// `packed-refs` less the refs of these names. `None` if it has none of them.
+/// `packed-refs` without the refs of these names. `None` if it has none of them.
 pub(in super::super) fn packed_without(file: &[u8], names: &BTreeSet<Vec<u8>>) -> Option<Vec<u8>> {
     let (gone, rest): (Vec<_>, Vec<_>) =
         unpack(file)?.into_iter().partition(|it| names.contains(&**it.name.as_bstr()));
@@ -131,7 +132,7 @@ pub(in super::super) fn log_of(name: &[u8]) -> Vec<u8> {
     }
 }
 
-/// The lines of a reflog, oldest first, each with its end.
+/// The lines of a reflog, oldest first, each with its newline.
 pub(in super::super) fn lines(log: &[u8]) -> impl Iterator<Item = &[u8]> {
     log.split_inclusive(|byte| *byte == b'\n').filter(|line| line.ends_with(b"\n"))
 }

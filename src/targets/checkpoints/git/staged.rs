@@ -18,7 +18,7 @@ impl Staged {
         Self(State::new(Kind::Sha1))
     }
 
-    /// `None` if it is no index.
+    /// Returns `None` if the bytes are not a git index.
     pub fn read(index: &[u8]) -> Option<Self> {
         errand_autorun::read_index(index).map(Self)
     }
@@ -45,7 +45,7 @@ impl Staged {
         let (link, mut bits) = (self.0.link()?, Vec::new());
         let maps = link.bitmaps.iter().flat_map(|it| [&it.delete, &it.replace]);
         for (kind, map) in maps.enumerate() {
-            // A bitmap may claim any number of bits.
+            // Cap the count, since a malformed bitmap can claim any number of bits.
             map.for_each_set_bit(|bit| (bits.len() < 1 << 22).then(|| bits.push((kind, bit))));
         }
         Some((link.shared_index_checksum, bits))

@@ -33,7 +33,7 @@ impl Merge<'_, '_> {
             let [old, new, current] = [&before, &after, &now].map(|it| it.0.get(name));
             let owner = worktrees.iter().rfind(|it| name.starts_with(&it.prefix));
             let is_private = !name.starts_with(b"refs/") && name != PACKED;
-            // A worktree that comes or goes whole brings its refs along.
+            // A worktree that is restored or removed whole takes its refs with it.
             let is_settled = owner.is_some_and(|it| {
                 !it.prefix.is_empty()
                     && (!it.is_own || it.nodes[0].is_none() || it.nodes[2].is_none())
@@ -124,7 +124,8 @@ impl Merge<'_, '_> {
         Ok(())
     }
 
-    /// The branches that a rebase or a bisect will return to, unless that is the change's own.
+    /// The branches that a rebase or a bisect will return to, unless the change being reverted
+    /// started it.
     fn branches_in_use(&self, Worktree { is_own, nodes, .. }: &Worktree) -> Result<Vec<Vec<u8>>> {
         let mut found = Vec::new();
         for (file, prefix) in [
@@ -180,7 +181,7 @@ impl Merge<'_, '_> {
         for (name, value) in wanted.0.iter().filter(|(name, value)| now.0.get(*name) != Some(value))
         {
             self.check_lock(name)?;
-            // No ref may be named as the directory of another.
+            // A ref's name cannot also be a directory in another ref's name.
             let mut others = wanted.0.keys().filter(|other| *other != name);
             if others.any(|other| overlap(other, name)) {
                 self.conflict(name);

@@ -1,5 +1,5 @@
-//! Reverts a change to a git directory, as a history: no object goes, only the refs and the index that
-//! the change moved go back, and another worktree's state stays.
+//! Reverts a change to a git directory without losing history. No object is deleted, only the refs
+//! and the index that the change moved are put back, and other worktrees' state is left alone.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +16,7 @@ const LOCKS: [&[u8]; 4] = [b"index.lock", b"HEAD.lock", b"packed-refs.lock", b"c
 
 const ALTERNATES: &[u8] = b"objects/info/alternates";
 
-/// The part of a git directory that is one worktree's.
+/// The part of a git directory that belongs to one worktree.
 pub(super) struct Worktree {
     /// What its files' paths start with: nothing for the main one, or else `worktrees/NAME/`.
     pub prefix: Vec<u8>,
@@ -26,14 +26,14 @@ pub(super) struct Worktree {
     pub nodes: [Option<Node>; 3],
 }
 
-/// The work on one git directory that was there before the change, and still is.
+/// The revert of one git directory that existed before the change and still exists.
 pub(super) struct Merge<'m, 'a> {
     pub revert: &'m mut Revert<'a>,
     pub path: &'m [u8],
     pub nodes: &'m [Option<Node>; 3],
-    /// What turns the directory as it is into the one that is wanted.
+    /// The edits that turn the current directory into the wanted one.
     pub edits: Vec<Edit>,
-    /// Whether a ref or an index goes back, and so needs the objects of that time.
+    /// Whether a ref or an index is put back, in which case the objects from that time are needed.
     pub has_moved: bool,
     /// Objects that are gone, and that no checkpoint holds.
     lost: Vec<Vec<u8>>,
@@ -102,7 +102,7 @@ impl<'m, 'a> Merge<'m, 'a> {
         Ok(all)
     }
 
-    /// Reverts all of a worktree's part but its refs and reflogs.
+    /// Reverts a worktree's part of the git directory, except for its refs and reflogs.
     fn files_of(&mut self, worktree: &Worktree, has_foreign: bool) -> Result<()> {
         let (store, manner) = (self.revert.store, self.revert.manner);
         let Worktree { prefix, is_own, nodes: [before, after, now] } = worktree;
@@ -130,7 +130,7 @@ impl<'m, 'a> Merge<'m, 'a> {
             let wanted = match (&name[..], &row) {
                 (b"objects" | b"lfs", _) => continue,
                 (b"refs" | b"HEAD" | b"logs" | b"worktrees" | PACKED, [before, _, now]) => {
-                    // git takes a directory for its own only if it has `refs`.
+                    // git recognizes a git directory only if it has `refs`.
                     let is_needed = name == b"refs" && before.is_some() && now.is_none();
                     if !is_needed {
                         continue;
@@ -180,7 +180,7 @@ impl<'m, 'a> Merge<'m, 'a> {
                     continue;
                 }
                 (b"info", [before, after, now]) => {
-                    // Each `git gc` writes this list anew.
+                    // Ignore `info/refs`, which each `git gc` rewrites.
                     let list = [(b"refs".to_vec(), store.at(now, b"refs")?)];
                     let nodes =
                         [store.edit(before, &list)?, store.edit(after, &list)?, now.clone()];
@@ -190,7 +190,7 @@ impl<'m, 'a> Merge<'m, 'a> {
                 _ => self.revert.node(&path, row.clone())?,
             };
             if wanted != row[2] {
-                // A merge or a rebase that is under way again names commits too.
+                // The restored state of an unfinished merge or rebase also refers to commits.
                 self.has_moved |= !is_shared && wanted.is_some() && !git::is_scrap(&name);
                 self.edits.push((relative, wanted));
             }
@@ -205,8 +205,9 @@ impl<'m, 'a> Merge<'m, 'a> {
         Ok(new?.keys().any(|name| !old.contains_key(name)))
     }
 
-    /// Objects that somebody else has removed since, as to purge a secret, come back only if something
-    /// that goes back may need them.
+    /// Restores git's objects. Those that somebody else has removed since, perhaps to purge a
+    /// secret, are restored only if the change removed objects too or a restored ref or index may
+    /// need them.
     fn bring_back_objects(&mut self) -> Result<()> {
         let store = self.revert.store;
         for name in [&b"objects"[..], b"lfs"] {
@@ -221,7 +222,7 @@ impl<'m, 'a> Merge<'m, 'a> {
                 self.edits.extend((all != now).then(|| (name.into(), all)));
             }
         }
-        // This names other repositories' objects. It is a setting, and no object.
+        // The alternates file points to other repositories' objects. Revert it like a setting.
         let [before, after, now] = self.nodes.each_ref().map(|it| store.at(it, ALTERNATES));
         let nodes = [before?, after?, now?];
         let wanted = self.revert.node(&join(self.path, ALTERNATES), nodes.clone())?;
@@ -229,7 +230,7 @@ impl<'m, 'a> Merge<'m, 'a> {
         Ok(())
     }
 
-    /// All the objects that there are now, and all that there were.
+    /// The union of the current objects and those from before the change.
     fn objects(&mut self, path: &[u8], [before, now]: [&Option<Node>; 2]) -> Result<Option<Node>> {
         let store = self.revert.store;
         let Some(mode) =
@@ -239,14 +240,15 @@ impl<'m, 'a> Merge<'m, 'a> {
                 self.lost.push(path.into());
                 return Ok(None);
             }
-            // An object's name is its hash, so if two differ, the older is the sound one.
+            // An object is named by its hash, so if two versions differ, the older is the intact
+            // one.
             let is_held = before.is_some() && why_out(before).or(why_out(now)).is_none();
             return Ok(if is_held { before } else { now }.clone());
         };
         let (mut dir, lost) = (BTreeMap::new(), self.lost.len());
         let mut returned = Vec::new();
         for (name, [before, now]) in store.rows([before, now])? {
-            // These describe the objects as a whole, or are a git's work in progress.
+            // These files describe the object store as a whole, or are git's temporary files.
             let is_derived = git::is_scrap(&name)
                 || ["alternates", "commit-graph", "multi-pack-index", "packs", "tmp", ".tmp"]
                     .iter()
@@ -259,7 +261,7 @@ impl<'m, 'a> Merge<'m, 'a> {
             returned.extend(now.is_none().then(|| name.clone()));
             dir.extend(node.map(|node| (name, node)));
         }
-        // The files that go with a pack are of no use without it.
+        // If a pack is lost, do not restore its companion files, which are useless without it.
         for pack in
             self.lost[lost..].iter().filter_map(|it| inside(it, path)?.strip_suffix(b"pack"))
         {

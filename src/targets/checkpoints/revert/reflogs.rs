@@ -1,5 +1,5 @@
-//! The reflogs of a repository that is being reverted. They only grow, so every commit that could be
-//! reached before the revert can be reached after it. The stash is a reflog too.
+//! The reflogs of a repository that is being reverted. They only grow, so every commit that was
+//! reachable before the revert is still reachable after it. The stash is a reflog too.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -19,7 +19,7 @@ pub(super) struct Reflogs<'a> {
     written: BTreeMap<Vec<u8>, Option<Vec<u8>>>,
     /// The refs that move, and where to.
     moves: Vec<(Vec<u8>, Option<ObjectId>, ObjectId)>,
-    /// Objects that nothing may name any more, each with the ref that did.
+    /// Objects that may become unreachable, each with the ref that pointed to it.
     abandoned: Vec<(ObjectId, Vec<u8>)>,
 }
 
@@ -29,7 +29,8 @@ impl<'a> Reflogs<'a> {
         Self { store, nodes, label, written, moves, abandoned }
     }
 
-    /// A file of git's, with the permissions that the repository gives its files.
+    /// Stores a file for the git directory, with the permissions that the repository gives its
+    /// files.
     pub(super) fn file(&self, content: &[u8]) -> Result<Node> {
         let mode = mode_of_dir(&self.nodes[2]).unwrap_or(0o755) & 0o666;
         Ok(Node::File { mode, size: content.len() as u64, hash: self.store.put(content)? })
@@ -46,7 +47,7 @@ impl<'a> Reflogs<'a> {
             .map_or_else(|| self.store.content(&self.nodes[2], log), |it| Ok(it.clone()))
     }
 
-    /// Notes that a ref goes, and its reflog with it.
+    /// Records that a ref is deleted, along with its reflog.
     pub(super) fn abandon(&mut self, name: &[u8], now: &Refs) -> Result<()> {
         if name != STASH {
             let log = self.current(&log_of(name))?.unwrap_or_default();
@@ -67,9 +68,9 @@ impl<'a> Reflogs<'a> {
         Ok(())
     }
 
-    /// Brings back the entries that the change dropped. Those that it added go if `drops` says so, and
-    /// the result says whether any has stayed. Entries are told apart by their commits, since git
-    /// rewrites the rest of a line.
+    /// Restores the stash entries that the change dropped, and removes those that it added if
+    /// `drops` is set. Returns whether any added entry remains. Entries are identified by their
+    /// commits, since git rewrites the rest of a line.
     pub(super) fn revert_stash(&mut self, drops: bool, wanted: &mut Refs) -> Result<bool> {
         let texts = self.versions(&log_of(STASH))?;
         let [before, after, now] = texts
@@ -96,8 +97,8 @@ impl<'a> Reflogs<'a> {
         Ok(has_left)
     }
 
-    /// Brings back the lines that the change took out of a worktree's reflogs, as `git reflog expire`
-    /// or the deletion of a branch does. Returns whether there were any.
+    /// Restores the lines that the change removed from a worktree's reflogs, as `git reflog expire`
+    /// or deleting a branch does. Returns whether there were any.
     pub(super) fn bring_back_lines(
         &mut self,
         prefix: &[u8],
@@ -127,7 +128,8 @@ impl<'a> Reflogs<'a> {
         Ok(is_any)
     }
 
-    /// The edits to the reflogs. What no other names any more is added to that of `head`.
+    /// Returns the edits to the reflogs. Objects that may become unreachable are added to the
+    /// reflog of `head`.
     pub(super) fn finish(mut self, head: &[u8], wanted: &Refs) -> Result<Vec<Edit>> {
         let mut text = self.current(&log_of(head))?.unwrap_or_default();
         let mut named = BTreeSet::from_iter(lines(&text).filter_map(moved_to));
@@ -138,7 +140,7 @@ impl<'a> Reflogs<'a> {
             text.extend(refs::line(last.replace(*id).or(first), *id, &message));
         }
         if last.is_some() {
-            // The reflog's last line names where `HEAD` is.
+            // The reflog's last line must name the commit that `HEAD` points to.
             self.moves.retain(|it| it.0 != head);
             self.moves.extend(wanted.resolve(head).map(|to| (head.into(), last, to)));
             self.written.insert(log_of(head), Some(text));
@@ -152,7 +154,7 @@ impl<'a> Reflogs<'a> {
         let edit = |(path, text): (&Vec<u8>, &Option<Vec<u8>>)| {
             Ok((path.clone(), text.as_deref().map(|it| self.file(it)).transpose()?))
         };
-        // A removal comes first, since a reflog may take the place of a directory of others.
+        // Removals come first, since a reflog may replace a directory of other reflogs.
         let (gone, others): (Vec<_>, Vec<_>) = self.written.iter().partition(|it| it.1.is_none());
         gone.into_iter().chain(others).map(edit).collect()
     }

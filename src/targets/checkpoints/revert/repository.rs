@@ -28,7 +28,7 @@ impl Revert<'_> {
         Ok(now.clone())
     }
 
-    /// A repository that is gone comes back whole, or not at all.
+    /// Restores a deleted repository, either whole or not at all.
     fn bring_back(
         &mut self,
         path: &[u8],
@@ -54,7 +54,8 @@ impl Revert<'_> {
         self.store.edit(before, &locks)
     }
 
-    /// Whether a new git directory has nothing of its own: it is empty, or is one that was moved.
+    /// Whether a new git directory is safe to delete: it is empty, or it was moved here from a
+    /// place where it is being restored.
     fn is_spare(&self, [_, after, now]: &[Option<Node>; 3]) -> Result<bool> {
         for returned in &self.returned {
             if is_alike(self.store, [&Some(returned.clone()), now])? {

@@ -10,8 +10,8 @@ use super::{Revert, RevertMode};
 const EXECUTABLE: u32 = 0o111;
 
 impl Revert<'_> {
-    /// `nodes` are the copy's version, the one that both began with, and the project's. `None` if
-    /// they cannot be merged.
+    /// `nodes` are the copy's version, the common base, and the project's version. Returns `None`
+    /// if they cannot be merged.
     pub(super) fn merge_text(
         &mut self,
         path: &[u8],

@@ -1,7 +1,8 @@
 //! Brings a copy's commits to the project, as branches.
 //!
-//! git never runs in the copy's own repository. Its objects are put in an empty one that errand
-//! makes, and the project fetches from there, which checks each object as it would a stranger's.
+//! git never runs in the copy's own repository. errand puts the copy's objects in a new, empty
+//! repository, and the project fetches from that. The fetch checks each object, as it would for an
+//! untrusted remote.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -18,7 +19,7 @@ use super::news::{BranchTip, Repository};
 use super::project::Turn;
 use crate::targets::paths::split_last;
 
-/// One repository of the owner's.
+/// One of the owner's repositories, into which commits are fetched.
 pub(super) struct Destination<'a> {
     pub turn: &'a Turn<'a>,
     /// Its git directory.
@@ -42,7 +43,8 @@ impl Destination<'_> {
         Ok(Path::new(&self.turn.project.top).join(OsStr::from_bytes(&path)))
     }
 
-    /// For a project that had no repository. The new one has nothing of the copy's but its commits.
+    /// Creates a repository for a project that had none. It takes only the object format from
+    /// `like`.
     pub(super) fn create(&self, like: &Repository) -> Result<()> {
         let format = format!("--object-format={}", format_of(like));
         git(
@@ -52,7 +54,8 @@ impl Destination<'_> {
         .map(drop)
     }
 
-    /// Returns the branches that it has made or moved. One whose commits the project has gets none.
+    /// Fetches the copy's branches, and returns those that it created or moved. A branch is skipped
+    /// if the project already has its commits.
     pub(super) fn fetch(&self, from: &Repository, workspace: &str) -> Result<Vec<String>> {
         let copies = &self.turn.project.copies;
         let quarantine = make_dir(copies).and_then(|()| {
@@ -64,7 +67,7 @@ impl Destination<'_> {
         };
         let plain =
             |name: &str| name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '_', "-");
-        // git cannot have a branch `errand` and others below it.
+        // git cannot have both a branch `errand` and branches under `errand/`.
         let stem = format!("errand{}{}", if has("errand") { "-" } else { "/" }, plain(workspace));
         let (source, mut made) = (quarantine.path().to_string_lossy(), Vec::new());
         let fetch = |spec: &str| {
@@ -79,7 +82,7 @@ impl Destination<'_> {
                 spec,
             ])
         };
-        // If one is refused, no branch has been made.
+        // Fetch all objects first, so that no branch is created if git rejects any of them.
         (0..from.tips.len())
             .try_for_each(|index| fetch(&format!("refs/tips/{index}")).map(drop))?;
         for (index, BranchTip { name, id, is_checked_out }) in from.tips.iter().enumerate() {
@@ -99,7 +102,8 @@ impl Destination<'_> {
             }
             let wanted =
                 if *is_checked_out { stem.clone() } else { format!("{stem}-{}", plain(name)) };
-            // Without `+`, git moves a branch only forwards, and only if no work tree has it checked out.
+            // Without `+`, git only fast-forwards a branch, and only if no work tree has it checked
+            // out.
             for branch in
                 [wanted.clone()].into_iter().chain((2..).map(|number| format!("{wanted}-{number}")))
             {
@@ -129,7 +133,8 @@ impl Destination<'_> {
             .collect()
     }
 
-    /// Makes a repository of the copy's loose objects and packs, which borrows the project's.
+    /// Builds a repository in `dir` from the copy's loose objects and packs. It borrows the
+    /// project's objects as alternates.
     fn lay_out(&self, from: &Repository, dir: &Path) -> Result<()> {
         let (store, format) = (self.turn.store, format_of(from));
         let config = match format {
@@ -177,7 +182,8 @@ impl Destination<'_> {
         Ok(())
     }
 
-    /// git-lfs names an object by its SHA-256, as the store does, so a false one gets its true name.
+    /// Copies the git-lfs objects. Both git-lfs and the store name an object by its SHA-256, so
+    /// each is saved under its real hash, whatever the copy called it.
     fn add_large_files(&self, from: &Repository) -> Result<()> {
         let store = self.turn.store;
         let large = store.leaves(&store.at(&from.node, b"lfs/objects")?)?;

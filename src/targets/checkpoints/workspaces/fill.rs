@@ -1,4 +1,4 @@
-//! Writes a tree to a directory that is new, in several lanes, and takes its first checkpoint.
+//! Writes a tree to a new directory, on several threads, and takes its first checkpoint.
 
 use errand_core::disk::{Action, Data, Step};
 use errand_core::{Error, ErrorKind, Progress, Result};
@@ -16,7 +16,7 @@ use crate::targets::paths::join;
 /// How many files one request makes.
 const BATCH: usize = 256;
 const DIRS_FOR_A_THREAD: usize = 32;
-/// A larger file never lies in memory whole.
+/// A larger file is streamed rather than read into memory.
 const SMALL: u64 = 1 << 20;
 /// A copy of more bytes than this shows its progress.
 const LARGE: u64 = 256 << 20;
@@ -24,7 +24,7 @@ const LARGE: u64 = 256 << 20;
 /// A step, and the file or the link that it makes.
 type Job = (Step, Option<Node>);
 
-/// `time_of` gives the time of modification for a path from the root, if it is to keep one.
+/// `time_of` returns the mtime to set for a path relative to the root, if there is one.
 pub(super) fn fill(
     work: &mut Work,
     root: Option<Node>,
@@ -73,7 +73,7 @@ pub(super) fn fill(
         }
     }
     carry_out(work, &leaves)?;
-    // A directory gets its mode and its time once nothing more is done in it.
+    // Set each directory's mode and mtime last, once nothing more is written in it.
     modes.iter().rev().try_for_each(|level| carry_out(work, level))?;
 
     when_written();
@@ -87,7 +87,7 @@ pub(super) fn fill(
     work.build(&Paths::new())
 }
 
-/// No job may depend on another.
+/// Runs the jobs in parallel, so no job may depend on another.
 fn carry_out(work: &Work, jobs: &[Job]) -> Result<()> {
     let Work { store, disk, site, report, abandoned, .. } = *work;
     let take = |jobs: &[Job]| {

@@ -1,4 +1,4 @@
-//! Runs the host's git in the owner's repository, with no hook and no upkeep.
+//! Runs the host's git in the owner's repository, with hooks and automatic maintenance disabled.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -12,13 +12,13 @@ use super::project::Project;
 const SETTINGS: &str = "core.hooksPath=/dev/null core.fsmonitor=false gc.auto=0 maintenance.auto=false \
     fetch.fsckObjects=true fetch.writeCommitGraph=false fetch.prune=false protocol.file.allow=always";
 
-/// git's output, less the last line's end. It runs at the project's top.
+/// Runs git at the project's top, and returns its output without the final newline.
 pub(super) fn git<'a>(
     project: &Project,
     words: impl IntoIterator<Item = &'a [u8]>,
 ) -> Result<Vec<u8>> {
     let mut git = Command::new("git");
-    // Such variables name another repository, as they do in a hook.
+    // `GIT_*` variables may point to another repository, as they do when errand runs in a hook.
     for (name, _) in std::env::vars_os() {
         let is_kept =
             ["GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM", "GIT_EXEC_PATH"]

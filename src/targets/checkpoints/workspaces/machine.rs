@@ -20,13 +20,14 @@ pub(super) enum Machine {
     Sandbox(Arc<dyn Backend>),
 }
 
-/// Where the files are, in a copy's directory. They have the project's name, which tools may go by.
+/// The path of the files within a copy's directory. It ends with the project's name, since tools
+/// may depend on that.
 pub(super) fn files_in(dir: &str, project: &str) -> String {
     let name = project.rsplit('/').next().unwrap_or_default().trim_start_matches('.');
     format!("{dir}/{}", if name.is_empty() { "project" } else { name })
 }
 
-/// Where a sandbox that shows the copy keeps what it writes to the project's caches.
+/// The directory for the overlay layers in which a sandbox's writes to the project's caches land.
 pub(super) fn layers_in(dir: &str) -> String {
     format!("{dir}/.layers")
 }

@@ -1,4 +1,5 @@
-//! Applies a workspace: one step of the project's own history, which an undo takes back. It blocks.
+//! Applies a workspace as one step of the project's own history, so that an undo can revert it.
+//! This code blocks.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -23,7 +24,7 @@ use super::sieve::ApplyRequest;
 use super::summary::{Applied, ApplyOptions};
 use crate::targets::paths::{ancestors, join, moved, overlap};
 
-/// A project's applies are in the history that a local session at its top has.
+/// Applies are recorded in the history that a local session at the project's top would use.
 const LOCAL: &str = errand_local::DRIVER.name;
 
 impl WorkspaceState<'_> {
@@ -53,7 +54,7 @@ impl WorkspaceState<'_> {
         Ok(applied)
     }
 
-    /// Also returns the copy's next base.
+    /// Merges the copy's work into the project. Returns the result and the copy's next base.
     fn merge(&self, work: &mut Work, options: &ApplyOptions) -> Result<(Applied, Hash)> {
         let (store, base, only) = (work.store, self.about.base, self.site.locate(&options.paths)?);
         let mut scan = work.begin()?;
@@ -130,7 +131,8 @@ impl WorkspaceState<'_> {
         Ok((applied, store.tree_of(&root)?))
     }
 
-    /// A path at which the copy has no work is most likely a slip.
+    /// Fails if the copy has no work at one of the requested paths, since that is most likely a
+    /// typo.
     fn check_paths(
         &self,
         only: &[Vec<u8>],
@@ -207,18 +209,18 @@ impl WorkspaceState<'_> {
     }
 }
 
-/// Which apply an undo means, if it means one.
+/// Selects the apply to undo.
 pub(super) enum Undo {
     Step(String),
-    /// The project's newest call, if that is an apply which came after this time. With a session's id,
-    /// it must be that session's too.
+    /// The project's newest call, if that is an apply no older than `after`. If `by` is set, the
+    /// session with that id must have made it.
     Newest {
         after: u64,
         by: Option<String>,
     },
 }
 
-/// Takes an apply out of the project, and gives its work back to the workspace.
+/// Reverts an apply in the project, and makes its work pending in the workspace again.
 pub(super) fn undo(turn: &Turn, which: Undo) -> Result<Option<Restored>> {
     let (store, top) = (turn.store, &turn.project.top);
     let mut all = About::all(store)?;
@@ -254,7 +256,8 @@ pub(super) fn undo(turn: &Turn, which: Undo) -> Result<Option<Restored>> {
     if let Some(mut about) = About::read(&about.history)? {
         let index = about.applies.iter().position(|it| Some(&it.step) == id.as_ref());
         if let Some(Apply { before, after, .. }) = index.map(|index| about.applies.remove(index)) {
-            // The base may have followed the project since, so only what the apply moved goes back.
+            // The base may have been updated from the project since, so revert only the paths that
+            // the apply changed.
             let tops = turn.project.names().tops();
             let paths = Vec::from_iter(
                 store.differences(&tops, [before, after])?.into_iter().map(|it| it.path),

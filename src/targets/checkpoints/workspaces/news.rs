@@ -1,4 +1,4 @@
-//! Finds the work that a copy has in its git directories. It reads only refs and the names of files.
+//! Finds the work that a copy has in its git directories. It reads only refs and file names.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -11,9 +11,10 @@ use super::super::store::Store;
 use super::super::tree::{Node, Out, Row, why_out};
 use crate::targets::paths::{inside, join, split_last, tidied};
 
-/// More than an agent makes, and few enough to fetch one by one.
+/// This is more than an agent makes, and few enough to fetch one by one.
 const MAX_BRANCHES: usize = 100;
-/// What git keeps while an operation waits for a person. It may hold changes that are nowhere else.
+/// The files that git keeps while an operation is paused. They may hold changes that exist nowhere
+/// else.
 const UNFINISHED: [&str; 6] = [
     "rebase-merge",
     "rebase-apply",
@@ -23,7 +24,7 @@ const UNFINISHED: [&str; 6] = [
     "REVERT_HEAD",
 ];
 
-/// A repository of the copy's with something new in it.
+/// A repository in the copy that has new work.
 pub(super) struct Repository {
     /// Its git directory, by the path that it would have in the project.
     pub path: Vec<u8>,
@@ -31,26 +32,27 @@ pub(super) struct Repository {
     pub is_new: bool,
     /// The branch that is checked out comes first, if it has new commits.
     pub tips: Vec<BranchTip>,
-    /// What else is new, and stays in the copy.
+    /// Descriptions of other new work, which stays in the copy.
     pub left: Vec<String>,
 }
 
 pub(super) struct BranchTip {
-    /// The branch's name, `HEAD`, or that of another work tree's.
+    /// The branch's name, or the name of a detached `HEAD` in this or another worktree.
     pub name: String,
     pub id: ObjectId,
     pub is_checked_out: bool,
 }
 
+/// Collects the copy's repositories that have new work.
 pub(super) struct Finder<'a> {
     pub store: &'a Store,
-    /// Where commands have the copy.
+    /// The copy's path as commands see it.
     pub root: &'a [u8],
     pub found: Vec<Repository>,
 }
 
 impl Finder<'_> {
-    /// Adds the repository at `path` and its submodules, if they have news.
+    /// Adds the repository at `path` and its submodules, if they have new work.
     pub(super) fn add(&mut self, path: &[u8], [base, theirs]: [&Option<Node>; 2]) -> Result<()> {
         let rows = self.store.rows([base, theirs])?;
         let [was_one, is_one] = git_dirs_among(&rows);
@@ -105,7 +107,7 @@ impl Finder<'_> {
             };
             let is_a_head = !text.starts_with("refs/") && split_last(name).1 == b"HEAD";
             let branch = text.strip_prefix("refs/heads/").or(is_a_head.then_some(&text));
-            // To look at an old commit is no work, and neither is to fetch or to bisect.
+            // Checking out an old commit, fetching and bisecting do not count as work.
             if is_a_head && !has_new_objects
                 || ["refs/remotes/", "refs/bisect/"].iter().any(|it| text.contains(it))
             {

@@ -1,4 +1,5 @@
-//! Gives a session its copy: makes it, brings it up to date, or makes it again after a loss. It blocks.
+//! Prepares a session's copy: creates it, updates it, or recreates it after a loss. This code
+//! blocks.
 
 use std::path::{Path, PathBuf};
 
@@ -34,12 +35,13 @@ pub(super) struct Opening<'a> {
     pub is_again: bool,
     pub hidden_paths: &'a dyn Fn() -> Vec<PathBuf>,
     pub egress: Option<&'a Egress>,
-    /// It may be told once the files of a new copy are there, while their first checkpoint is still to come.
+    /// Called once the files of a new copy are written, before their first checkpoint is taken.
     pub when_written: &'a dyn Fn(&About),
 }
 
 impl Opening<'_> {
-    /// From then on `memory` is of the copy's history, and the copy is in use.
+    /// Opens the copy. Afterwards `memory` refers to the copy's history, and the copy is marked as
+    /// in use.
     pub(super) fn run(&self, memory: &mut Memory) -> Result<(About, Site)> {
         let Turn { store, project, .. } = *self.turn;
         let _lock = self.turn.lock(&project.id_of(self.name))?;
@@ -57,7 +59,7 @@ impl Opening<'_> {
         self.turn.at((&site, self.disk), memory, |work| {
             if !is_there {
                 self.make(work, &mut about, origin).inspect_err(|_| {
-                    // A part of a copy is of no use, and may be what has filled the disk.
+                    // Remove the partial copy. It is useless, and may be what filled the disk.
                     let _ = self.machine.run(
                         "remove",
                         &About { token: "filling".into(), ..about.clone() },
@@ -164,8 +166,9 @@ impl Opening<'_> {
         self.machine.run("seal", about, &[]).map(drop)
     }
 
-    /// The owner may have built newer sources into the caches that the copy sees. A tool that goes by
-    /// times would take that output for the copy's own, so the copy's versions of those files get new times.
+    /// Updates the mtimes of the copy's files that have since changed in the project. The owner may
+    /// have built those newer sources into the caches that the copy sees. A build tool that
+    /// compares mtimes would otherwise treat that output as up to date for the copy.
     fn outdate_builds(&self, work: &Work, about: &About) -> Result<()> {
         if about.lent.is_empty() {
             return Ok(());
@@ -200,13 +203,13 @@ impl Opening<'_> {
         .map(drop)
     }
 
-    /// A copy with no work in it follows the project, and keeps its own caches.
+    /// Updates a copy that has no work in it to match the project. The copy keeps its own caches.
     fn refresh(&self, work: &mut Work, about: &mut About) -> Result<()> {
         let (store, root) = (work.store, &work.site.roots[0]);
         let scan = work.catch_up(Depth::News, None)?;
         let is_a_cache =
             |node: &Option<Node>| matches!(node, None | Some(Node::Seen { why: Out::Cache, .. }));
-        // Much that changes nothing else adds to these.
+        // Ignore reflogs and objects, since many git commands add to them and change nothing else.
         let (tops, traces) =
             (work.site.tops(), [&b".git/logs"[..], b".git/objects"].map(|it| join(root, it)));
         let changes = store.differences(
@@ -223,7 +226,7 @@ impl Opening<'_> {
         let mut planner = Planner::new(store, &work.memory.files.index, root);
         planner.turn(root, &store.first_root(scan.tree)?, &origin.root)?;
         let plan = planner.plan;
-        // Even if a step fails, what is there then is no work of the copy's.
+        // Update the base even if a step fails, so that a partial update does not count as work.
         let outcome = work.carry_out(&plan);
         let scan: Scan = work.look(Depth::News).and_then(|_| work.build(&Paths::new()))?;
         work.mark(&scan, "the copy, brought up to date".into(), Keep::Step)?;
@@ -242,7 +245,7 @@ impl Opening<'_> {
     }
 }
 
-/// Another list of hosts means another container, which has the same volumes.
+/// Ignores the boundary: other allowed hosts mean another container, but it has the same volumes.
 fn is_the_same(old: &Place, new: &Place) -> bool {
     Place { boundary: new.boundary.clone(), ..old.clone() } == *new
 }

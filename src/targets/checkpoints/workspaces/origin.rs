@@ -20,7 +20,7 @@ use super::repositories;
 use crate::targets::Egress;
 use crate::targets::paths::{ancestors, join};
 
-/// Each takes two of a sandbox's mounts, of which bubblewrap makes at most three thousand.
+/// Each lent path takes two of a sandbox's mounts, and bubblewrap allows at most three thousand.
 const MAX_LENT: usize = 500;
 
 /// What a copy starts from.
@@ -29,16 +29,16 @@ pub(super) struct Origin {
     pub source: Hash,
     /// What the copy gets.
     pub root: Option<Node>,
-    /// It has the times of the project's files.
+    /// The project's index, which has the mtimes of its files.
     pub index: Index,
-    /// As in the copy's record.
+    /// This field and the next are those of the same names in the copy's record.
     pub lent: Vec<(Vec<u8>, bool)>,
     pub objects: Vec<(Vec<u8>, String)>,
-    /// What the copy lacks and a person would not expect it to, each with the reason.
+    /// What the copy unexpectedly lacks, each with the reason.
     pub lacks: Vec<String>,
 }
 
-/// Whether a directory of this name, which has such entries, is or may be a cache.
+/// Whether a directory may be a cache, judging by its name and its entries.
 pub(super) fn looks_like_a_cache(name: &[u8], has: impl Fn(&str) -> bool) -> bool {
     name.eq_ignore_ascii_case(b"node_modules")
         || name == b"__pycache__"
@@ -55,7 +55,8 @@ pub(super) fn read(
 ) -> Result<Origin> {
     let (store, disk, shows) = (turn.store, ThisDisk::default(), kind == Kind::Shown);
     let mut memory = turn.memory();
-    // The two kinds of look see other directories, so each has its own history and saved index.
+    // The two kinds of scan cover different directories, so each has its own history and saved
+    // index.
     let mut site =
         turn.on_the_host(if shows { "shown copy" } else { "copy" }, &disk, &mut memory)?;
     let (withheld, mut lacks) = withheld(turn, hidden, egress);
@@ -65,12 +66,14 @@ pub(super) fn read(
         let mut scan = work.look(Depth::Once).and_then(|_| work.build(&Paths::new()))?;
         let entered = work.memory.files.tracked_caches();
         if !entered.is_empty() {
-            // A layer would hide what git tracks in a cache from the review, so that cache is copied.
+            // An overlay would hide changes to a cache's tracked files from the review, so a cache
+            // that has any is copied instead.
             let forced = if shows { entered.clone() } else { Paths::new() };
             work.memory.files.skim = Some(ShallowScan { entered, skips_objects: shows });
             scan = work.look(Depth::Once).and_then(|_| work.build(&forced))?;
         }
-        // This keeps the contents in the store for a while, so that the next copy need not read them.
+        // A checkpoint keeps the contents in the store for a while, so that the next copy need not
+        // read them.
         if work.last().is_none_or(|last| last.tree != scan.tree) {
             let old = Vec::from_iter(work.memory.history.records.iter().map(|it| it.id.clone()));
             work.mark(&scan, "copied".into(), Keep::Asked)?;
@@ -99,7 +102,7 @@ pub(super) fn read(
     Ok(Origin { source: scan.tree, root, index, lent, objects, lacks })
 }
 
-/// The paths that no sandbox gets, and what to say of them.
+/// The paths that no sandbox gets, and the remarks to show the user about them.
 fn withheld(
     turn: &Turn,
     mut paths: Vec<PathBuf>,
@@ -136,11 +139,12 @@ fn withheld(
     (paths, remarks)
 }
 
-/// Takes out of a tree what the store does not hold.
+/// Removes from a tree the nodes whose content the store does not hold.
 struct Held<'a> {
     store: &'a Store,
     index: &'a Index,
-    /// Whether a sandbox can show the real thing, which then needs an empty one to lie over.
+    /// Whether a sandbox can mount the project's own file or directory. The copy then needs an
+    /// empty one as the mount point.
     shows: bool,
     lent: Vec<(Vec<u8>, bool)>,
     lacks: Vec<(Vec<u8>, Out)>,

@@ -1,4 +1,5 @@
-//! A project on the host, and turns at its histories that belong to no session's call.
+//! A project on the host, and the operations on its histories that happen outside any session's
+//! call.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -49,7 +50,8 @@ impl Project {
         report: Reporter,
     ) -> Result<Self> {
         let (options, home) = (Options::new(settings)?, home_of(settings));
-        // A repository that is the home, as for dotfiles, is no project.
+        // A repository at the home directory, such as one for dotfiles, does not count as a
+        // project.
         let mut above = start.ancestors().take_while(|it| !home.starts_with(it));
         let top = above.find(|it| it.join(".git/HEAD").exists() || it.join(".git").is_file());
         let top = top.unwrap_or(&start).to_str().ok_or_else(|| {
@@ -88,7 +90,7 @@ impl Project {
         make_dir(&dir).map(|()| dir.join(name))
     }
 
-    /// For the names of paths. It has no history.
+    /// A site that serves only to resolve and display paths. It has no history.
     pub(super) fn names(&self) -> Site {
         Site::apart("", "", self.top.as_bytes(), &self.top)
     }
@@ -134,19 +136,21 @@ fn home_of(settings: &Settings) -> PathBuf {
 }
 
 impl Turn<'_> {
-    /// Whoever makes, applies or removes a workspace of this id holds this.
+    /// Locks the workspace with this id. Hold the lock to create, apply or remove the workspace.
     pub(super) fn lock(&self, id: &str) -> Result<Lock> {
         Lock::wait(&self.project.lock_file(id)?, File::try_lock, || {
             !self.context.cancel.is_cancelled()
         })
     }
 
-    /// What a session of its own knows at its start, so that the asker's `start` stays where it is.
+    /// Fresh state with a new session id, so that the operation does not move the requester's
+    /// `start`.
     pub(super) fn memory(&self) -> Memory {
         Memory::new(SessionId { run: random_hex(8), ..self.project.party.clone() })
     }
 
-    /// The project's files, as a session on `driver` would have them if it started at the top.
+    /// The project's site, as a session on `driver` would see it if it started at the project's
+    /// top.
     pub(super) fn on_the_host(
         &self,
         driver: &str,
@@ -163,7 +167,7 @@ impl Turn<'_> {
         find_site(self.store, Site::new(location, options, disk)?, memory)
     }
 
-    /// Runs `operation` with the site's history locked. What checkpoints would tell a model is dropped.
+    /// Runs `operation` with the site's history locked. Notices meant for a model are discarded.
     pub(super) fn at<T>(
         &self,
         (site, disk): (&Site, &dyn Disk),

@@ -25,9 +25,11 @@ use super::project::Project;
 use crate::targets::paths::absolute;
 use crate::targets::{Context, Egress, Failure, Report, Secrets};
 
-/// The directory that holds the copies on a target, in the one where its sessions would start.
+/// The directory that holds the copies on a target. It is inside the one where sessions would
+/// otherwise start.
 const ON_A_TARGET: &str = "errand-workspaces";
 
+/// Wraps a provider, and prepares the copy whenever a sandbox is opened.
 #[derive(Clone)]
 pub(super) struct Copying {
     inner: Arc<dyn Provider>,
@@ -44,7 +46,8 @@ pub(super) struct Copying {
 }
 
 impl Copying {
-    /// Changes `settings`, so that sessions start in the copy, and `state`, so that they take its checkpoints.
+    /// Changes `settings` so that sessions start in the copy, and `state` so that they take
+    /// checkpoints of it.
     pub(super) fn new(
         (driver, inner): (&'static str, Arc<dyn Provider>),
         project: Project,

@@ -1,5 +1,5 @@
-//! Makes the repositories of a copy work away from the project: each is whole, and names no path of
-//! the host's.
+//! Makes a copy's repositories work independently of the project. Each is complete, and refers to
+//! no path on the host.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -23,10 +23,10 @@ use crate::targets::paths::{inside, join, moved, split_last};
 
 const GIT: &[u8] = b".git";
 const ALTERNATES: &[u8] = b"objects/info/alternates";
-/// Where a sandbox that shows a copy has the project's objects.
+/// Where the project's git objects are mounted in a sandbox that mounts a copy.
 const BORROWED: &str = "/dev/.errand/git";
 
-/// The git directories whose objects are borrowed, each with the path at which the sandbox has them.
+/// The git directories whose objects are borrowed, each with its path in the sandbox.
 type Borrowed = Vec<(Vec<u8>, String)>;
 
 pub(super) fn make_them_stand_alone(
@@ -43,7 +43,7 @@ pub(super) fn make_them_stand_alone(
             [&outer.common, &outer.dir].map(|it| store.lookup(&site.tops(), tree, it));
         copy.take_in(common?, own?.filter(|_| outer.dir != outer.common))?;
     }
-    // Where the copy has a git directory, from its top.
+    // Maps a git directory to its path in the copy, relative to the copy's top.
     let place = |dir: &[u8]| match outer {
         Some(outer) if dir == outer.common => Some(GIT.to_vec()),
         _ => outer
@@ -93,6 +93,7 @@ pub(super) fn make_them_stand_alone(
     Ok((copy.root, borrowed))
 }
 
+/// The copy's tree, while its git directories are edited.
 struct Copy<'a> {
     store: &'a Store,
     root: Option<Node>,
@@ -104,7 +105,7 @@ impl Copy<'_> {
     }
 
     fn edit(&mut self, edits: impl IntoIterator<Item = Edit>) -> Result<()> {
-        // A path at the top has no directory before its slash.
+        // Joining a name to the top's empty path leaves a leading slash.
         let tidy = |(path, node): Edit| (path.strip_prefix(b"/").unwrap_or(&path).to_vec(), node);
         self.root = self.store.edit(&self.root, &Vec::from_iter(edits.into_iter().map(tidy)))?;
         Ok(())
@@ -116,14 +117,16 @@ impl Copy<'_> {
         self.edit([(path.into(), Some(self.store.put_file(0o644, &content)?))])
     }
 
-    /// Lets a git directory take the place that leads to it for its work tree.
+    /// Removes `core.worktree` and `core.bare`, so that git uses the directory whose `.git` leads
+    /// here as the work tree.
     fn unpin(&mut self, dir: &[u8]) -> Result<()> {
         self.change(&join(dir, b"config"), |it| {
             git_config::without_core(&it, &["worktree", "bare"]).unwrap_or(it)
         })
     }
 
-    /// For a project whose git directory is elsewhere. `own` is a linked work tree's part of it.
+    /// Puts a git directory from outside the project at the copy's `.git`. `own` is a linked
+    /// worktree's part of it.
     fn take_in(&mut self, common: Option<Node>, own: Option<Node>) -> Result<()> {
         let mut edits = vec![(GIT.to_vec(), common)];
         if own.is_some() {
@@ -138,10 +141,11 @@ impl Copy<'_> {
         self.unpin(GIT)
     }
 
-    /// Mends the `.git` file in `dir`, which leads to `target`. The copy has that at `place`.
+    /// Fixes the `.git` file in `dir`, which points to `target`. `place` is where the copy has that
+    /// git directory.
     fn point(&mut self, dir: &[u8], target: &[u8], place: Option<Vec<u8>>) -> Result<()> {
         if split_last(split_last(target).0).1 == b"worktrees" {
-            // It is another checkout of the owner's.
+            // This is another of the owner's worktrees, so leave it out of the copy.
             return self.edit([(dir.into(), None)]);
         }
         let Some(place) = place else { return Ok(()) };
@@ -153,7 +157,8 @@ impl Copy<'_> {
         Ok(())
     }
 
-    /// Another machine does not know who the user is, or what they have git ignore.
+    /// Copies the user's git identity and global ignore patterns, which another machine does not
+    /// have.
     fn give_the_users_settings(&mut self, project: &Project) -> Result<()> {
         let get = |words: &[&str]| {
             git(project, ["config"].iter().chain(words).map(|it| it.as_bytes())).ok()
@@ -169,7 +174,7 @@ impl Copy<'_> {
             .variable("XDG_CONFIG_HOME")
             .map_or_else(|| project.home().join(".config"), Into::into);
         let named = get(&["--path", "core.excludesFile"]).map(|it| OsStr::from_bytes(&it).into());
-        // The project's own config may have been a sandbox's to write, so it names no file here.
+        // A sandbox may have written the project's own config, so never read a file that it names.
         let is_the_users = get(&["--local", "core.excludesFile"]).is_none();
         let file = named.filter(|_| is_the_users).unwrap_or_else(|| usual.join("git/ignore"));
         match read_through_links(&file, 1 << 20) {

@@ -1,4 +1,4 @@
-//! A workspace as it stands now, and what an apply would make of it. It blocks.
+//! A workspace's current state, and what an apply would do with it. This code blocks.
 
 use std::fs;
 use std::path::Path;
@@ -23,10 +23,11 @@ use super::sieve::{ApplyRequest, FilteredChanges, Guard, sift};
 use super::summary::{Withheld, Workspace};
 use crate::targets::paths::{inside, join};
 
-/// How far errand has got to a copy's files.
+/// Whether errand can reach a copy's files.
 pub(super) enum Reach {
     On(Machine),
-    /// Its sandbox is gone, or ends with a session, which takes its checkpoints.
+    /// The last checkpoint is the newest version. The sandbox is gone, or it lasts only as long as
+    /// a session, which takes its checkpoints.
     LastCheckpoint,
     /// There may be newer files than the last checkpoint has, for this reason.
     Doubtful(String),
@@ -39,7 +40,7 @@ pub(super) struct WorkspaceState<'a> {
     pub is_in_use: bool,
     /// The copy's files.
     pub theirs: Hash,
-    /// For the names of paths.
+    /// Used only to resolve and display paths.
     pub site: Site,
     pub guard: Guard,
 }
@@ -71,7 +72,8 @@ impl<'a> WorkspaceState<'a> {
         Ok(Self { turn, about, reach, is_in_use, theirs, site, guard })
     }
 
-    /// `base` stands for the copy with no work, and `ours` for the project.
+    /// Works out what an apply would bring. `base` is the copy without its work, and `ours` is the
+    /// project.
     pub(super) fn review(&self, [base, ours]: [Hash; 2], wish: &ApplyRequest) -> Result<Review> {
         let (store, top) = (self.turn.store, self.about.project.as_bytes());
         let [base, theirs, source, ours] =
@@ -97,7 +99,7 @@ impl<'a> WorkspaceState<'a> {
         Ok(Review { sifted, repositories })
     }
 
-    /// The lent directories that are no caches, and that the sandbox has written to.
+    /// The lent directories, other than caches, that the sandbox has written to.
     fn written_layers(&self) -> impl Iterator<Item = (Vec<u8>, String)> {
         let layers = layers_in(&self.about.place.dir);
         self.about.lent.iter().filter(|it| !it.1).filter_map(move |(path, _)| {
@@ -122,7 +124,8 @@ impl<'a> WorkspaceState<'a> {
             .collect()
     }
 
-    /// All that could come of these paths, or of the whole copy.
+    /// What an apply of these paths would bring if every change were confirmed. No paths means the
+    /// whole copy.
     fn offer(&self, only: &[Vec<u8>]) -> Result<(Review, Hash)> {
         let review = self.review(
             [self.about.base, self.about.source],
@@ -168,7 +171,7 @@ impl<'a> WorkspaceState<'a> {
         })
     }
 
-    /// What a patch cannot say is in comments at its top.
+    /// The copy's work as a patch. What a patch cannot express is listed in comments at its top.
     pub(super) fn diff(&self, view: &View) -> Result<String> {
         let (store, (review, tree)) =
             (self.turn.store, self.offer(&self.site.locate(&view.paths)?)?);
@@ -189,7 +192,8 @@ impl<'a> WorkspaceState<'a> {
         Ok(text + &patch::write(store, &self.site, differences, view)?)
     }
 
-    /// `root`, with the copy's git directories as they are now. Only those in which nothing stays count.
+    /// Updates `root` with the copy's current git directories, except those that have work left to
+    /// apply.
     pub(super) fn with_repositories(
         &self,
         review: &Review,
@@ -203,7 +207,8 @@ impl<'a> WorkspaceState<'a> {
         self.turn.store.edit(&root, &Vec::from_iter(edits))
     }
 
-    /// Removes the copy. Its record stays for a while if an undo may need it, or its files are out of reach.
+    /// Removes the copy. Its record is kept for a while if an undo may need it, or if its files
+    /// cannot be reached.
     pub(super) fn finish(turn: &Turn, mut about: About, reach: &Reach) -> Result<()> {
         about.finished = Some(record::now());
         let is_needed = !about.applies.is_empty() || about.place.kind == Kind::Sent;

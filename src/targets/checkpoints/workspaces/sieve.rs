@@ -27,9 +27,9 @@ type Sides = [Option<Node>; 4];
 
 /// What the owner has asked for. Paths are absolute.
 pub(super) struct ApplyRequest<'a> {
-    /// If there are any, nothing outside them comes.
+    /// If this is not empty, only changes within these paths are applied.
     pub only: &'a [Vec<u8>],
-    /// Whether a change that needs the owner's word has it.
+    /// Whether the owner has confirmed the change at a path that needs confirmation.
     pub confirms: &'a dyn Fn(&[u8]) -> bool,
 }
 
@@ -41,17 +41,18 @@ impl ApplyRequest<'_> {
 
 #[derive(Default)]
 pub(super) struct FilteredChanges {
-    /// The copy with only the changes that may come.
+    /// The copy with only the changes that may be applied.
     pub root: Option<Node>,
-    /// The changes that need the owner's word, with the reason, and whether they have it.
+    /// The changes that need the owner's confirmation, each with the reason and whether it is
+    /// confirmed.
     pub doubtful: Vec<(Vec<u8>, &'static str, bool)>,
-    /// The work that never comes, and why.
+    /// The work that can never be applied, and why.
     pub left: Vec<(Vec<u8>, String)>,
     /// The git directories that have changed, as they were and as they are.
     pub repositories: Vec<(Vec<u8>, [Option<Node>; 2])>,
 }
 
-/// The table of protected files, as it holds in a project. The project is read at the first question.
+/// Decides which of a project's files are protected. The project is surveyed on first use.
 pub(super) struct Guard {
     project: errand_autorun::Project,
     survey: OnceCell<Survey>,
@@ -64,7 +65,7 @@ impl Guard {
         project
             .unwatched
             .extend(["node_modules", "target", ".venv"].map(|it| Path::new(&of.top).join(it)));
-        // errand takes its own next settings from these.
+        // errand reads its own settings from these files the next time that it starts.
         let config = of.settings.boundary.config_file.iter();
         project.files = config.flat_map(|it| [it.clone(), it.with_file_name(".env")]).collect();
         Ok(Self { project, survey: OnceCell::new() })
@@ -133,7 +134,8 @@ impl Sieve<'_> {
         if base == theirs || is_a_change_itself && !self.admits(path, [&base, &theirs], above) {
             return Ok(base);
         }
-        // Both sides' entries count, or the copy could supply just what a directory of the owner's lacks.
+        // Check the entries of all sides. Otherwise the copy could add just the names that turn one
+        // of the owner's directories into a repository.
         let has = |name: &str| rows.iter().any(|it| it.0.eq_ignore_ascii_case(name.as_bytes()));
         above.is_a_cache |= !is_top && looks_like_a_cache(name, has);
         above.is_like_a_repository |=
@@ -156,7 +158,7 @@ impl Sieve<'_> {
         let unheld = Vec::from_iter(rows.iter().filter(|it| why_out(&it.1[3]).is_some()).cloned());
         let mut dir = Dir::new();
         for (name, mut sides) in rows {
-            // A disk that ignores case would put this in the project's cache.
+            // On a case-insensitive filesystem, this entry would land in the project's cache.
             let twin = unheld.iter().find(|it| it.0.eq_ignore_ascii_case(&name));
             sides[3] = sides[3].take().or_else(|| twin?.1[3].clone());
             dir.extend(self.node(&join(path, &name), sides, above)?.map(|node| (name, node)));
@@ -168,7 +170,8 @@ impl Sieve<'_> {
         self.found.left.push((path.into(), why.into()));
     }
 
-    /// What no checkpoint holds on one side stays as it is. That is no loss if a tool rebuilds it.
+    /// Handles a path that is not held on some side, and so is not applied. It is reported as left
+    /// behind, unless nothing is lost, as when a tool rebuilds it.
     fn not_held(&mut self, path: &[u8], sides: &Sides) {
         let [base, theirs, source, ours] = sides.each_ref().map(why_out);
         let why = match (theirs, ours.or(source).or(base)) {
@@ -197,7 +200,8 @@ impl Sieve<'_> {
         let target = if let Some(Node::Link(target)) = theirs { Some(target) } else { None };
         let why = match () {
             () if above.is_like_a_repository => IN_A_REPOSITORY,
-            // Clients make their directories as they start, and an empty one does nothing.
+            // Allow a new empty directory. Clients create theirs as they start, and it does no
+            // harm.
             () if base.is_none() && mode_of_dir(theirs).is_some() => return true,
             () if self.guard.protects(path, target.is_some()) => PROTECTED,
             () if target
@@ -208,7 +212,8 @@ impl Sieve<'_> {
             () if above.is_a_cache && base.is_none() => NEW_IN_A_CACHE,
             () => return true,
         };
-        // To name `.vscode` is to mean what it holds, and to name `.` or `src` is not.
+        // Naming a protected directory such as `.vscode` confirms the files in it. Naming `.` or
+        // `src` does not.
         let names = |it: &Vec<u8>| {
             it == path
                 || why == PROTECTED && inside(path, it).is_some() && self.guard.protects(it, false)
@@ -219,15 +224,15 @@ impl Sieve<'_> {
     }
 }
 
-/// In any spelling that a disk may take for it.
+/// Whether `name` is `.git`, in any spelling that a filesystem may treat as the same.
 fn is_dot_git(name: &[u8]) -> bool {
     let options =
         component::Options { protect_windows: false, protect_hfs: true, protect_ntfs: true };
     matches!(component(name.into(), None, options), Err(component::Error::DotGitDir))
 }
 
-/// Whether a link at this path from the top may lead out of the project, or into git's own files. A
-/// step up after a name may start anywhere, since that name may be a link.
+/// Whether a link at `path`, relative to the top, may lead out of the project or into git's own
+/// files. A `..` after a name can lead anywhere, since that name may itself be a link.
 fn leads_out(path: &[u8], target: &[u8]) -> bool {
     let mut parts =
         target.split(|byte| *byte == b'/').filter(|it| !matches!(*it, b"" | b".")).peekable();
@@ -237,7 +242,8 @@ fn leads_out(path: &[u8], target: &[u8]) -> bool {
         || parts.any(|it| it == b".." || is_dot_git(it))
 }
 
-/// With a mode that lets the owner in, that lets nobody else write who could not before, and that sets no id.
+/// Sanitizes the mode of `theirs`: the owner keeps access, nobody else gains write access, and
+/// setuid and setgid bits are not introduced.
 fn made_plain(base: &Option<Node>, mut theirs: Option<Node>, is_top: bool) -> Option<Node> {
     let old = match base {
         Some(Node::File { mode, .. } | Node::Dir { mode, .. }) => Some(*mode),

@@ -1,4 +1,4 @@
-//! What callers are told of workspaces, and what they ask.
+//! The types that describe workspaces to callers, and the options that callers pass.
 
 use std::fmt;
 use std::time::SystemTime;
@@ -13,7 +13,7 @@ use super::super::summary::{Changes, as_text};
 pub struct Workspace {
     /// The `terminal.sandbox` of its sessions.
     pub name: String,
-    /// What names it from any directory.
+    /// An id that identifies it from any directory.
     pub id: String,
     /// The top of the project.
     pub project: String,
@@ -24,20 +24,21 @@ pub struct Workspace {
     pub created: SystemTime,
     /// Whether a session has it open.
     pub in_use: bool,
-    /// Whether the rest is of its files as they are. If not, it is of their last checkpoint.
+    /// Whether the other fields describe its current files. If not, they describe its last
+    /// checkpoint.
     pub is_current: bool,
-    /// What an apply would change, with the [`protected`](Self::protected) files.
+    /// What an apply would change, including the [`protected`](Self::protected) files.
     pub changes: Changes,
     /// Its branches that have new commits.
     pub branches: Vec<String>,
-    /// The changes that come only if they are named or confirmed.
+    /// The changes that are applied only if they are named or confirmed.
     pub protected: Vec<Withheld>,
-    /// The work that no apply brings.
+    /// The work that can never be applied.
     pub left: Vec<Withheld>,
 }
 
 impl Workspace {
-    /// Whether to discard it would lose anything but caches.
+    /// Whether discarding it would lose anything other than caches.
     pub fn has_work(&self) -> bool {
         !self.changes.is_empty() || !self.branches.is_empty() || !self.left.is_empty()
     }
@@ -47,9 +48,9 @@ impl Workspace {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Withheld {
-    /// From the top of the project.
+    /// The path, relative to the top of the project.
     pub path: String,
-    /// For a person.
+    /// The reason, worded for a person.
     pub why: String,
 }
 
@@ -63,9 +64,9 @@ impl fmt::Display for Withheld {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[non_exhaustive]
 pub struct ApplyOptions {
-    /// Only these files and directories, and no commits. To name a protected file confirms it.
+    /// Apply only these files and directories, and no commits. Naming a protected file confirms it.
     pub paths: Vec<String>,
-    /// The protected files that may come too, as [`Workspace::protected`] names them.
+    /// The protected files to apply too, as [`Workspace::protected`] names them.
     pub confirmed: Vec<String>,
     /// Whether a conflict is written between markers, as git does. If not, it fails the apply.
     pub markers: bool,
@@ -75,21 +76,21 @@ pub struct ApplyOptions {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Applied {
-    /// Whether all that was asked for has come, with no conflict.
+    /// Whether everything that was requested was applied, with no conflict.
     pub complete: bool,
     /// What it changed in the project's files.
     pub changes: Changes,
-    /// The branches that it made or moved, for a person.
+    /// The branches that it created or moved, worded for a person.
     pub branches: Vec<String>,
-    /// The files that now have markers of a conflict.
+    /// The files that now have conflict markers.
     pub conflicts: Vec<String>,
-    /// The changes that did not come, since they were neither named nor confirmed.
+    /// The protected changes that were not applied, since they were neither named nor confirmed.
     pub protected: Vec<Withheld>,
-    /// The other work that did not come.
+    /// The other work that was not applied.
     pub left: Vec<Withheld>,
     /// What to look at before you check out or merge one of the branches.
     pub warnings: Vec<String>,
-    /// The checkpoint that ends it, to give to an undo. `None` if it changed nothing.
+    /// The id of the checkpoint that ends the apply, to pass to an undo. `None` if nothing changed.
     pub step: Option<String>,
     /// Why the copy is still there. `None` if it has been removed.
     pub kept: Option<String>,
