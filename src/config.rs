@@ -37,7 +37,7 @@ const NAME_DEPTH: usize = 3;
 pub struct Config {
     path: Option<PathBuf>,
     tree: Map<String, Value>,
-    /// Where the value that a name has now came from.
+    /// For each setting's name, where its current value came from.
     origins: HashMap<String, String>,
     /// Where each entry that is not a scalar is in the file, by `MAP.KEY` or `LIST.INDEX`.
     odd_entries: HashMap<String, String>,
@@ -48,7 +48,7 @@ pub struct Config {
     warnings: Vec<String>,
 }
 
-/// A name that the owner typed, and so may have mistyped.
+/// A setting's name as the user wrote it, kept so that it can be checked for typos.
 #[derive(Clone)]
 struct Written {
     name: String,
@@ -116,7 +116,8 @@ impl Config {
         self
     }
 
-    /// The file, the values and the variables from which another errand can make this config.
+    /// Describes the file, the overrides and the variables, so that another errand process can
+    /// rebuild this config.
     pub(crate) fn recipe(&self) -> Value {
         let is_given = |name: &&String| self.path.is_none() || self.is_overridden(name);
         let mut names = Vec::from_iter(self.origins.keys().filter(is_given));
@@ -136,7 +137,7 @@ impl Config {
         self.path.as_deref()
     }
 
-    /// Whether the backend was chosen, and is not the local one for want of a setting.
+    /// Whether a backend is set explicitly. If not, the local backend is the default.
     pub fn chooses_a_backend(&self) -> bool {
         self.backend().is_some()
     }
@@ -156,7 +157,8 @@ impl Config {
         settings
     }
 
-    /// Tells `settings` where those entries of `name` came from that an error could be about.
+    /// Records in `settings` where the non-scalar entries of `name` came from, so that an error
+    /// about one can name its line.
     fn place_entries(&self, settings: &mut Settings, name: &str) {
         for (entry, origin) in self.odd_entries.iter().filter(|(entry, _)| *entry != name) {
             if is_within(entry, name) {
@@ -197,7 +199,7 @@ impl Config {
         self.flaws.iter().find(|flaw| is_within(&flaw.name, name)).map(ConfigFault::error)
     }
 
-    /// Where `name` got its value, or else the nearest map that holds it.
+    /// Where `name` got its value. If that is unknown, the origin of the nearest enclosing map.
     pub(crate) fn origin(&self, name: &str) -> &str {
         match (self.origins.get(name), name.rsplit_once('.')) {
             (Some(origin), _) => origin,
@@ -255,7 +257,7 @@ impl fmt::Debug for Config {
     }
 }
 
-/// Whether `name` is `outer` or a part of it.
+/// Whether `name` is `outer` or a key nested in it.
 fn is_within(name: &str, outer: &str) -> bool {
     name.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }

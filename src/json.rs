@@ -2,10 +2,12 @@
 
 use serde_json::Value;
 
-/// A parsed value takes up to a hundred times the room of its text, so values are counted first.
+/// The most values in one text. A parsed value takes up to a hundred times the memory of its text,
+/// so values are counted before parsing.
 pub(crate) const MAX_VALUES: usize = 100_000;
 
-/// The value and an upper bound on how many it holds, or what is wrong with the text.
+/// Returns the parsed value and an upper bound on how many values it contains. The error says what
+/// is wrong with the text.
 pub(crate) fn parse(bytes: &[u8]) -> Result<(Value, usize), String> {
     let count = count_values(bytes);
     if count > MAX_VALUES {
@@ -42,7 +44,7 @@ pub(crate) fn numbers(json: &[u8]) -> impl Iterator<Item = &str> {
     words.filter(|word| word.last().is_some_and(u8::is_ascii_digit)).flat_map(str::from_utf8)
 }
 
-/// The commas and opening brackets outside strings.
+/// Estimates the number of values by counting commas and opening brackets outside strings.
 pub(crate) fn count_values(json: &[u8]) -> usize {
     outside_strings(json).flatten().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count()
 }

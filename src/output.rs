@@ -54,14 +54,14 @@ impl Renderer {
     }
 }
 
-/// What a reader sees of text that went down a pipe.
+/// Renders text that was written to a pipe, without escape sequences or overwritten lines.
 pub(crate) fn rendered(text: &str) -> String {
     let (mut renderer, mut settled) = (Renderer::new(false), String::new());
     Tokenizer::default().feed(text.as_bytes(), |token| renderer.feed(token, &mut settled));
     settled + &renderer.unsettled()
 }
 
-/// Without white space, to compare text however a terminal broke its lines.
+/// Removes all white space, so that texts can be compared regardless of line wrapping.
 pub(crate) fn squeezed(text: &str) -> String {
     text.split_whitespace().collect()
 }

@@ -1,5 +1,5 @@
-//! Reads web pages, PDFs, office files and pictures. Their bytes decide how deep a parser recurses
-//! and how much it allocates, so each is read in a process of its own.
+//! Parses web pages, PDFs, office files and pictures. The input controls how deep a parser recurses
+//! and how much it allocates, so each input is parsed in a separate process.
 
 mod document;
 mod formats;
@@ -28,7 +28,7 @@ errand_core::define_keys! { KEYS:
         "The seconds allowed for a search, for fetching a page, and for converting a page, a picture, a PDF or an office file.";
 }
 
-/// The bounds on one input.
+/// Parses documents and pictures, with limits on each input's size and parsing time.
 #[derive(Clone, Copy)]
 pub(crate) struct Parser {
     pub max_bytes: usize,
@@ -45,7 +45,7 @@ impl Parser {
         isolate::parse(isolate::Task::Document(format, self.timeout), body, self.timeout).await
     }
 
-    /// The same for a picture, which comes back in a form that models' APIs take.
+    /// Like `document`, for a picture. It is returned in a form that model APIs accept.
     pub(crate) async fn picture(self, body: &[u8]) -> Result<Image, String> {
         if body.len() > self.max_bytes {
             return Err(self.too_large());

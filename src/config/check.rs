@@ -135,7 +135,7 @@ impl Config {
             nearest(leaf, leaves)
         };
         let meant = if !sections.contains(section) {
-            // Another program's section is left alone, unless it is one of ours misspelt.
+            // Ignore another program's section, unless it looks like a misspelling of one of ours.
             let section = sections.iter().copied().find(|ours| is_near(section_of(name), ours));
             let meant = section.or_else(|| misplaced().filter(|_| !name.contains('.')));
             match meant.filter(|_| !self.has_written_parent(name)) {
@@ -166,7 +166,8 @@ impl Config {
     }
 }
 
-/// A misspelt key that would have closed something is an error.
+/// Fails if `written` looks like a misspelling of a key that restricts the sandbox, since ignoring
+/// it could leave the sandbox open.
 fn check_protection_is_meant(written: &Written, keys: &[&Key]) -> Result<()> {
     let name = written.name.as_str();
     let protective = || {
@@ -185,7 +186,7 @@ fn check_protection_is_meant(written: &Written, keys: &[&Key]) -> Result<()> {
     let is_ours = section_of(name) == EGRESS
         || is_within(name, "terminal.egress")
         || name.starts_with("terminal.confined");
-    // `ingress.allow` is another program's.
+    // Allow only one typo, so that another program's `ingress.allow` does not match.
     let is_slip = |key: &str| strsim::osa_distance(&letters(name), &letters(key)) <= 1;
     if !is_ours && !protective().any(is_slip) {
         return Ok(());

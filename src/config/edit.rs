@@ -1,4 +1,4 @@
-//! Adds a name to a list in the config file, or takes one out, and leaves every other byte.
+//! Adds a name to a list in the config file, or removes one. All other bytes stay unchanged.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -25,8 +25,8 @@ pub(crate) struct ListEdit {
 type Splice = (Range<usize>, String);
 
 impl Config {
-    /// Makes the edits that `plan` chooses, given the file as it is now. With no file, it starts
-    /// errand's own. Returns the file's path.
+    /// Rereads the config file, passes it to `plan`, and makes the edits that `plan` returns. If
+    /// there is no file, this creates errand's own. Returns the file's path.
     pub(crate) fn edit(
         &self,
         plan: impl FnOnce(&Self) -> Result<Vec<ListEdit>>,
@@ -39,7 +39,7 @@ impl Config {
         let real = path.canonicalize().unwrap_or_else(|_| path.clone());
         let dir = real.parent().unwrap_or(Path::new("/"));
         let lock = fs::create_dir_all(dir).and_then(|()| File::open(dir)).map_err(failed)?;
-        // Some network filesystems have no locks, and the edit is still wanted there.
+        // Some network filesystems have no locks. Edit the file anyway.
         let _ = lock.lock();
         let (file, saved) = if real.exists() {
             (TextFile::read(&real)?, Self::load(&path)?)
@@ -88,7 +88,7 @@ fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.set_len(bytes.len() as u64)
 }
 
-/// The edited text, if reading it back shows that change and no other.
+/// Returns the edited text, or `None` unless parsing it again shows this change and no other.
 fn apply(text: &str, edit: &ListEdit) -> Option<String> {
     let root = yaml::parse(text).ok()?;
     let mut wanted = root.as_ref().map(Node::to_value).unwrap_or_default();
@@ -133,7 +133,8 @@ struct Editor<'a> {
 }
 
 impl Editor<'_> {
-    /// The splices, last first. `owner` is the entry whose value `node` is.
+    /// The splices that make the edit, from the end of the text to its start. `node` is the value
+    /// of the entry `owner`.
     fn splices(
         &self,
         node: Option<&Node>,
@@ -204,7 +205,7 @@ impl Editor<'_> {
         Some(vec![(range, String::new())])
     }
 
-    /// Whether a null is spelt out, and not just an absence.
+    /// Whether a null is written out, as `~` or `null`, rather than left empty.
     fn is_written(&self, null: &Node) -> bool {
         matches!(self.text.get(null.span.clone()), Some("~" | "null" | "Null" | "NULL"))
     }
@@ -218,7 +219,7 @@ impl Editor<'_> {
         plain.map_or_else(|| item.to_string(), str::to_owned)
     }
 
-    /// The list within maps of the keys in `path`, on one line.
+    /// Formats the list on one line, nested in a map for each key in `path`.
     fn value(&self, path: &[&str]) -> String {
         if path.is_empty() {
             let words: Vec<_> = self.items.iter().map(|item| self.word(item)).collect();

@@ -40,7 +40,8 @@ pub(crate) const IGNORED: &[&str] = &[
     "checkpoints.auto_prune",
     "checkpoints.delete_orphans",
     "checkpoints.min_interval_hours",
-    // Hermes sets up password managers here. Unlisted, it would pass for a misplaced `egress.secrets`.
+    // Hermes configures password managers here. If this were not listed, it would be reported as a
+    // misplaced `egress.secrets`.
     "secrets",
 ];
 
@@ -73,7 +74,8 @@ impl Config {
 }
 
 /// A warning for each key that asks for protection which errand does not give. Unlike other ignored
-/// keys, these would give a false sense of safety. What Hermes writes into every config is no request.
+/// keys, these would give a false sense of safety. The defaults that Hermes writes into every
+/// config do not count.
 pub(super) fn unenforced(config: &Config) -> impl Iterator<Item = String> {
     const FAIL_OPEN: &str = "security.tirith_fail_open";
     let is_manual = config.value("approvals.mode").is_some_and(|mode| mode == "manual");

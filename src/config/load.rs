@@ -1,4 +1,4 @@
-//! Finds the config file, and lays the `.env`, the file and the variables over one another.
+//! Finds the config file, and merges the `.env`, the file and the environment variables.
 
 use std::collections::HashMap;
 use std::io;
@@ -121,7 +121,7 @@ impl Config {
         Ok(())
     }
 
-    /// Lays one of the file's values over those of the `.env`, key by key in a section.
+    /// Merges one of the file's values over those from the `.env`. A section is merged key by key.
     fn lay(&mut self, name: String, value: Value) {
         match value {
             Value::Null => {}

@@ -1,4 +1,4 @@
-//! `targets`: each entry becomes a config of its own, in which it stands for `terminal`.
+//! `targets`: each entry becomes a separate config, with the entry as its `terminal` section.
 
 use errand_core::{Error, ErrorKind, Result, keys};
 use serde_json::{Map, Value};
@@ -28,7 +28,7 @@ impl Config {
         self.settings(KEYS).get(&TARGETS)
     }
 
-    /// The name of each entry in `targets`, and a config in which that entry stands for `terminal`.
+    /// The name of each entry in `targets`, and a config with that entry as its `terminal` section.
     pub fn targets(&self) -> Result<Vec<(String, Self)>> {
         let entries = self.entries()?;
         if entries.len() > MAX_TARGETS {
@@ -61,7 +61,7 @@ impl Config {
         let mut own = self.without_targets();
         own.put("terminal", Map::new().into(), self.origin(&path));
         own.written.clear();
-        // Where state lives on the host is no property of a target.
+        // The host's state directory does not depend on the target, so every entry inherits it.
         if let Some(dir) = self.value(keys::SANDBOX_DIR.name) {
             own.put(keys::SANDBOX_DIR.name, dir.clone(), self.origin(keys::SANDBOX_DIR.name));
         }
@@ -90,7 +90,7 @@ impl Config {
             let leaf = BACKEND.trim_start_matches("terminal.");
             return Err(refuse(&format!("it needs a `{leaf}`, since it inherits none")));
         }
-        // Containers and lasting jobs are found by this name, so two targets need two.
+        // Containers and lasting jobs are found by this name, so each target needs its own.
         if own.value(keys::SANDBOX.name).is_none() {
             own.put(keys::SANDBOX.name, name.into(), self.origin(&path));
         }
@@ -104,7 +104,8 @@ impl Config {
     }
 }
 
-/// An error or a warning of an entry's own config, in the words of the file.
+/// Rewrites an error or a warning about an entry's config to use the names in the file:
+/// `targets.NAME` in place of `terminal`.
 pub(crate) fn reword(name: &str, text: &str) -> String {
     let path = format!("{}.{name}", TARGETS.name);
     match text.replace("terminal.", &format!("{path}.")) {

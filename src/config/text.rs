@@ -34,12 +34,12 @@ impl TextFile {
         Ok(Self { text, bytes })
     }
 
-    /// The file's bytes after `edit` has changed its text. Its encoding stays, and so do the bytes
-    /// that are not valid in it, such as those of an old comment.
+    /// The file's bytes after `edit` has changed its text, or `None` if nothing changed. The
+    /// encoding is preserved, and so are bytes that are invalid in it, as in an old comment.
     pub fn edited(&self, edit: impl FnOnce(String) -> Result<String>) -> Result<Option<Vec<u8>>> {
         let (encoding, mark) = Encoding::for_bom(&self.bytes).unwrap_or((UTF_8, 0));
         let (mark, body) = self.bytes.split_at(mark);
-        // Windows-1252 has a character for every byte, so it gives back whatever it was given.
+        // Windows-1252 has a character for every byte, so any bytes survive the round trip.
         let is_damaged = encoding == UTF_8 && str::from_utf8(body).is_err();
         let encoding = if is_damaged { WINDOWS_1252 } else { encoding };
         let before = encoding.decode_without_bom_handling(body).0;

@@ -5,7 +5,7 @@
 pub(super) struct DotEnv {
     /// Line, name and value.
     pub variables: Vec<(usize, String, String)>,
-    /// The lines that are not assignments.
+    /// The numbers of the lines that are not assignments.
     pub skipped: Vec<usize>,
 }
 
@@ -42,7 +42,8 @@ enum Written {
     Expanding(String),
 }
 
-/// The assignment that starts on `first`, the first line of `text`, and what follows its value.
+/// Parses the assignment that starts on `first`, the first line of `text`. Returns the name, the
+/// value and the text after the value.
 fn assignment<'a>(text: &'a str, first: &'a str) -> Option<(&'a str, Written, &'a str)> {
     let (left, right) = first.split_once('=')?;
     let name = left.trim().strip_prefix("export ").unwrap_or(left).trim();

@@ -7,7 +7,7 @@ use serde_json::Value;
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, Span, StrInput, StructureStyle};
 
 const MAX_DEPTH: usize = 64;
-/// The tree's most bytes with aliases expanded, so that a few lines cannot exhaust memory.
+/// The size limit of the tree with aliases expanded, so that a few lines cannot exhaust memory.
 const MAX_WEIGHT: usize = 16 << 20;
 /// The overhead charged for each node, besides its text.
 const NODE_WEIGHT: usize = 64;
@@ -35,12 +35,12 @@ pub(super) struct Entry {
     pub key: String,
     pub line: usize,
     pub key_span: Range<usize>,
-    /// Whether a `<<` brought it.
+    /// Whether it came from a `<<` merge key.
     pub merged: bool,
     pub value: Node,
 }
 
-/// A line, and what is wrong there.
+/// A line number, and what is wrong on that line.
 pub(super) type Fault = (usize, String);
 
 impl Node {
@@ -194,8 +194,8 @@ fn ends(event: &Event) -> bool {
     matches!(event, Event::SequenceEnd { .. } | Event::MappingEnd { .. })
 }
 
-/// A plain scalar gets a type only if that loses nothing: `010`, `1.10` and `no` stay as written,
-/// for the setting's own type to read.
+/// Converts a plain scalar to a number or a boolean only if that loses nothing. `010`, `1.10` and
+/// `no` stay strings, and are later parsed as the setting's own type.
 fn typed(text: &str) -> Value {
     if matches!(text, "" | "~" | "null" | "Null" | "NULL") {
         return Value::Null;

@@ -19,7 +19,7 @@ fn marker(omitted: u64, total: u64, unit: &str) -> String {
 /// Text that is cut to a number of characters, the marker included.
 pub(crate) struct TextExcerpt {
     limit: usize,
-    /// The most bytes of `start`.
+    /// The size limit of `start`, in bytes.
     keep: usize,
     start: String,
     /// What came after `start`, of which at least the last `limit` characters are kept.
@@ -28,7 +28,7 @@ pub(crate) struct TextExcerpt {
 }
 
 impl TextExcerpt {
-    /// It holds on to the first `keep` bytes, for [`kept`](Self::kept).
+    /// The excerpt retains at least the first `keep` bytes, for [`kept`](Self::kept).
     pub(crate) fn new(limit: usize, keep: usize) -> Self {
         let keep = keep.max(limit.saturating_mul(4));
         Self { limit, keep, start: String::new(), end: String::new(), total: 0 }
@@ -67,7 +67,7 @@ impl TextExcerpt {
         [first_chars(&self.start, head), &marker, of_start, of_end].concat()
     }
 
-    /// As much as was held on to, with a marker if even that has a gap.
+    /// All the text that was retained, with a marker if some of the middle is missing.
     pub(crate) fn kept(self) -> String {
         let Self { mut start, end, total, .. } = self;
         let omitted = total - (start.chars().count() + end.chars().count()) as u64;
@@ -78,11 +78,11 @@ impl TextExcerpt {
     }
 }
 
-/// Bytes that are cut to a number of bytes, 40% head and 60% tail, plus a marker. Redrawn lines
-/// collapse first.
+/// Output that is cut to a number of bytes, 40% head and 60% tail, plus a marker. Redrawn lines are
+/// reduced to their last state before the cut.
 pub(crate) struct ByteExcerpt {
     redraws: Redraws,
-    /// How many bytes came, before that.
+    /// How many bytes were received, before redrawn lines were reduced.
     received: u64,
     limit: usize,
     head: Vec<u8>,

@@ -1,24 +1,27 @@
 //! Keeps only the last state of a line that a program redraws with carriage returns, on a pipe.
 
-/// A longer line is final as far as it has come.
+/// Once an unfinished line is longer than this, what has arrived of it is treated as final.
 const MAX_LINE: usize = 16 << 10;
 
-/// What a result says if it left any state out.
+/// The notice that a result carries if earlier states of a line were dropped.
 pub(crate) const REDRAWN: &str =
     "Lines that were redrawn after a carriage return show only their last state.";
 
 #[derive(Default)]
 pub(crate) struct Redraws {
-    /// The unfinished line, with any carriage returns that follow it. Before a newline they stay.
+    /// The unfinished line, with any carriage returns that follow it. Those are kept if a newline
+    /// comes next.
     line: Vec<u8>,
     has_dropped: bool,
 }
 
 impl Redraws {
-    /// Passes on what can no longer be redrawn. It cuts only at line ends and at the end of `bytes`.
+    /// Emits the text that can no longer be redrawn. Pieces end only at a line end, or where the
+    /// `bytes` of a call ended.
     pub(crate) fn feed(&mut self, mut bytes: &[u8], mut emit: impl FnMut(&[u8])) {
         while let [first, ..] = bytes {
-            // A colour or an erasure is no text, and would be dropped later.
+            // Skip a colour or erase sequence after a CR. It does not redraw the line with text,
+            // and would be dropped later anyway.
             if self.line.ends_with(b"\r")
                 && let Some(rest) = bytes.strip_prefix(b"\x1b[")
                 && let Some(end) =

@@ -1,7 +1,7 @@
 //! Splits a byte stream into text and escape sequences, in bounded memory.
 //!
-//! A terminal's own parser waits for ever for the end of a title string, and so would hide all
-//! that follows a stray byte. This one gives up at the end of the line.
+//! A real terminal's parser waits indefinitely for the end of a title string, so one stray byte
+//! could hide all later output. This parser abandons a sequence at the end of the line.
 
 /// A longer sequence is abandoned.
 const MAX_SEQUENCE: usize = 4096;
@@ -12,14 +12,15 @@ const ESC: char = '\x1b';
 pub(crate) enum Token<'a> {
     /// Text and control characters. Bytes that are not UTF-8 are U+FFFD.
     Text(&'a str),
-    /// One whole sequence, from its ESC on. Strings, such as titles and links, are dropped.
+    /// One whole sequence, including its ESC. String sequences, such as titles and links, are
+    /// dropped.
     Escape(&'a str),
 }
 
 /// Decodes UTF-8 that comes in chunks. Other bytes become U+FFFD.
 #[derive(Default)]
 pub(super) struct Decoder {
-    /// The start of a character that the last chunk cut.
+    /// The first bytes of a character that was split at the end of the last chunk.
     partial: Vec<u8>,
     pub has_replaced: bool,
 }

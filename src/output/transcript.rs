@@ -9,7 +9,7 @@ pub(crate) enum Form {
     /// With no escape sequences, no earlier states of a redrawn line, and no line ends at its start
     /// or its end.
     Plain,
-    /// As `Plain`, and without all else that a terminal would overwrite.
+    /// Like `Plain`, but also without anything else that a terminal would overwrite.
     Terminal,
     /// As it was written.
     Raw,
@@ -27,9 +27,9 @@ enum Filter {
 
 pub(crate) struct Text {
     pub shown: String,
-    /// If `shown` is cut, as much as was kept.
+    /// If `shown` is truncated, the longer text that was retained.
     pub full: Option<String>,
-    /// Whether raw output held bytes that text cannot.
+    /// Whether raw output had invalid UTF-8, which was replaced with U+FFFD.
     pub is_inexact: bool,
     /// Whether lines on a pipe lost their earlier states.
     pub was_redrawn: bool,

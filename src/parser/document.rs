@@ -11,8 +11,8 @@ pub(crate) struct Document {
     pub text: String,
     /// Sentences that tell the reader what is missing.
     pub gaps: Vec<String>,
-    /// Each picture in base64, after the number of the line that stands for it.
+    /// For each picture, the number of its placeholder line and its data in base64.
     pub pictures: Vec<(u64, String)>,
-    /// The URL to which the page does no more than send its reader on.
+    /// The URL that the page redirects to, if the page is only a redirect.
     pub moved_to: Option<String>,
 }

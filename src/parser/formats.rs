@@ -13,7 +13,7 @@ pub(crate) enum Format {
     Pdf {
         with_headings: bool,
     },
-    /// A text or slides of Microsoft Office, or a spreadsheet.
+    /// A Word document, a PowerPoint presentation or a spreadsheet.
     Office,
     Html {
         url: String,

@@ -1,5 +1,6 @@
-//! HTML as Markdown. All of the page is kept, but for what its markup declares to be navigation or
-//! the like. Nothing is judged by its class or its length, since such guesses delete content.
+//! Converts HTML to Markdown. The whole page is kept, except what its markup declares to be
+//! navigation or the like. Nothing is dropped for its class or its length, since such guesses
+//! delete content.
 
 mod tidy;
 
@@ -8,7 +9,8 @@ use url::Url;
 
 use super::document::Document;
 
-/// A page with a refresh is followed only if it has no more text than this, and waits no longer.
+/// A meta refresh is followed only if the page has at most this many characters of text, and the
+/// delay is at most `STUB_SECONDS`.
 const STUB_CHARS: usize = 500;
 const STUB_SECONDS: f64 = 10.0;
 
@@ -48,7 +50,8 @@ fn options(base: &Url) -> ConversionOptions {
         br_in_tables: true,
         compact_tables: true,
         extract_metadata: false,
-        // A closed tab is hidden, and so is all of a streamed page until its script has run.
+        // Keep hidden content: a closed tab is hidden, and so is a whole streamed page until its
+        // script has run.
         hidden_content: HiddenContent::Reachable,
         inline_data_media: InlineDataMedia::AltTextOnly,
         // Without these, ten to the sixth would read as 106.
@@ -56,12 +59,12 @@ fn options(base: &Url) -> ConversionOptions {
         sup_symbol: "^".into(),
         ..ConversionOptions::default()
     };
-    // The converter's own cleaning goes by class names.
+    // The converter's own cleanup guesses from class names, so turn it off.
     options.preprocessing.enabled = false;
     options
 }
 
-/// The URL in a refresh such as `0; url='next.html'`, if that comes soon.
+/// The URL in a refresh such as `0; url='next.html'`, if the delay is short enough.
 fn target_of(refresh: &str) -> Option<&str> {
     let (seconds, rest) = refresh.trim().split_once([';', ',', ' '])?;
     seconds.parse().ok().filter(|seconds| (0.0..=STUB_SECONDS).contains(seconds))?;

@@ -23,11 +23,12 @@ use super::picture;
 
 /// Set in a parser's process, to its seconds of CPU time. Its stdin is a socket to its parent.
 const VARIABLE: &str = "ERRAND_INTERNAL_PARSER";
-/// What a parser sends first. Until it has, the process may be running some other program's
-/// `main`, and is sent nothing.
+/// The first byte that a parser sends. Until it arrives, the process may be running some other
+/// program's `main`, so nothing is sent to it.
 const READY: u8 = 6;
 
-/// What a parser may map on top of what its start did, where the system tells how much that is.
+/// How much memory a parser may map beyond its size at startup. The limit applies only where the
+/// system reports that size.
 const MAX_MEMORY: u64 = 1 << 30;
 const MAX_REPLY: u64 = 64 << 20;
 const STACK: usize = 16 << 20;
@@ -42,7 +43,7 @@ static BEFORE_MAIN: extern "C" fn() = serve_if_asked;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Task {
-    /// With the time after which the parser will be killed.
+    /// A document, and the time after which the parser will be killed.
     Document(Format, Duration),
     Picture,
 }
@@ -73,7 +74,7 @@ pub(super) async fn parse<T: DeserializeOwned>(
         }
         let header = format!("{}\n", serde_json::json!([task, body.len()]));
         let mut reply = Vec::new();
-        // If the parser dies on the way, its reply is not whole.
+        // Ignore I/O errors: if the parser dies, its incomplete reply fails to parse below.
         let _ = socket.write_all_buf(&mut bytes::Buf::chain(header.as_bytes(), body)).await;
         let _ = socket.take(MAX_REPLY).read_to_end(&mut reply).await;
         serde_json::from_slice(&reply).map_err(|_| "it is malformed, or needs too much memory")?
@@ -127,7 +128,7 @@ fn exit() -> ! {
 }
 
 fn confine(seconds: u64) {
-    // An inherited pipe would keep another process from seeing its end.
+    // Close inherited descriptors. An open pipe would keep another process from seeing EOF.
     let names = std::fs::read_dir("/dev/fd").into_iter().flatten().flatten();
     let open = Vec::from_iter(names.filter_map(|it| it.file_name().to_str()?.parse::<i32>().ok()));
     for descriptor in open.into_iter().filter(|descriptor| *descriptor > 2) {

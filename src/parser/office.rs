@@ -12,7 +12,8 @@ use super::document::Document;
 
 type Package<'a> = ZipArchive<Cursor<&'a [u8]>>;
 
-/// What the converter changes with no warning: a tag, and what to say of a file that has it.
+/// Content that the converter changes with no warning. Each entry is a tag, and the notice for a
+/// file that has it.
 const LOSSES: [(&str, &str); 2] = [
     ("<m:oMath", "Its equations have lost their layout, so ½ may read as 12. `pandoc` keeps them."),
     (
@@ -58,7 +59,7 @@ fn losses(mut package: Package, parts: &[usize]) -> Vec<String> {
     let (mut found, mut xml) = ([false; LOSSES.len()], Vec::new());
     for index in parts {
         xml.clear();
-        // A part that is damaged has been reported.
+        // Ignore read errors, since a damaged part has already been reported.
         let _ = package.by_index(*index).map(|mut part| part.read_to_end(&mut xml));
         for (is_found, (tag, _)) in found.iter_mut().zip(LOSSES) {
             *is_found |= memchr::memmem::find(&xml, tag.as_bytes()).is_some();

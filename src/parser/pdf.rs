@@ -18,7 +18,8 @@ use hayro_interpret::{
 use self::glyphs::{Collector, text_string};
 use super::document::{Document, PAGE_MARK};
 
-/// A page with a picture and fewer bytes of text than this is taken for a scan with a stamp.
+/// A page with a picture and fewer bytes of text than this is assumed to be a scan, whose only text
+/// is a stamp.
 const STAMP: usize = 40;
 /// How many runs of pages one notice names.
 const MAX_NAMED: usize = 40;
@@ -91,7 +92,8 @@ fn read_page<'a>(
     page: &'a Page<'a>,
     cache: &InterpreterCache<'a>,
 ) -> (String, Option<MissingText>) {
-    // A form's values are listed below with their names, which their appearances lack.
+    // Draw only the page's content. Form values are listed below with their fields' names, which
+    // drawing them would not give.
     let settings = InterpreterSettings {
         render_content: RenderContent::PAGE,
         ..InterpreterSettings::default()
@@ -113,7 +115,7 @@ fn read_page<'a>(
     (text, lack)
 }
 
-/// Numbers that rise, as in `1-3, 7`. `None` if there are none.
+/// Formats ascending numbers as ranges, as in `1-3, 7`. `None` if there are none.
 fn runs(numbers: impl Iterator<Item = usize>) -> Option<String> {
     let numbers = Vec::from_iter(numbers);
     let mut runs = numbers.chunk_by(|one, next| one + 1 == *next).map(|run| match run {

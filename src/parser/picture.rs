@@ -1,5 +1,5 @@
-//! Checks a picture, and brings it within what models' APIs take. They refuse a whole conversation
-//! for one picture that is broken or too large, so each is decoded even if it is sent as it is.
+//! Validates a picture, and fits it to the limits of model APIs. They refuse a whole conversation
+//! over one broken or oversized picture, so each is decoded even if it is sent unchanged.
 
 use std::fmt;
 use std::io::Cursor;
@@ -38,12 +38,12 @@ struct About {
     was_animated: bool,
 }
 
-/// An [`Image`] on its way from the parser.
+/// An [`Image`] as the parser's process sends it, with its data in base64.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Fitted(String, About);
 
 impl Image {
-    /// One that another errand has fitted and described.
+    /// Wraps a picture that another errand process has already fitted and described.
     pub(crate) fn received(data: Bytes, media_type: String) -> Self {
         let about = About { media_type, size: (0, 0), original_size: (0, 0), was_animated: false };
         Self { data, about }
@@ -89,7 +89,7 @@ impl TryFrom<Fitted> for Image {
 pub(crate) fn is_picture(head: &[u8]) -> bool {
     use ImageFormat::{Gif, Jpeg, Png, WebP};
     match image::guess_format(head) {
-        // RIFF is the start of sounds and films too.
+        // Audio and video files start with `RIFF` too.
         Ok(WebP) => head.get(8..12) == Some(b"WEBP"),
         format => matches!(format, Ok(Png | Jpeg | Gif)),
     }
@@ -105,7 +105,7 @@ pub(super) fn fit(body: &[u8]) -> Result<Fitted, String> {
             "it has {width}x{height} pixels, and the limit is {MAX_PIXELS} in all"
         ));
     }
-    // The decoder would fill in what a cut file lacks.
+    // The decoder would silently fill in the missing part of a truncated file.
     if format == ImageFormat::Jpeg && !has_its_end(body) {
         return Err("it is cut short".into());
     }
@@ -139,8 +139,8 @@ fn broken(why: ImageError) -> String {
     }
 }
 
-/// Whether a JPEG's end marker comes after the start of a scan. A preview in its head has both, so
-/// the head's segments are passed over.
+/// Whether a JPEG has its end marker. An embedded thumbnail has one too, so the leading metadata
+/// segments are skipped.
 fn has_its_end(jpeg: &[u8]) -> bool {
     let mut rest = jpeg.get(2..).unwrap_or_default();
     while let [0xff, 0xe0..=0xef, high, low, ..] = rest {
@@ -182,8 +182,9 @@ fn shrink(
     }
 }
 
-/// JPEG has no transparency, and some model servers drop it. What lies under it is often black, like
-/// the text. The background is white, unless all that is drawn is nearly white too.
+/// Flattens a transparent picture onto a background. JPEG has no transparency, and some model
+/// servers drop it. Transparent pixels are often black, and would then hide black text. The
+/// background is white, or grey if all that is drawn is nearly white.
 fn on_a_background(picture: DynamicImage) -> RgbImage {
     let picture = picture.into_rgba8();
     let mut drawn = picture.pixels().filter(|it| it[3] > 0).peekable();

@@ -1,5 +1,5 @@
-//! Takes out of a page what is not its content, and rewrites what Markdown has no form for, which
-//! the converter would otherwise run together.
+//! Removes the parts of a page that are not content. It also rewrites markup that Markdown cannot
+//! express, whose text the converter would otherwise run together.
 
 use dom_query::{NodeData, NodeRef, Selection};
 
@@ -8,8 +8,8 @@ use dom_query::{NodeData, NodeRef, Selection};
 struct Place {
     /// In the page's main part or in an article, where everything is kept.
     is_in_main: bool,
-    /// Where a header or a footer is the site's, and not that of a card or a section: right in the
-    /// body, or anywhere outside the main part of a page that has one.
+    /// Whether a header or a footer here belongs to the site rather than to a card or a section.
+    /// That is so directly in the body, or outside the main part of a page that has one.
     is_the_sites: bool,
     page_has_main: bool,
 }
@@ -21,8 +21,8 @@ struct Contents {
     main: bool,
     /// The page's first heading.
     title: bool,
-    /// What cannot be on one line of Markdown: a table, several lines of code, or a heading over
-    /// paragraphs.
+    /// Content that cannot fit on one line of Markdown: a table, several lines of code, or a
+    /// heading over paragraphs.
     block: bool,
     heading: bool,
 }
@@ -77,7 +77,8 @@ fn tidy_element(element: &NodeRef, place: Place) -> Contents {
         ..place
     };
     let mut contents = tidy_children(element, inside);
-    // A tag that was never closed can hold all the rest of the page.
+    // Never remove an element that holds the main part: an unclosed tag can contain the whole rest
+    // of the page.
     if !place.is_in_main && !contents.main && is_around_the_content(name, role, place, contents) {
         element.remove_from_parent();
         return Contents::default();
@@ -100,7 +101,8 @@ fn tidy_element(element: &NodeRef, place: Place) -> Contents {
             (contents.heading, contents.title) = (true, name == "h1");
         }
         "a" if element.attr("href").is_some_and(|target| target.starts_with('#')) => {
-            // A link within the page leads nowhere in Markdown. One with no word is a permalink.
+            // A link within the page leads nowhere in Markdown. If it is only a symbol, it is a
+            // permalink, and is removed.
             if matches!(element.text().trim(), "¶" | "§" | "#" | "🔗") {
                 element.remove_from_parent();
             }
@@ -113,7 +115,7 @@ fn tidy_element(element: &NodeRef, place: Place) -> Contents {
         {
             element.rename("span")
         }
-        // A style sheet gives it an icon.
+        // An empty link is only an icon that a style sheet supplies.
         "a" if element.first_child().is_none() => element.remove_from_parent(),
         "a" if contents.block => {
             let link = element.tree.new_element("a");
@@ -123,7 +125,8 @@ fn tidy_element(element: &NodeRef, place: Place) -> Contents {
             element.rename("div");
         }
         "b" | "strong" | "i" | "em" | "code" | "tt" if contents.block => element.rename("div"),
-        // No script runs here. The others would be lost, or set in bold around their headings.
+        // No script runs here, so `noscript` content applies. The other elements would be lost, or
+        // set in bold around their headings.
         "noscript" | "summary" | "frameset" | "noframes" => element.rename("div"),
         "frame" => element.rename("iframe"),
         "msqrt" => {
@@ -137,7 +140,8 @@ fn tidy_element(element: &NodeRef, place: Place) -> Contents {
     contents
 }
 
-/// The text of a formula, a labelled icon or a filled field, which is not in their own text.
+/// The text to use for a formula, a labelled icon or a filled field. Their text nodes alone would
+/// not show it.
 fn text_in_place_of(element: &NodeRef, name: &str) -> Option<String> {
     let kind = || element.attr_or("type", "text");
     match name {
@@ -164,7 +168,8 @@ fn has_style(element: &NodeRef, rule: &str) -> bool {
     element.attr("style").is_some_and(|style| style.replace(' ', "").contains(rule))
 }
 
-/// A browser sets these apart with no white space between them. As text, 12 and 34 would be 1234.
+/// Adds separators between elements that a browser separates by layout alone. Otherwise, 12 and 34
+/// would read as 1234.
 fn keep_apart(element: &NodeRef, name: &str, role: &str) {
     let end_with = |it: &NodeRef, text: &str| it.insert_after(&it.tree.new_text(text));
     if matches!(role, "cell" | "gridcell" | "columnheader" | "rowheader")
@@ -186,8 +191,8 @@ fn is_never_read(element: &NodeRef, name: &str) -> bool {
     match name {
         "script" | "style" => true,
         "template" => !element.has_attr("shadowrootmode"),
-        // These are icons, line numbers, and second copies of formulas. A larger part with this
-        // attribute is often a closed tab, or the page behind a dialog.
+        // Small elements with `aria-hidden` are icons, line numbers and second copies of formulas.
+        // Larger ones are kept, as they are often a closed tab or the page behind a dialog.
         "span" | "i" | "svg" => element.attr("aria-hidden").is_some_and(|value| &*value == "true"),
         _ => false,
     }
@@ -239,7 +244,7 @@ fn add_code(parent: &NodeRef, text: &mut String) {
         let Some(name) = child.node_name() else {
             child.query(|node| {
                 if let NodeData::Text { contents } = &node.data {
-                    // The line before has been ended already.
+                    // Skip the newline if the previous element already ended the line.
                     let own =
                         contents.strip_prefix('\n').filter(|_| follows_a_line).unwrap_or(contents);
                     text.extend(own.chars().map(|it| if it == '\u{a0}' { ' ' } else { it }));
@@ -252,7 +257,7 @@ fn add_code(parent: &NodeRef, text: &mut String) {
             || has_style(&child, "display:block");
         match &*name {
             "br" => text.push('\n'),
-            // Doxygen's tooltips are among its lines.
+            // Doxygen puts its tooltips (`ttc`) among the lines of code.
             name if is_never_read(&child, name) || name == "button" || child.has_class("ttc") => {}
             _ if follows_a_line => {
                 end_line(text);

@@ -30,7 +30,8 @@ pub(super) fn read(mut file: Sheets<Cursor<&[u8]>>) -> Document {
 
 fn cells(file: &mut Sheets<Cursor<&[u8]>>, sheet: &str) -> Result<Cells, calamine::Error> {
     let mut cells = Cells::new();
-    // A range is dense, so one stray cell in a far corner would take gigabytes.
+    // Read cell by cell. A `Range` is dense, so one stray cell in a far corner would make it take
+    // gigabytes.
     if let Sheets::Xlsx(file) = file {
         let mut values = file.worksheet_cells_reader(sheet)?;
         while let Some(cell) = values.next_cell()? {
@@ -66,7 +67,8 @@ fn add_value(cells: &mut Cells, (row, column): (u32, u32), value: &Data) {
     }
 }
 
-/// A script that writes a formula gives it no result, or else 0.
+/// Shows a formula if its cell has no saved result, or a result of 0. That is how scripts that
+/// write formulas leave them.
 fn add_formula(cells: &mut Cells, (row, column): (u32, u32), formula: &str) {
     if !formula.is_empty() {
         let cell = cells.entry(row).or_default().entry(column).or_default();
@@ -91,7 +93,8 @@ fn moment(time: &ExcelDateTime) -> String {
     whole.trim_end_matches(".000").trim_end_matches(" 00:00:00").into()
 }
 
-/// The table has the sheet's own letters and numbers, and none of its empty rows and columns.
+/// Writes a table with the sheet's own column letters and row numbers. Empty rows and columns are
+/// left out.
 fn write_table(cells: &Cells, text: &mut String) {
     let columns = BTreeSet::from_iter(cells.values().flat_map(BTreeMap::keys));
     if columns.is_empty() {

@@ -5,7 +5,7 @@ use hayro_interpret::hayro_syntax::page::Page;
 
 use super::glyphs::text_string;
 
-/// A field's parents may run in a circle.
+/// How many of a field's ancestors are searched. A chain of parents may be cyclic.
 const MAX_PARENTS: usize = 16;
 
 pub(super) fn lines(page: &Page) -> Vec<String> {

@@ -19,10 +19,10 @@ pub(super) struct Collector {
     pub lines: Lines,
     pub has_picture: bool,
     pub has_unnamed_glyphs: bool,
-    /// How many marked sequences are open.
+    /// How many marked-content sequences are open.
     depth: usize,
-    /// The depth of the open sequence that says what its glyphs stand for, and that text until its
-    /// first glyph has taken it.
+    /// The depth of the open sequence that gives replacement text for its glyphs, and that text.
+    /// The sequence's first glyph takes all of it.
     actual_text: Option<(usize, String)>,
 }
 
@@ -102,8 +102,8 @@ impl<'a> Device<'a> for Collector {
     fn pop_transparency_group(&mut self) {}
 }
 
-/// A string outside a page's content, which is in Unicode with a byte order mark, or else in
-/// PDFDocEncoding. That is Latin-1 but for the codes from 0x80 to 0xa0.
+/// Decodes a string from outside a page's content. It is either Unicode with a byte order mark, or
+/// PDFDocEncoding, which is Latin-1 except for the codes from 0x80 to 0xa0.
 pub(super) fn text_string(bytes: &[u8]) -> String {
     const OWN: &str = "•†‡…—–ƒ⁄‹›−‰„“”‘’‚™ﬁﬂŁŒŠŸŽıłœšž\u{fffd}€";
     match Encoding::for_bom(bytes) {

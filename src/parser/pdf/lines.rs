@@ -1,27 +1,28 @@
-//! Makes lines of text of a page's glyphs. A PDF has no words or lines, only glyphs at places.
+//! Assembles a page's glyphs into lines of text. A PDF has no words or lines, only positioned
+//! glyphs.
 //!
-//! Lines stay in the order in which they are drawn, which for nearly every program is the order of
-//! reading, columns included. Distances below are in ems, which is the size of the font.
+//! Lines stay in the order in which they are drawn. For nearly every program that writes PDFs this
+//! is the reading order, even with columns. Distances below are in ems (the font size).
 
 use hayro_interpret::hayro_cmap::BfString;
 use hayro_interpret::kurbo::{Point, Vec2};
 use unicode_bidi::{BidiClass, BidiInfo, Level, ParagraphBidiInfo, bidi_class};
 use unicode_normalization::UnicodeNormalization;
 
-/// A glyph this far above or below a line is on another.
+/// A glyph this far above or below a line belongs to another line.
 const NEXT_LINE: f64 = 0.6;
 const NEXT_PARAGRAPH: f64 = 1.7;
 /// A wider gap is a space. Kerning is narrower.
 const SPACE: f64 = 0.115;
-/// The most by which a designer spreads all the letters of a line.
+/// The widest letter spacing that is taken as a style of the whole line.
 const MAX_SPREAD: f64 = 0.4;
 /// A wider gap is between two columns. Spaces fill it, so that a cell stays under its heading.
 const COLUMN: f64 = 0.9;
-/// The width that a character is taken to have for that, in a font whose widths vary.
+/// The width assumed for a character when columns are aligned in a proportional font.
 const CHARACTER: f64 = 0.5;
 /// The same glyph again within this distance was drawn twice, as a shadow or to look bold.
 const SAME_PLACE: f64 = 0.2;
-/// How many glyphs back such a first copy is looked for.
+/// How many earlier glyphs are searched for such a duplicate.
 const LOOK_BACK: usize = 256;
 /// The most spaces that stand for one gap or indentation.
 const MAX_SPACES: f64 = 80.0;
@@ -30,7 +31,7 @@ const MAX_SPACES: f64 = 80.0;
 pub(super) struct Placed {
     pub text: BfString,
     pub start: Point,
-    /// The way in which its line runs, with a length of 1.
+    /// The direction of its line, as a unit vector.
     pub direction: Vec2,
     pub width: f64,
     pub size: f64,
@@ -50,7 +51,7 @@ struct Letter {
 struct Line {
     text: String,
     left: f64,
-    /// The width of a character, if it is code or a table's row, whose indentation matters.
+    /// The width of one character, if the line is code or a table's row, where indentation matters.
     pitch: Option<f64>,
     starts_a_paragraph: bool,
 }
@@ -120,7 +121,8 @@ impl Lines {
         let visible = || parts.iter().copied().flatten().filter(|it| !it.is_blank());
         if let Some(first) = visible().next() {
             let width = first.to - first.from;
-            // Digits have one width in every font, so they are code only under a line that is.
+            // Digits have equal widths in every font, so a line of only digits counts as code only
+            // if the line above it does.
             let is_under_code = self
                 .done
                 .last()
@@ -212,7 +214,8 @@ fn gap_between(last: &Letter, next: &Letter) -> f64 {
     (next.from - last.to) / last.size.max(next.size)
 }
 
-/// The usual gap inside the line's words. It is known only if blanks show where those end.
+/// The line's letter spacing: the usual gap inside its words. It can be measured only if blank
+/// glyphs mark where words end. Otherwise it is 0.
 fn spread_of(letters: &[&Letter]) -> f64 {
     if !letters.iter().any(|it| it.is_blank()) {
         return 0.0;
@@ -231,7 +234,7 @@ fn is_a_new_word(last: &Letter, next: &Letter, gap: f64, has_blank: bool) -> boo
     let is_ideographic =
         |it: &Letter| matches!(it.first(), '\u{2e80}'..='\u{9fff}' | '\u{ff00}'..='\u{ffef}');
     let least = match has_blank {
-        // Ghostscript kerns with blanks that it makes nearly as narrow as nothing.
+        // Ghostscript kerns with blanks of almost no width.
         true => 0.6 * SPACE,
         false if is_ideographic(last) && is_ideographic(next) => 0.5,
         false => SPACE,
@@ -240,7 +243,8 @@ fn is_a_new_word(last: &Letter, next: &Letter, gap: f64, has_blank: bool) -> boo
     !(-1.0..least).contains(&gap)
 }
 
-/// What keeps raised and lowered text apart from the line's. Ten to the sixth would read as 106.
+/// The character to insert where text is raised or lowered. Without it, ten to the sixth would read
+/// as 106.
 fn mark_between(last: &Letter, next: &Letter) -> Option<&'static BfString> {
     static MARKS: [BfString; 3] = [BfString::Char('^'), BfString::Char('_'), BfString::Char(' ')];
     let (rise, is_smaller) = ((next.height - last.height) / last.size, next.size < 0.9 * last.size);
@@ -256,8 +260,9 @@ fn mark_between(last: &Letter, next: &Letter) -> Option<&'static BfString> {
     }
 }
 
-/// Arabic and Hebrew are read from the right, but the numbers and Latin words in them are not.
-/// Unicode's algorithm for showing such text also turns it back.
+/// Converts a line from visual order to reading order. Arabic and Hebrew run right to left, but the
+/// numbers and Latin words in them do not. Unicode's bidirectional algorithm, which produces the
+/// visual order, also reverses it.
 fn put_in_reading_order<T: Copy>(pieces: &mut Vec<(char, T)>) {
     let is_from_the_right = |it: &(char, T)| match bidi_class(it.0) {
         BidiClass::R | BidiClass::AL => Some(true),
@@ -267,7 +272,8 @@ fn put_in_reading_order<T: Copy>(pieces: &mut Vec<(char, T)>) {
     if !pieces.iter().any(|it| !it.0.is_ascii() && is_from_the_right(it) == Some(true)) {
         return;
     }
-    // The line's own direction is that of its two ends, or else that of most of its letters.
+    // The base direction is that of the line's two ends if they agree, or else that of most of its
+    // letters.
     let sides = Vec::from_iter(pieces.iter().filter_map(is_from_the_right));
     let most = 2 * sides.iter().filter(|it| **it).count() >= sides.len();
     let ends = sides.first().filter(|_| sides.first() == sides.last());

@@ -22,7 +22,7 @@ const MAX_LIMIT: usize = 100;
 const MAX_QUERY_CHARS: usize = 2_000;
 const MAX_PAGES: usize = 10;
 const MAX_REPLY: usize = 8 << 20;
-/// A rate limit that lifts within this many seconds is waited out, a few times.
+/// If a rate limit lifts within this many seconds, wait and retry, up to `MAX_RETRIES` times.
 const MAX_WAIT: u64 = 3;
 const MAX_RETRIES: usize = 3;
 
@@ -257,7 +257,8 @@ impl Service {
     }
 }
 
-/// The seconds until a rate limit lifts. Brave lists what is left of each window, and its reset.
+/// The seconds until a rate limit lifts. Brave's headers list, for each window, how many requests
+/// remain and when it resets.
 fn wait_of(headers: &HeaderMap) -> Option<u64> {
     let numbers = |name: &str| {
         let list = headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
