@@ -125,13 +125,13 @@ async fn start(mut args: Args) -> Outcome {
     }
     if args.command.is_about_checkpoints() {
         checkpoint::enter_the_project()?;
-        // The agent's errand may have had this from a flag.
+        // The agent's errand may have enabled checkpoints with a flag, not in the config.
         config = config.set("checkpoints.enabled", true);
     } else if let Command::Mcp(_) = args.command {
         tokio::spawn(keep_a_thread());
     }
     let session = match args.command {
-        // Each of these may be an agent's whole run.
+        // Either command may last for an agent's whole run, so the session is not `brief`.
         Command::Mcp(_) | Command::Exec(_) => Session::new(config.clone())?,
         _ => Session::builder(config.clone()).brief().build()?,
     };
@@ -141,7 +141,7 @@ async fn start(mut args: Args) -> Outcome {
         }
         _ => None,
     };
-    // A short session has ended before its owner reads a refusal.
+    // A short session ends before the user reads a refusal, so suggest `allow --save`.
     args.source.command_to_save(&config).inspect(|command| session.name_allow_command(command));
     session.warnings().iter().for_each(warn);
     progress::show(&session);
@@ -196,8 +196,8 @@ fn on_target(session: &Session, name: Option<&str>) -> Result<Session, Failure> 
         .map_err(|why| Failure::new(why).with_code(2))
 }
 
-/// Fires at the first INT, TERM or HUP. The second ends errand, and so its work, as soon as no file
-/// of the host is half written.
+/// A token that fires at the first INT, TERM or HUP. A second signal exits errand, which ends its
+/// work, as soon as no file of the host is half written.
 fn interruption() -> Result<CancellationToken, Failure> {
     let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
     let token = CancellationToken::new();

@@ -24,7 +24,7 @@ pub struct Options {
     save: bool,
 }
 
-/// With no `name`, it acts on each session that works on the project in which it is given.
+/// With no `name`, this acts on every session of the project that holds the working directory.
 pub async fn run(
     options: Options,
     config: impl FnOnce() -> Result<Config, Error>,
@@ -40,7 +40,7 @@ pub async fn run(
         Some(name) => client.greeting.name == name,
         None => here.starts_with(&client.greeting.project),
     };
-    // Of projects that lie in each other, the nearest is meant.
+    // If projects are nested, use the innermost.
     let nearest =
         clients.iter().filter(|it| is_meant(it)).map(|it| it.greeting.project.clone()).max();
     let is_meant =
@@ -104,8 +104,9 @@ pub async fn run(
     Ok(code)
 }
 
-/// A named session refuses commands whose config differs from its own. Saving nothing makes it
-/// accept the file as it now is, which is safe for each that reaches no more than the file allows.
+/// A named session refuses commands whose config differs from its own. This sends sessions an empty
+/// change to save, which makes them accept the file as it now is. That is safe for a session that
+/// can reach no more than the file allows.
 async fn keep_joinable(clients: &mut [Client], file: &Path, is_safe: impl Fn(usize) -> bool) {
     let file = file.canonicalize().ok();
     for (place, client) in clients.iter_mut().enumerate() {
@@ -120,17 +121,18 @@ async fn keep_joinable(clients: &mut [Client], file: &Path, is_safe: impl Fn(usi
 
 /// One target of one session.
 struct Choice {
-    /// The session's place among all.
+    /// The session's index in the list of clients.
     client: usize,
     target: String,
     list: Vec<String>,
     /// How many sessions share its sandbox.
     sessions: usize,
-    /// False if it only shares the sandbox of one that is meant.
+    /// False if it was chosen only because it shares a sandbox with a target that the user meant.
     is_meant: bool,
 }
 
-/// Sessions in one sandbox must have one list, so a change goes to all of them.
+/// Chooses the targets to change. Sessions that share a sandbox must have the same list, so all of
+/// them are included.
 fn with_their_neighbours(
     clients: &[Client],
     is_meant: impl Fn(&Client) -> bool,

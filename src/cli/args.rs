@@ -64,7 +64,7 @@ pub struct Serve {
     pub join: bool,
 }
 
-// Those that serde skips do not run in a named session.
+// The commands marked `serde(skip)` do not run in a named session.
 #[derive(Subcommand, Deserialize, Serialize)]
 pub enum Command {
     /// Run an agent, or any program, in a sandbox and a copy of the project; then review and apply its work
@@ -129,8 +129,9 @@ pub enum Command {
 }
 
 impl Args {
-    /// `--session` and `--on` are newer than `run`, whose scripts may have flags of those names. So
-    /// after a script's name they are the script's, unless the command line or the config is newer too.
+    /// Parses the command line. For compatibility, `--session` and `--on` after the script's name
+    /// in `errand run` go to the script, which may have flags of those names. They are errand's
+    /// only if the command line also uses one earlier, or if the config has `targets`.
     pub fn read() -> Self {
         let is_new =
             |word: &str| ["--session", "--on"].contains(&word.split('=').next().unwrap_or(word));
@@ -176,7 +177,7 @@ impl Command {
 }
 
 impl Source {
-    /// The command that allows a host in this config's later sessions, if a file is behind it.
+    /// The command that allows a host in later sessions, if the config came from a file.
     pub fn command_to_save(&self, config: &Config) -> Option<String> {
         let path = std::path::absolute(config.path()?).ok()?;
         let flag =
@@ -184,7 +185,7 @@ impl Source {
         Some(format!("errand{} allow --save", flag.unwrap_or_default()))
     }
 
-    /// The first words of another command with these flags.
+    /// `errand` and its config flags, as the start of a command to suggest to the user.
     pub fn command(&self) -> String {
         let config = self.config.iter().map(|it| ("config", it.to_string_lossy().into_owned()));
         let set = self.set.iter().map(|(name, value)| ("set", format!("{name}={value}")));
@@ -194,7 +195,7 @@ impl Source {
         })
     }
 
-    /// The file, with the flags on top.
+    /// Loads the config file, and applies the flags over it.
     pub fn config(&self) -> Result<Config, errand::Error> {
         let mut config = match &self.config {
             Some(path) => Config::load(path)?,

@@ -44,7 +44,8 @@ pub async fn run(session: &Session, options: Options, console: &dyn Console) -> 
     Ok(if result.is_error() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-/// Mentions the pictures. If the reader is gone, it leaves the news for the session's next result.
+/// Warns of pictures that were not printed. If the reader is gone, this also queues the result's
+/// notices and notifications for the session's next result.
 pub fn after_printing(session: &Session, result: &ToolResult, console: &dyn Console) {
     if console.is_gone() {
         session.tell_later(

@@ -53,7 +53,8 @@ pub enum Action {
     },
 }
 
-/// After `rm -rf "$PWD"` a session would start in the home directory, which is another project.
+/// Recreates and enters the working directory if it was deleted, as by `rm -rf "$PWD"`. Otherwise
+/// the session would start in the home directory, which is another project.
 pub fn enter_the_project() -> Result<(), Failure> {
     if std::env::current_dir().is_ok() {
         return Ok(());
@@ -118,7 +119,7 @@ pub async fn undo(session: &Session, id: Option<String>, console: &dyn Console) 
     report(session, console, undo).await
 }
 
-/// Ctrl-C stops work that has changed nothing, and lets any other finish.
+/// Runs `work`. Ctrl-C stops it if it has changed nothing yet, and otherwise lets it finish.
 pub async fn see_through<T, F: Future<Output = Result<T, errand::Error>>>(
     session: &Session,
     console: &dyn Console,
@@ -184,7 +185,8 @@ fn list(all: &[Checkpoint], console: &dyn Console) -> io::Result<()> {
     Ok(())
 }
 
-/// A pipe gets the exact patch.
+/// Prints a patch. A terminal gets it in colour with control characters escaped, and a pipe gets it
+/// unchanged.
 pub fn show(patch: &str, console: &dyn Console) -> io::Result<()> {
     let screen = console.screen();
     if !screen.is_terminal {

@@ -26,27 +26,29 @@ pub enum Stream {
 
 #[async_trait]
 pub trait Console: Send + Sync {
-    /// For what is already in memory.
+    /// Writes output that is already in memory.
     fn write(&self, stream: Stream, bytes: &[u8]) -> io::Result<()>;
 
-    /// For a piece of a stream. It waits until the reader has room.
+    /// Writes one piece of a stream, and waits until the reader has room for it.
     async fn pass(&self, stream: Stream, piece: Bytes) -> io::Result<()>;
 
-    /// stdin is read only after this.
+    /// Returns stdin. Nothing is read from it until this is called.
     fn input(&self) -> Reader;
 
-    /// stdin and stdout, for a long conversation.
+    /// Returns stdin and stdout for a long-running protocol, such as MCP.
     fn pipes(&self) -> (Reader, Writer);
 
     /// Fires at Ctrl-C.
     fn interruption(&self) -> Result<CancellationToken, Failure>;
 
-    /// The signals for a program that has just started. By default it gets none, and Ctrl-C ends it.
+    /// The signals to forward to a program that has just started. By default there are none, and
+    /// Ctrl-C ends the program.
     fn signals(&self) -> BoxStream<'static, Signal> {
         futures::stream::empty().boxed()
     }
 
-    /// What a program's output is to have when Ctrl-Z stops that, if this console can stop too.
+    /// The marker that is to appear in a program's output when Ctrl-Z stops the program. `None` if
+    /// this console cannot stop along with it.
     fn stop_mark(&self) -> Option<&str> {
         None
     }
@@ -61,7 +63,8 @@ pub trait Console: Send + Sync {
     /// The terminal's size now, and after each change.
     fn sizes(&self) -> io::Result<BoxStream<'static, PtySize>>;
 
-    /// While the result lives, every key goes to the program, Ctrl-C too.
+    /// Puts the terminal in raw mode until the result is dropped. Every key then goes to the
+    /// program, including Ctrl-C.
     fn raw_mode(&self) -> Box<dyn Send>;
 }
 
@@ -84,7 +87,7 @@ pub fn warn(message: impl Display) {
     (&Own as &dyn Console).warn(message);
 }
 
-/// This process's.
+/// The console of this process.
 pub struct Own;
 
 #[async_trait]
@@ -105,7 +108,7 @@ impl Console for Own {
         let pieces = futures::stream::try_unfold((), move |()| async move {
             match tokio::task::spawn_blocking(read_stdin).await? {
                 Ok(piece) => Ok((!piece.is_empty()).then_some((piece, ()))),
-                // A terminal that has hung up has no more to give.
+                // A read from a terminal fails after a hangup. Treat that as EOF.
                 Err(_) if is_terminal => Ok(None),
                 Err(why) => Err(why),
             }
@@ -137,7 +140,7 @@ impl Console for Own {
     }
 }
 
-/// Waits for the next piece, also if whoever shares stdin has made it non-blocking.
+/// Blocks until stdin has data, even if a process that shares it has made it non-blocking.
 fn read_stdin() -> io::Result<Bytes> {
     let (stdin, mut piece) = (io::stdin(), Vec::with_capacity(128 << 10));
     loop {
@@ -152,7 +155,7 @@ fn read_stdin() -> io::Result<Bytes> {
     }
 }
 
-/// For a program that was ended because its input broke off.
+/// The failure to report when a program was killed because reading its input failed.
 pub fn unreadable_input(why: &io::Error) -> Failure {
     let why = errand::Error::io("cannot read stdin", why);
     Failure::new(format!("{why}, so the program was ended before it could take that for the end"))

@@ -24,7 +24,8 @@ pub struct Options {
 }
 
 impl Options {
-    /// For a process with another directory. A last slash or dot stays.
+    /// Makes the host's paths absolute, for a process that has another working directory. A
+    /// trailing slash or dot is kept.
     pub fn make_absolute(&mut self) -> Result<(), Failure> {
         for path in [&mut self.source, &mut self.destination] {
             if on_backend(path)?.is_none() && !path.as_bytes().starts_with(b"/") {

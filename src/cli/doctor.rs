@@ -104,7 +104,7 @@ async fn examine(
     }
     let names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
     let mut withheld = Vec::from_iter(names.filter(|name| session.withholds_variable(name)));
-    // A sandbox's commands see what it starts with, such as a name in `docker_forward_env`.
+    // A variable that the sandbox starts with, as through `docker_forward_env`, is not withheld.
     if let Some(sandbox) = backend.filter(|backend| !backend.capabilities().host) {
         withheld.retain(|name| !sandbox.facts().env.contains_key(name));
     }

@@ -126,8 +126,8 @@ pub async fn attend(
                     control.kill_tree();
                     return control.wait().await;
                 },
-                // The owner can then allow a host while the program runs. On a terminal, the line
-                // would land in the middle of what the program draws.
+                // Show events at once, so that the user can allow a host while the program runs. On
+                // a terminal, do not: the line would disturb what the program draws.
                 Some(event) = events.next(), if !tty => show(event, console),
                 Some(signal) = signals.next() => drop(control.signal(signal).await),
                 Some(size) = sizes.next() => drop(control.resize(size).await),
@@ -141,7 +141,8 @@ pub async fn attend(
     );
     drop(raw_mode);
     session.take_missed_notices();
-    // A wrapped program's hosts are listed after its end, when it is too late to allow them.
+    // Skip the refused hosts of a wrapped program. `wrap` lists them after it ends, when it is too
+    // late to allow them.
     let is_listed = |event: &Event| matches!(event, Event::Refusal(why) if console.stop_mark().is_some() && why.contains("egress.allow lacks"));
     warn_of(&mut events.filter(|event| std::future::ready(!is_listed(event))).boxed(), console);
     stdout.and(stderr)?;
@@ -167,7 +168,8 @@ pub async fn attend(
     }
 }
 
-/// If `input` fails, the program's stdin comes back open, so that the part does not look whole.
+/// Copies `input` to the program's stdin. If reading fails, stdin is returned still open, so that
+/// the program does not take partial input for complete.
 async fn feed(input: Reader, stdin: Option<Writer>) -> Result<(), (io::Error, Writer)> {
     let Some(mut stdin) = stdin else { return Ok(()) };
     let mut pieces = ReaderStream::with_capacity(input, 128 << 10);
@@ -183,7 +185,7 @@ async fn feed(input: Reader, stdin: Option<Writer>) -> Result<(), (io::Error, Wr
     Ok(())
 }
 
-/// Shows what has happened since the last time.
+/// Prints the notices and refusals that have arrived since the last call.
 pub fn warn_of(events: &mut BoxStream<'_, Event>, console: &dyn Console) {
     while let Some(Some(event)) = events.next().now_or_never() {
         show(event, console);

@@ -59,7 +59,7 @@ pub fn print(line: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{line}")
 }
 
-/// A result's exit code as a shell gives it: 128 and the number for a signal.
+/// Converts a result's exit code to a shell's. A signal becomes 128 plus its number.
 pub fn exit_code(code: i64) -> ExitCode {
     u8::try_from(if code < 0 { 128i64.saturating_sub(code) } else { code }).unwrap_or(1).into()
 }

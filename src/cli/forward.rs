@@ -36,7 +36,7 @@ pub async fn run(
     let backend = session.backend().await?;
     backend.facts().notices.iter().for_each(|it| console.warn(it));
     match backend.dial(port).await {
-        // Dropping it would reset it, which some servers log as an error.
+        // Shut the connection down. Dropping it would reset it, which some servers log as an error.
         Ok(mut trial) => drop(trial.shutdown().await),
         Err(why) => console.warn(format!(
             "{why} in {} yet. If no other session shares that, start the server here: errand forward {port} -- CMD",

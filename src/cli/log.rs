@@ -16,7 +16,7 @@ use super::failure::{Failure, Outcome, print};
 use super::screen::{Colour, Screen};
 
 const POLL: Duration = Duration::from_millis(200);
-/// errand writes no longer line.
+/// The length of the longest line that errand writes.
 const MAX_LINE: u64 = 1 << 20;
 /// The most characters of a call's arguments that are shown.
 const MAX_SHOWN: usize = 300;
@@ -74,7 +74,7 @@ pub async fn run(session: &Session, mut options: Options) -> Outcome {
     }
     last.iter().try_for_each(|whole| timeline.add(whole))?;
     loop {
-        // This is asked first, so that the old file's last lines are not missed.
+        // Check before reading, so that the old file's last lines are not missed.
         let is_replaced = is_replaced(path, &mut file)?;
         while let Some(whole) = next_line(&mut file, &mut line)? {
             if options.wants(&whole) {
@@ -91,7 +91,7 @@ pub async fn run(session: &Session, mut options: Options) -> Outcome {
     }
 }
 
-/// `None` at the end of the file, where `line` keeps what has been written of the next.
+/// Reads one line. At the end of the file it returns `None`, and keeps any partial line in `line`.
 fn next_line(file: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<Option<String>> {
     file.take(MAX_LINE).read_until(b'\n', line)?;
     let is_whole = line.ends_with(b"\n") || line.len() as u64 >= MAX_LINE;
@@ -104,7 +104,7 @@ fn is_replaced(path: &Path, file: &mut BufReader<File>) -> io::Result<bool> {
     Ok(path.metadata().is_ok_and(|now| now.ino() != inode || now.len() < position))
 }
 
-/// A call takes one line if nothing comes between its start and its end.
+/// Prints the log's events. A call's start and end share one line if no event comes between them.
 struct Timeline {
     screen: Screen,
     is_raw: bool,
@@ -183,7 +183,7 @@ impl Timeline {
     }
 }
 
-/// The argument that says most, or else all of them.
+/// The text to show for a call: its command, code or path, or else all of its arguments.
 fn subject(arguments: &Value) -> String {
     let is_telling = arguments.get("action").is_none() && arguments.get("pattern").is_none();
     let one = ["command", "code", "path"].iter().find_map(|key| arguments.get(key)?.as_str());

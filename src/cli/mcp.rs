@@ -10,7 +10,8 @@ use super::failure::{Failure, Outcome};
 use super::screen::Screen;
 use crate::serve::mcp::{Rendering, serve};
 
-/// Clients strip the environment, so a server may not find the config that its owner meant.
+/// The warning for a config with no backend. MCP clients strip the environment, so the server may
+/// not have found the config that the user meant.
 const UNSANDBOXED: &str = "No config chose a backend, so commands run unsandboxed on this machine, \
     as its user. To choose one, start the server as `errand --config FILE mcp`.";
 
@@ -40,7 +41,7 @@ pub async fn run(
     }
     let rendering = if options.compact { Rendering::Compact } else { Rendering::Json };
     let serving = serve(session, instructions, rendering, console.pipes(), console.interruption()?);
-    // Clients keep a server's stderr for the owner, who may never read a tool's result.
+    // Also print notices to stderr. Clients log that for the user, who may never read a result.
     let warning = session.events().chain(futures::stream::pending()).for_each(async |event| {
         if let Event::Notice(text) = event {
             console.warn(Screen::line(&text));

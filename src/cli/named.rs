@@ -32,7 +32,7 @@ struct Invocation {
     size: (u16, u16),
 }
 
-/// What the server sends besides output.
+/// What the server asks the client's console to do, other than write output.
 #[derive(Deserialize, Serialize)]
 enum ConsoleRequest {
     ReadInput,
@@ -43,7 +43,7 @@ enum ConsoleRequest {
     Progress(String, u64, Option<u64>),
 }
 
-/// What the server makes its config of.
+/// The inputs from which the server builds its config.
 #[derive(Deserialize, Serialize)]
 enum Origin {
     Flags(Source),

@@ -34,7 +34,8 @@ impl Display {
         if total == Some(done) {
             return self.named.clear();
         }
-        // A log gets no bar. Nor does a wait with nothing to count, which may be for a prompt.
+        // Show no bar if stderr is not a terminal. Show none for a step with nothing to count
+        // either, since it may be waiting at a prompt.
         let is_counted = (done > 0 || total.is_some()) && std::io::stderr().is_terminal();
         if is_counted {
             let bar = self.bar.get_or_insert_with(|| start(task));

@@ -53,7 +53,7 @@ pub async fn run(session: &Session, options: Options, console: &dyn Console) -> 
     {
         tracing::info!("{calls} tool calls; {saved} bytes of their results were never printed");
     }
-    // A script that failed has said why itself.
+    // A failed script has already printed its own error.
     if let Some(error) =
         result["error"].as_str().filter(|_| result["error_kind"] != "script_failed")
     {

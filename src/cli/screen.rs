@@ -1,8 +1,8 @@
-//! Shows a person text that an agent chose.
+//! Formats text for a terminal, and escapes text that an agent controls.
 
 use std::io::IsTerminal;
 
-/// By its code in an escape sequence.
+/// A colour or a style. Each value is its code in an ANSI escape sequence.
 #[derive(Clone, Copy)]
 pub enum Colour {
     Plain = 0,
@@ -33,7 +33,8 @@ impl Screen {
         if self.has_colour { format!("\x1b[{}m{text}\x1b[0m", colour as u8) } else { text.into() }
     }
 
-    /// With escapes for the characters that could move the cursor or reorder the line, and so hide a part.
+    /// Escapes the characters that could move the cursor or reorder the line, and so hide part of
+    /// it.
     pub fn line(text: &str) -> String {
         let is_odd = |c: char| {
             c.is_control() && c != '\t'

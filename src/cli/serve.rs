@@ -1,5 +1,5 @@
-//! `errand serve`. With `--http` it is the service. With no flag that the help shows, a library or a
-//! named session's first command has started it, with a socket as its stdin.
+//! `errand serve`. With `--http` it runs the HTTP service. Its other form is internal: a library,
+//! or a named session's first command, starts it with a socket as its stdin.
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;

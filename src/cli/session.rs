@@ -41,7 +41,8 @@ pub async fn run(action: Action) -> Outcome {
     }
 }
 
-/// This clears what a killed server has left.
+/// Connects to the session if it is running. Otherwise, removes the socket and the lock that a
+/// killed server left.
 async fn live(address: &Address) -> Result<Option<Client>, errand::Error> {
     let client = Client::connect(address).await?;
     if client.is_none() {

@@ -83,7 +83,7 @@ fn every_tool(session: &Session) -> Vec<String> {
     all.map(|set| set.tools).unwrap_or_default()
 }
 
-/// Each MCP server under the name that switches it, with why it is off.
+/// Each MCP server's name as `errand tools enable` takes it, and the reason if it is off.
 fn servers(session: &Session) -> Vec<(String, Option<String>)> {
     let servers = session.mcp_servers().into_iter();
     servers.map(|server| (format!("mcp-{}", server.name.to_lowercase()), server.why_off)).collect()

@@ -53,11 +53,11 @@ pub enum Action {
     },
 }
 
-/// The owner, at work on a project's copies.
+/// Runs the user's commands on a project's workspaces.
 pub struct WorkspaceCommands<'a> {
     pub session: &'a Session,
     pub console: &'a dyn Console,
-    /// The first words of a command that has this config.
+    /// `errand` and its config flags, as the start of the commands that are suggested to the user.
     pub errand: &'a str,
 }
 
@@ -133,7 +133,8 @@ impl WorkspaceCommands<'_> {
         .await
     }
 
-    /// Returns whether all that was wanted has come. On a terminal it asks about the protected files.
+    /// Applies a workspace, and returns whether all that was requested was applied. On a terminal
+    /// it asks the user to confirm protected files.
     pub async fn apply(&self, name: &str, mut options: ApplyOptions) -> Result<bool, Failure> {
         let console = self.console;
         if options.paths.is_empty() && can_ask() {
@@ -188,7 +189,8 @@ impl WorkspaceCommands<'_> {
 
     /// The answer in lower case. `None` after Ctrl-C or Ctrl-D.
     pub async fn ask(&self, question: &str) -> Result<Option<String>, Failure> {
-        // Keys that were typed for the program, or that it made the terminal send, are no answer.
+        // Discard pending input. Keys typed for the program, or bytes that it made the terminal
+        // send, must not count as the answer.
         let _ = rustix::termios::tcflush(std::io::stdin(), rustix::termios::QueueSelector::IFlush);
         self.console.write(Stream::Errors, question.as_bytes())?;
         let reading = tokio::task::spawn_blocking(|| std::io::stdin().lines().next());
@@ -201,14 +203,14 @@ impl WorkspaceCommands<'_> {
     }
 }
 
-/// As a shell takes it, with quotes only if it needs them.
+/// Quotes `text` for a shell, but only if it needs quotes.
 pub fn word(text: &str) -> String {
     let is_plain = !text.is_empty()
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-/=:,@+".contains(c));
     if is_plain { text.into() } else { quote(text) }
 }
 
-/// The work in a copy, in one line.
+/// A one-line summary of the work in a workspace.
 pub fn work_in(workspace: &Workspace) -> String {
     let Workspace { changes, branches, left, .. } = workspace;
     let mut parts =

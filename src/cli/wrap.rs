@@ -37,7 +37,8 @@ pub struct Options {
     command: Vec<String>,
 }
 
-/// `errand` is the first words of a command that has this config.
+/// The argument `errand` is the program's name and config flags, for the commands that this
+/// suggests.
 pub async fn run(config: Config, errand: &str, options: Options) -> Outcome {
     let Options { name, direct, allow, profile, command } = options;
     let (program, is_named, mut wanted) =
@@ -95,7 +96,7 @@ pub async fn run(config: Config, errand: &str, options: Options) -> Outcome {
     if let Err(error) = session.close().await {
         warn(format!("the backend did not close cleanly: {error}"));
     }
-    // The kernel takes a while to close the session's watches.
+    // Drop the session on another thread, since the kernel is slow to close its file watches.
     tokio::task::spawn_blocking(move || drop(session));
     if !direct && has_started {
         let session = Session::builder(wrapped.config.clone()).brief().build()?;
@@ -115,7 +116,7 @@ pub async fn run(config: Config, errand: &str, options: Options) -> Outcome {
     Ok(code)
 }
 
-/// What the program can see, and what it can reach.
+/// The lines that tell the user what the program can see and reach.
 fn introduce(program: &str, wrapped: &Wrapped, session: &Session, is_direct: bool) -> Vec<String> {
     let Wrapped { name, hosts, keys, .. } = wrapped;
     let (backend, project) =
@@ -166,7 +167,8 @@ async fn tell_of_direct_work(session: &Session, errand: &str, console: &dyn Cons
     }
 }
 
-/// Tells of the work in the copy, and asks what to do with it. Returns whether it is left undecided.
+/// Summarises the workspace's changes, and asks what to do with them. Returns whether the user left
+/// that undecided.
 async fn settle(desk: &WorkspaceCommands<'_>, name: &str) -> Result<bool, Failure> {
     let (console, workspace) = (desk.console, desk.describe(name).await?);
     if !workspace.has_work() {

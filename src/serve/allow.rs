@@ -1,7 +1,8 @@
 //! The socket at which `errand allow` reaches a running session that has `egress`.
 //!
-//! It lies beside those of the named sessions, under the same rules. Each message is a line of JSON.
-//! The session starts with a [`Greeting`], and answers each [`Request`] with a [`Reply`].
+//! It is in the same directory as the sockets of named sessions, with the same access rules. Each
+//! message is a line of JSON. The session starts with a [`Greeting`], and answers each [`Request`]
+//! with a [`Reply`].
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -28,12 +29,12 @@ type Line = Framed<UnixStream, LinesCodec>;
 
 #[derive(Deserialize, Serialize)]
 pub struct Greeting {
-    /// The session's name, or else an id that is made for it.
+    /// The session's name, or a generated id if it has none.
     pub name: String,
     /// As [`Config::project`].
     pub project: PathBuf,
     pub config: Option<PathBuf>,
-    /// Those that have `egress`.
+    /// The session's targets that have `egress`.
     pub targets: Vec<Target>,
 }
 
@@ -49,7 +50,7 @@ pub struct Target {
 pub struct Request {
     pub target: String,
     pub change: EgressChange,
-    /// How many sessions of its sandbox get the change.
+    /// How many sessions that share the target's sandbox get this change.
     pub sessions: usize,
     pub saves: bool,
 }
@@ -68,7 +69,7 @@ pub struct Changed {
 /// Edits the config file for a target.
 type Save = dyn Fn(&str, &EgressChange) -> Result<bool, Error> + Send + Sync;
 
-/// The socket is there until this is dropped.
+/// A handle on the listening socket. Dropping it removes the socket.
 pub struct Listening {
     socket: PathBuf,
     _task: AbortOnDropHandle<()>,
@@ -80,13 +81,14 @@ impl Drop for Listening {
     }
 }
 
-/// For a session that has no name.
+/// Listens under a random id, for a session that has no name.
 pub fn listen(session: &Session, config: &Config) -> Option<Listening> {
     let (name, own) = (random_hex(8), config.clone());
     listen_as(&name, session, config, move |target, change| own.save_egress(target, change))
 }
 
-/// `None` if no target has `egress`, or there can be no socket. Refusals then name the setting alone.
+/// Listens for `errand allow`. Returns `None` if no target has `egress`, or if the socket cannot be
+/// created. In that case, refusals mention only the setting.
 pub fn listen_as(
     name: &str,
     session: &Session,
@@ -97,7 +99,8 @@ pub fn listen_as(
         return None;
     }
     let socket = directory().ok()?.join(format!("{}.{EXTENSION}", random_hex(8)));
-    // Under its final name it must already listen, or it would be taken for a stale one.
+    // Bind under a temporary name. A client deletes a socket that has its final name but is not
+    // listening, as stale.
     let draft = socket.with_extension("new");
     let listener = UnixListener::bind(&draft).ok()?;
     fs::rename(draft, &socket).ok()?;
@@ -138,7 +141,7 @@ struct Served {
     project: PathBuf,
     config: Option<PathBuf>,
     save: Box<Save>,
-    /// Held from the reading of a list until it is replaced.
+    /// Held while a list is read and replaced, so that concurrent changes are not lost.
     turn: tokio::sync::Mutex<()>,
 }
 
@@ -197,7 +200,8 @@ pub struct Client {
 }
 
 impl Client {
-    /// Those that answer, by name. This clears the sockets that killed errands have left.
+    /// Connects to every session that answers, and sorts them by name. This also removes the stale
+    /// sockets of errand processes that were killed.
     pub async fn all() -> Result<Vec<Self>, Error> {
         let dir = directory()?;
         let entries = fs::read_dir(&dir).map_err(|why| Error::io(dir.display(), &why))?;

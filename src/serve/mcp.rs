@@ -30,7 +30,7 @@ use tokio_util::task::AbortOnDropHandle;
 use self::requests::Requests;
 use self::wire::Wire;
 
-/// Live output goes out at most this often, and only this much of its end each time.
+/// Live output is sent at most this often. Each message has at most the last `MAX_PROGRESS` bytes.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_PROGRESS: usize = 4096;
 
@@ -52,7 +52,7 @@ pub struct Server {
     session: Session,
     instructions: String,
     rendering: Rendering,
-    /// Over HTTP, the server bounds the requests itself.
+    /// Tracks and limits unanswered requests. `None` over HTTP, where the HTTP server limits them.
     requests: Option<Arc<Requests>>,
     /// Whether the client's log level is too high for job notifications.
     quiet: Arc<AtomicBool>,
@@ -77,7 +77,7 @@ pub async fn serve(
         requests: Some(requests),
         quiet: quiet.clone(),
     };
-    // The session may outlive this client, and its calls must not.
+    // The session may outlive this client, but the client's calls must end with it.
     let serving = interrupt.child_token();
     let _stop_calls = serving.clone().drop_guard();
     let running = match server.serve_with_ct(transport, serving).await {
@@ -88,7 +88,8 @@ pub async fn serve(
         Err(error) => return Err(format!("the MCP handshake failed: {error}")),
     };
     let peer = running.peer().clone();
-    // From 2026-07-28, a log message belongs to a request that asked for it. A job outlives that.
+    // From protocol 2026-07-28, a log message must belong to a request that asked for it. A job
+    // outlives its request, so send no job events.
     if peer.peer_info().is_none_or(|it| it.protocol_version >= ProtocolVersion::V_2026_07_28) {
         events = futures::stream::empty().boxed();
     }
@@ -106,7 +107,7 @@ pub async fn serve(
     ended.transpose().map(drop).map_err(|why| why.to_string())
 }
 
-/// What answers one client that has come over HTTP.
+/// The MCP handler for one client that connects over HTTP.
 #[cfg(feature = "http")]
 pub fn handler(session: Session) -> Server {
     let (instructions, quiet) = (session.instructions(), Arc::default());
@@ -197,7 +198,8 @@ impl ServerHandler for Server {
     }
 }
 
-/// Sends live output as progress. The number is the bytes so far, and the message the newest.
+/// Sends live output as progress notifications. The progress number is the count of bytes so far,
+/// and the message is the newest output.
 async fn report(
     mut receiver: mpsc::Receiver<Output>,
     token: ProgressToken,
@@ -209,7 +211,7 @@ async fn report(
         tokio::select! {
             biased;
             () = tokio::time::sleep_until(due + HEARTBEAT), if pending.is_empty() => {
-                // The number must rise each time, so it creeps toward the next byte.
+                // MCP requires the number to rise each time, so add a growing fraction of a byte.
                 beats += 1.0;
                 let number = total as f64 + beats / (beats + 1000.0);
                 let _ = peer.notify_progress(ProgressNotificationParam::new(token.clone(), number)).await;

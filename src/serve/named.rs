@@ -25,7 +25,7 @@ pub use self::address::{Address, Lock};
 pub use self::client::Client;
 use super::rpc::{self, Exchange, Frame, Kind, Outcome, Peer, Sessions};
 
-/// How often it looks whether it is idle.
+/// How often the server checks whether it is idle.
 const TICK: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -36,7 +36,7 @@ pub struct About {
     pub pid: u32,
     pub backend: String,
     pub started: String,
-    /// Where its first command was given.
+    /// The working directory of the command that started the session.
     pub directory: String,
     /// As [`Config::project`].
     pub project: String,
@@ -55,7 +55,8 @@ pub enum Request<T> {
     Close,
 }
 
-/// This build's name. Builds of one version differ too, so it has the size of the program.
+/// Identifies this build. Two builds of one version can differ, so it includes the executable's
+/// size.
 pub fn version() -> String {
     let own = if cfg!(target_os = "linux") {
         Ok("/proc/self/exe".into())
@@ -69,7 +70,7 @@ pub fn version() -> String {
 pub struct Server {
     session: Session,
     about: Mutex<About>,
-    /// How many commands run, and when one last ended or a job last ran.
+    /// The number of running commands, and the last time that a command ended or a job was running.
     activity: Mutex<(usize, Instant)>,
     stop: CancellationToken,
 }
@@ -101,8 +102,9 @@ impl Server {
         }))
     }
 
-    /// Serves until it is closed or idle. `run` does what a client asks for. `listen_again` gives
-    /// a new listener if the old one's socket is gone, and fails if no client can come any more.
+    /// Serves until the session is closed or idle. `run` handles a client's command. `listen_again`
+    /// returns a new listener if the old socket was deleted, and fails if clients can no longer
+    /// reach this server.
     pub async fn serve<T, F>(
         self: Arc<Self>,
         mut listener: UnixListener,
@@ -159,14 +161,15 @@ impl Server {
         }
         drop(listener);
         connections.close();
-        // A client that asked for the close has been told how that went.
+        // Ignore the result. A client that asked for the close has already received it.
         let _ = tokio::join!(self.session.close(), connections.wait());
-        // The last replies are still to be written.
+        // Give the last replies time to be written.
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
 
-    /// Runs `save`, which edits the config file to follow the session. Commands that read the new
-    /// file can then still join. `read` gives the session's config as the file now is.
+    /// Runs `save`, which writes a change in the session to the config file. Then updates the
+    /// session's identity, so that commands that read the new file can still join. `read` loads the
+    /// config as it is now.
     pub fn while_saving<T>(
         &self,
         read: impl Fn() -> Result<Config, Error>,

@@ -9,8 +9,9 @@ use tokio::net::UnixStream;
 
 pub const VARIABLE: &str = "ERRAND_SESSIONS_DIR";
 
-/// It depends on no config, and on no variable that an MCP client would strip. It is not in the
-/// home directory, which several hosts may share.
+/// The directory of the sockets, which is created if need be. Its default path depends on no
+/// config, and on no variable that an MCP client would strip. It is not in the home directory,
+/// which several hosts may share.
 pub fn directory() -> Result<PathBuf, Error> {
     let user = rustix::process::geteuid().as_raw();
     let named = std::env::var_os(VARIABLE).filter(|dir| !dir.is_empty());
@@ -28,8 +29,8 @@ pub fn directory() -> Result<PathBuf, Error> {
     Ok(dir)
 }
 
-/// The process at the other end, if it is the same user's, and no sandbox lies between the two.
-/// So a sandbox gains nothing if the directory is mounted in it.
+/// The pid of the peer, if it has the same user and the same mount and PID namespaces. A sandbox
+/// therefore gains nothing if the directory is mounted in it.
 pub fn neighbour(socket: &UnixStream) -> Option<i32> {
     let peer =
         socket.peer_cred().ok().filter(|it| it.uid() == rustix::process::geteuid().as_raw())?;

@@ -1,4 +1,5 @@
-//! Connects a program to a named session, which it starts if need be, and carries their frames.
+//! Connects a program to a named session, which is started if need be, and relays frames between
+//! the two.
 
 use std::process::ExitCode;
 

@@ -1,4 +1,4 @@
-//! Lends this process's console to a command that runs in a named session.
+//! Connects this process's console to a command that runs in a named session.
 
 use std::io;
 use std::sync::{Arc, OnceLock};
@@ -31,7 +31,7 @@ pub(super) async fn run(mut client: Client, command: Command, on: Option<String>
         interrupt.cancelled().await;
         peer.send(Kind::Cancel, 0, &(), Bytes::new());
     });
-    // The frames are read apart from their use, so that input flows while output is stuck.
+    // Read frames in a separate task, so that input keeps flowing while output is blocked.
     let (sender, mut frames) = mpsc::unbounded_channel();
     let input_room = room.clone();
     tokio::spawn(async move {
@@ -84,7 +84,7 @@ struct Relay {
     peer: Arc<Peer>,
     room: Arc<Semaphore>,
     broken_input: Arc<OnceLock<io::Error>>,
-    /// stdout, if that is a conversation's.
+    /// stdout, once the server has asked for it with `UsePipes`.
     pipe: Option<Writer>,
     raw_mode: Option<Box<dyn Send>>,
     progress: Display,
@@ -132,7 +132,8 @@ impl Relay {
         Ok(())
     }
 
-    /// An empty piece is the end. If the input fails, the command is cancelled instead.
+    /// Sends `input` to the server, with an empty piece for EOF. If reading fails, the command is
+    /// cancelled instead.
     fn feed(&self, mut input: Reader) {
         let (peer, room, broken) =
             (self.peer.clone(), self.room.clone(), self.broken_input.clone());

@@ -20,7 +20,7 @@ use crate::cli::failure::Failure;
 use crate::cli::screen::Screen;
 use crate::serve::rpc::{Exchange, Kind, PIECE};
 
-/// How long the end of a conversation may wait for a client that does not read.
+/// How long the final flush of piped output may wait for a client that does not read.
 const LAST_FLUSH: Duration = Duration::from_secs(2);
 
 pub(super) struct Remote {
@@ -58,7 +58,8 @@ impl Remote {
     fn take_input(&self, cue: &ConsoleRequest) -> Reader {
         self.cues().send(cue);
         let input = self.input.lock().take().unwrap_or_else(|| Box::pin(tokio::io::empty()));
-        // Input that was cut off must not look whole. The interruption ends whatever reads it.
+        // Block on an error, so that partial input does not look complete. The cancellation then
+        // ends whatever is reading.
         let whole = async |piece: io::Result<Bytes>| match piece {
             Ok(piece) => io::Result::Ok(piece),
             Err(_) => std::future::pending().await,

@@ -1,4 +1,4 @@
-//! Starts a named session's background errand, and is its `main`.
+//! Starts the background errand that serves a named session, and holds that process's entry point.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -23,8 +23,8 @@ use crate::serve::allow;
 use crate::serve::named::{Address, Lock, Server};
 use crate::serve::rpc::{self, Exchange, PROTOCOL};
 
-/// Returns once the server listens. Its stdout is the lock. Its stdin is a socket, which brings the
-/// flags, since those may hold secrets, and takes back the answer.
+/// Starts the server, and returns once it listens. The lock is passed as its stdout. Its stdin is a
+/// socket, on which it gets the flags (which may hold secrets) and reports whether it started.
 pub(super) async fn start(address: &Address, lock: Lock, source: &Origin) -> Result<(), Failure> {
     let (mut socket, theirs) = UnixStream::pair()?;
     let mut command = Command::new(std::env::current_exe()?);
@@ -43,7 +43,7 @@ pub(super) async fn start(address: &Address, lock: Lock, source: &Origin) -> Res
     answer.await.map_err(Failure::new)?.map_err(died)?
 }
 
-/// Takes the program out of the terminal's reach, and out of the process tree that a client kills.
+/// Detaches the server from the terminal, and from the process tree that a client may kill.
 #[allow(unsafe_code, reason = "the second fork must happen between the first and the exec")]
 fn detach(command: &mut Command) {
     keep_descriptors_from(command);
@@ -85,13 +85,13 @@ pub async fn serve(name: &str, mut starter: UnixStream) -> Outcome {
         Ok::<_, Failure>((server, address.listen(&lock)?, Arc::new((session, config)), allows))
     };
     let opened = open();
-    // If the starter is gone, the session waits for the next command.
+    // If the process that started the server is gone, keep serving for the next command.
     let _ = starter.write_all(json!(opened.as_ref().map(drop)).to_string().as_bytes());
     let _ = starter.shutdown(std::net::Shutdown::Both);
     if let Ok((server, listener, held, (mut allows, take_allows))) = opened {
         let listen_again = || {
             let new = address.listen_again(&mut lock)?;
-            // The socket of `errand allow` was in the same directory.
+            // The socket for `errand allow` was in the same directory, so recreate it too.
             if new.is_some() && allows.is_some() {
                 allows = take_allows();
             }

@@ -25,18 +25,20 @@ use crate::cli::screen::Screen;
 
 pub struct Foreground {
     mark: String,
-    /// The end of the output so far, in which the mark may have begun.
+    /// The last bytes of the output so far, since the mark may be split between two pieces.
     tail: Mutex<Vec<u8>>,
     raw_mode: Arc<Mutex<Option<RawMode>>>,
     /// Where signals go, while the program runs.
     program: Arc<Mutex<Option<mpsc::UnboundedSender<Signal>>>>,
-    /// It fires at a signal while no program runs, and at one that the program has ignored before.
+    /// Fires at a signal while no program runs, or at any signal after a TERM or HUP that the
+    /// program ignored.
     interrupt: CancellationToken,
 }
 
 impl Foreground {
     pub fn new() -> io::Result<Self> {
-        // Terminals ignore the reset of modes that they do not have, so the mark need not be cut out.
+        // The mark resets two random terminal modes. Terminals ignore unknown modes, so it need not
+        // be removed from the output.
         let mode = || u16::from_str_radix(&random_hex(4), 16).unwrap_or(0) / 2 + 20_000;
         let (mark, (tail, raw_mode, program, interrupt)) =
             (format!("\x1b[?{};{}l", mode(), mode()), Default::default());
@@ -58,7 +60,7 @@ impl Foreground {
                     {
                         interrupt.cancel();
                     }
-                    // Agents take several Ctrl-C, each for another purpose.
+                    // Ctrl-C does not count, since agents give repeated presses their own meanings.
                     is_ignored = passed != Signal::Interrupt;
                 }
             });
@@ -66,12 +68,12 @@ impl Foreground {
         Ok(console)
     }
 
-    /// Stops errand, as the program has stopped, and continues the program when errand is continued.
+    /// Suspends errand because the program has stopped. When errand resumes, so does the program.
     fn stop_too(&self) {
         let was_raw = self.raw_mode.lock().take().is_some();
         let _ = process::kill_current_process_group(process::Signal::TSTP);
         *self.raw_mode.lock() = was_raw.then(RawMode::enter).flatten();
-        // The window may have another size by now.
+        // The window may have been resized while errand was stopped.
         let _ = process::kill_process(process::getpid(), process::Signal::WINCH);
         self.program.lock().iter().for_each(|it| _ = it.unbounded_send(Signal::Interrupt));
     }
@@ -98,7 +100,8 @@ impl Console for Foreground {
         Ok(())
     }
 
-    /// It reads only what is ready, so that it can end without taking the answer to a later question.
+    /// Reads stdin only when data is ready, so that the reader can stop without consuming the
+    /// answer to a later prompt.
     fn input(&self) -> Reader {
         let Ok((lifeline, ended)) = UnixStream::pair() else { return Own.input() };
         let (sender, mut receiver) = tokio::sync::mpsc::channel(1);

@@ -21,7 +21,7 @@ const END: usize = 1024;
 pub enum Line {
     /// With its size in bytes.
     Message(ClientJsonRpcMessage, usize),
-    /// The reply to a request that cannot be read.
+    /// The error reply to send for a request that cannot be read.
     Refused(ServerJsonRpcMessage),
     /// Neither a message nor anything that can be answered.
     Noise,

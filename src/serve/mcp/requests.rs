@@ -1,4 +1,5 @@
-//! The requests that await a reply: how many there may be, and what outlives a cancelled one.
+//! Tracks unanswered requests. It limits how many there are, and carries the notices of a cancelled
+//! call over to the next result.
 
 use std::collections::{HashMap, VecDeque};
 use std::mem::take;
@@ -11,23 +12,24 @@ use rmcp::model::RequestId;
 use serde_json::{Map, Value};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// The bytes of all unanswered requests, of which each counts for at least [`LEAST_SIZE`].
+/// The limit on the total bytes of unanswered requests. Each counts for at least [`LEAST_SIZE`].
 const ROOM: usize = 64 << 20;
 const LEAST_SIZE: usize = 16 << 10;
-/// How many calls of one tool may run or have a reply waiting. A read is quick and its reply large;
-/// a command may wait for another.
+/// How many calls of one tool may be running or have an unsent reply. Read-only tools get fewer, as
+/// they are quick and their replies are large. Others get more, as one command may be waiting for
+/// another.
 const TURNS_TO_READ: usize = 32;
 const TURNS: usize = 256;
-/// A cancellation that comes this soon after the reply may have crossed it, and the client then
-/// ignores the reply.
+/// A cancellation that arrives this soon after the reply may have been sent before the client saw
+/// the reply. The client then ignores the reply.
 const CROSSING: Duration = Duration::from_secs(2);
-/// How many notices, and how many notifications, wait for the next result.
+/// The most notices, and the most notifications, that are queued for the next result.
 const MAX_CARRIED: usize = 128;
 
 pub struct Requests {
     session: Session,
     room: Arc<Semaphore>,
-    /// By tool: whether it only reads, and its turns.
+    /// For each tool, whether it is read-only, and the semaphore that limits its calls.
     tools: HashMap<String, (bool, Arc<Semaphore>)>,
     state: Mutex<State>,
 }
@@ -36,15 +38,15 @@ pub struct Requests {
 struct State {
     open: HashMap<RequestId, (Vec<OwnedSemaphorePermit>, PendingNotices)>,
     just_sent: VecDeque<(Instant, RequestId, PendingNotices)>,
-    /// It goes out with the next result.
+    /// What is queued for the next result.
     carried: PendingNotices,
-    /// What went out after the client had left, and so may not have been read.
+    /// What was sent after the client had closed its end, and so may not have been read.
     for_the_next_client: PendingNotices,
     /// Whether the client has closed its end, and so may read no more.
     has_left: bool,
 }
 
-/// What the model must learn even if it never sees the reply.
+/// The notices and notifications that the model must get even if it never sees their reply.
 #[derive(Default)]
 struct PendingNotices {
     notices: Vec<String>,
@@ -56,7 +58,8 @@ impl PendingNotices {
         self.notices.is_empty() && self.notifications.is_empty()
     }
 
-    /// A result's `notice` joins several, so the same one may be a part of a longer text.
+    /// Adds a notice unless it is a duplicate. A result's `notice` joins several into one text, so
+    /// this compares substrings.
     fn add_notice(&mut self, notice: String) {
         if !self.notices.iter().any(|earlier| earlier.contains(&notice)) {
             self.notices.retain(|earlier| !notice.contains(earlier));
@@ -104,7 +107,8 @@ impl Requests {
         }
     }
 
-    /// Takes note of a call's result, and adds to it what cancelled calls left untold.
+    /// Adds the notices that cancelled calls left pending to `result`. Also remembers the result's
+    /// notices, in case this call is cancelled too.
     pub fn finish(&self, id: &RequestId, tool: &str, result: &mut Value) {
         let Some(result) = result.as_object_mut() else { return };
         let mut state = self.state.lock();
@@ -137,7 +141,8 @@ impl Requests {
         }
     }
 
-    /// The reply is about to be written. Its room is free once the returned value is dropped.
+    /// Called just before a reply is written. Dropping the returned permits frees the request's
+    /// share of the limits.
     pub fn reply(&self, id: RequestId) -> Option<Vec<OwnedSemaphorePermit>> {
         let mut state = self.state.lock();
         state.forget_old_replies();
@@ -166,7 +171,7 @@ impl Requests {
     }
 }
 
-/// What this client has not learnt is left for the session's next.
+/// Hands the notices that this client may have missed back to the session, for its next client.
 impl Drop for Requests {
     fn drop(&mut self) {
         let state = self.state.get_mut();
@@ -190,7 +195,8 @@ impl State {
     }
 }
 
-/// What to say if the call is cancelled and this is its result all the same.
+/// The notice to send if the client cancels a call that had already finished with `result`. `None`
+/// if the call was in fact interrupted.
 fn too_late(tool: &str, result: &Map<String, Value>) -> Option<String> {
     let says = |key| result.get(key).is_some_and(|value| value == "interrupted");
     if says("error_kind")
@@ -208,7 +214,7 @@ fn too_late(tool: &str, result: &Map<String, Value>) -> Option<String> {
     Some(format!("A `{tool}` call that was cancelled had already finished, with {short}."))
 }
 
-/// The event in place of which this result shows a job's end.
+/// If `result` reports a job's end, rebuilds the completion event that it replaced.
 fn completion(tool: &str, result: &Map<String, Value>) -> Option<Value> {
     result
         .get("exit_code")

@@ -18,7 +18,7 @@ use tokio_util::codec::FramedWrite;
 use super::lines::{self, Line};
 use super::requests::Requests;
 
-/// How long the end of a message may take to leave at the close.
+/// How long closing waits for the rest of a message to be written.
 const LAST_FLUSH: Duration = Duration::from_secs(1);
 /// A write buffer that grew past this is not kept.
 const KEPT_BUFFER: usize = 64 << 10;
@@ -106,7 +106,7 @@ impl Transport<RoleServer> for Wire {
     }
 
     async fn close(&mut self) -> io::Result<()> {
-        // A refusal that was being written holds the lock.
+        // Drop the reader first: if it was writing a refusal, it holds the output's lock.
         self.messages = futures::stream::empty().boxed();
         let flush = async { self.output.lock().await.flush().await };
         Ok(tokio::time::timeout(LAST_FLUSH, flush).await??)

@@ -19,7 +19,8 @@ pub struct Address {
     pub(super) socket: PathBuf,
 }
 
-/// Whoever holds it may start the server, which then holds it for life.
+/// The lock on a session's name. Its holder may start the server, which then keeps it until it
+/// exits.
 pub struct Lock(pub File);
 
 impl Address {
@@ -42,7 +43,7 @@ impl Address {
         Ok(Self { name: name.into(), socket })
     }
 
-    /// By name. Some may be stale.
+    /// The addresses of all sessions, sorted by name. Some may be stale.
     pub fn all() -> Result<Vec<Self>, Error> {
         let dir = directory()?;
         let entries = fs::read_dir(&dir).map_err(|why| Error::io(dir.display(), &why))?;
@@ -61,7 +62,7 @@ impl Address {
         self.socket.with_extension("lock")
     }
 
-    /// `None` while a server lives, starts or closes.
+    /// Takes the lock. Returns `None` while a server is starting, running or closing.
     pub fn lock(&self) -> Result<Option<Lock>, Error> {
         let path = self.lock_file();
         let attempt = || {
@@ -77,13 +78,13 @@ impl Address {
     }
 
     pub fn listen(&self, _: &Lock) -> Result<UnixListener, Error> {
-        // With the lock, any socket is a stale one.
+        // We hold the lock, so any existing socket is stale.
         let _ = fs::remove_file(&self.socket);
         UnixListener::bind(&self.socket).map_err(|why| Error::io(self.socket.display(), &why))
     }
 
-    /// Listens again if the socket or the lock has been deleted, as by a cleaner of temporary files.
-    /// It fails if another server has taken the name since.
+    /// Listens again if the socket or the lock file has been deleted, for example by a periodic
+    /// cleanup of `/tmp`. It fails if another server has taken the name since.
     pub fn listen_again(&self, lock: &mut Lock) -> Result<Option<UnixListener>, Error> {
         if !is_at(&lock.0, &self.lock_file()) {
             directory()?;

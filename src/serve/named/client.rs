@@ -23,7 +23,7 @@ const MAX_NAMED: usize = 8;
 pub struct Client {
     pub about: About,
     pub frames: FramedRead<OwnedReadHalf, Frames>,
-    /// It sends frames, with the id 0.
+    /// Sends frames to the server. The request's id is always 0.
     pub peer: std::sync::Arc<Peer>,
 }
 
@@ -47,7 +47,7 @@ impl Client {
             Err(Error::new(ErrorKind::Unavailable, format!("the session {} {why}", address.name)))
         };
         let Some(pid) = neighbour(&socket) else {
-            // A server that has just exited has no namespaces.
+            // The check also fails for a server that has just exited, so connect again to be sure.
             return match UnixStream::connect(&address.socket).await {
                 Ok(again) if neighbour(&again).is_none() => {
                     fail("is on the other side of a sandbox or a container, and cannot be reached from here".into())
@@ -67,7 +67,8 @@ impl Client {
         }
     }
 
-    /// Fails unless the session is what this errand would have made of `config`.
+    /// Fails unless the session runs in the same build of errand, with a config equivalent to
+    /// `config`.
     pub fn check(&self, config: &Config) -> Result<(), Error> {
         let (About { name, identity: theirs, .. }, own) = (&self.about, config.identity()?);
         let refuse = |why: String| {

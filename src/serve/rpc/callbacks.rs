@@ -20,13 +20,13 @@ pub struct Definition {
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Answer {
-    /// With the length of each picture, whose bytes follow one another.
+    /// The result, and the length of each picture. The frame's data holds the pictures in order.
     Result(Value, Vec<usize>),
     /// A kind and a message.
     Error(String, String),
 }
 
-/// Who is asked: the client, for one of its sessions.
+/// A handle for calling back into the client on behalf of one of its sessions.
 #[derive(Clone)]
 pub struct Client {
     pub peer: Arc<Peer>,
@@ -83,7 +83,7 @@ impl Client {
         Ok(if read_only { tool.read_only() } else { tool })
     }
 
-    /// Any failure is a refusal.
+    /// Asks the client's policy about a call. Any failure denies the call.
     pub async fn decide(self, request: CallRequest) -> Decision {
         let CallRequest { tool, arguments, origin, id, cwd, target, .. } = request;
         let question = json!({"policy": true, "tool": tool, "arguments": arguments, "id": id, "cwd": cwd, "target": target});

@@ -42,7 +42,8 @@ pub async fn run(
         Action::Read { max_bytes } => {
             let (backend, path) = user.locate(path).await?;
             let mut request = ReadRequest::new(&path);
-            // The client refuses a file that grows past its limit, or that claims no size.
+            // Read one extra byte, so that the client can refuse a file that grows past the limit
+            // or reports no size.
             request.length = Some(max_bytes.saturating_add(1));
             let file = backend.read(request).await?;
             if file.stat.size > max_bytes {
@@ -82,7 +83,8 @@ pub async fn run(
     }
 }
 
-/// A link that leads nowhere is described itself. An entry that has just gone is left out.
+/// Describes one directory entry. A dangling link is described as the link itself. An entry that
+/// has just been deleted gives `None`.
 async fn entry(
     user: &AsUser,
     backend: &dyn Backend,
@@ -94,7 +96,7 @@ async fn entry(
         found => found,
     };
     match stat {
-        // A name that is not UTF-8 is there, but cannot be asked about.
+        // An entry whose name is not UTF-8 exists, but cannot be passed to `stat`.
         Err(_) if path.contains('\u{fffd}') => {
             Ok(Some(describe(user, &path, Stat::new(0, 0, 0)).await))
         }

@@ -20,11 +20,11 @@ pub struct Options {
     source: Source,
     tools: Vec<Definition>,
     has_policy: bool,
-    /// The session, its target, and what of that this one starts from.
+    /// For a fork: the parent session's id, its target, and what of that target to start from.
     pub fork: Option<(u32, String, String)>,
 }
 
-/// What a client makes its config of.
+/// The inputs from which a client's config is built.
 #[derive(Deserialize, Serialize)]
 pub struct Source {
     config: Option<Base>,
@@ -42,7 +42,7 @@ enum Base {
 }
 
 impl Source {
-    /// `inherited` is a fork's config.
+    /// Builds the config. For a fork, `inherited` is used if the client gives no config of its own.
     pub fn config(&self, inherited: Option<Config>) -> Result<Config, Error> {
         let (mut config, own) = match &self.config {
             None => (inherited.map_or_else(Config::discover, Ok)?, Settings::new()),
@@ -72,10 +72,11 @@ pub enum Start {
 pub struct OpenSession {
     pub session: Session,
     pub running: Running,
-    /// For a view of the named session, this fires when the client leaves that.
+    /// Set for a view of the named session. It fires when the client leaves the session.
     pub left: Option<CancellationToken>,
     _listening: Option<Arc<allow::Listening>>,
-    /// Whether it has a policy, and if so the tools for whose calls that needs no directory.
+    /// `None` if the session has no policy. Otherwise, the tools for which the policy does not need
+    /// the working directory.
     without_directory: Option<Vec<String>>,
 }
 
@@ -123,7 +124,7 @@ impl OpenSession {
     }
 }
 
-/// Each key of a section under its dotted name, so that it is checked and replaces only itself.
+/// Flattens sections into dotted names, so that each key is checked and overrides only itself.
 fn by_name(settings: Settings) -> impl Iterator<Item = (String, Value)> {
     settings.into_iter().flat_map(|(name, value)| match value {
         Value::Object(section)

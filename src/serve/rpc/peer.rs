@@ -1,5 +1,5 @@
-//! The client, as a request sees it. Each request has its own flow control, so that one which is not
-//! read or not fed holds up no other.
+//! The connection to the client. Each request has its own flow control, so a request whose output
+//! is not read, or whose input does not come, blocks no other.
 
 use std::collections::HashMap;
 use std::io;
@@ -31,7 +31,7 @@ pub struct Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        // What a client sets did not come from a command line.
+        // A client's settings did not come from a command line, so do not mention `--set`.
         let message = error.to_string().replace("--set: ", "");
         Self {
             kind: error.kind().as_str().into(),
@@ -124,7 +124,7 @@ impl Peer {
         }
     }
 
-    /// Takes a frame that is no request. One for a request that has ended is dropped.
+    /// Handles any frame other than a request. A frame for a request that has ended is dropped.
     pub fn receive(&self, frame: Frame) {
         if frame.kind == Kind::Answer {
             let asker = self.asked.lock().remove(&frame.id);
@@ -207,7 +207,7 @@ impl Exchange {
         Box::pin(StreamReader::new(futures::StreamExt::fuse(pieces)))
     }
 
-    /// Sends a piece of output once the client has room for it, unless it has cancelled.
+    /// Sends a piece of output once the client has room for it, unless the request is cancelled.
     pub async fn output(&self, kind: Kind, piece: Bytes) {
         if let Some(Ok(room)) = self.cancel.run_until_cancelled(self.room.acquire()).await {
             room.forget();

@@ -1,4 +1,4 @@
-//! The requests that run a program, and that act on one which runs.
+//! The requests that run a program, or control a running one.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -26,7 +26,7 @@ pub struct Program {
     has_input: bool,
     merge_stderr: bool,
     timeout: Option<f64>,
-    /// Whether the client has a handle on it. Its one event is then its pid.
+    /// Whether the client has a handle on the program. If so, its pid is sent as the only event.
     #[serde(default)]
     is_spawned: bool,
     /// The rows and the columns.
@@ -41,7 +41,7 @@ pub enum ControlRequest {
     Kill {},
 }
 
-/// For a program that has ended, it does nothing.
+/// Signals, resizes or kills a spawned program. Does nothing if the program has ended.
 pub async fn control(running: &Running, id: u32, order: ControlRequest) -> Result<(), Error> {
     let Some(control) = running.lock().get(&id).cloned() else { return Ok(()) };
     match order {
@@ -78,14 +78,15 @@ pub async fn exec(
     let (mut input, control) = (exchange.input(), &process.control);
     let mut stdin = process.stdin;
     let feeding = async {
-        // The program need not read all of its input. Input that was cancelled must not look whole.
+        // The program need not read all of its input. If the input was cancelled, keep stdin open,
+        // so that the program does not take partial input for complete.
         if let Some(pipe) = &mut stdin
             && tokio::io::copy(&mut input, pipe).await.is_ok()
         {
             let _ = pipe.shutdown().await;
             stdin = None;
         }
-        // The client must not wait for room that a closed pipe would never make.
+        // Discard the remaining input, or the client would wait for ever for room to send it.
         let _ = tokio::io::copy(&mut input, &mut tokio::io::sink()).await;
         std::future::pending::<()>().await;
     };

@@ -24,7 +24,7 @@ use errand_native::frames::{Frame, Kind};
 /// The sessions of one client.
 #[derive(Default)]
 pub struct Sessions {
-    /// By the id of the request that holds each open.
+    /// The open sessions, keyed by the id of their `Open` request.
     open: Mutex<HashMap<u32, OpenSession>>,
     /// The session that the client joins, if this errand holds a named one.
     named: Option<Session>,
@@ -39,7 +39,8 @@ impl Sessions {
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Request {
-    /// It lasts as long as the session: its first event describes that, and its cancellation closes it.
+    /// Opens a session. The request lasts as long as the session: its first event describes the
+    /// session, and cancelling it closes the session.
     Open(Options),
     /// A session, one of its targets, and what to do there.
     In(u32, String, Work),
@@ -51,24 +52,24 @@ enum Work {
     /// The frame's bytes are the arguments.
     Call(CallOptions),
     Exec(Option<String>, Program),
-    /// The request that has spawned a program, and what to do to that.
+    /// The id of the request that spawned a program, and what to do to the program.
     Control(u32, ControlRequest),
     File(Option<String>, String, Action),
     Tools(Format, bool),
-    /// Its one event is the host's port, and its cancellation closes that.
+    /// Forwards a port. The only event is the host's port, and cancelling the request closes it.
     Forward(u16),
     SetEgress(Vec<String>),
     Checkpoint(String),
     Checkpoints {},
     RemoveCheckpoint(String),
-    /// From, to, the paths, and whether a line for each will do.
+    /// The two checkpoints, the paths, and whether to give one line per file in place of a patch.
     Diff(Option<String>, Option<String>, Vec<String>, bool),
     Restore(String, Vec<String>),
     Undo(Option<String>),
-    /// Whether those of all projects are meant.
+    /// Whether to list the workspaces of all projects.
     Workspaces(bool),
     Workspace(String),
-    /// The name, the paths, and whether a line for each will do.
+    /// The name, the paths, and whether to give one line per file in place of a patch.
     WorkspaceDiff(String, Vec<String>, bool),
     ApplyWorkspace(String, ApplyOptions),
     DiscardWorkspace(String),
@@ -83,13 +84,13 @@ enum Work {
     Destroy {},
 }
 
-/// It comes as a list, in this order.
+/// The options of a call. They arrive as a JSON list, so the order of the fields matters.
 #[derive(Deserialize)]
 struct CallOptions {
     tool: String,
     id: String,
     live: bool,
-    /// What the results of cancelled calls would have told.
+    /// The notices of cancelled calls, to be added to this result.
     notices: Vec<String>,
     notifications: Vec<Value>,
 }
@@ -103,7 +104,8 @@ pub async fn run(sessions: Arc<Sessions>, mut exchange: Exchange, frame: Frame) 
         Request::In(id, target, work) => (find(&sessions, id, &target)?, target, work),
     };
     let (session, cancel) = (&held.session, exchange.cancel.clone());
-    // The named session goes on, so nothing else would end this client's programs.
+    // Cancel the request when the client leaves. The named session stays open, so nothing else
+    // would end this client's programs.
     let _cancelling = held.left.clone().map(|left| {
         let cancel = cancel.clone();
         AbortOnDropHandle::new(tokio::spawn(left.cancelled_owned().map(move |()| cancel.cancel())))
@@ -259,7 +261,7 @@ async fn call(
 ) -> (Value, Bytes) {
     let CallOptions { tool, id, live, mut notices, mut notifications } = options;
     if held.needs_directory(&tool, arguments) {
-        // If this fails, so does the call.
+        // Ignore a failure here, since the call below reports it.
         exchange.cancel.run_until_cancelled(held.session.backend()).await;
     }
     let arguments = String::from_utf8_lossy(arguments).into_owned();
