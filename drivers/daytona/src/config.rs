@@ -15,7 +15,7 @@ errand_core::define_keys! { KEYS:
 
 const DEFAULT_URL: &str = "https://api.daytona.com";
 
-/// Where the older API is, when it is Daytona's own service.
+/// The URL of the older API on Daytona's public service.
 const OLDER_URL: &str = "https://app.daytona.io/api";
 
 pub(crate) struct Config {
@@ -23,7 +23,7 @@ pub(crate) struct Config {
     pub api_key: String,
     pub image: String,
     pub limits: Limits,
-    /// Whole seconds that a sandbox runs on after errand last renewed it.
+    /// How many seconds a sandbox keeps running after errand last renewed it.
     pub lifetime: u64,
     pub notices: Vec<String>,
     pub description: String,

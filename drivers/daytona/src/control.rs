@@ -1,6 +1,6 @@
-//! The control plane's routes. Only these ever see the API key.
+//! The control plane's routes, which are the only ones that get the API key.
 //!
-//! Every call here can be repeated without harm, a create thanks to its idempotency key.
+//! Every call here is safe to repeat. A create has an idempotency key for that purpose.
 
 use std::collections::BTreeMap;
 
@@ -29,7 +29,7 @@ pub(crate) struct Sandbox {
     error: Option<String>,
     /// Why its last start failed.
     last_error: Option<String>,
-    /// Whether a start waits in a queue, while the sandbox is still at rest.
+    /// Whether a start is queued while the sandbox is still stopped or paused.
     pub start_pending: Option<bool>,
     pub persistent: Option<bool>,
     toolbox_proxy_url: Option<String>,
@@ -104,7 +104,7 @@ impl ControlPlane {
         self.fetch(|| post().header("Idempotency-Key", key).json(body)).await
     }
 
-    /// The sandbox as it is now, unless it is deleted or on its way there.
+    /// The sandbox's current state, or `None` if it is deleted or being deleted.
     pub async fn sandbox(&self, id: &str) -> Result<Option<Sandbox>, Failure> {
         match self.fetch::<Sandbox>(|| self.request(Method::GET, &["sandboxes", id])).await {
             Err(failure) if failure.status() == Some(404) => Ok(None),
@@ -124,7 +124,7 @@ impl ControlPlane {
         Ok(found)
     }
 
-    /// Asks for `start`, `resume` or `stop`. False means that the sandbox was in no state for it.
+    /// Asks for `start`, `resume` or `stop`. Returns false if the sandbox's state did not allow it.
     pub async fn ask(&self, id: &str, action: &str) -> Result<bool, Failure> {
         match self.tell(|| self.request(Method::POST, &["sandboxes", id, action])).await {
             Err(no) if matches!(no.code(), "CONFLICT" | "SANDBOX_TRANSITION_IN_PROGRESS") => {

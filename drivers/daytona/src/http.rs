@@ -54,11 +54,11 @@ pub(crate) fn join(base: &Url, segments: &[&str]) -> Url {
 pub(crate) enum Failure {
     /// Nothing was sent.
     Unreached(String),
-    /// It may have taken effect, and no whole answer came.
+    /// The request may have taken effect, but no complete answer came.
     Unanswered(String),
     /// The answer was not what the API describes.
     Malformed(String),
-    /// Daytona said no, with this HTTP status.
+    /// Daytona refused the request with this HTTP status.
     Refused(u16, Refusal),
 }
 
@@ -146,7 +146,7 @@ impl From<reqwest::Error> for Failure {
     }
 }
 
-/// Sends `request` once, as the bearer of `secret`.
+/// Sends `request` once, with `secret` as the bearer token.
 pub(crate) async fn send(request: RequestBuilder, secret: &str) -> Result<Response, Failure> {
     let response = request.bearer_auth(secret).send().await?;
     let status = response.status();
@@ -182,7 +182,7 @@ where
     retry_while(Failure::is_transient, attempt).await
 }
 
-/// Repeats a request only for as long as it is sure to have had no effect.
+/// Retries a request only after failures that certainly had no effect.
 pub(crate) async fn at_most_once<T, F>(attempt: impl FnMut() -> F) -> Result<T, Failure>
 where
     F: Future<Output = Result<T, Failure>>,

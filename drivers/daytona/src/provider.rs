@@ -43,7 +43,7 @@ impl Daytona {
     async fn find(&self, name: &str) -> Result<Option<String>> {
         let found = self.control.labelled(NAME_LABEL, name).await;
         let found = found.map_err(|failure| failure.into_error("look for the sandbox"))?;
-        // Should there be two, every session takes the older.
+        // If there are two, every session picks the older one.
         for sandbox in found.iter().rev().filter(|sandbox| sandbox.persistent == Some(true)) {
             if self.read(&sandbox.id).await?.is_none() {
                 continue;
@@ -60,7 +60,7 @@ impl Daytona {
         Ok(None)
     }
 
-    /// The id of the request's sandbox, and whether it is this call's to remove on failure.
+    /// Returns the id of the request's sandbox, and whether this call should remove it on failure.
     async fn find_or_create(&self, request: &OpenRequest) -> Result<(String, bool)> {
         let name = &request.sandbox;
         if request.persistent
@@ -87,7 +87,8 @@ impl Daytona {
             }
             Err(failure) => failure,
         };
-        // A session with other settings took the key, and the search does not show it yet.
+        // A session with other settings used the idempotency key, and the search does not show its
+        // sandbox yet.
         if request.persistent && matches!(failure.code(), "IDEMPOTENCY_KEY_REUSED" | "CONFLICT") {
             let mut poll = Poll::new(LAG);
             while poll.again().await {
@@ -131,7 +132,7 @@ impl Daytona {
         Err(unavailable(format!("cannot {action}: {why}; check terminal.daytona_image")))
     }
 
-    /// Waits until the sandbox runs, and starts it if it is at rest.
+    /// Waits until the sandbox runs, and starts it if it is stopped or paused.
     async fn wake(&self, id: &str) -> Result<Sandbox> {
         let mut poll = Poll::new(TRANSITION_TIME);
         let mut asked: Option<Instant> = None;
@@ -292,7 +293,7 @@ fn unavailable(message: String) -> Error {
     Error::new(ErrorKind::Unavailable, message)
 }
 
-/// Paces the reads of something that is changing.
+/// Backs off between the polls of a changing state, until a deadline.
 struct Poll {
     deadline: Instant,
     pause: Duration,

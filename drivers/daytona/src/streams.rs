@@ -1,4 +1,5 @@
-//! Makes byte streams of a process's routes: requests carry its input, and events its output.
+//! Turns a process's HTTP routes into byte streams: requests carry its input, and events its
+//! output.
 //!
 //! Output has a cursor, so a broken stream is resumed. Input has none, so a write that may have
 //! failed breaks the channel. Either way, no byte is repeated or silently skipped.
@@ -28,7 +29,7 @@ pub(crate) struct Remote {
     pub toolbox: Arc<Toolbox>,
     pub id: String,
     pub is_pty: bool,
-    /// How long its output may be out of reach.
+    /// How long its output may be unreachable before the channel fails.
     pub silence_limit: Duration,
     /// Cancelled when the transport closes.
     pub closing: CancellationToken,

@@ -123,7 +123,7 @@ impl Toolbox {
         }
     }
 
-    /// A token other than `stale`. Callers that meet an expiry together share one new token.
+    /// Returns a token other than `stale`. Callers that see it expire together share one new token.
     async fn token(&self, stale: Option<&str>) -> Result<String, Failure> {
         let mut held = self.token.lock().await;
         match held.as_deref() {

@@ -1,4 +1,4 @@
-//! One session's hold on a running sandbox.
+//! One session's connection to a running sandbox.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,4 +1,5 @@
-//! The API server: one client for all the sessions of a process, and the conversion of its errors.
+//! The client for the API server, which all sessions of a process share, and the conversion of its
+//! errors.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -20,14 +21,14 @@ use crate::credentials::Source;
 
 /// However many sessions start together, the server sees no more requests than this at once.
 const MAX_REQUESTS: usize = 16;
-/// For one request, with its retries.
+/// The time limit for one request, including its retries.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 /// Credentials are read again this often, since certificates and tokens rotate.
 const CLIENT_AGE: Duration = Duration::from_secs(300);
 const PAGE: u32 = 500;
 const MAX_CONFLICTS: u32 = 20;
 
-/// A client works only on the runtime that made it.
+/// The shared clients, by Tokio runtime, since a client works only on the runtime that made it.
 static CLUSTERS: Mutex<Vec<(runtime::Id, Weak<Cluster>)>> = Mutex::new(Vec::new());
 
 pub(crate) struct Cluster {
@@ -39,7 +40,8 @@ pub(crate) struct Cluster {
 
 #[derive(Default)]
 struct Current {
-    /// Once known it never changes: a kubeconfig that is switched must not move live sessions.
+    /// The server's address. It is fixed once known, so that a change to the kubeconfig cannot move
+    /// live sessions to another cluster.
     server: Option<String>,
     default_namespace: String,
     client: Option<(Client, Instant)>,
@@ -143,7 +145,7 @@ impl fmt::Display for Namespace {
 }
 
 impl Namespace {
-    /// True once for each namespace, while any session holds the client.
+    /// Returns true only on the first call for each namespace, for as long as the client is shared.
     pub fn first_visit(&self) -> bool {
         self.cluster.visited.lock().insert(self.name.clone())
     }
@@ -226,7 +228,7 @@ impl Namespace {
         }
     }
 
-    /// Asks for the removal of this very object, and not of a later one with its name.
+    /// Deletes exactly this object, by its uid, and not a later one with the same name.
     pub async fn delete<K: Object>(&self, object: &K) -> Result<()> {
         self.delete_named::<K>(&object.name_any(), object.uid()).await
     }

@@ -17,7 +17,7 @@ use crate::keys;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_secs(15);
-/// For a server that answers 429, 503 or 504. Its `Retry-After` lengthens a pause.
+/// How often to retry when the server answers 429, 503 or 504. Its `Retry-After` lengthens a pause.
 const RETRIES: u32 = 8;
 const PAUSES: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(8));
 
@@ -27,7 +27,7 @@ pub(crate) struct Source {
     /// Kubeconfig files to merge, of which some may be missing.
     places: Vec<PathBuf>,
     context: Option<String>,
-    /// Whether the pod's service account serves if all are missing.
+    /// Whether to use the pod's service account if all of those files are missing.
     has_account: bool,
 }
 
@@ -102,7 +102,8 @@ impl Source {
     }
 }
 
-/// kube's own client leaves Nagle's algorithm on, which holds an exec's small writes back.
+/// Builds a client with Nagle's algorithm off. kube's own leaves it on, which delays an exec's
+/// small writes.
 fn client(config: &Config) -> Result<Client, BoxError> {
     // This fails only if the embedding program already chose a provider, which is fine.
     #[allow(deprecated, reason = "ring is the one provider in the build")]

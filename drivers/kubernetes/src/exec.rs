@@ -80,7 +80,7 @@ pub(crate) async fn spawn(
     Ok(channel)
 }
 
-/// Goes on until the socket fails.
+/// Sends input, terminal sizes and pings to the pod, until the socket fails.
 async fn send(
     mut to_pod: impl Sink<Message, Error = tungstenite::Error> + Unpin,
     mut input: DuplexStream,
@@ -110,7 +110,8 @@ async fn send(
     }
 }
 
-/// Goes on until the program ends, the socket fails, or nobody reads either stream.
+/// Passes on the pod's output until the program ends, the socket fails, or nobody reads either
+/// stream.
 async fn receive(
     mut from_pod: impl Stream<Item = tungstenite::Result<Message>> + Unpin,
     mut out: DuplexStream,
@@ -132,7 +133,7 @@ async fn receive(
             Some(Ok(_)) => continue,
             _ => return,
         };
-        // A stream that was dropped refuses its bytes, which discards them.
+        // A write to a stream that was dropped fails, and the bytes are discarded.
         let _ = match &bytes[..] {
             [STDOUT, data @ ..] => out.write_all(data).await,
             [STDERR, data @ ..] => err.write_all(data).await,

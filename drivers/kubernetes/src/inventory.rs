@@ -29,7 +29,7 @@ pub(crate) async fn find(
     let params = ListParams::default().labels(labels);
     let pods = namespace.list(params.clone()).await?;
     match namespace.list::<PersistentVolumeClaim>(params).await {
-        // That part of the Role is optional.
+        // The permission to list claims is an optional part of the Role.
         Err(error) if error.kind() == ErrorKind::Permission => Ok((pods, Vec::new())),
         claims => Ok((
             pods,
@@ -46,7 +46,7 @@ pub(crate) async fn list(namespace: &Namespace) -> Result<Vec<SandboxInfo>> {
         (info.id, info.name) = (pod.name_any(), sandbox_of(pod));
         info.state = startup::phase(pod).to_lowercase();
         info.image = container_of(pod).and_then(|it| it.image.clone()).unwrap_or_default();
-        // A pod that nobody uses ends itself.
+        // An unused pod ends by itself, so treat any other as in use.
         info.in_use = !has_ended(pod);
         info.has_data = claims.iter().any(|claim| mounts(pod, claim));
         all.push(info);
@@ -92,8 +92,8 @@ pub(crate) async fn destroy(
     }
 }
 
-/// Deletes what the cluster would keep: the records of pods that have ended, and pods past their
-/// deadline that never found a node, since it is the node that enforces a deadline.
+/// Deletes the pods that the cluster would keep: those that have ended, and unscheduled ones that
+/// are past their deadline. Only a node enforces a deadline.
 pub(crate) async fn sweep(namespace: &Namespace) {
     let idle = ListParams::default().labels(OURS).fields("status.phase!=Running");
     let pods = namespace.list::<Pod>(idle).await.unwrap_or_default();

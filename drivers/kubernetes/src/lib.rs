@@ -1,8 +1,8 @@
-//! The errand driver for Kubernetes: one pod a sandbox.
+//! The errand driver for Kubernetes, with one pod for each sandbox.
 //!
 //! `manifest` turns the settings into a pod, to which `preparation` adds the image's own files.
-//! `pods` starts and removes it, and `exec` carries a program's streams.
-//! `cluster` holds the one API client that a process's sessions share.
+//! `pods` starts and removes it, and `exec` carries a program's streams. `cluster` holds the one
+//! API client that a process's sessions share.
 
 mod cluster;
 mod credentials;

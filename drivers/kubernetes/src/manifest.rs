@@ -88,9 +88,10 @@ impl PodSettings {
         Some((name, claim))
     }
 
-    /// The name and the manifest of the sandbox's pod. A shared pod is named for its manifest, so
-    /// that sessions which start at once agree on one, and changed settings give a new one. What
-    /// must not rename a pod that may hold files is added afterwards.
+    /// The name and manifest of the sandbox's pod. A shared pod's name is derived from its
+    /// manifest, so that sessions which start at once agree on one pod, and changed settings give a
+    /// new one. Some fields are added after naming, so that they do not rename a pod that may hold
+    /// files.
     pub fn pod(&self, request: &OpenRequest) -> (String, Value) {
         let empty = |(name, path): (&str, &str)| {
             (json!({"name": name, "emptyDir": {}}), json!({"name": name, "mountPath": path}))
@@ -135,7 +136,8 @@ impl PodSettings {
         (name, pod)
     }
 
-    /// The copier has the sandbox's limits and restrictions, so that the same policies admit it.
+    /// Adds the init container that copies a lent Python. It has the sandbox's limits and
+    /// restrictions, so that the same policies admit it.
     fn lend(&self, pod: &mut Value) {
         let Some((image, sandbox)) = self.lender.as_ref().zip(sandbox_container(pod)) else {
             return;
@@ -202,7 +204,7 @@ pub(crate) fn sandbox_container(pod: &mut Value) -> Option<&mut Value> {
     containers.iter_mut().find(|container| container["name"] == CONTAINER)
 }
 
-/// Text as a word of a container's command, in which the kubelet reads `$(NAME)` and `$$`.
+/// Escapes text for a container's command, in which the kubelet expands `$(NAME)` and `$$`.
 pub(crate) fn literal(text: &str) -> String {
     text.replace('$', "$$")
 }
@@ -347,7 +349,8 @@ mod tests {
         assert!(crate::cluster::is_namespace(&named(&"X.".repeat(20))));
     }
 
-    /// A pod with no claim holds its sandbox's files, and only its name leads back to it.
+    /// A pod with no claim holds its sandbox's files, and errand can find it again only by its
+    /// name.
     #[test]
     fn a_released_pod_keeps_its_name() {
         assert_eq!(pod(&[]).0, "errand-default-37a8eec1-feeaee6925");

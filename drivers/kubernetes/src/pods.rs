@@ -32,7 +32,7 @@ pub(crate) struct PodHandle {
     notices: Vec<String>,
 }
 
-/// Gives the sandbox's pod, running.
+/// Finds or creates the sandbox's pod, and returns it once it is running.
 pub(crate) async fn start(
     namespace: &Namespace,
     pod_settings: &PodSettings,
@@ -80,7 +80,7 @@ async fn start_pod(
             preparation::add(&mut manifest, has_claim, home.as_deref());
         }
         let pod = handle.run(&manifest, pod_settings, request).await?;
-        // A pod's mounts cannot change, so a home in an unusual place takes a second pod.
+        // A pod's mounts cannot change, so a home in an unusual place requires a second pod.
         match handle.findings.unmounted_home(&pod).filter(|_| handle.read_only || has_claim) {
             Some(found) => home = Some(found.to_owned()),
             None if request.persistent && !handle.reused => {
@@ -139,7 +139,7 @@ fn keeps_changing(namespace: &Namespace, name: &str) -> Error {
     Error::new(ErrorKind::Unavailable, why)
 }
 
-/// Also tells whether it made the pod.
+/// Finds or creates the pod. Also returns whether it was created.
 async fn find_or_make(
     namespace: &Namespace,
     name: &str,

@@ -44,7 +44,7 @@ pub(crate) fn add(pod: &mut Value, has_claim: bool, home: Option<&str>) {
         let (volume, dir) = (text(&mount["name"]), text(&mount["subPath"]));
         command.extend([text(&mount["mountPath"]), format!("/.errand/{volume}/{dir}")]);
     }
-    // A mount there would break `useradd`, so it is only for where that cannot work anyway.
+    // A mount on `/etc/passwd` breaks `useradd`, so add one only where that cannot work anyway.
     let context = &container["securityContext"];
     let user = context["runAsUser"].as_u64().or(for_all.as_u64()).unwrap_or(0);
     if (context["readOnlyRootFilesystem"] == true || user != 0) && is_free(&mounts, "/etc/passwd") {
@@ -65,7 +65,7 @@ pub(crate) fn add(pod: &mut Value, has_claim: bool, home: Option<&str>) {
     for field in ["image", "imagePullPolicy", "env", "envFrom", "resources", "securityContext"] {
         init[field] = container.get(field).cloned().unwrap_or_default();
     }
-    // It comes after the template's own, which may want to fill an empty volume themselves.
+    // Run after the template's init containers, which may want to fill an empty volume themselves.
     merge(pod, &json!({"spec": {"initContainers": [init]}}));
     if !volumes.is_empty() {
         merge(pod, &json!({"spec": {"volumes": volumes}}));

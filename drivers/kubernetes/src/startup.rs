@@ -1,4 +1,4 @@
-//! Watches a pod until it runs or goes, and gives the cluster's reason if it cannot run.
+//! Watches a pod until it runs or is gone, and gives the cluster's reason if it cannot run.
 
 use std::time::Duration;
 
@@ -27,7 +27,7 @@ struct Watch<'a> {
 }
 
 impl Watch<'_> {
-    /// Waits for news of the pod. False if it is gone.
+    /// Waits for the pod's next update. Returns false if it is gone.
     async fn advance(&mut self) -> Result<bool> {
         let (name, namespace) = (self.pod.name_any(), self.namespace);
         let events = match &mut self.events {

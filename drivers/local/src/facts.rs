@@ -39,7 +39,8 @@ fn find(program: &str, path: &str) -> Option<String> {
         .find(|file| Path::new(file).is_file() && rustix::fs::access(file, Access::EXEC_OK).is_ok())
 }
 
-/// On a Mac without the developer tools, Apple's python3 only opens a dialog that offers them.
+/// Whether this is Apple's stub python3. Without the developer tools, it only opens a dialog that
+/// offers to install them.
 fn is_apples_stub(python: &str) -> bool {
     let selector = Path::new(python).with_file_name("xcode-select");
     let ask = || Command::new(&selector).arg("-p").stdin(Stdio::null()).output();

@@ -39,7 +39,8 @@ extern "C" fn serve_if_asked() {
     }
 }
 
-/// On Linux, the standard library may not know the arguments before `main`.
+/// The program's arguments. On Linux they come from `/proc`, since the standard library may not
+/// know them before `main`.
 fn arguments() -> Vec<OsString> {
     if !cfg!(target_os = "linux") {
         return std::env::args_os().skip(1).collect();

@@ -15,7 +15,7 @@ errand_core::define_keys! { KEYS:
 
 pub(crate) fn build(settings: &Settings) -> Result<Arc<dyn Provider>> {
     let temp_dir: Option<String> = settings.get(&TEMP_DIR)?;
-    // As with `TMPDIR`, one that cannot be used gives way.
+    // A directory that cannot be used is ignored, as it is for `TMPDIR`.
     let temp_dir = temp_dir.filter(|dir| dir.starts_with('/') && Path::new(dir).is_dir());
     let (home, temp_dir) =
         (settings.variable("HOME"), temp_dir.or_else(|| settings.variable("TMPDIR")));

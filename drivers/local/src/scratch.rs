@@ -15,7 +15,8 @@ pub(crate) struct Scratch {
 }
 
 impl Scratch {
-    /// Also gives the pipe that keeps the cleaner waiting while any process has it open.
+    /// Creates the directory. Also returns a pipe, which keeps the cleaner waiting while any
+    /// process has it open.
     pub(crate) fn create(temp_dir: Option<&str>) -> Result<(Self, Arc<PipeWriter>)> {
         let name = format!("errand-{}", random_hex(12));
         let make = |base: &str| {

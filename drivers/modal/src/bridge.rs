@@ -47,7 +47,7 @@ const MAX_COMPLAINT: usize = 2000;
 
 pub(crate) struct Bridge {
     control: UnixStream,
-    /// How it ended, once it has.
+    /// Resolves to a description of how the bridge ended.
     ending: Shared<BoxFuture<'static, String>>,
 }
 
@@ -77,7 +77,8 @@ impl Bridge {
                 None => command.env_remove(name),
             };
         }
-        // Its own process group keeps Ctrl-C from it: errand still needs it to save the sandbox.
+        // Its own process group shields it from Ctrl-C, since errand still needs it to save the
+        // sandbox.
         command.process_group(0).stdin(theirs).stdout(Stdio::null()).stderr(Stdio::piped());
         let child =
             command.spawn().map_err(|error| unusable(format!("which cannot run ({error})")))?;

@@ -18,7 +18,7 @@ errand_core::define_keys! { KEYS:
         "`auto` and `direct` both use your own Modal account. `managed` is not offered.";
 }
 
-/// The variables by which the SDK finds its account. The `.env` file may give them too.
+/// The variables by which the SDK finds its account. They may also come from the `.env` file.
 const ACCOUNT: [&str; 7] = [
     "HOME",
     "MODAL_CONFIG_PATH",
@@ -40,7 +40,7 @@ pub(crate) struct Config {
     pub description: String,
 }
 
-/// What the bridge is told of the settings: `Plan` in `sandboxes.py`.
+/// The settings that are sent to the bridge. This mirrors `Plan` in `sandboxes.py`.
 #[derive(Serialize)]
 pub(crate) struct Plan {
     pub image: String,
@@ -53,13 +53,13 @@ pub(crate) struct Plan {
 
 impl Config {
     pub fn read(settings: &Settings) -> Result<Self> {
-        // Going on would bill an account that the owner did not choose.
+        // Falling back to `direct` would bill an account that the owner did not choose.
         if settings.get::<String>(&MODE)? == "managed" {
             let why = "errand has no managed Modal: choose direct, to use your own Modal account";
             return Err(settings.invalid(&MODE, why));
         }
         let image: String = settings.get(&IMAGE)?;
-        // The SDK puts it into a Dockerfile.
+        // Validate the name, since the SDK puts it into a Dockerfile.
         if !image.chars().all(|c| c.is_ascii_graphic()) || image.starts_with('-') {
             return Err(settings.invalid(&IMAGE, "give one image reference, such as python:3.12"));
         }

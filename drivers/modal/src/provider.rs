@@ -29,7 +29,8 @@ impl Provider for Modal {
         let attachment = errand_core::unless_closed(request, opening).await?;
         let new_id = attachment.new_id().filter(|_| request.persistent);
         let result = errand_core::connect(Arc::new(attachment), request).await;
-        // A failed connect has ended an ephemeral sandbox, but has only saved a persistent one.
+        // After a failed connect, a throwaway sandbox has ended, but a persistent one has only been
+        // saved. Destroy it if it is new.
         if let (Err(_), Some(id)) = (&result, new_id) {
             let mut made = SandboxInfo::default();
             (made.id, made.name, made.has_data) = (id, request.sandbox.clone(), true);

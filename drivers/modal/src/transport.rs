@@ -1,4 +1,4 @@
-//! One session's hold on a running sandbox.
+//! One session's connection to a running sandbox.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,9 +17,9 @@ const SLOW: Duration = Duration::from_secs(5);
 
 pub(crate) struct Attachment {
     config: Arc<Config>,
-    /// Taken at the close, so that the bridge exits even if this lives on.
+    /// `close` takes the bridge out, so that it exits even if this value is not dropped.
     bridge: Mutex<Option<Arc<Bridge>>>,
-    /// The request that lets go of the sandbox. Any bridge can serve it.
+    /// The request that releases the sandbox. Any bridge can serve it.
     release: Value,
     opened: Opened,
 }

@@ -43,7 +43,7 @@ async fn cached(reference: &str, options: &Options, request: &OpenRequest) -> Re
     progress(Progress::new(&task, 0, None));
     let lock = unless_closed(request, store::lock(&sif.with_extension("lock"))).await?;
     if !sif.exists() {
-        // The lock is ours, so whatever is there was left by a build that was killed.
+        // We hold the lock, so anything in the build directory was left by a build that was killed.
         let site = sif.with_extension("build");
         store::remove(&site).await?;
         let report = |done| progress(Progress::new(&task, done, None));
@@ -57,7 +57,7 @@ async fn cached(reference: &str, options: &Options, request: &OpenRequest) -> Re
     Ok(sif)
 }
 
-/// Builds in `site`, which is on the cache's disk and not in a small `/tmp`.
+/// Builds the SIF in `site`, a directory on the cache's disk, since `/tmp` may be too small.
 async fn build(
     reference: &str,
     options: &Options,
@@ -79,7 +79,7 @@ async fn build(
         }
     }
     command.args(["--nocolor", "build"]).arg(&draft).arg(reference).kill_on_drop(true);
-    // A build that outlives errand keeps the lock, so that no other starts on top of it.
+    // The build inherits the lock, so no other build starts even if this one outlives errand.
     command.stdin(lock.try_clone().map_err(at(site))?).stdout(Stdio::null());
     command.stderr(log.try_clone().map_err(at(&log_path))?);
     let mut child = command.spawn().map_err(at(&program))?;

@@ -26,7 +26,8 @@ const LONGEST_TICK: u64 = 5;
 
 const EXEC: [&str; 5] = ["--nocolor", "exec", "--containall", "--no-home", "--pwd=/"];
 
-/// The directories of the store that stand in for an overlay, and where the container has them.
+/// The store's directories that are bound when there is no overlay, each with its path in the
+/// container.
 const BOUND: [(&str, &str); 2] = [("home", "/root"), ("workspace", "/workspace")];
 
 pub struct Launch<'a> {
@@ -141,7 +142,8 @@ impl Launch<'_> {
         notices
     }
 
-    /// Copies the image's files to the directories that will cover them. Returns any complaint.
+    /// Copies the image's files into the directories that will be bound over them. Returns
+    /// Apptainer's error output if that fails.
     async fn seed(&self, way: &OptionSet<'_>) -> Result<Option<String>> {
         let program = self.options.program()?;
         let mut command = Command::new(&program);
@@ -218,7 +220,8 @@ impl Launch<'_> {
         }
         #[cfg(target_os = "linux")]
         if self.options.settings.boundary.egress.is_some() {
-            // A setuid Apptainer does not allow it. The DNS server then fails, and the session is told.
+            // A setuid Apptainer does not allow this. The DNS server then fails, and the session is
+            // told.
             let _ = errand_core::host::open_low_ports(container.manifest.wrapper as i32);
         }
         tokio::spawn(async move { wrapper.wait().await });

@@ -38,7 +38,7 @@ pub struct Options {
     pub arguments: Vec<String>,
     /// The enabled limits. Those that hosts are most likely to support come first.
     pub limits: Vec<Limit>,
-    /// Whether a disk limit is on, which no overlay directory can apply.
+    /// Whether a disk limit is set. It cannot be applied to an overlay directory.
     pub disk_limit: bool,
     pub lifetime: Duration,
     /// The GPUs that a scheduler gave to this job.
@@ -137,7 +137,7 @@ impl Options {
         std::env::split_paths(&path).filter(|dir| dir.is_absolute()).collect()
     }
 
-    /// Gives `command` what Apptainer needs of the environment.
+    /// Sets the environment variables that Apptainer needs on `command`.
     pub fn equip(&self, command: &mut Command, program: &Path) {
         // An install outside the system's directories keeps helpers such as mksquashfs beside it.
         let path = self.path().into_iter().chain(program.parent().map(Path::to_owned));

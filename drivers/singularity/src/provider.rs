@@ -36,7 +36,8 @@ impl Singularity {
         Self(Arc::new(options))
     }
 
-    /// With the options for its covers. Apptainer cannot bind a path that has a colon or a comma.
+    /// Plans the covers, and returns Apptainer's options for them. A path with a colon, a comma or
+    /// a backslash gets no cover, since Apptainer cannot bind it.
     async fn plan(&self) -> Result<(Option<Plan>, Vec<String>)> {
         // The target `/` stands for an option whose paths are not known.
         let mounts = self.mounts().into_iter().flatten().filter(|it| it.target != "/").collect();
@@ -91,7 +92,8 @@ impl Singularity {
             if manifest.fingerprint != self.0.fingerprint(image) {
                 retire(&container).await?;
             } else if container.spawner.is_listening() {
-                // Which of its covers are still there is not known.
+                // We cannot tell which of the running container's covers are still in place, so
+                // assume none.
                 let (mut plan, _) = self.plan().await?;
                 plan.iter_mut().for_each(|it| it.covers.clear());
                 match enter(container.clone(), plan, request).await {

@@ -1,5 +1,5 @@
-//! Reads what a SIF file remembers of the OCI image that it was built from. Apptainer itself applies
-//! only the variables.
+//! Reads the config that a SIF file keeps of the OCI image from which it was built. Apptainer
+//! itself applies only the environment variables.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -7,11 +7,11 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-/// Where the header has the number of descriptors, and their offset.
+/// The positions in the header of the number of descriptors, and of their table's offset.
 const COUNT_AT: usize = 88;
 const TABLE_AT: usize = 96;
 const DESCRIPTOR: usize = 585;
-/// Where a descriptor has its object's offset, size and name.
+/// The positions in a descriptor of its object's offset, size and name.
 const OFFSET_AT: usize = 17;
 const SIZE_AT: usize = 25;
 const NAME_AT: usize = 73;
@@ -29,7 +29,8 @@ pub struct OciConfig {
 }
 
 impl OciConfig {
-    /// A directory, and a SIF from a definition file alone, have none.
+    /// Reads the config. Returns `None` for a directory, or a SIF built only from a definition
+    /// file.
     pub fn of(image: &Path) -> Option<Self> {
         let file = File::open(image).ok()?;
         let read = |offset: u64, size: usize| {

@@ -34,7 +34,7 @@ pub fn directory(options: &Options, id: &str) -> PathBuf {
     options.scratch_dir.join("snapshots").join(id)
 }
 
-/// The image that a snapshot lies over.
+/// The base image of a snapshot.
 pub fn image(options: &Options, id: &str) -> Result<PathBuf> {
     let file = directory(options, id).join("about.json");
     let why = match serde_json::from_slice(&fs::read(&file).map_err(at(&file))?) {
@@ -47,7 +47,7 @@ pub fn image(options: &Options, id: &str) -> Result<PathBuf> {
     Err(Error::new(ErrorKind::Unavailable, format!("the snapshot {id} {why}")))
 }
 
-/// Lays each directory that exists over its destination.
+/// Copies each source directory that exists onto its destination.
 async fn copy(pairs: Vec<(PathBuf, PathBuf)>) -> Result<()> {
     blocking(move || {
         for (from, to) in pairs.iter().filter(|it| it.0.exists()) {

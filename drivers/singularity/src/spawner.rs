@@ -55,7 +55,7 @@ impl Spawner {
         OpenOptions::new().open_sender(self.dir.join("door"))
     }
 
-    /// Gives an order that has no answer.
+    /// Sends the spawner a command that has no reply.
     pub async fn order(&self, order: &str) -> io::Result<()> {
         timeout(ANSWER_TIMEOUT, self.open_fifo()?.write_all(format!("{order}\n").as_bytes()))
             .await?
@@ -79,7 +79,7 @@ impl Spawner {
             .map_or_else(|_| self.is_listening(), |(answer, _)| answer != b'n')
     }
 
-    /// Gives an order, and waits for the first byte of its output.
+    /// Sends the spawner a command, and waits for the first byte of its output.
     async fn call(&self, order: &str, command: &str) -> io::Result<(u8, Channel)> {
         let name = random_hex(12);
         let files = CallFiles(self.dir.join(&name));
@@ -117,7 +117,7 @@ fn make_fifo(_: &Path) -> io::Result<()> {
     Err(io::Error::other("Apptainer runs only on Linux"))
 }
 
-/// The files of one call. They are removed on drop, by when both sides have them open.
+/// The files of one call. They are removed on drop, when both sides already have them open.
 struct CallFiles(PathBuf);
 
 impl CallFiles {

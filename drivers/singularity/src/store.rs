@@ -42,12 +42,12 @@ pub struct Manifest {
     pub name: String,
     pub persistent: bool,
     pub layout: Layout,
-    /// The rest describes the container that ran last.
+    /// The image of the container that ran last. The remaining fields also describe that container.
     pub image: String,
     /// The image's user, unless that is root.
     #[serde(default)]
     pub user: Option<String>,
-    /// The file or the directory that it ran.
+    /// The path of the SIF file or directory that it ran.
     #[serde(default)]
     pub image_path: Option<PathBuf>,
     pub fingerprint: String,

@@ -1,4 +1,5 @@
-//! The algorithms to offer, and the SSH config's lists of those that may vouch for a host.
+//! Chooses the algorithms to offer, and applies the SSH config's lists of host key and certificate
+//! algorithms.
 
 use russh::keys::Algorithm;
 use russh::{Preferred, cipher, kex};
@@ -11,7 +12,8 @@ use crate::pattern::matches_list;
 pub(crate) struct Allowed(pub Option<String>);
 
 impl Allowed {
-    /// The default is all but SHA-1.
+    /// Whether the list allows this algorithm. By default, all are allowed except those that use
+    /// SHA-1.
     pub fn admits(&self, name: &str) -> bool {
         let by_default = !name.starts_with("ssh-rsa") && !name.starts_with("ssh-dss");
         let Some(list) = &self.0 else { return by_default };
@@ -42,7 +44,7 @@ pub(crate) fn preferred(
     // Processors have instructions for AES-GCM, which makes it the quickest at both ends.
     let mut ciphers = vec![cipher::AES_256_GCM, cipher::AES_128_GCM];
     ciphers.extend(usual.cipher.iter().filter(|name| **name != cipher::AES_256_GCM));
-    // sntrup761 takes far longer than the others, so it is only for a server that insists.
+    // sntrup761 is far slower than the others, so it comes last, for servers that require it.
     let is_slow = |name: &kex::Name| name.as_ref().starts_with("sntrup");
     let mut exchanges = usual.kex.to_vec();
     exchanges.extend([kex::ECDH_SHA2_NISTP256, kex::ECDH_SHA2_NISTP384, kex::ECDH_SHA2_NISTP521]);

@@ -16,7 +16,7 @@ use tokio_util::io::StreamReader;
 use crate::wire::{Held, Throttle};
 
 const INPUT_BUFFER: usize = 64 << 10;
-/// What a piece of output costs to keep, besides its bytes.
+/// The memory that a queued chunk of output takes, besides its bytes.
 const PIECE_OVERHEAD: usize = 128;
 /// How long a program whose streams were all dropped has to end by itself.
 const GRACE: Duration = Duration::from_secs(2);

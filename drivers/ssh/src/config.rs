@@ -22,7 +22,7 @@ const MATCH_EXEC_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) struct Line {
     /// Never empty.
     pub words: Vec<String>,
-    /// All that follows the keyword, for a command.
+    /// The raw text after the keyword, for options whose value is a command.
     pub text: String,
     origin: String,
 }

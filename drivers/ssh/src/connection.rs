@@ -75,7 +75,8 @@ pub(crate) struct Dialer {
     silence_limit: Duration,
     progress: ProgressSink,
     keyring: Keyring,
-    /// A name may stand for several login nodes, and every connection must reach the same one.
+    /// The address that was reached first. A name may resolve to several login nodes, and every
+    /// connection must reach the same one.
     peer: OnceLock<SocketAddr>,
 }
 
@@ -192,7 +193,8 @@ fn start_proxy(command: &str, carrier: &mut Underlay) -> Result<(Reader, Writer)
     let mut shell = Command::new("/bin/sh");
     shell.arg("-c").arg(format!("exec {command}"));
     shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    // In a group of its own it cannot read our terminal, and Ctrl-C does not cut the connection.
+    // In its own process group the proxy cannot read our terminal, and Ctrl-C does not cut the
+    // connection.
     let mut child = shell.process_group(0).kill_on_drop(true).spawn().map_err(|e| e.to_string())?;
     let (Some(stdin), Some(stdout), Some(stderr)) =
         (child.stdin.take(), child.stdout.take(), child.stderr.take())

@@ -31,7 +31,7 @@ pub(crate) struct KnownHosts {
     pub hash: bool,
     /// The file of `RevokedHostKeys`.
     pub revoked: Option<PathBuf>,
-    /// What an authority may sign with.
+    /// The algorithms that a certificate authority may sign with.
     pub authority_algorithms: Allowed,
     pub least_rsa_bits: usize,
 }
@@ -53,7 +53,7 @@ struct Entry {
     portless: bool,
 }
 
-/// What the files say of one host.
+/// The `known_hosts` entries for one host.
 pub(crate) struct Trust {
     hosts: KnownHosts,
     entries: Vec<Entry>,
@@ -133,7 +133,7 @@ impl KnownHosts {
     }
 }
 
-/// As in OpenSSH, a file that cannot be read lets no host in.
+/// Reads the revoked keys. As in OpenSSH, every host is refused if the file cannot be read.
 fn revoked_in(file: &Path) -> Result<Vec<Entry>> {
     let refuse = |why: String| {
         Error::new(ErrorKind::Config, format!("RevokedHostKeys {}: {why}", file.display()))

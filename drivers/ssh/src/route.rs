@@ -127,7 +127,8 @@ fn hop(destination: &Destination, options: &Options, key: Option<PathBuf>) -> Re
     })
 }
 
-/// To ignore one of these could reach or trust another machine than `ssh` would.
+/// Fails on options that the built-in client lacks. Ignoring one could make errand reach or trust a
+/// different machine than `ssh` would.
 fn refuse_what_is_not_honoured(options: &Options, host: &str, has_command: bool) -> Result<()> {
     let is_on = |keyword: &str| options.turned_on(keyword).is_some();
     let is_direct = !has_command && !is_on("proxyjump");

@@ -1,7 +1,8 @@
 //! The user's own `ssh` as the transport.
 //!
-//! One `ssh` logs in and stays for the session. Each program is another, which shares that
-//! connection through a control socket: the user's if that has or gets a master, and else errand's.
+//! One `ssh` logs in and stays for the whole session. Each program runs through another `ssh`,
+//! which shares that connection through a control socket. That is the user's socket if it has a
+//! master or is configured to get one, and otherwise errand's own.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -29,19 +30,19 @@ use crate::destination::Destination;
 use crate::keys::KNOWN_HOSTS;
 use crate::transport::command_line;
 
-/// Long enough to find a phone.
+/// Long enough for the user to fetch a phone for a second factor.
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(180);
 const CONFIG_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long the last words of a failed `ssh` may take.
+/// How long to wait for the error output of a failed `ssh`.
 const GRACE: Duration = Duration::from_secs(2);
 /// The most that login scripts may print.
 const MAX_NOISE: u64 = 4 << 20;
 
-/// As `scp` does, this turns off what suits only a person's own session.
+/// Turns off the options that suit only an interactive session, as `scp` does.
 const FIXED: &str = "-T -x -e none -o RemoteCommand=none -o PermitLocalCommand=no \
     -o ClearAllForwardings=yes";
 
-/// What `ssh` reads of the environment, and so may come from the `.env` file.
+/// The environment variables that `ssh` reads. They may also come from the `.env` file.
 const VARIABLES: &[&str] =
     &["PATH", "HOME", "SSH_AUTH_SOCK", "SSH_ASKPASS", "SSH_ASKPASS_REQUIRE", "KRB5CCNAME"];
 
@@ -53,7 +54,8 @@ enum Prompts {
 }
 
 impl Prompts {
-    /// Under an MCP client the terminal, if there is one, is the client's.
+    /// Prompts on the terminal only if stdin or stderr is one. Under an MCP client, any terminal
+    /// belongs to that client.
     fn of_a_login() -> Self {
         match io::stdin().is_terminal() || io::stderr().is_terminal() {
             true => Self::OnTheTerminal,
@@ -99,9 +101,10 @@ impl System {
         Ok(Self { arguments, host: address.host, env })
     }
 
-    /// An `ssh` that may ask on the terminal stays in errand's process group. It ignores the Ctrl-C
-    /// that is meant for errand, which still needs the connection to end its commands. The client of
-    /// a control socket cannot ignore that, so it must have no terminal.
+    /// Builds an `ssh` command. One that may prompt on the terminal stays in errand's process
+    /// group. It ignores a Ctrl-C that is meant for errand, which still needs the connection to end
+    /// its commands. A client of the control socket cannot ignore Ctrl-C, so it must have no
+    /// terminal.
     fn command(&self, options: &[OsString], prompts: Prompts) -> Command {
         let mut command = Command::new("/bin/sh");
         command.args(["-c", r#"trap '' INT; exec ssh "$@""#, "errand"]);
@@ -114,10 +117,12 @@ impl System {
         if prompts == Prompts::ByAskpass {
             leave_the_terminal(&mut command);
             command.env("SSH_ASKPASS_REQUIRE", "force");
-            // Before 8.4, OpenSSH ignores that, and asks so if it has no terminal and this is set.
+            // OpenSSH before 8.4 ignores that variable. It uses askpass if it has no terminal and
+            // `DISPLAY` is set.
             command.env("DISPLAY", std::env::var_os("DISPLAY").unwrap_or_default());
             if !self.env.iter().any(|(name, value)| *name == "SSH_ASKPASS" && value.is_some()) {
-                // The ssh that reaches a jump host is not given the option.
+                // The ssh that reaches a jump host does not get `BatchMode`, so make its askpass
+                // fail.
                 command.arg("-oBatchMode=yes").env("SSH_ASKPASS", "false");
             }
         }
@@ -125,7 +130,7 @@ impl System {
         command
     }
 
-    /// Whether a first `ssh` would find a master of the user's, or become one.
+    /// Whether the first `ssh` would find a control master of the user's, or become one.
     async fn has_a_master(&self, configured: &HashMap<String, String>) -> bool {
         let is_set =
             |name, unset: &[&str]| configured.get(name).is_some_and(|it| !unset.contains(&&**it));
@@ -203,7 +208,7 @@ impl System {
         let mut first = options.clone();
         let mut socket_dir = None;
         if !self.has_a_master(&configured).await {
-            // A socket's path is short, and a Mac's TMPDIR is long.
+            // Use `/tmp`, since a socket's path must be short and a Mac's TMPDIR is long.
             let failed = |why| Error::io("cannot make a directory in /tmp for ssh's socket", &why);
             let dir = TempDir::with_prefix_in("errand-ssh-", "/tmp").map_err(failed)?;
             options.extend(["-S".into(), dir.path().join("control").into()]);
@@ -238,8 +243,8 @@ impl System {
         let id = describe(&configured);
         let fate = match banner.shown_during(&request.progress, greeted).await {
             Ok(true) => {
-                // From here it ends at the end of its input. It may be the master of the user's
-                // other connections, and then stays for them.
+                // From now on this ssh ends when its input closes. If it is the master of the
+                // user's other connections, it stays until they end.
                 unless_in.disarm();
                 let closing = CancellationToken::new();
                 let held = Held {
@@ -291,7 +296,7 @@ impl Provider for System {
 
 struct Login {
     system: System,
-    /// Those with which an `ssh` shares the connection.
+    /// The options that make an `ssh` share the connection.
     options: Vec<OsString>,
     id: String,
     closing: CancellationToken,
