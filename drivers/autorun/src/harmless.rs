@@ -111,8 +111,8 @@ pub fn is_ambiguous(line: &[u8]) -> bool {
         || line.iter().any(|it| *it == b'\\' || it.is_ascii_control() && *it != b'\t')
 }
 
-/// Whether this is a hook that Git LFS installs in each repository: a check that it is there, with a
-/// message that differs between versions, and a call.
+/// Whether this is a hook that Git LFS installs in each repository: a check that it is there, with
+/// a message that differs between versions, and a call.
 pub fn is_lfs_hook(content: &[u8]) -> bool {
     let text = String::from_utf8_lossy(content);
     let ["#!/bin/sh", check, call] = Vec::from_iter(text.trim_end().split('\n'))[..] else {

@@ -70,7 +70,8 @@ pub struct Inspector {
     pub has_learnt: bool,
     aside: Quarantine,
     queue: VecDeque<(PathBuf, Depth)>,
-    /// The directories that have no watch, each with the time of its last change when it was listed.
+    /// The directories that have no watch, each with the time of its last change when it was
+    /// listed.
     polled: BTreeMap<PathBuf, Option<(i64, i64)>>,
     has_polled_files: bool,
     /// The directories that could not be listed.
@@ -310,7 +311,8 @@ impl Inspector {
     }
 
     fn list(&mut self, dir: &Path) -> Option<Vec<DirEntry>> {
-        // git can use a directory that it may enter and not list, so errand must be able to list it.
+        // git can use a directory that it may enter and not list, so errand must be able to list
+        // it.
         let is_denied = |outcome: io::Result<()>| {
             outcome.is_err_and(|why| why.kind() == io::ErrorKind::PermissionDenied)
         };

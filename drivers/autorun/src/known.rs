@@ -1,6 +1,7 @@
 //! What is known of a project: which paths are protected, and the owner's version of each.
 //!
-//! It is all that the sweeper needs, so it can be stored. Paths are `OsString`s, which need not be UTF-8.
+//! It is all that the sweeper needs, so it can be stored. Paths are `OsString`s, which need not be
+//! UTF-8.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};

@@ -1,10 +1,11 @@
 //! Keeps a sandbox from writing the files of a shared project that programs on the host run by
-//! themselves: git's config and hooks, and the settings of hook managers, agent clients and editors.
+//! themselves: git's config and hooks, and the settings of hook managers, agent clients and
+//! editors.
 //!
-//! A driver describes its [`Project`] and makes a [`Plan`], whose covers it mounts read-only. It then
-//! starts the [`Watch`], and attaches its [`Sandbox`] once that runs. The watch sees every other
-//! write to such a file. If the sandbox may have made it, the watch disarms the file: it moves the
-//! file out of the project, and puts the owner's version back.
+//! A driver describes its [`Project`] and makes a [`Plan`], whose covers it mounts read-only. It
+//! then starts the [`Watch`], and attaches its [`Sandbox`] once that runs. The watch sees every
+//! other write to such a file. If the sandbox may have made it, the watch disarms the file: it
+//! moves the file out of the project, and puts the owner's version back.
 //!
 //! All of this runs on the host, with the owner's rights, on paths that a command controls. So it
 //! changes files only through `files`, which follows no link.

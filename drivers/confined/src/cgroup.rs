@@ -117,7 +117,8 @@ impl Groups {
         let (of_v2, of_v1): (Vec<_>, Vec<_>) = places.partition(|it| it.1.1);
         for (limit, (own, _)) in of_v1 {
             let group = own.join(&groups.name);
-            // Writing to `tasks` moves one thread, which spares the kernel a wait of many milliseconds.
+            // Writing to `tasks` moves one thread, which spares the kernel a wait of many
+            // milliseconds.
             groups.fill(
                 &group,
                 "tasks",
@@ -182,7 +183,8 @@ impl Groups {
             }
         }
         if !self.properties.is_empty() {
-            // systemd ends a whole group once the kernel has killed one process, unless it is delegated.
+            // systemd ends a whole group once the kernel has killed one process, unless it is
+            // delegated.
             self.properties
                 .extend(["--property=Delegate=yes".into(), format!("--unit={}", self.name)]);
         }

@@ -9,7 +9,8 @@ use errand_core::ProjectCopy;
 use crate::home::{Home, LayerPlaces};
 use crate::layout::{Access, Layout, Mount, Step, real};
 
-/// Where the sandbox has the project's own directories and files, until they are mounted in the copy.
+/// Where the sandbox has the project's own directories and files, until they are mounted in the
+/// copy.
 const LENT: &str = "/dev/.errand/lent";
 const LAYERS: [&str; 2] = ["/dev/.errand/copy-layers", "/dev/.errand/copy-session-layers"];
 

@@ -54,8 +54,8 @@ impl<'a> UserConfig<'a> {
         self.all.iter().rfind(|it| it.0.form() == form).map(|it| &it.1[..])
     }
 
-    /// Shows the files that the settings name, and the harmless part of each file that the repository
-    /// includes from outside the project.
+    /// Shows the files that the settings name, and the harmless part of each file that the
+    /// repository includes from outside the project.
     pub fn show_files(
         &mut self,
         layout: &mut Layout,

@@ -1,5 +1,5 @@
-//! What errand puts in the sandbox's own directories: settings, a prompt, and the layers that let the
-//! sandbox add to the user's toolchains and caches.
+//! What errand puts in the sandbox's own directories: settings, a prompt, and the layers that let
+//! the sandbox add to the user's toolchains and caches.
 
 use std::fs::{self, Permissions};
 use std::io;

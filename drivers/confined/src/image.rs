@@ -1,8 +1,8 @@
 //! `terminal.confined_image`: a sandbox whose root is an image, under a writable layer.
 //!
 //! `source` finds the image, and `unpack` makes its layers in the `store`. `plan` describes the
-//! sandbox, errand's guest builds and runs it, and `monitor` is the connection to that. `tools` starts
-//! the guest's programs with the users that the sandbox has.
+//! sandbox, errand's guest builds and runs it, and `monitor` is the connection to that. `tools`
+//! starts the guest's programs with the users that the sandbox has.
 
 mod archive;
 mod monitor;

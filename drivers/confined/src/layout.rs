@@ -251,7 +251,8 @@ impl Layout {
         self.cover(path, mount);
     }
 
-    /// Drops what lies under a hidden directory, and adds the other spellings of paths. This comes last.
+    /// Drops what lies under a hidden directory, and adds the other spellings of paths. This comes
+    /// last.
     pub fn finish(&mut self, options: &Options) {
         let hidden = Vec::from_iter(
             self.mounts.iter().filter(|it| *it.1 == Mount::Hidden).map(|it| it.0.clone()),

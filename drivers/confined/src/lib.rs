@@ -1,7 +1,7 @@
 //! The errand driver that runs this machine's own programs, on one project, inside bubblewrap.
 //!
-//! A session has one sandbox, whose first program is the probe. `layout` decides what that sees, and
-//! `errand-autorun` which files of the project it may not write.
+//! A session has one sandbox, whose first program is the probe. `layout` decides what that sees,
+//! and `errand-autorun` which files of the project it may not write.
 //!
 //! With `terminal.confined_image`, the sandbox has an image in place of all that. See `image`.
 

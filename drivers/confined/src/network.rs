@@ -16,7 +16,8 @@ use crate::options::Options;
 const JAVAS: &str = "/usr/lib/jvm /usr/lib64/jvm /usr/java /opt /opt/java .sdkman/candidates/java \
     .asdf/installs/java .local/share/mise/installs/java";
 
-/// Hides the host's own names and servers. `shown` is the directory that the sandbox has at [`OWN`].
+/// Hides the host's own names and servers. `shown` is the directory that the sandbox has at
+/// [`OWN`].
 pub fn replace_resolver(layout: &mut Layout, shown: &Path) -> io::Result<()> {
     let services = fs::read_to_string("/etc/nsswitch.conf").unwrap_or_default();
     let others = services.lines().filter(|line| !line.trim_start().starts_with("hosts:"));
@@ -34,7 +35,8 @@ pub fn replace_resolver(layout: &mut Layout, shown: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Puts a writable copy in the place of each trust store that the sandbox sees. Returns their paths.
+/// Puts a writable copy in the place of each trust store that the sandbox sees. Returns their
+/// paths.
 pub fn copy_java_stores(
     layout: &mut Layout,
     options: &Options,

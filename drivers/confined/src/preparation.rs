@@ -184,7 +184,8 @@ fn lay_out(
     Ok(plan)
 }
 
-/// What the sandbox can change on the host. `outer` is a repository's directory outside the project.
+/// What the sandbox can change on the host. `outer` is a repository's directory outside the
+/// project.
 fn project(
     options: &Options,
     layout: &Layout,

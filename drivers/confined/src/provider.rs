@@ -63,7 +63,8 @@ fn explain(error: Error, program: &Path) -> Error {
 }
 
 impl Confined {
-    /// Checks a sandbox that has started, and gives it the rest of its mounts. No command has run yet.
+    /// Checks a sandbox that has started, and gives it the rest of its mounts. No command has run
+    /// yet.
     async fn complete(
         &self,
         backend: &dyn Backend,

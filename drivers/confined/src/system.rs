@@ -198,7 +198,8 @@ pub fn hide_secrets(layout: &mut Layout, options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// The file beside errand's config from which it takes variables. A directory of that name is a venv.
+/// The file beside errand's config from which it takes variables. A directory of that name is a
+/// venv.
 pub fn dotenv(options: &Options) -> Option<PathBuf> {
     let file = options.settings.boundary.config_file.as_ref()?.with_file_name(".env");
     (!file.is_dir()).then_some(file)
@@ -208,8 +209,8 @@ pub fn is_a_socket(path: &Path) -> bool {
     path.symlink_metadata().is_ok_and(|it| it.file_type().is_socket())
 }
 
-/// The paths, as their programs gave them, of the sockets that listen outside the sandbox. A read-only
-/// mount does not stop a connection to one.
+/// The paths, as their programs gave them, of the sockets that listen outside the sandbox. A
+/// read-only mount does not stop a connection to one.
 pub fn sockets_of_the_host() -> BTreeSet<PathBuf> {
     let table = fs::read("/proc/net/unix").unwrap_or_default();
     // The path is the eighth column, and those before it are padded with blanks.

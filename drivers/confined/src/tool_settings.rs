@@ -100,7 +100,8 @@ pub fn give(layout: &Layout, options: &Options, home: &Home) -> io::Result<()> {
         };
         home.give(layout, &inside(&path), text.as_bytes())?;
     }
-    // pnpm would keep a second store in the project, since it can make no hard link to its usual one.
+    // pnpm would keep a second store in the project, since it can make no hard link to its usual
+    // one.
     let (store, settings) = (
         locate("PNPM_HOME=$XDG_DATA_HOME/pnpm", options),
         locate("$XDG_CONFIG_HOME/pnpm/rc", options),

@@ -1,5 +1,5 @@
-//! `terminal.docker_compose`: the user's Compose starts a project for each session, and errand enters
-//! its containers as they are.
+//! `terminal.docker_compose`: the user's Compose starts a project for each session, and errand
+//! enters its containers as they are.
 
 mod project;
 mod reading;

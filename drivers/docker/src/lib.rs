@@ -2,9 +2,9 @@
 //!
 //! Settings become `options`; those and an `image` become the `spec` of a container; `container`
 //! finds or starts it on the `engine`; and `transport` runs programs in it. A new container comes
-//! from `creation`, which fits the spec to what a `survey` finds in the image. `lending`
-//! gives it a Python from another image. `compose` leaves all of that to the user's Compose, and only
-//! enters its containers.
+//! from `creation`, which fits the spec to what a `survey` finds in the image. `lending` gives it a
+//! Python from another image. `compose` leaves all of that to the user's Compose, and only enters
+//! its containers.
 
 mod attachment;
 mod build;

@@ -1,8 +1,8 @@
 //! Snapshots, as images of the engine that are tagged `errand-snapshot:ID`.
 //!
 //! A commit leaves out what is mounted. So the files of errand's own volumes and of its temporary
-//! directories go into the image under `/.errand-snapshot/ID`, and a new container copies them back.
-//! The label [`LABEL`] has the rest.
+//! directories go into the image under `/.errand-snapshot/ID`, and a new container copies them
+//! back. The label [`LABEL`] has the rest.
 
 use bollard::models::{ContainerConfig, HostConfig, ImageConfig, ImageInspect};
 use bollard::query_parameters::{

@@ -1,5 +1,5 @@
-//! The label of a snapshot's image. Format 1 is [`Saved`], as JSON in hexadecimal, since the engines read
-//! a quoted label in different ways.
+//! The label of a snapshot's image. Format 1 is [`Saved`], as JSON in hexadecimal, since the
+//! engines read a quoted label in different ways.
 
 use bollard::models::{ImageConfig, ImageInspect};
 use serde::{Deserialize, Serialize};

@@ -92,7 +92,8 @@ impl Spec {
         let entrypoint = config.entrypoint.filter(|words| options.is_run && words.concat() != "");
         let has_entrypoint = entrypoint.is_some();
         if has_entrypoint {
-            // It gets errand's command as its arguments, and is left to start as `docker run` would.
+            // It gets errand's command as its arguments, and is left to start as `docker run`
+            // would.
             (body.entrypoint, body.cmd) = (entrypoint, Some(idle_program(options, shared)));
             (body.user, body.working_dir) = (Some(user.clone()), config.working_dir);
             (body.open_stdin, body.stdin_once, body.stop_signal) = (None, None, config.stop_signal);

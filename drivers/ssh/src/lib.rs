@@ -2,7 +2,8 @@
 //!
 //! It speaks the protocol itself, and reads the files that OpenSSH reads. `route` turns the
 //! settings and `~/.ssh/config` into a list of hops, `connection` logs in along them, and
-//! `transport` runs programs on the connections. `system` runs the user's own `ssh` in place of all that.
+//! `transport` runs programs on the connections. `system` runs the user's own `ssh` in place of all
+//! that.
 
 mod algorithms;
 mod auth;

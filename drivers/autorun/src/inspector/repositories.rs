@@ -1,4 +1,5 @@
-//! git's repositories in the project: their configs, and the files that lead git from one to another.
+//! git's repositories in the project: their configs, and the files that lead git from one to
+//! another.
 
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
@@ -87,7 +88,8 @@ impl Inspector {
             this.resolve(&dir.join(target))
                 .is_some_and(|it| this.known.is_watched(&it) || !it.exists())
         };
-        // A `commondir` also moves the refs, which would hide the owner's repository behind another.
+        // A `commondir` also moves the refs, which would hide the owner's repository behind
+        // another.
         let redirects_the_main = !is_named(path, ".git") && self.known.is_main(&dir);
         if !is_the_owners
             && (redirects_the_main || target.as_bytes().contains(&0) || !is_safe(self))
@@ -250,7 +252,8 @@ impl Inspector {
         for index in 0..self.stages.len() {
             let (config, copy) =
                 (self.stages[index].config.clone(), self.stages[index].copy.clone());
-            // The copy may be replaced below, and a writer that still had it open would lose the rest.
+            // The copy may be replaced below, and a writer that still had it open would lose the
+            // rest.
             self.events.watch_finished_writes(&copy);
             let (Some(found), Some(Version { content: Content::File(real), .. })) =
                 (files::read(&copy), files::read(&config))

@@ -1,8 +1,8 @@
 //! The system calls that the sandbox may not make.
 //!
 //! They are those that Docker's default profile closes, less what debuggers and browsers need:
-//! `personality`, new user namespaces, and the choice of a NUMA node for one's own memory. Mounts stay
-//! closed inside a new namespace too.
+//! `personality`, new user namespaces, and the choice of a NUMA node for one's own memory. Mounts
+//! stay closed inside a new namespace too.
 
 use std::collections::BTreeMap;
 
@@ -28,8 +28,8 @@ const CLOSED: &[c_long] = &[
     SYS_acct, SYS_reboot, SYS_kexec_load, SYS_init_module, SYS_finit_module, SYS_delete_module,
     SYS_swapon, SYS_swapoff, SYS_syslog, SYS_quotactl, SYS_settimeofday, SYS_clock_settime,
     SYS_vhangup, SYS_lookup_dcookie, SYS_nfsservctl,
-    // `quotactl_fd`, `statmount`, `listmount`, the three `lsm_` calls, `open_tree_attr` and `listns`,
-    // whose numbers are the same on every processor.
+    // `quotactl_fd`, `statmount`, `listmount`, the three `lsm_` calls, `open_tree_attr` and
+    // `listns`, whose numbers are the same on every processor.
     443, 457, 458, 459, 460, 461, 467, 470,
 ];
 
@@ -43,8 +43,9 @@ const CLOSED_HERE: &[c_long] = &[294];
 /// A network namespace does not confine the other families. vsock, for one, reaches the hypervisor.
 const FAMILIES: [c_int; 4] = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK];
 
-/// The filter as bubblewrap takes it. `None` on a processor that seccompiler does not know. A program
-/// for another processor, such as 32-bit x86, is killed at its first call, since its numbers differ.
+/// The filter as bubblewrap takes it. `None` on a processor that seccompiler does not know. A
+/// program for another processor, such as 32-bit x86, is killed at its first call, since its
+/// numbers differ.
 pub fn filter() -> Option<Vec<u8>> {
     let is = |argument, test, value: c_int| {
         SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value as u64).ok()
@@ -56,7 +57,8 @@ pub fn filter() -> Option<Vec<u8>> {
     let mut rules = BTreeMap::from([(SYS_socket, sockets.clone()), (SYS_socketpair, sockets)]);
     rules.extend(CLOSED.iter().chain(CLOSED_HERE).map(|call| (*call, Vec::new())));
     if cfg!(target_arch = "x86_64") {
-        // The x32 interface has the same calls with this bit set, and a few under numbers of their own.
+        // The x32 interface has the same calls with this bit set, and a few under numbers of their
+        // own.
         const X32: c_long = 1 << 30;
         let twins = Vec::from_iter(rules.keys().copied().chain([528, 532, 533]));
         rules.extend(twins.into_iter().map(|call| (call | X32, Vec::new())));
@@ -64,8 +66,8 @@ pub fn filter() -> Option<Vec<u8>> {
     compile(rules, EPERM)
 }
 
-/// A filter under which a change of owner succeeds and does nothing. It is for an image's sandbox that
-/// has only root, where `tar` and package managers would otherwise fail.
+/// A filter under which a change of owner succeeds and does nothing. It is for an image's sandbox
+/// that has only root, where `tar` and package managers would otherwise fail.
 pub fn ignoring_owners() -> Option<Vec<u8>> {
     #[cfg(target_arch = "x86_64")]
     let calls = [SYS_fchown, SYS_fchownat, SYS_chown, SYS_lchown];
