@@ -3,10 +3,10 @@
 //! ```text
 //! images/layers/NAME        a layer, which never changes; or a link to a directory of the user's
 //!        records/ID.json    an `Image`: one that was unpacked, or a snapshot
-//!        sandboxes/ID/      `about.json`, the layer that takes its writes, and its monitor's socket
+//!        sandboxes/ID/      `about.json`, its writable layer, and its monitor's socket
 //!        drafts/            what is being made or removed
 //!        locks/ID           held while an image is unpacked
-//!        lock               shared while a layer may be unrecorded, and held alone to remove layers
+//!        lock               shared while a layer may be unrecorded; exclusive to remove layers
 //! ```
 
 use std::collections::HashSet;
