@@ -47,8 +47,7 @@ pub const COVERS: &str = "errand.covers";
 
 /// On a container: the name of the guest that it has mounted.
 pub const GUEST: &str = "errand.guest";
-/// On the volumes of a guest, which belong to no sandbox: when they were made, in seconds since
-/// 1970.
+/// On the volumes of a guest, which belong to no sandbox: when they were made, in Unix seconds.
 pub const GUEST_MADE: &str = "errand.guest-made";
 
 pub fn of_guest() -> Labels {
