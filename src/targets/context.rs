@@ -79,7 +79,8 @@ pub(crate) enum Failure {
     Interrupted,
     /// The directory that was named for one command cannot be entered.
     NoWorkdir(String),
-    /// The shell's directory is gone, and the shell has moved to the nearest that is left.
+    /// The shell's directory no longer exists, so the shell has moved to its nearest ancestor that
+    /// does.
     DirectoryLost {
         lost: String,
         nearest: String,

@@ -1,4 +1,4 @@
-//! A port of the host that leads to one of the target.
+//! Forwards a port on the host to a port on the target.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;

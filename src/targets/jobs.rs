@@ -37,7 +37,7 @@ pub(crate) struct Jobs {
     table: Mutex<Vec<Arc<Job>>>,
     slots: Arc<Semaphore>,
     flood: Arc<Mutex<MatchRateLimit>>,
-    /// Held while a lasting job is started or looked for, so that none is added twice.
+    /// Held while a lasting job is started or searched for, so that none is added twice.
     finding: tokio::sync::Mutex<()>,
 }
 
@@ -100,7 +100,7 @@ impl Target {
         job
     }
 
-    /// The id names the target, so that it leads there in any session.
+    /// A job's id includes the target's name, so that any session can route it to that target.
     fn job_id(&self, name: &str) -> String {
         if self.name == DEFAULT { name.into() } else { format!("{name}@{}", self.name) }
     }

@@ -1,7 +1,7 @@
 //! A lock for each path that this process is changing, shared by the targets of one sandbox.
 //!
-//! A conditional write already keeps a change from being lost. The locks keep many parallel edits
-//! of one file from each having to start again.
+//! Conditional writes already prevent lost updates. The locks only save parallel edits of one file
+//! from having to retry.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
@@ -15,7 +15,7 @@ type Locks = BTreeMap<(String, String), Weak<Lock<()>>>;
 
 static LOCKS: Mutex<Locks> = Mutex::new(BTreeMap::new());
 
-/// Locks the paths in sorted order, so that two callers cannot wait for each other.
+/// Locks the paths in sorted order, so that two callers cannot deadlock.
 pub(crate) async fn take(backend: &dyn Backend, paths: BTreeSet<&str>) -> Vec<OwnedMutexGuard<()>> {
     let locks: Vec<Arc<Lock<()>>> = {
         let mut locks = LOCKS.lock();

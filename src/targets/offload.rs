@@ -3,7 +3,8 @@
 /// Work on fewer bytes than this takes well under a millisecond, and is not worth a thread.
 const SMALL: usize = 128 << 10;
 
-/// Runs `work`, whose time grows with `size` bytes. It runs to its end even if this is dropped.
+/// Runs `work` on a blocking thread, unless `size`, the number of bytes that it processes, is
+/// small. The work runs to its end even if this future is dropped.
 pub(crate) async fn offload<T: Send + 'static>(
     size: usize,
     work: impl FnOnce() -> T + Send + 'static,

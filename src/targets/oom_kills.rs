@@ -6,7 +6,8 @@ use errand_core::{Backend, ExecRequest};
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 
-/// One shortage can kill several commands, and only the first to ask sees the count rise.
+/// One memory shortage can kill several commands, but only the first to ask sees the count rise. So
+/// a rise still counts for this long afterwards.
 const SAME_SHORTAGE: Duration = Duration::from_secs(2);
 const TIMEOUT: Duration = Duration::from_secs(5);
 

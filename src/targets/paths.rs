@@ -11,7 +11,8 @@ pub(super) fn absolute(path: &str, cwd: &str, home: &str) -> String {
     format!("/{}", parts.collect::<Vec<_>>().join("/"))
 }
 
-/// `path`, which may be relative to `dir`, with no empty, `.` or `..` parts. No link is looked at.
+/// `path`, resolved against `dir` if it is relative, with no empty, `.` or `..` parts. Symlinks are
+/// not considered.
 pub(super) fn tidied(dir: &[u8], path: &[u8]) -> Vec<u8> {
     let dir = if path.starts_with(b"/") { &[][..] } else { dir };
     let mut parts = Vec::new();
@@ -30,7 +31,7 @@ pub(super) fn split_last(path: &[u8]) -> (&[u8], &[u8]) {
     memchr::memrchr(b'/', path).map_or((b"", path), |slash| (&path[..slash], &path[slash + 1..]))
 }
 
-/// `path` and the directories above it, nearest first, less `/`.
+/// `path` and its ancestors, nearest first, without `/`.
 pub(super) fn ancestors(path: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::successors(Some(path), |it| Some(split_last(it).0)).take_while(|it| !it.is_empty())
 }
@@ -50,7 +51,7 @@ pub(super) fn overlap(a: &[u8], b: &[u8]) -> bool {
     inside(a, b).or(inside(b, a)).is_some()
 }
 
-/// Where `path` is if the directory `from` is at `to`. `None` if it lies outside that.
+/// Where `path` ends up if the directory `from` is moved to `to`. `None` if it is outside `from`.
 pub(super) fn moved(path: &[u8], from: &[u8], to: &[u8]) -> Option<Vec<u8>> {
     inside(path, from).map(|rest| if rest.is_empty() { to.into() } else { join(to, rest) })
 }

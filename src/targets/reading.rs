@@ -1,4 +1,4 @@
-//! Reads a process's output in chunks, and tells its end from its failure.
+//! Reads a process's output in chunks, and distinguishes the end of the stream from a failure.
 
 use bytes::{Bytes, BytesMut};
 use errand_core::Reader;
@@ -8,13 +8,13 @@ use tokio::io::AsyncReadExt;
 /// How much is read at a time.
 const CHUNK: usize = 32 << 10;
 
-/// On a terminal, a few bytes can fill a row or move the whole screen. They are counted as this
-/// many times their size, and fewer are read at a time.
+/// On a terminal, a few bytes can fill a row or scroll the whole screen. So each byte is costed at
+/// this many, and smaller chunks are read.
 const TERMINAL_COST: usize = 256;
 pub(super) const TERMINAL_CHUNK: usize = 4 << 10;
 
-/// After this much with no wait, other tasks get a turn. It is more than a backend buffers for one
-/// stream, so that those buffers still run empty.
+/// After reading this much without waiting, yield to other tasks. It is more than a backend buffers
+/// for one stream, so those buffers are still drained.
 const TURN: usize = 512 << 10;
 
 pub(super) struct Chunks {

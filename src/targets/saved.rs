@@ -1,4 +1,4 @@
-//! Files on the target that hold the whole of what was cut from a result.
+//! Files on the target that hold the full text of truncated results.
 
 use std::collections::{HashMap, VecDeque};
 use std::io::Cursor;
@@ -6,7 +6,7 @@ use std::io::Cursor;
 use errand_core::{Backend, Result, WriteRequest, random_hex};
 use parking_lot::Mutex;
 
-/// One kind of file: how they are named, and how many of the newest stay.
+/// One kind of saved file: how the files are named, and how many of the newest are kept.
 pub(crate) struct Series {
     pub stem: &'static str,
     pub extension: &'static str,
@@ -36,7 +36,7 @@ impl Saved {
             (paths.len() > kept).then(|| paths.pop_front()).flatten()
         };
         if let Some(oldest) = oldest {
-            // It may have gone with a lost backend.
+            // The file may have disappeared with a lost backend.
             let _ = backend.remove(&oldest).await;
         }
         Ok(path)

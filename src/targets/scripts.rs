@@ -1,5 +1,4 @@
-//! Runs a Python script on the backend, and passes its requests to the dispatcher that it comes
-//! with.
+//! Runs a Python script on the backend, and passes its requests to the caller's dispatcher.
 
 mod launch;
 mod options;
@@ -40,20 +39,21 @@ pub(crate) struct Script<'a> {
     pub cell: &'a Cell,
 }
 
-/// What only the persistent interpreter takes of a script.
+/// The options of a script that apply only in the persistent interpreter.
 #[derive(Default)]
 pub(crate) struct Cell {
-    /// The name of its interpreter. The usual one has none.
+    /// The name of the interpreter to use. It is empty for the default one.
     pub context: String,
     /// Where it runs, in place of the shell's directory.
     pub cwd: Option<String>,
-    /// Variables for it alone.
+    /// Environment variables for this script only.
     pub env: BTreeMap<String, String>,
-    /// Whether its values and its exception go to the caller as they are, and not as text.
+    /// Whether displayed values and the exception go to the caller as structured data instead of
+    /// text.
     pub is_rich: bool,
 }
 
-/// What a script that started did.
+/// The outcome of a script that started.
 pub(crate) struct Run {
     pub ending: Ending,
     pub stdout: ByteExcerpt,
@@ -76,7 +76,8 @@ impl Run {
         }
     }
 
-    /// A lost backend fails the streams too, and has an error of its own.
+    /// Adds a notice for each stream that failed. A lost backend is skipped, since it has its own
+    /// error.
     fn tell_of_missing_output(&self, stdout: &Stream, stderr: &Stream, context: &Context) {
         if self.ending != Ending::Lost {
             let notices = [stdout.missing("the output"), stderr.missing("stderr")];

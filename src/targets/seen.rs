@@ -21,7 +21,7 @@ pub(crate) enum Version {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Whole {
-    /// That the file still has this content.
+    /// The write condition that the file still has this content.
     pub unchanged: Condition,
     pub size: usize,
     /// Whether new text can replace it with no conversion.
@@ -30,7 +30,7 @@ pub(crate) struct Whole {
 
 #[derive(Clone)]
 pub(crate) struct SeenPage {
-    /// What gives the same page again.
+    /// The request that reads the same page again.
     pub request: LinesRequest,
     lines: Range<u64>,
     totals: (u64, u64),
@@ -46,7 +46,8 @@ impl Whole {
 
 impl Version {
     pub(crate) fn of_page(request: &LinesRequest, page: &Page) -> Self {
-        // The lines of a UTF-16 file are not its own bytes, and so do not start as it does.
+        // The lines of a UTF-16 file are decoded, so they do not start with the file's raw head,
+        // and do not count as its whole content.
         let bytes = page.lines.concat();
         if bytes.len() as u64 == page.size && bytes.starts_with(&page.head) {
             return Self::Whole(Whole::of(&bytes));
@@ -65,7 +66,8 @@ impl SeenPage {
         self.totals == (page.size, page.total_lines) && self.sum == sum(page)
     }
 
-    /// Whether it still counts after `newer` was read.
+    /// Whether to keep this page after `newer` was read: the totals must match, and the lines must
+    /// not overlap.
     fn outlasts(&self, newer: &Self) -> bool {
         let overlaps = self.lines.start < newer.lines.end && newer.lines.start < self.lines.end;
         self.totals == newer.totals && !overlaps
@@ -76,7 +78,7 @@ fn sum(page: &Page) -> [u8; 32] {
     page.lines.iter().fold(Sha256::new(), Sha256::chain_update).finalize().into()
 }
 
-/// By absolute path, the newest last.
+/// The versions that were seen, by absolute path, with the newest last.
 #[derive(Default)]
 pub(crate) struct Seen(Mutex<VecDeque<(String, Version)>>);
 

@@ -45,7 +45,7 @@ pub(crate) struct Shell {
     start: String,
     login: Login,
     gate: Option<Arc<Gate>>,
-    /// The variables of `egress.secrets`, which nothing admits.
+    /// The variables of `egress.secrets`, which can never be admitted.
     kept_out: Vec<String>,
     /// Held while the login files are read.
     logging_in: tokio::sync::Mutex<()>,
@@ -69,11 +69,13 @@ pub(crate) struct Inheritance {
     pub umask: Option<u32>,
 }
 
-/// Which of the exported variables a script gets. It never gets a secret-named one unadmitted.
+/// Which of the exported variables a script gets. It never gets a secret-named one unless that has
+/// been admitted.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Share {
     All,
-    /// The basic ones, what commands set, and what a target other than the host gives a process.
+    /// Only the basic variables, those that commands set, and, on a target other than the host,
+    /// those of the target's own environment.
     Narrow,
 }
 
@@ -111,7 +113,7 @@ impl Shell {
         self.held.lock().admit(names);
     }
 
-    /// Takes on the directory of `leader`, and what it has admitted.
+    /// Copies the working directory and the admitted variables of `leader`.
     pub(super) fn follow(&self, leader: &Self, of_leader: &dyn Backend) {
         let cwd = leader.resolve(of_leader, ".");
         let admitted = leader.held.lock().admitted.iter().cloned().collect();
@@ -120,7 +122,7 @@ impl Shell {
         Arc::make_mut(&mut held.state).cwd = cwd.into();
     }
 
-    /// Whether commands and scripts are kept from the host's variable `name`.
+    /// Whether the host's variable `name` is hidden from commands and scripts.
     pub(crate) fn withholds(&self, name: &str) -> bool {
         environment::is_secret(name) && !self.held.lock().admitted.contains(name)
     }
@@ -133,7 +135,8 @@ impl Shell {
         absolute(path, &cwd, &self.login.home(backend))
     }
 
-    /// As [`resolve`](Self::resolve) did before the first command.
+    /// Like [`resolve`](Self::resolve), but relative to the starting directory instead of the
+    /// current one.
     pub(super) fn resolve_from_start(&self, backend: &dyn Backend, path: &str) -> String {
         let start = absolute(&self.start, &backend.facts().cwd, &backend.facts().home);
         absolute(path, &start, &self.login.home(backend))
@@ -156,13 +159,15 @@ impl Shell {
         held.assigned.iter().filter(is_left_out).cloned().collect()
     }
 
-    /// Gives what commands have changed in the state, for a checkpoint.
+    /// Returns a function that serialises what commands have changed in the state, for a checkpoint
+    /// or a snapshot.
     pub(super) fn carried(&self) -> impl Fn() -> Vec<u8> + Send + 'static {
         let held = self.held.clone();
         move || postcard::to_stdvec(&SavedShell::of(&held.lock())).unwrap_or_default()
     }
 
-    /// Has the login end with what a snapshot's shell [`carried`](Self::carried).
+    /// Stores the state that a snapshot's shell [`carried`](Self::carried), to be applied after the
+    /// login.
     pub(super) fn inherit(&self, carried: &[u8]) {
         let SavedShell { cwd, .. } = postcard::from_bytes(carried).unwrap_or_default();
         let mut held = self.held.lock();
@@ -170,8 +175,9 @@ impl Shell {
         held.inherited = Some(carried.into());
     }
 
-    /// Takes on what another shell [`carried`](Self::carried). `moves` says where that one's
-    /// directories are here. Outside them, this shell stays where it is.
+    /// Applies the state that another shell [`carried`](Self::carried). `moves` maps that shell's
+    /// directories to directories here. If its working directory is outside them all, this shell
+    /// keeps its own.
     pub(super) async fn take_over(
         &self,
         context: &Context,
@@ -243,7 +249,7 @@ impl Shell {
         Ok(backend.exec(request).await?)
     }
 
-    /// The state now, after the login if that is still to come.
+    /// A copy of the current state. It reads the login files first, if that has not been done.
     async fn snapshot(
         &self,
         context: &Context,
@@ -273,7 +279,7 @@ impl Shell {
         Ok(offload(size, copy).await)
     }
 
-    /// Reads the login files, unless that is done. Requests that wait together share one try.
+    /// Reads the login files, unless that has been done. Concurrent requests share one attempt.
     pub(super) async fn log_in(&self, backend: &dyn Backend) -> Result<()> {
         let (tries, attempt) = match &*self.held.lock() {
             ShellStore { logins: 0, .. } => (0, Attempt::First),
@@ -298,7 +304,7 @@ impl Shell {
         Ok(())
     }
 
-    /// Starts a command: a job if it has no timeout. Returns the state that it starts from.
+    /// Starts a command, as a job if it has no timeout. Also returns the state that it starts from.
     pub(super) async fn start(
         &self,
         context: &Context,
@@ -352,7 +358,7 @@ impl Shell {
         Ok((request, state))
     }
 
-    /// Runs `request`, which is in the directory of `command`.
+    /// The second half of `start`: runs the `request` that was prepared for `command`.
     pub(super) async fn launch(
         &self,
         context: &Context,
@@ -372,8 +378,8 @@ impl Shell {
         }
     }
 
-    /// Moves the shell to the nearest parent of a working directory that is gone, and returns
-    /// the error for the request that found it so.
+    /// Handles a working directory that no longer exists. It moves the shell to the nearest
+    /// existing ancestor, and returns the error for the request that ran into it.
     pub(crate) async fn leave_lost_directory(
         &self,
         backend: &dyn Backend,
@@ -400,7 +406,7 @@ impl Shell {
         Failure::DirectoryLost { lost, nearest }
     }
 
-    /// Takes in what a command changed. Returns false if it left no usable dump.
+    /// Merges a command's changes into the state. Returns false if the command left no usable dump.
     pub(super) async fn absorb(&self, command: &Command<'_>, before: State, dump: Bytes) -> bool {
         let (held, had_workdir) = (self.held.clone(), command.workdir.is_some());
         let size = before.size() + dump.len();

@@ -1,9 +1,9 @@
 //! The host's records of snapshots. The driver keeps the files.
 //!
-//! Each record is a file in `snapshots`, in errand's state: format 1 is [`Record`]. `ID.json` is a
-//! snapshot that stays. `ID.tmp` is one that is not yet whole, or that was taken only for forks: that
-//! goes once nobody holds it. Whoever takes a snapshot or has started from one holds a shared lock on
-//! its file.
+//! Each record is a file in the `snapshots` directory of errand's state. Format 1 is [`Record`].
+//! `ID.json` is a permanent snapshot. `ID.tmp` is one that is not yet complete, or that was taken
+//! only for forks, and it is removed once nobody holds it. A session holds a shared lock on the
+//! file while it takes the snapshot or runs from it.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::Target;
 
 const FORMAT: u32 = 1;
-/// What an id starts with, which no checkpoint's does.
+/// The prefix of a snapshot's id. No checkpoint's id starts with it.
 pub(crate) const PREFIX: &str = "snap-";
 
 /// The whole filesystem and the shell state of a sandbox, as they were at one moment.
@@ -69,7 +69,7 @@ impl Hold {
         &self.record.snapshot.id
     }
 
-    /// The last to let go of a snapshot that was only for forks removes it.
+    /// Releases the hold. If the snapshot was only for forks, the last holder removes it.
     pub(crate) async fn release(self) {
         let _ = self.lock.unlock();
         self.snapshots.sweep_one(&self.snapshots.file(self.id(), "tmp")).await;
@@ -124,7 +124,7 @@ impl Snapshots {
 
     fn hold_file(&self, path: &Path) -> Result<Hold> {
         let (lock, record) = self.open(path)?;
-        // Whoever removes a snapshot holds it alone, and unlinks its file.
+        // A session that removes a snapshot locks its file exclusively, and then unlinks it.
         if lock.try_lock_shared().is_err() || lock.metadata().is_ok_and(|it| it.nlink() == 0) {
             return Err(no_such(&record.snapshot.id));
         }
@@ -162,7 +162,7 @@ impl Snapshots {
         fs::remove_file(path).map_err(|why| Error::io(path.display(), &why))
     }
 
-    /// Removes what errands that were killed have left.
+    /// Removes the temporary snapshots that killed errand processes have left behind.
     async fn sweep(&self) {
         for path in self.files("tmp") {
             self.sweep_one(&path).await;
@@ -175,7 +175,8 @@ impl Snapshots {
         }
     }
 
-    /// Its record is a temporary one. It is written first, so that a failure can be cleaned up.
+    /// Takes a snapshot with a `.tmp` record. The record is written first, so that a failure can be
+    /// cleaned up.
     async fn take(&self, target: &Target, label: &str) -> Result<Hold> {
         if !self.provider.takes(&keys::SNAPSHOT) {
             return Err(none_here(self.backend));

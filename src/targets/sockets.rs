@@ -14,12 +14,13 @@ use tokio_util::io::{InspectReader, InspectWriter};
 use super::{Report, Reporter};
 
 const MAX_CONNECTIONS: usize = 256;
-/// A connection whose client has gone may still have bytes for the server. It no longer counts, and
-/// ends once a whole such period has passed in which none has moved.
+/// A connection whose client has gone may still have bytes for the server. It stops counting
+/// against the limit, and is ended once no bytes have moved for this long.
 const LINGER: Duration = Duration::from_secs(30);
 const MAX_LINGERING: usize = 256;
 
-/// Runs until the arrivals end. Dropping the future ends every connection. `name` is for a notice.
+/// Serves connections until the arrivals end. Dropping the future ends every connection. `name`
+/// identifies the listener in a notice.
 pub(super) async fn serve<F: Future<Output = ()> + Send + 'static>(
     mut arrivals: Arrivals,
     name: &str,

@@ -1,4 +1,5 @@
-//! Copies between the host and the backend, or from another target. They name their destination as `cp -R` does.
+//! Copies between the host and the backend, or from another target. Destinations are interpreted as
+//! `cp -R` interprets them.
 
 use std::fs::Permissions;
 use std::os::unix::ffi::OsStrExt;
@@ -26,14 +27,14 @@ const BETWEEN_STEPS: Duration = Duration::from_millis(100);
 /// One side of a copy between targets.
 pub(crate) struct End {
     pub backend: Arc<dyn Backend>,
-    /// It is absolute.
+    /// The absolute path.
     pub path: String,
-    /// As the caller wrote it.
+    /// The path as the caller wrote it.
     pub given: String,
 }
 
 impl End {
-    /// Moves this destination into the directory that it names, if it names one.
+    /// If this destination is a directory, appends the source's name to it.
     pub(crate) async fn take_name_of(&mut self, source: &Self) -> Result<()> {
         if let Some(name) = name_on_a_target(&source.given)
             && (self.given.ends_with('/') || is_dir(&*self.backend, &self.path).await?)
@@ -166,7 +167,8 @@ impl Target {
     }
 }
 
-/// A backend commits a write once it has the last byte.
+/// Wraps `data` so that `commit` begins when the last byte is read. A backend commits a write as
+/// soon as it has that byte.
 fn committed_at_the_end(data: Reader, mut left: u64, commit: &Commit) -> Reader {
     let commit = commit.clone();
     let mut count = move |bytes: &[u8]| {
@@ -200,7 +202,7 @@ async fn is_dir(backend: &dyn Backend, path: &str) -> Result<bool> {
     }
 }
 
-/// Writes a file of the host beside `path`, and gives it that name once it is whole.
+/// Writes `data` to a temporary file beside `path` on the host, and renames it once it is complete.
 async fn save(mut data: Reader, path: &Path, mode: u32) -> Result<u64> {
     let failed = |why| Error::io(path.display(), &why);
     match fs::metadata(path).await {

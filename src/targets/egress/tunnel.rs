@@ -1,4 +1,5 @@
-//! A connection whose bytes are the client's own, whether it came by a name or by `CONNECT`.
+//! A connection that carries the client's own bytes. The client opened it either by connecting to
+//! an allowed name or with `CONNECT`.
 
 use std::time::Duration;
 
@@ -13,9 +14,11 @@ use super::peek::{Hello, NAMELESS, Peeked};
 use super::visit::Visit;
 use crate::network::Destination;
 
-/// How long a client's first few bytes wait for more, if they may be the start of TLS.
+/// How long to hold a client's first few bytes while waiting for more, if they may be the start of
+/// TLS.
 const HOLD: Duration = Duration::from_millis(100);
-/// How long a client of a secret's host is silent before it is taken to wait for the server.
+/// If the client of a secret's host sends nothing for this long, errand assumes that it is waiting
+/// for the server to speak first.
 const SILENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Tunnel {
@@ -57,7 +60,8 @@ impl Tunnel {
             tokio::select! {
                            biased;
                            goes_on = start => if !goes_on? { break },
-                           // A server that speaks first, as those of SSH and mail do, waits for no TLS hello.
+                           // A server that speaks first, as SSH and mail servers do, is not
+                           // expecting a TLS hello.
                            spoken = server.look_further() => {
             spoken?;
             break;
@@ -75,7 +79,8 @@ impl Tunnel {
     }
 }
 
-/// Many sites share one server, which goes by the name in the client's hello.
+/// Reads the client's TLS hello, and checks its server name against the rules. Many sites share one
+/// server, which picks the site by that name.
 async fn checked_hello(
     visit: &Visit,
     client: &mut Peeked,

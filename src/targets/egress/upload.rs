@@ -1,4 +1,4 @@
-//! The body of a request in HTTP/2, which a server may answer before it has read all of it.
+//! Handles HTTP/2 requests that the server answers before it has read their whole body.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -11,15 +11,16 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 
 use super::scrub;
 
-/// How long the rest of a body that nobody wants is still taken.
+/// How long to keep draining a request body that the server no longer wants.
 const GRACE: Duration = Duration::from_secs(5);
-/// How long a refusal is held back for its end, and for how many frames.
+/// The longest time, and the most frames, for which an error reply is buffered while waiting for
+/// its end.
 const PATIENCE: Duration = Duration::from_millis(500);
 const MAX_HELD: usize = 16;
 
-/// A client that sees a refusal's head ends its upload short of the length that it announced. That
-/// resets the stream, and what the client has not yet got of the reply is lost. So the head waits
-/// until the whole reply can go at once.
+/// Buffers an error reply, so that its head and its body reach the client together. A client that
+/// sees an error status stops uploading short of the length that it announced. That resets the
+/// stream, and the client loses whatever part of the reply it has not yet received.
 pub(super) async fn in_one_piece(refusal: scrub::Body) -> scrub::Body {
     if refusal.size_hint().exact().is_some() {
         return refusal;
@@ -30,8 +31,9 @@ pub(super) async fn in_one_piece(refusal: scrub::Body) -> scrub::Body {
     BodyExt::boxed_unsync(StreamBody::new(futures::stream::iter(start).chain(frames)))
 }
 
-/// Dropping a body resets its stream as soon as the reply has gone. Some clients, such as curl 7,
-/// then lose that reply. So this one reads on for a while.
+/// A request body that keeps draining for a while after it is dropped. Dropping a plain body resets
+/// its stream as soon as the reply has been sent, and some clients, such as curl 7, then lose the
+/// reply.
 pub(super) struct Upload(Option<Incoming>);
 
 impl Upload {

@@ -1,4 +1,5 @@
-//! The variables, and the files that they name, which lead a sandbox's programs to errand.
+//! The environment variables, and the files that they name, that direct a sandbox's programs to
+//! errand's proxy and certificates.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -17,9 +18,9 @@ use crate::network::{Pattern, Rules, parse_host};
 pub(crate) type Variables = BTreeMap<String, String>;
 
 const PROXY: [&str; 4] = ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"];
-/// The sandbox's loopback stays its own.
+/// Connections to the sandbox's own loopback bypass the proxy.
 const NO_PROXY: &str = "localhost,127.0.0.1,::1,0.0.0.0";
-/// A longer one is a list of hosts to block.
+/// How much of `/etc/hosts` is read. A longer file is probably a blocklist.
 const MAX_HOSTS_FILE: u64 = 4096;
 const CERTIFICATES: &str = "SSL_CERT_FILE CURL_CA_BUNDLE REQUESTS_CA_BUNDLE PIP_CERT GIT_SSL_CAINFO \
     CARGO_HTTP_CAINFO NODE_EXTRA_CA_CERTS AWS_CA_BUNDLE NIX_SSL_CERT_FILE npm_config_cafile \
@@ -27,7 +28,8 @@ const CERTIFICATES: &str = "SSL_CERT_FILE CURL_CA_BUNDLE REQUESTS_CA_BUNDLE PIP_
     CONDA_SSL_VERIFY BUNDLE_SSL_CA_CERT HEX_CACERTS_PATH";
 const NODE_USES_THE_PROXY: &str = "NODE_USE_ENV_PROXY";
 
-/// Writes the files, adds the session's certificate to these trust stores, and gives the variables.
+/// Writes the certificate files, adds the session's certificate to `java_stores`, and returns the
+/// variables.
 pub(super) async fn place(
     egress: &Egress,
     backend: &dyn Backend,
@@ -75,8 +77,8 @@ pub(super) async fn place(
     Ok(variables)
 }
 
-/// The names that the sandbox's `/etc/hosts` gives to its own loopback, as an entrypoint may have done
-/// for a service. The proxy would refuse them.
+/// The names that the sandbox's `/etc/hosts` maps to its own loopback, for example one that an
+/// entrypoint added for a service. They must bypass the proxy, which would refuse them.
 async fn loopback_aliases(backend: &dyn Backend, rules: &Rules) -> Vec<String> {
     let (mut request, mut text) = (ReadRequest::new("/etc/hosts"), String::new());
     request.length = Some(MAX_HOSTS_FILE);
@@ -93,8 +95,8 @@ async fn loopback_aliases(backend: &dyn Backend, rules: &Rules) -> Vec<String> {
     entries.flatten().filter(is_new).filter(is_unlisted).map(String::from).collect()
 }
 
-/// Some versions of Node print a warning at each start if they are told to use the proxy, so they
-/// are told only if a host cannot be reached by its name.
+/// Tells Node to use the proxy, but only if some allowed host cannot be reached by its name. Some
+/// versions of Node print a warning at every start when this is set.
 pub(super) fn follow_the_list(variables: &mut Arc<Variables>, rules: &Rules, has_names: bool) {
     if !variables.is_empty()
         && !variables.contains_key(NODE_USES_THE_PROXY)
@@ -104,8 +106,9 @@ pub(super) fn follow_the_list(variables: &mut Arc<Variables>, rules: &Rules, has
     }
 }
 
-/// A credential helper for each of the secret's hosts. It gives the placeholder as the password,
-/// and the name that the host wants with a token, unless git has a name already.
+/// Git settings that add a credential helper for each of the secret's hosts. The helper gives the
+/// placeholder as the password. Unless git already has a user name, it also gives the one that the
+/// host expects with a token.
 fn git_settings(secret: &Secret) -> impl Iterator<Item = String> {
     let urls =
         secret.hosts.iter().flat_map(|host| ["https", "http"].map(|it| format!("{it}://{host}")));

@@ -13,7 +13,7 @@ use crate::targets::{Report, Reporter};
 pub(super) struct Visit {
     pub egress: Arc<Egress>,
     report: Reporter,
-    /// Fires when the owner takes away a host that it is connected to.
+    /// Cancelled when the owner disallows a host that this is connected to.
     pub cut: CancellationToken,
 }
 
@@ -26,19 +26,20 @@ impl Visit {
         self.egress.secrets.iter().any(|secret| secret.is_for(to))
     }
 
-    /// A failure has been told.
+    /// Connects to `to`. A failure is reported to the model and the audit log before it is
+    /// returned.
     pub async fn dial(&self, to: &Destination, protocol: &Protocol) -> Result<Line, DialFailure> {
         let line = self.egress.dialer.dial(to, protocol, &self.cut).await;
         line.inspect(|_| tracing::info!(%to, "egress allowed")).map_err(|why| self.told(to, why))
     }
 
-    /// Tells the model and the audit log.
+    /// Reports a failure to the model and the audit log, and returns it.
     pub fn told(&self, to: &Destination, why: DialFailure) -> DialFailure {
         self.egress.tell_of(&to.to_string(), &why, &self.report);
         why
     }
 
-    /// Tells the model alone.
+    /// Reports to the model only.
     pub fn tell(&self, text: String) {
         tracing::info!("egress: {text}");
         (self.report)(Report::Refusal(text));

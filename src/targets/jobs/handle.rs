@@ -1,4 +1,4 @@
-//! How a job is written to and killed.
+//! The handles through which a job is sent input and killed.
 
 mod lasting;
 mod own;

@@ -3,30 +3,32 @@
 use super::log::{Log, Mark};
 use crate::output::squeezed;
 
-/// What a terminal puts round pasted text, if the program has asked for that.
+/// The bracketed-paste markers, which a terminal puts around pasted text if the program has asked
+/// for them.
 pub(super) const PASTE: [&str; 2] = ["\x1b[200~", "\x1b[201~"];
 
-/// The bytes of a line that a terminal keeps in line mode, on Linux and on macOS.
+/// The longest line, in bytes, that a terminal keeps in line mode, on Linux and on macOS.
 const LINE_LIMIT: usize = 4095;
 const LINE_LIMIT_ON_MACOS: usize = 1023;
 
-/// An echo is looked for in this much of the input.
+/// The echo is looked for only if the input is at most this long.
 const MAX_ECHO: usize = 64 << 10;
 
 #[derive(Default)]
 pub(super) struct LastInput {
-    /// Where the log stood.
+    /// The position of the log when the input was sent.
     mark: Mark,
-    /// What a full-screen program showed.
+    /// What a full-screen program showed when the input was sent.
     screen: String,
-    /// What a terminal will show again, [`bare`].
+    /// The echo that the terminal is expected to print, normalised by [`bare`].
     echo: String,
     /// How many bytes have been typed since the last line end.
     column: usize,
 }
 
 impl LastInput {
-    /// `typed` is what goes to a terminal, if the job has one. Returns the length of its longest line.
+    /// Records that input is being sent. `typed` is the input if the job has a terminal, and is
+    /// otherwise empty. Returns the length of its longest line.
     pub(super) fn note(&mut self, log: &Log, typed: &str) -> usize {
         (self.mark, self.screen) = (log.mark(), log.full_screen().unwrap_or_default());
         let is_entered = typed.ends_with(['\r', '\n']) && typed.len() <= MAX_ECHO;
@@ -53,7 +55,7 @@ impl LastInput {
         let mut text = log.since(&self.mark);
         let (mut start, mut expected) = (0, self.echo.as_str());
         for line in text.split_inclusive('\n') {
-            // Python's prompt for a further line comes before that line's echo.
+            // Python prints its continuation prompt before the echo of each further line.
             let shown = bare(line.strip_prefix("... ").filter(|_| start > 0).unwrap_or(line));
             match expected.strip_prefix(&shown).filter(|_| !expected.is_empty()) {
                 Some(rest) => (start, expected) = (start + line.len(), rest),
@@ -64,7 +66,7 @@ impl LastInput {
     }
 }
 
-/// Without what a line editor adds where it wraps a line.
+/// Removes the characters that a line editor adds when it wraps a line.
 fn bare(text: &str) -> String {
     squeezed(text).replace('\\', "")
 }

@@ -21,11 +21,11 @@ const MAX_COMMAND: usize = 2000;
 /// How long the end of a lasting job may take to arrive after its kill.
 const CONFIRMATION: Duration = Duration::from_secs(15);
 
-/// Until a job on a terminal is this old, its input waits for its first output. Typed sooner, it
-/// would come before the first prompt, which would then look like its answer.
+/// Until a job on a terminal is this old, input to it waits for its first output. Input sent sooner
+/// would arrive before the first prompt, and the prompt would then look like the answer to it.
 const START: Duration = Duration::from_secs(1);
 
-/// Which of a job's output is looked at.
+/// Which part of a job's output to read or search.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Scope {
     All,
@@ -116,7 +116,7 @@ impl Progress {
     }
 }
 
-/// What a job is.
+/// The facts about a job that do not change.
 pub(super) struct About {
     pub id: String,
     pub command: String,
@@ -159,9 +159,10 @@ pub(crate) struct Job {
     age: Duration,
     pub(super) terminal: bool,
     os: String,
-    /// Fires at the first text, or at the end of the output.
+    /// Fires when the job first prints text, or when its output ends.
     pub(super) has_begun: CancellationToken,
-    /// Each request that waits holds a receiver.
+    /// Each waiting request holds a receiver, so the receiver count shows whether anyone is
+    /// waiting.
     pub(super) progress: watch::Sender<Progress>,
     handle: Handle,
     report: Reporter,
@@ -217,14 +218,15 @@ impl Job {
         unread
     }
 
-    /// Returns at the end, or once the log holds `pattern`; says whether it does.
+    /// Waits until the job ends or its output contains `pattern`. Returns whether the pattern
+    /// matched.
     pub(crate) async fn wait(&self, pattern: Option<&str>, scope: Scope) -> bool {
         let mut matched = false;
         let over = |progress: &Progress| {
             matched = pattern.is_some_and(|pattern| progress.shows(pattern, scope));
             matched || progress.end.is_some()
         };
-        // The sender is this job's own, so it cannot go away.
+        // The job owns the sender, so the channel cannot close.
         drop(self.progress.subscribe().wait_for(over).await);
         matched
     }
@@ -245,7 +247,7 @@ impl Job {
                 self.wait(None, Scope::All).await;
             }
             Handle::Lasting(lasting) => {
-                // While this waits, the end is not announced.
+                // Holding a receiver marks the job as awaited, so its end sends no notification.
                 let _waiting = self.progress.subscribe();
                 lasting.kill().await?;
                 drop(tokio::time::timeout(CONFIRMATION, self.wait(None, Scope::All)).await);
@@ -282,7 +284,7 @@ impl Job {
         }
     }
 
-    /// A notice, if the job is not known as it is now.
+    /// A notice, if the job cannot be reached and its state may be out of date.
     pub(crate) fn doubt(&self) -> Option<String> {
         let (id, why) = (&self.id, self.lasting()?.trouble()?);
         Some(format!("The job {id} cannot be reached ({why}), so it is shown as it was last seen."))
@@ -293,7 +295,7 @@ impl Job {
         now.end.and_then(|end| end.ran).unwrap_or(self.age + (until - self.started))
     }
 
-    /// `line` as it is typed and entered: on a terminal the Enter key sends a carriage return.
+    /// The input that types `line` and presses Enter. On a terminal, Enter sends a carriage return.
     pub(crate) fn entered(&self, line: &str) -> String {
         if !self.terminal {
             return format!("{line}\n");
@@ -307,7 +309,7 @@ impl Job {
         typed + "\r"
     }
 
-    /// Sends input. What the job prints from now on is its answer.
+    /// Sends input. Whatever the job prints from now on counts as the answer to it.
     pub(crate) async fn send(&self, context: &Context, data: &str) -> Result<(), Failure> {
         if self.terminal {
             drop(
@@ -323,7 +325,8 @@ impl Job {
         let paste =
             data.strip_suffix('\r').filter(|it| self.terminal && it.ends_with(input::PASTE[1]));
         let Some(paste) = paste else { return self.write(data.as_bytes()).await };
-        // Python's REPL takes an Enter that comes with a paste for a part of it, so wait for the echo.
+        // Python's REPL treats an Enter that arrives with a paste as part of the paste, so wait for
+        // the echo before sending it.
         let (mark, began) = (self.look(|progress| progress.log.mark()), Instant::now());
         self.write(paste.as_bytes()).await?;
         while self.look(|progress| progress.log.since(&mark).is_empty()) && began.elapsed() < START

@@ -60,7 +60,7 @@ impl Target {
         Ok(self.follow_lasting(&*backend, name, About { pid, ..about }, alerts, Some(slot)))
     }
 
-    /// Adds those that other sessions started to the jobs.
+    /// Adds the lasting jobs that other sessions started to this target's jobs.
     pub(crate) async fn find_lasting_jobs(
         self: &Arc<Self>,
         context: &Context,
@@ -72,7 +72,7 @@ impl Target {
     }
 
     async fn adopt(self: &Arc<Self>, context: &Context) -> Result<()> {
-        // A sandbox that was never made holds no jobs, and is not made for this.
+        // A sandbox that does not exist has no jobs, so do not create it just to look.
         let (provider, name) = (&self.connection.provider, self.connection.sandbox());
         if self.connection.open_backend().is_none() && !provider.has_sandbox(name).await? {
             return Ok(());
@@ -144,7 +144,7 @@ fn is_name(name: &str) -> bool {
         .is_some_and(|digits| digits.len() == 12 && digits.bytes().all(|it| it.is_ascii_hexdigit()))
 }
 
-/// A time that a target gave.
+/// Converts a number of seconds that the target reported. The value is untrusted, so it is clamped.
 fn seconds(count: f64) -> Duration {
     Duration::try_from_secs_f64(count.clamp(0.0, 1e10)).unwrap_or_default()
 }

@@ -13,7 +13,7 @@ pub(super) struct Log {
     settled: String,
     /// The characters in `settled`.
     held: usize,
-    /// What has fallen off the front.
+    /// The lines, and the unread characters, that have been dropped from the front.
     dropped_lines: usize,
     dropped_unread: usize,
     /// How many bytes have fallen off the front.
@@ -21,7 +21,8 @@ pub(super) struct Log {
     polled: Mark,
 }
 
-/// A place in a log: how much was settled, and the text after that.
+/// A position in a log: the length of the settled text, and the unsettled text that followed it.
+/// Unsettled text can still be overwritten.
 #[derive(Default)]
 pub(super) struct Mark {
     settled: usize,
@@ -93,7 +94,8 @@ impl Log {
         mark.settled.saturating_sub(self.dropped_bytes)
     }
 
-    /// The text from `mark` on, and how many of its bytes are as they were then.
+    /// The text from `mark` on, and how many of its leading bytes are unchanged since the mark was
+    /// made.
     fn after(&self, mark: &Mark) -> (String, usize) {
         let text = self.settled[self.start_of(mark)..].to_owned() + &self.renderer.unsettled();
         let pairs = text.chars().zip(mark.unsettled.chars());
@@ -101,13 +103,13 @@ impl Log {
         (text, same)
     }
 
-    /// The text that came after `mark`. What was only drawn again, as a prompt is, does not count.
+    /// The text that came after `mark`. Text that was only redrawn, such as a prompt, is left out.
     pub(super) fn since(&self, mark: &Mark) -> String {
         let (mut text, same) = self.after(mark);
         text.split_off(same)
     }
 
-    /// The same, but a line that was overwritten is given again in full.
+    /// Like `since`, but a line that was overwritten is returned again in full.
     pub(super) fn lines_since(&self, mark: &Mark) -> String {
         let (mut text, same) = self.after(mark);
         let line_start = || text[..same].rfind('\n').map_or(0, |at| at + 1);
@@ -126,12 +128,13 @@ impl Log {
         Some(self.screen.as_ref()?.screen().contents())
     }
 
-    /// The screen, if a program such as an editor has taken it over. The log then has only scraps.
+    /// The screen, if a program such as an editor has taken it over. The log then holds only
+    /// fragments.
     pub(super) fn full_screen(&self) -> Option<String> {
         self.screen.as_ref().filter(|it| it.screen().alternate_screen()).and_then(|_| self.screen())
     }
 
-    /// Whether a line editor has asked to be told which text is pasted.
+    /// Whether a line editor has turned on bracketed paste.
     pub(super) fn takes_pastes(&self) -> bool {
         self.screen
             .as_ref()

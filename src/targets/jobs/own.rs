@@ -1,4 +1,4 @@
-//! Follows a job whose process is this session's, and ends with it.
+//! Follows a job whose process belongs to this session, and so ends when the session does.
 
 use std::time::Duration;
 

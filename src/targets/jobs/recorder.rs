@@ -1,4 +1,4 @@
-//! Puts a job's output into its log and past its watch.
+//! Appends a job's output to its log, and matches it against the job's watch patterns.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -25,8 +25,8 @@ impl Recorder {
         Self { job, tokenizer: Tokenizer::default(), watch, flood }
     }
 
-    /// Also returns what a terminal would answer to `chunk`, if anything. Line editors wait for
-    /// that before they show a prompt.
+    /// Records `chunk`. It also returns the terminal's answer, if the chunk asks for the cursor's
+    /// position. Line editors wait for that answer before they show a prompt.
     pub(super) async fn record(mut self, chunk: Bytes) -> (Self, Option<String>) {
         let job = self.job.clone();
         // Each line is searched for each pattern.
@@ -48,7 +48,7 @@ impl Recorder {
     fn feed(&mut self, chunk: &[u8]) -> Option<String> {
         let Self { job, tokenizer, watch, flood } = self;
         let (mut watched, mut answer) = (String::new(), None);
-        // Nobody is woken until the watch has had its say.
+        // Do not wake the waiters until the watch has seen this chunk.
         job.progress.send_if_modified(|progress| {
             tokenizer.feed(chunk, |token| {
                 progress.log.feed(token);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-/// A job reports one match in this time, and counts the rest.
+/// A job reports at most one match per window, and only counts the rest.
 const WINDOW: Duration = Duration::from_secs(15);
 /// After this many windows in a row with suppressed matches, the job's watch is turned off.
 const MAX_STRIKES: u32 = 3;
@@ -20,7 +20,7 @@ const SILENCE: Duration = Duration::from_secs(30);
 const MAX_LINES: usize = 20;
 const MAX_CHARS: usize = 2000;
 
-/// What the caller wants to hear of a job.
+/// The notifications that the caller wants for a job.
 #[derive(Clone, Default)]
 pub(crate) struct Alerts {
     pub on_complete: bool,
@@ -130,7 +130,8 @@ pub(super) struct MatchRateLimit {
 }
 
 impl MatchRateLimit {
-    /// Counts a match, or refuses it. The refusal that starts a silence carries an event to report.
+    /// Counts a match, or suppresses it. The suppression that starts a silent period carries an
+    /// event to report.
     fn admit(&mut self, now: Instant) -> Result<(), Option<Value>> {
         if self.silent_until.is_some_and(|end| now < end) {
             return Err(None);

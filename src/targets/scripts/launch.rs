@@ -74,7 +74,7 @@ impl Launch {
             None if facts.python.as_deref() == Some(lent::PROGRAM) => {
                 pythons.push(lent::PROGRAM.into());
             }
-            // To start the stub in /usr/bin would open a dialog.
+            // On macOS, running the stub `/usr/bin/python3` would open a dialog.
             None if facts.os == "Darwin" && facts.python.is_none() => {
                 let dirs = inherited.env.get("PATH").into_iter().flat_map(|path| path.split(':'));
                 for dir in dirs.filter(|dir| dir.starts_with('/') && *dir != "/usr/bin") {
@@ -88,7 +88,7 @@ impl Launch {
             None => pythons.push("python3".into()),
         }
         let helper = match options.mode {
-            // The result tells of a target that cannot confine a script.
+            // If the target cannot confine a script, it runs unconfined, and its result says so.
             Mode::Confined => match context.unless_cancelled(backend.helper()).await? {
                 Err(why) if why.kind() == ErrorKind::Unsupported => None,
                 found => Some(found?),
@@ -98,7 +98,7 @@ impl Launch {
         Ok(Self { pythons, inherited, backend, helper })
     }
 
-    /// Also gives the path of the run directory.
+    /// Starts Python. Returns the process, its mailbox, and the path of its run directory.
     pub(super) async fn start(
         &self,
         target: &Target,

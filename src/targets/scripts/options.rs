@@ -11,7 +11,7 @@ pub(crate) enum Mode {
 }
 
 impl Mode {
-    /// As `_errand_run.py` knows it.
+    /// The mode's name in `_errand_run.py`.
     pub(super) fn word(self) -> &'static str {
         match self {
             Self::Project => "project",

@@ -16,7 +16,7 @@ use super::streams::Stream;
 use super::{Run, Script};
 use crate::targets::{Context, Ending, Failure, Output, Target};
 
-/// How long an interrupted script has to stop, with its children, before its interpreter goes.
+/// How long an interrupted script and its children have to stop before the interpreter is killed.
 const GRACE: Duration = Duration::from_secs(2);
 
 const MAX_CONTEXTS: usize = 32;
@@ -33,7 +33,7 @@ struct Interpreter {
     stderr: Stream,
     inbox: Inbox,
     run_dir: String,
-    /// What it was last told.
+    /// The Python candidates, environment and module that the interpreter was last given.
     pythons: Vec<String>,
     env: BTreeMap<String, String>,
     module: String,
@@ -108,7 +108,8 @@ impl Persistent {
     }
 }
 
-/// A command, or the system's cleanup, may have removed the run directory of an idle interpreter.
+/// Whether the interpreter's run directory still exists. A command, or the system's cleanup, may
+/// have removed it while the interpreter was idle.
 async fn has_files(run_dir: &str, launch: &Launch) -> bool {
     let token = format!("{run_dir}/_errand_token");
     !launch
@@ -151,7 +152,8 @@ impl Interpreter {
             .then_some("was restarted in the new Python environment")
     }
 
-    /// The script, with what has changed in the shell since the last one.
+    /// Builds the message for the interpreter: the script, and what has changed in the shell since
+    /// the last script.
     fn order(&mut self, launch: Launch, script: &Script<'_>, marker: &str) -> Value {
         let old = std::mem::replace(&mut self.env, launch.inherited.env);
         let unset: Vec<_> = old.keys().filter(|name| !self.env.contains_key(*name)).collect();
@@ -199,7 +201,8 @@ impl Interpreter {
             };
             // A failure here means that the backend is lost, which the streams will show.
             let _ = control.signal(Signal::Interrupt).await;
-            // Stop it before its requests, or it would see their errors and carry on.
+            // Let the script stop before cancelling its requests, or it would see their errors and
+            // carry on.
             let _ = tokio::time::timeout(Duration::from_millis(50), fenced.cancelled()).await;
             stop_calls.cancel();
             let obeyed = tokio::time::timeout(GRACE, fenced.cancelled()).await.is_ok();

@@ -13,16 +13,16 @@ pub(super) struct Request {
     pub next: bool,
     /// A persistent interpreter names the modules that have changed since it imported them.
     pub changed: String,
-    /// It stands for a call that was too large to send.
+    /// The request stands in for a call that was too large to send.
     pub too_large: bool,
     /// It comes from a `multiprocessing` worker that is running the script's top level again.
     pub rerun: bool,
-    /// At most this many values are in it.
+    /// An upper bound on the number of JSON values in the request.
     pub values: usize,
 }
 
 impl Request {
-    /// The error is short, whatever was sent.
+    /// Parses a request. The error's length is bounded, whatever the script sent.
     pub(super) fn parse(bytes: &[u8]) -> Result<Self, String> {
         let (Value::Object(mut fields), values) = json::parse(bytes)? else {
             return Err("it is not an object".into());

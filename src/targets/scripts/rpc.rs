@@ -25,10 +25,10 @@ const MAX_VALUES_IN_FLIGHT: usize = crate::json::MAX_VALUES / 2;
 /// The prefix of a request that only lists what is available. It does not count against the budget.
 pub(crate) const LOOKUP: char = '?';
 
-/// The request that shows a picture. Like printing, it does not count either.
+/// The request that shows a picture. Like printing, it does not count against the budget.
 pub(crate) const SHOW: &str = "!show";
 
-/// The request that passes a value or an exception to a caller who takes them as they are.
+/// The request that passes a value or an exception to the caller as structured data.
 pub(crate) const DISPLAY: &str = "!display";
 
 const TOO_LARGE: &str = "The call is over 16 MiB. Send less at once.";
@@ -74,7 +74,8 @@ impl Answer {
 pub(super) struct Inbox {
     pub letters: mpsc::Receiver<Letter>,
     pub token: String,
-    /// A persistent interpreter's request for a script, until there is one.
+    /// A persistent interpreter's pending request for its next script. It is answered when one
+    /// arrives.
     pub idle: Option<Answer>,
 }
 
@@ -82,7 +83,7 @@ pub(super) struct Inbox {
 #[derive(Default)]
 pub(crate) struct CallTotals {
     pub calls: usize,
-    /// The size of all that they returned.
+    /// The total size of their results.
     pub result_bytes: usize,
     pub shortfall: IncompleteCalls,
 }
@@ -187,7 +188,8 @@ fn refusal<'a>(
     }
 }
 
-/// `asked` is `None` for a request that is no call.
+/// Sends a result to the script, and updates the totals. `asked` is `None` for a request that is
+/// not a tool call.
 async fn settle(answer: Answer, served: Served, asked: Option<Asked>, tally: &mut CallTotals) {
     let is_call = asked.is_some();
     asked.into_iter().for_each(|asked| tally.shortfall.note(asked, &served.result));

@@ -1,12 +1,13 @@
-//! Keeps account of a script's calls that did less than was asked. The script may ignore what they
-//! return, and the model sees only the script's result, so that result has to tell of them.
+//! Tracks a script's calls that did less than was asked. The script may ignore what they return,
+//! and the model sees only the script's result, so that result has to report them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::Value;
 
-/// The errors by which errand declines a call. Others, such as a missing file, are the call's answer.
+/// The error kinds with which errand refuses a call. Other errors, such as a missing file, are
+/// ordinary answers.
 const REFUSALS: &[&str] = &[
     "call_limit",
     "denied",
@@ -24,7 +25,7 @@ const MAX_CHARS: usize = 300;
 /// What is noted of a call before it runs.
 pub(super) struct Asked {
     tool: String,
-    /// A hash of the tool and the arguments, less those that choose a page.
+    /// A hash of the tool and its arguments, without `offset` and `limit`.
     query: u64,
     offset: Option<u64>,
     limit: Option<u64>,
@@ -89,7 +90,8 @@ impl IncompleteCalls {
         }
         let Some(offset) = asked.offset else { return };
         let key = (asked.query, offset);
-        // A page that comes whole when it is asked for again has changed, and was still cut.
+        // If the same page is requested again and now comes whole, the content has changed in
+        // between. The first result still counts as cut.
         let replaces =
             |old: &Page| asked.limit > old.limit || old.next.is_none() && asked.limit == old.limit;
         if self.pages.get(&key).is_none_or(replaces) {
@@ -106,7 +108,7 @@ impl IncompleteCalls {
         self.refused.values().map(|(count, _)| count).sum()
     }
 
-    /// For each tool, how many results were cut. A page whose next one was fetched is not.
+    /// For each tool, how many results were cut. A page does not count if the next one was fetched.
     pub(crate) fn cut(&self) -> BTreeMap<&str, usize> {
         let mut cut: BTreeMap<_, _> =
             self.cut.iter().map(|(tool, count)| (&**tool, *count)).collect();

@@ -7,12 +7,13 @@ use crate::output::{ByteExcerpt, REDRAWN};
 use crate::targets::reading::Chunks;
 use crate::targets::{Context, Output};
 
-/// The bytes of a fence that follow its marker.
+/// The length of the status that follows a fence's marker.
 const STATUS: usize = 4;
 
 pub(super) struct Stream {
     chunks: Chunks,
-    /// What was read but not yet given: the start of a fence, or what came after one.
+    /// Bytes that were read but not yet passed on: the possible start of a fence, or what came
+    /// after one.
     held: BytesMut,
     wrap: fn(Bytes) -> Output,
 }
@@ -73,7 +74,8 @@ impl Stream {
     }
 }
 
-/// Where `marker` starts in `bytes`, or may once more has come; else the length.
+/// The index at which `marker` starts in `bytes`, or at which a partial marker ends them. If there
+/// is neither, the length of `bytes`.
 fn fence_start(bytes: &[u8], marker: &[u8]) -> usize {
     let partly = || {
         (bytes.len().saturating_sub(marker.len())..bytes.len())

@@ -1,6 +1,6 @@
-//! Keeps the login files' aliases from hiding programs. `login.sh` drops those that do so at the
-//! login. The rest give way, for one command at a time, to programs in directories that `PATH` has
-//! gained since, such as a venv's.
+//! Keeps the login files' aliases from shadowing programs. `login.sh` drops those that already do
+//! so at login. The others are removed, for one command at a time, if they shadow a program in a
+//! directory that has been added to `PATH` since, such as a venv's.
 
 use std::collections::BTreeMap;
 

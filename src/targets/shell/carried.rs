@@ -1,4 +1,5 @@
-//! What commands have changed in a shell, as a checkpoint stores it. A fork lays it over its own login.
+//! What commands have changed in a shell, as a checkpoint stores it. A fork applies these changes
+//! on top of its own login state.
 
 use std::collections::BTreeMap;
 
@@ -9,10 +10,11 @@ use super::environment::is_secret;
 use super::held::ShellStore;
 use super::state::{State, Variable};
 
-/// By name; `None` is one that was unset.
+/// Changes by name. `None` means that the name was unset.
 type Edits<K, V> = Vec<(K, Option<V>)>;
 
-/// This is stored.
+/// A shell's changes since login. This struct is serialised to disk, so its layout is a stored
+/// format.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct SavedShell {
     pub cwd: Vec<u8>,
@@ -27,7 +29,8 @@ pub(super) struct SavedShell {
 }
 
 impl SavedShell {
-    /// A secret-named variable is never written to a disk.
+    /// Collects the changes. Secret-named variables are left out, so that they are never written to
+    /// disk.
     pub(super) fn of(held: &ShellStore) -> Self {
         let (login, now) = (&held.login, &held.state);
         let stored = |it: &Variable| (it.flags.clone(), it.value.as_deref().map(Vec::from));

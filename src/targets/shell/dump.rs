@@ -60,7 +60,7 @@ pub(super) fn parse(dump: &[u8]) -> Option<State> {
     Some(state)
 }
 
-/// Takes out the byte 1 that an old bash puts before each byte 1 and 127.
+/// Removes the escape byte 0x01 that an old bash puts before each 0x01 and 0x7f.
 fn unmarked(value: &[u8]) -> Bytes {
     let mut bytes = value.iter().copied().peekable();
     let next = || match bytes.next()? {

@@ -2,7 +2,7 @@
 
 pub(crate) use errand_core::is_secret;
 
-/// Whether a strict script gets this variable of the host without being asked.
+/// Whether a strict script gets this variable of the host by default.
 pub(super) fn is_basic(name: &str) -> bool {
     const PREFIXES: &[&str] = &[
         "PATH",
@@ -30,7 +30,7 @@ pub(super) fn is_basic(name: &str) -> bool {
 
 pub(super) const NO_EDITOR: (&str, &str) = ("GIT_EDITOR", "true");
 
-/// What keeps pagers, git's editor and credential prompts from waiting for a person.
+/// The variables that keep pagers, git's editor and credential prompts from waiting for a person.
 pub(super) const UNATTENDED: &[(&str, &str)] = &[
     ("PAGER", "cat"),
     ("GIT_PAGER", "cat"),

@@ -1,4 +1,4 @@
-//! What the host holds of a shell between commands, and how logins and commands change it.
+//! The shell state that the host holds between commands, and how logins and commands change it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,7 +16,7 @@ pub(super) struct ShellStore {
     pub login_aliases: Arc<LoginAliases>,
     /// How many times the login files have been tried.
     pub logins: usize,
-    /// The first state, while the login files are missing from it and are to be tried again.
+    /// The initial state, if the login files timed out and will be tried again.
     pub provisional: Option<Arc<State>>,
     /// The host's secret-named variables, kept in case one is admitted later.
     withheld: BTreeMap<String, Variable>,
@@ -25,9 +25,9 @@ pub(super) struct ShellStore {
     newly_admitted: Vec<String>,
     /// The egress proxy's variables and the secrets' placeholders, as they were last exported.
     pub given: Arc<BTreeMap<String, String>>,
-    /// What commands have set.
+    /// The names of the variables that commands have set.
     pub assigned: BTreeSet<String>,
-    /// What a snapshot's shell had changed, until the login has taken it on.
+    /// The changes from a snapshot's shell. They are held here until the login applies them.
     pub inherited: Option<Vec<u8>>,
 }
 
@@ -40,7 +40,7 @@ impl ShellStore {
         }
     }
 
-    /// Exports those of `variables` that have changed, over what the login or a command set.
+    /// Exports those of `variables` that have changed, overriding what the login or a command set.
     pub(super) fn give(&mut self, variables: Arc<BTreeMap<String, String>>) {
         for (name, value) in variables.iter().filter(|it| self.given.get(it.0) != Some(it.1)) {
             Arc::make_mut(&mut self.state).export(name, value);
@@ -48,7 +48,7 @@ impl ShellStore {
         self.given = variables;
     }
 
-    /// The state, with all that has been admitted.
+    /// The current state, after adding any newly admitted variables.
     pub(super) fn current(&mut self) -> Arc<State> {
         for name in self.newly_admitted.drain(..) {
             let of_host = || Some(Variable::exported(&std::env::var(&name).ok()?));
@@ -59,7 +59,8 @@ impl ShellStore {
         self.state.clone()
     }
 
-    /// Takes in a login's state. What commands have changed since an earlier try stays on top.
+    /// Adopts a login's state. Changes that commands made since an earlier attempt are kept on top
+    /// of it.
     pub(super) fn log_in(&mut self, mut login: State, on_host: bool, will_retry: bool) {
         if on_host {
             let secret = |name: &String, variable: &mut Variable| {
@@ -86,7 +87,7 @@ impl ShellStore {
         self.logins += 1;
     }
 
-    /// Takes in what one command changed.
+    /// Merges one command's changes into the state.
     pub(super) fn absorb(&mut self, before: &State, after: State) {
         let changed = after
             .variables

@@ -57,13 +57,14 @@ pub(super) fn request(
     let mut side = Vec::with_capacity(4096 + command.len());
     let mut line = scripts.run.clone();
     let cwd = String::from_utf8(state.cwd.clone()).ok();
-    // The shell's `cd` takes `..` by its spelling, and the system by what it finds.
+    // An early start enters the directory with `cd`, which resolves `..` textually while the kernel
+    // follows symlinks. So a path with `..` must not start early.
     let may_start_early =
         purpose == Purpose::Command && cwd.as_ref().is_some_and(|cwd| !cwd.contains("/.."));
     if may_start_early {
         line.insert_str(0, "read -r _; exec </dev/null; ");
         write_cd(&mut side, state);
-        // What the shell then has must be what it would have had if it had only just started there.
+        // Make the shell look as if it had only just started in that directory.
         side.extend_from_slice(match dialect {
             Dialect::Bash => b"unset OLDPWD; export OLDPWD; SECONDS=0\n",
             Dialect::Posix => b"unset OLDPWD\n",

@@ -45,7 +45,7 @@ pub(super) enum Attempt {
 pub(super) struct FirstState {
     pub state: State,
     pub notices: Vec<String>,
-    /// Whether it lacks the login files, which the next command is to try again.
+    /// Whether the login files timed out, and the next command should try them again.
     pub will_retry: bool,
 }
 
@@ -53,7 +53,8 @@ pub(super) struct FirstState {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Exec {
     Runs,
-    /// This also loses its redirections, so it is only for files that have failed once.
+    /// `exec` is ignored. That also loses its redirections, so this is used only for files that
+    /// have already failed once.
     IsSkipped,
 }
 
@@ -182,8 +183,8 @@ impl Login {
         Ok(sourced.ok_or(Unread::ShellGone))
     }
 
-    /// It notes the index of each init file that it cannot read, `zsh` if that gave nothing, and `end`
-    /// if it gets there.
+    /// Builds the login script. In `__errand_note` it records the index of each init file that it
+    /// cannot read, `zsh` if reading zsh's variables failed, and `end` if it runs to its end.
     fn script(&self, home: &str, exec: Exec) -> String {
         let mut script = String::from(include_str!("scripts/login.sh"));
         if exec == Exec::IsSkipped {

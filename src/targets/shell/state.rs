@@ -43,7 +43,8 @@ pub(crate) struct State {
     pub aliases: BTreeMap<Vec<u8>, Bytes>,
     /// Each definition as bash printed it.
     pub functions: BTreeMap<Vec<u8>, Bytes>,
-    /// The one option that is kept, since a function that was defined with it needs it to run.
+    /// The only shell option that is kept, since a function that was defined with it needs it to
+    /// run.
     pub extglob: bool,
     /// The words that errand's own shell code left in `__errand_note`. They are not restored.
     pub note: Vec<u8>,
@@ -64,7 +65,7 @@ impl State {
         variables.filter_map(|(name, it)| Some((name.clone(), it.in_environment()?))).collect()
     }
 
-    /// About how many bytes it takes.
+    /// The approximate size of the state, in bytes.
     pub(super) fn size(&self) -> usize {
         const ENTRY: usize = 128;
         let variables = self.variables.iter();
@@ -128,7 +129,8 @@ impl State {
         }
     }
 
-    /// These come last, so that none is expanded in the rest of the state.
+    /// Writes shell code that restores the aliases. It must come last, so that no alias is expanded
+    /// in the rest of the state.
     pub(super) fn write_aliases(&self, dialect: Dialect, script: &mut Vec<u8>) {
         if self.aliases.is_empty() {
             return;

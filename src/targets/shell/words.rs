@@ -1,9 +1,10 @@
 //! Reads and writes the quoting of shells. Values are bytes, since a variable need not be UTF-8.
 
-/// The most entries in a listing: more than any real shell has, and a bound on a forged one.
+/// The most entries in a listing. It is more than any real shell has, and it bounds a forged
+/// listing.
 pub(super) const MAX_ENTRIES: usize = 50_000;
 
-/// One line of a shell's listing, which runs on over quoted newlines.
+/// One logical line of a shell's listing. A quoted newline does not end it.
 pub(super) struct Line<'a> {
     pub raw: &'a [u8],
     pub unquoted: Vec<u8>,

@@ -1,4 +1,4 @@
-//! The way to a job that outlives errand.
+//! The handle of a job that outlives errand.
 
 use std::sync::Weak;
 use std::time::Duration;
@@ -11,10 +11,10 @@ use tokio::sync::{Notify, watch};
 use super::program;
 use crate::targets::{Failure, Target};
 
-/// How long the close waits for the note that a job's end was seen.
+/// How long closing the target waits for a job's `seen` file to be written.
 const NOTE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// How well the job is known.
+/// Whether errand's view of the job is up to date.
 #[derive(Clone, PartialEq)]
 pub(crate) enum JobVisibility {
     Seeking,
@@ -24,7 +24,7 @@ pub(crate) enum JobVisibility {
 
 pub(crate) struct Lasting {
     pub target: Weak<Target>,
-    /// The directory of all records, and the name of this one in it.
+    /// The directory that holds all the records, and the name of this job's record in it.
     pub root: String,
     pub name: String,
     pub contact: watch::Sender<JobVisibility>,
@@ -51,24 +51,24 @@ impl Lasting {
         self.ask("close", b"").await
     }
 
-    /// Returns once its tree is dead.
+    /// Kills the job, and returns once its whole process tree is dead.
     pub(crate) async fn kill(&self) -> Result<()> {
         self.ask("kill", b"").await
     }
 
-    /// Lets the record go soon.
+    /// Marks the job's end as seen, so that its record can be removed soon.
     pub(crate) fn note_as_seen(&self) {
         let Some(target) = self.target.upgrade() else { return };
         let Some(backend) = target.connection.open_backend() else { return };
         let request = WriteRequest::new(format!("{}/{}/seen", self.root, self.name), 0);
-        // Without the note, the record only stays longer.
+        // If the write fails, the record is only kept for longer.
         target.tasks.spawn(async move {
             tokio::time::timeout(NOTE_TIMEOUT, backend.write(request, Box::pin(tokio::io::empty())))
                 .await
         });
     }
 
-    /// Returns once the job is known as it is now, or one more try has failed.
+    /// Returns once the job's state is up to date, or one more attempt to reach it has failed.
     pub(crate) async fn catch_up(&self) {
         let is_behind = self.contact.send_if_modified(|contact| match contact {
             JobVisibility::Failed(_) => {
@@ -80,11 +80,11 @@ impl Lasting {
         if is_behind {
             self.wanted.notify_one();
         }
-        // The sender is its own, so it cannot go away.
+        // `self` owns the sender, so the channel cannot close.
         drop(self.contact.subscribe().wait_for(|contact| *contact != JobVisibility::Seeking).await);
     }
 
-    /// Why the job is not known as it is now, if so.
+    /// The reason why the job's state is out of date, if it is.
     pub(crate) fn trouble(&self) -> Option<String> {
         match &*self.contact.borrow() {
             JobVisibility::Failed(why) => Some(why.clone()),

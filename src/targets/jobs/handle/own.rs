@@ -1,4 +1,4 @@
-//! The way to a job whose process is this session's.
+//! The handle of a job whose process belongs to this session.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,7 +25,7 @@ impl Own {
         }
     }
 
-    /// Starts to end the whole tree.
+    /// Starts killing the whole process tree, and does not wait.
     pub(crate) fn kill(&self) {
         self.control.lock().iter().for_each(|control| control.kill_tree());
     }
@@ -45,12 +45,12 @@ impl Own {
                 Err(_) => return Err(Failure::InputFull(written)),
             }
         }
-        // What is accepted goes out whether or not this waits for it.
+        // The accepted bytes are delivered even if this flush times out.
         let _ = tokio::time::timeout(WRITE_TIMEOUT, stdin.flush()).await;
         Ok(())
     }
 
-    /// Lets go of a process that has ended.
+    /// Drops the handle of a process that has ended.
     pub(crate) fn forget_process(&self) {
         self.control.lock().take();
     }

@@ -1,4 +1,4 @@
-//! Runs errand's helper on the target, which does all that concerns a lasting job there.
+//! Runs errand's helper, which performs every operation on a lasting job on the target.
 
 use errand_core::streams::tail;
 use errand_core::{Backend, Error, ErrorKind, ExecRequest, Process, Result, Stdin};
@@ -30,7 +30,7 @@ pub(crate) async fn ask<T: DeserializeOwned>(
 pub(crate) async fn answer<T: DeserializeOwned>(mut process: Process, input: &[u8]) -> Result<T> {
     let (stdin, mut answer) = (process.stdin.take(), Vec::new());
     let feeding = async {
-        // If this fails, there is no answer.
+        // A failed write shows up below as a missing answer.
         if let Some(mut stdin) = stdin {
             let _ = stdin.write_all(input).await.and(stdin.shutdown().await);
         }
@@ -39,7 +39,8 @@ pub(crate) async fn answer<T: DeserializeOwned>(mut process: Process, input: &[u
     let ((), _) = tokio::join!(feeding, stdout.read_to_end(&mut answer));
     match serde_json::from_slice(&answer) {
         Ok(answer) => {
-            // Before its exit, dropping it would end a keeper that it has started.
+            // Wait for the helper to exit. Dropping it sooner would kill a keeper that it has
+            // started.
             process.control.wait().await;
             Ok(answer)
         }

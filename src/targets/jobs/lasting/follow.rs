@@ -1,4 +1,4 @@
-//! Reads a lasting job's log from the target, and goes on from the same byte after a lost connection.
+//! Reads a lasting job's log from the target. After a lost connection it resumes at the same byte.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use crate::targets::reading::TERMINAL_CHUNK;
 use crate::targets::{Report, Target};
 
 const MAX_LINE: u64 = 1024;
-/// The time between two tries, unless a caller asks for one.
+/// The time between attempts to reattach, unless a caller asks for one sooner.
 const PAUSE: Duration = Duration::from_secs(1);
 
 const UNKEPT: &str = "The job's keeper was killed, so its exit code will not be known. Nothing reads its output now, so it will die of SIGPIPE if it prints.";
@@ -28,7 +28,7 @@ struct Follower {
     recorder: Option<Recorder>,
     offset: u64,
     skipped: u64,
-    /// Whether what comes is old, so that a question to the terminal is no longer to be answered.
+    /// Whether old output is being replayed. Terminal queries in old output must not be answered.
     is_replaying: bool,
     was_lost: bool,
 }
@@ -67,7 +67,8 @@ impl Follower {
             self.is_replaying = true;
             self.was_lost |= self.target.connection.open_backend().is_none_or(|it| it.is_lost());
             lasting.contact.send_replace(JobVisibility::Failed(why.to_string()));
-            // It opens no connection that nobody has asked for: the owner may have removed the sandbox.
+            // Do not reopen the backend until a caller wants the job, because the owner may have
+            // removed the sandbox.
             while tokio::time::timeout(PAUSE, lasting.wanted.notified()).await.is_err()
                 && !self.job.is_awaited()
                 && self.target.connection.open_backend().is_none_or(|it| it.is_lost())
@@ -133,7 +134,7 @@ impl Follower {
         }
     }
 
-    /// Notes what is missing, if the log goes on at a later byte than has been read.
+    /// Records a gap in the output, if `at` is past the bytes that have been read.
     fn skip_to(&mut self, at: u64) {
         if at > self.offset {
             self.skipped = self.skipped.saturating_add(at - self.offset);
