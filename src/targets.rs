@@ -50,6 +50,7 @@ use self::seen::Seen;
 use self::shell::Shell;
 pub(crate) use self::transfer::End;
 
+/// One machine, and all the state that errand holds for it.
 pub(crate) struct Target {
     /// The name by which a call's `on` argument selects it.
     pub name: String,

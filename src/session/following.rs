@@ -91,6 +91,7 @@ impl OwnerStep {
     }
 }
 
+/// A process handle whose `wait` also waits for the last checkpoint.
 struct Followed {
     process: Arc<dyn Control>,
     recorded: CancellationToken,

@@ -10,6 +10,7 @@ use crate::targets::checkpoints::{Cause, Settled, Subject, Watched};
 use crate::tool::Object;
 use crate::{Call, Tool, ToolError};
 
+/// A call in progress, between its first and its last checkpoint.
 pub(super) struct Watch {
     pub watched: Watched,
     is_all_or_nothing: bool,

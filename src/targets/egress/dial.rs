@@ -78,6 +78,7 @@ pub(super) enum Protocol {
 /// value is the proxy's credentials, if it has any.
 pub(super) type ToProxy = Option<Option<HeaderValue>>;
 
+/// An open connection to a destination.
 pub(super) struct Line {
     pub socket: Socket,
     /// Whether no other machine can read what is sent.

@@ -18,6 +18,7 @@ pub(super) type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 /// one, each replacement is cut or padded to the length of what it replaces.
 const MAX_WHOLE: u64 = 64 << 10;
 
+/// Replaces secrets' values with their placeholders in a stream of bytes.
 #[derive(Clone, Default)]
 pub(super) struct Scrubber {
     pairs: Vec<(Bytes, Bytes)>,

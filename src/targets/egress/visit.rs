@@ -9,6 +9,7 @@ use super::dial::{DialFailure, Line, Protocol};
 use crate::network::Destination;
 use crate::targets::{Report, Reporter};
 
+/// The context of one connection from the sandbox.
 #[derive(Clone)]
 pub(super) struct Visit {
     pub egress: Arc<Egress>,

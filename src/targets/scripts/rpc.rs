@@ -38,6 +38,7 @@ const RERUN: &str = "A multiprocessing worker ran the script's top level again, 
 pub(crate) type Dispatcher =
     dyn Fn(&str, Value, &CancellationToken) -> BoxFuture<'static, Served> + Send + Sync;
 
+/// The dispatcher's answer to one request of a script.
 pub(crate) struct Served {
     pub result: Value,
     /// A request that was turned away does not count against the budget.

@@ -12,6 +12,7 @@ use crate::targets::Failure;
 /// How long a job may leave its input unread before a write gives up.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The stdin and the process handle of a job that ends with the session.
 pub(crate) struct Own {
     stdin: tokio::sync::Mutex<Option<Writer>>,
     control: Mutex<Option<Arc<dyn Control>>>,
