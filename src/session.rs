@@ -210,7 +210,8 @@ impl Session {
     /// If `to` is a directory or ends with a slash, the copy goes into it under the source's name.
     /// A source that ends with `/.` stands for what it holds. Modes and the symlinks in a tree are
     /// kept. If the transfer breaks or the future is dropped, no file is left half written.
-    /// [`close`](Self::close) stops the copy, unless all of it has been sent. No policy sees the copy.
+    /// [`close`](Self::close) stops the copy, unless all of it has been sent. No policy sees the
+    /// copy.
     pub async fn upload(&self, from: impl AsRef<Path>, to: &str) -> Result<Copied> {
         self.as_itself().upload(from, to).await
     }

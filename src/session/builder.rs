@@ -105,8 +105,8 @@ impl SessionBuilder {
         self
     }
 
-    /// Names the session in its checkpoints and in the audit log. Sessions of one name count as one,
-    /// so a later one can undo an earlier one's calls.
+    /// Names the session in its checkpoints and in the audit log. Sessions of one name count as
+    /// one, so a later one can undo an earlier one's calls.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.name = Some(name.into());
         self

@@ -150,8 +150,8 @@ impl Session {
 }
 
 impl Config {
-    /// Edits `egress.allow` in the config file, for this one of the [targets](Session::targets). The
-    /// rest of the file stays as it is. Returns whether the file had to change.
+    /// Edits `egress.allow` in the config file, for this one of the [targets](Session::targets).
+    /// The rest of the file stays as it is. Returns whether the file had to change.
     pub fn save_egress(&self, target: &str, change: &EgressChange) -> Result<bool> {
         let refuse = |why: String| Error::new(ErrorKind::Config, why);
         if self.path().is_none() {

@@ -50,8 +50,8 @@ impl AsUser {
         self.change("remove", &[path.trim_end_matches('/')], "").await
     }
 
-    /// Gives a file, a link or a directory a new path, also on another filesystem. It replaces a file
-    /// or an empty directory there, and never moves into a directory.
+    /// Gives a file, a link or a directory a new path, also on another filesystem. It replaces a
+    /// file or an empty directory there, and never moves into a directory.
     pub async fn rename(&self, from: &str, to: &str) -> Result<()> {
         self.change("rename", &[from, to], "").await
     }

@@ -18,8 +18,8 @@ const WORKSPACE: &str = "/workspace";
 const NOW: &str = "now";
 
 impl Session {
-    /// Saves the sandbox's whole filesystem, with owners and times, and its shell state. Its processes
-    /// are paused meanwhile, and are not saved. The snapshot stays until [it is
+    /// Saves the sandbox's whole filesystem, with owners and times, and its shell state. Its
+    /// processes are paused meanwhile, and are not saved. The snapshot stays until [it is
     /// removed](Self::remove_snapshot). Where the backend has none, this is `unsupported`.
     pub async fn snapshot(&self, label: &str) -> Result<Snapshot> {
         let logged = ("snapshot", Some(json!({"action": "create", "label": label})));

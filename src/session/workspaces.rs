@@ -9,9 +9,9 @@ use crate::targets::checkpoints::{Form, View};
 use crate::targets::{Context, Failure};
 use crate::{Applied, ApplyOptions, Restored, Workspace};
 
-/// A workspace is a private copy of a project, which a session with `terminal.workspace: copy` makes at
-/// its first call. Any session in that project has these methods. A `name` is a workspace's
-/// `terminal.sandbox`, or its id if it is another project's.
+/// A workspace is a private copy of a project, which a session with `terminal.workspace: copy`
+/// makes at its first call. Any session in that project has these methods. A `name` is a
+/// workspace's `terminal.sandbox`, or its id if it is another project's.
 impl Session {
     /// This project's workspaces, oldest first.
     pub async fn workspaces(&self) -> Result<Vec<Workspace>> {
@@ -37,7 +37,8 @@ impl Session {
         self.with_workspaces(None, async |it, context| it.diff(context, name, view).await).await
     }
 
-    /// As [`workspace_diff`](Self::workspace_diff), with a line for each path in place of the patch.
+    /// As [`workspace_diff`](Self::workspace_diff), with a line for each path in place of the
+    /// patch.
     pub async fn workspace_stat(&self, name: &str, paths: &[&str]) -> Result<String> {
         let view = View::whole(paths, Form::Stat);
         self.with_workspaces(None, async |it, context| it.diff(context, name, view).await).await

@@ -201,7 +201,8 @@ impl Wrapped {
         })
     }
 
-    /// Opens the session's sandbox, gives its home the user's settings, and returns what to run there.
+    /// Opens the session's sandbox, gives its home the user's settings, and returns what to run
+    /// there.
     pub async fn prepare(&self, session: &Session) -> Result<ExecRequest> {
         let (sources, secrets) = (self.sources.clone(), self.config.secrets());
         let (backend, mut files) = tokio::try_join!(

@@ -16,7 +16,8 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) struct OomKills(Mutex<Option<(u64, Instant)>>);
 
 impl OomKills {
-    /// Whether there was a kill since the last time this was asked. `None` if the target does not say.
+    /// Whether there was a kill since the last time this was asked. `None` if the target does not
+    /// say.
     pub(crate) async fn have_risen(&self, backend: &dyn Backend) -> Option<bool> {
         let count = tokio::time::timeout(TIMEOUT, count(backend)).await.ok()??;
         let mut last = self.0.lock();

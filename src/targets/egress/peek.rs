@@ -63,7 +63,8 @@ impl<T: AsyncRead + Unpin> Peeked<T> {
         Ok(self.ahead.starts_with(start))
     }
 
-    /// `None` if the connection does not start with TLS. The inner error says why TLS cannot be read.
+    /// `None` if the connection does not start with TLS. The inner error says why TLS cannot be
+    /// read.
     pub async fn hello(&mut self, port: u16) -> io::Result<Result<Option<Hello>, rustls::Error>> {
         while is_tls(&self.ahead, port).is_none() && self.look_further().await? {}
         if is_tls(&self.ahead, port) != Some(true) {
