@@ -1,11 +1,11 @@
 //! `init MARK [PROGRAM ARGUMENT...]`: the first process of a container.
 //!
-//! It collects orphans, as any init does. It also spares the container's first session an exec,
-//! which costs the engine tens of milliseconds: once bytes arrive on the container's stdin, it
-//! starts `sh` on the container's own streams. The engine keeps those open until the container
-//! ends, so when that shell has ended, it prints `MARK` on stderr.
+//! It reaps orphans, as any init does. It also saves the container's first session an exec, which
+//! costs the engine tens of milliseconds: once bytes arrive on the container's stdin, it starts
+//! `sh` on the container's own streams. The engine keeps those open until the container ends, so
+//! the session would see no EOF. Instead, this prints `MARK` on stderr when the shell has ended.
 //!
-//! The container lives as long as `PROGRAM` does. With none, it lives until its stdin ends.
+//! The container lives as long as `PROGRAM` does. Without one, it lives until its stdin ends.
 #![allow(unsafe_code)]
 
 use std::ffi::OsString;
@@ -19,14 +19,14 @@ use std::process::Command;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, WaitOptions};
 
-/// What the container's stdin is for.
+/// The state of the container's stdin.
 #[derive(PartialEq)]
 enum Input {
-    /// It waits for the first session.
+    /// No session has written to it yet.
     Unused,
-    /// This shell reads it.
+    /// The shell with this pid reads it.
     Lent(Pid),
-    /// Only its end matters now.
+    /// The shell has ended. Input is discarded until EOF.
     Spent,
     Ended,
 }
@@ -90,7 +90,7 @@ pub(crate) fn start(command: &mut Command) -> io::Result<Pid> {
     Ok(Pid::from_child(&child))
 }
 
-/// A descriptor that tells of a child's death and of TERM, which are blocked from now on.
+/// Blocks SIGCHLD and SIGTERM, and returns a signalfd that reports them.
 pub(crate) fn signals() -> io::Result<File> {
     // SAFETY: the set is emptied before it is used, and nothing else owns the new descriptor.
     unsafe {
@@ -106,7 +106,8 @@ pub(crate) fn signals() -> io::Result<File> {
     }
 }
 
-/// Takes one signal, and tells whether it is the engine's TERM. A command's TERM has a sender.
+/// Reads one signal, and returns whether it is a TERM from outside the container, such as the
+/// engine's. A TERM from a command inside has a sender's pid, and does not count.
 pub(crate) fn is_told_to_stop(signals: &mut File) -> io::Result<bool> {
     let mut bytes = [0; size_of::<libc::signalfd_siginfo>()];
     signals.read_exact(&mut bytes)?;

@@ -48,7 +48,7 @@ pub(crate) fn run(arguments: &[OsString]) -> io::Result<u8> {
     runtime.enable_all().max_blocking_threads(MAX_THREADS).thread_name("errand-guest");
     let runtime = runtime.build()?;
     let served = runtime.block_on(serve(scratch_dir, lease, &own_path));
-    // A thread may be stuck on a dead mount.
+    // Do not wait for the blocking threads, since one may be stuck on a dead mount.
     runtime.shutdown_background();
     served.map(|()| 0)
 }
@@ -67,7 +67,8 @@ fn settle_own_file(copy: &str) -> io::Result<String> {
     }
 }
 
-/// A command's `pkill errand` must not end the guest. Supervisors restore the defaults.
+/// Ignores the usual fatal signals, so that a command's `pkill errand` does not end the guest.
+/// Supervisors restore the defaults for their commands.
 #[allow(unsafe_code)]
 fn survive_signals() {
     #[cfg(target_os = "linux")]
@@ -100,14 +101,15 @@ async fn serve(scratch_dir: &str, lease: Duration, own_path: &str) -> io::Result
         outbox.close();
     }
     let _ = timeout(SHUTDOWN_TIMEOUT, router.close()).await;
-    // Once the host has its answer, no other session may still find this one's ports or its mark.
+    // Release this session's ports and mark before answering the host's goodbye, so that no other
+    // session finds them afterwards.
     drop(router);
     handover::remove_if_settled(Path::new(scratch_dir));
     if is_heard {
         outbox.send_last(0, Kind::Bye, Lane::Main);
         let _ = timeout(Duration::from_secs(1), writing).await;
     }
-    // A successor that waits for this guest goes on once this is closed.
+    // Closing the FIFO releases a newer guest that is waiting for this one to exit.
     drop(stop);
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The pumps between a process's pipes or terminal and the streams of its handle.
+//! Copies data between a process's pipes or terminal and the streams of its handle.
 
 use std::fs::File;
 use std::io;
@@ -22,7 +22,7 @@ use crate::pty;
 
 const CHUNK: usize = 64 << 10;
 
-/// How long after the exit a descendant's output is still taken.
+/// How long after the process exits its descendants' output is still read.
 const GRACE: Duration = Duration::from_millis(50);
 
 /// The most that is read after the exit: all that the largest pipe can hold.
@@ -79,7 +79,8 @@ impl End {
         Ok(())
     }
 
-    /// Reads what is left after the exit, and says whether a descendant still holds the far end.
+    /// Reads what is left after the exit. Returns whether a descendant may still hold the other
+    /// end.
     pub(crate) async fn read_tail(&self, tail: &mut Vec<u8>) -> bool {
         let to_the_end = async {
             while tail.len() < MAX_TAIL {
@@ -121,7 +122,8 @@ pub(crate) struct Ends {
 }
 
 impl Ends {
-    /// Also gives the process's own three ends.
+    /// Opens the pipes or the terminal. Returns errand's ends, and the process's stdin, stdout and
+    /// stderr.
     pub(crate) fn open(
         terminal: Option<PtySize>,
         stdin: Stdin,
@@ -155,7 +157,8 @@ impl Ends {
     }
 }
 
-/// The output of `end`. Its task ends soon after `exited`, whether or not anyone reads it.
+/// Returns a reader of `end`. The task that feeds it ends soon after `exited`, whether or not
+/// anyone reads.
 pub(crate) fn output(end: Arc<End>, exited: CancellationToken, tasks: &TaskTracker) -> Reader {
     let (sender, mut receiver) = mpsc::channel::<Bytes>(3);
     let place_for_tail = sender.clone().try_reserve_owned();
@@ -194,7 +197,7 @@ pub(crate) fn output(end: Arc<End>, exited: CancellationToken, tasks: &TaskTrack
     Box::pin(StreamReader::new(chunks))
 }
 
-/// The input that goes to `end`. Writes fail once the process has exited or closed it.
+/// Returns a writer to `end`. Writes fail once the process has exited or closed its input.
 pub(crate) fn input(end: Arc<End>, exited: CancellationToken) -> Writer {
     let (writer, mut source) = tokio::io::duplex(CHUNK);
     tokio::spawn(exited.run_until_cancelled_owned(async move {

@@ -47,9 +47,9 @@ mod report {
     pub const SIZE: usize = 5;
     /// The command's pid, sent just before the exec.
     pub const STARTING: u8 = 1;
-    /// The errno of entering the working directory.
+    /// The errno of a failure to enter the working directory.
     pub const NO_DIRECTORY: u8 = 2;
-    /// The errno of any other step up to and including the exec.
+    /// The errno of a failure in any other step, up to and including the exec.
     pub const NO_START: u8 = 3;
     /// The command's pid again, once its exec is over.
     pub const RUNNING: u8 = 6;
@@ -68,7 +68,8 @@ mod report {
     }
 }
 
-/// All that a supervisor needs. Built beforehand: a fork of a threaded program cannot allocate.
+/// Everything that a supervisor needs. It is built before the fork, since the child of a threaded
+/// program cannot allocate.
 pub(crate) struct Plan {
     /// The paths at which to try the program, in order.
     candidates: Vec<CString>,
@@ -77,7 +78,8 @@ pub(crate) struct Plan {
     cwd: CString,
     on_terminal: bool,
     side: Option<[RawFd; 2]>,
-    /// Keeps the cleaner waiting until the tree is dead.
+    /// The cleaner's pipe. The supervisor holds it open, so that the cleaner waits until the tree
+    /// is dead.
     hold: Option<RawFd>,
     /// The name that `ps` shows for the supervisor.
     #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
@@ -200,7 +202,7 @@ impl Supervisor {
             }
         };
         let write = || self.lifeline.try_write(&bytes);
-        // It fails only if the supervisor is gone, which `outcome` tells.
+        // This fails only if the supervisor is gone, which `outcome` reports.
         let _ = self.lifeline.async_io(tokio::io::Interest::WRITABLE, write).await;
     }
 

@@ -21,7 +21,7 @@ pub(super) fn fork() -> io::Result<Option<Pid>> {
 }
 
 pub(super) fn unshare(namespaces: libc::c_int) -> io::Result<()> {
-    // SAFETY: no caller names the table of descriptors.
+    // SAFETY: no caller passes `CLONE_FILES`, so the table of descriptors stays shared.
     if unsafe { libc::unshare(namespaces) } < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 

@@ -23,7 +23,7 @@ const MAX_LAST_WORDS: usize = 1000;
 
 pub(crate) fn run(arguments: &[OsString]) -> io::Result<u8> {
     let _ = rustix::thread::set_name(c"errand-init");
-    // No command can then trace this process, or take its socket.
+    // This keeps commands from tracing this process or taking its socket.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     if let Err(why) = serve(arguments) {
         Message::Failed(plain_cause(&why)).send(io::stdin(), &[])?;
@@ -39,7 +39,7 @@ fn serve(arguments: &[OsString]) -> io::Result<()> {
     for directory in directories.iter().filter(|it| fs::create_dir(it).is_ok()) {
         chown(directory, Some(account.user), Some(account.groups[0]))?;
     }
-    // The writing end stays open here, so that the pipe never ends.
+    // Keep the write end open here, so that the pipe never reaches EOF.
     let ((mut said, output), mut last_words) = (io::pipe()?, Vec::new());
     let streams =
         [File::open("/dev/null")?.into(), output.try_clone()?.into(), output.try_clone()?.into()];
@@ -101,7 +101,7 @@ fn launch(Launch { user, argv }: &Launch, streams: [OwnedFd; 3]) -> io::Result<P
     let (program, arguments) = argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let mut command = Command::new(program);
     if user != 0 {
-        // Or it could not open /dev/stdout.
+        // The user must own the streams, or the program could not open /dev/stdout.
         streams.iter().for_each(|stream| _ = fchown(stream, Some(user), None));
     }
     if std::env::var_os("HOME").is_none() {
@@ -113,7 +113,8 @@ fn launch(Launch { user, argv }: &Launch, streams: [OwnedFd; 3]) -> io::Result<P
     unsafe {
         command.pre_exec(move || {
             libc::setsid();
-            // A namespace with one user refuses this, and has only root.
+            // `setgroups` fails in a namespace with one user. That user is root, so ignore it for
+            // root.
             let has_groups = libc::setgroups(groups.len(), groups.as_ptr()) == 0 || user == 0;
             let is_done = has_groups && libc::setgid(groups[0]) == 0 && libc::setuid(user) == 0;
             if is_done { Ok(()) } else { Err(io::Error::last_os_error()) }
@@ -124,13 +125,14 @@ fn launch(Launch { user, argv }: &Launch, streams: [OwnedFd; 3]) -> io::Result<P
 
 struct Account {
     user: u32,
-    /// The main one first.
+    /// The user's groups, with the primary one first.
     groups: Vec<u32>,
     home: String,
 }
 
 impl Account {
-    /// As Docker reads `NAME` or `UID`, with an optional `:GROUP`. A number needs no entry.
+    /// Looks up `NAME` or `UID`, with an optional `:GROUP`, as Docker does. A numeric id needs no
+    /// entry in `/etc/passwd` or `/etc/group`.
     fn find(name: &str) -> io::Result<Self> {
         let read = |file| String::from_utf8_lossy(&fs::read(file).unwrap_or_default()).into_owned();
         let (name, group) = name.split_once(':').map_or((name, None), |it| (it.0, Some(it.1)));

@@ -1,6 +1,6 @@
-//! The process on the host that runs one sandbox.
+//! The monitor: the process on the host that runs one sandbox.
 //!
-//! Each session has a connection to it, over which it passes the programs to start. It ends the
+//! Each session has a connection to it, and sends it the programs to start. The monitor ends the
 //! sandbox when the sessions have gone, and cleans up. Its stdin is the first session's connection.
 
 use std::fs::{self, DirBuilder, File};
@@ -22,9 +22,9 @@ struct Monitor {
     sessions: Vec<OwnedFd>,
     /// The sandbox's first process.
     init: Option<Pid>,
-    /// How many programs have been passed on.
+    /// How many `Run` messages have been forwarded to the first process.
     runs: u64,
-    /// Whether a process of the sandbox may run, besides its first.
+    /// Whether any process besides the first may be running in the sandbox.
     has_processes: bool,
 }
 
@@ -58,7 +58,8 @@ pub(super) fn run(ids: &Ids) -> io::Result<()> {
 }
 
 impl Monitor {
-    /// Enters the sandbox's directory and locks it, unless another monitor has it.
+    /// Enters the sandbox's directory and locks it. Returns `None` if another monitor holds the
+    /// lock.
     fn take_directory(&self) -> io::Result<Option<File>> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.plan.directory)?;
         std::env::set_current_dir(&self.plan.directory)?;
@@ -72,7 +73,8 @@ impl Monitor {
 
     /// Returns the socket to the sandbox's first process.
     fn start(&mut self, ids: &Ids) -> io::Result<OwnedFd> {
-        // The kernel judges a move between cgroups by who opened the file.
+        // Open these before entering the user namespace: the kernel checks a move between cgroups
+        // against the credentials with which the file was opened.
         let open = |entry| File::options().write(true).open(entry).ok();
         let groups = Vec::from_iter(self.plan.groups.iter().filter_map(open));
         ids::enter(ids)?;
@@ -140,7 +142,7 @@ impl Monitor {
         }
     }
 
-    /// Takes one message of the first process. Its end is an error.
+    /// Handles one message from the first process. It is an error if that process has ended.
     fn hear(&mut self, init: &OwnedFd) -> io::Result<()> {
         match Message::receive(init)? {
             Some((Message::Idle(runs), _)) => self.has_processes = runs != self.runs,
@@ -151,7 +153,7 @@ impl Monitor {
         Ok(())
     }
 
-    /// Takes one message of a session. Returns whether the sandbox is to go on.
+    /// Handles one message from a session. Returns whether the sandbox should keep running.
     fn answer(&mut self, index: usize, init: &OwnedFd) -> bool {
         let (session, is_alone) = (&self.sessions[index], self.sessions.len() == 1);
         let is_idle = is_alone && !self.has_processes;

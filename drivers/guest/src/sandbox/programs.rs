@@ -1,4 +1,4 @@
-//! Chooses among the programs, and holds the short ones.
+//! Dispatches the `sandbox` subcommands, and implements the short ones.
 
 use std::ffi::OsString;
 use std::io::{self, BufReader, Write};
@@ -37,6 +37,6 @@ fn unpack(directory: &Path, ids: &Ids) -> io::Result<()> {
     std::env::set_current_dir("/")?;
     let mut input = BufReader::with_capacity(256 << 10, io::stdin());
     layers::unpack(&mut input, if ids.are_several() { Owners::Kept } else { Owners::Dropped })?;
-    // An archive may be padded, and errand checks the digest of all of it.
+    // Read any padding after the archive too, since errand checks the digest of the whole stream.
     io::copy(&mut input, &mut io::sink()).map(drop)
 }

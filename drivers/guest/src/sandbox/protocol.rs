@@ -12,9 +12,9 @@ use rustix::net::{
 };
 use serde::{Deserialize, Serialize};
 
-/// Where a sandbox has the guest. `/dev` is the sandbox's own, whatever else it is shown.
+/// The path of the guest in a sandbox. It is in `/dev`, which is always the sandbox's own mount.
 pub const GUEST: &str = "/dev/.errand-guest";
-/// Where it has the [`files`](Plan::files) of its plan.
+/// The directory in a sandbox that holds the [`files`](Plan::files) of its plan.
 pub const OWN: &str = "/dev/.errand";
 /// In a sandbox's directory: the layer that takes its writes.
 pub const UPPER: &str = "upper";
@@ -30,20 +30,21 @@ const MAX_MESSAGE: usize = 192 << 10;
 /// The users and groups that a sandbox has.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Ids {
-    /// The lines of `uid_map` and of `gid_map`: an id inside, the same outside, and a count.
+    /// The lines of `uid_map` and of `gid_map`. Each is the first id inside, the first id outside,
+    /// and a count.
     pub maps: [Vec<[u32; 3]>; 2],
-    /// `newuidmap` and `newgidmap`, if it takes their rights to set the maps.
+    /// The paths of `newuidmap` and `newgidmap`, if their privileges are needed to set the maps.
     pub programs: Option<[PathBuf; 2]>,
 }
 
 impl Ids {
-    /// Whether there is anybody but root.
+    /// Whether the sandbox has any user besides root.
     pub fn are_several(&self) -> bool {
         self.maps[0].len() > 1 || self.maps[0].iter().any(|range| range[2] > 1)
     }
 }
 
-/// All that it takes to run a sandbox.
+/// Everything that a monitor needs to run a sandbox.
 #[derive(Deserialize, Serialize)]
 pub struct Plan {
     /// Where it keeps its own files.
@@ -52,22 +53,24 @@ pub struct Plan {
     pub about: String,
     /// The directory that holds the layers.
     pub store: PathBuf,
-    /// Their names, the highest first.
+    /// The names of the layers, topmost first.
     pub layers: Vec<String>,
-    /// For how many milliseconds it runs on with no session and no process. With `None` it ends with
-    /// its session, and its directory is removed.
+    /// How many milliseconds the sandbox keeps running with no session and no process. With `None`
+    /// it ends with its session, and its directory is removed.
     pub lifetime: Option<u64>,
-    /// A digest of its settings, which a session that joins it must share.
+    /// A digest of the sandbox's settings. A session that joins it must have the same digest.
     pub fingerprint: String,
-    /// The files through which it enters its cgroups. Their directories go when it ends.
+    /// The files to write to in order to join its cgroups. Their directories are removed when it
+    /// ends.
     pub groups: Vec<PathBuf>,
-    /// Its filters of system calls.
+    /// Its seccomp filters.
     pub filters: Vec<Vec<u8>>,
     /// Whether set-user-id programs, such as `sudo`, work.
     pub may_gain_privileges: bool,
     /// The size of its `/dev/shm`, in bytes.
     pub shared_memory: u64,
-    /// Each file's name in [`OWN`], its content, and whether it also covers its namesake in `/etc`.
+    /// Each file's name in [`OWN`], its content, and whether it is also mounted over the file of
+    /// that name in `/etc`.
     pub files: Vec<(String, String, bool)>,
     /// The variables of its programs, as `NAME=VALUE`.
     pub env: Vec<String>,
@@ -75,7 +78,8 @@ pub struct Plan {
     pub cwd: String,
     /// Directories to make for the user, if the image lacks them.
     pub own_directories: Vec<String>,
-    /// The image's entrypoint, with errand's command. With no words, it only names the user.
+    /// The image's entrypoint, followed by errand's command. If `argv` is empty, it only names the
+    /// user.
     pub entrypoint: Launch,
 }
 
@@ -88,7 +92,8 @@ pub struct Launch {
     pub argv: Vec<String>,
 }
 
-/// A sandbox may outlive an upgrade of errand, so the first four keep their form and their place.
+/// A message between errand, a monitor and a sandbox's first process. A sandbox may outlive an
+/// upgrade of errand, so the first four variants must keep their fields and their order.
 #[derive(Deserialize, Serialize)]
 pub enum Message {
     /// The sandbox runs. This gives the host's id of its first process, and its fingerprint.

@@ -1,7 +1,8 @@
-//! Builds a sandbox round the process that is to be its first, and takes that process's rights away.
+//! Sets up a sandbox around the process that will be its first, and drops that process's
+//! privileges.
 //!
-//! No other process is in the sandbox yet. So until the change of root, a path of the image is safe
-//! to use once it is seen to be no link, and after it no link can lead out.
+//! No other process is in the sandbox yet. So before the change of root, a path in the image is
+//! safe to use once it has been checked not to be a link. After the change, no link can lead out.
 #![allow(unsafe_code, reason = "some of these system calls have no wrapper")]
 
 use std::convert::Infallible;
@@ -34,7 +35,8 @@ const LINKS: [(&str, &str); 5] = [
     ("stderr", "/proc/self/fd/2"),
     ("ptmx", "pts/ptmx"),
 ];
-/// If errand is root, so is the sandbox's root, and the kernel would let that change or read these.
+/// Paths that are made read-only here, or hidden below. If errand runs as root, the sandbox's root
+/// is the real root, and the kernel would let it change or read them.
 const READ_ONLY: [&str; 5] =
     ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs"];
 const HIDDEN: &str = "/proc/kcore /proc/keys /proc/timer_list /proc/sched_debug /proc/latency_stats \
@@ -52,7 +54,7 @@ fn checked(result: libc::c_long) -> io::Result<()> {
 }
 
 pub(super) fn enter(plan: &Plan, groups: &[File], monitor: &OwnedFd) -> io::Result<Infallible> {
-    // errand checks which limits hold.
+    // Ignore failures to join a cgroup: errand checks separately which limits apply.
     groups.iter().for_each(|mut group| _ = group.write_all(b"0"));
     let namespaces =
         libc::CLONE_NEWNS | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
@@ -71,7 +73,8 @@ pub(super) fn enter(plan: &Plan, groups: &[File], monitor: &OwnedFd) -> io::Resu
     rustix::stdio::dup2_stdin(monitor)?;
     let null = File::options().write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdout(&null).and_then(|()| rustix::stdio::dup2_stderr(&null))?;
-    // From the read-only mount, so that no process inside has the host's file as its program.
+    // Run the guest from its read-only mount, so that no `/proc/PID/exe` in the sandbox gives write
+    // access to the host's file.
     let mut init = Command::new(GUEST);
     init.arg("sandbox-init")
         .arg(serde_json::to_string(&(&plan.entrypoint, &plan.own_directories))?);
@@ -79,9 +82,9 @@ pub(super) fn enter(plan: &Plan, groups: &[File], monitor: &OwnedFd) -> io::Resu
     Err(doing("start the first process")(init.current_dir(&plan.cwd).exec()))
 }
 
-/// Ends in the new root.
+/// Mounts the layers with overlayfs, and makes the new root the working directory.
 fn mount_layers(plan: &Plan) -> io::Result<()> {
-    // The top directory of an overlay is described by its highest layer alone.
+    // An overlay's root takes its owner and mode from the upper layer alone, so copy the image's.
     if fs::create_dir(UPPER).is_ok() {
         let top =
             plan.store.join(plan.layers.first().ok_or(io::ErrorKind::NotFound)?).metadata()?;
@@ -89,7 +92,8 @@ fn mount_layers(plan: &Plan) -> io::Result<()> {
         fs::set_permissions(UPPER, top.permissions())?;
     }
     let _ = fs::create_dir("work");
-    // The options must fit one page, and a comma or a colon in a path would break them.
+    // Use short paths, since the options must fit one page, and a comma or a colon in a path would
+    // break them.
     let own = File::open(".")?;
     let here = format!("/proc/self/fd/{}", own.as_raw_fd());
     // Without `volatile`, the end of each sandbox would wait until the whole disk is written.
@@ -116,7 +120,8 @@ fn mount_the_system(plan: &Plan, guest: &Path) -> io::Result<()> {
     for (source, target) in shown.filter(|it| it.0.exists()) {
         File::create(&target[1..])?;
         mount_bind(source, &target[1..])?;
-        // A device can still be written, but nobody can change the host's file.
+        // A device on a read-only mount can still be written to, but the host's file cannot be
+        // changed.
         make_read_only(&target[1..])?;
     }
     LINKS.iter().try_for_each(|(name, target)| symlink(target, Path::new("dev").join(name)))?;
@@ -127,7 +132,8 @@ fn mount_the_system(plan: &Plan, guest: &Path) -> io::Result<()> {
     let options = CString::new(format!("mode=1777,size={size},nr_inodes={}", size / 16384))?;
     mount("tmpfs", "dev/shm", "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, &*options)?;
     mount("proc", "proc", "proc", INERT, None::<&CStr>)?;
-    // Runtimes such as Java's find their limits in the cgroups. Few programs need either mount.
+    // Runtimes such as Java's read their limits from the cgroups. Few programs need either mount,
+    // so a failure to mount is ignored.
     if mount("sysfs", "sys", "sysfs", INERT | MountFlags::RDONLY, None::<&CStr>).is_ok()
         && mount_bind_recursive("/sys/fs/cgroup", "sys/fs/cgroup").is_ok()
     {
@@ -136,7 +142,7 @@ fn mount_the_system(plan: &Plan, guest: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// It applies to the mounts below too.
+/// Makes a mount read-only, along with the mounts below it.
 fn make_read_only(path: &str) -> io::Result<()> {
     const MOUNT_ATTR_RDONLY: u64 = 1;
     let (path, attributes) = (CString::new(path)?, [MOUNT_ATTR_RDONLY, 0, 0, 0]);
@@ -176,7 +182,8 @@ fn shield_the_kernel() -> io::Result<()> {
     Ok(())
 }
 
-/// As under Docker, the files in `/etc` are mounts. So commands can edit them, and no snapshot has them.
+/// Adds the plan's files. Those in `/etc` are mounts, as under Docker, so commands can edit them
+/// and snapshots do not include them.
 fn add_files(plan: &Plan) -> io::Result<()> {
     if fs::create_dir("/tmp").is_ok() {
         fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
@@ -206,16 +213,16 @@ fn give_up_rights(plan: &Plan) -> io::Result<()> {
     rustix::process::setsid()?;
     // SAFETY: these are plain system calls, on memory that outlives them.
     unsafe {
-        // These leave the login's groups and keys behind, and what errand's own parent left open.
-        // A namespace with one user may not change its groups.
+        // Drop the login's groups and keyring, and the descriptors that errand's own parent left
+        // open. `setgroups` fails in a namespace with one user, which is ignored.
         libc::setgroups(0, std::ptr::null());
         libc::syscall(libc::SYS_keyctl, KEYCTL_JOIN_SESSION_KEYRING, none);
         let (first, last) = (none + 3, libc::c_ulong::from(u32::MAX));
         checked(libc::syscall(libc::SYS_close_range, first, last, CLOSE_RANGE_CLOEXEC))?;
-        // The next exec gives root just these.
+        // Shrink the bounding set, so that the next exec gives root only `CAPABILITIES`.
         for capability in (0..64).filter(|it| !CAPABILITIES.contains(it)) {
             if libc::prctl(libc::PR_CAPBSET_DROP, capability, none, none, none) < 0 {
-                // EINVAL means that the kernel knows no more.
+                // EINVAL means that the kernel has no capability with this number.
                 let why = io::Error::last_os_error();
                 if why.raw_os_error() != Some(libc::EINVAL) {
                     return Err(why);

@@ -17,7 +17,7 @@ use crate::wire::{
     write_record,
 };
 
-/// With more changed paths, no file is sent ahead.
+/// If more paths than this have changed, no file's content is sent with the news.
 const FEW: usize = 32;
 
 pub(super) async fn serve(
@@ -26,7 +26,8 @@ pub(super) async fn serve(
     stream: &Arc<Stream>,
     tasks: &TaskTracker,
 ) -> Result<()> {
-    // This comes before and after every call, and a thread would take longer than the work.
+    // This request comes before and after every call. When there is little to report, answer it
+    // here, since handing it to a thread would take longer than the work.
     if matches!(request, Request::News { .. }) && disk.has_little_news() {
         let mut bytes = Vec::new();
         answer(&disk, request, &mut io::empty(), &mut bytes).map_err(failed)?;
@@ -62,7 +63,8 @@ fn read_ahead(
     let mut keep = |fetched: Fetched| {
         if let Fetched::Content(mut data) = fetched {
             let mut bytes = Vec::with_capacity(size as usize + 1);
-            // One that has grown since is left to the fetch.
+            // If the size has changed since the file was described, leave the file to a later
+            // fetch.
             content =
                 data.read_to_end(&mut bytes).ok().filter(|it| *it as u64 == size).map(|_| bytes);
         }

@@ -40,7 +40,8 @@ pub(super) fn end_predecessors(scratch_dir: &Path) {
     }
 }
 
-/// Writing to the FIFO fails once no guest holds it.
+/// Tells the guest of `scratch_dir` to stop, and waits for it. Writing to its FIFO fails once it
+/// has exited.
 fn stop_guest(scratch_dir: &Path) {
     let mut options = File::options();
     let opened = options.write(true).custom_flags(libc::O_NONBLOCK).open(scratch_dir.join("stop"));
@@ -50,7 +51,8 @@ fn stop_guest(scratch_dir: &Path) {
     }
 }
 
-/// Leaves the directory to its probe if a write is noted there, which the probe then undoes.
+/// Removes the scratch directory, unless it records an unfinished write. In that case the probe
+/// undoes the write and removes the directory.
 pub(super) fn remove_if_settled(scratch_dir: &Path) {
     let mut entries = fs::read_dir(scratch_dir).into_iter().flatten().flatten();
     if !entries.any(|entry| entry.file_name().as_bytes().starts_with(b"draft-")) {

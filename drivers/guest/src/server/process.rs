@@ -37,7 +37,8 @@ pub(super) async fn serve(
         launcher.start(request).await?;
     stream.send(Kind::Started, Lane::Main, &pid.to_be_bytes());
     let output = async |from: Reader, lane| {
-        // Once the host drops a lane, so does this, which discards the rest of the output.
+        // If the host drops the lane, the pump ends and drops `from`, which discards the remaining
+        // output.
         closing.run_until_cancelled(pump(from, Upload::new(stream.clone(), lane))).await
     };
     let errors = async { if has_errors { output(stderr, Lane::Errors).await } else { None } };
@@ -99,7 +100,7 @@ async fn obey(control: &dyn Control, mut orders: mpsc::UnboundedReceiver<Frame>)
 /// On the lane, each letter and each reply is a ticket, a length and that many bytes.
 async fn mail(stream: &Arc<Stream>, letters: Option<mpsc::Receiver<Letter>>) -> io::Result<()> {
     let Some(mut letters) = letters else { return Ok(()) };
-    // A ticket is a place in this list. The mailbox bounds how many letters await a reply.
+    // A ticket is an index into this list. The mailbox bounds how many letters await a reply.
     let waiting = Mutex::new(Vec::<Option<oneshot::Sender<Bytes>>>::new());
     let requests = async {
         let mut lane = Upload::new(stream.clone(), Lane::Mail);

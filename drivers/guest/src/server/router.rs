@@ -45,7 +45,7 @@ struct Machine {
 struct Route {
     stream: Arc<Stream>,
     cancel: CancellationToken,
-    /// Signals and sizes, for a process.
+    /// Carries `Signal` and `Resize` frames to a process's task.
     orders: mpsc::UnboundedSender<Frame>,
 }
 
@@ -56,8 +56,8 @@ impl Router {
         Self { scratch_dir, outbox, machine: None, routes: Arc::default(), tasks, closing }
     }
 
-    /// Returns true when the host says goodbye. Returns false if it goes away, makes no sense, or is
-    /// silent for longer than `lease`.
+    /// Handles frames until the connection ends. Returns true if the host says goodbye. Returns
+    /// false if it disconnects, breaks the protocol, or is silent for longer than `lease`.
     pub async fn listen(&mut self, mut input: Input, lease: Duration) -> bool {
         let mut buffer = BytesMut::new();
         while let Ok(Ok(1..)) = timeout(lease, input.read(&mut buffer)).await {
@@ -81,7 +81,7 @@ impl Router {
             Kind::Ping => self.outbox.send(0, Kind::Ping, Lane::Main, &[]),
             Kind::Hello => self.machine = Some(self.machine(decode(&frame.payload).ok()?)),
             Kind::Open => self.open(frame.stream, decode(&frame.payload).ok()?)?,
-            // The host may not know yet that a stream has ended.
+            // Ignore a frame for an unknown stream: the host may not know yet that it has ended.
             kind => match (self.routes.lock().get(&frame.stream), kind) {
                 (None, _) => {}
                 (Some(route), Kind::Cancel) => route.cancel.cancel(),
@@ -144,7 +144,8 @@ impl Machine {
         cancel: &CancellationToken,
         orders: mpsc::UnboundedReceiver<Frame>,
     ) -> Result<()> {
-        // A process that is cancelled still reports its end, and a connection passes on what it has.
+        // Processes and connections handle cancellation themselves: a process still reports its
+        // exit, and a connection delivers the bytes that it has.
         match request {
             Request::Exec(request) => {
                 let ending = process::Ending { kill: cancel, closing: &self.closing };

@@ -17,14 +17,14 @@ use tokio_util::sync::CancellationToken;
 use crate::wire::frame::{Kind, Lane};
 use crate::wire::{Download, Request, Stream, Upload, encode};
 
-/// How long a peer gets to take the bytes that came before a reset.
+/// How long a peer gets to read the bytes that were sent before a reset.
 const BEFORE_A_RESET: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Sockets {
     network: ThisNetwork,
-    /// The open ports, by the ids of their streams. One accepts a connection only for a stream that
-    /// the host has opened, so the host bounds their number.
+    /// The listeners, by the ids of their streams. A listener accepts a connection only when the
+    /// host opens a stream for it, so the host bounds the number of connections.
     listeners: Mutex<HashMap<u32, Weak<tokio::sync::Mutex<Arrivals>>>>,
 }
 
@@ -57,7 +57,7 @@ impl Sockets {
         }
     }
 
-    /// Does all of a request but the carrying of the connection that it gives.
+    /// Carries out a request. If it yields a connection, returns that for the caller to relay.
     async fn begin(&self, request: Request, stream: &Arc<Stream>) -> Result<Option<Arrival>> {
         let network = &self.network;
         let value = match request {
@@ -103,7 +103,7 @@ async fn carry(socket: Socket, stream: &Arc<Stream>, cancel: &CancellationToken)
     let sending = async {
         let mut download = Download::of_connection(stream.clone());
         let sent = relay(&mut download, to_peer).await;
-        // The host waits for this, to know that all has been written.
+        // The host waits for this `Unwanted` frame to know that everything has been written.
         download.refuse();
         sent
     };

@@ -39,7 +39,7 @@ impl Pipe {
 
 pub(super) struct Input {
     pipe: Pipe,
-    /// It is kept between reads, and only the pages that a read fills take memory.
+    /// The read buffer. It is reused, and only the pages that a read fills take memory.
     piece: Vec<u8>,
 }
 
@@ -49,8 +49,8 @@ impl Input {
         Ok(Self { pipe, piece: Vec::with_capacity(4 * MAX_DATA) })
     }
 
-    /// Appends what has arrived, and returns its size. The descriptor stays a blocking one, since
-    /// other programs share it and read it after the guest.
+    /// Appends what has arrived, and returns its size. The descriptor is left in blocking mode,
+    /// since other programs share it and read it after the guest.
     pub async fn read(&mut self, buffer: &mut BytesMut) -> io::Result<usize> {
         let Self { pipe, piece } = self;
         piece.clear();

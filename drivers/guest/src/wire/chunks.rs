@@ -1,7 +1,7 @@
-//! Bytes of a length that is not known in advance, inside a longer stream.
+//! Sends bytes of unknown length inside a longer stream.
 //!
-//! Each chunk follows its length. A length of 0 ends them, and [`BROKEN`] says that their source
-//! failed, so that the reader does not take a part for the whole.
+//! Each chunk is preceded by its length. A length of 0 marks the end. [`BROKEN`] means that the
+//! source failed, so that the reader does not mistake partial data for the whole.
 
 use std::io::{self, Read, Write};
 
@@ -34,7 +34,7 @@ pub struct Chunks<'a> {
 }
 
 impl<'a> Chunks<'a> {
-    /// More than `most` bytes are an error.
+    /// Creates a reader that fails if the chunks hold more than `most` bytes in all.
     pub fn new(from: &'a mut dyn Read, most: u64) -> Self {
         Self { from, left: 0, room: most, has_ended: false }
     }

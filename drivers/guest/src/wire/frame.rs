@@ -44,7 +44,7 @@ pub enum Kind {
     Started,
     /// Three bytes: whether a signal ended the process, its code or signal, whether it timed out.
     Exited,
-    /// The stream has ended well.
+    /// The stream has ended successfully.
     Done,
     /// The stream has ended with this error.
     Fail,
@@ -110,7 +110,7 @@ pub fn encode(stream: u32, kind: Kind, lane: Lane, payload: &[u8]) -> Vec<u8> {
     encode_in(Vec::new(), stream, kind, lane, payload)
 }
 
-/// The same, in the memory of `frame`.
+/// Like `encode`, but reuses the allocation of `frame`.
 pub(super) fn encode_in(
     mut frame: Vec<u8>,
     stream: u32,

@@ -27,7 +27,7 @@ pub struct Download {
     lane: Lane,
     /// Whether the last read fails if the stream does.
     shows_failure: bool,
-    /// Set for an operation, to keep it from being cancelled.
+    /// For an operation, the guard that cancels it once the last reference is dropped.
     _call: Option<Arc<CancelOnDrop>>,
 }
 
@@ -118,7 +118,8 @@ pub struct Upload {
 }
 
 impl Upload {
-    /// A writer whose drop sends nothing, so that a failure is never taken for the end of the data.
+    /// A writer that sends no `End` when dropped, so that a failure is never mistaken for the end
+    /// of the data.
     pub fn new(stream: Arc<Stream>, lane: Lane) -> Self {
         Self { stream, lane, has_ended: false, ends_on_drop: false }
     }
@@ -135,7 +136,7 @@ impl Upload {
         }
     }
 
-    /// Ready once the other side takes no more.
+    /// Ready once the other side has stopped reading this lane, or the stream has ended.
     pub fn poll_unwanted(&self, context: &Context<'_>) -> Poll<()> {
         let State { outgoing, result, .. } = &mut *self.stream.state.lock();
         let lane = &mut outgoing[self.lane as usize];

@@ -26,7 +26,8 @@ pub struct Hello {
     pub cwd: String,
     /// Whether the sandbox's memory is limited.
     pub has_memory_limit: bool,
-    /// Whether commands must not be able to trace the guest, since the host takes it for idle.
+    /// Whether commands must be kept from tracing the guest. The host assumes that the guest is
+    /// idle between requests, so a command must not be able to act through it.
     pub is_untraceable: bool,
 }
 
@@ -58,18 +59,19 @@ pub enum Request {
     Listen(u16),
     /// Stands for the listeners of all published names, as `Listen` does for one port.
     Arrivals,
-    /// Takes the next connection of the listener that has this stream, as `Dial` would. The mail
-    /// lane holds its destination, and the errors lane ends once its client has gone.
+    /// Accepts the next connection from the listener whose stream has this id. The main lane is the
+    /// connection, as for `Dial`. The mail lane holds its destination, and the errors lane ends
+    /// once its client has gone.
     Accept(u32),
     /// Starts the DNS server.
     ServeDns,
     /// Waits for the DNS server's next question.
     NextLookup,
-    /// Gives this name these ports.
+    /// Publishes this name with these ports.
     Publish(String, Vec<u16>),
     /// Shows this mark to the other guests.
     Mark(String),
-    /// The answer is a record with the path that has this one's links resolved.
+    /// The answer is a record with this path, after its links are resolved.
     RealPath(String),
     /// The answer is records: the time, and for each directory a [`ListingHead`] and its entries.
     Survey {
@@ -78,8 +80,9 @@ pub enum Request {
         /// How many entries may be listed.
         most: usize,
     },
-    /// The answer is records: a [`NewsHead`], and for each path a record with it and its entry, and
-    /// one with its content if that is [sent ahead](NewsHead::MAX_AHEAD).
+    /// The answer is a [`NewsHead`] record, and then two records for each path. The first holds the
+    /// path and its entry. The second holds its content, if that is [sent
+    /// ahead](NewsHead::MAX_AHEAD).
     News {
         /// The outermost directories.
         roots: Vec<Vec<u8>>,
@@ -127,7 +130,7 @@ pub struct Lines {
     pub text: Bytes,
 }
 
-/// A directory's listing, less its entries.
+/// The start of a directory's listing. Its entries follow as separate records.
 #[derive(Deserialize, Serialize)]
 pub struct ListingHead {
     /// The directory's own mode.
@@ -138,7 +141,7 @@ pub struct ListingHead {
     pub is_watched: bool,
 }
 
-/// What has changed, less the paths.
+/// The start of the answer to `News`. The changed paths follow as separate records.
 #[derive(Deserialize, Serialize)]
 pub struct NewsHead {
     /// The target's clock.
@@ -150,12 +153,12 @@ pub struct NewsHead {
 }
 
 impl NewsHead {
-    /// A few small files come with the news, up to this many bytes in all. That spares the round trip
-    /// of their fetch.
+    /// The most bytes of file content that are sent along with the news. Sending a few small files
+    /// saves the round trip of fetching them.
     pub const MAX_AHEAD: usize = 128 << 10;
 }
 
-/// A fetched file, less its content.
+/// The start of the answer for one fetched file.
 #[derive(Deserialize, Serialize)]
 pub enum FetchedHead {
     /// Its bytes follow, in chunks.
@@ -179,7 +182,7 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     })
 }
 
-/// Writes a record, which is a value after its length.
+/// Writes a record: a length, followed by the encoded value.
 pub fn write_record(to: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
     let bytes = encode(value).map_err(io::Error::other)?;
     to.write_all(&(bytes.len() as u32).to_be_bytes())?;
@@ -190,7 +193,7 @@ pub fn write_record(to: &mut impl Write, value: &impl Serialize) -> io::Result<(
 pub fn read_record<T: DeserializeOwned>(from: &mut dyn Read, most: usize) -> io::Result<T> {
     let mut length = [0; 4];
     from.read_exact(&mut length)?;
-    // A longer one is cut here, and then does not decode.
+    // A record longer than `most` is truncated here, and then fails to decode.
     let mut bytes = vec![0; most.min(u32::from_be_bytes(length) as usize)];
     from.read_exact(&mut bytes)?;
     decode(&bytes).map_err(io::Error::other)

@@ -22,8 +22,8 @@ struct Queues {
     turns: VecDeque<u32>,
     /// The frame that goes after all the others.
     last: Option<Vec<u8>>,
-    /// The memory of large frames that have been written. If it were freed, the allocator would give
-    /// it back to the kernel, and each frame would cost its page faults again.
+    /// Buffers of large frames that have been written, kept for reuse. If they were freed, the
+    /// allocator would return them to the kernel, and each new frame would cause page faults.
     spare: Vec<Vec<u8>>,
     closed: bool,
 }
@@ -42,7 +42,7 @@ impl Outbox {
         self.filled.notify_one();
     }
 
-    /// Queues a frame that goes once no other waits. The outbox then closes.
+    /// Queues a final frame, which is sent after all others. The outbox then closes.
     pub fn send_last(&self, stream: u32, kind: Kind, lane: Lane) {
         self.queues.lock().last = Some(frame::encode(stream, kind, lane, &[]));
         self.filled.notify_one();
@@ -54,8 +54,8 @@ impl Outbox {
         self.filled.notify_one();
     }
 
-    /// Waits for frames, and returns enough for one write. Returns `None` once closed. `written`
-    /// is the last batch, or an empty one.
+    /// Waits for frames, and returns enough for one write. Returns `None` once closed. Pass the
+    /// previous batch, or an empty vector, as `written`, so that its memory can be reused.
     pub async fn next_batch(&self, written: Vec<u8>) -> Option<Vec<u8>> {
         if (MAX_DATA..4 * MAX_DATA).contains(&written.capacity()) {
             let spare = &mut self.queues.lock().spare;

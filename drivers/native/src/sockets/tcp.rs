@@ -12,17 +12,19 @@ use tokio::net::TcpStream;
 
 use super::table;
 
-/// How often a peer that may have gone is looked for.
+/// How often to check whether the peer has gone.
 const PERIOD: Duration = Duration::from_millis(500);
-/// Where there is no table of sockets, a peer is taken for gone after this many periods.
+/// Where the system has no table of sockets, the peer counts as gone after this many periods.
 const BLIND_PERIODS: u32 = 30 * 60;
 
 pub(super) struct Tcp {
     stream: TcpStream,
     is_shut_down: bool,
-    /// The kernel reports a reset once. If a write got it, a read would show a clean end.
+    /// Whether a write saw a reset. The kernel reports a reset only once, so a later read would
+    /// otherwise show a clean EOF.
     was_reset: bool,
-    /// Whether a read waits, and so would see the peer's close.
+    /// Whether a read is pending. That read would see the peer close, so the table need not be
+    /// checked.
     is_reading: Arc<AtomicBool>,
 }
 
@@ -32,7 +34,8 @@ impl Tcp {
         Self { stream, is_shut_down: false, was_reset: false, is_reading: Arc::default() }
     }
 
-    /// Ready once no process holds the other end, which must be on this machine.
+    /// Returns a future that completes once no process holds the other end, which must be on this
+    /// machine.
     pub fn gone(&self) -> impl Future<Output = ()> + use<> {
         let ends = self.stream.peer_addr().ok().zip(self.stream.local_addr().ok());
         let is_reading = self.is_reading.clone();

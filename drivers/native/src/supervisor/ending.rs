@@ -13,7 +13,7 @@ use crate::macos::each_group;
 /// The time from TERM to KILL.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// The time from TERM to giving up on a process that survives KILL, such as another user's.
+/// How long after TERM to give up on a process that survives KILL, such as another user's.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How often a dying tree is checked.
@@ -21,22 +21,22 @@ const RECHECK: Duration = Duration::from_millis(25);
 
 const MAX_GROUPS: usize = 512;
 
-/// A process that leads a session, and what it has started.
+/// A session leader and its descendants.
 pub(crate) struct Tree {
     leader: c_int,
     /// The leader's wait status, once this process has collected it.
     pub status: Option<c_int>,
     /// The process whose descendants the tree holds.
     root: c_int,
-    /// Whether orphans come to this process. If not, an orphan is known only by its session, or by
-    /// a group that was seen earlier.
+    /// Whether this process is a subreaper, and so adopts orphans. If not, an orphan can be found
+    /// only by its session, or by a group that was seen earlier.
     inherits_orphans: bool,
-    /// The groups that were found, up to the first 0. The leader's is the first.
+    /// The process groups found so far, starting with the leader's. A 0 ends the list.
     groups: [c_int; MAX_GROUPS],
 }
 
-/// Makes this process the leader of a new session, and the parent of its descendants' orphans.
-/// Returns whether the system can do the latter.
+/// Makes this process a session leader and a subreaper, so that it adopts its orphaned descendants.
+/// Returns whether the system supports subreapers.
 pub(crate) fn adopt_orphans() -> bool {
     let _ = rustix::process::setsid();
     #[cfg(target_os = "linux")]

@@ -18,7 +18,8 @@ use tokio::process::Command;
 use super::ending::{Tree, adopt_orphans, signal_group};
 use super::{END_AFTER, END_TREE, Plan, report};
 
-/// Where the supervisor holds its lifeline, so that it fits an `fd_set`, and the cleaner's pipe.
+/// The fixed descriptors of the lifeline and of the cleaner's pipe. The lifeline's number must be
+/// low enough for an `fd_set`.
 const LIFELINE: RawFd = 3;
 const HOLD: RawFd = 4;
 
@@ -31,7 +32,8 @@ const UNUSED: RawFd = SIDE[1] + 1;
 /// A plan, with its strings as `execve` wants them.
 struct Launch {
     plan: Plan,
-    /// The first place is spare: a script with no `#!` is run as `sh SCRIPT ARGUMENT...`.
+    /// The arguments, after an extra first entry, `sh`. That lets a script with no `#!` be run as
+    /// `sh SCRIPT ARGUMENT...` without allocating.
     argv: Vec<Cell<*const c_char>>,
     env: Vec<*const c_char>,
     lifeline: RawFd,
@@ -101,7 +103,8 @@ fn arrange_descriptors(launch: &Launch) {
     }
 }
 
-/// Waits until the command, and its tree if that must end, is dead. Returns the kind of report.
+/// Obeys orders until the command is dead, and its tree too if that must be ended. Returns the kind
+/// of report to send.
 fn watch(pid: c_int, tree: &mut Tree, plan: &Plan) -> u8 {
     let mut deadline = plan.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let kind = loop {
@@ -131,7 +134,8 @@ fn watch(pid: c_int, tree: &mut Tree, plan: &Plan) -> u8 {
     kind
 }
 
-/// Sleeps until a child dies or `limit` passes. If `listening`, an order ends it too (true).
+/// Sleeps until a child dies or `limit` passes. If `listening`, it also wakes when an order
+/// arrives, and then returns true.
 fn pause(listening: bool, limit: Option<Duration>) -> bool {
     // Some systems refuse a longer wait; the caller comes back for the rest.
     let limit = limit.unwrap_or(Duration::MAX).min(Duration::from_secs(86_400));
@@ -193,14 +197,14 @@ fn mask_signals(fill: unsafe extern "C" fn(*mut libc::sigset_t) -> c_int) {
     }
 }
 
-/// Forgets how the parent handled or ignored signals.
+/// Resets the signals to their default actions, however the parent handled or ignored them.
 pub(crate) fn default_signals() {
     // SAFETY: it installs no handler.
     (1..32).for_each(|signal| _ = unsafe { libc::signal(signal, libc::SIG_DFL) });
 }
 
-/// Starts the command, and returns once it has made its exec or given up, which closes a pipe.
-/// `vfork` alone would not wait for that under QEMU, which makes it a plain fork.
+/// Starts the command, and waits until it has called exec or given up. Either closes a pipe, which
+/// this reads. `vfork` alone would not wait under QEMU, which turns it into a plain fork.
 fn start_command(launch: &Launch) -> c_int {
     let Ok((mut closed, held)) = std::io::pipe() else { return -1 };
     let pid = check(fork_command(launch));
@@ -209,7 +213,7 @@ fn start_command(launch: &Launch) -> c_int {
     pid
 }
 
-/// The manner of `vfork` saves copying the host's page tables again.
+/// Starts the child as `vfork` does, which avoids copying the host's page tables a second time.
 #[cfg(target_os = "linux")]
 fn fork_command(launch: &Launch) -> c_int {
     #[repr(align(16))]
@@ -249,7 +253,8 @@ fn become_command(launch: &Launch) -> ! {
             give_up(LIFELINE, report::NO_DIRECTORY, errno());
         }
         if plan.is_expendable {
-            // The file of an untraceable process is root's.
+            // While a process is untraceable, its `oom_score_adj` belongs to root and cannot be
+            // written.
             allow_tracing(true);
             set_oom_score(b"1000");
         }
@@ -289,7 +294,8 @@ pub fn allow_tracing(is_allowed: bool) {
     let _ = is_allowed;
 }
 
-/// Sets how soon Linux kills this process and its later children when memory runs out.
+/// Sets `oom_score_adj`, which later children inherit. When memory runs out, Linux kills processes
+/// with higher scores first.
 pub(crate) fn set_oom_score(score: &[u8]) {
     use rustix::fs::{Mode, OFlags};
 
@@ -299,7 +305,7 @@ pub(crate) fn set_oom_score(score: &[u8]) {
     }
 }
 
-/// Where to stop when descriptors must be tried one by one.
+/// The upper bound for closing descriptors one by one.
 fn descriptor_limit() -> RawFd {
     const MOST: u64 = 1 << 16;
     #[cfg(target_os = "macos")]

@@ -18,7 +18,7 @@ pub(super) fn each_group(root: i32, mut visit: impl FnMut(i32)) {
             continue;
         };
         let lineage = std::iter::successors(Some(found), |child| Stat::read(child.parent));
-        // The parent counts too, because QEMU shows a process no session in its own entry.
+        // Check the parent too: under QEMU, a process's own entry in `/proc` shows no session.
         let is_member = lineage.take(MAX_DEPTH).any(|it| it.session == root || it.parent == root);
         if found.group > 1 && found.group != root && is_member {
             visit(found.group);
