@@ -1,8 +1,8 @@
-//! What a session needs its sandbox to keep out.
+//! The isolation that a session requires of its sandbox.
 
 use std::path::PathBuf;
 
-/// The parts of a config that are no driver's settings, and that a sandbox must uphold.
+/// The parts of a config that a sandbox must enforce, though they are not a driver's settings.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Boundary {

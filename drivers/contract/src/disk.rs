@@ -18,7 +18,7 @@ pub const MAX_FAILURES: usize = 20;
 /// The most paths in one [`News`]. With more, it is quicker to list everything.
 pub const MAX_NEWS: usize = 100_000;
 
-/// Why a step did nothing to a path that is not as [`Step::expected`] says.
+/// The error message of a step whose path no longer matches [`Step::expected`].
 pub const MOVED_ON: &str = "it changed meanwhile";
 
 /// The target's files, in bulk.
@@ -26,40 +26,42 @@ pub trait Disk: Send + Sync {
     /// `path` with the links resolved in as much of it as exists.
     fn real_path(&self, path: &str) -> Result<Vec<u8>>;
 
-    /// Lists `dirs` in order, and stops early once it has seen more than `most` entries. It cuts a
-    /// directory only if that alone has more.
+    /// Lists `dirs` in order, and stops early once it has seen more than `most` entries. A
+    /// directory's listing is truncated only if that directory alone has more than `most`.
     fn list(&self, dirs: &[Vec<u8>], most: usize) -> Result<Survey>;
 
-    /// What has changed in the watched directories since the answer whose cursor was `since`.
-    /// `roots` are the outermost of them. A disk that cannot watch keeps this default, and is
-    /// listed whole each time.
+    /// Returns what has changed in the watched directories since the answer whose cursor was
+    /// `since`. `roots` are the outermost watched directories. A disk that cannot watch keeps this
+    /// default, and is listed in full each time.
     fn news(&self, roots: &[Vec<u8>], since: u64) -> Result<News> {
         let _ = (roots, since);
         Ok(News::default())
     }
 
-    /// Says that [`news`](Self::news) comes next, with these arguments. A distant disk may ask now,
-    /// and that answer is then as old as this call. This alone does not block.
+    /// Hints that the next call is [`news`](Self::news), with these arguments. A remote disk may
+    /// send the request now, and the answer then dates from this call. This is the only method that
+    /// does not block.
     fn expect_news(&self, roots: &[Vec<u8>], since: u64) {
         let _ = (roots, since);
     }
 
-    /// Hands over the first `most` bytes of each file, in order.
+    /// Calls `take` with the first `most` bytes of each file, in order.
     fn fetch(&self, files: &[Vec<u8>], most: u64, take: Take) -> Result<()>;
 
-    /// Takes the steps in order, and goes on after one that fails, unless that one is needed. It
-    /// follows no link from `root` down.
+    /// Applies the steps in order. It continues after a failed step, unless that step has
+    /// `is_needed` set. It follows no link from `root` down.
     fn change(&self, root: &[u8], steps: &[Step], content: Content) -> Result<Failures>;
 }
 
-/// Takes one file of [`Disk::fetch`].
+/// The callback that receives each file of [`Disk::fetch`].
 pub type Take<'a> = &'a mut dyn FnMut(Fetched) -> Result<()>;
 
-/// Hands the bytes of the step with this index to the function: a file's content, a link's target,
-/// or nothing. [`Disk::change`] asks once for each step, in order.
+/// Supplies the data of each step. Given a step's index and a callback, it passes the callback a
+/// file's content, a link's target, or no bytes. [`Disk::change`] calls it once for each step, in
+/// order.
 pub type Content<'a> = &'a mut dyn FnMut(usize, &mut dyn FnMut(Data) -> Result<()>) -> Result<()>;
 
-/// Bytes on their way, of any length.
+/// A source of bytes, of any length.
 pub enum Data<'a> {
     /// The start of a file on this machine, which the filesystem may be able to clone.
     File(io::Take<File>),
@@ -94,7 +96,7 @@ pub type Failures = (usize, Vec<(usize, String)>);
 
 /// Some directories' listings.
 pub struct Survey {
-    /// The target's clock before the first, in nanoseconds since 1970.
+    /// The target's clock before the first listing, in nanoseconds since 1970.
     pub began: i64,
     /// One for each directory that was reached.
     pub listings: Vec<Listing>,
@@ -111,7 +113,7 @@ pub struct Listing {
     pub is_watched: bool,
 }
 
-/// What has changed since the last look.
+/// What has changed since the previous request for news.
 #[derive(Default)]
 pub struct News {
     /// The target's clock before the paths were described, in nanoseconds since 1970.
@@ -130,7 +132,7 @@ pub struct Entry {
     pub name: Vec<u8>,
     /// Its `st_mode`.
     pub mode: u32,
-    /// What tells one version from another.
+    /// The metadata that tells one version of the file from another.
     pub stamp: Stamp,
     /// A link's target.
     pub link: Vec<u8>,
@@ -153,7 +155,7 @@ pub struct Stamp {
 
 /// One file of [`Disk::fetch`].
 pub enum Fetched<'a> {
-    /// Its bytes, all of which the taker must read.
+    /// The file's content. The callback must read all of it.
     Content(Data<'a>),
     /// Nothing has the name any more.
     Gone,
@@ -164,22 +166,23 @@ pub enum Fetched<'a> {
 /// One change to one path.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Step {
-    /// From the root. Empty for the root itself.
+    /// The path relative to the root. It is empty for the root itself.
     pub path: Vec<u8>,
     /// What to do.
     pub action: Action,
     /// The permission bits that the path gets.
     pub mode: u32,
-    /// The file or link that the step removes or replaces. Its `changed` is not compared, since the
-    /// removal of another hard link moves that.
+    /// The stamp that the file or link must have for the step to remove or replace it. Its
+    /// `changed` is not compared, since removing another hard link updates that time.
     pub expected: Option<Stamp>,
-    /// Whether later steps depend on it, so that none is taken if it fails.
+    /// Whether later steps depend on this one, so that all are skipped if it fails.
     pub is_needed: bool,
     /// The time that [`Action::Create`] or [`Action::SetMode`] gives the path, as in [`Stamp::modified`].
     pub modified: Option<i64>,
 }
 
-/// What a step does. What root makes gets the owner of what it replaces, or else of its directory.
+/// What a step does. When running as root, a new entry gets the owner of the one that it replaces,
+/// or else of its directory.
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
 pub enum Action {
     /// Removes a file or a link.
@@ -194,6 +197,7 @@ pub enum Action {
     Write,
     /// Makes a link.
     Link,
-    /// Makes a new file in place. It is quicker than `Write`, and a failure can leave a part of it.
+    /// Makes a new file in place. It is quicker than `Write`, but a failure can leave a partial
+    /// file.
     Create,
 }

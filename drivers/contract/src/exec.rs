@@ -40,7 +40,7 @@ pub struct ExecRequest {
     pub stderr: Stderr,
     /// Makes a terminal its controlling terminal and all three of its standard streams.
     pub pty: Option<PtySize>,
-    /// A directory to make before the start, and to remove before the outcome is given.
+    /// A directory to make before the process starts, and to remove before its outcome is reported.
     pub run_dir: Option<RunDir>,
     /// Opens the side channel: descriptor 8 reads these bytes, and what is written to descriptor
     /// 9 comes back as [`Outcome::side`]. Both are regular files with no name.
@@ -64,7 +64,7 @@ impl ExecRequest {
         Self { argv: argv.into_iter().map(Into::into).collect(), ..Self::default() }
     }
 
-    /// Refuses what no system can start. Every backend calls this first.
+    /// Refuses a request that no system could start. Every backend calls this first.
     pub fn validate(&self) -> Result<()> {
         let invalid = |why: &str| Err(Error::new(ErrorKind::Invalid, why));
         if self.argv.first().is_none_or(String::is_empty) {
@@ -232,8 +232,9 @@ pub trait Control: Send + Sync {
 
 /// A running process.
 ///
-/// The output streams give all that it wrote before its exit and then end, at most about 50 ms
-/// later if a descendant still holds them. Dropping a stream discards that output.
+/// The output streams give all that the process wrote before it exited, and then end. If a
+/// descendant still holds them, they end at most about 50 ms after the exit. Dropping a stream
+/// discards that output.
 #[non_exhaustive]
 pub struct Process {
     /// Its id on the target.
@@ -246,7 +247,7 @@ pub struct Process {
     pub stderr: Reader,
     /// What it sends to its mailbox, if it has one.
     pub letters: Option<mpsc::Receiver<Letter>>,
-    /// What signals it and waits for it.
+    /// The handle for signalling the process and waiting for it.
     pub control: Arc<dyn Control>,
 }
 

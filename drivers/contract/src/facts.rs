@@ -55,8 +55,8 @@ pub struct Facts {
     pub bash: Option<String>,
     /// The path of the first `python3` on the target's `PATH`, or that of a lent one.
     pub python: Option<String>,
-    /// A private directory of this connection, in the target's `TMPDIR` if that is usable and
-    /// else in `/tmp`. It goes when the backend closes or errand dies.
+    /// A private directory of this connection, in the target's `TMPDIR` if that is usable and else
+    /// in `/tmp`. It is removed when the backend closes or errand dies.
     pub scratch_dir: String,
     /// The environment that the target gives a process.
     pub env: BTreeMap<String, String>,
@@ -71,11 +71,12 @@ pub struct Facts {
     pub helper: Option<Vec<String>>,
     /// Java's trust stores, where the driver has put a writable copy in place of the host's file.
     pub java_stores: Vec<String>,
-    /// The names of other machines on the sandbox's private network, which no proxy must come between.
+    /// The names of other machines on the sandbox's private network. Connections to them must
+    /// bypass any proxy.
     pub neighbours: Vec<String>,
 }
 
-/// The limits that the driver has put on the sandbox, for the errors that they cause.
+/// The limits that the driver has put on the sandbox, used to explain the errors that they cause.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Limits {
@@ -87,11 +88,13 @@ pub struct Limits {
     pub disk: Option<&'static str>,
     /// What to say when a host cannot be reached.
     pub network: Option<&'static str>,
-    /// Finds a refusal of the sandbox in a failure's text, and says which setting lifts it.
+    /// Recognises an error message that the sandbox's restrictions caused, and names the setting
+    /// that lifts them.
     pub refusal: Option<Refusal>,
 }
 
-/// Given a failure's text, says which setting lifts the refusal that it shows, if it shows one.
+/// A function that takes an error message. If the sandbox's restrictions caused the error, it
+/// returns a hint that names the setting to change.
 #[derive(Clone)]
 pub struct Refusal(pub Arc<Explain>);
 

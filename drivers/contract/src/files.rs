@@ -211,14 +211,17 @@ impl Page {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub enum Condition {
-    /// Nothing.
+    /// No condition.
     #[default]
     Always,
-    /// Nothing has the name, not even a broken link; else `AlreadyExists`.
+    /// Nothing may exist at the path, not even a broken link. Otherwise the write fails with
+    /// `AlreadyExists`.
     Absent,
-    /// It exists, and its content has this SHA-256; else `Changed`.
+    /// The file must exist, and its content must have this SHA-256. Otherwise the write fails with
+    /// `Changed`.
     Unchanged([u8; 32]),
-    /// It is missing, or its start [is plain](Self::is_plain); else `Changed`.
+    /// The file must be missing, or its start must be [plain](Self::is_plain). Otherwise the write
+    /// fails with `Changed`.
     Plain,
 }
 
@@ -226,7 +229,7 @@ impl Condition {
     /// How much of a file [`Plain`](Self::Plain) looks at.
     pub const PLAIN_BYTES: usize = 1 << 20;
 
-    /// That the file still holds `content`.
+    /// The condition that the file still holds `content`.
     pub fn unchanged(content: &[u8]) -> Self {
         Self::Unchanged(Sha256::digest(content).into())
     }
@@ -284,7 +287,7 @@ pub fn validate_file_path(path: &str) -> Result<()> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Written {
-    /// How many of the path's nearest parents it made.
+    /// How many missing parent directories were created.
     pub new_dirs: usize,
 }
 

@@ -15,7 +15,7 @@ pub struct FileInfo {
     pub modified: std::time::SystemTime,
     /// The name of its user, or the id if that has none.
     pub user: String,
-    /// The same for its group.
+    /// The name of its group, or the id if that has none.
     pub group: String,
     /// The text of the link, if it is one.
     pub link_target: Option<String>,

@@ -1,4 +1,4 @@
-//! The words in which errand and its backends speak: requests, results, errors and settings.
+//! The types that errand and its backends share: requests, results, errors and settings.
 //!
 //! Nothing here starts a process or touches a file. `errand-core` re-exports all of it, and is the
 //! crate that a driver depends on.

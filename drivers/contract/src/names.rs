@@ -1,4 +1,4 @@
-//! Words that go into commands and paths on a target.
+//! Shell quoting and random names, for commands and paths on a target.
 
 use std::fmt::Write;
 use std::hash::{BuildHasher, RandomState};
@@ -26,7 +26,7 @@ pub fn quote_into(script: &mut Vec<u8>, bytes: &[u8]) {
 pub fn random_hex(digits: usize) -> String {
     let mut text = String::with_capacity(digits + 16);
     while text.len() < digits {
-        // The standard library's hash keys also come from the system's generator.
+        // If `getrandom` fails, use std's hash keys, which also come from the system's generator.
         let word = getrandom::u64().unwrap_or_else(|_| RandomState::new().hash_one(text.len()));
         let _ = write!(text, "{word:016x}");
     }

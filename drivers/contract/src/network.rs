@@ -1,4 +1,5 @@
-//! A target's loopback, as errand's egress uses it: a port for the proxy, and names that lead out.
+//! A target's loopback, as errand's egress uses it: a port for the proxy, and host names whose
+//! connections errand forwards.
 
 use async_trait::async_trait;
 use futures_core::future::BoxFuture;
@@ -9,31 +10,35 @@ use crate::{Result, Socket};
 
 /// The `/etc/resolv.conf` of a sandbox whose names errand serves.
 pub const RESOLV_CONF: &str = "nameserver 127.0.0.1\nsearch .\n";
-/// Its `/etc/hosts`. Any other entry would keep a name from reaching errand.
+/// The `/etc/hosts` of such a sandbox. It has only `localhost`, since a name listed here would
+/// never reach errand's DNS server.
 pub const HOSTS: &str = "127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n";
 
 /// A connection that a program on the target has made.
 pub struct Arrival {
-    /// Its bytes.
+    /// The connection itself.
     pub socket: Socket,
     /// The published name and the port that the program connected to, if it used one.
     pub destination: Option<(String, u16)>,
-    /// Ready once the program has closed its socket altogether. The end of its bytes does not show
-    /// that, since it may still wait for a reply.
+    /// Completes once the program has fully closed its socket. EOF does not show that, since the
+    /// program may have closed only its sending side and still wait for a reply.
     pub gone: BoxFuture<'static, ()>,
 }
 
-/// It ends with the backend. While it is not polled, clients wait.
+/// A stream of incoming connections. It ends when the backend does. While it is not polled, clients
+/// wait.
 pub type Arrivals = BoxStream<'static, Arrival>;
 
 /// A question to the target's DNS that [`Network::publish`] has not answered yet.
 #[derive(Debug, Deserialize, Serialize)]
 pub enum Lookup {
-    /// For the address of this name. The program waits until the name is published.
+    /// A query for the address of this name. The program waits until the name is published.
     Address(String),
-    /// The same, for a name of the target itself. It means 127.0.0.1 if it gets no ports.
+    /// Like `Address`, for one of the target's own names. If it is published with no ports, it
+    /// resolves to 127.0.0.1.
     OwnName(String),
-    /// For a record of this type and this name. The program has been told that there is none.
+    /// A query for another type of record: the type, and the name. The program has already been
+    /// told that there is none.
     Record(String, String),
 }
 

@@ -1,4 +1,4 @@
-//! What a driver does round each request, if its sandbox shares files with the host.
+//! Hooks that run around each request, for a driver whose sandbox shares files with the host.
 
 use std::sync::Arc;
 
@@ -6,21 +6,22 @@ use async_trait::async_trait;
 
 use crate::Result;
 
-/// Stands for a request that may change a file. It is dropped when that has ended.
+/// A guard for a request that may change a file. It is dropped when the request has ended.
 pub type UnderWay = Box<dyn Send + Sync>;
 
 /// Checks, on the host, what a sandbox writes.
 #[async_trait]
 pub trait Observer: Send + Sync {
-    /// Hears that a process is about to start, or a file to be changed.
+    /// Called before a process starts or a file is changed.
     fn begin(self: Arc<Self>) -> UnderWay;
 
-    /// Whether it can see for itself when a process runs. If not, each is under way until its end.
+    /// Whether the observer can detect running processes itself. If not, the guard from `begin` is
+    /// held until each process ends.
     fn sees_processes(&self) -> bool;
 
-    /// Refuses a write to this path of the sandbox, if that would only be taken back.
+    /// Refuses a write to this path of the sandbox, if the observer would undo it anyway.
     async fn admit(self: Arc<Self>, path: &str) -> Result<()>;
 
-    /// Waits until all that has been written so far is checked, and its notices are given.
+    /// Waits until everything written so far has been checked, and the resulting notices are sent.
     async fn settle(self: Arc<Self>);
 }

@@ -24,5 +24,5 @@ impl Progress {
 /// Receives [`Progress`]. It must not block.
 pub type ProgressSink = Arc<dyn Fn(Progress) + Send + Sync>;
 
-/// Receives what both the model and the owner must hear of. It must not block.
+/// Receives notices that both the model and the owner must see. It must not block.
 pub type NoticeSink = Arc<dyn Fn(String) + Send + Sync>;

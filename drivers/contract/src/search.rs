@@ -14,8 +14,9 @@ pub type SearchFilter = Arc<dyn Fn(&str) -> bool + Send + Sync>;
 
 /// A search of one file, or of the regular files under a directory.
 ///
-/// Below `path` it leaves out symlinks, what ignore files name, hidden names that no glob spells
-/// with their leading dot, and the lines of files that hold a NUL. `path` itself is always searched.
+/// Below `path` it skips symlinks, files that ignore files name, and hidden names, unless a glob
+/// asks for those with their leading dot. It does not match lines in files that hold a NUL. `path`
+/// itself is always searched.
 #[derive(Clone, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct SearchRequest {
@@ -99,8 +100,8 @@ pub struct SearchResult {
     pub unreadable: u64,
     /// Whether time ran out, so that the page and the totals cover only a part of the tree.
     pub timed_out: bool,
-    /// If nothing matches: what could be why, with up to three paths for each kind. They are below
-    /// the request's path, and a directory's ends with a slash.
+    /// If nothing matches, the possible reasons, with up to three example paths for each. The paths
+    /// are relative to the request's path, and a directory's ends with a slash.
     pub misses: Vec<(Miss, String)>,
 }
 
@@ -122,11 +123,12 @@ pub enum Miss {
     LongLine,
     /// It is not UTF-8, and the pattern may not match it for that reason.
     Encoding,
-    /// It holds the text of the pattern, which means something else as a regular expression.
+    /// It contains the pattern's literal text, but that text means something else as a regular
+    /// expression.
     Verbatim,
     /// The globs match no file, here or elsewhere.
     Glob,
-    /// The same, but its name resembles them.
+    /// The globs match no file, but this name resembles them.
     NearGlob,
 }
 

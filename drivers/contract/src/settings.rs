@@ -70,7 +70,7 @@ impl Key {
 pub struct Settings {
     values: BTreeMap<String, (Value, String)>,
     variables: BTreeMap<String, String>,
-    /// What the rest of the config needs a sandbox to keep out.
+    /// The isolation that the rest of the config requires of a sandbox.
     pub boundary: Boundary,
 }
 
@@ -93,7 +93,7 @@ impl Settings {
         value.filter(|value| !value.is_empty())
     }
 
-    /// Those of the process's environment, and then those that were set here.
+    /// All variables: those of the process's environment, followed by those that were set here.
     pub fn all_variables(&self) -> impl Iterator<Item = (String, String)> {
         let text = |(name, value): (OsString, OsString)| {
             name.into_string().ok().zip(value.into_string().ok())

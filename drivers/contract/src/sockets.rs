@@ -16,6 +16,7 @@ pub type Socket = Box<dyn Duplex>;
 pub struct Listener {
     /// Its number.
     pub port: u16,
-    /// It ends with the backend. While it is not polled, clients wait.
+    /// The incoming connections. The stream ends when the backend does. While it is not polled,
+    /// clients wait.
     pub connections: BoxStream<'static, Socket>,
 }

@@ -37,8 +37,9 @@ pub trait Transport: Send + Sync {
         Err(Error::new(ErrorKind::Unsupported, "this backend has no terminal of its own"))
     }
 
-    /// The same sandbox for another user, `NAME` or `UID` with an optional `:GID`, if the provider
-    /// can start programs so. The result is never closed.
+    /// Returns a transport to the same sandbox that starts programs as another user, if the
+    /// provider can do that. `user` is `NAME` or `UID`, with an optional `:GID`. The returned
+    /// transport is never closed.
     fn as_user(&self, _user: &str) -> Option<std::sync::Arc<dyn Transport>> {
         None
     }
@@ -56,13 +57,14 @@ pub trait Transport: Send + Sync {
     /// Adds what only the driver knows: `id`, `notices`, `read_only_hint`, or another `cwd`.
     fn describe(&self, facts: &mut Facts);
 
-    /// What checks the files that the sandbox writes on the host, if anything does.
+    /// The observer that checks the files which the sandbox writes on the host, if there is one.
     fn observer(&self) -> Option<std::sync::Arc<dyn Observer>> {
         None
     }
 
-    /// After the connection was lost: whether to connect again through this transport, since
-    /// closing it would destroy a sandbox that still runs. After an error, the next call asks again.
+    /// Called after the connection was lost. Returns whether to reconnect through this transport,
+    /// because closing it would destroy a sandbox that still runs. If it fails, it is asked again
+    /// on the next call.
     async fn can_reconnect(&self) -> Result<bool> {
         Ok(false)
     }
@@ -75,11 +77,12 @@ pub trait Transport: Send + Sync {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Delivery {
-    /// It travels over the stream with each connection, and nothing of it stays.
+    /// The guest is sent over the stream for each connection, and leaves no file behind.
     Sent,
-    /// It travels once, and stays in a private cache in the account's home directory.
+    /// The guest is sent once, and kept in a private cache in the account's home directory.
     Cached,
-    /// The driver has put it at this path in the sandbox. If it cannot run there, it is sent.
+    /// The driver has put the guest at this path in the sandbox. If it cannot run there, it is
+    /// sent.
     Placed(String),
 }
 

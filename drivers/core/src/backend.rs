@@ -101,18 +101,19 @@ pub trait Backend: Send + Sync {
         Ok(Listener { port, connections: arrivals.map(|arrival| arrival.socket).boxed() })
     }
 
-    /// Its loopback, for `egress`.
+    /// The target's loopback network, which `egress` uses.
     fn network(&self) -> Result<std::sync::Arc<dyn crate::network::Network>> {
         Err(no_sockets())
     }
 
-    /// Its files in bulk, for checkpoints. Once `abandoned` fires, no method of that waits.
+    /// Bulk access to the target's files, for checkpoints. Once `abandoned` is cancelled, the
+    /// disk's methods stop waiting for the target.
     fn disk(&self, _abandoned: CancellationToken) -> Result<Box<dyn Disk>> {
         Err(needs_the_guest("checkpoints need the resident layer"))
     }
 
-    /// The first words of a command that starts errand's helper on the target. See
-    /// [`Facts::helper`], which this gives unless the backend can bring the helper when asked.
+    /// The first words of a command that starts errand's helper on the target. By default this is
+    /// [`Facts::helper`], but a backend may instead send the helper to the target on demand.
     async fn helper(&self) -> Result<Vec<String>> {
         self.facts().helper.clone().ok_or_else(|| needs_the_guest("that needs errand's guest"))
     }
@@ -122,12 +123,12 @@ pub trait Backend: Send + Sync {
         None
     }
 
-    /// Hands over the transport of a lost backend, which then no longer closes it.
+    /// Hands over the transport of a lost backend. The backend then no longer closes it.
     fn take_transport(&self) -> Option<std::sync::Arc<dyn crate::Transport>> {
         None
     }
 
-    /// Ends what still runs and removes the scratch directory. What is persistent stays.
+    /// Ends the processes that still run, and removes the scratch directory. Persistent data stays.
     async fn close(&self) -> Result<()>;
 }
 
@@ -144,7 +145,7 @@ fn needs_the_guest(what: &str) -> Error {
     Error::new(ErrorKind::Unsupported, why)
 }
 
-/// Copies what a directory of one backend holds to another. The request's `host` is not used.
+/// Copies a directory's contents from one backend to another. The request's `host` is not used.
 pub async fn copy_tree(
     from: (&dyn Backend, &str),
     to: &dyn Backend,

@@ -123,7 +123,8 @@ impl Target {
     async fn shell(&self, script: &str, nonce: &str) -> Result<Shell> {
         let Channel { mut stdin, stdout, stderr, .. } =
             self.transport.spawn(&["sh".into()]).await?;
-        // If the shell has not started or has died, its answer shows that.
+        // Ignore write errors: if the shell did not start or has died, reading its answer shows
+        // that.
         let _ = stdin.write_all(script.as_bytes()).await;
         let _ = stdin.flush().await;
         Ok(Shell { stdin, stdout: Records::new(stdout, nonce), stderr })

@@ -79,8 +79,8 @@ pub async fn attach(
     Ok(observed(bare::backend(transport, facts, request, channel, helper)))
 }
 
-/// Brings the guest's file to a target that sh serves, for use as the helper. An idle guest holds
-/// the file for as long as the channel is open.
+/// Sends the guest's file to a bare target, for use as the helper. An idle guest keeps the file
+/// available for as long as the channel is open.
 async fn lend_guest(
     transport: Arc<dyn Transport>,
     mut request: OpenRequest,
@@ -92,7 +92,8 @@ async fn lend_guest(
 
 struct Probed {
     report: Report,
-    /// The path of the guest that now speaks on the channel. With none, the shell waits for EOF.
+    /// The path of the guest that now serves the channel, or why there is none. Without a guest,
+    /// the shell waits for EOF.
     guest: Result<String, NoGuest>,
     channel: Channel,
 }
@@ -140,7 +141,8 @@ async fn probe(transport: &dyn Transport, request: &OpenRequest) -> Result<Probe
     Err(Error::new(ErrorKind::Unavailable, format!("{cause}. The target said: {said}")))
 }
 
-/// Sends the probe, and the guest if it asks for that. `None` if it could make no directory.
+/// Sends the probe, and then the guest if the probe asks for it. Returns `None` if the probe could
+/// not make a scratch directory.
 async fn converse(
     probe: &Probe,
     (stdin, stdout): (&mut Writer, &mut BufReader<Reader>),
@@ -165,7 +167,8 @@ async fn converse(
     }
 }
 
-/// Only a timeout is an error. If the shell has died, its output explains why.
+/// Writes `bytes` to the probe. Only a timeout is an error: if the shell has died, its output
+/// explains why.
 async fn send(stdin: &mut Writer, bytes: &[u8], limit: Duration) -> io::Result<()> {
     for piece in bytes.chunks(PIECE) {
         if timeout(limit, stdin.write_all(piece)).await?.is_err() {

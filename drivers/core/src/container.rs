@@ -14,8 +14,9 @@ use crate::{
 /// How long the helper may take to stop the processes, or to let them go on.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Waits until the image's entrypoint has started the driver's own command, which must be
-/// `sh -c SCRIPT errand-keeper …` or `errand-init …`, or for `terminal.entrypoint_timeout`. It fails if the sandbox ends.
+/// Waits until the image's entrypoint has started the driver's own command, for at most
+/// `terminal.entrypoint_timeout`. That command must be `sh -c SCRIPT errand-keeper …` or
+/// `errand-init …`. It fails if the sandbox ends.
 pub async fn await_entrypoint(backend: &dyn Backend, settings: &Settings) -> Result<()> {
     let most = settings.get::<f64>(&keys::ENTRYPOINT_TIMEOUT)?.min(86_400.0);
     let Ok(mut argv) = backend.helper().await else {
@@ -28,17 +29,18 @@ pub async fn await_entrypoint(backend: &dyn Backend, settings: &Settings) -> Res
     backend.exec(request).await?.output().await.map(drop)
 }
 
-/// While this lives, a container's processes are stopped, but for errand's own. So its files can be
-/// copied as they were at one moment. They go on even if errand is killed.
+/// A guard that keeps a container's processes stopped, except errand's own, so that its files can
+/// be copied in a consistent state. The processes resume even if errand is killed.
 pub struct Pause {
     stdin: Writer,
     stdout: BufReader<Reader>,
-    /// Whether a process may have written to a file through its memory, which changes no time.
+    /// Whether a process may have written to a file through a memory map, which need not update the
+    /// file's timestamps.
     pub has_mapped_files: bool,
 }
 
 impl Pause {
-    /// `transport` must start programs as a user who can signal every process.
+    /// Stops the processes. `transport` must start programs as a user who can signal every process.
     pub async fn begin(backend: &dyn Backend, transport: &dyn Transport) -> Result<Self> {
         let own = std::fs::metadata("/proc/self/ns/pid").map_or(0, |it| it.ino());
         let argv = [backend.helper().await?, vec!["pause".into(), own.to_string()]].concat();
@@ -54,7 +56,7 @@ impl Pause {
         Ok(Self { stdin, stdout, has_mapped_files: word != "quiet\n" })
     }
 
-    /// Returns once the processes run again.
+    /// Resumes the processes, and returns once they run again.
     pub async fn end(mut self) {
         let _ = self.stdin.shutdown().await;
         let _ = tokio::time::timeout(TIMEOUT, tail(self.stdout, 0)).await;

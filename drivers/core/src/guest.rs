@@ -11,13 +11,13 @@ use flate2::bufread::DeflateDecoder;
 
 const EMBEDDED: &[Guest] = include!(concat!(env!("OUT_DIR"), "/guests.rs"));
 
-/// How long the host keeps the guest of another errand, which may still be in use.
+/// How long the host keeps the guest files of other errand builds, which may still be in use.
 const KEPT: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// The guest, as a static Linux program for one kind of processor.
 ///
-/// [`connect`](crate::connect) sends it to a target by itself. A driver needs this only to spare
-/// that transfer: it puts the program in its sandboxes, and answers
+/// [`connect`](crate::connect) sends it to a target automatically. A driver needs this type only to
+/// avoid that transfer: it puts the program in its sandboxes, and returns
 /// [`Delivery::Placed`](crate::Delivery::Placed).
 pub struct Guest {
     machine: &'static str,
@@ -93,12 +93,13 @@ fn save(program: &[u8], dir: &Path, path: &Path) -> io::Result<()> {
         }
     }
     let mut draft = tempfile::NamedTempFile::new_in(dir)?;
-    // A child that another thread forks has this file open until its exec, and the kernel runs no
-    // file that is open for writing. The lock lasts as long as any such copy.
+    // A child that another thread forks keeps this file open until its exec, and the kernel refuses
+    // to run a file that is open for writing. The lock lasts as long as any such descriptor, so
+    // taking it again below waits until all are closed.
     draft.as_file().lock()?;
     draft.write_all(program)?;
     draft.as_file().set_permissions(Permissions::from_mode(0o555))?;
-    // After a crash, a file of the right size must be whole.
+    // Sync before the rename, so that a file of the right size is complete even after a crash.
     draft.as_file().sync_all()?;
     let draft = draft.into_temp_path();
     fs::File::open(&draft)?.lock_shared()?;

@@ -2,27 +2,28 @@
 
 use crate::{Facts, Key, Result, Settings, keys};
 
-/// The home of root, and of a user whose own cannot be one.
+/// The home directory of root, and of a user whose own home is unusable.
 pub const DEFAULT_HOME: &str = "/root";
 
-/// What an account's home may be set to when it has none.
+/// Home directories that mean that an account has no real home.
 pub const NO_HOMES: &[&str] = &["/", "/nonexistent", "/dev", "/dev/null", "/proc", "/sys"];
 
-/// The state, in a list of sandboxes, of an image that a driver has unpacked for them.
+/// The state that a list of sandboxes shows for an image that a driver has unpacked.
 pub const UNPACKED: &str = "image";
 
 /// Defines the shell function `errand_seed`.
 pub const SEED: &str = include_str!("images/seed.sh");
 
-/// The Python of `terminal.guest_python_image`.
+/// The lent Python, which is copied from `terminal.guest_python_image` for sandboxes that have
+/// none.
 pub mod lent {
-    /// Where a sandbox has it. The probe looks there.
+    /// Its directory in a sandbox. The probe looks there.
     pub const DIR: &str = "/.errand/python";
-    /// What starts it.
+    /// The path of its interpreter.
     pub const PROGRAM: &str = "/.errand/python/bin/python3";
     /// The last line that [`COPY`] prints if it succeeds.
     pub const DONE: &str = "errand: the Python is lent";
-    /// Run in the lending image, this fills [`DIR`].
+    /// The command that fills [`DIR`]. Run it in the image that lends its Python.
     pub const COPY: [&str; 5] = ["python3", "-I", "-c", include_str!("images/lend.py"), DIR];
     /// The state of a copy in a list of sandboxes.
     pub const STATE: &str = "lent";
@@ -31,7 +32,8 @@ pub mod lent {
         later as python3, and with musl or glibc 2.33 or later, such as python:3.12-slim";
 }
 
-/// Where Java's trust store may be: in the places that distributions use, and in these installations.
+/// The paths at which Java's trust store may be: those that distributions use, and those under each
+/// of the Java installations in `homes`.
 pub fn java_stores<'a>(homes: impl IntoIterator<Item = &'a str>) -> Vec<String> {
     let of_the_system = ["ssl/certs/java", "ssl/certs/adoptium", "pki/ca-trust/extracted/java"];
     let homes = homes.into_iter().filter(|home| home.starts_with('/'));
@@ -64,7 +66,8 @@ impl Mode {
         Ok(settings.get::<String>(&keys::MODE)? == "run")
     }
 
-    /// The value of a driver's setting for a read-only root, whose default gives way to the mode.
+    /// Reads a driver's setting for a read-only root. In image mode the root is always writable: a
+    /// default of true is ignored, and an explicit true is an error.
     pub fn has_read_only_root(self, settings: &Settings, key: &Key) -> Result<bool> {
         match (self, settings.get(key)?) {
             (Self::Image, true) if settings.is_set(key) => Err(settings.invalid(
@@ -76,7 +79,7 @@ impl Mode {
     }
 }
 
-/// The start of a provider's description. `what` is such as "a Docker container".
+/// The start of a provider's description. `what` is a phrase such as "a Docker container".
 pub fn describe_sandbox(
     settings: &Settings,
     what: &str,

@@ -14,7 +14,8 @@ use crate::{
     SearchResult, Signal, Socket, Stat, Transport, TreeRequest, UnderWay, WriteRequest, Written,
 };
 
-/// The backend as it is, if its transport has no observer.
+/// Wraps `backend` so that its transport's observer sees its changes. Without an observer, it
+/// returns the backend unchanged.
 pub(crate) fn observed(backend: Arc<dyn Backend>) -> Arc<dyn Backend> {
     match backend.transport().and_then(|transport| transport.observer()) {
         Some(observer) => Arc::new(Observed { inner: backend, observer }),
@@ -41,7 +42,8 @@ impl Backend for Observed<Arc<dyn Backend>> {
     async fn exec(&self, request: ExecRequest) -> Result<Process> {
         let work = self.observer.clone().begin();
         let mut process = self.inner.exec(request).await?;
-        // Where the host cannot see whether a process runs, it counts as running until its end.
+        // If the observer cannot see processes itself, keep the request under way until the process
+        // ends.
         let work = Mutex::new((!self.observer.sees_processes()).then_some(work));
         process.control =
             Arc::new(Observed { inner: (process.control, work), observer: self.observer.clone() });
@@ -157,7 +159,8 @@ impl Control for Observed<(Arc<dyn Control>, Mutex<Option<UnderWay>>)> {
 }
 
 impl Disk for Observed<Box<dyn Disk>> {
-    /// A checkpoint may hold a file from the moment before it was disarmed.
+    /// Tells the observer of a restore, since a checkpoint may hold a protected file from just
+    /// before it was disarmed.
     fn change(&self, root: &[u8], steps: &[Step], content: Content) -> Result<Failures> {
         let _work = self.observer.clone().begin();
         self.inner.change(root, steps, content)

@@ -18,7 +18,7 @@ pub struct Driver {
     pub name: &'static str,
     /// The settings that it reads.
     pub keys: &'static [&'static Key],
-    /// Checks the settings and makes the provider, without reaching for the target.
+    /// Checks the settings and makes the provider, without contacting the target.
     pub build: fn(&Settings) -> Result<Arc<dyn Provider>>,
 }
 
@@ -68,18 +68,19 @@ pub trait Provider: Send + Sync {
         self.keeps_processes(persistent)
     }
 
-    /// Whether a sandbox of this name, or its data, is there before a session opens it.
+    /// Whether a sandbox of this name, or its data, already exists before a session opens it.
     async fn has_sandbox(&self, _name: &str) -> Result<bool> {
         Ok(true)
     }
 
-    /// The writable places that a throwaway sandbox shares with others. `None` if it shares all.
+    /// The writable mounts that a throwaway sandbox shares with others. `None` if it shares all its
+    /// files.
     fn mounts(&self) -> Option<Vec<Mount>> {
         None
     }
 
-    /// Whether its sandboxes can show a directory of the host in the project's place, as
-    /// [`OpenRequest::copy`] asks. Any other driver is sent the copy's files.
+    /// Whether its sandboxes can mount a host directory in place of the project, as
+    /// [`OpenRequest::copy`] asks. If not, the copy's files are uploaded instead.
     fn shows_copies(&self) -> bool {
         false
     }
@@ -89,8 +90,8 @@ pub trait Provider: Send + Sync {
         Vec::new()
     }
 
-    /// Whether it honours [`keys::BUILD`], [`keys::COMPOSE`] or [`keys::SNAPSHOT`]. A session refuses
-    /// a config that sets one which it does not.
+    /// Whether it supports this key, which is [`keys::BUILD`], [`keys::COMPOSE`] or
+    /// [`keys::SNAPSHOT`]. A session refuses a config that sets an unsupported one.
     fn takes(&self, _key: &Key) -> bool {
         false
     }
@@ -116,7 +117,8 @@ pub trait Provider: Send + Sync {
         Err(Error::new(ErrorKind::NotFound, format!("there is no snapshot {id}")))
     }
 
-    /// Releases what it holds for a session beyond the backend, which has closed or never opened.
+    /// Releases whatever the provider holds for a session besides the backend. By then the backend
+    /// has closed, or was never opened.
     async fn close(&self) -> Result<()> {
         Ok(())
     }
@@ -140,14 +142,14 @@ pub trait Provider: Send + Sync {
 /// Files from outside a sandbox, and where they are in it.
 #[derive(Clone, Debug)]
 pub struct Mount {
-    /// A path of the host, or whatever else names them.
+    /// A path on the host, or another name for the source of the files.
     pub source: String,
     /// The path in the sandbox.
     pub target: String,
 }
 
 impl Mount {
-    /// From `SOURCE[:TARGET[:OPTIONS]]`, unless that is read-only.
+    /// Parses `SOURCE[:TARGET[:OPTIONS]]`. Returns `None` for a read-only mount.
     pub fn of_bind(bind: &str) -> Option<Self> {
         let mut parts = bind.split(':');
         let source = parts.next()?;
@@ -163,13 +165,13 @@ impl Mount {
 pub struct ProjectCopy {
     /// The top of the project, with links resolved.
     pub top: PathBuf,
-    /// The directory that the sandbox is to have there.
+    /// The copy's directory, which the sandbox is to see at `top`.
     pub files: PathBuf,
-    /// The project's directories and files that the copy has only empty. The sandbox is to see the
-    /// real ones, and must not change them.
+    /// The project's directories and files that are left empty in the copy. The sandbox is to see
+    /// the real ones, and must not change them.
     pub lent: Vec<PathBuf>,
-    /// Where to keep what the sandbox writes in each of those directories: in `DIGEST/upper`, by the
-    /// first 16 hexadecimal digits of the SHA-256 of its path.
+    /// Where to keep what the sandbox writes in the `lent` directories. Each gets `DIGEST/upper`
+    /// here, where `DIGEST` is the first 16 hexadecimal digits of the SHA-256 of its path.
     pub layers: PathBuf,
     /// git's objects, each directory with the path at which the sandbox is to read it.
     pub objects: Vec<(PathBuf, PathBuf)>,
@@ -224,11 +226,11 @@ pub struct OpenRequest {
     pub patience: Duration,
     /// Where to report slow work.
     pub progress: ProgressSink,
-    /// Where to tell of what the driver does by itself while the sandbox runs.
+    /// Where to report what the driver does on its own while the sandbox runs.
     pub notices: NoticeSink,
     /// Fires when the session closes. A slow start should then give up, and clean up.
     pub closing: CancellationToken,
-    /// What the sandbox is to have in place of the project.
+    /// A copy of the project, which the sandbox is to see in place of the project itself.
     pub copy: Option<ProjectCopy>,
     /// The id of the snapshot to start from: letters, digits and `-`.
     pub snapshot: Option<String>,

@@ -48,9 +48,11 @@ impl Resident {
         request: &OpenRequest,
         channel: Channel,
     ) -> Self {
-        // A sandbox on the host shares errand's own limit, if it has no other.
+        // A sandbox that mirrors the host is under errand's own memory limit, even without one of
+        // its own.
         let has_memory_limit = facts.limits.memory.is_some() || transport.mirrors_host();
-        // A guest that was sent is reached through its own entry in `/proc`.
+        // A guest that was sent is started again through its `/proc` entry, so it must stay
+        // traceable.
         let is_placed = facts.helper.iter().flatten().all(|path| !path.starts_with("/proc/"));
         let is_untraceable = is_placed && transport.observer().is_some();
         let (environment, cwd) = (environment.into(), facts.cwd.clone());
@@ -110,7 +112,8 @@ impl Backend for Resident {
     }
 
     async fn search(&self, request: SearchRequest) -> Result<SearchResult> {
-        // A function of the host's can judge files only if the host does the choosing.
+        // The `skip` filter can run only on the host, so use the search in which the host picks the
+        // files.
         if request.skip.is_some() {
             return crate::defaults::search::search(self, request).await;
         }

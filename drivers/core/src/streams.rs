@@ -1,4 +1,4 @@
-//! Makes streams for a [`Channel`](crate::Channel), and words the errors of what is behind one.
+//! Builds streams for a [`Channel`](crate::Channel), and error messages for the program behind one.
 
 use std::io;
 
@@ -29,7 +29,7 @@ pub async fn tail(mut stream: impl AsyncRead + Unpin, most: usize) -> Tail {
     Tail { text: String::from_utf8_lossy(&kept).into_owned(), is_cut }
 }
 
-/// An error and each of its causes that it does not already name.
+/// Formats an error, followed by each of its causes that the text does not already contain.
 pub fn causes(error: &(dyn std::error::Error + 'static)) -> String {
     let mut text = error.to_string();
     for source in std::iter::successors(error.source(), |error| error.source()) {
@@ -43,7 +43,7 @@ pub fn causes(error: &(dyn std::error::Error + 'static)) -> String {
 /// Takes the pieces of a stream, or the error that ends it.
 pub type Sink = mpsc::Sender<io::Result<Bytes>>;
 
-/// A stream that holds up to `pieces` that are not yet read.
+/// Creates a stream that buffers up to `pieces` unread pieces, and the sink that feeds it.
 pub fn pipe(pieces: usize) -> (Sink, Reader) {
     let (sink, mut source) = mpsc::channel(pieces);
     let source = futures::stream::poll_fn(move |context| source.poll_recv(context));

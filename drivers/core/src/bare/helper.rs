@@ -1,4 +1,4 @@
-//! errand's helper on a target that sh serves.
+//! Provides errand's helper on a bare target, which is served through `sh` alone.
 
 use futures::future::BoxFuture;
 use tokio::sync::Mutex;
@@ -7,15 +7,16 @@ use crate::{Channel, Error, Result};
 
 type SendHelper = dyn Fn() -> BoxFuture<'static, Result<(String, Channel)>> + Send + Sync;
 
-/// Whether the guest's file can be had as the helper.
+/// Whether the guest's program can be used as the helper.
 pub(crate) enum Helper {
-    /// This brings it to the target, and gives its path and the channel that keeps it there.
+    /// It can. This function sends it to the target, and returns its path and a channel. The file
+    /// stays there while the channel is open.
     Later(Box<SendHelper>),
     /// It cannot run there, for this reason.
     Never(Error),
 }
 
-/// A helper that is brought when it is first needed.
+/// A helper that is sent to the target when it is first needed.
 pub(super) struct LazyHelper {
     source: Helper,
     sent: Mutex<Option<(String, Channel)>>,

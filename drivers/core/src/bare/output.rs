@@ -26,7 +26,7 @@ const LEAST_CHARGE: usize = 64;
 /// How long after the exit a descendant's output is still taken.
 const GRACE: Duration = Duration::from_millis(50);
 
-/// The room that is left for one stream's unread output.
+/// The buffer space that is left for one stream's unread output.
 #[derive(Clone)]
 pub(super) struct Window {
     room: Arc<Semaphore>,
@@ -71,7 +71,8 @@ impl Outlet {
         (outlet, Box::pin(StreamReader::new(stream)))
     }
 
-    /// Forwards output until the `closed` record, or `GRACE` after `exit`. True if `closed` came.
+    /// Forwards output until the `closed` record, or until `GRACE` has passed after the `exit`
+    /// record. Returns whether `closed` arrived.
     pub async fn forward(self, records: &mut Records) -> bool {
         match self.until_record(records).await.as_deref() {
             Some("exit") => {}

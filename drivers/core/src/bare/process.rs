@@ -50,7 +50,8 @@ impl State {
     }
 }
 
-/// Tells the supervisor to stop copying output, once every stream has finished and dropped this.
+/// A guard that the output streams share. When the last one drops it, it tells the supervisor to
+/// stop copying output.
 struct Cut(Arc<State>);
 
 impl Drop for Cut {
@@ -151,7 +152,8 @@ async fn send_orders(mut queued: mpsc::UnboundedReceiver<String>, mut listener: 
     }
 }
 
-/// Sends `end` on a kill or a timeout. Returns `answer_timeout` later, to give up on the target.
+/// Sends the `end` order on a kill or a timeout. It returns `answer_timeout` after that, which
+/// tells the caller to give up on the target.
 async fn enforce(state: &State, timeout: Option<Duration>, answer_timeout: Duration) {
     tokio::select! {
         () = state.ending.cancelled() => {}
@@ -242,7 +244,7 @@ async fn serve_terminal(
     }
 }
 
-/// Carries the input, on a channel that is opened only when there is some.
+/// Sends the process's input, on a channel that is opened only once there is input to send.
 async fn feed(
     state: Arc<State>,
     target: Arc<Target>,

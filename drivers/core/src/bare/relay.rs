@@ -34,7 +34,8 @@ impl Relay {
         let nonce = &script.nonce;
         let text = format!("nonce={nonce} run_dir={run_dir} own={own} most={most}\n{SCRIPT}main\n");
         let Shell { stdin, mut stdout, .. } = target.shell(&text, nonce).await?;
-        // Whatever becomes of this shell, the caller's own process has not started.
+        // Clear the error's "may have started" flag, since the caller's own process has not
+        // started.
         let unstarted = |why: Error| Error::new(ErrorKind::Unavailable, why.to_string());
         target.answer(&mut stdout).await.map_err(unstarted)?;
         Ok(Self { up: stdout, down: stdin })
@@ -83,11 +84,11 @@ impl Relay {
     }
 }
 
-/// What `relay.sh` tells of a request. The words are safe in a shell.
+/// What `relay.sh` reports about a request. The strings are checked to be safe in a shell command.
 struct Caller {
     name: String,
     sent_a_file: bool,
-    /// The pid of what holds its FIFO open, or nothing.
+    /// The pid of the process that holds the caller's FIFO open, or an empty string.
     holder: String,
 }
 

@@ -14,7 +14,8 @@ const TREE: &str = include_str!("tree.sh");
 const SUPERVISOR: &str = include_str!("supervisor.sh");
 const FEED: &str = include_str!("feed.sh");
 
-/// Linux refuses an argument or variable of this size. Checked here, as sh would give only a code.
+/// Linux refuses an argument or variable of this size or more. It is checked here, since sh would
+/// report only an exit code.
 const MAX_STRING: usize = 128 << 10;
 
 /// Bytes per `printf`. Small enough for the argument limit, in case `printf` is not a builtin.
@@ -93,7 +94,7 @@ fn check(request: &ExecRequest, facts: &Facts) -> Result<()> {
     }
 }
 
-/// Assigns all that the scripts read. A flag is empty or `1`.
+/// Returns shell assignments for all the variables that the scripts read. A flag is empty or `1`.
 fn variables(request: &ExecRequest, facts: &Facts, nonce: &str, dir: &str) -> String {
     let flag = |on: bool| if on { "1" } else { "" };
     let on_pipes = request.pty.is_none();
@@ -101,7 +102,7 @@ fn variables(request: &ExecRequest, facts: &Facts, nonce: &str, dir: &str) -> St
     let path = asked.or(facts.env.get("PATH").filter(|_| !request.clear_env));
     // The RSS limit that tags the tree (see launch.sh): in KiB, and far above any real limit.
     let tag = (1 << 44) + u64::from_str_radix(&random_hex(10), 16).unwrap_or(0);
-    // `unset` cannot name these, so `env` drops them.
+    // `unset` cannot remove variables whose names are not identifiers, so `env -u` does.
     let unwanted: String = (facts.env.keys())
         .filter(|name| request.clear_env && !is_identifier(name))
         .filter(|name| request.env.iter().all(|(wanted, _)| wanted != *name))

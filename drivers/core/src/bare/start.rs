@@ -64,7 +64,7 @@ pub(super) async fn start(target: &Target, request: &ExecRequest) -> Result<Star
     }
 }
 
-/// Answers a supervisor that waits for the host, and gives its next record.
+/// Tells a waiting supervisor to continue, and returns its next record.
 async fn go_on(target: &Target, supervisor: &mut Shell) -> Result<String> {
     let go = async {
         supervisor.stdin.write_all(b"go\n").await?;

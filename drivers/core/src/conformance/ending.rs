@@ -72,7 +72,7 @@ async fn a_timeout_ends_the_process_and_keeps_its_output(site: &Site) {
 
 async fn a_timeout_ends_a_process_whose_output_is_not_read(site: &Site) {
     let mut request = if site.backend.capabilities().buffers_output {
-        // More than the host holds for a reader, and less than the service keeps.
+        // This is more than the host buffers for a reader, and less than the service buffers.
         site.script("head -c 42000000 /dev/zero; sleep 300")
     } else {
         site.command(&["cat", "/dev/zero"])

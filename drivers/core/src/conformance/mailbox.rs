@@ -10,7 +10,8 @@ cases!("mailbox":
     a_refused_call_gets_the_empty_reply,
 );
 
-/// Runs the caller. Letters are gathered `batch` at a time, and answered last first, reversed.
+/// Runs the caller. It collects `batch` letters at a time and answers them in reverse order. Each
+/// reply is the request's bytes, reversed.
 async fn converse(site: &Site, manner: &str, batch: usize, expected: &str) {
     let facts = site.backend.facts();
     let Some(python) = &facts.python else {

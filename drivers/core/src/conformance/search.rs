@@ -94,7 +94,7 @@ async fn pages_hold_each_match_once(site: &Site) {
     }
 }
 
-/// Each pattern is read in another way by BusyBox's grep or by Python's `re`.
+/// BusyBox's grep or Python's `re` would interpret each of these patterns differently.
 async fn rusts_engine_decides(site: &Site) {
     site.sh(r"printf '%s\n' 'ÉCOLE 42' '-v $(x) a\b' 'αβγ' '' 'Kelvin' >small; cp small large; seq 9000 | tr 0-9 _ >>large")
         .await;

@@ -24,7 +24,7 @@ pub(super) struct Site {
     skipped: OnceLock<&'static str>,
 }
 
-/// All that a process gave.
+/// The output and the outcome of a finished process.
 pub(super) struct Ran {
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,

@@ -81,7 +81,7 @@ async fn megabytes_go_both_ways_at_once(site: &Site) {
 }
 
 async fn unread_output_holds_back_only_its_own_process(site: &Site) {
-    // A service that buffers is only asked to serve others while its buffer has room.
+    // With a service that buffers output, other processes need only work while its buffer has room.
     let may_finish = site.backend.capabilities().buffers_output;
     // Each TCP connection on the way may hold tens of megabytes.
     let (piece, most): (u64, u64) = (4 << 20, if may_finish { 4 } else { 64 });
@@ -94,7 +94,7 @@ async fn unread_output_holds_back_only_its_own_process(site: &Site) {
     assert_eq!(first.expect("output is read"), 0);
     let mut seen = site.sh("ls").await;
     loop {
-        // Only time can show that something does not happen.
+        // Sleep, since waiting is the only way to see that the process has stopped making progress.
         tokio::time::sleep(Duration::from_millis(700)).await;
         if std::mem::replace(&mut seen, site.sh("ls").await) == seen {
             break;

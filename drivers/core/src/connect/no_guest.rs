@@ -15,14 +15,14 @@ pub(super) enum NoGuest {
     System(String),
     /// This errand has no build for this processor.
     Machine(String),
-    /// No directory of the target can hold a program and run it.
+    /// The target has no directory in which a program can be both written and run.
     NoPlace,
     /// It was sent, and did not start.
     Fails,
 }
 
 impl NoGuest {
-    /// From the words that `probe.sh` gives.
+    /// Parses the reason that `probe.sh` prints.
     pub fn parse(reason: &str) -> Self {
         let (word, detail) = reason.split_once(' ').unwrap_or((reason, ""));
         let detail = detail.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '_').take(32);

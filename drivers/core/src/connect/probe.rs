@@ -13,7 +13,7 @@ use crate::{Delivery, Facts, Guest, OpenRequest, quote, random_hex};
 
 const SCRIPT: &str = include_str!("probe.sh");
 
-/// The most bytes of a report, with the noise before it.
+/// The most bytes of a report, including any other output before it.
 const MAX_REPORT: u64 = 4 << 20;
 
 /// What the probe's shell adds to the environment that it was given.
@@ -34,13 +34,13 @@ pub(crate) struct Report {
     pub environment: Vec<u8>,
 }
 
-/// What the probe says after its report.
+/// A message from the probe after its report.
 pub(super) enum Word {
-    /// It wants this guest's bytes.
+    /// The probe asks the host to send this build of the guest.
     Send(&'static Guest),
-    /// The guest now speaks on the stream. Other processes can start its file by this path.
+    /// The guest now serves the stream. Other processes can start its program by this path.
     Guest(String),
-    /// The shell waits for EOF.
+    /// No guest runs, for this reason. The shell waits for EOF.
     Shell(NoGuest),
 }
 
@@ -126,7 +126,7 @@ impl Probe {
             ("send", machine) if let Some(guest) = Guest::for_machine(machine) => {
                 Ok(Word::Send(guest))
             }
-            // What was started as the guest has printed something else.
+            // The program that was started as the guest printed something other than its greeting.
             _ => Ok(Word::Shell(NoGuest::NamedOneFails)),
         }
     }

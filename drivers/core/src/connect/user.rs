@@ -14,10 +14,10 @@ use crate::{
 /// A user of a target, with the ids that the target gives it.
 #[derive(Clone)]
 pub struct User {
-    /// As the caller wrote it.
+    /// The name as the caller wrote it.
     name: String,
     uid: u32,
-    /// The main group first.
+    /// The user's groups, with the primary one first.
     groups: Vec<u32>,
     /// The user and the group that the backend runs as.
     own: (u32, u32),

@@ -90,7 +90,7 @@ impl Run {
         Ok(line)
     }
 
-    /// The next bytes of the output; `None` once the run has ended well.
+    /// Returns the next bytes of the output, or `None` once the script has ended successfully.
     async fn next(&mut self) -> Result<Option<Bytes>> {
         let read = self.stdout.fill_buf().await.map(Bytes::copy_from_slice);
         match read {
@@ -192,7 +192,7 @@ pub(crate) async fn read<B: Executor + ?Sized>(
     Ok(Download::new(stat, Box::pin(StreamReader::new(futures::StreamExt::fuse(pieces)))))
 }
 
-/// The totals and the head, from the line that `op_lines` starts with.
+/// Parses the file's totals and first bytes from the first line that `op_lines` prints.
 fn parse_totals(line: &str) -> Option<Page> {
     let mut fields = line.split_whitespace();
     let mut number = || fields.next()?.parse::<u64>().ok();

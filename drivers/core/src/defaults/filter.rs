@@ -67,7 +67,7 @@ pub(crate) async fn filter<B: Executor + ?Sized>(
 /// Picks the first recognised error. Earlier lines are warnings, and later ones its consequences.
 fn cause(subject: &str, complaints: &[u8]) -> Error {
     let read = |line: &str| match failure(subject, line.as_bytes(), b"") {
-        // tar's own words name the file in the tree.
+        // Keep tar's whole message, since it names the file in the tree.
         error if line.starts_with("tar: ") => {
             Error::new(error.kind(), format!("{subject}: {line}"))
         }

@@ -47,9 +47,10 @@ pub(crate) fn parse_names(path: &str, listing: &[u8]) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// Sends `length` bytes of `data` for as long as `answer` has not come.
+/// Sends `length` bytes of `data`, and stops early if `answer` arrives.
 ///
-/// A failure on either side of the copy shows in the answer, since the target counts what it got.
+/// Errors of the copy are ignored. The target counts the bytes that it got, so its answer reports a
+/// failure on either side.
 pub(crate) async fn send<T>(
     data: Reader,
     length: u64,

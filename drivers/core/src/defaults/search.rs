@@ -1,4 +1,5 @@
-//! A target that has only a POSIX shell: `search.sh` and the calls to it go in on stdin.
+//! Searches a target that has only a POSIX shell. `search.sh`, and the calls of its functions, are
+//! sent on the shell's stdin.
 
 use std::io::Cursor;
 
@@ -50,7 +51,7 @@ impl<B: Executor + ?Sized> Target for Shell<'_, B> {
     }
 }
 
-/// Bytes, since a file's name need not be UTF-8.
+/// The text of a shell script. It is bytes, since a file's name need not be UTF-8.
 struct Script(Vec<u8>);
 
 impl Script {

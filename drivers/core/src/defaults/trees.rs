@@ -1,7 +1,7 @@
-//! Whole trees, up, down and across, as tar streams.
+//! Copies whole trees as tar streams: to a target, from one, or between two.
 //!
-//! Each way, the tree is first unpacked into a private stage beside its destination, and moves
-//! into place by renames only once all of it has arrived.
+//! The tree is always unpacked into a stage first, which is a private directory beside its
+//! destination. It is renamed into place only once all of it has arrived.
 
 mod entries;
 mod pack;
@@ -30,12 +30,12 @@ const CHUNK: usize = 256 << 10;
 /// The bits of a mode that are copied: all but set-user-id and set-group-id.
 const MODE: u32 = 0o1777;
 
-/// A copy of a directory's contents between the host and the target.
+/// A request to copy a directory's contents between the host and the target.
 ///
-/// The destination and its parents are made if they are missing. What it already holds stays,
-/// unless a file or a link of the same name replaces it; a directory and something else of one
-/// name is `AlreadyExists`, and then nothing changes. Modes, times and symlinks are copied, and
-/// owners are not. Nothing is written through a symlink below the destination.
+/// The destination and its parents are made if they are missing. Its existing contents stay, except
+/// that a file or a link replaces one of the same name. If a name is a directory on only one side,
+/// the copy fails with `AlreadyExists` and changes nothing. Modes, times and symlinks are copied,
+/// and owners are not. Nothing is written through a symlink below the destination.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct TreeRequest {
@@ -45,7 +45,8 @@ pub struct TreeRequest {
     pub target: String,
     /// Where to report the bytes of files that have been copied.
     pub progress: ProgressSink,
-    /// Begins when all of the tree has been sent or received.
+    /// The point after which the copy is not stopped. It begins once the whole tree has been
+    /// transferred.
     pub commit: Commit,
 }
 
@@ -126,7 +127,8 @@ pub(crate) async fn upload<B: Executor + ?Sized>(
     .await
 }
 
-/// Copies what the directory `source` of one backend holds to another, and keeps nothing on the host.
+/// Copies the contents of the directory `source` from one backend to another, without storing them
+/// on the host.
 pub(crate) async fn copy<B: Executor + ?Sized>(
     (from, source): (&B, &str),
     to: &B,
@@ -136,8 +138,8 @@ pub(crate) async fn copy<B: Executor + ?Sized>(
     validate_path(source)?;
     validate_path(&request.target)?;
     let archive = run_script(from, &["pack", source], None).await?;
-    // Through a channel, so that dropping this future stops the source. A failure travels too,
-    // since tar may report one after an archive that looks whole.
+    // Pass the archive through a channel, so that dropping this future stops the source. Errors go
+    // through it too, since tar may report one after an archive that looks complete.
     let (sink, mut pieces) = mpsc::channel(2);
     let receiving = async move {
         let mut archive = ReaderStream::with_capacity(archive, CHUNK);
@@ -160,11 +162,11 @@ pub(crate) async fn copy<B: Executor + ?Sized>(
         relay::relay(input, archive, &shown, stage, sieve, (&mut meter, &commit)).map(|()| meter)
     });
     let (failure, sent) = tokio::join!(receiving, sending);
-    // Nothing has changed if the source failed.
+    // If the source failed, the destination is unchanged, so clear the "may have started" flag.
     failure.map_or(sent, |why| Err(Error::new(why.kind(), why.to_string())))
 }
 
-/// Unpacks at `target` what `pack` writes, given the name of the stage.
+/// Unpacks at `target` the archive that `pack` writes. `pack` is given the name of the stage.
 async fn send<B: Executor + ?Sized>(
     backend: &B,
     target: &str,
@@ -219,7 +221,7 @@ pub(crate) async fn download<B: Executor + ?Sized>(
     };
     let (received, unpacked) = tokio::join!(receiving, unpacking);
     request.commit.begin();
-    // After a failure, too, since removing the stage may take long.
+    // Use a blocking thread even after a failure, since removing the stage may take long.
     blocking(move || {
         let (dirs, meter) = received.and(unpacked)?;
         committing(|| stage.commit(&dirs)).map(|()| meter.finish())

@@ -29,13 +29,14 @@ pub(super) struct Remote {
     pub link: Link,
     pub runtime: Handle,
     pub abandoned: CancellationToken,
-    /// The files that came with the last news. They are newer than their entries, until the next listing.
+    /// File contents that arrived with the last news. They were read after their entries were, so
+    /// they can answer a fetch. The next listing may be newer, and clears them.
     pub ahead: Mutex<HashMap<Vec<u8>, Bytes>>,
-    /// A request for the news that is already on its way.
+    /// A request for the news that `expect_news` has already sent.
     pub expected: Mutex<Option<Call>>,
 }
 
-/// An operation's two streams, for a thread that may block.
+/// Blocking `Read` and `Write` over an operation's answer and upload.
 struct Streams<'a>(&'a Remote, Call);
 
 impl Remote {
@@ -85,7 +86,8 @@ impl Disk for Remote {
         self.ahead.lock().clear();
         self.ask(Request::Survey { dirs: dirs.into(), most }, |answer| {
             let (began, mut listings) = (read_record(answer, SMALL)?, Vec::new());
-            // Each of the guest's threads may finish a directory as large as all before it.
+            // The guest may pass `most`, since each of its threads can finish one more directory of
+            // that size.
             let mut room = most.saturating_add(1).saturating_mul(MAX_THREADS + 1);
             while !answer.fill_buf()?.is_empty() {
                 sound(listings.len() < dirs.len())?;
@@ -116,7 +118,7 @@ impl Disk for Remote {
     }
 
     fn expect_news(&self, roots: &[Vec<u8>], since: u64) {
-        // If this fails, so does the request that it was to spare.
+        // Ignore a failure here: `news` then sends the request itself, and reports the error.
         *self.expected.lock() =
             self.link.request(&Request::News { roots: roots.into(), since }).ok();
     }

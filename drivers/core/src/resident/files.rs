@@ -12,7 +12,7 @@ use crate::{
     WriteRequest, Written,
 };
 
-/// A page of a search may pass its size by the context of one match.
+/// The most bytes of a search's answer. A page may exceed its size by the context of one match.
 const MAX_SEARCH_RESULT: usize = 4 * SearchRequest::MAX_PAGE;
 
 pub(super) async fn read(link: &Link, request: ReadRequest) -> Result<Download> {
@@ -51,7 +51,7 @@ pub(super) async fn write(link: &Link, request: WriteRequest, data: Reader) -> R
 }
 
 pub(super) async fn list(link: &Link, path: &str) -> Result<Vec<String>> {
-    // A name that is not UTF-8 may take three bytes for each of its own.
+    // Each byte of a name that is not UTF-8 may become a three-byte replacement character.
     parse_names(path, &link.call::<Bytes>(Request::List(path.into()), 3 * MAX_LISTING, path).await?)
 }
 

@@ -74,7 +74,8 @@ pub(super) async fn connection(link: &Link, request: Request) -> Result<Arrival>
     Ok(Arrival { socket, destination, gone })
 }
 
-/// Its shutdown waits until the guest has written everything, since a drop discards what it holds.
+/// The write half of a connection. Its shutdown waits until the guest has written everything, since
+/// dropping the connection discards what the guest still holds.
 struct Sending(Upload);
 
 impl AsyncWrite for Sending {

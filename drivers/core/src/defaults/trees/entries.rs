@@ -15,7 +15,7 @@ const MAX_HEADERS: u64 = 1 << 20;
 /// The most bytes that a reader may spend on the names that it remembers.
 pub(super) const MAX_NAMES: usize = 64 << 20;
 
-/// Fails unless the archive is whole, and has an entry.
+/// Visits each entry of the archive. It fails if the archive is truncated or has no entries.
 pub(super) fn each<R: Read>(
     archive: R,
     mut visit: impl FnMut(&mut Entry<'_, Limited<'_, R>>) -> Result<()>,
@@ -41,7 +41,7 @@ pub(super) fn each<R: Read>(
     Ok(())
 }
 
-/// The name of an entry, and for a hard link that of its source, each as `admit` gives it.
+/// Returns an entry's path and, for a hard link, its source's path. `admit` checks both.
 pub(super) fn names(
     entry: &Entry<'_, impl Read>,
     admit: impl Fn(&[u8]) -> Result<PathBuf>,
@@ -51,8 +51,9 @@ pub(super) fn names(
     Ok((admit(&entry.path_bytes())?, source.transpose()?))
 }
 
-/// The relative path that `given` spells, if it is the root or lies in a known directory. The
-/// name `stage` shows in the archive if the two sides share a filesystem.
+/// Checks a name from the archive, and returns it as a relative path. It must be the root or lie in
+/// a known directory. An entry named `stage` means that the two sides share a filesystem and that
+/// the tree is being copied into itself, which is refused.
 pub(super) fn admit(
     given: &[u8],
     stage: &OsStr,

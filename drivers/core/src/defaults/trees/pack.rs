@@ -15,7 +15,7 @@ use super::{MODE, Meter};
 use crate::{Error, ErrorKind, Result, quote_into};
 use errand_native::Commit;
 
-/// The bits that let its owner fill a directory.
+/// The permission bits that a directory's owner needs to create entries in it.
 const OPEN: u32 = 0o700;
 
 /// Visits `root` and all under it, each directory before what it holds. It leaves out `stage`,
@@ -55,7 +55,7 @@ pub(super) fn size(root: &Path) -> Result<u64> {
     Ok(total)
 }
 
-/// Fails as `Lost` if `archive` takes no more.
+/// Writes the tree at `root` to `archive`. It fails with `Lost` if the target stops reading.
 pub(super) fn pack(
     root: &Path,
     stage: &str,
@@ -97,10 +97,10 @@ fn append(
     }
 }
 
-/// Takes a tree's entries by their relative names, each directory before what it holds.
+/// Builds the archive. Entries are added by relative name, each directory before its contents.
 pub(super) struct Packer<'a, W: Write> {
     builder: Builder<W>,
-    /// The lines of `whole`, last first.
+    /// The lines of `whole`, in reverse order.
     sealed: Vec<Vec<u8>>,
     pub meter: &'a mut Meter,
 }
@@ -114,7 +114,8 @@ impl<'a, W: Write> Packer<'a, W> {
         if mode & OPEN != OPEN {
             let mut quoted = Vec::new();
             quote_into(&mut quoted, in_tree(name).as_os_str().as_bytes());
-            // Where case is ignored, a link may have taken an empty directory's place.
+            // Skip links: on a case-insensitive filesystem, one may have replaced an empty
+            // directory.
             let chmod = format!(" ] || chmod {mode:o} ");
             self.sealed
                 .push([&b"[ -L "[..], &quoted, chmod.as_bytes(), &quoted, b" || exit\n"].concat());
@@ -191,7 +192,7 @@ fn header(kind: EntryType, size: u64, mode: u32, modified: u64) -> Header {
     header
 }
 
-/// Exactly as many bytes as the header announced.
+/// A reader of a file that gives exactly the size in its header, or fails.
 struct Content<'a, R> {
     file: io::Take<R>,
     meter: &'a mut Meter,

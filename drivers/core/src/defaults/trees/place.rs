@@ -16,7 +16,7 @@ pub(super) fn stage_name() -> String {
     format!(".errand-{}.tmp", random_hex(12))
 }
 
-/// The refusal to put a directory in the place of something else, or the reverse.
+/// The error for a name that is a directory on only one side of the copy.
 pub(super) fn clash(path: impl Display) -> Error {
     let why = "only one side has a directory there, so nothing was copied: move it away";
     Error::new(ErrorKind::AlreadyExists, format!("{path}: {why}"))
@@ -78,7 +78,8 @@ impl Stage {
         Ok(())
     }
 
-    /// The directories that both sides have, from `top` down. A symlink is no directory, wherever it leads.
+    /// Returns the directories that exist both in the stage and at the destination, from `top`
+    /// down. A symlink never counts as a directory.
     fn shared_dirs(&self, top: &Path) -> Result<BTreeSet<PathBuf>> {
         let is_dir = |path: &Path| path.symlink_metadata().ok().map(|about| about.is_dir());
         let (tree, mut shared, mut left) = (self.tree(), BTreeSet::new(), vec![top.to_owned()]);

@@ -1,8 +1,8 @@
 //! Turns one target's archive, which may be hostile, into an archive for another's `trees.sh`.
 //!
-//! An entry passes only if its directory came before it. Symlinks go last, and the deepest first.
-//! So whatever `tar` unpacks them, and however its filesystem compares names, nothing is made
-//! through one.
+//! An entry is accepted only if its directory came before it. Symlinks are written last, deepest
+//! first. So nothing is created through a symlink, whichever `tar` unpacks the archive and however
+//! its filesystem compares names.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -17,7 +17,7 @@ use super::{MODE, Meter};
 use crate::{Error, ErrorKind, Result};
 use errand_native::Commit;
 
-/// Sees the relative path of each entry of a tree, and says whether it is copied.
+/// A filter that gets the relative path of each entry of a tree, and returns whether to copy it.
 pub type Sieve = Box<dyn FnMut(&Path) -> Result<bool> + Send>;
 
 struct Symlink {
@@ -31,11 +31,12 @@ struct Relay<'a, W: Write> {
     dirs: HashSet<PathBuf>,
     left_out: HashSet<PathBuf>,
     symlinks: Vec<Symlink>,
-    /// The bytes that those three hold.
+    /// The memory that `dirs`, `left_out` and `symlinks` take, in bytes.
     held: usize,
 }
 
-/// `shown` is the source, for errors. It fails as `Lost` if `output` takes no more.
+/// Copies the archive from `input` to `output`. `shown` is the source's path, for error messages.
+/// It fails with `Lost` if the target stops reading `output`.
 pub(super) fn relay(
     input: impl Read,
     output: impl Write,
@@ -84,7 +85,8 @@ impl<W: Write> Relay<'_, W> {
             self.left_out.insert(name.into());
             return io::copy(entry, &mut io::sink()).map(drop);
         }
-        // A second name of a symlink becomes a symlink, since the first does not exist yet.
+        // A hard link to a symlink becomes a symlink itself, since its source is not written until
+        // the end.
         let twin =
             source.as_ref().and_then(|it| self.symlinks.iter().find(|link| link.name == *it));
         let text = match twin {
