@@ -61,6 +61,7 @@ pub(crate) fn backend(
     Arc::new(Bare { _close_on_drop: target.closing.clone().drop_guard(), target, closed })
 }
 
+/// A backend that is served through `sh` alone.
 struct Bare {
     target: Arc<Target>,
     closed: watch::Receiver<Option<Result<()>>>,

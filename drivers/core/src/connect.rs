@@ -90,6 +90,7 @@ async fn lend_guest(
     Ok((guest?, channel))
 }
 
+/// The result of probing a target.
 struct Probed {
     report: Report,
     /// The path of the guest that now serves the channel, or why there is none. Without a guest,

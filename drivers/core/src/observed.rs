@@ -23,6 +23,7 @@ pub(crate) fn observed(backend: Arc<dyn Backend>) -> Arc<dyn Backend> {
     }
 }
 
+/// Wraps a backend, a process's control or a disk, and tells an observer of its changes.
 struct Observed<T> {
     inner: T,
     observer: Arc<dyn Observer>,

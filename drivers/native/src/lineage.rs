@@ -27,6 +27,7 @@ pub fn is_supervised(pid: i32) -> bool {
         .any(|pid| matches!(name(pid).trim_end(), "cmd-super" | "errand-super" | "errand-keeper"))
 }
 
+/// The ids of a process's parent, group and session, from `/proc/PID/stat`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Stat {
     pub parent: i32,

@@ -150,6 +150,7 @@ fn read_side(file: &File) -> io::Result<Bytes> {
     Ok(content.into())
 }
 
+/// The state of the task that follows one process to its outcome.
 struct Running {
     supervisor: Supervisor,
     made: Option<MadeDir>,

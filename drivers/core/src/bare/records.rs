@@ -19,6 +19,7 @@ pub(super) enum Item {
     Record(String),
 }
 
+/// Reads a stream as a sequence of output and records.
 pub(super) struct Records {
     reader: Reader,
     marker: Vec<u8>,

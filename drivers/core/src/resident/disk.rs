@@ -25,6 +25,7 @@ const SUBJECT: &str = "the target's files";
 /// The most bytes of a path, a name or a link's target.
 const MAX_PATH: usize = 4096;
 
+/// The target's disk, reached through the guest.
 pub(super) struct Remote {
     pub link: Link,
     pub runtime: Handle,

@@ -21,6 +21,7 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(7);
 
 const CLOSED: &str = "it was closed";
 
+/// A handle on the connection to the guest. Clones share the connection.
 #[derive(Clone)]
 pub(crate) struct Link(Arc<Shared>);
 

@@ -123,6 +123,7 @@ fn launch(Launch { user, argv }: &Launch, streams: [OwnedFd; 3]) -> io::Result<P
     start(&mut command)
 }
 
+/// A user of the image, with its groups and home directory.
 struct Account {
     user: u32,
     /// The user's groups, with the primary one first.

@@ -59,6 +59,7 @@ const OF_A_DIR: WatchFlags = OF_A_FILE
 #[derive(Default)]
 pub(super) struct Watcher(Mutex<Option<Watches>>);
 
+/// An inotify instance and its watches.
 struct Watches {
     queue: OwnedFd,
     by_number: HashMap<i32, Watch>,

@@ -19,6 +19,7 @@ const FIRST_BLOCK: u8 = 64;
 /// How many sessions can serve names on one loopback.
 pub(super) const BLOCKS: u8 = u8::MAX - FIRST_BLOCK;
 
+/// The names that this session has published, with their addresses and listeners.
 pub(super) struct Names {
     /// Which 65,536 addresses are this session's.
     pub block: u8,

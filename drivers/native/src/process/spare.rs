@@ -21,6 +21,7 @@ use crate::supervisor::Order;
 /// first.
 const PAUSE: Duration = Duration::from_millis(1);
 
+/// Holds at most one process that was started early.
 #[derive(Default)]
 pub(super) struct Spare {
     /// The process that waits, and the request that started it.

@@ -126,6 +126,7 @@ fn spellings(text: &str) -> Vec<String> {
     vec![text.to_owned(), named, escaped(&['[', ']', '{', '}']), composed, decomposed]
 }
 
+/// One interpretation of a glob, compiled.
 struct Reading {
     set: GlobSet,
     is_for_path: bool,

@@ -115,6 +115,7 @@ struct State {
     totals: SearchResult,
 }
 
+/// What the threads of one search share.
 struct Walk<'a> {
     request: &'a SearchRequest,
     selection: Selection,

@@ -15,6 +15,7 @@ const EXAMPLES: usize = 3;
 /// which files are visited.
 type Example = (usize, Vec<u8>);
 
+/// Example paths for each reason why a search may have found nothing.
 #[derive(Default)]
 pub(super) struct Misses {
     examples: Mutex<BTreeMap<Miss, Vec<Example>>>,

@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use errand_contract::{Error, ErrorKind, Result};
 
+/// A search's deadline and cancellation, and whether either has cut its work short.
 pub(super) struct Stop {
     deadline: Option<Instant>,
     cancel: CancellationToken,

@@ -94,6 +94,7 @@ fn keep(order: Order, cwd: &Path, side: Vec<OwnedFd>, reporter: &mut PipeWriter)
     io::copy(&mut File::from(output), &mut io::sink()).map(drop)
 }
 
+/// A running job, as its keeper sees it: the process tree, its output and its log.
 struct Keeper {
     tree: Tree,
     began: Instant,

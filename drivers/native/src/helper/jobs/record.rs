@@ -39,6 +39,7 @@ pub(super) const CLOSE_INPUT: u8 = b'c';
 
 const END_SIZE: usize = 200;
 
+/// The contents of `record.json`.
 #[derive(Deserialize, Serialize)]
 pub(super) struct Record {
     #[serde(flatten)]
