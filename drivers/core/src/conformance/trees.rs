@@ -1,4 +1,4 @@
-//! Whole trees, up and down.
+//! Uploading and downloading whole trees.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};

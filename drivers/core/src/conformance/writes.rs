@@ -38,7 +38,8 @@ async fn a_new_file_gets_its_parents_and_the_usual_mode(site: &Site) {
 async fn a_file_keeps_its_mode_owner_and_links(site: &Site) {
     site.sh("mkdir d; echo old old >d/f; echo old old >g; ln g hard; ln -s d/f l1; ln -s l1 l2")
         .await;
-    // Only root can give a file away. Root with few capabilities must still be able to write it.
+    // Only root can change a file's owner. Root with few capabilities must still be able to write
+    // the file.
     site.sh("chmod 757 d/f; chmod 646 g; chown 12:34 d/f g 2>/dev/null || :").await;
     let look =
         async || site.sh("ls -ln d/f g l1 l2 | awk '{print $1, $2, $3, $4}'; find . | sort").await;
