@@ -87,8 +87,8 @@ pub struct Tool {
     pub(crate) handler: Arc<Handler>,
     /// Another name by which the tool can be called. It is not advertised.
     pub(crate) alias: Option<&'static str>,
-    pub(crate) aim: Routing,
-    pub(crate) nature: Behaviour,
+    pub(crate) routing: Routing,
+    pub(crate) behaviour: Behaviour,
     pub(crate) toolset: String,
     pub(crate) in_scripts: bool,
     pub(crate) stops_itself: bool,
@@ -153,8 +153,8 @@ impl Tool {
             parameters,
             handler: Arc::new(handler),
             alias: None,
-            aim: Routing::Nowhere,
-            nature: Behaviour::default(),
+            routing: Routing::Nowhere,
+            behaviour: Behaviour::default(),
             toolset: "custom".into(),
             in_scripts: true,
             stops_itself: false,
@@ -235,7 +235,7 @@ impl Tool {
 
     /// Marks the tool as unusable while the backend cannot be opened.
     pub(crate) fn needs_backend(mut self) -> Self {
-        self.nature.needs_backend = true;
+        self.behaviour.needs_backend = true;
         self
     }
 
@@ -246,7 +246,7 @@ impl Tool {
 
     /// Adds a sentence to the instructions of a session that offers it.
     pub(crate) fn advice(mut self, advice: &'static str) -> Self {
-        self.nature.advice = Some(advice);
+        self.behaviour.advice = Some(advice);
         self
     }
 

@@ -48,9 +48,9 @@ pub(crate) fn on_a_target(
     if settings.get(&checkpoints::ENABLED)? {
         tools.push(checkpoint::tool(settings, guard)?);
     }
-    let aimed = |tool: Tool| match tool.aim {
-        Routing::Nowhere => Tool { aim: Routing::One, ..tool },
+    let aimed = |tool: Tool| match tool.routing {
+        Routing::Nowhere => Tool { routing: Routing::One, ..tool },
         _ => tool,
     };
-    Ok(tools.into_iter().map(limits::named_by).map(aimed).collect())
+    Ok(tools.into_iter().map(limits::explaining).map(aimed).collect())
 }

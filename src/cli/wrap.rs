@@ -101,10 +101,10 @@ pub async fn run(config: Config, errand: &str, options: Options) -> Outcome {
     if !direct && has_started {
         let session = Session::builder(wrapped.config.clone()).brief().build()?;
         progress::show(&session);
-        let (desk, name) =
+        let (commands, name) =
             (WorkspaceCommands { session: &session, console, errand }, &wrapped.name);
         if interrupt.is_cancelled()
-            || settle(&desk, name).await.unwrap_or_else(|why| (why.report(), true).1)
+            || settle(&commands, name).await.unwrap_or_else(|why| (why.report(), true).1)
         {
             console.tell("errand: The copy is kept, and the project is as it was. Next:");
             for verb in ["diff", "apply", "discard"] {
@@ -169,14 +169,14 @@ async fn tell_of_direct_work(session: &Session, errand: &str, console: &dyn Cons
 
 /// Summarises the workspace's changes, and asks what to do with them. Returns whether the user left
 /// that undecided.
-async fn settle(desk: &WorkspaceCommands<'_>, name: &str) -> Result<bool, Failure> {
-    let (console, workspace) = (desk.console, desk.describe(name).await?);
+async fn settle(commands: &WorkspaceCommands<'_>, name: &str) -> Result<bool, Failure> {
+    let (console, workspace) = (commands.console, commands.describe(name).await?);
     if !workspace.has_work() {
         console.tell("errand: Nothing changed.");
         return if workspace.in_use || !workspace.is_current {
             Ok(false)
         } else {
-            desk.discard(name).await.map(|()| false)
+            commands.discard(name).await.map(|()| false)
         };
     }
     console.tell(format!("errand: In the copy: {}", work_in(&workspace)));
@@ -187,17 +187,19 @@ async fn settle(desk: &WorkspaceCommands<'_>, name: &str) -> Result<bool, Failur
             .for_each(|it| console.tell(Screen::line(&format!("errand: {what}: {it}"))));
     }
     while can_ask() {
-        let done = match desk
+        let done = match commands
             .ask("Apply it, look at it, keep it or discard it? [a/l/k/d] ")
             .await?
             .as_deref()
         {
-            Some("a" | "apply") => desk.apply(name, ApplyOptions::default()).await.map(|_| true),
-            Some("l" | "look") => desk.diff(name, false, &[]).await.map(|()| false),
+            Some("a" | "apply") => {
+                commands.apply(name, ApplyOptions::default()).await.map(|_| true)
+            }
+            Some("l" | "look") => commands.diff(name, false, &[]).await.map(|()| false),
             Some("k" | "keep") | None => break,
             Some("d" | "discard") => {
-                match desk.ask("Discard it for good? [y/N] ").await?.as_deref() {
-                    Some("y" | "yes") => desk.discard(name).await.map(|()| true),
+                match commands.ask("Discard it for good? [y/N] ").await?.as_deref() {
+                    Some("y" | "yes") => commands.discard(name).await.map(|()| true),
                     Some(_) => Ok(false),
                     None => break,
                 }

@@ -19,7 +19,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio_util::codec::{Framed, LinesCodec};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::sockets::{directory, neighbour};
+use super::sockets::{directory, trusted_peer};
 
 const EXTENSION: &str = "allow";
 const MAX_MESSAGE: usize = 4 << 20;
@@ -147,7 +147,7 @@ struct Served {
 
 impl Served {
     async fn converse(self: Arc<Self>, socket: UnixStream) -> Option<()> {
-        let is_a_models = is_supervised(neighbour(&socket)?);
+        let is_from_a_command = is_supervised(trusted_peer(&socket)?);
         let mut line = Framed::new(socket, LinesCodec::new_with_max_length(MAX_MESSAGE));
         let (name, project) =
             (self.name.clone(), self.project.to_string_lossy().into_owned().into());
@@ -163,7 +163,7 @@ impl Served {
         .await?;
         loop {
             let request = receive(&mut line).await?;
-            let reply: Reply = match is_a_models {
+            let reply: Reply = match is_from_a_command {
                 true => {
                     Err("only the user can change the list, from a terminal of their own".into())
                 }
@@ -218,7 +218,7 @@ impl Client {
         if socket.as_ref().is_err_and(|why| why.kind() == io::ErrorKind::ConnectionRefused) {
             let _ = fs::remove_file(path);
         }
-        let socket = socket.ok().filter(|socket| neighbour(socket).is_some())?;
+        let socket = socket.ok().filter(|socket| trusted_peer(socket).is_some())?;
         let mut line = Framed::new(socket, LinesCodec::new_with_max_length(MAX_MESSAGE));
         let greeting = tokio::time::timeout(GREETING_TIMEOUT, receive(&mut line)).await.ok()??;
         Some(Self { greeting, line })

@@ -141,7 +141,7 @@ impl Server {
                 tokio::time::sleep(TICK).await;
                 continue;
             };
-            if super::sockets::neighbour(&socket).is_none() {
+            if super::sockets::trusted_peer(&socket).is_none() {
                 continue;
             }
             let (input, output) = socket.into_split();

@@ -31,7 +31,7 @@ pub fn directory() -> Result<PathBuf, Error> {
 
 /// The pid of the peer, if it has the same user and the same mount and PID namespaces. A sandbox
 /// therefore gains nothing if the directory is mounted in it.
-pub fn neighbour(socket: &UnixStream) -> Option<i32> {
+pub fn trusted_peer(socket: &UnixStream) -> Option<i32> {
     let peer =
         socket.peer_cred().ok().filter(|it| it.uid() == rustix::process::geteuid().as_raw())?;
     let pid = peer.pid().filter(|pid| *pid > 0)?;

@@ -205,7 +205,7 @@ impl SessionBuilder {
                     format!("no built-in tool is named {:?}: add it as a new one", tool.spec.name);
                 return Err(Error::new(ErrorKind::Invalid, why));
             };
-            *old = Tool { nature: old.nature, ..tool.clone() }.toolset(old.toolset.clone());
+            *old = Tool { behaviour: old.behaviour, ..tool.clone() }.toolset(old.toolset.clone());
         }
         for tool in &self.tools {
             check_name(&tool.spec.name, tools)?;

@@ -93,8 +93,8 @@ impl PendingCall {
         }
         // Run the handler in its own task. It can then finish a write if the caller is dropped, and
         // a panic in it stays contained.
-        let untold = Arc::new(PendingNotices(session.clone(), call.clone()));
-        let serving = serve(untold.clone(), own, tool, arguments);
+        let pending = Arc::new(PendingNotices(session.clone(), call.clone()));
+        let serving = serve(pending.clone(), own, tool, arguments);
         let mut task = session.tasks.spawn(serving.instrument(span.clone()));
         let joined = tokio::select! {
             joined = &mut task => joined,
@@ -172,19 +172,19 @@ impl Drop for PendingNotices {
 }
 
 async fn serve(
-    untold: Arc<PendingNotices>,
+    pending: Arc<PendingNotices>,
     own: Arc<Configured>,
     name: String,
     arguments: Value,
 ) -> Object {
-    let PendingNotices(session, call) = &*untold;
+    let PendingNotices(session, call) = &*pending;
     let (found, arguments) = (find(session, call.origin, &name), unquoted(arguments));
     let failure = |error: ToolError| match &found {
         Ok(tool) => failure_of(tool, error),
         Err(_) => error.into_object(Value::Null),
     };
-    let aim = found.as_ref().map_or(Routing::Nowhere, |tool| tool.aim);
-    let (route, admitted) = match Route::find(&session.targets, &own, aim, &arguments) {
+    let routing = found.as_ref().map_or(Routing::Nowhere, |tool| tool.routing);
+    let (route, admitted) = match Route::find(&session.targets, &own, routing, &arguments) {
         Ok(route) => {
             let admitted = route.check(&own, call.origin);
             (route, admitted)
@@ -252,7 +252,7 @@ async fn attempt(
 ) -> Result<Object, ToolError> {
     let arguments = tool.accept(arguments, call)?;
     let text_of = |name: Option<&str>| arguments.get(name?)?.as_str();
-    let (workdir, command) = (text_of(tool.nature.workdir), text_of(tool.nature.command));
+    let (workdir, command) = (text_of(tool.behaviour.workdir), text_of(tool.behaviour.command));
     for on in route.all() {
         for policy in &session.policies {
             let request = CallRequest {
@@ -278,7 +278,8 @@ async fn attempt(
         return Err(ToolError::interrupted());
     }
     // Each target has its own copy of a built-in tool, with its own settings.
-    let is_its_copy = |own: &&Tool| tool.aim != Routing::Nowhere && own.spec.name == tool.spec.name;
+    let is_its_copy =
+        |own: &&Tool| tool.routing != Routing::Nowhere && own.spec.name == tool.spec.name;
     let handler = &route.to.tools.iter().find(is_its_copy).unwrap_or(tool).handler;
     let watch = watching::begin(session, tool, call, &arguments).await?;
     let watched = watch.as_ref().filter(|_| tool.claims_its_files).map(|it| it.watched.clone());

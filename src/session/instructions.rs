@@ -27,6 +27,6 @@ pub(super) fn write(targets: &[(&str, &str)], offered: &[&Tool]) -> String {
             .iter()
             .fold(CHOICE.into(), |text, (name, place)| format!("{text} `{name}`: {place}")),
     };
-    let advice = offered.iter().filter_map(|tool| tool.nature.advice);
+    let advice = offered.iter().filter_map(|tool| tool.behaviour.advice);
     [&*place].into_iter().chain(advice).collect::<Vec<_>>().join(" ")
 }

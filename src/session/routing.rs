@@ -31,7 +31,7 @@ impl Route {
     pub(super) fn find(
         all: &[Arc<Configured>],
         own: &Arc<Configured>,
-        aim: Routing,
+        routing: Routing,
         arguments: &Value,
     ) -> Result<Self, ToolError> {
         let named = |name: &str| targets::find(all, name).cloned().map_err(ToolError::from);
@@ -45,7 +45,7 @@ impl Route {
         };
         let chosen = |key: &str| given(key).map(|found| found.unwrap_or_else(|| own.clone()));
         let of_job = arguments["session_id"].as_str().filter(|_| all.len() > 1);
-        Ok(match aim {
+        Ok(match routing {
             Routing::Nowhere => Self::to(own),
             Routing::Between if !arguments[ON].is_null() => {
                 let why =
@@ -98,7 +98,7 @@ pub(super) fn offer_choice(tool: &mut Tool, all: &[Arc<Configured>]) {
     let names = Vec::from_iter(all.iter().map(|it| it.name()));
     let listed = Vec::from_iter(all.iter().map(|it| format!("{} ({})", it.name(), it.driver)));
     let choice = format!("{}. By default `{DEFAULT}`; in a script, its own.", listed.join(", "));
-    let arguments = match tool.aim {
+    let arguments = match tool.routing {
         Routing::Nowhere => vec![],
         Routing::One if tool.spec.programmatic => {
             vec![(

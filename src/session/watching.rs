@@ -44,7 +44,9 @@ pub(super) async fn begin(
             .followed_by("The script did not run, since `rollback_on_error` needs a checkpoint.")),
         // The backend is unavailable, so running the call would only wait for the same failure
         // again.
-        Err(why) if why.kind() == ErrorKind::Unavailable.as_str() && tool.nature.needs_backend => {
+        Err(why)
+            if why.kind() == ErrorKind::Unavailable.as_str() && tool.behaviour.needs_backend =>
+        {
             Err(why)
         }
         Err(why) => {

@@ -16,6 +16,7 @@ mod git;
 mod history;
 mod hold;
 mod index;
+mod listing;
 mod look;
 mod mapped;
 mod migrate;
@@ -28,7 +29,6 @@ mod restore;
 mod revert;
 mod running;
 mod scan;
-mod shelf;
 mod site;
 mod store;
 mod summary;
@@ -43,13 +43,13 @@ use std::time::Instant;
 
 use errand_core::{Error, ErrorKind, Result};
 
+use self::listing::CheckpointList;
+pub(crate) use self::listing::Requester;
 use self::look::Depth;
 pub(crate) use self::options::{ENABLED, KEYS, PATHS, store_dir};
 pub(crate) use self::patch::{Form, View};
 use self::record::Keep;
 pub(crate) use self::record::{Cause, SessionId};
-use self::shelf::CheckpointList;
-pub(crate) use self::shelf::Requester;
 use self::site::Site;
 pub use self::summary::{Changes, Checkpoint, Restored};
 pub(crate) use self::turn::{CheckpointOwner, Checkpoints, State};
@@ -64,11 +64,14 @@ impl Checkpoints<'_> {
     pub(crate) async fn create(
         &self,
         context: &Context,
-        asker: Requester,
+        requester: Requester,
         label: &str,
     ) -> Result<Checkpoint, Failure> {
-        let keep =
-            if asker == Requester::Owner && !label.is_empty() { Keep::Always } else { Keep::Asked };
+        let keep = if requester == Requester::Owner && !label.is_empty() {
+            Keep::Always
+        } else {
+            Keep::Asked
+        };
         let label = label.chars().take(MAX_LABEL).collect();
         self.turn(context, move |work| work.begin().and_then(|scan| work.mark(&scan, label, keep)))
             .await
@@ -77,9 +80,9 @@ impl Checkpoints<'_> {
     pub(crate) async fn list(
         &self,
         context: &Context,
-        asker: Requester,
+        requester: Requester,
     ) -> Result<Vec<Checkpoint>, Failure> {
-        self.browse(context, &asker.clone(), move |shelf| shelf.list(&asker)).await
+        self.browse(context, &requester.clone(), move |listing| listing.list(&requester)).await
     }
 
     /// The diff from one checkpoint to another, or to the current files. With neither id, it is the
@@ -87,29 +90,33 @@ impl Checkpoints<'_> {
     pub(crate) async fn diff(
         &self,
         context: &Context,
-        asker: Requester,
+        requester: Requester,
         ids: [Option<&str>; 2],
         view: View,
     ) -> Result<String, Failure> {
-        let write =
-            move |shelf: CheckpointList, found| patch::write(shelf.store, shelf.site, found, &view);
-        let who = asker.clone();
+        let write = move |listing: CheckpointList, found| {
+            patch::write(listing.store, listing.site, found, &view)
+        };
+        let who = requester.clone();
         match ids.map(|id| id.map(String::from)) {
             [Some(from), Some(to)] => {
-                self.browse(context, &who, move |shelf| {
-                    let trees = [shelf.find(&from, &asker)?.tree, shelf.find(&to, &asker)?.tree];
-                    write(shelf, shelf.store.differences(&shelf.site.tops(), trees)?)
+                self.browse(context, &who, move |listing| {
+                    let trees = [
+                        listing.find(&from, &requester)?.tree,
+                        listing.find(&to, &requester)?.tree,
+                    ];
+                    write(listing, listing.store.differences(&listing.site.tops(), trees)?)
                 })
                 .await
             }
             [Some(from), None] => {
                 self.turn(context, move |work| {
-                    let from = work.shelf().find(&from, &asker)?.tree;
+                    let from = work.listing().find(&from, &requester)?.tree;
                     // A person who reviews a run must also see changes that no file watch reports.
                     let depth =
-                        if asker == Requester::Owner { Depth::Everything } else { Depth::News };
+                        if requester == Requester::Owner { Depth::Everything } else { Depth::News };
                     let trees = [from, work.catch_up(depth, None)?.tree];
-                    write(work.shelf(), work.store.differences(&work.site.tops(), trees)?)
+                    write(work.listing(), work.store.differences(&work.site.tops(), trees)?)
                 })
                 .await
             }
@@ -118,15 +125,16 @@ impl Checkpoints<'_> {
             }
             [None, None] => {
                 let is_behind =
-                    |shelf: CheckpointList| Ok(!running::calls(&shelf.history.dir)?.is_empty());
+                    |listing: CheckpointList| Ok(!running::calls(&listing.history.dir)?.is_empty());
                 if self.browse(context, &who, is_behind).await? {
                     self.turn(context, |work| work.catch_up(Depth::News, None).map(drop)).await?;
                 }
-                self.browse(context, &who, move |shelf| {
-                    let picked = shelf.newest_call(&asker, shelf.script(&asker)?.as_ref())?;
+                self.browse(context, &who, move |listing| {
+                    let picked =
+                        listing.newest_call(&requester, listing.script(&requester)?.as_ref())?;
                     write(
-                        shelf,
-                        shelf.differences_of(&picked.map(|it| it.records).unwrap_or_default())?,
+                        listing,
+                        listing.differences_of(&picked.map(|it| it.records).unwrap_or_default())?,
                     )
                 })
                 .await
@@ -138,14 +146,14 @@ impl Checkpoints<'_> {
     pub(crate) async fn restore(
         &self,
         context: &Context,
-        asker: Requester,
+        requester: Requester,
         id: &str,
         paths: Vec<String>,
     ) -> Result<Restored, Failure> {
         let id = id.to_owned();
         self.warn_of_jobs(context);
         self.turn(context, move |work| {
-            work.restore(&work.shelf().find(&id, &asker)?, &paths, &asker)
+            work.restore(&work.listing().find(&id, &requester)?, &paths, &requester)
         })
         .await
     }
@@ -153,12 +161,12 @@ impl Checkpoints<'_> {
     pub(crate) async fn undo(
         &self,
         context: &Context,
-        asker: Requester,
+        requester: Requester,
         id: Option<&str>,
     ) -> Result<Restored, Failure> {
         let id = id.map(String::from);
         self.warn_of_jobs(context);
-        self.turn(context, move |work| work.undo(id.as_deref(), &asker)).await
+        self.turn(context, move |work| work.undo(id.as_deref(), &requester)).await
     }
 
     fn warn_of_jobs(&self, context: &Context) {
@@ -179,8 +187,8 @@ impl Checkpoints<'_> {
         context: &Context,
         fork: Option<&Checkpoints<'_>>,
     ) -> Result<bool, Failure> {
-        let look = |shelf: CheckpointList| {
-            Ok(shelf.site.shared_by.is_none().then(|| shelf.site.family.clone()))
+        let look = |listing: CheckpointList| {
+            Ok(listing.site.shared_by.is_none().then(|| listing.site.family.clone()))
         };
         let Some(family) = self.browse(context, &Requester::Owner, look).await? else {
             return Ok(false);
@@ -201,9 +209,9 @@ impl Checkpoints<'_> {
             return Err(Error::new(ErrorKind::Unsupported, why).into());
         }
         let id = id.to_owned();
-        let find = move |shelf: CheckpointList| {
-            let record = shelf.find(&id, &Requester::Owner)?;
-            Ok((shelf.store.get(&record.shell)?, shelf.site.family.clone(), record))
+        let find = move |listing: CheckpointList| {
+            let record = listing.find(&id, &Requester::Owner)?;
+            Ok((listing.store.get(&record.shell)?, listing.site.family.clone(), record))
         };
         let (shell, family, record) = self.browse(context, &Requester::Owner, find).await?;
         let _ = fork.state.parent.set(family);

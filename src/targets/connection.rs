@@ -25,7 +25,7 @@ pub(crate) struct Connection {
     request: OpenRequest,
     report: Reporter,
     state: Mutex<State>,
-    stranded: Arc<LostTransport>,
+    lost_transport: Arc<LostTransport>,
 }
 
 /// The transport of a lost backend whose sandbox may still run, and how often it has failed since.
@@ -78,7 +78,14 @@ impl Connection {
         gate: Option<Arc<Gate>>,
         report: Reporter,
     ) -> Self {
-        Self { provider, gate, request, report, state: Mutex::default(), stranded: Arc::default() }
+        Self {
+            provider,
+            gate,
+            request,
+            report,
+            state: Mutex::default(),
+            lost_transport: Arc::default(),
+        }
     }
 
     pub(crate) async fn backend(&self) -> Result<Arc<dyn Backend>> {
@@ -136,13 +143,13 @@ impl Connection {
         let (provider, mut request, report) =
             (self.provider.clone(), self.request.clone(), self.report.clone());
         request.snapshot = snapshot;
-        let stranded = self.stranded.clone();
+        let lost_transport = self.lost_transport.clone();
         let connect = async move {
             if let Some(lost) = lost {
-                *stranded.0.lock() = lost.take_transport().map(|transport| (transport, 0));
+                *lost_transport.0.lock() = lost.take_transport().map(|transport| (transport, 0));
                 let _ = timeout(request.patience, lost.close()).await;
             }
-            if let Some(backend) = stranded.rejoin(&request).await? {
+            if let Some(backend) = lost_transport.rejoin(&request).await? {
                 report(Report::Notice("The backend was lost, and is connected again. Running jobs are gone; the sandbox's files and the shell's directory, variables and functions are kept.".into()));
                 return Ok(backend);
             }
@@ -192,7 +199,7 @@ impl Connection {
         let closed = match OptionFuture::from(current.map(|it| timeout(patience, it))).await {
             None => Ok(()),
             Some(Ok(Ok(backend))) => backend.close().await,
-            Some(_) => timeout(patience, self.stranded.release()).await.unwrap_or(Ok(())),
+            Some(_) => timeout(patience, self.lost_transport.release()).await.unwrap_or(Ok(())),
         };
         if was_closed { closed } else { self.provider.close().await.and(closed) }
     }

@@ -76,7 +76,7 @@ async fn run(
     let (checkpoints, context) = (call.target.checkpoints()?, &call.context);
     let [id, to, path] = [&arguments.id, &arguments.to, &arguments.path]
         .map(|it| it.as_deref().filter(|it| !it.is_empty()));
-    let asker = match call.id.rsplit_once('.').filter(|_| call.is_inner) {
+    let requester = match call.id.rsplit_once('.').filter(|_| call.is_inner) {
         Some((script, _)) => Requester::Script(checkpoints.key_of(script)),
         None => Requester::Agent,
     };
@@ -88,12 +88,12 @@ async fn run(
         (Action::Create, _) => {
             json!(
                 checkpoints
-                    .create(context, asker, arguments.label.as_deref().unwrap_or_default())
+                    .create(context, requester, arguments.label.as_deref().unwrap_or_default())
                     .await?
             )
         }
         (Action::List, _) => {
-            let mut all = checkpoints.list(context, asker).await?;
+            let mut all = checkpoints.list(context, requester).await?;
             if let older @ 1.. = all.len().saturating_sub(MAX_LISTED) {
                 call.notice(format!(
                     "{older} older checkpoints are not shown. `start` needs no other id."
@@ -109,10 +109,10 @@ async fn run(
             let withholds = Box::new(move |path: &str| unreadable.covers(Path::new(path)));
             let form = if arguments.stat { Form::Stat } else { Form::Patch };
             let view = View { paths, form, max_bytes, max_binary: MAX_BINARY, withholds };
-            json!({"diff": checkpoints.diff(context, asker, [id, to], view).await?})
+            json!({"diff": checkpoints.diff(context, requester, [id, to], view).await?})
         }
         (Action::Restore, Some(id)) => {
-            result_of(checkpoints.restore(context, asker, id, paths).await?)
+            result_of(checkpoints.restore(context, requester, id, paths).await?)
         }
         (Action::Restore, None) => {
             return Err(ToolError::invalid("`restore` needs an `id`. `list` shows them."));
@@ -122,7 +122,7 @@ async fn run(
                 "`undo` takes no `path`. To revert one path, use `restore`.",
             ));
         }
-        (Action::Undo, _) => result_of(checkpoints.undo(context, asker, id).await?),
+        (Action::Undo, _) => result_of(checkpoints.undo(context, requester, id).await?),
     })
 }
 

@@ -25,7 +25,7 @@ struct Arguments {
 
 pub(super) fn tool(guard: Arc<Guard>) -> Tool {
     let handler = move |arguments, call| run(arguments, call, guard.clone());
-    Tool { aim: Routing::Between, ..Tool::new("copy_files", DESCRIPTION, handler) }
+    Tool { routing: Routing::Between, ..Tool::new("copy_files", DESCRIPTION, handler) }
         .toolset("file")
         .needs_backend()
         .stops_itself()

@@ -111,7 +111,7 @@ pub(super) fn tool(settings: &Settings, place: &str) -> Result<Tool> {
         let status = if error.kind() == "interrupted" { "interrupted" } else { "error" };
         json!({"status": status, "tool_calls_made": 0, "duration_seconds": 0.0})
     });
-    (tool.spec.programmatic, tool.nature.runs_code) = (true, true);
+    (tool.spec.programmatic, tool.behaviour.runs_code) = (true, true);
     if let Some(Value::Object(properties)) = tool.spec.input_schema.get_mut("properties") {
         let has_checkpoints: bool = settings.get(&checkpoints::ENABLED)?;
         properties.retain(|name, _| name != "reset" || options.persistent);

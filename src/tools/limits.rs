@@ -60,8 +60,8 @@ const GIT_GOES_ON: &[&str] = &[
 ];
 
 /// Wraps a tool that works on the target, so that its failures name the limit that caused them.
-pub(super) fn named_by(mut tool: Tool) -> Tool {
-    let (handler, runs) = (tool.handler.clone(), tool.nature.runs_code);
+pub(super) fn explaining(mut tool: Tool) -> Tool {
+    let (handler, runs) = (tool.handler.clone(), tool.behaviour.runs_code);
     tool.handler = Arc::new(move |arguments, call: Call| {
         let outcome = handler(arguments, call.clone());
         async move {

@@ -153,8 +153,8 @@ pub(super) fn tool(max_wait: Duration, max_chars: usize) -> Tool {
         )
     };
     // A job may be a shell, so its input counts as a command.
-    let nature = Behaviour { command: Some("data"), ..Behaviour::default() };
-    Tool { alias: Some("process_manage"), aim: Routing::Jobs, nature, is_watched, ..tool }
+    let behaviour = Behaviour { command: Some("data"), ..Behaviour::default() };
+    Tool { alias: Some("process_manage"), routing: Routing::Jobs, behaviour, is_watched, ..tool }
         .toolset("terminal")
         .direct_only()
         .stops_itself()

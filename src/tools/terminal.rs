@@ -172,7 +172,7 @@ pub(super) fn tools(settings: &Settings, place: &str) -> Result<Vec<Tool>> {
     );
     let mut tool =
         Tool::new("terminal", description, move |arguments, call| terminal.run(arguments, call));
-    tool.nature = Behaviour {
+    tool.behaviour = Behaviour {
         command: Some("command"),
         workdir: Some("workdir"),
         needs_backend: true,

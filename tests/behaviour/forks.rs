@@ -62,7 +62,9 @@ pub fn add(suite: &mut Suite) {
 async fn config(target: Target, extra: Extra<'_>) -> Config {
     let mut config = target.config().await;
     config.push(("terminal.sandbox".into(), json!(sandbox_name(&random_hex(8)))));
-    config.push(("terminal.container_mode".into(), json!("image")));
+    if target != Target::Kubernetes {
+        config.push(("terminal.container_mode".into(), json!("image")));
+    }
     config.extend(extra.iter().map(|(name, value)| (name.to_string(), value.clone())));
     config
 }
@@ -317,7 +319,7 @@ async fn a_backend_with_no_snapshots_refuses_them(target: Target) {
 
 async fn a_destroyed_sandbox_does_not_come_back_empty(target: Target) {
     let worker = open(config(target, &[]).await, &[]);
-    worker.sh("touch /opt/work").await;
+    worker.sh("touch work").await;
     let words = ["sandbox", "rm", "--force", "--data", worker.names().1];
     assert_eq!(finish(errand(&worker.entries), &words, "").await.0, 0);
     let call = async || worker.call("terminal", json!({"command": "true"})).await;

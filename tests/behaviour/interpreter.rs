@@ -22,6 +22,7 @@ pub fn add(suite: &mut Suite) {
         suite,
         &[Target::Local],
         the_default_is_a_fresh_process,
+        a_pause_loses_no_output,
         confinement_can_be_turned_off,
         packages_that_are_installed_later_are_found,
         the_interpreter_follows_the_session
@@ -36,6 +37,16 @@ async fn the_default_is_a_fresh_process(target: Target) {
     let place = Place::new(target).await;
     place.py("x = 1").await;
     assert_eq!(place.py("print('x' in globals())").await, "False\n");
+}
+
+async fn a_pause_loses_no_output(target: Target) {
+    let code = "import os, subprocess
+loop = f'while [ ! -e done ]; do kill -STOP {os.getpid()}; kill -CONT {os.getpid()}; done'
+pausing = subprocess.Popen(loop, shell=True)
+for _ in range(10): print(end='x' * 2_000_000)
+open('done', 'w').close(); pausing.wait()";
+    let result = Place::new(target).await.ok("execute_code", json!({"code": code})).await;
+    assert_eq!(result["stdout_bytes_total"], 20_000_000);
 }
 
 async fn contexts_run_side_by_side_as_notebooks_do(target: Target) {

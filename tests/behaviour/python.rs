@@ -65,7 +65,10 @@ pub fn add(suite: &mut Suite) {
             for &target in targets {
                 let name = format!("python::{file}::{}", target.name());
                 suite.test_if(target.missing().or(lacks("pytest")), &name, move || async move {
-                    let place = Place::new(target).await;
+                    // A fork pauses its whole sandbox, which other tests must then not share.
+                    let own = [("terminal.sandbox", errand_fixtures::sandbox_name(file).into())];
+                    let place =
+                        Place::with(target, if file == "checkpoints" { &own } else { &[] }).await;
                     pytest("pytest", file, &place.entries, &[]).await;
                 });
             }

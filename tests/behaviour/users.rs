@@ -29,12 +29,8 @@ async fn errand(place: &Place, arguments: &[&str]) -> (i32, String) {
     let output = place.errand().env("COPIED", "c").args(arguments).output().await.expect("it runs");
     let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     // A sandbox of an image may say this at each start.
-    let said = said
-        .split("errand: warning: The sandbox has one user")
-        .next()
-        .unwrap_or_default()
-        .trim()
-        .to_owned();
+    let lines = said.lines().filter(|line| !line.contains("warning: The sandbox has one user"));
+    let said = Vec::from_iter(lines).join("\n").trim().to_owned();
     (output.status.code().expect("an exit code"), said)
 }
 

@@ -57,7 +57,7 @@ def echoing(server, **options):
 
 
 def test_a_short_flow(tmp_path):
-    with Server(tmp_path, terminal={"container_mode": "image"}) as server:
+    with Server(tmp_path) as server:
         box = echoing(server)
         assert box.run_code("x = open('echo.py').read(); x[1:7]").text == "'import'"
         assert box.pause() and box.connect().commands.run("echo up").stdout == "up\n"

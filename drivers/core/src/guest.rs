@@ -103,5 +103,10 @@ fn save(program: &[u8], dir: &Path, path: &Path) -> io::Result<()> {
     draft.as_file().sync_all()?;
     let draft = draft.into_temp_path();
     fs::File::open(&draft)?.lock_shared()?;
-    Ok(draft.persist(path)?)
+    // A guest that runs finds its own file by its path, so a whole file is never replaced.
+    let Err(refused) = draft.persist_noclobber(path) else { return Ok(()) };
+    if path.metadata().is_ok_and(|about| about.len() == program.len() as u64) {
+        return Ok(());
+    }
+    Ok(refused.path.persist(path)?)
 }

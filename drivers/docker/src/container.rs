@@ -301,7 +301,7 @@ impl Container {
         let mut spec = spec?;
         let offers_shell = guest.is_some_and(|guest| guest::add_to(&mut spec, guest, &info));
         if options.egress.is_some() {
-            network::lead_names_to(guest, engine, &mut spec, &info).await?;
+            network::set_resolver(guest, engine, &mut spec, &info).await?;
         }
         if spec.persistent && self.made.notices.is_none() {
             self.made.notices = Some(creation::notices(engine, &spec, options).await?);

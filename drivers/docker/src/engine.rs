@@ -131,7 +131,8 @@ impl Engine {
         let options = LogsOptions { follow, stdout, stderr, tail, ..Default::default() };
         let (mut log, mut words) = (self.api.logs(id, Some(options)), String::new());
         while let Some(Ok(chunk)) = log.next().await {
-            words = format!("{words}{chunk}").chars().take(MAX_FINAL_OUTPUT).collect();
+            words += &chunk.to_string();
+            words.drain(..words.floor_char_boundary(words.len().saturating_sub(MAX_FINAL_OUTPUT)));
         }
         words.trim().into()
     }

@@ -10,7 +10,7 @@ use crate::guest;
 use crate::options::{Options, WORKSPACE};
 use crate::spec::Spec;
 
-/// Whether a container needs what [`lead_names_to`] gives, and was made without it.
+/// Whether a container needs what [`set_resolver`] gives, and was made without it.
 pub fn is_unprepared(host: &HostConfig, options: &Options) -> bool {
     let names_the_resolver = |it: &Vec<String>| {
         it.iter().any(|it| it == "127.0.0.1" || it.contains(":/etc/resolv.conf"))
@@ -19,7 +19,7 @@ pub fn is_unprepared(host: &HostConfig, options: &Options) -> bool {
 }
 
 /// Points the container's resolver at its loopback, and lets any user listen on low ports there.
-pub async fn lead_names_to(
+pub async fn set_resolver(
     guest: Option<&Guest>,
     engine: &Engine,
     spec: &mut Spec,

@@ -108,9 +108,9 @@ impl Relay {
         Ok(())
     }
 
-    fn obey(&mut self, cue: ConsoleRequest) -> io::Result<()> {
+    fn obey(&mut self, request: ConsoleRequest) -> io::Result<()> {
         let peer = self.peer.clone();
-        match cue {
+        match request {
             ConsoleRequest::ReadInput => self.feed(Own.input()),
             ConsoleRequest::UsePipes => {
                 let (input, output) = Own.pipes();

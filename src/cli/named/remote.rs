@@ -35,8 +35,8 @@ pub(super) struct Remote {
 pub(super) struct ConsoleRequests(Arc<Exchange>);
 
 impl ConsoleRequests {
-    pub(super) fn send(&self, cue: &ConsoleRequest) {
-        self.0.peer.send(Kind::Event, self.0.id, cue, Bytes::new());
+    pub(super) fn send(&self, request: &ConsoleRequest) {
+        self.0.peer.send(Kind::Event, self.0.id, request, Bytes::new());
     }
 }
 
@@ -46,7 +46,7 @@ impl Remote {
         Self { exchange: Arc::new(exchange), input, screen, size, piping: TaskTracker::new() }
     }
 
-    pub(super) fn cues(&self) -> ConsoleRequests {
+    pub(super) fn requests(&self) -> ConsoleRequests {
         ConsoleRequests(self.exchange.clone())
     }
 
@@ -55,8 +55,8 @@ impl Remote {
         let _ = tokio::time::timeout(LAST_FLUSH, self.piping.wait()).await;
     }
 
-    fn take_input(&self, cue: &ConsoleRequest) -> Reader {
-        self.cues().send(cue);
+    fn take_input(&self, request: &ConsoleRequest) -> Reader {
+        self.requests().send(request);
         let input = self.input.lock().take().unwrap_or_else(|| Box::pin(tokio::io::empty()));
         // Block on an error, so that partial input does not look complete. The cancellation then
         // ends whatever is reading.
@@ -118,7 +118,7 @@ impl Console for Remote {
     }
 
     fn sizes(&self) -> io::Result<BoxStream<'static, PtySize>> {
-        self.cues().send(&ConsoleRequest::FollowSize);
+        self.requests().send(&ConsoleRequest::FollowSize);
         let changes =
             self.exchange.events().filter_map(async |json| serde_json::from_slice(&json).ok());
         let sizes = futures::stream::iter([self.size]).chain(changes);
@@ -132,7 +132,7 @@ impl Console for Remote {
                 self.0.send(&ConsoleRequest::RawMode(false));
             }
         }
-        self.cues().send(&ConsoleRequest::RawMode(true));
-        Box::new(Raw(self.cues()))
+        self.requests().send(&ConsoleRequest::RawMode(true));
+        Box::new(Raw(self.requests()))
     }
 }

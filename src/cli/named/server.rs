@@ -109,11 +109,11 @@ pub async fn serve(name: &str, mut starter: UnixStream) -> Outcome {
 
 async fn obey(held: Arc<(Session, Config)>, order: Invocation, exchange: Exchange) -> rpc::Outcome {
     let ((session, config), remote) = (&*held, Remote::new(exchange, order.screen, order.size));
-    let (mut events, cues) = (session.events(), remote.cues());
+    let (mut events, requests) = (session.events(), remote.requests());
     let _progress = AbortOnDropHandle::new(tokio::spawn(async move {
         while let Some(event) = events.next().await {
             if let Event::Progress(step) = event {
-                cues.send(&ConsoleRequest::Progress(step.task, step.done, step.total));
+                requests.send(&ConsoleRequest::Progress(step.task, step.done, step.total));
             }
         }
     }));

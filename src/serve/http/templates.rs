@@ -14,6 +14,7 @@ pub const KEY_VARIABLE: &str = "ERRAND_API_KEY";
 pub const DEFAULT: &str = "default";
 /// What the SDKs ask for when their caller names no template.
 const ALIASES: [&str; 2] = ["base", "code-interpreter-v1"];
+const CLAIM: Key = Key::new("terminal.kubernetes_volume_size", KeyKind::Text, "", "");
 const WORKSPACE: Key = Key::new("terminal.workspace", KeyKind::Text, "direct", "");
 
 pub struct Template {
@@ -29,10 +30,12 @@ pub struct Template {
 
 impl Template {
     fn new(name: &str, config: Config, options: &Options) -> Result<Self, Error> {
-        let mut config = config
-            .set("targets", Value::Null)
-            .set("terminal.script_targets", json!([]))
-            .set_default(keys::MODE.name, "run");
+        let mut config =
+            config.set("targets", Value::Null).set("terminal.script_targets", json!([]));
+        // A claim covers the image's directories, so only a hardened pod can have one.
+        if !config.settings(&[&CLAIM]).is_set(&CLAIM) {
+            config = config.set_default(keys::MODE.name, "run");
+        }
         let provider = Session::new(config.clone())?.provider();
         // With a network of its own, a sandbox could reach this machine and the other sandboxes.
         if provider.can_close_network() && !config.has_egress() {

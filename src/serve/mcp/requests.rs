@@ -136,7 +136,7 @@ impl Requests {
                 .add(PendingNotices { notices: of_cancelled_calls, notifications });
         }
         match state.open.get_mut(id) {
-            Some((_, untold)) => *untold = news,
+            Some((_, pending)) => *pending = news,
             None => state.carried.add(news),
         }
     }
@@ -183,7 +183,7 @@ impl Drop for Requests {
             .just_sent
             .drain(..)
             .for_each(|(_, _, sent)| news.add(PendingNotices { notices: Vec::new(), ..sent }));
-        state.open.drain().for_each(|(_, (_, untold))| news.add(untold));
+        state.open.drain().for_each(|(_, (_, pending))| news.add(pending));
         self.session.tell_later(news.notices, news.notifications);
     }
 }

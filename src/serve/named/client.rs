@@ -14,7 +14,7 @@ use tokio_util::codec::FramedRead;
 use super::address::Address;
 use super::{About, Request, version};
 use crate::serve::rpc::{Frames, Kind, MAX_FRAME, Peer};
-use crate::serve::sockets::neighbour;
+use crate::serve::sockets::trusted_peer;
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(20);
 /// The most settings that an error names.
@@ -46,10 +46,10 @@ impl Client {
         let fail = |why: String| {
             Err(Error::new(ErrorKind::Unavailable, format!("the session {} {why}", address.name)))
         };
-        let Some(pid) = neighbour(&socket) else {
+        let Some(pid) = trusted_peer(&socket) else {
             // The check also fails for a server that has just exited, so connect again to be sure.
             return match UnixStream::connect(&address.socket).await {
-                Ok(again) if neighbour(&again).is_none() => {
+                Ok(again) if trusted_peer(&again).is_none() => {
                     fail("is on the other side of a sandbox or a container, and cannot be reached from here".into())
                 }
                 _ => Ok(None),

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use errand_core::{Error, ErrorKind, Result};
 
+use super::listing::{CheckpointList, Requester, spans};
 use super::record::{Call, Cause, Record, Step};
 use super::running;
-use super::shelf::{CheckpointList, Requester, spans};
 use super::store::Hash;
 
 /// What to revert.
@@ -44,8 +44,8 @@ impl<'a> CheckpointList<'a> {
     }
 
     /// The running call of the requester, if the requester is a script.
-    pub(super) fn script(&self, asker: &Requester) -> Result<Option<Call>> {
-        let Requester::Script(key) = asker else { return Ok(None) };
+    pub(super) fn script(&self, requester: &Requester) -> Result<Option<Call>> {
+        let Requester::Script(key) = requester else { return Ok(None) };
         Ok(running::calls(&self.history.dir)?
             .into_iter()
             .map(|it| it.call)
@@ -64,11 +64,11 @@ impl<'a> CheckpointList<'a> {
     /// is the requesting script's call. It is still running, so its own writes do not count.
     pub(super) fn newest_call(
         &self,
-        asker: &Requester,
+        requester: &Requester,
         script: Option<&Call>,
     ) -> Result<Option<Picked<'a>>> {
         let ((standing, _), is_for_the_project) =
-            (self.standing(), self.speaks_for_the_project(asker));
+            (self.standing(), self.speaks_for_the_project(requester));
         let (mut expected, mut idle) =
             (standing.first().map_or(0, |it| it.0.steps), HashSet::new());
         let present = HashSet::<u64>::from_iter(
@@ -113,8 +113,8 @@ impl<'a> CheckpointList<'a> {
     }
 
     /// The step that the checkpoint `id` ends. For a tool call, all steps of the call are picked.
-    pub(super) fn named_step(&self, id: &str, asker: &Requester) -> Result<Picked<'a>> {
-        let (found, (standing, _)) = (self.find(id, asker)?, self.standing());
+    pub(super) fn named_step(&self, id: &str, requester: &Requester) -> Result<Picked<'a>> {
+        let (found, (standing, _)) = (self.find(id, requester)?, self.standing());
         let refuse =
             |why: &str| Err(Error::new(ErrorKind::Invalid, format!("the checkpoint {id} {why}")));
         let Some((record, step)) = standing.iter().find(|it| it.0.id == found.id) else {
@@ -127,7 +127,7 @@ impl<'a> CheckpointList<'a> {
             });
         };
         let is_mine = |call: &Call| call.cause.is_the_sessions() && self.is_mine(&call.by, record);
-        if *asker != Requester::Owner && !step.calls().any(is_mine) {
+        if *requester != Requester::Owner && !step.calls().any(is_mine) {
             return refuse("ends a step that is not this session's: only the owner can undo it");
         }
         let is_of_the_call = |it: &&(&Record, &Step)| {

@@ -21,7 +21,7 @@ pub(super) struct Scope<'a> {
     pub own: &'a [Vec<u8>],
     pub max_entries: usize,
     pub is_excluded: &'a dyn Fn(&[u8]) -> bool,
-    pub skim: Option<&'a ShallowScan>,
+    pub shallow: Option<&'a ShallowScan>,
 }
 
 /// Options for scanning a project in order to copy it. Only the top level of a cache or an excluded
@@ -36,7 +36,7 @@ pub(super) struct ShallowScan {
 
 impl Scope<'_> {
     fn skips(&self, index: &Index, dir: &[u8]) -> bool {
-        let Some(skim) = self.skim else { return false };
+        let Some(shallow) = self.shallow else { return false };
         let (parent, name) = split_last(dir);
         // Any other git directory, such as a test fixture, counts as ordinary project files.
         let is_gits_own =
@@ -46,9 +46,9 @@ impl Scope<'_> {
                 && ancestors(parent).any(is_gits_own)
         };
         let is_aside = |it: &[u8]| index.caches.contains(it) || (self.is_excluded)(it);
-        skim.skips_objects && matches!(name, b"objects" | b"lfs") && is_of_git()
+        shallow.skips_objects && matches!(name, b"objects" | b"lfs") && is_of_git()
             || ancestors(parent).any(is_aside)
-                && !ancestors(parent).any(|it| skim.entered.contains(it))
+                && !ancestors(parent).any(|it| shallow.entered.contains(it))
     }
 }
 

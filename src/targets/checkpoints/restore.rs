@@ -4,12 +4,12 @@ use errand_core::{Error, ErrorKind, Result};
 
 use super::apply::Wanted;
 use super::choice::{Choice, Picked};
+use super::listing::Requester;
 use super::look::Depth;
 use super::record::{Call, Cause, Record};
 use super::revert::{Revert, RevertMode};
 use super::running;
 use super::scan::Scan;
-use super::shelf::Requester;
 use super::summary::{Restored, brief};
 use super::work::Work;
 
@@ -42,10 +42,11 @@ impl Work<'_> {
         &mut self,
         record: &Record,
         paths: &[String],
-        asker: &Requester,
+        requester: &Requester,
     ) -> Result<Restored> {
         let (paths, scan) = (self.site.locate(paths)?, self.look_well()?);
-        let call = self.reverting(format!("restore {}", record.id), self.shelf().script(asker)?);
+        let call =
+            self.reverting(format!("restore {}", record.id), self.listing().script(requester)?);
         let call = Call { restores: Some(record.id.clone()), ..call };
         for path in &paths {
             let is_in =
@@ -59,8 +60,8 @@ impl Work<'_> {
             }
         }
         let is_here = self.memory.history.find(&record.id).is_some();
-        let (mut choice, manner) = match is_here {
-            _ if *asker == Requester::Owner || !is_here && self.site.shared_by.is_none() => {
+        let (mut choice, mode) = match is_here {
+            _ if *requester == Requester::Owner || !is_here && self.site.shared_by.is_none() => {
                 // Leave alone any outer git directory that the checkpoint did not cover.
                 let unknown = self.site.outer.iter().filter(|it| !record.outer.contains(it));
                 let unknown = Vec::from_iter(unknown.map(|it| it.common.clone()));
@@ -68,11 +69,11 @@ impl Work<'_> {
                     self.store.graft(&self.site.tops(), [record.tree, scan.tree], &unknown)?;
                 // If there have been only reverts since, errand itself moved every ref that
                 // differs, so all of them can go back.
-                let takes_back = is_here && self.shelf().has_only_reverts_since(record);
-                let manner = if takes_back { RevertMode::Undo } else { RevertMode::Restore };
-                (Choice { spans: vec![[before, scan.tree]], ..Choice::default() }, manner)
+                let takes_back = is_here && self.listing().has_only_reverts_since(record);
+                let mode = if takes_back { RevertMode::Undo } else { RevertMode::Restore };
+                (Choice { spans: vec![[before, scan.tree]], ..Choice::default() }, mode)
             }
-            true => (self.shelf().own_steps_since(record), RevertMode::Undo),
+            true => (self.listing().own_steps_since(record), RevertMode::Undo),
             false => {
                 let why = format!(
                     "the checkpoint {} is of another sandbox: only the owner can restore it here",
@@ -85,21 +86,21 @@ impl Work<'_> {
             *before = self.store.graft(&self.site.tops(), [*after, *before], &paths)?;
         }
         let remedy = "Mend that by hand, or restore only other paths";
-        self.revert(scan, (choice, manner), call, ("this session", remedy))
+        self.revert(scan, (choice, mode), call, ("this session", remedy))
     }
 
     /// Reverts the step that `id` ends, or else the requester's newest call.
-    pub(super) fn undo(&mut self, id: Option<&str>, asker: &Requester) -> Result<Restored> {
-        let (scan, shelf) = (self.look_well()?, self.shelf());
-        let script = shelf.script(asker)?;
+    pub(super) fn undo(&mut self, id: Option<&str>, requester: &Requester) -> Result<Restored> {
+        let (scan, listing) = (self.look_well()?, self.listing());
+        let script = listing.script(requester)?;
         let picked = match id {
-            Some(id) => Some(shelf.named_step(id, asker)?),
-            None => shelf.newest_call(asker, script.as_ref())?,
+            Some(id) => Some(listing.named_step(id, requester)?),
+            None => listing.newest_call(requester, script.as_ref())?,
         };
-        for running in running::calls(&shelf.history.dir)?.iter().map(|it| &it.call) {
+        for running in running::calls(&listing.history.dir)?.iter().map(|it| &it.call) {
             let is_picked = picked.as_ref().is_some_and(|it| it.call.id == running.id);
             let is_newer = running.cause == Cause::Call
-                && (shelf.speaks_for_the_project(asker) || running.by.is(shelf.me));
+                && (listing.speaks_for_the_project(requester) || running.by.is(listing.me));
             let is_in_the_way = if id.is_some() {
                 is_picked && running.cause == Cause::Call
             } else {
@@ -114,7 +115,8 @@ impl Work<'_> {
             }
         }
         let Some(picked) = picked else {
-            let whose = if shelf.speaks_for_the_project(asker) { "" } else { " of this session" };
+            let whose =
+                if listing.speaks_for_the_project(requester) { "" } else { " of this session" };
             let why = format!(
                 "there is nothing to undo in {}: no call{whose} that changed files is left. Check the directory, and list its checkpoints",
                 self.site.paths().join(", ")
@@ -122,22 +124,22 @@ impl Work<'_> {
             return Err(Error::new(ErrorKind::NotFound, why));
         };
         if id.is_none() {
-            shelf.check_alone(&picked)?;
+            listing.check_alone(&picked)?;
         }
         let (choice, call) = self.undoing(&picked, id.is_none(), "undo", script);
         let undone = picked.call.label.clone();
         let uncertain =
             picked.records.iter().find_map(|it| it.step.as_ref()?.changes.uncertain.clone());
         let previous =
-            shelf.history.find(&picked.call.previous).filter(|_| *asker == Requester::Owner);
+            listing.history.find(&picked.call.previous).filter(|_| *requester == Requester::Owner);
         let remedy = previous.map(|it| format!(", or restore {}, which reverts all since", it.id));
         let remedy = format!(
             "Mend that by hand, or undo the later step first{}",
             remedy.unwrap_or_default()
         );
-        let manner = if choice.is_resumed { RevertMode::Resumed } else { RevertMode::Undo };
+        let mode = if choice.is_resumed { RevertMode::Resumed } else { RevertMode::Undo };
         let mut restored =
-            self.revert(scan, (choice, manner), call, (&format!("`{undone}`"), &remedy))?;
+            self.revert(scan, (choice, mode), call, (&format!("`{undone}`"), &remedy))?;
         restored.changes.uncertain = uncertain;
         Ok(Restored { undone: Some(undone), ..restored })
     }
@@ -151,13 +153,13 @@ impl Work<'_> {
     ) -> (Choice, Call) {
         let call = self.reverting(format!("{verb} of {}", picked.call.label), script);
         let undoes = picked.records.iter().map(|it| it.id.clone()).collect();
-        (self.shelf().choose(picked, is_whole), Call { undoes, ..call })
+        (self.listing().choose(picked, is_whole), Call { undoes, ..call })
     }
 
     /// Reverts a script that has just ended.
     pub(super) fn roll_back(&mut self, scan: Scan, script: &Call) -> Result<Restored> {
-        let picked = Picked { call: script, records: self.shelf().steps_of(script) };
-        self.shelf().check_alone(&picked)?;
+        let picked = Picked { call: script, records: self.listing().steps_of(script) };
+        self.listing().check_alone(&picked)?;
         let (choice, call) = self.undoing(&picked, true, "rollback", None);
         self.revert(scan, (choice, RevertMode::Undo), call, ("the script", "Mend that by hand"))
     }
@@ -166,11 +168,11 @@ impl Work<'_> {
     fn revert(
         &mut self,
         scan: Scan,
-        (choice, manner): (Choice, RevertMode),
+        (choice, mode): (Choice, RevertMode),
         call: Call,
         (whose, remedy): (&str, &str),
     ) -> Result<Restored> {
-        let mut revert = Revert::new(self.store, self.site, manner, &call.label);
+        let mut revert = Revert::new(self.store, self.site, mode, &call.label);
         let mut tree = scan.tree;
         for [before, after] in choice.spans.iter().rev() {
             tree = revert.tree([*before, *after, tree])?;

@@ -33,7 +33,7 @@ pub(super) enum RevertMode {
 pub(super) struct Revert<'a> {
     store: &'a Store,
     site: &'a Site,
-    manner: RevertMode,
+    mode: RevertMode,
     /// The message for the entries that are added to git's reflogs.
     label: &'a str,
     pub findings: Findings,
@@ -64,14 +64,9 @@ pub(super) struct Findings {
 }
 
 impl<'a> Revert<'a> {
-    pub(super) fn new(
-        store: &'a Store,
-        site: &'a Site,
-        manner: RevertMode,
-        label: &'a str,
-    ) -> Self {
+    pub(super) fn new(store: &'a Store, site: &'a Site, mode: RevertMode, label: &'a str) -> Self {
         let (findings, returned, lost) = Default::default();
-        Self { store, site, manner, label, findings, returned, has_left_a_repository: false, lost }
+        Self { store, site, mode, label, findings, returned, has_left_a_repository: false, lost }
     }
 
     /// Returns the reverted tree. `trees` are those before the change, after it, and now.
@@ -99,7 +94,7 @@ impl<'a> Revert<'a> {
         if before == after || before == now || whys.contains(&Some(Out::Own)) {
             return Ok(now.clone());
         }
-        let is_untouched = after == now || self.manner == RevertMode::Resumed && now.is_none();
+        let is_untouched = after == now || self.mode == RevertMode::Resumed && now.is_none();
         if before.is_none() && !self.lost.is_empty() && self.lost.contains(&self.names_in(now)) {
             self.keep(
                 path,
@@ -110,12 +105,12 @@ impl<'a> Revert<'a> {
             return Ok(self.not_held(path, nodes, is_untouched));
         }
         let rows = self.store.rows(nodes.each_ref())?;
-        let applies = matches!(self.manner, RevertMode::Apply { .. });
+        let applies = matches!(self.mode, RevertMode::Apply { .. });
         // The only git directories that an apply changes are those that the project keeps as files.
         let is_git = git::git_dirs_among(&rows).map(|it| it && !applies);
         let is_dir_or_none = |node: &Option<Node>| node.is_none() || mode_of_dir(node).is_some();
         let is_mergeable = (mode_of_dir(now).is_some() || applies && now.is_none())
-            && (self.manner == RevertMode::Resumed
+            && (self.mode == RevertMode::Resumed
                 || is_dir_or_none(before) && is_dir_or_none(after));
         if is_git.contains(&true) && git::is_alike(self.store, [before, after])? {
             Ok(now.clone())
@@ -186,19 +181,19 @@ impl<'a> Revert<'a> {
         let mode = match modes {
             [None, ..] if dir.is_empty() => return Ok(before),
             [_, Some(_), None]
-                if dir.is_empty() && now.is_none() && self.manner != RevertMode::Resumed =>
+                if dir.is_empty() && now.is_none() && self.mode != RevertMode::Resumed =>
             {
                 return Ok(None);
             }
             [Some(old), Some(new), Some(mode)]
-                if self.manner != RevertMode::Resumed && mode != new =>
+                if self.mode != RevertMode::Resumed && mode != new =>
             {
                 if old != new && mode != old {
                     self.findings.conflicts.push(path.into());
                 }
                 mode
             }
-            [Some(old), None, Some(mode)] if self.manner != RevertMode::Resumed && old != mode => {
+            [Some(old), None, Some(mode)] if self.mode != RevertMode::Resumed && old != mode => {
                 mode
             }
             [old, _, mode] => old.or(mode).unwrap_or(0o755),

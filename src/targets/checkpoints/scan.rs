@@ -22,7 +22,7 @@ const MAX_LEFT_OUT: usize = 200;
 #[derive(Default)]
 pub(super) struct Files {
     pub index: Index,
-    pub skim: Option<ShallowScan>,
+    pub shallow: Option<ShallowScan>,
     is_loaded: bool,
     tracked: Paths,
     /// The paths that the last tree held although the rules would leave them out.
@@ -90,7 +90,7 @@ impl Scanner<'_> {
             own: &own,
             max_entries,
             is_excluded: &is_excluded,
-            skim: files.skim.as_ref(),
+            shallow: files.shallow.as_ref(),
         };
         let last = files.last.take();
         let has_changed = files.index.look(&scope, depth)?;

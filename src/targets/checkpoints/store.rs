@@ -191,7 +191,7 @@ impl Store {
         if let Some(why) = why.filter(|why| why.kind() != io::ErrorKind::NotFound) {
             return at(path)(why);
         }
-        let begun = self.begin_era().map(|()| fs::remove_file(path));
+        let begun = self.begin_generation().map(|()| fs::remove_file(path));
         begun.err().unwrap_or_else(|| damaged(path))
     }
 
@@ -212,7 +212,7 @@ impl Store {
         fs::read(self.dir.join("era")).unwrap_or_default()
     }
 
-    pub(super) fn begin_era(&self) -> Result<()> {
+    pub(super) fn begin_generation(&self) -> Result<()> {
         place(draft(&self.dir, random_hex(16).as_bytes())?, &self.dir.join("era")).map(drop)
     }
 

@@ -17,7 +17,7 @@ use super::store::{Store, at, paths_in};
 use super::tree::Reached;
 
 /// How long to wait for the exclusive lock when the store is over its size limit.
-const PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 pub(super) const DAY: Duration = Duration::from_secs(86_400);
 /// How long a session's `start` outlasts the session.
 const WEEK: Duration = DAY.saturating_mul(7);
@@ -40,7 +40,7 @@ pub(super) fn if_due(options: &Options, current: &Path) -> Result<()> {
     }
     let began = Instant::now();
     // If other processes are still using the store, the last of them will sweep it.
-    let store = Store::alone(dir, || is_over && began.elapsed() < PATIENCE);
+    let store = Store::alone(dir, || is_over && began.elapsed() < LOCK_TIMEOUT);
     store.map_or(Ok(()), |store| sweep(&store, options, current))
 }
 
@@ -62,7 +62,7 @@ fn sweep(store: &Store, options: &Options, current: &Path) -> Result<()> {
         unwanted.extend(paths_in(dir)?.into_iter().filter(|path| !wanted.contains(path)));
     }
     if !unwanted.is_empty() {
-        store.begin_era()?;
+        store.begin_generation()?;
     }
     let places = paths_in(&store.dir.join("places"))?.into_iter();
     unwanted.extend(places.filter(|path| age_of(path) > WEEK * 12));

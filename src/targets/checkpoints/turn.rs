@@ -13,10 +13,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::copy_record::{self, About};
 use super::history::History;
+use super::listing::{CheckpointList, Requester};
 use super::mapped::Mapped;
 use super::options::{ENABLED, Options};
 use super::record::SessionId;
-use super::shelf::{CheckpointList, Requester};
 use super::site::{Location, Site};
 use super::store::{self, Lock, Store};
 use super::summary::Checkpoint;
@@ -208,16 +208,16 @@ impl Checkpoints<'_> {
     pub(super) async fn browse<T: Send + 'static>(
         &self,
         context: &Context,
-        asker: &Requester,
+        requester: &Requester,
         operation: impl FnOnce(CheckpointList) -> Result<T> + Send + 'static,
     ) -> Result<T, Failure> {
         // A throwaway sandbox has its own history, and a model must not see any other.
-        let is_shared = *asker == Requester::Owner || self.connection.throwaway().is_none();
+        let is_shared = *requester == Requester::Owner || self.connection.throwaway().is_none();
         let site = if is_shared { self.state.known_site() } else { self.state.site.get().cloned() };
         let site = match (site, self.state.copy.clone()) {
             (Some(site), _) => Ok(site),
-            (None, Some(copy)) if *asker == Requester::Owner => Err(copy),
-            _ => return self.turn(context, |work| operation(work.shelf())).await,
+            (None, Some(copy)) if *requester == Requester::Owner => Err(copy),
+            _ => return self.turn(context, |work| operation(work.listing())).await,
         };
         let (options, stop) = (self.state.options.clone(), context.cancel.clone());
         let (mut memory, own) = (self.state.memory.clone().lock_owned().await, context.clone());
@@ -244,8 +244,8 @@ impl Checkpoints<'_> {
     /// backend.
     pub(crate) async fn time_of_the_last_call(&self, context: &Context) -> Option<u64> {
         (self.state.copy.is_some() || self.state.known_site().is_some()).then_some(())?;
-        let newest = |shelf: CheckpointList| {
-            let picked = shelf.newest_call(&Requester::Owner, None)?;
+        let newest = |listing: CheckpointList| {
+            let picked = listing.newest_call(&Requester::Owner, None)?;
             Ok(picked.and_then(|it| Some(it.records.last()?.time)))
         };
         self.browse(context, &Requester::Owner, newest).await.ok()?
@@ -255,17 +255,17 @@ impl Checkpoints<'_> {
     /// them.
     pub(crate) async fn remove(&self, context: &Context, id: &str) -> Result<(), Failure> {
         let id = id.to_owned();
-        let remove = move |shelf: CheckpointList| {
-            let id = shelf.find(&id, &Requester::Owner)?.id;
-            let mut all = shelf.others(&shelf.site.family)?;
-            all.push(History::read(shelf.history.dir.clone())?);
+        let remove = move |listing: CheckpointList| {
+            let id = listing.find(&id, &Requester::Owner)?.id;
+            let mut all = listing.others(&listing.site.family)?;
+            all.push(History::read(listing.history.dir.clone())?);
             let Some(history) = all.iter_mut().find(|it| it.find(&id).is_some()) else {
                 let why = format!(
                     "the checkpoint {id} is of another backend: remove it with that one's settings"
                 );
                 return Err(Error::new(ErrorKind::Invalid, why));
             };
-            history.remove(shelf.store, [&id].into_iter())
+            history.remove(listing.store, [&id].into_iter())
         };
         self.browse(context, &Requester::Owner, remove).await
     }

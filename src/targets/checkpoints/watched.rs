@@ -108,12 +108,12 @@ impl Checkpoints<'_> {
             let depth = if rolls_back { Depth::Everything } else { Depth::News };
             let (scan, call) = (work.catch_up(depth, Some(&running))?, &running.call);
             running.end();
-            let (shelf, mut settled) = (work.shelf(), Settled::default());
-            let records = shelf.steps_of(call);
+            let (listing, mut settled) = (work.listing(), Settled::default());
+            let records = listing.steps_of(call);
             let steps = Vec::from_iter(records.iter().filter_map(|it| it.step.as_ref()));
             let mut changes = match steps[..] {
                 [only] => only.changes.clone(),
-                _ => Changes::of(&shelf.differences_of(&records)?, work.store, work.site),
+                _ => Changes::of(&listing.differences_of(&records)?, work.store, work.site),
             };
             changes.uncertain = steps.iter().find_map(|it| it.changes.uncertain.clone());
             if let Some(last) = records.last().filter(|_| !changes.is_empty()) {

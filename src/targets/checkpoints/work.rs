@@ -15,13 +15,13 @@ use tokio_util::sync::CancellationToken;
 use super::fetch::Fetcher;
 use super::history::History;
 use super::index::Paths;
+use super::listing::{CheckpointList, START};
 use super::look::Depth;
 use super::neighbours;
 use super::options::Options;
 use super::record::{self, Call, Cause, Keep, Record, SessionId, Step};
 use super::running::{self, Found, Run, Running};
 use super::scan::{Files, Scan, Scanner};
-use super::shelf::{CheckpointList, START};
 use super::site::Site;
 use super::store::{Hash, Store};
 use super::summary::{self, Changes, Checkpoint};
@@ -84,7 +84,7 @@ impl Memory {
 }
 
 impl Work<'_> {
-    pub(super) fn shelf(&self) -> CheckpointList<'_> {
+    pub(super) fn listing(&self) -> CheckpointList<'_> {
         CheckpointList {
             store: self.store,
             site: self.site,

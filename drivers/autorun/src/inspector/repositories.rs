@@ -148,7 +148,7 @@ impl Inspector {
             // unambiguous.
             let tidy = git_config::apply(&owners, &allowed).unwrap_or(owners);
             if tidy != *text {
-                match self.insist(path, |_| files::overwrite(path, &tidy)) {
+                match self.retry_with_permission(path, |_| files::overwrite(path, &tidy)) {
                     Ok(()) => self.tell_of_settings(path, &refused, &found),
                     Err(why) => self.tell_of_failure(path, &why),
                 }

@@ -141,7 +141,7 @@ impl Inspector {
     /// Moves a file out of the project, and puts the owner's version back.
     pub(super) fn disarm(&mut self, path: &Path, found: &Version) {
         self.judged.remove(path);
-        let taken = self.insist(path, |this| this.aside.take(path, found));
+        let taken = self.retry_with_permission(path, |this| this.aside.take(path, found));
         let original = self.known.original_of(path).and_then(|it| files::read(&it));
         match taken {
             Ok(place) => {
@@ -158,7 +158,7 @@ impl Inspector {
     }
 
     /// Makes a change. If a command has removed the permissions for it, restores them and retries.
-    pub(super) fn insist<T>(
+    pub(super) fn retry_with_permission<T>(
         &mut self,
         path: &Path,
         change: impl Fn(&mut Self) -> io::Result<T>,

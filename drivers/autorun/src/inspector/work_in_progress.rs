@@ -112,7 +112,7 @@ impl Inspector {
                 .concat();
         if kept != *text {
             let place = self.aside.copy(path, &found);
-            match self.insist(path, |_| files::overwrite(path, &kept)) {
+            match self.retry_with_permission(path, |_| files::overwrite(path, &kept)) {
                 Ok(()) => self
                     .disarmed
                     .push((format!("{} has lost its `exec` steps", self.shown(path)), place)),

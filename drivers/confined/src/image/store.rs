@@ -29,7 +29,7 @@ pub const FORMAT: u32 = 1;
 pub const IMAGE_NAME: &str = "(image)";
 /// How long a removal of layers waits for sandboxes that are starting. After that it gives up, and
 /// leaves the work to the next removal.
-const PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Image {
@@ -240,7 +240,7 @@ impl Store {
     /// Removes the drafts, and the layers that no record and no sandbox has.
     async fn collect(&self) -> Result<()> {
         let lock = self.top.join("lock");
-        let Ok(alone) = tokio::time::timeout(PATIENCE, host::lock(&lock, File::try_lock)).await
+        let Ok(alone) = tokio::time::timeout(LOCK_TIMEOUT, host::lock(&lock, File::try_lock)).await
         else {
             return Ok(());
         };

@@ -12,7 +12,7 @@ use crate::targets::paths::{join, overlap};
 
 impl Merge<'_, '_> {
     pub(super) fn refs(&mut self, worktrees: &[Worktree], has_foreign: bool) -> Result<()> {
-        let (store, manner) = (self.revert.store, self.revert.manner);
+        let (store, mode) = (self.revert.store, self.revert.mode);
         let prefixes = Vec::from_iter(worktrees.iter().map(|it| &it.prefix[..]));
         let [before, after, now] = self.nodes.each_ref().map(|it| Refs::read(store, it, &prefixes));
         let (before, after, now) = (before?, after?, now?);
@@ -44,7 +44,7 @@ impl Merge<'_, '_> {
                 old.is_none() || has_foreign || name.starts_with(b"refs/remotes/");
             if old == new || old == current || name == STASH || is_settled {
                 continue;
-            } else if manner == RevertMode::Restore
+            } else if mode == RevertMode::Restore
                 && current.is_some()
                 && (is_foreign
                     || name.starts_with(b"refs/")
@@ -80,8 +80,8 @@ impl Merge<'_, '_> {
             .outer
             .iter()
             .any(|it| it.common == self.path && !site.roots.contains(&it.worktree));
-        if logs.revert_stash(manner != RevertMode::Restore && !is_a_part, &mut wanted)? {
-            match manner {
+        if logs.revert_stash(mode != RevertMode::Restore && !is_a_part, &mut wanted)? {
+            match mode {
                 RevertMode::Restore => self
                     .revert
                     .findings
@@ -150,7 +150,7 @@ impl Merge<'_, '_> {
         if now.is_some()
             && before != after
             && after == now
-            && self.revert.manner != RevertMode::Restore
+            && self.revert.mode != RevertMode::Restore
         {
             self.edits.push((lock, None));
         } else if now.is_some() {

@@ -104,17 +104,17 @@ impl<'m, 'a> Merge<'m, 'a> {
 
     /// Reverts a worktree's part of the git directory, except for its refs and reflogs.
     fn files_of(&mut self, worktree: &Worktree, has_foreign: bool) -> Result<()> {
-        let (store, manner) = (self.revert.store, self.revert.manner);
+        let (store, mode) = (self.revert.store, self.revert.mode);
         let Worktree { prefix, is_own, nodes: [before, after, now] } = worktree;
         let (dir, is_main) = (tidied(self.path, prefix), prefix.is_empty());
         if !is_main && (!is_own || before.is_none() || now.is_none()) {
             if is_alike(store, [before, after])? || is_alike(store, [before, now])? {
                 return Ok(());
             } else if !is_own {
-                if manner != RevertMode::Restore {
+                if mode != RevertMode::Restore {
                     self.revert.keep(&dir, "the state of a worktree outside the project");
                 }
-            } else if manner == RevertMode::Resumed || is_alike(store, [after, now])? {
+            } else if mode == RevertMode::Resumed || is_alike(store, [after, now])? {
                 self.has_moved = true;
                 self.edits.push((prefix.clone(), before.clone()));
             } else {
@@ -147,7 +147,7 @@ impl<'m, 'a> Merge<'m, 'a> {
                     let is_lock = name.ends_with(b".lock");
                     let is_the_changes =
                         before != after && after == now && why_out(before).is_none();
-                    match is_the_changes && *is_own && !(is_lock && manner == RevertMode::Restore) {
+                    match is_the_changes && *is_own && !(is_lock && mode == RevertMode::Restore) {
                         true => before.clone().filter(|_| !is_lock),
                         false if now.is_some() && *is_own && LOCKS.contains(&&name[..]) => {
                             self.refuse_for_lock(&path);
@@ -160,14 +160,14 @@ impl<'m, 'a> Merge<'m, 'a> {
                 (b"index", [before, after, _]) if git::stages_the_same(store, [before, after]) => {
                     continue;
                 }
-                (b"config", _) if manner == RevertMode::Restore && has_foreign => {
+                (b"config", _) if mode == RevertMode::Restore && has_foreign => {
                     self.revert.keep(
                         &path,
                         "a worktree outside the project uses it too: undo the step that changed it",
                     );
                     continue;
                 }
-                _ if manner == RevertMode::Restore && !is_own && !is_shared => continue,
+                _ if mode == RevertMode::Restore && !is_own && !is_shared => continue,
                 _ if !is_own && !is_shared => {
                     self.revert.keep(&path, "the state of a worktree outside the project");
                     continue;

@@ -56,7 +56,7 @@ impl Revert<'_> {
             &theirs[..],
         );
         if merge.is_conflicted() {
-            if self.manner != (RevertMode::Apply { marks: true }) {
+            if self.mode != (RevertMode::Apply { marks: true }) {
                 return Ok(None);
             }
             self.findings.marked.push(path.into());

@@ -10,10 +10,10 @@ use errand_native::disk::ThisDisk;
 
 use super::super::apply::Wanted;
 use super::super::copy_record::{About, Apply};
+use super::super::listing::Requester;
 use super::super::look::Depth;
 use super::super::record::{Call, Cause};
 use super::super::revert::{Findings, Revert, RevertMode};
-use super::super::shelf::Requester;
 use super::super::store::Hash;
 use super::super::summary::{Restored, brief};
 use super::super::work::Work;
@@ -239,7 +239,7 @@ pub(super) fn undo(turn: &Turn, which: Undo) -> Result<Option<Restored>> {
         let id = match &which {
             Undo::Step(id) => Some(id.clone()),
             Undo::Newest { after, .. } => {
-                let newest = work.shelf().newest_call(&Requester::Owner, None)?;
+                let newest = work.listing().newest_call(&Requester::Owner, None)?;
                 newest.and_then(|it| {
                     it.records.last().filter(|it| it.time >= *after).map(|it| it.id.clone())
                 })

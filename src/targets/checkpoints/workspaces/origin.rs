@@ -62,14 +62,15 @@ pub(super) fn read(
     let (withheld, mut lacks) = withheld(turn, hidden, egress);
     site.own.extend(withheld.iter().map(|it| it.as_os_str().as_bytes().to_vec()));
     let scan = turn.at((&site, &disk), &mut memory, |work| {
-        work.memory.files.skim = Some(ShallowScan { entered: Paths::new(), skips_objects: shows });
+        work.memory.files.shallow =
+            Some(ShallowScan { entered: Paths::new(), skips_objects: shows });
         let mut scan = work.look(Depth::Once).and_then(|_| work.build(&Paths::new()))?;
         let entered = work.memory.files.tracked_caches();
         if !entered.is_empty() {
             // An overlay would hide changes to a cache's tracked files from the review, so a cache
             // that has any is copied instead.
             let forced = if shows { entered.clone() } else { Paths::new() };
-            work.memory.files.skim = Some(ShallowScan { entered, skips_objects: shows });
+            work.memory.files.shallow = Some(ShallowScan { entered, skips_objects: shows });
             scan = work.look(Depth::Once).and_then(|_| work.build(&forced))?;
         }
         // A checkpoint keeps the contents in the store for a while, so that the next copy need not

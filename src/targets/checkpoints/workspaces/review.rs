@@ -74,18 +74,19 @@ impl<'a> WorkspaceState<'a> {
 
     /// Works out what an apply would bring. `base` is the copy without its work, and `ours` is the
     /// project.
-    pub(super) fn review(&self, [base, ours]: [Hash; 2], wish: &ApplyRequest) -> Result<Review> {
+    pub(super) fn review(&self, [base, ours]: [Hash; 2], request: &ApplyRequest) -> Result<Review> {
         let (store, top) = (self.turn.store, self.about.project.as_bytes());
         let [base, theirs, source, ours] =
             [base, self.theirs, self.about.source, ours].map(|it| store.first_root(it));
-        let mut sifted = sift(store, (top, &self.guard), [base?, theirs?, source?, ours?], wish)?;
+        let mut sifted =
+            sift(store, (top, &self.guard), [base?, theirs?, source?, ours?], request)?;
         let mut finder = Finder { store, root: &self.about.place.root, found: Vec::new() };
-        if wish.only.is_empty() {
+        if request.only.is_empty() {
             for (path, nodes) in &sifted.repositories {
                 finder.add(path, nodes.each_ref())?;
             }
         }
-        sifted.left.extend(self.written_layers().filter(|it| wish.wants(&it.0)));
+        sifted.left.extend(self.written_layers().filter(|it| request.wants(&it.0)));
         let mut repositories = finder.found;
         for it in &mut repositories {
             if it.is_new && it.path != join(top, b".git") {

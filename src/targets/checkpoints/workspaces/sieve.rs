@@ -90,7 +90,7 @@ struct Sieve<'a> {
     /// Where the project's `.git` leads, if that is a file.
     git_dir: Option<Vec<u8>>,
     guard: &'a Guard,
-    wish: &'a ApplyRequest<'a>,
+    request: &'a ApplyRequest<'a>,
     found: FilteredChanges,
 }
 
@@ -98,10 +98,11 @@ pub(super) fn sift(
     store: &Store,
     (top, guard): (&[u8], &Guard),
     sides: Sides,
-    wish: &ApplyRequest,
+    request: &ApplyRequest,
 ) -> Result<FilteredChanges> {
     let git_dir = store.content(&sides[2], b".git")?.and_then(|it| target_of(top, &it));
-    let mut sieve = Sieve { store, top, git_dir, guard, wish, found: FilteredChanges::default() };
+    let mut sieve =
+        Sieve { store, top, git_dir, guard, request, found: FilteredChanges::default() };
     let root = sieve.node(top, sides, AncestorInfo::default())?;
     Ok(FilteredChanges { root, ..sieve.found })
 }
@@ -109,7 +110,7 @@ pub(super) fn sift(
 impl Sieve<'_> {
     fn node(&mut self, path: &[u8], sides: Sides, mut above: AncestorInfo) -> Result<Option<Node>> {
         let [base, theirs, ..] = &sides;
-        if base == theirs || !self.wish.wants(path) {
+        if base == theirs || !self.request.wants(path) {
             return Ok(base.clone());
         } else if sides.iter().any(|it| why_out(it).is_some()) {
             self.not_held(path, &sides);
@@ -126,7 +127,7 @@ impl Sieve<'_> {
             self.leave(path, "git would take it for a repository's config or hooks");
             return Ok(base.clone());
         }
-        let (base, theirs) = (base.clone(), made_plain(base, theirs.clone(), is_top));
+        let (base, theirs) = (base.clone(), with_safe_mode(base, theirs.clone(), is_top));
         let is_dir = |node: &Option<Node>| mode_of_dir(node).is_some();
         let is_empty = rows.iter().all(|it| it.1[1].is_none());
         let is_a_change_itself = [&base, &theirs].iter().any(|it| it.is_some() && !is_dir(it))
@@ -218,7 +219,7 @@ impl Sieve<'_> {
             it == path
                 || why == PROTECTED && inside(path, it).is_some() && self.guard.protects(it, false)
         };
-        let is_confirmed = self.wish.only.iter().any(names) || (self.wish.confirms)(path);
+        let is_confirmed = self.request.only.iter().any(names) || (self.request.confirms)(path);
         self.found.doubtful.push((path.into(), why, is_confirmed));
         is_confirmed
     }
@@ -244,7 +245,7 @@ fn leads_out(path: &[u8], target: &[u8]) -> bool {
 
 /// Sanitizes the mode of `theirs`: the owner keeps access, nobody else gains write access, and
 /// setuid and setgid bits are not introduced.
-fn made_plain(base: &Option<Node>, mut theirs: Option<Node>, is_top: bool) -> Option<Node> {
+fn with_safe_mode(base: &Option<Node>, mut theirs: Option<Node>, is_top: bool) -> Option<Node> {
     let old = match base {
         Some(Node::File { mode, .. } | Node::Dir { mode, .. }) => Some(*mode),
         _ => None,

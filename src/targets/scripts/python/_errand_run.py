@@ -89,6 +89,21 @@ def add_builtin(name: str) -> None:
     setattr(builtins, name, helper)
 
 
+def write_whole(stream: "Any") -> None:
+    """Unbuffered, Python drops the rest of a long write if it is paused, as for a snapshot."""
+    write_some = stream.write
+
+    def write(data: bytes) -> "int | None":
+        written: "int | None" = write_some(data)
+        if written is not None and written < len(data):
+            rest = memoryview(data).cast("B")
+            while written < len(rest):
+                written += write_some(rest[written:]) or 0
+        return written
+
+    stream.write = write
+
+
 def prepare() -> "tuple[dict[str, object], bool]":
     """Returns the script's globals, and whether it is confined."""
     umask, mode, *verdict = sys.argv[1:]
@@ -97,6 +112,8 @@ def prepare() -> "tuple[dict[str, object], bool]":
     if mode == "project":
         sys.path.insert(0, os.getcwd())
     sys.meta_path.insert(0, Finder)
+    for stream in (sys.stdout, sys.stderr):
+        write_whole(stream.buffer)
     for name in ADJUSTMENTS.keys() & sys.modules.keys():
         ADJUSTMENTS[name](sys.modules[name])
     for name in ("json_parse", "shell_quote", "retry", "show_image"):

@@ -38,9 +38,9 @@ pub(super) struct CheckpointList<'a> {
 impl CheckpointList<'_> {
     /// Lists the checkpoints, newest first. The owner also sees those of the project's throwaway
     /// sandboxes and forks.
-    pub(super) fn list(&self, asker: &Requester) -> Result<Vec<Checkpoint>> {
+    pub(super) fn list(&self, requester: &Requester) -> Result<Vec<Checkpoint>> {
         let mut all = Vec::from_iter(self.history.records.iter().map(Record::summary));
-        if *asker == Requester::Owner {
+        if *requester == Requester::Owner {
             let others = self.others(&self.site.family)?;
             all.extend(others.iter().flat_map(|it| &it.records).map(Record::summary));
             if !others.is_empty() {
@@ -57,10 +57,10 @@ impl CheckpointList<'_> {
         dirs.filter(|dir| *dir != self.history.dir).map(History::read).collect()
     }
 
-    pub(super) fn find(&self, id: &str, asker: &Requester) -> Result<Record> {
+    pub(super) fn find(&self, id: &str, requester: &Requester) -> Result<Record> {
         let refuse = |kind, why: String| Err(Error::new(kind, why));
         if id == START {
-            return self.start(asker);
+            return self.start(requester);
         } else if let Some(record) = self.history.find(id) {
             return Ok(record.clone());
         }
@@ -69,7 +69,7 @@ impl CheckpointList<'_> {
         };
         let record = match search(&self.site.family)? {
             Some(record) => record,
-            None => match if *asker == Requester::Owner { search("")? } else { None } {
+            None => match if *requester == Requester::Owner { search("")? } else { None } {
                 Some(it) if it.paths == self.site.paths() && self.site.shared_by.is_none() => it,
                 Some(Record { paths, driver, .. }) => {
                     let why = format!(
@@ -99,8 +99,8 @@ impl CheckpointList<'_> {
 
     /// This session's `start`. If the request applies to the whole project, it is the `start` of
     /// the newest session that changed files.
-    fn start(&self, asker: &Requester) -> Result<Record> {
-        let is_for_the_project = self.speaks_for_the_project(asker);
+    fn start(&self, requester: &Requester) -> Result<Record> {
+        let is_for_the_project = self.speaks_for_the_project(requester);
         let others = if is_for_the_project { self.others(&self.site.family)? } else { Vec::new() };
         let starts = [self.history].into_iter().chain(&others).flat_map(|history| {
             let starts = history.records.iter().filter(|it| it.keep == Keep::Run);
@@ -126,9 +126,11 @@ impl CheckpointList<'_> {
 
     /// Whether `undo` and `start` refer to the whole project rather than to this session. They do
     /// for the owner of an unnamed session that lasts for one command or has done nothing yet.
-    pub(super) fn speaks_for_the_project(&self, asker: &Requester) -> bool {
+    pub(super) fn speaks_for_the_project(&self, requester: &Requester) -> bool {
         let has_begun = || self.history.start_of(&self.me.run).is_some();
-        *asker == Requester::Owner && self.me.name.is_none() && (self.me.is_brief || !has_begun())
+        *requester == Requester::Owner
+            && self.me.name.is_none()
+            && (self.me.is_brief || !has_begun())
     }
 
     /// Whether what `party` did in the step of `record` counts as this session's work. That
