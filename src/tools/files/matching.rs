@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use memchr::memmem::Finder;
 
-use super::escapes::{self, Doubled};
+use super::escapes::{self, DoubledBackslash};
 use super::fold::{Folded, Folding, is_blank, is_wide_blank, is_word};
 use super::stop::Stop;
 
@@ -94,8 +94,8 @@ pub(super) fn find<'a>(
         .or_else(|| loosely(Strategy::LineTrimmed, (old, new), trim, true))
         .or_else(|| loosely(Strategy::WhitespaceNormalized, (old, new), collapse, by_lines))
         .or_else(|| loosely(Strategy::IndentationFlexible, (old, new), both, by_lines))
-        .or_else(|| unescaped(Doubled::One))
-        .or_else(|| old.contains(r"\\").then(|| unescaped(Doubled::Two))?)
+        .or_else(|| unescaped(DoubledBackslash::One))
+        .or_else(|| old.contains(r"\\").then(|| unescaped(DoubledBackslash::Two))?)
         .or_else(|| {
             let sides = without_blank_lines(old, new, by_lines);
             (sides.0 != old).then(|| loosely(Strategy::TrimmedBoundary, sides, both, true))?
