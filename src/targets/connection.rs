@@ -208,7 +208,7 @@ impl Connection {
 /// Fails if a persistent sandbox has been destroyed by someone else. Reconnecting would otherwise
 /// recreate it, empty, under the same name.
 async fn check_it_exists(provider: &dyn Provider, request: &OpenRequest) -> Result<()> {
-    if unless_closed(request, provider.list()).await?.iter().any(|it| it.name == request.sandbox) {
+    if !unless_closed(request, provider.list_named(&request.sandbox)).await?.is_empty() {
         return Ok(());
     }
     let why = format!(

@@ -16,26 +16,32 @@ use crate::serve::http::sandbox::Sandbox;
 const DAEMON_VERSION: &str = "0.6.4";
 const PAGE: usize = 100;
 
+/// Adds the fields that identify a sandbox to the object `more`.
+fn identified(record: &Record, mut more: Value) -> Value {
+    more["sandboxID"] = json!(record.id);
+    more["templateID"] = json!(record.template);
+    more["alias"] = json!(record.template);
+    more["clientID"] = json!("errand");
+    more["envdVersion"] = json!(DAEMON_VERSION);
+    more
+}
+
 /// What a client needs to use a sandbox.
 pub fn access(registry: &Registry, sandbox: &Sandbox) -> Value {
     let record = sandbox.record.lock();
-    json!({
-        "sandboxID": record.id,
-        "templateID": record.template,
-        "alias": record.template,
-        "clientID": "errand",
-        "envdVersion": DAEMON_VERSION,
+    let access = json!({
         "domain": registry.options.domain,
         "envdAccessToken": record.access_token,
         "trafficAccessToken": record.traffic_token,
-    })
+    });
+    identified(&record, access)
 }
 
 /// The cores, the megabytes of memory and those of disk that a sandbox may use.
 fn limits(registry: &Registry, record: &Record) -> (u64, u64, u64) {
     let Ok(template) = registry.templates.get(&record.target) else { return Default::default() };
-    let all = std::thread::available_parallelism().map_or(1, |it| it.get() as u64);
-    let cores = if template.cores > 0.0 { template.cores.ceil() as u64 } else { all };
+    let all = || std::thread::available_parallelism().map_or(1, |it| it.get() as u64);
+    let cores = if template.cores > 0.0 { template.cores.ceil() as u64 } else { all() };
     (
         record.cores.map_or(cores, u64::from),
         record.megabytes.map_or(template.megabytes, u64::from),
@@ -49,12 +55,7 @@ fn state(record: &Record) -> &'static str {
 
 fn summary(registry: &Registry, record: &Record) -> Value {
     let (cores, megabytes, disk) = limits(registry, record);
-    json!({
-        "sandboxID": record.id,
-        "templateID": record.template,
-        "alias": record.template,
-        "clientID": "errand",
-        "envdVersion": DAEMON_VERSION,
+    let summary = json!({
         "startedAt": record.started,
         "endAt": record.deadline,
         "cpuCount": cores,
@@ -64,7 +65,8 @@ fn summary(registry: &Registry, record: &Record) -> Value {
         "metadata": record.metadata,
         "pausedRetentionSeconds": record.paused_seconds,
         "expiresAt": record.end_of_pause(),
-    })
+    });
+    identified(record, summary)
 }
 
 pub fn details(registry: &Registry, sandbox: &Sandbox) -> Value {
