@@ -1,7 +1,7 @@
 //! A move from one filesystem to another, which is a copy and a removal.
 
 use errand::backend::random_hex;
-use errand_fixtures::{Suite, Target, eventually};
+use errand_fixtures::{Suite, Target, eventually, sandbox_name};
 use serde_json::{Value, json};
 
 use super::run;
@@ -38,7 +38,9 @@ async fn a_set_id_bit_stays_only_with_its_owner(target: Target) {
 }
 
 async fn a_killed_move_is_whole_or_absent(target: Target) {
-    let place = &Place::new(target).await;
+    // The copy fills a container's /tmp, so no other test may share the container.
+    let own = [("terminal.sandbox", sandbox_name(&format!("move-{}", target.name())).into())];
+    let place = &Place::with(target, &own).await;
     let from = format!("/dev/shm/{}", random_hex(8));
     // It is nearly all a hole, so it takes no memory.
     run(place, &format!("echo x | dd of={from} bs=1M seek=4096 2>/dev/null")).await;
