@@ -20,7 +20,7 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [list]
-  # Optional: only for terminal.kubernetes_volume_size.
+  # Optional: without claims, a persistent sandbox's files go with its pod.
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [create, get, list, delete]

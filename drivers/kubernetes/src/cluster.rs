@@ -191,7 +191,16 @@ impl Namespace {
 
     /// Gives `None` if the name is taken. The server checks `manifest`, and refuses a stray field.
     pub async fn create<K: Object>(&self, manifest: &Value) -> Result<Option<K>> {
-        let path = format!("{}?fieldValidation=Strict", K::url_path(&(), Some(&self.name)));
+        self.post(manifest, "").await
+    }
+
+    /// Gives what [`create`](Self::create) would give, with the cluster's defaults, but makes nothing.
+    pub async fn dry_run<K: Object>(&self, manifest: &Value) -> Result<Option<K>> {
+        self.post(manifest, "&dryRun=All").await
+    }
+
+    async fn post<K: Object>(&self, manifest: &Value, query: &str) -> Result<Option<K>> {
+        let path = format!("{}?fieldValidation=Strict{query}", K::url_path(&(), Some(&self.name)));
         let mut conflicts = 0..MAX_CONFLICTS;
         loop {
             let request = http::Request::post(&path).header("content-type", "application/json");

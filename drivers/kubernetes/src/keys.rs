@@ -21,8 +21,8 @@ errand_core::define_keys! { ALL:
         "Labels that the pod's node must have.";
     READ_ONLY_ROOT = "terminal.kubernetes_read_only_root", Flag, "true",
         "Whether all but the home, `/workspace` and the temp dirs is read-only. `apt` needs this off.";
-    VOLUME_SIZE = "terminal.kubernetes_volume_size", Integer, "0",
-        "The size, in MB, of a volume claim that keeps a persistent sandbox's home and `/workspace`. With 0 they last only as long as the pod.";
+    VOLUME_SIZE = "terminal.kubernetes_volume_size", Integer, "10240",
+        "The size, in MB, of the volume claim that keeps a persistent sandbox's home and `/workspace`. With 0 they last only as long as the pod. If this is not set, a sandbox does without a claim that the cluster cannot give.";
     STORAGE_CLASS = "terminal.kubernetes_storage_class", Text, "",
         "The StorageClass of that claim; by default the cluster's.";
     POD_TEMPLATE = "terminal.kubernetes_pod_template", Tree, "",

@@ -40,6 +40,8 @@ pub(crate) struct PodSettings {
     spec: Value,
     template: Value,
     claim_spec: Option<Value>,
+    /// Whether the user asked for the claim, so that a sandbox must not start without it.
+    pub needs_claim: bool,
     /// The image that lends its Python.
     lender: Option<String>,
 }
@@ -56,7 +58,8 @@ impl PodSettings {
         }
         let size: u64 = settings.get(&keys::VOLUME_SIZE)?;
         let mode = Mode::of(settings)?;
-        if mode == Mode::Image && size > 0 && settings.get(&shared::PERSISTENT)? {
+        let needs_claim = size > 0 && settings.is_set(&keys::VOLUME_SIZE);
+        if mode == Mode::Image && needs_claim && settings.get(&shared::PERSISTENT)? {
             let why = "a claim would cover the image's files, which terminal.container_mode: image \
                 rules out: drop one of them, or mount a claim through the pod template";
             return Err(settings.invalid(&keys::VOLUME_SIZE, why));
@@ -75,11 +78,12 @@ impl PodSettings {
             spec: spec(settings, mode)?,
             template: template.into(),
             lender: settings.get(&shared::GUEST_PYTHON_IMAGE)?,
-            claim_spec: (size > 0).then_some(claim_spec),
+            claim_spec: (size > 0 && mode == Mode::Hardened).then_some(claim_spec),
+            needs_claim,
         })
     }
 
-    /// The name and the manifest of the sandbox's claim, if it has one.
+    /// The name and the manifest of the sandbox's claim, if it may have one.
     pub fn claim(&self, request: &OpenRequest) -> Option<(String, Value)> {
         let spec = self.claim_spec.as_ref().filter(|_| request.persistent)?;
         let name = format!("errand-{}", slug(&request.sandbox));
@@ -92,12 +96,12 @@ impl PodSettings {
     /// manifest, so that sessions which start at once agree on one pod, and changed settings give a
     /// new one. Some fields are added after naming, so that they do not rename a pod that may hold
     /// files.
-    pub fn pod(&self, request: &OpenRequest) -> (String, Value) {
+    pub fn pod(&self, request: &OpenRequest, claim: Option<&str>) -> (String, Value) {
         let empty = |(name, path): (&str, &str)| {
             (json!({"name": name, "emptyDir": {}}), json!({"name": name, "mountPath": path}))
         };
         let (mut volumes, mut mounts): (Vec<_>, Vec<_>) = SCRATCH.map(empty).into_iter().unzip();
-        if let Some((claim, _)) = self.claim(request) {
+        if let Some(claim) = claim {
             volumes.push(json!({"name": "data", "persistentVolumeClaim": {"claimName": claim}}));
             mounts.extend(
                 KEPT.map(|(dir, path)| json!({"name": "data", "subPath": dir, "mountPath": path})),
@@ -316,7 +320,7 @@ mod tests {
     fn pod(entries: &[(&str, Value)]) -> (String, Value) {
         let mut settings = Settings::default();
         entries.iter().for_each(|(name, value)| settings.set(name, value.clone(), "test"));
-        PodSettings::new(&settings).unwrap().pod(&OpenRequest::new(&settings).unwrap())
+        PodSettings::new(&settings).unwrap().pod(&OpenRequest::new(&settings).unwrap(), None)
     }
 
     #[test]

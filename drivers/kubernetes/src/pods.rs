@@ -38,31 +38,65 @@ pub(crate) async fn start(
     pod_settings: &PodSettings,
     request: &OpenRequest,
 ) -> Result<PodHandle> {
-    let mut new_claim = None;
-    if let Some((name, claim)) = pod_settings.claim(request) {
-        match namespace.get::<PersistentVolumeClaim>(&name).await? {
-            Some(found) => check_ours(&found)?,
-            None => new_claim = namespace.create::<PersistentVolumeClaim>(&claim).await?,
+    let without_claim = || start_pod(namespace, pod_settings, request, None);
+    let Some((name, claim)) = pod_settings.claim(request) else { return without_claim().await };
+    let is_optional = !pod_settings.needs_claim;
+    let found = match namespace.get::<PersistentVolumeClaim>(&name).await {
+        Err(error) if is_optional && error.kind() == ErrorKind::Permission => {
+            return without_claim().await;
         }
-    }
-    let started = start_pod(namespace, pod_settings, request).await;
+        found => found?,
+    };
+    let new_claim = match found {
+        Some(found) => check_ours(&found).map(|()| None)?,
+        None if is_optional && !should_claim(namespace, pod_settings, request, &claim).await? => {
+            return without_claim().await;
+        }
+        None => namespace.create::<PersistentVolumeClaim>(&claim).await?,
+    };
+    let started = start_pod(namespace, pod_settings, request, Some(&name)).await;
     if let Some(claim) = new_claim.filter(|_| started.is_err()) {
         // A session with other settings may have begun to use it.
         let pods = namespace
             .list::<Pod>(ListParams::default().labels(&manifest::selector(&request.sandbox)));
-        if pods.await.is_ok_and(|pods| pods.iter().all(startup::has_ended)) {
-            let _ = namespace.delete(&claim).await;
+        let is_removed = pods.await.is_ok_and(|pods| pods.iter().all(startup::has_ended))
+            && namespace.delete(&claim).await.is_ok();
+        // The cluster may have had no volume for the claim.
+        if is_removed && is_optional && !request.closing.is_cancelled() {
+            return without_claim().await;
         }
     }
     started
+}
+
+/// Whether to make `claim`, which the user did not ask for. The cluster must accept it and give it
+/// a storage class, and the sandbox's files must not be in a running pod that has no claim.
+async fn should_claim(
+    namespace: &Namespace,
+    pod_settings: &PodSettings,
+    request: &OpenRequest,
+    claim: &Value,
+) -> Result<bool> {
+    let earlier = namespace.get::<Pod>(&pod_settings.pod(request, None).0).await?;
+    if earlier.is_some_and(|pod| !startup::has_ended(&pod)) {
+        return Ok(false);
+    }
+    match namespace.dry_run::<PersistentVolumeClaim>(claim).await {
+        Ok(Some(made)) => Ok(made.spec.is_some_and(|spec| spec.storage_class_name.is_some())),
+        // Another session has just made it.
+        Ok(None) => Ok(true),
+        Err(error) if error.kind() == ErrorKind::Permission => Ok(false),
+        Err(error) => Err(error),
+    }
 }
 
 async fn start_pod(
     namespace: &Namespace,
     pod_settings: &PodSettings,
     request: &OpenRequest,
+    claim: Option<&str>,
 ) -> Result<PodHandle> {
-    let (name, manifest) = pod_settings.pod(request);
+    let (name, manifest) = pod_settings.pod(request, claim);
     let mut handle = PodHandle {
         namespace: namespace.clone(),
         name,
@@ -72,7 +106,7 @@ async fn start_pod(
         findings: Findings::default(),
         notices: Vec::new(),
     };
-    let has_claim = pod_settings.claim(request).is_some();
+    let has_claim = claim.is_some();
     let mut home = None;
     for _ in 0..MAX_ATTEMPTS {
         let mut manifest = manifest.clone();
@@ -98,7 +132,11 @@ async fn start_pod(
 
 fn files_will_go(pod_settings: &PodSettings) -> String {
     let remedy = match pod_settings.mode {
-        Mode::Hardened => format!("{} keeps them.", keys::VOLUME_SIZE.name),
+        Mode::Hardened => format!(
+            "A claim keeps them: see {} and {}.",
+            keys::VOLUME_SIZE.name,
+            keys::STORAGE_CLASS.name
+        ),
         Mode::Image => format!("{} sets that time.", errand_core::keys::LIFETIME.name),
     };
     let lifetime = pod_settings.lifetime;

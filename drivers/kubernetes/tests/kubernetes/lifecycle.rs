@@ -15,6 +15,7 @@ crate::tests![
     the_deadline_ends_a_pod_in_use,
     a_pod_with_no_node_goes_with_its_session_or_after_its_deadline,
     a_claim_keeps_files_until_it_is_destroyed_with_its_data,
+    a_sandbox_has_a_claim_by_default_if_the_cluster_can_give_one,
 ];
 
 async fn sessions_that_start_at_once_share_one_pod() {
@@ -114,6 +115,25 @@ async fn a_pod_with_no_node_goes_with_its_session_or_after_its_deadline() {
         owner.namespace.pods().await.is_empty()
     })
     .await;
+}
+
+/// A default storage class would reach every other test, so this one names its class.
+async fn a_sandbox_has_a_claim_by_default_if_the_cluster_can_give_one() {
+    let classless = Owner::new().await;
+    let owner = classless.with("kubernetes_storage_class", classless.namespace.name.clone());
+    let has_claim = async |owner: Owner| {
+        let backend = owner.backend().await;
+        let volumes = owner.field(&backend, ".spec.volumes").await;
+        let has_claim = volumes.contains("persistentVolumeClaim");
+        assert_eq!(backend.facts().notices.concat().contains("its files go"), !has_claim);
+        has_claim
+    };
+    let no_volume = owner.with("sandbox", "no-volume").with("kubernetes_schedule_seconds", 10);
+    assert!(!has_claim(no_volume).await);
+    owner.namespace.offer_volumes(1).await;
+    output(&classless.backend().await, "echo earlier >~/a").await;
+    assert_eq!(output(&owner.backend().await, "cat ~/a").await, "earlier");
+    assert!(has_claim(owner.with("sandbox", "new")).await);
 }
 
 async fn a_claim_keeps_files_until_it_is_destroyed_with_its_data() {
