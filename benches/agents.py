@@ -10,6 +10,8 @@ from typing import Any, Self
 from measure import Failure, expect, since
 
 Object = dict[str, Any]
+CLIENT = {"name": "bench", "version": "1"}
+HELLO: Object = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": CLIENT}
 
 
 class Agent:
@@ -94,9 +96,7 @@ class Errand(Agent):
         self, argv: Sequence[str | Path], env: Mapping[str, str], cwd: Path, *options: str
     ) -> None:
         super().__init__([*argv, "mcp", *options], env, cwd)
-        client = {"name": "bench", "version": "1"}
-        hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client}
-        self.receive(self.send("initialize", hello))
+        self.receive(self.send("initialize", HELLO))
         self.requests.write(b'{"jsonrpc":"2.0","method":"notifications/initialized"}\n')
 
 

@@ -21,6 +21,7 @@ import checkpoints
 import confinement
 import distance
 import documents
+import interfaces
 import network
 import package
 import pings
@@ -37,6 +38,7 @@ from sites import MAKERS, ROOT, Bench
 SECTIONS: dict[str, Callable[[Bench], list[Row]]] = {
     module.__name__: module.section
     for module in (
+        interfaces,
         table,
         rivals,
         resident,
@@ -83,8 +85,9 @@ def arguments() -> argparse.Namespace:
     add("--no-hermes", action="store_true", help="leaves out Hermes Agent and the goals it sets")
     add("--docs", action="store_true", help="writes the tables and the chart into docs/")
     args = parser.parse_args()
-    if args.docs and (args.no_hermes or set(args.backends) != set(MAKERS)):
-        parser.error("--docs needs every backend, and Hermes")
+    is_whole = set(args.backends) == set(MAKERS) and set(args.sections) == set(SECTIONS)
+    if args.docs and (args.no_hermes or not is_whole):
+        parser.error("--docs needs every section, every backend, and Hermes")
     if args.binary and not (args.binary.is_file() and os.access(args.binary, os.X_OK)):
         parser.error(f"{args.binary} is not a program")
     return args
@@ -101,17 +104,23 @@ def build() -> Path:
     return Path(next(filter(None, made)))
 
 
-def publish(name: str, rows: list[Row], text: str) -> None:
-    report.splice(PAGE, "machine", report.machine())
-    report.splice(PAGE, name, text)
-    if name == "table":
-        CHART.write_text(chart.draw([r for r in rows if r.other and r.workload != table.MEMORY]))
+def table_of(name: str, rows: list[Row], goals: bool) -> str:
+    return report.across(rows) if name == "interfaces" else report.markdown(rows, goals)
+
+
+def publish(sections: dict[str, list[Row]], steal: str) -> None:
+    report.splice(PAGE, "machine", f"{report.machine()} {steal}")
+    for name, rows in sections.items():
+        report.splice(PAGE, name, table_of(name, rows, goals=False))
+    CHART.write_text(chart.draw([row for rows in sections.values() for row in rows]))
 
 
 def main() -> None:
     args = arguments()
     binary = args.binary.resolve() if args.binary else build()
-    cache, began, verdicts = Path(os.environ["ERRAND_TEST_CACHE"]), time.monotonic(), []
+    cache, began = Path(os.environ["ERRAND_TEST_CACHE"]), time.monotonic()
+    sections: dict[str, list[Row]] = {}
+    first_ticks = report.cpu_ticks()
     print(report.machine(), "Times are in ms.", flush=True)
     # /tmp is often in memory, where files cost less than a project's do.
     with tempfile.TemporaryDirectory(prefix="eb-", dir="/var/tmp") as scratch:
@@ -120,13 +129,11 @@ def main() -> None:
         for name in args.sections:
             ticks = report.cpu_ticks()
             if rows := SECTIONS[name](bench):
-                steal = report.steal_since(ticks)
-                print(
-                    f"\n## {name}\n\n{report.markdown(rows, goals=True)}\n\n{steal}\n", flush=True
-                )
-                verdicts += [row.verdict.holds for row in rows if row.verdict]
-                if args.docs:
-                    publish(name, rows, f"{report.markdown(rows, goals=False)}\n\n{steal}")
+                sections[name], text = rows, table_of(name, rows, goals=True)
+                print(f"\n## {name}\n\n{text}\n\n{report.steal_since(ticks)}\n", flush=True)
+    if args.docs:
+        publish(sections, report.steal_since(first_ticks))
+    verdicts = [row.verdict.holds for rows in sections.values() for row in rows if row.verdict]
     print(
         f"{sum(verdicts)} of {len(verdicts)} goals hold. It took {time.monotonic() - began:.0f} s."
     )

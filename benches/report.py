@@ -30,11 +30,25 @@ def markdown(rows: list[Row], goals: bool) -> str:
             result = "" if not goals and result.split()[0] == figure(row.ours.median) else result
         median = figure(row.ours.median)
         lines.append([name, row.backend, median, tail, cell(row.other), goal, result])
+    return aligned(lines, ["Median", "p99", "Hermes"])
+
+
+def across(rows: list[Row]) -> str:
+    """A table of medians, with a line for each workload and a column for each series."""
+    names = list(dict.fromkeys(row.ours.name for row in rows))
+    lines: dict[str, list[str]] = {}
+    for row in rows:
+        lines.setdefault(row.workload, [row.workload]).append(figure(row.ours.median))
+    return aligned([["Workload", *names], *lines.values()], names)
+
+
+def aligned(lines: list[list[str]], figures: list[str]) -> str:
+    """Leaves out the empty columns. Those with a title in `figures` are aligned to the right."""
     columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
     padded = []
     for title, *cells in columns:
         width = max(map(len, [title, *cells]))
-        if title in ("Median", "p99", "Hermes"):
+        if title in figures:
             rule = "-" * (width - 1) + ":"
             padded.append([text.rjust(width) for text in (title, rule, *cells)])
         else:

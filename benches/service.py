@@ -3,6 +3,9 @@
 import json
 import os
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from measure import Row, Series, Verdict, below, figure, run, say
 from sites import ROOT, Bench, need, prepare
@@ -10,22 +13,28 @@ from sites import ROOT, Bench, need, prepare
 MOST_EXTRA = 5
 
 
-def measure(bench: Bench) -> dict[str, list[float]]:
-    config, key = bench.directory() / "config.yaml", os.urandom(20).hex()
-    terminal = {"backend": "confined", "confined_image": "errand-test:template"}
-    config.write_text(json.dumps({"terminal": terminal | {"container_mode": "run"}}))
-    argv = [str(bench.binary), "--config", str(config), "serve", "--http", "127.0.0.1:0"]
-    env = bench.env | {"ERRAND_API_KEY": key}
+@contextmanager
+def serving(bench: Bench, config: Path, *flags: str) -> Iterator[tuple[str, str]]:
+    """Runs a server on loopback, and gives its URL and its key."""
+    argv = [str(bench.binary), "--config", str(config), "serve", "--http", "127.0.0.1:0", *flags]
+    env = bench.env | {"ERRAND_API_KEY": os.urandom(20).hex()}
     with subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, text=True) as server:
         try:
             greeting = server.stdout.readline() if server.stdout else ""
-            url = greeting.split(" at ")[1].partition(",")[0]
-            env = bench.env | {"E2B_API_KEY": key, "E2B_API_URL": url, "E2B_SANDBOX_URL": url}
-            env |= {"ERRAND_BINARY": str(bench.binary), "PYTHONPATH": str(ROOT / "python")}
-            client = bench.cache / "e2b/bin/python", "-B", ROOT / "benches/service_client.py"
-            return dict(json.loads(run(*client, config, str(bench.rounds), env=env)))
+            yield greeting.split(" at ")[1].partition(",")[0], env["ERRAND_API_KEY"]
         finally:
             server.terminate()
+
+
+def measure(bench: Bench) -> dict[str, list[float]]:
+    config = bench.directory() / "config.yaml"
+    terminal = {"backend": "confined", "confined_image": "errand-test:template"}
+    config.write_text(json.dumps({"terminal": terminal | {"container_mode": "run"}}))
+    with serving(bench, config) as (url, key):
+        env = bench.env | {"E2B_API_KEY": key, "E2B_API_URL": url, "E2B_SANDBOX_URL": url}
+        env |= {"ERRAND_BINARY": str(bench.binary), "PYTHONPATH": str(ROOT / "python")}
+        client = bench.cache / "e2b/bin/python", "-B", ROOT / "benches/service_client.py"
+        return dict(json.loads(run(*client, config, str(bench.rounds), env=env)))
 
 
 def section(bench: Bench) -> list[Row]:
