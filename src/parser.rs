@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use errand_core::Settings;
 
-pub(crate) use self::document::{Document, PAGE_MARK};
+pub(crate) use self::document::Document;
 pub(crate) use self::formats::{Format, decode};
 pub use self::picture::Image;
 pub(crate) use self::picture::is_picture;

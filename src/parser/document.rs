@@ -2,9 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-/// How the heading of a PDF's page starts.
-pub(crate) const PAGE_MARK: &str = "--- page ";
-
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Document {
     pub title: String,

@@ -16,7 +16,7 @@ use hayro_interpret::{
 };
 
 use self::glyphs::{Collector, text_string};
-use super::document::{Document, PAGE_MARK};
+use super::document::Document;
 
 /// A page with a picture and fewer bytes of text than this is assumed to be a scan, whose only text
 /// is a stamp.
@@ -70,7 +70,7 @@ pub(super) fn read(bytes: &[u8], with_headings: bool, limit: Duration) -> Result
             false => (String::new(), Some(MissingText::OutOfTime)),
         };
         lacks.extend(lack.map(|lack| (number, lack)));
-        let heading = with_headings.then(|| format!("{PAGE_MARK}{number} ---"));
+        let heading = with_headings.then(|| format!("--- page {number} ---"));
         let parts = Vec::from_iter(heading.into_iter().chain((!own.is_empty()).then_some(own)));
         if !parts.is_empty() {
             text.extend([if text.is_empty() { "" } else { "\n\n" }, &parts.join("\n")]);

@@ -235,7 +235,7 @@ impl Condition {
     }
 
     /// Whether a file's first [`PLAIN_BYTES`](Self::PLAIN_BYTES) are UTF-8 with no byte order mark
-    /// and no CRLF. New text can then be written without converting its encoding or line ends.
+    /// and no CR. New text can then be written without converting its encoding or line ends.
     pub fn is_plain(start: &[u8]) -> bool {
         let is_cut = start.len() == Self::PLAIN_BYTES;
         let is_utf8 = match std::str::from_utf8(start) {
@@ -244,7 +244,7 @@ impl Condition {
         };
         is_utf8
             && !start.starts_with("\u{feff}".as_bytes())
-            && memchr::memmem::find(start, b"\r\n").is_none()
+            && memchr::memchr(b'\r', start).is_none()
     }
 }
 

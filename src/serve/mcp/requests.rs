@@ -31,6 +31,8 @@ pub struct Requests {
     room: Arc<Semaphore>,
     /// For each tool, whether it is read-only, and the semaphore that limits its calls.
     tools: HashMap<String, (bool, Arc<Semaphore>)>,
+    /// Limits the calls by any other name, such as a tool's alias.
+    other_turns: Arc<Semaphore>,
     state: Mutex<State>,
 }
 
@@ -85,6 +87,7 @@ impl Requests {
             session,
             room: Semaphore::new(ROOM).into(),
             tools: tools.collect(),
+            other_turns: Semaphore::new(TURNS).into(),
             state: Mutex::default(),
         }
     }
@@ -100,7 +103,7 @@ impl Requests {
 
     /// Waits until a call of `tool` may start.
     pub async fn take_turn(&self, id: &RequestId, tool: &str) {
-        let Some((_, turns)) = self.tools.get(tool) else { return };
+        let turns = self.tools.get(tool).map_or(&self.other_turns, |(_, turns)| turns);
         let turn = turns.clone().acquire_owned().await;
         if let Some((held, _)) = self.state.lock().open.get_mut(id) {
             held.extend(turn);
@@ -125,7 +128,7 @@ impl Requests {
         if !news.notices.is_empty() {
             result.insert("notice".into(), news.notices.join(" ").into());
         }
-        if self.tools.get(tool).is_some_and(|(only_reads, _)| !only_reads) {
+        if self.tools.get(tool).is_none_or(|(only_reads, _)| !only_reads) {
             news.notices.extend(too_late(tool, result));
         }
         if state.has_left && state.open.contains_key(id) {
@@ -216,9 +219,10 @@ fn too_late(tool: &str, result: &Map<String, Value>) -> Option<String> {
 
 /// If `result` reports a job's end, rebuilds the completion event that it replaced.
 fn completion(tool: &str, result: &Map<String, Value>) -> Option<Value> {
+    let is_process = matches!(tool, "process" | "process_manage");
     result
         .get("exit_code")
-        .filter(|_| tool == "process" && result.get("status").is_some_and(|it| it == "exited"))?;
+        .filter(|_| is_process && result.get("status").is_some_and(|it| it == "exited"))?;
     let keys =
         ["session_id", "command", "exit_code", "completion_reason", "termination_source", "output"];
     let known = keys.into_iter().filter_map(|key| Some((key, result.get(key)?.clone())));

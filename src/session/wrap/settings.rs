@@ -9,7 +9,7 @@ use errand_autorun::files::{digest, read_through_links};
 use errand_core::{
     Backend, Error, ErrorKind, ExecRequest, Exit, ReadRequest, Result, TreeRequest, is_secret,
 };
-use regex::{Captures, Regex};
+use regex::{Captures, Regex, bytes};
 use serde_json::Value;
 use tokio::io::AsyncReadExt;
 
@@ -30,9 +30,8 @@ pub(super) fn read(sources: &[(PathBuf, String)], secrets: &[String]) -> Result<
         walk.standard_filters(false).follow_links(true).sort_by_file_name(Ord::cmp);
         walk.filter_entry(|it| {
             it.depth() == 0
-                || ![".git", ".env", "node_modules", ".venv"]
-                    .iter()
-                    .any(|name| it.file_name() == *name)
+                || !(it.file_name().as_encoded_bytes().starts_with(b".env")
+                    || [".git", "node_modules", ".venv"].iter().any(|name| it.file_name() == *name))
         });
         for entry in walk.build().flatten() {
             let Some(mut content) = read_through_links(entry.path(), MAX_FILE) else { continue };
@@ -43,6 +42,7 @@ pub(super) fn read(sources: &[(PathBuf, String)], secrets: &[String]) -> Result<
             if entry.depth() == 0 && path.extension().is_none_or(|it| it != "md") {
                 content = without_credentials(&String::from_utf8_lossy(&content)).into();
             }
+            content = without_plain_credentials(content);
             if secrets.iter().any(|it| {
                 it.len() >= 8
                     && looks_random(it, 8)
@@ -127,6 +127,45 @@ fn without_credentials(text: &str) -> String {
     WORD.replace_all(&text, blank).into()
 }
 
+/// Replaces what is plainly a credential: a private key, a token with a vendor's prefix, a password
+/// in a URL, and a random value with a secret's name. Unlike [`without_credentials`], this is safe
+/// for prose and code, where a long random word may be a commit's hash.
+fn without_plain_credentials(mut content: Vec<u8>) -> Vec<u8> {
+    type IsCredential = fn(&str, &str) -> bool;
+    // Each pattern has two groups: the text before the credential, and the credential.
+    static KINDS: LazyLock<[(bytes::Regex, IsCredential); 4]> = LazyLock::new(|| {
+        let kinds: [(&str, IsCredential); 4] = [
+            (r"(PRIVATE KEY-----)([\w\s+/=\\]{64,})", |_, _| true),
+            (
+                r"\b(sk-|[sr]k_live_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|npm_|pypi-|AIza|A[KS]IA|Bearer )([\w.-]+)",
+                |_, value| looks_random(value, 16) && value.split('-').any(|it| it.len() >= 16),
+            ),
+            (r"(://[^/\s@:]*:)([^/\s@$<{]+@)", |_, _| true),
+            (r#"([\w-]+["'`*]*[ \t]*[:=][ \t*]*["'`]?)([\w+/=-]{20,}\(?)"#, |before, value| {
+                let name = before.split(['"', '\'', '`', '*', ' ', '\t', ':', '=']).next();
+                is_a_credential(name.unwrap_or_default(), value)
+                    && looks_random(value, 20)
+                    && !value.ends_with('(')
+            }),
+        ];
+        kinds.map(|(pattern, is_credential)| {
+            (bytes::Regex::new(&format!("(?-u){pattern}")).expect("a valid pattern"), is_credential)
+        })
+    });
+    for (pattern, is_credential) in &*KINDS {
+        let withhold = |it: &bytes::Captures| {
+            let [before, value] = [1, 2].map(|group| String::from_utf8_lossy(&it[group]));
+            let end = if value.ends_with('@') { "@" } else { "" };
+            match is_credential(&before, &value) {
+                true => [&it[1], b"withheld", end.as_bytes()].concat(),
+                false => it[0].into(),
+            }
+        };
+        content = pattern.replace_all(&content, withhold).into();
+    }
+    content
+}
+
 fn remove_from(json: &mut Value) {
     match json {
         Value::Object(map) => {
@@ -187,6 +226,35 @@ pub(super) async fn give(backend: &dyn Backend, files: Vec<File>) -> Result<()> 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn prose_and_scripts_lose_their_credentials_and_nothing_else() {
+        let random = "a1b2c3d4e5f6a1b2c3d4e5f6";
+        let harmless = format!(
+            "Base on {random}. See sk-learn-for-python-3 and postgres://me:$PW@db.\n\
+             token = decodeBase64UrlEncodedText(raw)\n"
+        );
+        let text = |secret: &str| {
+            format!(
+                "{harmless}Use `ghp_{secret}`, or https://me:{secret}@a.test.\n\
+                 - **API_KEY**: `{secret}`\ncurl -H 'Authorization: Bearer {secret}'\n"
+            )
+        };
+        let dir = tempfile::tempdir().unwrap();
+        let key = |body: &str| format!("-----BEGIN PRIVATE KEY-----{body}-----END");
+        for (name, content) in [
+            ("NOTES.md", text(random)),
+            (".env.local", "A=b".into()),
+            ("key", key(&format!("\n{random}\n").repeat(3))),
+        ] {
+            fs::write(dir.path().join(name), content).unwrap();
+        }
+        let sources =
+            [(dir.path().join("NOTES.md"), "one.md".into()), (dir.path().into(), "all".into())];
+        let given =
+            read(&sources, &[]).unwrap().into_iter().map(|it| String::from_utf8(it.2).unwrap());
+        assert_eq!(Vec::from_iter(given), [text("withheld"), text("withheld"), key("withheld")]);
+    }
 
     #[test]
     fn credentials_go_and_other_settings_stay() {

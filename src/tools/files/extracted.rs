@@ -7,11 +7,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use errand_core::{Backend, ErrorKind, Page};
 
 use super::content::get;
-use super::encoding::decode;
+use super::encoding::{BOM, decode};
 use super::explain;
-use super::notebook::{CELL_MARK, Notebook};
+use super::notebook::Notebook;
 use super::work::offload_large;
-use crate::parser::{Document, Format, Image, PAGE_MARK, is_picture};
+use crate::parser::{Document, Format, Image, is_picture};
 use crate::targets::seen::{Version, Whole};
 use crate::{Call, ToolError};
 
@@ -100,12 +100,12 @@ pub(super) async fn show(call: &Call, picture: &str) {
     }
 }
 
-/// Whether `content` looks like text that `read_file` extracted from a file like `path`. Writing
-/// such text back would destroy the file.
-pub(super) fn is_extracted(path: &str, content: &str) -> bool {
-    let marks = [("pdf", PAGE_MARK), ("ipynb", CELL_MARK)];
-    let mark = marks.into_iter().find(|(ending, _)| has_ending(path, ending));
+/// Whether `content` cannot be a file of the kind that `path` names. That is so for the text that
+/// `read_file` extracts, edited or not, so writing such text back would destroy the file.
+pub(super) fn is_text_for_a_document(path: &str, content: &str) -> bool {
+    let content = content.trim_start_matches(BOM).trim_start();
+    let lacks = |(ending, start)| has_ending(path, ending) && !content.starts_with(start);
     // Excel opens a text file named .xls, but text is never valid for the other office formats.
-    Format::is_office_name(path) && !has_ending(path, "xls") && !content.is_empty()
-        || mark.is_some_and(|(_, mark)| content.lines().any(|line| line.starts_with(mark)))
+    let is_office = Format::is_office_name(path) && !has_ending(path, "xls");
+    !content.is_empty() && (is_office || [("pdf", "%PDF-"), ("ipynb", "{")].into_iter().any(lacks))
 }

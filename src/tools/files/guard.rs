@@ -13,8 +13,8 @@ use crate::ToolError;
 use crate::targets::{Context, End, checkpoints};
 
 errand_core::define_keys! { KEYS:
-    UNREADABLE = "security.unreadable_paths", List, r#"[".env", ".env.local", ".env.development", ".env.production", ".env.test", ".env.staging", ".envrc", "$HERMES_HOME/auth.*", "$HERMES_HOME/auth", "$HERMES_HOME/*oauth*", "$HERMES_HOME/*token*", "/proc/*/environ", "/proc/*/cmdline", "/proc/*/maps", "/proc/*/mem", "/proc/*/task/*/environ", "/proc/*/task/*/cmdline", "/proc/*/task/*/maps", "/proc/*/task/*/mem"]"#,
-        "What the file tools refuse to read on the local and confined backends. A bare name stands for a file of that name anywhere, and a path for itself and all under it. `*` matches within a name; a path may start with `~` or `$HERMES_HOME`.";
+    UNREADABLE = "security.unreadable_paths", List, r#"[".env", ".env.*", "!.env*.example", "!.env*.sample", "!.env*.template", "!.env*.dist", ".envrc", "$HERMES_HOME/auth.*", "$HERMES_HOME/auth", "$HERMES_HOME/*oauth*", "$HERMES_HOME/*token*", "/proc/*/environ", "/proc/*/cmdline", "/proc/*/maps", "/proc/*/mem", "/proc/*/task/*/environ", "/proc/*/task/*/cmdline", "/proc/*/task/*/maps", "/proc/*/task/*/mem"]"#,
+        "What the file tools refuse to read on the local and confined backends. A bare name stands for a file of that name anywhere, and a path for itself and all under it. `*` matches within a name; a path may start with `~` or `$HERMES_HOME`. A bare name after `!` is an exception to the entries before it.";
     UNWRITABLE = "security.unwritable_paths", List, r#"["~/.ssh", "~/.aws", "~/.gnupg", "~/.kube", "~/.docker", "~/.azure", "~/.config/gh", "~/.config/gcloud", "~/.netrc", "~/.pgpass", "~/.npmrc", "~/.pypirc", "~/.git-credentials", "~/.config/errand/config.yaml", "$HERMES_HOME/config.yaml", "$HERMES_HOME/.env", "/etc", "/boot", "/usr/lib/systemd"]"#,
         "What the file tools refuse to change on the local and confined backends, written as in `security.unreadable_paths`. The config file in use and the `.env` beside it are always refused.";
     SAFE_ROOT = "security.write_safe_root", Path, "",

@@ -20,7 +20,7 @@ use crate::output::rendered;
 use crate::parser::Document;
 
 /// How the heading of a cell starts.
-pub(super) const CELL_MARK: &str = "--- cell ";
+const CELL_MARK: &str = "--- cell ";
 
 const PICTURES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 /// The first of these that an output has is shown.

@@ -8,12 +8,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::content::{Content, get, put};
+use super::edit::has_cr_lines;
 use super::encoding::{BOM, Encoding, is_binary};
-use super::extracted::is_extracted;
+use super::extracted::is_text_for_a_document;
 use super::guard::{Access, Guard};
 use super::numbered::is_numbered;
 use super::work::{offload, offload_large};
 use super::{explain, names, stale, transaction};
+use crate::parser::Format;
 use crate::targets::locks;
 use crate::targets::seen::Version;
 use crate::{Call, Tool, ToolError};
@@ -76,7 +78,7 @@ async fn write(
         let name = path.to_owned();
         let check = move || match raw {
             false if is_numbered(&content) => Err(numbered()),
-            false if is_extracted(&name, &content) => Err(extracted()),
+            false if is_text_for_a_document(&name, &content) => Err(not_a_document()),
             _ => Ok(Content::new(content)),
         };
         let content = offload_large(size, check).await?;
@@ -107,11 +109,11 @@ fn numbered() -> ToolError {
     )
 }
 
-fn extracted() -> ToolError {
+fn not_a_document() -> ToolError {
     ToolError::invalid(
-        "The content looks like the text that read_file extracts, and would destroy the file, so \
-         nothing was written. Edit a notebook with patch, and an office file with a script. To \
-         write this text all the same, write with `raw: true`.",
+        "The content is not in the format that the name calls for, and would destroy the file, so \
+         nothing was written. Edit a notebook with patch, and a PDF or an office file with a \
+         script. To write this text all the same, write with `raw: true`.",
     )
 }
 
@@ -198,15 +200,16 @@ async fn start_of(backend: &dyn Backend, path: &str) -> Result<Vec<u8>> {
 /// `text` with the encoding, byte order mark and line ends of the file that begins with `start`.
 fn in_the_manner_of(start: &[u8], text: &str, path: &str) -> Result<Vec<u8>, ToolError> {
     if is_binary(start) {
-        return Ok(text.into());
+        return if Format::is_office_name(path) { Err(not_a_document()) } else { Ok(text.into()) };
     }
     let (old, encoding) = Encoding::of_start(start);
     let text = text.strip_prefix(BOM).filter(|_| encoding.has_bom()).unwrap_or(text);
-    if old.matches("\r\n").count() * 2 > old.matches('\n').count() {
-        encode(&text.replace("\r\n", "\n").replace('\n', "\r\n"), encoding, path)
-    } else {
-        encode(text, encoding, path)
-    }
+    let line_end = match old.matches("\r\n").count() * 2 > old.matches('\n').count() {
+        true => "\r\n",
+        false if has_cr_lines(&old) => "\r",
+        false => return encode(text, encoding, path),
+    };
+    encode(&text.replace("\r\n", "\n").replace('\n', line_end), encoding, path)
 }
 
 pub(super) fn encode(text: &str, encoding: Encoding, path: &str) -> Result<Vec<u8>, ToolError> {

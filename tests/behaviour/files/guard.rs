@@ -34,7 +34,9 @@ async fn credentials() {
         "echo secret >.env; ln -s .env alias; echo ok >.env.example; mkdir kept \"$h/hermes\"
         ln -s \"$PWD/kept\" \"$h/.aws\"; ln -s \"$h/.ssh/new\" broken; : >\"$h/hermes/auth.json\"";
     run(place, &format!("h={}; {setup}", errand::backend::quote(&home.to_string_lossy()))).await;
-    for path in [".env", "alias", "kept/../.env", "~/hermes/auth.json"] {
+    run(place, ": >.env.prod; : >.env.test.local; ln -s .env .env.sample").await;
+    let variants = [".env.prod", ".env.test.local", ".env.sample"];
+    for path in [".env", "alias", "kept/../.env", "~/hermes/auth.json"].iter().chain(&variants) {
         refused(place, "read_file", json!({"path": path}), KIND, "security.unreadable_paths").await;
     }
     for path in ["~/.ssh/config", "broken", "kept/credentials", "~/x/../.netrc", "~/hermes/.env"] {

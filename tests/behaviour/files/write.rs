@@ -13,7 +13,7 @@ pub fn add(suite: &mut Suite) {
         odd_names_work_in_every_tool,
     );
     in_places!(suite, &[Target::Ssh, Target::SshBare]; a_tilde_is_the_remote_home);
-    in_places!(suite, &[Target::Local]; numbered_lines_are_refused_unless_raw);
+    in_places!(suite, &[Target::Local]; numbered_lines_are_refused_unless_raw, plain_text_replaces_no_document);
 }
 
 async fn a_write_keeps_links_and_modes_and_leaves_no_stray_file(place: &Place) {
@@ -44,6 +44,8 @@ async fn a_write_keeps_the_encoding_and_line_ends_unless_raw(place: &Place) {
         (b"\xef\xbb\xbfa\r\n".to_vec(), "\u{feff}é\r\nb\r\n".into()),
         (utf16("a\r\n"), utf16("é\r\nb\r\n")),
         (b"\0\x01\x02\xff\r\n".to_vec(), "é\nb\n".into()),
+        (b"a\rb\r".to_vec(), "é\rb\r".into()),
+        (b"a\rb\n".to_vec(), "é\nb\n".into()),
         (b"\xe0\n".to_vec(), b"\xe9\nb\n".to_vec()),
     ] {
         put(place, "f", old).await;
@@ -55,6 +57,20 @@ async fn a_write_keeps_the_encoding_and_line_ends_unless_raw(place: &Place) {
     put(place, "f", utf16("a\r\n")).await;
     place.ok("write_file", json!({"path": "f", "content": "日\n", "raw": true})).await;
     assert_eq!(get(place, "f").await, "日\n".as_bytes());
+}
+
+async fn plain_text_replaces_no_document(place: &Place) {
+    let write = |path, content| json!({"path": path, "content": content});
+    let workbook = b"\xd0\xcf\x11\xe0\0\0";
+    for (path, old) in [("a.pdf", &b"%PDF-1.4"[..]), ("a.ipynb", b"{}"), ("a.xls", workbook)] {
+        put(place, path, old).await;
+        refused(place, "write_file", write(path, "x = 1"), "invalid_argument", "destroy").await;
+        assert_eq!(get(place, path).await, old);
+    }
+    for (path, content) in [("a.pdf", "%PDF-1.7"), ("a.ipynb", "\n{ }"), ("new.xls", "a\tb")] {
+        place.ok("write_file", write(path, content)).await;
+        assert_eq!(get(place, path).await, content.as_bytes());
+    }
 }
 
 async fn odd_names_work_in_every_tool(place: &Place) {

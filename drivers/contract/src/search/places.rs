@@ -7,8 +7,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 /// Files, named by patterns. A bare name stands for a file of that name anywhere, and an absolute
-/// path for itself and all under it. `*` matches within one name. Case is ignored, since some
-/// filesystems ignore it.
+/// path for itself and all under it. `*` matches within one name. A pattern after `!` is an
+/// exception to those before it. Case is ignored, since some filesystems ignore it.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Places(Vec<Vec<u8>>);
 
@@ -21,16 +21,22 @@ impl<P: AsRef<Path>> FromIterator<P> for Places {
 impl Places {
     /// Whether a pattern covers the absolute `path`, in which links are already resolved.
     pub fn covers(&self, path: &Path) -> bool {
-        self.0.iter().any(|entry| {
-            if !entry.starts_with(b"/") {
-                return path.file_name().is_some_and(|name| matches(entry, name.as_bytes()));
-            }
-            let mut names = path.iter();
-            Path::new(OsStr::from_bytes(entry)).iter().all(|pattern| {
-                names.next().is_some_and(|name| matches(pattern.as_bytes(), name.as_bytes()))
-            })
-        })
+        let verdict = |entry: &Vec<u8>| match entry.strip_prefix(b"!") {
+            Some(exception) => names(exception, path).then_some(false),
+            None => names(entry, path).then_some(true),
+        };
+        self.0.iter().rev().find_map(verdict).unwrap_or(false)
     }
+}
+
+fn names(entry: &[u8], path: &Path) -> bool {
+    if !entry.starts_with(b"/") {
+        return path.file_name().is_some_and(|name| matches(entry, name.as_bytes()));
+    }
+    let mut names = path.iter();
+    Path::new(OsStr::from_bytes(entry)).iter().all(|pattern| {
+        names.next().is_some_and(|name| matches(pattern.as_bytes(), name.as_bytes()))
+    })
 }
 
 fn matches(pattern: &[u8], name: &[u8]) -> bool {
