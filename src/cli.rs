@@ -36,7 +36,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use self::args::{Args, Command};
-use self::console::{Console, Own, warn};
+use self::console::{Console, ProcessConsole, warn};
 use self::failure::{Failure, Outcome, print};
 
 pub fn main() -> ExitCode {
@@ -154,13 +154,13 @@ async fn start(mut args: Args) -> Outcome {
         Command::Workspace(action) => {
             workspace::WorkspaceCommands {
                 session: &session,
-                console: &Own,
+                console: &ProcessConsole,
                 errand: &args.source.command(),
             }
             .run(action)
             .await
         }
-        command => work(&session, &config, args.on.as_deref(), command, &Own).await,
+        command => work(&session, &config, args.on.as_deref(), command, &ProcessConsole).await,
     };
     if let Err(error) = session.close().await {
         warn(format!("the backend did not close cleanly: {error}"));

@@ -62,7 +62,7 @@ pub(crate) fn rendered(text: &str) -> String {
 }
 
 /// Removes all white space, so that texts can be compared regardless of line wrapping.
-pub(crate) fn squeezed(text: &str) -> String {
+pub(crate) fn without_whitespace(text: &str) -> String {
     text.split_whitespace().collect()
 }
 

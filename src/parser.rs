@@ -53,7 +53,7 @@ impl Parser {
         if !is_picture(body) {
             return Err("it is not a PNG, JPEG, GIF or WebP".into());
         }
-        let fitted: picture::Fitted =
+        let fitted: picture::EncodedImage =
             isolate::parse(isolate::Task::Picture, body, self.timeout).await?;
         fitted.try_into()
     }

@@ -250,7 +250,7 @@ impl Session {
     /// How many jobs are known to run, on all targets.
     pub fn running_jobs(&self) -> usize {
         let jobs = self.shared.targets.iter().flat_map(|it| it.target.jobs.list());
-        jobs.filter(|job| job.end().is_none() && job.doubt().is_none()).count()
+        jobs.filter(|job| job.end().is_none() && job.stale_notice().is_none()).count()
     }
 
     /// `session_idle_seconds`.

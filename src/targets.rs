@@ -65,7 +65,7 @@ pub(crate) struct Target {
     pub checkpoints: Option<checkpoints::State>,
     /// The snapshot that it started from.
     origin: Mutex<Option<snapshots::Hold>>,
-    for_forks: snapshots::ForForks,
+    for_forks: snapshots::ForkSnapshot,
     /// Targets that act as other users on the same machine, keyed by the user as it was requested.
     users: Mutex<HashMap<String, Arc<Target>>>,
     settings: Settings,

@@ -47,7 +47,7 @@ pub async fn run(
         |client: &Client| is_meant(client) && Some(&client.greeting.project) == nearest.as_ref();
     let chosen = with_their_neighbours(&clients, is_meant, on);
     if chosen.is_empty() {
-        let why = absence(&clients, name, on, nearest.is_some());
+        let why = not_found_message(&clients, name, on, nearest.is_some());
         if !save {
             return Err(Failure::new(why));
         }
@@ -160,7 +160,7 @@ fn with_their_neighbours(
     all.iter().filter_map(choose).collect()
 }
 
-fn absence(clients: &[Client], name: Option<&str>, on: &str, is_found: bool) -> String {
+fn not_found_message(clients: &[Client], name: Option<&str>, on: &str, is_found: bool) -> String {
     let what = match name {
         _ if is_found => {
             return format!("the session has no target `{on}` with `egress`: name one with --on");

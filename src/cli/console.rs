@@ -84,14 +84,14 @@ impl dyn Console + '_ {
 }
 
 pub fn warn(message: impl Display) {
-    (&Own as &dyn Console).warn(message);
+    (&ProcessConsole as &dyn Console).warn(message);
 }
 
 /// The console of this process.
-pub struct Own;
+pub struct ProcessConsole;
 
 #[async_trait]
-impl Console for Own {
+impl Console for ProcessConsole {
     fn write(&self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
         match stream {
             Stream::Out => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use super::console::warn;
 use super::failure::{Failure, Outcome, print};
 use super::screen::{Screen, table};
-use crate::serve::named::{About, Address, Client};
+use crate::serve::named::{Address, Client, SessionInfo};
 
 #[derive(clap::Subcommand)]
 pub enum Action {
@@ -55,26 +55,36 @@ async fn list(json: bool) -> Outcome {
     let addresses = Address::all()?;
     let found = futures::future::join_all(addresses.iter().map(live)).await;
     let clients = found.into_iter().filter_map(|found| found.inspect_err(|why| warn(why)).ok()?);
-    let all = Vec::from_iter(clients.map(|it| About { identity: Default::default(), ..it.about }));
+    let all =
+        Vec::from_iter(clients.map(|it| SessionInfo { identity: Default::default(), ..it.about }));
     if json {
         print(serde_json::json!(all))?;
         return Ok(ExitCode::SUCCESS);
     }
-    let row =
-        |About { name, backend, pid, clients, jobs, started, directory, config, .. }: About| {
-            let (directory, config) =
-                (Screen::line(&directory), Screen::line(config.as_deref().unwrap_or("none")));
-            [
-                name,
-                backend,
-                pid.to_string(),
-                clients.to_string(),
-                jobs.to_string(),
-                started,
-                directory,
-                config,
-            ]
-        };
+    let row = |SessionInfo {
+                   name,
+                   backend,
+                   pid,
+                   clients,
+                   jobs,
+                   started,
+                   directory,
+                   config,
+                   ..
+               }: SessionInfo| {
+        let (directory, config) =
+            (Screen::line(&directory), Screen::line(config.as_deref().unwrap_or("none")));
+        [
+            name,
+            backend,
+            pid.to_string(),
+            clients.to_string(),
+            jobs.to_string(),
+            started,
+            directory,
+            config,
+        ]
+    };
     let head = ["NAME", "BACKEND", "PID", "CLIENTS", "JOBS", "STARTED", "DIRECTORY", "CONFIG"];
     print(table(&Vec::from_iter(
         [head.map(String::from)].into_iter().chain(all.into_iter().map(row)),

@@ -116,13 +116,13 @@ impl Config {
         let (dotted, plain): (Vec<_>, Vec<_>) =
             sections.into_iter().partition(|(name, _)| name.contains('.'));
         for (name, value) in plain.into_iter().chain(dotted) {
-            self.lay(name, value);
+            self.merge_value(name, value);
         }
         Ok(())
     }
 
     /// Merges one of the file's values over those from the `.env`. A section is merged key by key.
-    fn lay(&mut self, name: String, value: Value) {
+    fn merge_value(&mut self, name: String, value: Value) {
         match value {
             Value::Null => {}
             Value::Object(mut section) if !name.contains('.') => {

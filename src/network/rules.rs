@@ -142,7 +142,7 @@ impl Rules {
             return Ok(());
         }
         let entry = if matches!(to.port, 80 | 443) { to.host.to_string() } else { to.to_string() };
-        self.note_lack(&entry);
+        self.record_missing_entry(&entry);
         Err(format!("{to} is refused, since egress.allow lacks it. {}", self.remedy(&entry)))
     }
 
@@ -162,7 +162,7 @@ impl Rules {
             Err(format!("{host} is refused by egress.deny."))
         } else {
             if !is_own {
-                self.note_lack(&host.to_string());
+                self.record_missing_entry(&host.to_string());
             }
             Err(format!(
                 "{host} is refused, since egress.allow lacks it. {} A port other than 80 and 443 \
@@ -197,7 +197,7 @@ impl Rules {
         ))
     }
 
-    fn note_lack(&self, entry: &str) {
+    fn record_missing_entry(&self, entry: &str) {
         let mut lacked = self.lacked.lock();
         if lacked.len() < MAX_LACKED {
             lacked.insert(entry.into());

@@ -22,7 +22,7 @@ impl Rows {
     pub(super) fn feed(&mut self, token: Token<'_>, settled: &mut String) {
         match token {
             Token::Text(text) => text.chars().for_each(|next| self.put(next, settled)),
-            Token::Escape(sequence) => self.obey(sequence, settled),
+            Token::Escape(sequence) => self.apply_escape(sequence, settled),
         }
     }
 
@@ -55,7 +55,7 @@ impl Rows {
         }
     }
 
-    fn obey(&mut self, sequence: &str, settled: &mut String) {
+    fn apply_escape(&mut self, sequence: &str, settled: &mut String) {
         let Some(body) = sequence.strip_prefix("\x1b[") else { return };
         let Some((arguments, action)) = body.split_at_checked(body.len().saturating_sub(1)) else {
             return;

@@ -27,11 +27,11 @@ const MAX_PIXELS: u64 = 100_000_000;
 #[derive(Clone, PartialEq, Eq)]
 pub struct Image {
     data: Bytes,
-    about: About,
+    about: PictureInfo,
 }
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-struct About {
+struct PictureInfo {
     media_type: String,
     size: (u32, u32),
     original_size: (u32, u32),
@@ -40,12 +40,13 @@ struct About {
 
 /// An [`Image`] as the parser's process sends it, with its data in base64.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Fitted(String, About);
+pub(super) struct EncodedImage(String, PictureInfo);
 
 impl Image {
     /// Wraps a picture that another errand process has already fitted and described.
     pub(crate) fn received(data: Bytes, media_type: String) -> Self {
-        let about = About { media_type, size: (0, 0), original_size: (0, 0), was_animated: false };
+        let about =
+            PictureInfo { media_type, size: (0, 0), original_size: (0, 0), was_animated: false };
         Self { data, about }
     }
 
@@ -61,7 +62,7 @@ impl Image {
 
     /// Its size in pixels, and what was lost of the original.
     pub(crate) fn summary(&self) -> String {
-        let About { size, original_size, was_animated, .. } = self.about;
+        let PictureInfo { size, original_size, was_animated, .. } = self.about;
         let mut text = format!("{}x{}", size.0, size.1);
         if size != original_size {
             text += &format!(", scaled down from {}x{}", original_size.0, original_size.1);
@@ -76,10 +77,10 @@ impl fmt::Debug for Image {
     }
 }
 
-impl TryFrom<Fitted> for Image {
+impl TryFrom<EncodedImage> for Image {
     type Error = String;
 
-    fn try_from(Fitted(data, about): Fitted) -> Result<Self, String> {
+    fn try_from(EncodedImage(data, about): EncodedImage) -> Result<Self, String> {
         let data = BASE64_STANDARD.decode(data).map_err(|why| why.to_string())?;
         Ok(Self { data: data.into(), about })
     }
@@ -95,7 +96,7 @@ pub(crate) fn is_picture(head: &[u8]) -> bool {
     }
 }
 
-pub(super) fn fit(body: &[u8]) -> Result<Fitted, String> {
+pub(super) fn fit(body: &[u8]) -> Result<EncodedImage, String> {
     let format = image::guess_format(body).map_err(broken)?;
     let mut decoder =
         ImageReader::with_format(Cursor::new(body), format).into_decoder().map_err(broken)?;
@@ -126,9 +127,9 @@ pub(super) fn fit(body: &[u8]) -> Result<Fitted, String> {
             shrink(picture, format).map_err(broken)?
         };
     let media_type = format.to_mime_type().into();
-    Ok(Fitted(
+    Ok(EncodedImage(
         BASE64_STANDARD.encode(data),
-        About { media_type, size, original_size, was_animated },
+        PictureInfo { media_type, size, original_size, was_animated },
     ))
 }
 

@@ -105,7 +105,7 @@ pub fn listen_as(
     let listener = UnixListener::bind(&draft).ok()?;
     fs::rename(draft, &socket).ok()?;
     session.name_allow_command(&format!("errand --session {name} allow"));
-    let served = Served {
+    let served = ServedSession {
         session: session.clone(),
         name: name.into(),
         project: config.project(),
@@ -119,7 +119,7 @@ pub fn listen_as(
         loop {
             while clients.try_join_next().is_some() {}
             match listener.accept().await {
-                Ok((socket, _)) => drop(clients.spawn(served.clone().converse(socket))),
+                Ok((socket, _)) => drop(clients.spawn(served.clone().serve_client(socket))),
                 Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
             }
         }
@@ -135,7 +135,7 @@ fn targets(session: &Session) -> Vec<Target> {
     session.targets().into_iter().filter_map(target).collect()
 }
 
-struct Served {
+struct ServedSession {
     session: Session,
     name: String,
     project: PathBuf,
@@ -145,8 +145,8 @@ struct Served {
     turn: tokio::sync::Mutex<()>,
 }
 
-impl Served {
-    async fn converse(self: Arc<Self>, socket: UnixStream) -> Option<()> {
+impl ServedSession {
+    async fn serve_client(self: Arc<Self>, socket: UnixStream) -> Option<()> {
         let is_from_a_command = is_supervised(trusted_peer(&socket)?);
         let mut line = Framed::new(socket, LinesCodec::new_with_max_length(MAX_MESSAGE));
         let (name, project) =

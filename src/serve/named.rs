@@ -1,6 +1,6 @@
 //! A background errand that holds one session by name, for any number of clients in turn or at once.
 //!
-//! It speaks the frames of [`rpc`](super::rpc). It first sends an event with [`About`]. That event
+//! It speaks the frames of [`rpc`](super::rpc). It first sends an event with [`SessionInfo`]. That event
 //! and the request `"close"` keep their form in every release, so that any errand can list and close
 //! any session.
 
@@ -30,7 +30,7 @@ const TICK: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default)]
-pub struct About {
+pub struct SessionInfo {
     pub name: String,
     pub version: String,
     pub pid: u32,
@@ -69,7 +69,7 @@ pub fn version() -> String {
 
 pub struct Server {
     session: Session,
-    about: Mutex<About>,
+    about: Mutex<SessionInfo>,
     /// The number of running commands, and the last time that a command ended or a job was running.
     activity: Mutex<(usize, Instant)>,
     stop: CancellationToken,
@@ -82,7 +82,7 @@ impl Server {
         config: &Config,
         stop: CancellationToken,
     ) -> Result<Arc<Self>, Error> {
-        let about = About {
+        let about = SessionInfo {
             name: name.into(),
             version: version(),
             pid: std::process::id(),
@@ -92,7 +92,7 @@ impl Server {
             project: config.project().to_string_lossy().into(),
             config: config.path().map(|path| path.to_string_lossy().into()),
             identity: config.identity()?,
-            ..About::default()
+            ..SessionInfo::default()
         };
         Ok(Arc::new(Self {
             session,
@@ -150,7 +150,7 @@ impl Server {
             peer.send(
                 Kind::Event,
                 0,
-                &About { clients, jobs, ..self.about.lock().clone() },
+                &SessionInfo { clients, jobs, ..self.about.lock().clone() },
                 Bytes::new(),
             );
             let joined = Arc::new(Sessions::joining(self.session.clone()));

@@ -60,7 +60,8 @@ impl AsUser {
         let context = Context::new(self.stop.child_token(), Secrets::Shown);
         let arguments = json!({"argv": request.argv, "cwd": request.cwd, "user": self.user});
         let entry = self.shared.log_owner(&self.on, "exec", &arguments)?;
-        let following = self.follow((Cause::Exec, false), ("exec", &request.argv.join(" "))).await;
+        let following =
+            self.begin_owner_step((Cause::Exec, false), ("exec", &request.argv.join(" "))).await;
         let starting = async {
             let target = context.unless_cancelled(self.target()).await??;
             let backend = target.backend(&context).await?;
@@ -92,7 +93,7 @@ impl AsUser {
     /// the backend itself, it is recorded as its own step in the checkpoint history.
     pub async fn write(&self, path: &str, length: u64, data: Reader) -> Result<Written> {
         let (backend, path) = self.locate(path).await?;
-        let following = self.follow((Cause::Owner, true), ("write", &path)).await;
+        let following = self.begin_owner_step((Cause::Owner, true), ("write", &path)).await;
         following.iter().try_for_each(|it| it.watched.claim(&path))?;
         let written = backend.write(WriteRequest::new(path, length), data).await;
         end(following).await;
@@ -103,7 +104,7 @@ impl AsUser {
     pub async fn upload(&self, from: impl AsRef<Path>, to: &str) -> Result<Copied> {
         let (from, commit) = (from.as_ref(), Commit::default());
         let copy = async {
-            let following = self.follow((Cause::Owner, false), ("upload", to)).await;
+            let following = self.begin_owner_step((Cause::Owner, false), ("upload", to)).await;
             let copied = async { self.target().await?.upload(from, to, &commit).await }.await;
             end(following).await;
             copied
@@ -124,7 +125,7 @@ impl AsUser {
         self.target().await?.locate(path).await
     }
 
-    pub(super) async fn follow(
+    pub(super) async fn begin_owner_step(
         &self,
         kind: (Cause, bool),
         what: (&str, &str),

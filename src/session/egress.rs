@@ -91,7 +91,7 @@ impl Session {
         let gate = gate.ok_or_else(|| Error::new(ErrorKind::Unsupported, why))?;
         let narrowing = Narrowing { only: only.map(parse).transpose()?, deny: parse(deny)? };
         *gate.egress.rules.narrowing.write() = narrowing;
-        gate.follow_the_rules().await;
+        gate.enforce_rules().await;
         Ok(())
     }
 

@@ -110,7 +110,8 @@ impl AsUser {
             operation,
             &json!({"paths": paths, "user": self.user}),
         )?;
-        let following = self.follow((Cause::Owner, false), (operation, &paths.join(" "))).await;
+        let following =
+            self.begin_owner_step((Cause::Owner, false), (operation, &paths.join(" "))).await;
         let outcome = self.run(operation, paths, word).await;
         end(following).await;
         self.shared.log_outcome(entry, outcome.as_ref().map(drop));

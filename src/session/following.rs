@@ -66,7 +66,8 @@ impl OwnerStep {
         entry: Option<Entry>,
     ) -> Arc<dyn Control> {
         let (shared, recorded) = (self.shared.clone(), CancellationToken::new());
-        let followed = Arc::new(Followed { process: process.clone(), recorded: recorded.clone() });
+        let followed =
+            Arc::new(CheckpointedProcess { process: process.clone(), recorded: recorded.clone() });
         shared.clone().tasks.spawn(async move {
             let _recorded = recorded.drop_guard();
             let context = Context::new(shared.closing.child_token(), Secrets::Shown);
@@ -92,13 +93,13 @@ impl OwnerStep {
 }
 
 /// A process handle whose `wait` also waits for the last checkpoint.
-struct Followed {
+struct CheckpointedProcess {
     process: Arc<dyn Control>,
     recorded: CancellationToken,
 }
 
 #[async_trait]
-impl Control for Followed {
+impl Control for CheckpointedProcess {
     async fn signal(&self, signal: Signal) -> Result<()> {
         self.process.signal(signal).await
     }
@@ -118,7 +119,7 @@ impl Control for Followed {
     }
 }
 
-impl Drop for Followed {
+impl Drop for CheckpointedProcess {
     /// Kills the process explicitly. The task that follows it holds a reference too, so dropping
     /// this one would not kill it.
     fn drop(&mut self) {

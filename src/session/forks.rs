@@ -67,7 +67,8 @@ impl Session {
     /// The config of a fork of this session: the same target, in a throwaway sandbox of its own.
     /// Build a session from it, and give that to [`seed`](Self::seed).
     pub fn config_of_a_fork(&self) -> Config {
-        let config = targets::alone(&self.own.config).set(keys::PERSISTENT.name, false);
+        let config =
+            targets::without_other_targets(&self.own.config).set(keys::PERSISTENT.name, false);
         // A fork gets the checkpoint's files, and so needs no copy of the project.
         let config = match self.own.way.1.boundary.has_a_copy {
             true => config

@@ -51,7 +51,7 @@ pub(super) struct Sources<'a> {
 
 /// A target whose provider has been chosen. It becomes a `Configured` once the names of all the
 /// targets are known.
-pub(super) struct Chosen {
+pub(super) struct PendingTarget {
     pub name: String,
     config: Config,
     settings: Settings,
@@ -76,7 +76,7 @@ impl Sources<'_> {
         name: &str,
         config: Config,
         mut settings: Settings,
-    ) -> Result<Vec<Chosen>> {
+    ) -> Result<Vec<PendingTarget>> {
         let driver = drivers::select(self.drivers, &settings)?;
         settings.boundary.config_file = config.path().map(Into::into);
         settings.boundary.audit_log = self.audit.map(|audit| audit.path.clone());
@@ -106,17 +106,20 @@ impl Sources<'_> {
             // The copy of the project, and the directory to start in, are the main service's.
             settings.boundary.has_a_copy = false;
             settings.set(keys::CWD.name, ".", keys::COMPOSE.name);
-            all.push(Chosen { name, config, settings, driver, provider, egress });
+            all.push(PendingTarget { name, config, settings, driver, provider, egress });
         }
-        all.insert(0, Chosen { name: name.into(), config, settings, driver, provider, egress });
+        all.insert(
+            0,
+            PendingTarget { name: name.into(), config, settings, driver, provider, egress },
+        );
         Ok(all)
     }
 }
 
 impl Configured {
     /// Builds the target without connecting to it.
-    pub(super) fn new(chosen: Chosen, parts: &Parts<'_>) -> Result<Self> {
-        let Chosen { name, config, mut settings, driver, mut provider, egress } = chosen;
+    pub(super) fn new(chosen: PendingTarget, parts: &Parts<'_>) -> Result<Self> {
+        let PendingTarget { name, config, mut settings, driver, mut provider, egress } = chosen;
         let (name, settings, Sources { audit, mask, .. }) = (&*name, &mut settings, parts.sources);
         let (report, way) = (
             parts.events.reporter((parts.names.len() > 1).then_some(name)),
@@ -219,6 +222,6 @@ impl Session {
 }
 
 /// Removes the other targets from a config, so that a fork does not share them with its parent.
-pub(super) fn alone(config: &Config) -> Config {
+pub(super) fn without_other_targets(config: &Config) -> Config {
     config.without_targets().set(SCRIPT_TARGETS.name, json!([]))
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::Shared;
 use crate::targets::Failure;
-use crate::targets::checkpoints::{Cause, Settled, Subject, Watched};
+use crate::targets::checkpoints::{CallOutcome, Cause, Subject, Watched};
 use crate::tool::Object;
 use crate::{Call, Tool, ToolError};
 
@@ -61,7 +61,7 @@ impl Watch {
         let Ok(checkpoints) = call.target.checkpoints() else { return };
         let rolls_back =
             self.is_all_or_nothing && result.get("status").is_none_or(|it| it != "success");
-        let Settled { changed, rollback } =
+        let CallOutcome { changed, rollback } =
             match checkpoints.settle(&call.context, self.watched, rolls_back).await {
                 Ok(settled) => settled,
                 Err(why) => {

@@ -14,7 +14,7 @@ use errand_core::host::blocking;
 use errand_core::{Error, ErrorKind, ExecRequest, Leftovers, OpenRequest, Result, Settings, keys};
 use serde_json::Value;
 
-use self::reach::Reach;
+use self::reach::ProfileAccess;
 use super::Session;
 use super::builder::all_keys;
 use super::profiles::Profile;
@@ -85,7 +85,7 @@ impl Wrapped {
             config.check(&known, drivers::OPTIONAL)?;
             config = config.set(BACKEND.name, "confined");
         }
-        let mut config = super::targets::alone(&config);
+        let mut config = super::targets::without_other_targets(&config);
         let (settings, _) = config.check(&known, drivers::OPTIONAL)?;
         let provider = (drivers::select(drivers::BUILT_IN, &settings)?.build)(&settings)?;
         let found = Profile::find(profile_name, &settings)?;
@@ -118,8 +118,8 @@ impl Wrapped {
             });
             moved.unwrap_or_else(|| home.join(path)).components().collect::<PathBuf>()
         };
-        let Reach { mut allow, secrets, private, env: addresses, values } =
-            Reach::of(&profile, &settings, &on_the_host)?;
+        let ProfileAccess { mut allow, secrets, private, env: addresses, values } =
+            ProfileAccess::of(&profile, &settings, &on_the_host)?;
         Pattern::list(&options.allow)
             .map_err(|why| Error::new(ErrorKind::Config, format!("--allow: {why}")))?;
         allow.extend(options.allow.clone());

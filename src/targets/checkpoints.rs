@@ -53,7 +53,7 @@ pub(crate) use self::record::{Cause, SessionId};
 use self::site::Site;
 pub use self::summary::{Changes, Checkpoint, Restored};
 pub(crate) use self::turn::{CheckpointOwner, Checkpoints, State};
-pub(crate) use self::watched::{Settled, Subject, Watched};
+pub(crate) use self::watched::{CallOutcome, Subject, Watched};
 use self::work::Work;
 use super::{Context, Failure};
 

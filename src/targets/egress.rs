@@ -135,7 +135,7 @@ impl Egress {
     }
 
     /// Tells the audit log and the model why `to` was not reached.
-    fn tell_of(&self, to: &str, why: &DialFailure, report: &Reporter) {
+    fn report_dial_failure(&self, to: &str, why: &DialFailure, report: &Reporter) {
         tracing::info!("egress: {why}");
         // The connection is refused whether or not that can be logged.
         let _ = self.dialer.record(to, Some(why));

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use self::handle::{Handle, Own};
-use self::job::About;
+use self::job::JobDetails;
 pub(crate) use self::job::{End, Job, Progress, Reason, Scope};
 pub(crate) use self::lasting::RECORDS;
 use self::recorder::Recorder;
@@ -75,7 +75,8 @@ impl Target {
         let backend = self.backend(context).await?;
         let (mut process, state) = self.shell.start(context, &backend, command, None).await?;
         let id = self.job_id(&format!("proc_{}", random_hex(12)));
-        let about = About::of(id, command, String::from_utf8_lossy(&state.cwd).into(), process.pid);
+        let about =
+            JobDetails::of(id, command, String::from_utf8_lossy(&state.cwd).into(), process.pid);
         let own = Arc::new(Own::new(&mut process));
         let handle = Handle::Own(own.clone());
         let job =

@@ -17,7 +17,7 @@ use self::launch::{Launch, Program};
 pub(crate) use self::options::{Mode, Options};
 pub(super) use self::persistent::Persistent;
 use self::rpc::CallTotals;
-pub(crate) use self::rpc::{DISPLAY, Dispatcher, LOOKUP, SHOW, Served};
+pub(crate) use self::rpc::{DISPLAY, DispatchResult, Dispatcher, LOOKUP, SHOW};
 use self::streams::Stream;
 use super::{Context, Ending, Failure, Output, Target};
 use crate::output::ByteExcerpt;
@@ -78,7 +78,7 @@ impl Run {
 
     /// Adds a notice for each stream that failed. A lost backend is skipped, since it has its own
     /// error.
-    fn tell_of_missing_output(&self, stdout: &Stream, stderr: &Stream, context: &Context) {
+    fn report_missing_output(&self, stdout: &Stream, stderr: &Stream, context: &Context) {
         if self.ending != Ending::Lost {
             let notices = [stdout.missing("the output"), stderr.missing("stderr")];
             notices.into_iter().flatten().for_each(|notice| context.notice(notice));
@@ -124,7 +124,7 @@ impl Target {
         run.ending = Ending::of(&outcome, interrupted);
         run.confined = outcome.side == "confined";
         run.tally = tally;
-        run.tell_of_missing_output(&stdout, &stderr, context);
+        run.report_missing_output(&stdout, &stderr, context);
         Ok(run)
     }
 }

@@ -72,7 +72,7 @@ pub(crate) struct Inheritance {
 /// Which of the exported variables a script gets. It never gets a secret-named one unless that has
 /// been admitted.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Share {
+pub(crate) enum ExportScope {
     All,
     /// Only the basic variables, those that commands set, and, on a target other than the host,
     /// those of the target's own environment.
@@ -202,13 +202,13 @@ impl Shell {
         &self,
         context: &Context,
         backend: &Arc<dyn Backend>,
-        share: Share,
+        share: ExportScope,
     ) -> Result<Inheritance, Failure> {
         let mut state = self.snapshot(context, &**backend, Secrets::Hidden).await?;
         let (size, held, backend) = (state.size(), self.held.clone(), backend.clone());
         let inherit = move || {
             let (facts, on_host) = (backend.facts(), backend.capabilities().has_host_environment());
-            if share == Share::Narrow {
+            if share == ExportScope::Narrow {
                 let held = held.lock();
                 state.variables.retain(|name, _| {
                     environment::is_basic(name)
@@ -219,7 +219,7 @@ impl Shell {
                 });
             }
             let mut env = state.environment();
-            if share == Share::All || !on_host {
+            if share == ExportScope::All || !on_host {
                 env.extend(launch::unassignable(facts, Purpose::Job));
             }
             Inheritance { env, cwd: String::from_utf8_lossy(&state.cwd).into(), umask: state.umask }

@@ -62,7 +62,7 @@ pub(crate) struct Hold {
 }
 
 /// The last snapshot that was taken for forks, and when that began.
-pub(crate) type ForForks = tokio::sync::Mutex<Option<(Instant, String)>>;
+pub(crate) type ForkSnapshot = tokio::sync::Mutex<Option<(Instant, String)>>;
 
 impl Hold {
     pub(crate) fn id(&self) -> &str {

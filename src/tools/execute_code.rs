@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use crate::targets::offload::offload;
-use crate::targets::scripts::{Cell, DISPLAY, Mode, Options, Run, SHOW, Script, Served};
+use crate::targets::scripts::{Cell, DISPLAY, DispatchResult, Mode, Options, Run, SHOW, Script};
 use crate::targets::{Ending, checkpoints};
 use crate::tool::{Seconds, stubs};
 use crate::{Call, Output, Tool, ToolError};
@@ -188,14 +188,14 @@ async fn serve(
     tool: String,
     arguments: Value,
     stop: CancellationToken,
-) -> Served {
+) -> DispatchResult {
     if tool == DISPLAY {
         let output = match arguments.get("traceback") {
             Some(_) => Output::Exception(arguments),
             None => Output::Display(arguments),
         };
         stop.run_until_cancelled(call.context.stream(|| output)).await;
-        return Served { result: json!({"success": true}), turned_away: false };
+        return DispatchResult { result: json!({"success": true}), turned_away: false };
     } else if tool == SHOW {
         let shown = stop.run_until_cancelled(show(&call, arguments)).await;
         let result = match shown.unwrap_or_else(|| Err(ToolError::interrupted())) {
@@ -205,7 +205,7 @@ async fn serve(
                 why.into_object(json!({"success": false})).into()
             }
         };
-        return Served { result, turned_away: false };
+        return DispatchResult { result, turned_away: false };
     }
     let result =
         call.registry.clone().serve_script(&call.target.name, id, &tool, arguments, &stop).await;
@@ -214,7 +214,7 @@ async fn serve(
     }
     let kind = result["error_kind"].as_str();
     let turned_away = matches!(kind, Some("refused" | "unknown_tool" | "tool_disabled"));
-    Served { result: result.into_json(), turned_away }
+    DispatchResult { result: result.into_json(), turned_away }
 }
 
 async fn show(call: &Call, mut arguments: Value) -> Result<(), ToolError> {

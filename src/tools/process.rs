@@ -191,9 +191,9 @@ impl Processes {
             Action::Close => send(&job, None, &call).await,
         };
         if matches!(action, Action::Poll | Action::Log | Action::Wait | Action::Kill) {
-            job.look(Progress::missing)
+            job.with_progress(Progress::missing)
                 .into_iter()
-                .chain(job.doubt())
+                .chain(job.stale_notice())
                 .for_each(|it| call.notice(it));
         }
         reply
@@ -216,25 +216,26 @@ impl Processes {
 
     fn poll(&self, job: &Job, call: &Call) -> Reply {
         // The status is read first, so that `exited` always comes with the last of the output.
-        let mut reply = job.look(|now| reply(job, now, None));
+        let mut reply = job.with_progress(|now| reply(job, now, None));
         let (unread, dropped) = job.take_unread();
         let new_output = last_chars(&unread, self.max_chars);
         let skipped = dropped + unread[..unread.len() - new_output.len()].chars().count();
         if skipped > 0 {
             call.notice(format!("`new_output` leaves out {skipped} earlier characters; `log` has the more recent of them."));
         }
-        reply.detail = Some(job.look(|now| Detail::Polled {
+        reply.detail = Some(job.with_progress(|now| Detail::Polled {
             pid: job.pid,
             uptime_seconds: job.uptime(now).as_secs(),
             output_preview: now.tail(1000),
             new_output: new_output.to_owned(),
         }));
-        reply.screen = job.look(Progress::screen);
+        reply.screen = job.with_progress(Progress::screen);
         reply
     }
 
     fn log(&self, job: &Job, offset: i64, limit: usize, call: &Call) -> Reply {
-        let ((text, dropped), mut reply) = job.look(|now| (now.log(), reply(job, now, None)));
+        let ((text, dropped), mut reply) =
+            job.with_progress(|now| (now.log(), reply(job, now, None)));
         let limit = if limit == 0 { default_limit() } else { limit };
         let lines: Vec<&str> = text.split_terminator('\n').collect();
         let total_lines = dropped + lines.len();
@@ -277,7 +278,7 @@ impl Processes {
         let clamped = format!(
             "`timeout` was lowered to {seconds} s, the most that `terminal.timeout` allows."
         );
-        let reply = job.look(|now| {
+        let reply = job.with_progress(|now| {
             let shown = |chars| match scope {
                 Scope::All => now.tail(chars),
                 Scope::SinceInput => self.excerpt(&now.text(scope)),
@@ -333,8 +334,8 @@ async fn list(call: &Call) -> Result<Reply, ToolError> {
     };
     let targets = [&call.target].into_iter().chain(&call.others);
     let jobs = call.context.unless_cancelled(join_all(targets.map(of_target))).await?.concat();
-    jobs.iter().filter_map(|job| job.doubt()).for_each(|it| call.context.notice_once(it));
-    let processes = jobs.iter().map(|job| job.look(|now| listed(job, now))).collect();
+    jobs.iter().filter_map(|job| job.stale_notice()).for_each(|it| call.context.notice_once(it));
+    let processes = jobs.iter().map(|job| job.with_progress(|now| listed(job, now))).collect();
     Ok(Reply { processes: Some(processes), ..Reply::default() })
 }
 
@@ -344,7 +345,7 @@ async fn kill(job: &Job) -> Result<Reply, ToolError> {
         let why = "The backend did not confirm the job's end, so it may still run. Look for it with `ps`.";
         return Err(ToolError::new(errand_core::ErrorKind::Lost.as_str(), why));
     }
-    let reply = job.look(|now| {
+    let reply = job.with_progress(|now| {
         let killed =
             was_running && now.end.is_some_and(|end| end.completion_reason == Reason::Killed);
         let detail = Detail::Output { output: now.tail(2000) };

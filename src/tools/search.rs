@@ -13,7 +13,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::json;
 
-use self::zero::Asked;
+use self::zero::SearchPatterns;
 use super::files::guard::Guard;
 use crate::{Call, Tool, ToolError};
 
@@ -45,7 +45,7 @@ struct Arguments {
     #[serde(default)]
     target: Target,
     /// The directory or file to search.
-    #[serde(default = "here")]
+    #[serde(default = "default_path")]
     path: String,
     /// Only files that match this glob, such as *.{c,h}; with a leading !, only those that do not.
     /// A glob with a slash is for the path below `path`.
@@ -73,7 +73,7 @@ enum Order {
     Modified,
 }
 
-fn here() -> String {
+fn default_path() -> String {
     ".".into()
 }
 
@@ -214,7 +214,7 @@ impl Arguments {
             let sentence = (self.offset > 0).then(|| "`offset` is past the last result.".into());
             return Vec::from_iter(sentence);
         }
-        let asked = Asked {
+        let asked = SearchPatterns {
             regex: (self.target == Target::Content).then_some(&self.pattern),
             names: (self.target == Target::Files).then_some(&self.pattern),
             file_glob: self.file_glob.as_deref().filter(|glob| !glob.is_empty()),

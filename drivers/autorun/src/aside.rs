@@ -44,7 +44,7 @@ impl Quarantine {
     /// Moves a file here, and returns its new path.
     pub fn take(&mut self, path: &Path, found: &Version) -> io::Result<PathBuf> {
         let place = self.place_for(path);
-        if !files::take_away(path, &place)? {
+        if !files::move_or_remove(path, &place)? {
             // Ignore a failure: a full disk must not stop the file from being disarmed.
             let _ = files::put(&place, found);
         }

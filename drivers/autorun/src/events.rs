@@ -54,13 +54,13 @@ impl Events {
     }
 
     /// Watches whole trees, on several threads. Returns two lists: the directories with an entry
-    /// whose name satisfies `is_telling`, and those that could not be watched and so were not
+    /// whose name satisfies `is_significant_name`, and those that could not be watched and so were not
     /// entered.
     pub fn watch_trees(
         &mut self,
         mut level: Vec<PathBuf>,
         enters: impl Fn(&Path) -> bool + Sync,
-        is_telling: fn(&OsStr) -> bool,
+        is_significant_name: fn(&OsStr) -> bool,
     ) -> (Vec<PathBuf>, Vec<PathBuf>) {
         let (mut telling, mut unwatched) = (Vec::new(), Vec::new());
         let Some(queue) = self.queue.clone() else { return (telling, level) };
@@ -68,7 +68,7 @@ impl Events {
             let number = inotify::add_watch(&queue, dir, ENTRIES | PLAINLY).ok()?;
             let (mut tells, mut below) = (false, Vec::new());
             for entry in std::fs::read_dir(dir).ok()?.flatten() {
-                tells |= is_telling(&entry.file_name());
+                tells |= is_significant_name(&entry.file_name());
                 below.extend(
                     entry
                         .file_type()

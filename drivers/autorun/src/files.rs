@@ -120,7 +120,7 @@ pub(crate) fn put(path: &Path, version: &Version) -> io::Result<()> {
 
 /// Moves a file to `place`, which no command controls. If the rename fails, as it does across
 /// filesystems, this removes the file and returns false.
-pub(crate) fn take_away(path: &Path, place: &Path) -> io::Result<bool> {
+pub(crate) fn move_or_remove(path: &Path, place: &Path) -> io::Result<bool> {
     let (dir, name) = parent(path)?;
     if sys::renameat(&dir, name, sys::CWD, place).is_ok() {
         return Ok(true);
@@ -129,7 +129,7 @@ pub(crate) fn take_away(path: &Path, place: &Path) -> io::Result<bool> {
 }
 
 /// Gives the owner full access to a directory or file, in case a command removed the permissions.
-pub(crate) fn open_up(path: &Path) -> io::Result<()> {
+pub(crate) fn grant_owner_access(path: &Path) -> io::Result<()> {
     let (dir, name) = parent(path)?;
     let file = File::from(sys::openat(dir, name, DIRECTORY - OFlags::DIRECTORY, Mode::empty())?);
     let about = file.metadata()?;

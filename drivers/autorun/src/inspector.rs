@@ -19,14 +19,14 @@ use crate::activity::Activity;
 use crate::aside::Quarantine;
 use crate::events::{Event, Events};
 use crate::files::{self, Content};
-use crate::known::{Known, is_named};
+use crate::known::{ProjectState, is_named};
 use crate::project::Sandbox;
 use crate::table;
 
 pub use self::repositories::named_files;
 
 /// The names that can make a directory a repository, or lead to one.
-const TELLING: [&str; 5] = [".git", "head", "objects", "refs", "commondir"];
+const REPOSITORY_MARKERS: [&str; 5] = [".git", "head", "objects", "refs", "commondir"];
 
 /// Decides whether the inspector attributes the files that it finds to the owner or to the sandbox.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,7 +58,7 @@ pub struct Stage {
 }
 
 pub struct Inspector {
-    pub known: Known,
+    pub known: ProjectState,
     pub events: Events,
     pub mode: Mode,
     pub activity: Arc<Activity>,
@@ -96,7 +96,7 @@ pub struct Inspector {
 }
 
 impl Inspector {
-    pub fn new(known: Known, events: Events, mode: Mode) -> Self {
+    pub fn new(known: ProjectState, events: Events, mode: Mode) -> Self {
         Self {
             aside: Quarantine::new(known.aside.clone().into()),
             known,
@@ -129,8 +129,11 @@ impl Inspector {
     pub fn walk(&mut self) {
         self.check_covers();
         let roots = Vec::from_iter(self.known.roots.iter().map(PathBuf::from));
-        let (telling, unwatched) =
-            self.events.watch_trees(roots.clone(), |dir| self.known.is_watched(dir), is_telling);
+        let (telling, unwatched) = self.events.watch_trees(
+            roots.clone(),
+            |dir| self.known.is_watched(dir),
+            is_significant_name,
+        );
         self.queue.extend(unwatched.into_iter().map(|dir| (dir, Depth::All)));
         self.queue.extend(roots.into_iter().chain(telling).map(|dir| (dir, Depth::Notable)));
         self.drain();
@@ -197,7 +200,7 @@ impl Inspector {
             // check in each pass is enough.
             if dirs.insert(path.clone(), (false, false)).is_none() {
                 self.judged.remove(&path);
-                self.meet_work_in_progress(&path);
+                self.judge_if_changed(&path);
             }
         } else if !is_new && self.presumed.contains(&path) && path.symlink_metadata().is_err() {
             // Another session's sandbox may have written the file, and that session's watch has now
@@ -207,7 +210,7 @@ impl Inspector {
         }
         let (is_notable, is_queued) =
             dirs.entry(dir.into()).or_insert_with(|| (self.known.is_notable(dir), false));
-        let matters = is_telling(name)
+        let matters = is_significant_name(name)
             || *is_notable
                 && (self.known.is_on_the_way(&path) || self.known.kind(&path, false).is_some());
         if matters && !std::mem::replace(is_queued, true) {
@@ -251,7 +254,7 @@ impl Inspector {
         let appeared = std::mem::take(&mut self.appeared);
         let sandbox = self.sandbox.iter().filter(|_| !appeared.is_empty());
         self.notices.extend(sandbox.flat_map(|it| it.appeared(Some(&appeared))));
-        self.tell_of_the_disarmed();
+        self.report_disarmed();
         std::mem::take(&mut self.notices)
     }
 
@@ -280,7 +283,7 @@ impl Inspector {
         let is_polled = self.polled.contains_key(dir);
         for (entry, name) in entries.iter().zip(&names) {
             let Ok(kind) = entry.file_type() else { continue };
-            let may_matter = is_notable || is_telling(name);
+            let may_matter = is_notable || is_significant_name(name);
             let is_news = self.mode == Mode::Watch && depth == Depth::All;
             if !may_matter && !kind.is_dir() && !is_news {
                 continue;
@@ -329,7 +332,7 @@ impl Inspector {
                 && !is_denied(dir.join(".").metadata().map(drop))
                 && !self.is_the_owners()
             {
-                self.open_up(&[dir]);
+                self.grant_owner_access(&[dir]);
                 is_watched = self.events.watch_dir(dir);
             }
         }
@@ -345,10 +348,10 @@ impl Inspector {
         Some(entries.flatten().collect())
     }
 
-    fn open_up(&self, paths: &[&Path]) {
-        if paths.iter().any(|path| files::open_up(path).is_err()) {
+    fn grant_owner_access(&self, paths: &[&Path]) {
+        if paths.iter().any(|path| files::grant_owner_access(path).is_err()) {
             self.sandbox.iter().for_each(|it| it.hand_over(paths));
-            paths.iter().for_each(|path| _ = files::open_up(path));
+            paths.iter().for_each(|path| _ = files::grant_owner_access(path));
         }
     }
 
@@ -376,8 +379,8 @@ impl Inspector {
     }
 }
 
-fn is_telling(name: &OsStr) -> bool {
-    TELLING.iter().any(|it| name.eq_ignore_ascii_case(it))
+fn is_significant_name(name: &OsStr) -> bool {
+    REPOSITORY_MARKERS.iter().any(|it| name.eq_ignore_ascii_case(it))
         || table::counts_anywhere(name.as_encoded_bytes())
 }
 

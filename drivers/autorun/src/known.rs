@@ -63,7 +63,7 @@ pub enum Kind {
 }
 
 #[derive(Default, Deserialize, Serialize)]
-pub struct Known {
+pub struct ProjectState {
     pub roots: Vec<OsString>,
     pub lifted: Vec<OsString>,
     pub unwatched: Vec<OsString>,
@@ -115,7 +115,7 @@ fn holds(dir: &OsStr, path: &Path) -> bool {
     rest.is_some_and(|rest| rest.first().is_none_or(|it| *it == b'/') || dir == "/")
 }
 
-impl Known {
+impl ProjectState {
     /// Whether the watch sees what is at a path, and the rules hold there.
     pub fn is_watched(&self, path: &Path) -> bool {
         let nearest =
@@ -161,18 +161,18 @@ impl Known {
     }
 
     /// Whether this very path is protected, with all under it.
-    pub fn is_place(&self, path: &Path) -> bool {
+    pub fn is_protected_root(&self, path: &Path) -> bool {
         self.places.contains(path.as_os_str())
             || matches!(self.entry(path), Some((Entry::ReadBy(_), _)))
     }
 
-    pub fn is_in_a_place(&self, path: &Path) -> bool {
+    pub fn is_under_protected_root(&self, path: &Path) -> bool {
         // Claude Code keeps whole work trees there.
         let is_exempt = |it: &Path| it.ends_with(".claude/worktrees");
-        path.ancestors().take_while(|it| !is_exempt(it)).any(|it| self.is_place(it))
+        path.ancestors().take_while(|it| !is_exempt(it)).any(|it| self.is_protected_root(it))
     }
 
-    pub fn is_hooks(&self, path: &Path) -> bool {
+    pub fn is_hooks_dir(&self, path: &Path) -> bool {
         self.is_in_a_repository(path, "hooks")
     }
 
@@ -182,7 +182,7 @@ impl Known {
 
     pub fn is_on_the_way(&self, path: &Path) -> bool {
         self.on_the_way.contains(path.as_os_str())
-            || self.is_hooks(path)
+            || self.is_hooks_dir(path)
             || ["rebase-merge", "remotes", "branches"]
                 .iter()
                 .any(|it| self.is_in_a_repository(path, it))
@@ -194,7 +194,7 @@ impl Known {
         self.tops.contains_key(dir.as_os_str())
             || self.is_repository(Some(dir))
             || self.is_on_the_way(dir)
-            || self.is_in_a_place(dir)
+            || self.is_under_protected_root(dir)
     }
 
     /// Why the file or link at this path is protected, or `None` if it is not.
@@ -204,7 +204,7 @@ impl Known {
         // These hold the addresses of remotes, in a form that git still reads and never writes.
         let is_a_remote = ["remotes", "branches"].iter().any(|it| self.is_in_a_repository(dir, it));
         // No hook has a dot in its name, but git's sample hooks do.
-        let is_hook = self.is_hooks(dir) && !name.as_encoded_bytes().contains(&b'.');
+        let is_hook = self.is_hooks_dir(dir) && !name.as_encoded_bytes().contains(&b'.');
         let kind = if in_a_repository("config") || in_a_repository("config.worktree") {
             Kind::Config
         } else if is_named(path, ".git") || in_a_repository("commondir") {
@@ -212,7 +212,7 @@ impl Known {
         } else if is_hook
             || is_a_remote
             || is_link && self.is_on_the_way(path)
-            || self.is_in_a_place(path)
+            || self.is_under_protected_root(path)
             || self.counts_here(name, dir)
         {
             Kind::Command

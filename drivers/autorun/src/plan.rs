@@ -13,7 +13,7 @@ use crate::events::Events;
 use crate::files::{self, Content};
 use crate::git_config;
 use crate::inspector::{Inspector, Mode, Stage, named_files};
-use crate::known::{Cover, Known};
+use crate::known::{Cover, ProjectState};
 use crate::placeholder::Placeholder;
 use crate::project::{Project, Root};
 use crate::sweeper::Sweeper;
@@ -26,21 +26,21 @@ pub struct Plan {
     pub(crate) project: Project,
     pub(crate) events: Events,
     pub(crate) stages: Vec<Stage>,
-    pub(crate) held: Held,
+    pub(crate) held: SandboxResources,
     /// What is known before any file of the project is read.
-    pub(crate) known: Known,
+    pub(crate) known: ProjectState,
 }
 
 /// The sweeper and the placeholders, which must last as long as the sandbox.
 #[derive(Default)]
-pub(crate) struct Held {
+pub(crate) struct SandboxResources {
     pub sweeper: Option<Sweeper>,
     placeholders: Vec<Placeholder>,
     /// Set while the sandbox may be running. A drop then leaves the cleanup to the sweeper.
     pub is_in_use: bool,
 }
 
-impl Drop for Held {
+impl Drop for SandboxResources {
     fn drop(&mut self) {
         if !self.is_in_use {
             self.placeholders.drain(..).for_each(Placeholder::release);
@@ -82,7 +82,7 @@ impl Plan {
         sweeper.store(&known)?;
         let placeholders =
             known.placeholders.iter().filter_map(|it| Placeholder::hold(it.as_ref())).collect();
-        let held = Held { sweeper: Some(sweeper), placeholders, is_in_use: false };
+        let held = SandboxResources { sweeper: Some(sweeper), placeholders, is_in_use: false };
 
         let mut inspector = Inspector::new(start(), Events::default(), Mode::Plan);
         add_files(&mut inspector, &project);
@@ -153,11 +153,11 @@ pub(crate) fn named_by_the_user(project: &Project) -> Vec<OsString> {
     named_files(&Vec::from_iter(user), &project.home)
 }
 
-pub(crate) fn beginning(project: &Project, aside: PathBuf, named: Vec<OsString>) -> Known {
+pub(crate) fn beginning(project: &Project, aside: PathBuf, named: Vec<OsString>) -> ProjectState {
     let all = |paths: &[PathBuf]| Vec::from_iter(paths.iter().map(OsString::from));
     let roots = Vec::from_iter(project.roots.iter().map(|root| OsString::from(&root.host)));
     let first = roots.first().map(|it| files::digest(it.as_encoded_bytes())).unwrap_or_default();
-    Known {
+    ProjectState {
         tops: roots.iter().map(|root| (root.clone(), None)).collect(),
         roots,
         named: [(OsString::new(), named)].into(),
@@ -167,7 +167,7 @@ pub(crate) fn beginning(project: &Project, aside: PathBuf, named: Vec<OsString>)
         aside: aside.into(),
         home: project.home.clone().into(),
         private: project.private.clone().map(Into::into),
-        ..Known::default()
+        ..ProjectState::default()
     }
 }
 
@@ -182,7 +182,7 @@ pub(crate) fn add_files(inspector: &mut Inspector, project: &Project) {
 }
 
 /// The config of each root's repository.
-fn staged_configs(project: &Project, known: &Known) -> Vec<PathBuf> {
+fn staged_configs(project: &Project, known: &ProjectState) -> Vec<PathBuf> {
     let repositories =
         project.roots.iter().flat_map(|root| [root.host.join(".git"), root.host.clone()]);
     let configs = repositories
@@ -194,7 +194,10 @@ fn staged_configs(project: &Project, known: &Known) -> Vec<PathBuf> {
 /// The directories that no command may create. Claude Code, the client in the README, is assumed to
 /// be installed unless the project is empty. An empty project must stay empty for `git clone` and
 /// for scaffolding tools.
-fn reloaded<'a>(project: &'a Project, known: &'a Known) -> impl Iterator<Item = PathBuf> + 'a {
+fn reloaded<'a>(
+    project: &'a Project,
+    known: &'a ProjectState,
+) -> impl Iterator<Item = PathBuf> + 'a {
     let top = project.roots.first().map(|root| &root.host);
     let is_empty = top.and_then(|it| it.read_dir().ok()).is_some_and(|mut it| it.next().is_none());
     let is_used = move |(name, signs): &&(&str, &[&str])| {

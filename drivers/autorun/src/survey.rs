@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use crate::events::Events;
 use crate::inspector::{Inspector, Mode};
-use crate::known::Known;
+use crate::known::ProjectState;
 use crate::plan::{add_files, beginning, named_by_the_user};
 use crate::project::Project;
 
 /// What one reading of a project found.
-pub struct Survey(Known);
+pub struct Survey(ProjectState);
 
 impl Survey {
     /// Reads the project. This blocks, and changes nothing.

@@ -15,7 +15,7 @@ use crate::aside;
 use crate::events::Events;
 use crate::files;
 use crate::inspector::{Inspector, Mode};
-use crate::known::Known;
+use crate::known::ProjectState;
 use crate::placeholder::Placeholder;
 
 /// The environment variable that gives the sweeper's process the path of the record.
@@ -60,7 +60,7 @@ impl Sweeper {
         Ok(Self { record, _lifeline: lifeline })
     }
 
-    pub fn store(&self, known: &Known) -> io::Result<()> {
+    pub fn store(&self, known: &ProjectState) -> io::Result<()> {
         files::replace(
             &self.record,
             &postcard::to_stdvec(&(FORMAT, known)).map_err(io::Error::other)?,
@@ -77,7 +77,7 @@ extern "C" fn sweep_if_asked() {
         return;
     };
     let stored = fs::read(&record).unwrap_or_default();
-    if let Ok((FORMAT, known)) = postcard::from_bytes::<(u8, Known)>(&stored) {
+    if let Ok((FORMAT, known)) = postcard::from_bytes::<(u8, ProjectState)>(&stored) {
         sweep(known);
     }
     let _ = fs::remove_file(record);
@@ -85,7 +85,7 @@ extern "C" fn sweep_if_asked() {
     unsafe { libc::_exit(0) }
 }
 
-fn sweep(known: Known) {
+fn sweep(known: ProjectState) {
     let (began, private) = (Instant::now(), known.private.clone());
     let has_ended = || match &private {
         Some(dir) => !Path::new(dir).exists() || began.elapsed() > MAX_WAIT,

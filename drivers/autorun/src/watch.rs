@@ -19,7 +19,7 @@ use crate::activity::Activity;
 use crate::aside;
 use crate::inspector::{Inspector, Mode};
 use crate::known::{Cover, Kind};
-use crate::plan::{Held, Plan, add_files};
+use crate::plan::{Plan, SandboxResources, add_files};
 use crate::project::{Root, Sandbox};
 
 /// The sandbox's activity is sampled this soon after a request, and then ever less often. A change
@@ -41,7 +41,7 @@ pub struct Watch {
 
 struct State {
     inspector: Inspector,
-    held: Held,
+    held: SandboxResources,
 }
 
 /// A request that may change a file, for as long as it is under way.
@@ -50,7 +50,7 @@ struct Work(Arc<Watch>);
 impl Drop for Work {
     fn drop(&mut self) {
         self.0.activity.ended.fetch_add(1, SeqCst);
-        self.0.ring();
+        self.0.wake_thread();
     }
 }
 
@@ -85,7 +85,7 @@ impl Watch {
         let (weak, surveyed) = (Arc::downgrade(&watch), watch.surveyed.clone().drop_guard());
         let work = move || {
             weak.upgrade().inspect(|watch| {
-                watch.look(|inspector| {
+                watch.with_inspector(|inspector| {
                     inspector.walk();
                     (inspector.known.is_complete, inspector.has_learnt) = (true, true);
                 })
@@ -103,7 +103,7 @@ impl Watch {
         let watch = self.clone();
         blocking(move || {
             watch.activity.attach(sandbox.members());
-            watch.look(|inspector| {
+            watch.with_inspector(|inspector| {
                 aside::take_notices(inspector.known.pending.as_ref())
                     .into_iter()
                     .for_each(&*watch.notices);
@@ -112,7 +112,7 @@ impl Watch {
                 inspector.follow();
                 inspector.mode = Mode::Watch;
             });
-            watch.ring();
+            watch.wake_thread();
             Ok(())
         })
         .await
@@ -142,7 +142,7 @@ impl Watch {
         .await;
     }
 
-    fn look(&self, work: impl FnOnce(&mut Inspector)) {
+    fn with_inspector(&self, work: impl FnOnce(&mut Inspector)) {
         let Some(State { inspector, held }) = &mut *self.state.lock() else { return };
         work(inspector);
         inspector.take_notices().into_iter().for_each(&*self.notices);
@@ -155,7 +155,7 @@ impl Watch {
         }
     }
 
-    fn ring(&self) {
+    fn wake_thread(&self) {
         // If the socket is full, the thread is about to wake.
         let _ = (&self.bell).write(b"!");
     }
@@ -182,7 +182,7 @@ impl Observer for Watch {
                 inspector.poll(false);
                 inspector.judge_work_in_progress();
             };
-            let _ = tokio::task::spawn_blocking(move || watch.look(look)).await;
+            let _ = tokio::task::spawn_blocking(move || watch.with_inspector(look)).await;
         }
     }
 
@@ -235,7 +235,7 @@ fn follow(watch: &Weak<Watch>, mut rung: UnixStream, queue: Option<&OwnedFd>) {
         if Instant::now() >= due {
             // Judge every change made before this sample, and only then store it as `earlier`.
             let sample = watch.activity.sample();
-            watch.look(|inspector| {
+            watch.with_inspector(|inspector| {
                 let has_run = sample.is_none() || sample != *watch.activity.earlier.lock();
                 inspector.follow();
                 inspector.poll(has_run);
@@ -244,7 +244,7 @@ fn follow(watch: &Weak<Watch>, mut rung: UnixStream, queue: Option<&OwnedFd>) {
             pause = LONGEST_PAUSE.min(pause * 2);
             due = Instant::now() + pause;
         } else if has_events {
-            watch.look(Inspector::follow);
+            watch.with_inspector(Inspector::follow);
         }
     }
 }

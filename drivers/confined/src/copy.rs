@@ -17,7 +17,7 @@ const LAYERS: [&str; 2] = ["/dev/.errand/copy-layers", "/dev/.errand/copy-sessio
 /// Changes the layout to show the copy. Mounts inside the project are dropped, since they would
 /// expose the real files. Hidden files are not in the copy at all, so they need a cover only in the
 /// directories that are lent from the real project.
-pub fn show(copy: &ProjectCopy, layout: &mut Layout, home: &Home) -> io::Result<()> {
+pub fn mount_copy(copy: &ProjectCopy, layout: &mut Layout, home: &Home) -> io::Result<()> {
     let is_inside = |path: &Path| path.starts_with(&copy.top) && path != copy.top;
     let is_lent = |path: &Path| copy.lent.iter().any(|it| path.starts_with(it));
     layout.mounts.retain(|path, _| !is_inside(path));

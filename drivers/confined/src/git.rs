@@ -100,7 +100,7 @@ impl Repository {
 
     /// Adds a notice for hidden files that git tracks. git sees such a file as changed or deleted,
     /// and its committed content is still readable.
-    pub fn tell_of_tracked_secrets(&self, layout: &mut Layout) {
+    pub fn report_tracked_secrets(&self, layout: &mut Layout) {
         let hidden = layout
             .hidden()
             .filter(|it| it.exists())

@@ -78,7 +78,7 @@ impl Home<'_> {
 
     /// Mounts a persistent private directory at `path`, unless the path is already in one or a
     /// setting decides what is there.
-    pub fn stand_in_for(&self, layout: &mut Layout, path: &Path) -> io::Result<()> {
+    pub fn mount_private_dir(&self, layout: &mut Layout, path: &Path) -> io::Result<()> {
         let place = real(path);
         let is_free = match layout.at(&place) {
             None => place.parent().is_some_and(|it| it.parent().is_some()) || place.exists(),

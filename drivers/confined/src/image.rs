@@ -29,9 +29,9 @@ use errand_core::{
 use errand_guest::sandbox::{LOCK, Message};
 
 use self::monitor::{Monitor, Sandbox};
-use self::plan::Planned;
+use self::plan::PlannedSandbox;
 use self::source::Source;
-use self::store::About;
+use self::store::SandboxRecord;
 pub use self::store::Store;
 use crate::cgroup::{self, Groups, Limit};
 use crate::options::{DEVICES, HIDDEN, IMAGE, READABLE, WRITABLE};
@@ -65,7 +65,11 @@ pub fn provider(settings: &Settings) -> Result<Arc<dyn Provider>> {
 
 impl Images {
     /// Joins the sandbox that runs, or else starts it.
-    async fn reach(&self, store: &Store, planned: &Planned) -> Result<(Monitor, Option<Groups>)> {
+    async fn reach(
+        &self,
+        store: &Store,
+        planned: &PlannedSandbox,
+    ) -> Result<(Monitor, Option<Groups>)> {
         let began = tokio::time::Instant::now();
         while began.elapsed() < SETTLE_TIMEOUT {
             let running = match planned.is_persistent {
@@ -104,7 +108,7 @@ impl Images {
     }
 }
 
-async fn describe(store: &Store, id: &str, about: &About) -> SandboxInfo {
+async fn describe(store: &Store, id: &str, about: &SandboxRecord) -> SandboxInfo {
     let mut info = SandboxInfo::default();
     (info.state, info.in_use) = match Monitor::join(&store.sandbox(id)).await {
         Some(it) => {
@@ -123,10 +127,10 @@ impl Provider for Images {
         let (settings, store) = (&self.settings, Store::new(&self.settings)?);
         let layers_stay = unless_closed(request, store.keep_layers()).await?;
         let image = unless_closed(request, self.source.obtain(&store, settings, request)).await?;
-        let planned = Planned::new(settings, request, &store, image)?;
+        let planned = PlannedSandbox::new(settings, request, &store, image)?;
         let mut notices = planned.notices.clone();
         if planned.is_persistent && !planned.directory.exists() {
-            notices.extend(store.earlier_files(&request.sandbox));
+            notices.extend(store.other_image_notice(&request.sandbox));
         }
         let (monitor, groups) = unless_closed(request, self.reach(&store, &planned)).await?;
         drop(layers_stay);
@@ -149,7 +153,7 @@ impl Provider for Images {
         };
         match opened.await {
             Err(why) if !request.closing.is_cancelled() => {
-                Err(monitor.last_words().await.unwrap_or(why))
+                Err(monitor.exit_error().await.unwrap_or(why))
             }
             opened => opened,
         }

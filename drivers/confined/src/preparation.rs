@@ -170,14 +170,14 @@ fn lay_out(
     }
     plan.also_watch(layout.covers.keys().cloned());
 
-    repository.iter().for_each(|it| it.tell_of_tracked_secrets(layout));
+    repository.iter().for_each(|it| it.report_tracked_secrets(layout));
     let top = repository.map_or_else(|| layout.project.clone(), |it| it.top);
     settings.give(layout, home, &top, is_beside_others).map_err(failed)?;
     tool_settings::give(layout, options, home)
         .and_then(|()| home.give_login_files(layout))
         .map_err(failed)?;
     home.add_layers(layout, &layered).map_err(failed)?;
-    copy.into_iter().try_for_each(|it| copy::show(it, layout, home)).map_err(failed)?;
+    copy.into_iter().try_for_each(|it| copy::mount_copy(it, layout, home)).map_err(failed)?;
     bound_shared_memory(layout, private, limits);
     layout.mounts.insert(OWN.into(), Mount::Elsewhere(shown));
     layout.make_mount_points().map_err(failed)?;

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 const FORMAT: u32 = 1;
 
 #[derive(Deserialize, Serialize)]
-struct About {
+struct HomeRecord {
     format: u32,
     #[serde(default)]
     name: String,
@@ -38,7 +38,7 @@ pub fn directory(settings: &Settings, name: &str, project: &Path) -> Result<Path
         .join(format!("{name}-{}", digest(real(project).as_os_str().as_encoded_bytes()))))
 }
 
-fn about(dir: &Path) -> Option<About> {
+fn about(dir: &Path) -> Option<HomeRecord> {
     serde_json::from_slice(&fs::read(dir.join("about.json")).ok()?).ok()
 }
 
@@ -73,15 +73,15 @@ impl Store {
         // This may block for a moment, since a listing briefly takes the exclusive lock.
         in_use.lock_shared()?;
         match about(dir) {
-            Some(About { format: FORMAT, .. }) => {}
-            Some(About { format, .. }) => {
+            Some(HomeRecord { format: FORMAT, .. }) => {}
+            Some(HomeRecord { format, .. }) => {
                 let why = format!(
                     "it has format {format}, and this errand reads {FORMAT}, so upgrade errand"
                 );
                 return Err(io::Error::other(why));
             }
             None => {
-                let about = About {
+                let about = HomeRecord {
                     format: FORMAT,
                     name: name.into(),
                     project: project.to_string_lossy().into(),
@@ -89,7 +89,7 @@ impl Store {
                 files::replace(&dir.join("about.json"), &serde_json::to_vec(&about)?)?;
             }
         }
-        let has_the_layers = takes(&layers);
+        let has_the_layers = try_lock_with_retries(&layers);
         Ok(Self {
             dir: dir.into(),
             has_the_layers,
@@ -102,14 +102,14 @@ impl Store {
     pub fn take_layers_in(&mut self, dir: &Path) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
         let file = lock(dir, "layers.lock")?;
-        self.has_the_copys_layers = takes(&file);
+        self.has_the_copys_layers = try_lock_with_retries(&file);
         self._locks.push(file);
         Ok(())
     }
 }
 
 /// Tries a few times to take a lock, since a session that has just ended may still hold it.
-fn takes(lock: &File) -> bool {
+fn try_lock_with_retries(lock: &File) -> bool {
     (0..4).any(|_| {
         lock.try_lock().inspect_err(|_| thread::sleep(time::Duration::from_millis(1))).is_ok()
     })

@@ -85,7 +85,7 @@ pub fn offer(
 ) -> io::Result<Vec<(PathBuf, WithNoLayer)>> {
     for (variable, _) in MOVABLE {
         if let Some(dir) = locate(&format!("{variable}="), options) {
-            home.stand_in_for(layout, &dir)?;
+            home.mount_private_dir(layout, &dir)?;
         }
     }
     // A parent comes first, so that what lies in it needs no mount of its own.
@@ -98,7 +98,7 @@ pub fn offer(
             if path.exists() {
                 all.insert((real(&path), path), with_no_layer);
             } else if with_no_layer == WithNoLayer::Absent || entry.starts_with("GOMODCACHE") {
-                home.stand_in_for(layout, &path)?;
+                home.mount_private_dir(layout, &path)?;
             }
         }
     }

@@ -33,7 +33,7 @@ pub fn is_secret(name: &str) -> bool {
         "TOKENIZERS_",
         "GIT_CONFIG_KEY_",
     ];
-    const TELLING: &[&str] = &[
+    const SECRET_WORDS: &[&str] = &[
         "KEY",
         "TOKEN",
         "SECRET",
@@ -56,5 +56,5 @@ pub fn is_secret(name: &str) -> bool {
             name = name.replace(word, "_");
         }
     }
-    TELLING.iter().any(|word| name.contains(word))
+    SECRET_WORDS.iter().any(|word| name.contains(word))
 }

@@ -112,7 +112,11 @@ impl Channel {
         stdout: impl AsyncRead + Send + 'static,
         stderr: impl AsyncRead + Send + 'static,
     ) -> Self {
-        Self::new(Box::pin(Closing(Some(Box::pin(stdin)))), Box::pin(stdout), Box::pin(stderr))
+        Self::new(
+            Box::pin(CloseOnShutdown(Some(Box::pin(stdin)))),
+            Box::pin(stdout),
+            Box::pin(stderr),
+        )
     }
 }
 
@@ -124,9 +128,9 @@ pub trait Resize: Send + Sync {
 }
 
 /// A pipe that closes when it is shut down.
-struct Closing(Option<Writer>);
+struct CloseOnShutdown(Option<Writer>);
 
-impl AsyncWrite for Closing {
+impl AsyncWrite for CloseOnShutdown {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

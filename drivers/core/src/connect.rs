@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use tokio_util::io::InspectReader;
 
 use self::no_guest::NoGuest;
-use self::probe::{Probe, Report, Word};
+use self::probe::{Probe, ProbeMessage, Report};
 pub use self::user::User;
 use crate::bare::{self, Helper};
 use crate::host::blocking;
@@ -116,7 +116,7 @@ async fn probe(transport: &dyn Transport, request: &OpenRequest) -> Result<Probe
     let complaints = tokio::spawn(tail(InspectReader::new(stderr, log), MAX_COMPLAINT));
     let (mut stdout, mut noise) = (BufReader::new(stdout), Vec::new());
 
-    let conversed = converse(&probe, (&mut stdin, &mut stdout), &mut noise, limit).await;
+    let conversed = run_probe(&probe, (&mut stdin, &mut stdout), &mut noise, limit).await;
     let cause = match conversed {
         Err(cause) if cause.kind() == io::ErrorKind::TimedOut => return Err(silent()),
         Ok(None) => {
@@ -144,7 +144,7 @@ async fn probe(transport: &dyn Transport, request: &OpenRequest) -> Result<Probe
 
 /// Sends the probe, and then the guest if the probe asks for it. Returns `None` if the probe could
 /// not make a scratch directory.
-async fn converse(
+async fn run_probe(
     probe: &Probe,
     (stdin, stdout): (&mut Writer, &mut BufReader<Reader>),
     noise: &mut Vec<u8>,
@@ -156,15 +156,15 @@ async fn converse(
         return Ok(None);
     }
     let mut word = timeout(limit, Probe::read_word(&mut *stdout)).await??;
-    if let Word::Send(guest) = word {
+    if let ProbeMessage::Send(guest) = word {
         let program = blocking(|| guest.program()).await.map_err(io::Error::other)?;
         send(stdin, &program, limit).await?;
         word = timeout(limit, Probe::read_word(stdout)).await??;
     }
     match word {
-        Word::Guest(path) => Ok(Some((report, Ok(path)))),
-        Word::Shell(why) => Ok(Some((report, Err(why)))),
-        Word::Send(_) => Err(io::Error::other("it asked for the guest twice")),
+        ProbeMessage::Guest(path) => Ok(Some((report, Ok(path)))),
+        ProbeMessage::Shell(why) => Ok(Some((report, Err(why)))),
+        ProbeMessage::Send(_) => Err(io::Error::other("it asked for the guest twice")),
     }
 }
 

@@ -130,7 +130,7 @@ impl Backend for Resident {
 
     fn disk(&self, abandoned: CancellationToken) -> Result<Box<dyn Disk>> {
         let (link, runtime) = (self.link.clone(), tokio::runtime::Handle::current());
-        Ok(Box::new(disk::Remote {
+        Ok(Box::new(disk::RemoteDisk {
             link,
             runtime,
             abandoned,

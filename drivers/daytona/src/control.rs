@@ -126,7 +126,10 @@ impl ControlPlane {
 
     /// Asks for `start`, `resume` or `stop`. Returns false if the sandbox's state did not allow it.
     pub async fn ask(&self, id: &str, action: &str) -> Result<bool, Failure> {
-        match self.tell(|| self.request(Method::POST, &["sandboxes", id, action])).await {
+        match self
+            .send_with_retries(|| self.request(Method::POST, &["sandboxes", id, action]))
+            .await
+        {
             Err(no) if matches!(no.code(), "CONFLICT" | "SANDBOX_TRANSITION_IN_PROGRESS") => {
                 Ok(false)
             }
@@ -135,7 +138,7 @@ impl ControlPlane {
     }
 
     pub async fn delete(&self, id: &str) -> Result<(), Failure> {
-        match self.tell(|| self.request(Method::DELETE, &["sandboxes", id])).await {
+        match self.send_with_retries(|| self.request(Method::DELETE, &["sandboxes", id])).await {
             Err(_) if matches!(self.sandbox(id).await, Ok(None)) => Ok(()),
             result => result,
         }
@@ -144,7 +147,7 @@ impl ControlPlane {
     /// Restarts the countdown of the sandbox's [`lifecycle`].
     pub async fn renew(&self, id: &str, lifecycle: &Value) -> Result<(), Failure> {
         let path = ["sandboxes", id, "lifecycle-policy"];
-        self.tell(|| self.request(Method::PATCH, &path).json(lifecycle)).await
+        self.send_with_retries(|| self.request(Method::PATCH, &path).json(lifecycle)).await
     }
 
     /// A token for the sandbox's toolbox and nothing else.
@@ -190,7 +193,7 @@ impl ControlPlane {
             .await
     }
 
-    async fn tell(&self, request: impl Fn() -> RequestBuilder) -> Result<(), Failure> {
+    async fn send_with_retries(&self, request: impl Fn() -> RequestBuilder) -> Result<(), Failure> {
         http::retry(|| http::send(request(), &self.api_key)).await.map(drop)
     }
 }

@@ -91,7 +91,7 @@ impl Daytona {
         // sandbox yet.
         if request.persistent && matches!(failure.code(), "IDEMPOTENCY_KEY_REUSED" | "CONFLICT") {
             let mut poll = Poll::new(LAG);
-            while poll.again().await {
+            while poll.wait_for_retry().await {
                 if let Some(id) = self.find(name).await? {
                     return Ok((id, false));
                 }
@@ -124,7 +124,7 @@ impl Daytona {
                 "failed" | "error" => break image.error.unwrap_or(image.status),
                 _ => report(None),
             }
-            if !poll.again().await {
+            if !poll.wait_for_retry().await {
                 break format!("it is still {} after {IMPORT_TIME:?}", image.status);
             }
         };
@@ -159,7 +159,7 @@ impl Daytona {
                 }
                 _ => {}
             }
-            if !poll.again().await {
+            if !poll.wait_for_retry().await {
                 break format!("it is still {} after {TRANSITION_TIME:?}", sandbox.status);
             }
         };
@@ -186,7 +186,7 @@ impl Daytona {
                 }
                 _ => {}
             }
-            if !poll.again().await {
+            if !poll.wait_for_retry().await {
                 let status = sandbox.status;
                 return Err(unavailable(format!("the sandbox {id} is still {status}: try again")));
             }
@@ -305,7 +305,7 @@ impl Poll {
     }
 
     /// Pauses, and says whether there is time for another read.
-    async fn again(&mut self) -> bool {
+    async fn wait_for_retry(&mut self) -> bool {
         sleep(self.pause).await;
         self.pause = (self.pause * 3 / 2).min(Duration::from_secs(2));
         Instant::now() < self.deadline

@@ -113,9 +113,9 @@ impl Remote {
         let mut progress = Progress { cursor: None, last_ok: Instant::now() };
         loop {
             let failure = match self.follow_once(&mut progress, out, err).await {
-                Ok(Followed::ToTheEnd) => return Ok(()),
-                Ok(Followed::UntilQuiet) => continue,
-                Ok(Followed::ToAGap) => {
+                Ok(StreamProgress::ToTheEnd) => return Ok(()),
+                Ok(StreamProgress::UntilQuiet) => continue,
+                Ok(StreamProgress::ToAGap) => {
                     return Err("Daytona dropped output that errand had not yet read".to_owned());
                 }
                 Err(failure) => failure,
@@ -136,14 +136,14 @@ impl Remote {
         progress: &mut Progress,
         out: &Sink,
         err: &Sink,
-    ) -> Result<Followed, Failure> {
+    ) -> Result<StreamProgress, Failure> {
         // A dead connection looks like a quiet process, so reconnect before the silence limit.
         let quiet = self.silence_limit / 2;
         let cursor = progress.cursor.clone();
         let Ok(response) = timeout(quiet, self.toolbox.follow(&self.id, cursor.as_deref())).await
         else {
             progress.last_ok = Instant::now();
-            return Ok(Followed::UntilQuiet);
+            return Ok(StreamProgress::UntilQuiet);
         };
         let (mut response, mut parser) = (response?, Parser::default());
         while let Ok(chunk) = timeout(quiet, response.chunk()).await {
@@ -155,15 +155,15 @@ impl Remote {
                         let _ = if is_stderr { err } else { out }.send(Ok(data)).await;
                         progress.cursor = Some(cursor);
                     }
-                    Event::Evicted => return Ok(Followed::ToAGap),
+                    Event::Evicted => return Ok(StreamProgress::ToAGap),
                     Event::Failed(why) => return Err(Failure::Unanswered(why)),
-                    Event::End => return Ok(Followed::ToTheEnd),
+                    Event::End => return Ok(StreamProgress::ToTheEnd),
                 }
             }
             progress.last_ok = Instant::now();
         }
         progress.last_ok = Instant::now();
-        Ok(Followed::UntilQuiet)
+        Ok(StreamProgress::UntilQuiet)
     }
 }
 
@@ -185,7 +185,7 @@ struct Progress {
 }
 
 /// How far one connection got.
-enum Followed {
+enum StreamProgress {
     ToTheEnd,
     ToAGap,
     UntilQuiet,

@@ -27,7 +27,7 @@ impl Toolbox {
 
     /// Waits for the toolbox, which may come up after its sandbox.
     pub async fn ready(&self) -> Result<(), Failure> {
-        self.tell(Method::GET, &["version"], None).await
+        self.send_idempotent(Method::GET, &["version"], None).await
     }
 
     /// Starts a process, at most once, and gives its id.
@@ -48,7 +48,9 @@ impl Toolbox {
         let started = http::at_most_once(attempt).await;
         if started.as_ref().is_err_and(Failure::is_in_doubt) {
             // It may be running, but we have no id to send it input, so kill it by its tag.
-            let _ = self.tell(Method::POST, &["processes:kill"], Some(json!({"tag": tag}))).await;
+            let _ = self
+                .send_idempotent(Method::POST, &["processes:kill"], Some(json!({"tag": tag})))
+                .await;
         }
         Ok(started?.id)
     }
@@ -67,21 +69,22 @@ impl Toolbox {
 
     pub async fn end_input(&self, process: &str) -> Result<(), Failure> {
         let body = json!({"data": "", "eof": true});
-        self.tell(Method::POST, &["processes", process, "stdin"], Some(body)).await
+        self.send_idempotent(Method::POST, &["processes", process, "stdin"], Some(body)).await
     }
 
     pub async fn hang_up(&self, process: &str) -> Result<(), Failure> {
         let body = json!({"signal": "SIGHUP"});
-        self.tell(Method::POST, &["processes", process, "signals"], Some(body)).await
+        self.send_idempotent(Method::POST, &["processes", process, "signals"], Some(body)).await
     }
 
     pub async fn resize(&self, process: &str, size: PtySize) -> Result<(), Failure> {
-        self.tell(Method::POST, &["processes", process, "resize"], Some(terminal(size))).await
+        self.send_idempotent(Method::POST, &["processes", process, "resize"], Some(terminal(size)))
+            .await
     }
 
     /// Drops the record of a finished process, and with it the copy of its output.
     pub async fn forget(&self, process: &str) -> Result<(), Failure> {
-        self.tell(Method::DELETE, &["processes", process], None).await
+        self.send_idempotent(Method::DELETE, &["processes", process], None).await
     }
 
     /// Opens the stream of a process's output after `cursor`.
@@ -99,7 +102,7 @@ impl Toolbox {
     }
 
     /// Sends a request that may be repeated without harm.
-    async fn tell(
+    async fn send_idempotent(
         &self,
         method: Method,
         path: &[&str],

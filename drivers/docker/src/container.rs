@@ -50,7 +50,7 @@ pub struct Container {
     pub first_process: i64,
     /// The files of a mounted project that were read-only in it when it was made.
     pub covers: Vec<Cover>,
-    made: Made,
+    made: CreatedResources,
     /// Whether to trust the engine's report of the limits that it supports. This is set once an
     /// attempt with more limits has failed.
     believes_engine: bool,
@@ -63,7 +63,7 @@ pub struct Container {
 
 /// What one attempt made, and so must remove if it fails.
 #[derive(Default)]
-struct Made {
+struct CreatedResources {
     container: bool,
     /// Whether the guest is its first process, and offers a shell on its streams.
     offers_shell: bool,
@@ -90,7 +90,7 @@ impl Container {
             started: false,
             first_process: 0,
             covers: Vec::new(),
-            made: Made::default(),
+            made: CreatedResources::default(),
             guest: None,
             attachment: None,
         }
@@ -314,7 +314,7 @@ impl Container {
                 self.made.volumes.push(name.clone());
             }
         }
-        let hoped = limits::hoped_for(&info).filter(|_| !self.believes_engine);
+        let hoped = limits::assume_limits_supported(&info).filter(|_| !self.believes_engine);
         self.made.is_hopeful = hoped.is_some();
         let mut body = spec.body.clone();
         let host = body.host_config.get_or_insert_default();
@@ -354,7 +354,7 @@ impl Container {
         let read = async {
             match &self.attachment {
                 Some(attachment) => attachment.final_output().await,
-                None => self.engine.last_words(&self.id).await,
+                None => self.engine.wait_for_log_tail(&self.id).await,
             }
         };
         Some(tokio::time::timeout(EXIT_DELAY, read).await.ok()?.trim().to_owned())

@@ -60,7 +60,7 @@ impl Engine {
     }
 
     /// A client with a long timeout, for calls that return only after copying a whole filesystem.
-    pub fn patient(&self) -> Docker {
+    pub fn long_timeout_client(&self) -> Docker {
         self.api.clone().with_timeout(std::time::Duration::from_secs(24 * 3600))
     }
 
@@ -108,7 +108,7 @@ impl Engine {
                     format!(
                         "has ended with code {}: {}",
                         code.unwrap_or(1),
-                        self.last_words(id).await
+                        self.wait_for_log_tail(id).await
                     )
                 }
                 (_, _, Some(HealthStatusEnum::STARTING)) => {
@@ -126,7 +126,7 @@ impl Engine {
     }
 
     /// Waits until a container has ended, and gives the end of what it printed.
-    pub async fn last_words(&self, id: &str) -> String {
+    pub async fn wait_for_log_tail(&self, id: &str) -> String {
         let (follow, stdout, stderr, tail) = (true, true, true, "5".into());
         let options = LogsOptions { follow, stdout, stderr, tail, ..Default::default() };
         let (mut log, mut words) = (self.api.logs(id, Some(options)), String::new());

@@ -30,7 +30,7 @@ pub async fn build(settings: &Settings, progress: &ProgressSink) -> Result<Optio
 pub async fn save(settings: &Settings, id: &str, file: &Path) -> Result<()> {
     let (engine, failed) = (engine(settings)?, |why| Error::io(file.display(), &why));
     let mut output = tokio::fs::File::create(file).await.map_err(failed)?;
-    let api = engine.patient();
+    let api = engine.long_timeout_client();
     let mut pieces = std::pin::pin!(api.export_image(id));
     while let Some(piece) = pieces.next().await {
         let piece = piece.map_err(|why| engine.failure("export the image", &why))?;

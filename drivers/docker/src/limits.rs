@@ -90,7 +90,7 @@ impl Limits {
 
 /// Returns the engine's description with the CPU and swap limits marked as supported, if the engine
 /// may be wrong to deny them. Podman looks for both only where cgroup v1 has them.
-pub fn hoped_for(engine: &SystemInfo) -> Option<SystemInfo> {
+pub fn assume_limits_supported(engine: &SystemInfo) -> Option<SystemInfo> {
     let denies = [engine.cpu_cfs_quota, engine.swap_limit].contains(&Some(false));
     let has_v2 = engine.cgroup_version == Some(CgroupVersion::_2)
         && engine.cgroup_driver != Some(CgroupDriver::NONE);

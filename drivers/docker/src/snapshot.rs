@@ -44,7 +44,7 @@ impl Saved {
         let argv = [vec![guest, "refill".into(), format!("/{}", self.prefix())], fresh].concat();
         let Channel { stdin, stdout, stderr, .. } = exec.start(&argv, "0", false).await?;
         drop((stdin, stdout));
-        complaint(stderr, "copy the snapshot's files").await
+        fail_on_stderr(stderr, "copy the snapshot's files").await
     }
 
     pub async fn remove_scratch(&self, backend: &dyn Backend) -> Result<()> {
@@ -56,7 +56,7 @@ impl Saved {
 }
 
 /// Fails if the helper printed anything on stderr, since an exec's channel gives no exit code.
-async fn complaint(stderr: errand_core::Reader, doing: &str) -> Result<()> {
+async fn fail_on_stderr(stderr: errand_core::Reader, doing: &str) -> Result<()> {
     match tail(stderr, 500).await.text.trim() {
         "" => Ok(()),
         said => Err(Error::new(ErrorKind::Other, format!("cannot {doing}: {said}"))),
@@ -153,7 +153,7 @@ impl Commit<'_> {
             ..Default::default()
         };
         let config = ContainerConfig { env: self.config.env.clone(), ..Default::default() };
-        let answer = self.engine.patient().commit_container(options, config).await;
+        let answer = self.engine.long_timeout_client().commit_container(options, config).await;
         answer.map(drop).map_err(|why| self.engine.failure("commit the container", &why))
     }
 
@@ -165,7 +165,7 @@ impl Commit<'_> {
             tag: Some(tag.into()),
             ..Default::default()
         };
-        let api = self.engine.patient();
+        let api = self.engine.long_timeout_client();
         let files = bollard::body_try_stream(
             api.export_container(container).map_err(std::io::Error::other),
         );
@@ -208,11 +208,11 @@ impl Commit<'_> {
             let Channel { stdout, stderr, stdin: _stdin, .. } = root.spawn(&argv).await?;
             let archive = bollard::body_try_stream(ReaderStream::with_capacity(stdout, 256 << 10));
             let place = UploadToContainerOptions { path: "/".into(), ..Default::default() };
-            let api = engine.patient();
+            let api = engine.long_timeout_client();
             let upload = async {
                 api.upload_to_container(&name, Some(place), archive).await.map_err(failed)
             };
-            tokio::try_join!(complaint(stderr, "read the sandbox's files"), upload)?;
+            tokio::try_join!(fail_on_stderr(stderr, "read the sandbox's files"), upload)?;
             self.of(&name, &saved.id).await
         };
         let outcome = outcome.await;

@@ -63,8 +63,8 @@ impl ThisDisk {
     }
 
     /// Whether [`Disk::news`] will be quick: it has few paths to describe, all on local filesystems.
-    pub fn has_little_news(&self) -> bool {
-        self.watcher.has_little_news()
+    pub fn has_few_changes(&self) -> bool {
+        self.watcher.has_few_changes()
     }
 
     fn listing(&self, dir: &[u8], most: usize) -> Listing {
@@ -113,7 +113,7 @@ impl Disk for ThisDisk {
 
     fn fetch(&self, files: &[Vec<u8>], most: u64, take: Take) -> Result<()> {
         files.iter().try_for_each(|path| {
-            let copy = stage::copy_behind(CWD, path);
+            let copy = stage::staged_copy_path(CWD, path);
             take(
                 match self.at(copy.as_ref().unwrap_or(path), |from, path| open(from, path, most)) {
                     Ok(content) => Fetched::Content(content),
@@ -180,7 +180,7 @@ fn describe(dir: BorrowedFd, path: &[u8]) -> Result<Entry, Errno> {
     if stage::is_a_stage(dir, path) {
         return Err(Errno::NOENT);
     }
-    let copy = stage::copy_behind(dir, path);
+    let copy = stage::staged_copy_path(dir, path);
     let path = copy.as_deref().unwrap_or(path);
     let about = sys::statat(dir, path, ITSELF)?;
     let kind = FileType::from_raw_mode(about.st_mode);

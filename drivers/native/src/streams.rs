@@ -105,7 +105,7 @@ impl End {
     }
 
     /// Hands the descriptor to a `cat` that outlives errand, so that leftovers get no SIGPIPE.
-    fn give_away(&self) -> io::Result<()> {
+    fn hand_to_cat(&self) -> io::Result<()> {
         *self.given_away.lock() = true;
         rustix::io::ioctl_fionbio(self.fd(), false)?;
         let mut cat = detached("cat").stdin(self.fd().try_clone()?).spawn()?;
@@ -183,7 +183,7 @@ pub(crate) fn output(end: Arc<End>, exited: CancellationToken, tasks: &TaskTrack
             return exited.cancelled().await;
         }
         if end.read_tail(&mut buffer).await
-            && let Err(why) = end.give_away()
+            && let Err(why) = end.hand_to_cat()
         {
             tracing::warn!("cannot start cat, so a leftover process may get SIGPIPE: {why}");
         }

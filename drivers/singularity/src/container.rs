@@ -45,7 +45,7 @@ impl Container {
     }
 
     /// An error, if another machine that shares this directory is running the container.
-    pub fn elsewhere(&self) -> Option<Error> {
+    pub fn other_machine_error(&self) -> Option<Error> {
         let Manifest { name, host, .. } = &self.manifest;
         let why = format!(
             "the sandbox {name} is running on {host}, and two containers cannot share an \

@@ -71,7 +71,7 @@ async fn build(
     let program = options.program()?;
     // The build inherits the whole environment, for the user's proxies and registry credentials.
     let mut command = Command::new(&program);
-    options.equip(&mut command, &program);
+    options.set_environment(&mut command, &program);
     for name in ["TMPDIR", "CACHEDIR"] {
         let names = ["APPTAINER", "SINGULARITY"].map(|prefix| format!("{prefix}_{name}"));
         if names.iter().all(|name| options.settings.variable(name).is_none()) {
@@ -99,7 +99,7 @@ async fn build(
     let why = format!(
         "could not build {reference}: check terminal.singularity_image, and log in with \
          `apptainer registry login` if it is private. {}",
-        store::complaint(&mut log)
+        store::log_tail(&mut log)
     );
     Err(Error::new(ErrorKind::Unavailable, why))
 }

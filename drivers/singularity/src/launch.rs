@@ -147,7 +147,7 @@ impl Launch<'_> {
     async fn seed(&self, way: &OptionSet<'_>) -> Result<Option<String>> {
         let program = self.options.program()?;
         let mut command = Command::new(&program);
-        self.options.equip(command.env_clear(), &program);
+        self.options.set_environment(command.env_clear(), &program);
         command.args(EXEC).args(way.userns.then_some("--userns"));
         let mut script = SEED.to_owned();
         for (dir, source) in BOUND {
@@ -206,14 +206,14 @@ impl Launch<'_> {
         let deadline = Instant::now() + START_TIMEOUT;
         while !spawner.is_listening() {
             if timeout(PAUSE, wrapper.wait()).await.is_ok() {
-                return Ok(Err(store::complaint(&mut log)));
+                return Ok(Err(store::log_tail(&mut log)));
             }
             if Instant::now() > deadline {
                 container.stop().await?;
                 let why = format!(
                     "the container did not start within {} s. {}",
                     START_TIMEOUT.as_secs(),
-                    store::complaint(&mut log)
+                    store::log_tail(&mut log)
                 );
                 return Err(Error::new(ErrorKind::Unavailable, why));
             }
@@ -234,7 +234,7 @@ impl Launch<'_> {
         let mut command = store::wrapper(if request.persistent { run_dir } else { &store.dir });
         // Its own process group keeps it from receiving a Ctrl-C that is meant for errand.
         command.env_clear().current_dir("/").process_group(0);
-        options.equip(&mut command, &program);
+        options.set_environment(&mut command, &program);
         command.arg(&program).args(EXEC);
         command.args(way.userns.then_some("--userns"));
         command.args(way.limits.iter().map(|limit| &limit.argument));

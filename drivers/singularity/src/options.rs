@@ -138,7 +138,7 @@ impl Options {
     }
 
     /// Sets the environment variables that Apptainer needs on `command`.
-    pub fn equip(&self, command: &mut Command, program: &Path) {
+    pub fn set_environment(&self, command: &mut Command, program: &Path) {
         // An install outside the system's directories keeps helpers such as mksquashfs beside it.
         let path = self.path().into_iter().chain(program.parent().map(Path::to_owned));
         command.env("PATH", std::env::join_paths(path).unwrap_or_default());

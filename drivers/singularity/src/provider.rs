@@ -86,7 +86,7 @@ impl Singularity {
         let previous = store.manifest()?;
         if let Some(manifest) = &previous {
             let container = Arc::new(Container::new(store.clone(), manifest.clone(), None));
-            if let Some(error) = container.elsewhere() {
+            if let Some(error) = container.other_machine_error() {
                 return Err(error);
             }
             if manifest.fingerprint != self.0.fingerprint(image) {
@@ -278,7 +278,7 @@ impl Provider for Singularity {
                 Ok(None) => continue,
                 Ok(Some(manifest)) => {
                     let container = Container::new(store, manifest.clone(), None);
-                    (info.state, info.in_use) = if container.elsewhere().is_some() {
+                    (info.state, info.in_use) = if container.other_machine_error().is_some() {
                         (format!("running on {}", manifest.host), true)
                     } else if container.spawner.is_listening() {
                         ("running".into(), container.spawner.is_busy().await)
@@ -309,7 +309,7 @@ impl Provider for Singularity {
         match store.manifest() {
             Ok(Some(manifest)) => {
                 let container = Container::new(store.clone(), manifest, None);
-                container.elsewhere().map_or(Ok(()), Err)?;
+                container.other_machine_error().map_or(Ok(()), Err)?;
                 container.stop().await?;
             }
             Err(error) if store.is_alive() => return Err(error),

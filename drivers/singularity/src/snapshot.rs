@@ -25,7 +25,7 @@ const FORMAT: u32 = 1;
 const TEMPORARY: [&str; 2] = ["tmp", "var_tmp"];
 
 #[derive(Deserialize, Serialize)]
-struct About {
+struct SnapshotRecord {
     format: u32,
     image: PathBuf,
 }
@@ -38,8 +38,8 @@ pub fn directory(options: &Options, id: &str) -> PathBuf {
 pub fn image(options: &Options, id: &str) -> Result<PathBuf> {
     let file = directory(options, id).join("about.json");
     let why = match serde_json::from_slice(&fs::read(&file).map_err(at(&file))?) {
-        Ok(About { format: FORMAT, image }) if image.exists() => return Ok(image),
-        Ok(About { format: FORMAT, image }) => {
+        Ok(SnapshotRecord { format: FORMAT, image }) if image.exists() => return Ok(image),
+        Ok(SnapshotRecord { format: FORMAT, image }) => {
             format!("lies over {}, which is gone", image.display())
         }
         _ => "is of a later format: upgrade errand".into(),
@@ -79,7 +79,7 @@ pub async fn save(options: &Options, backend: &dyn Backend, id: &str) -> Result<
     let pause = Pause::begin(backend, &*backend.transport().ok_or_else(lost)?).await?;
     copy(pairs).await?;
     pause.end().await;
-    let (file, about) = (to.join("about.json"), About { format: FORMAT, image });
+    let (file, about) = (to.join("about.json"), SnapshotRecord { format: FORMAT, image });
     fs::write(&file, serde_json::to_vec(&about).unwrap_or_default()).map_err(at(&file))
 }
 

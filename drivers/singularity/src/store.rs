@@ -199,7 +199,7 @@ pub async fn remove(path: &Path) -> Result<()> {
 }
 
 /// The end of Apptainer's log, without its INFO lines and its usage text.
-pub fn complaint(log: &mut File) -> String {
+pub fn log_tail(log: &mut File) -> String {
     const MOST_BYTES: u64 = 64 << 10;
     const MOST_WORDS: usize = 150;
     let mut tail = Vec::new();

@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, DuplexStream};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio_util::io::StreamReader;
 
-use crate::wire::{Held, Throttle};
+use crate::wire::{Throttle, UnreadBytesGuard};
 
 const INPUT_BUFFER: usize = 64 << 10;
 /// The memory that a queued chunk of output takes, besides its bytes.
@@ -22,7 +22,7 @@ const PIECE_OVERHEAD: usize = 128;
 const GRACE: Duration = Duration::from_secs(2);
 
 /// The channel is unbounded because the throttle already limits what is queued.
-type Output = UnboundedSender<io::Result<(Bytes, Held)>>;
+type Output = UnboundedSender<io::Result<(Bytes, UnreadBytesGuard)>>;
 
 /// Returns the streams of `channel`, and a future that serves them until the channel ends. The
 /// future yields true if the server closed the channel, in which case the connection is reusable.

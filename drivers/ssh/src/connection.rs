@@ -40,7 +40,7 @@ const MAX_PROXY_ERRORS: usize = 2000;
 pub(crate) struct Connection {
     pub handle: Handle<Checker>,
     pub throttle: Arc<Throttle>,
-    _carrier: Underlay,
+    _carrier: Carrier,
 }
 
 impl Connection {
@@ -57,13 +57,13 @@ impl Connection {
 
 /// What a connection runs over: its throttle, and its proxy command or jump host.
 #[derive(Default)]
-struct Underlay {
+struct Carrier {
     throttle: Arc<Throttle>,
     proxy: Option<(Child, JoinHandle<Tail>)>,
     jump: Option<Box<Connection>>,
 }
 
-impl Drop for Underlay {
+impl Drop for Carrier {
     fn drop(&mut self) {
         self.throttle.cut();
     }
@@ -115,7 +115,7 @@ impl Dialer {
         let verdict = Arc::new(OnceLock::new());
         let banner = Banner::default();
         let checker = Checker { trust, verdict: verdict.clone(), banner: banner.clone() };
-        let mut carrier = Underlay::default();
+        let mut carrier = Carrier::default();
         carrier.jump = jump;
         let greet = async {
             let streams = self.reach(hop, &mut carrier).await?;
@@ -151,7 +151,7 @@ impl Dialer {
         Ok(Connection { handle, throttle: carrier.throttle.clone(), _carrier: carrier })
     }
 
-    async fn reach(&self, hop: &Hop, carrier: &mut Underlay) -> Result<(Reader, Writer), String> {
+    async fn reach(&self, hop: &Hop, carrier: &mut Carrier) -> Result<(Reader, Writer), String> {
         if let Some(jump) = &carrier.jump {
             let opening =
                 jump.handle.channel_open_direct_tcpip(&hop.host, hop.port.into(), "127.0.0.1", 0);
@@ -189,7 +189,7 @@ impl Dialer {
     }
 }
 
-fn start_proxy(command: &str, carrier: &mut Underlay) -> Result<(Reader, Writer), String> {
+fn start_proxy(command: &str, carrier: &mut Carrier) -> Result<(Reader, Writer), String> {
     let mut shell = Command::new("/bin/sh");
     shell.arg("-c").arg(format!("exec {command}"));
     shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -205,7 +205,7 @@ fn start_proxy(command: &str, carrier: &mut Underlay) -> Result<(Reader, Writer)
     Ok((Box::pin(BufReader::new(stdout)), Box::pin(stdin)))
 }
 
-async fn unreachable(hop: &Hop, why: impl Display, carrier: &mut Underlay) -> Error {
+async fn unreachable(hop: &Hop, why: impl Display, carrier: &mut Carrier) -> Error {
     let remedy = match carrier.proxy.take() {
         Some((child, errors)) => {
             drop(child);

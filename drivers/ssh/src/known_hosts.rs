@@ -54,7 +54,7 @@ struct Entry {
 }
 
 /// The `known_hosts` entries for one host.
-pub(crate) struct Trust {
+pub(crate) struct HostEntries {
     hosts: KnownHosts,
     entries: Vec<Entry>,
 }
@@ -67,7 +67,7 @@ impl KnownHosts {
         }
     }
 
-    pub fn load(self) -> Result<Trust> {
+    pub fn load(self) -> Result<HostEntries> {
         let mut entries = Vec::new();
         for file in &self.files {
             match fs::read(file) {
@@ -80,7 +80,7 @@ impl KnownHosts {
             }
         }
         entries.extend(self.revoked.as_deref().map(revoked_in).transpose()?.unwrap_or_default());
-        Ok(Trust { hosts: self, entries })
+        Ok(HostEntries { hosts: self, entries })
     }
 
     fn entries(&self, file: &Path, bytes: &[u8]) -> Vec<Entry> {
@@ -167,7 +167,7 @@ fn names_host(names: &str, name: &str) -> bool {
     expected.is_some_and(|expected| BASE64_STANDARD.encode(expected) == hash)
 }
 
-impl Trust {
+impl HostEntries {
     fn marked(&self, marker: Marker) -> impl Iterator<Item = &Entry> {
         self.entries.iter().filter(move |entry| entry.marker == marker)
     }
@@ -209,7 +209,7 @@ impl Trust {
                 "the host key of {name} ({print}) has under the {least} bits of RequiredRSASize: ask the host's administrator for a new one"
             ));
         }
-        let flaw = certificate.map(|certificate| self.flaw(certificate));
+        let flaw = certificate.map(|certificate| self.certificate_problem(certificate));
         if flaw == Some(None) || self.marked(Marker::Plain).any(|entry| entry.key == *key) {
             return Ok(None);
         }
@@ -236,7 +236,7 @@ impl Trust {
         Ok(Some(key.clone()))
     }
 
-    fn flaw(&self, certificate: &Certificate) -> Option<&'static str> {
+    fn certificate_problem(&self, certificate: &Certificate) -> Option<&'static str> {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         let principals = certificate.valid_principals();
         let ours = |principal: &String| crate::pattern::matches(principal, &self.hosts.host);
@@ -263,7 +263,7 @@ impl Trust {
 
 /// russh's handler. It checks the host's key, and records why it refused one.
 pub(crate) struct Checker {
-    pub trust: Trust,
+    pub trust: HostEntries,
     pub verdict: Arc<OnceLock<Result<Option<KeyData>>>>,
     pub banner: Banner,
 }

@@ -247,7 +247,7 @@ impl System {
                 // user's other connections, it stays until they end.
                 unless_in.disarm();
                 let closing = CancellationToken::new();
-                let held = Held {
+                let held = LoginGuard {
                     _stdin: stdin,
                     _stop: closing.clone().drop_guard(),
                     _socket_dir: socket_dir,
@@ -300,11 +300,11 @@ struct Login {
     options: Vec<OsString>,
     id: String,
     closing: CancellationToken,
-    held: Mutex<Option<Held>>,
+    held: Mutex<Option<LoginGuard>>,
 }
 
 /// Dropping it ends every `ssh` of a login.
-struct Held {
+struct LoginGuard {
     _stdin: errand_core::Writer,
     _stop: DropGuard,
     _socket_dir: Option<(Cleaner, TempDir)>,

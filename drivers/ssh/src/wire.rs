@@ -48,10 +48,10 @@ impl Throttle {
     }
 
     /// Counts `size` bytes as unread for as long as the result lives.
-    pub fn hold(self: &Arc<Self>, size: usize) -> Held {
+    pub fn hold(self: &Arc<Self>, size: usize) -> UnreadBytesGuard {
         let mut state = self.0.lock();
         state.unread += size;
-        Held { throttle: self.clone(), turn: state.turn, size }
+        UnreadBytesGuard { throttle: self.clone(), turn: state.turn, size }
     }
 
     /// Starts treating silence as a failure. Call it after login, when keep-alives begin.
@@ -66,13 +66,13 @@ impl Throttle {
 }
 
 /// See [`Throttle::hold`].
-pub(crate) struct Held {
+pub(crate) struct UnreadBytesGuard {
     throttle: Arc<Throttle>,
     turn: u64,
     size: usize,
 }
 
-impl Drop for Held {
+impl Drop for UnreadBytesGuard {
     fn drop(&mut self) {
         self.throttle.change(|state| {
             if state.turn == self.turn {

@@ -18,7 +18,7 @@ use crate::serve::rpc::{Frame, Frames, Kind, Source};
 
 /// The program's first request, which has its config.
 #[derive(Deserialize)]
-struct First {
+struct FirstRequest {
     open: Source,
 }
 
@@ -27,7 +27,7 @@ pub async fn join(name: &str, program: UnixStream) -> Outcome {
     let mut requests = FramedRead::new(input, Frames);
     let Some(first) = requests.next().await.transpose()? else { return Ok(ExitCode::SUCCESS) };
     let reaching = async {
-        let First { open } = serde_json::from_slice(&first.json).map_err(Failure::new)?;
+        let FirstRequest { open } = serde_json::from_slice(&first.json).map_err(Failure::new)?;
         let origin = Origin::Library(open);
         reach(name, &origin, &origin.config()?).await
     };

@@ -11,7 +11,7 @@ use tokio::sync::{Semaphore, mpsc};
 
 use super::{ConsoleRequest, Invocation};
 use crate::cli::args::Command;
-use crate::cli::console::{Console, Own, Stream, terminal_size, unreadable_input};
+use crate::cli::console::{Console, ProcessConsole, Stream, terminal_size, unreadable_input};
 use crate::cli::failure::{Failure, Outcome};
 use crate::cli::progress::Display;
 use crate::serve::named::{Client, Request};
@@ -19,11 +19,11 @@ use crate::serve::rpc::{BATCH, Frame, Kind, PIECE, Peer, WINDOW};
 
 pub(super) async fn run(mut client: Client, command: Command, on: Option<String>) -> Outcome {
     let (size, failure_code) = (terminal_size(), command.failure_code());
-    let interrupt = Own.interruption()?;
+    let interrupt = ProcessConsole.interruption()?;
     client.request(&Request::Run(Invocation {
         command,
         on,
-        screen: Own.screen(),
+        screen: ProcessConsole.screen(),
         size: (size.rows, size.cols),
     }))?;
     let (peer, room) = (client.peer.clone(), Arc::new(Semaphore::new(WINDOW)));
@@ -98,8 +98,8 @@ impl Relay {
             (Kind::Data, Some(pipe)) => {
                 pipe.write_all(&frame.data).await.and(pipe.flush().await)?
             }
-            (Kind::Data, None) => Own.pass(Stream::Out, frame.data).await?,
-            _ => Own.pass(Stream::Errors, frame.data).await?,
+            (Kind::Data, None) => ProcessConsole.pass(Stream::Out, frame.data).await?,
+            _ => ProcessConsole.pass(Stream::Errors, frame.data).await?,
         }
         self.pieces += 1;
         if self.pieces.is_multiple_of(BATCH) {
@@ -111,19 +111,21 @@ impl Relay {
     fn obey(&mut self, request: ConsoleRequest) -> io::Result<()> {
         let peer = self.peer.clone();
         match request {
-            ConsoleRequest::ReadInput => self.feed(Own.input()),
+            ConsoleRequest::ReadInput => self.feed(ProcessConsole.input()),
             ConsoleRequest::UsePipes => {
-                let (input, output) = Own.pipes();
+                let (input, output) = ProcessConsole.pipes();
                 self.pipe = Some(output);
                 self.feed(input);
             }
-            ConsoleRequest::RawMode(is_on) => self.raw_mode = is_on.then(|| Own.raw_mode()),
+            ConsoleRequest::RawMode(is_on) => {
+                self.raw_mode = is_on.then(|| ProcessConsole.raw_mode())
+            }
             ConsoleRequest::FollowSize => {
                 let tell = move |size: errand::backend::PtySize| {
                     peer.send(Kind::Event, 0, &(size.rows, size.cols), Bytes::new());
                     std::future::ready(())
                 };
-                tokio::spawn(Own.sizes()?.for_each(tell));
+                tokio::spawn(ProcessConsole.sizes()?.for_each(tell));
             }
             ConsoleRequest::Progress(task, done, total) => {
                 self.progress.show(Progress::new(task, done, total))

@@ -23,7 +23,7 @@ use crate::serve::rpc::{Exchange, Kind, PIECE};
 /// How long the final flush of piped output may wait for a client that does not read.
 const LAST_FLUSH: Duration = Duration::from_secs(2);
 
-pub(super) struct Remote {
+pub(super) struct RemoteConsole {
     exchange: Arc<Exchange>,
     input: Mutex<Option<Reader>>,
     screen: Screen,
@@ -40,7 +40,7 @@ impl ConsoleRequests {
     }
 }
 
-impl Remote {
+impl RemoteConsole {
     pub(super) fn new(mut exchange: Exchange, screen: Screen, size: (u16, u16)) -> Self {
         let input = Mutex::new(Some(exchange.input()));
         Self { exchange: Arc::new(exchange), input, screen, size, piping: TaskTracker::new() }
@@ -76,7 +76,7 @@ fn kind(stream: Stream) -> Kind {
 }
 
 #[async_trait]
-impl Console for Remote {
+impl Console for RemoteConsole {
     fn write(&self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
         for piece in bytes.chunks(PIECE) {
             self.exchange.peer.send(
@@ -126,13 +126,13 @@ impl Console for Remote {
     }
 
     fn raw_mode(&self) -> Box<dyn Send> {
-        struct Raw(ConsoleRequests);
-        impl Drop for Raw {
+        struct RemoteRawMode(ConsoleRequests);
+        impl Drop for RemoteRawMode {
             fn drop(&mut self) {
                 self.0.send(&ConsoleRequest::RawMode(false));
             }
         }
         self.requests().send(&ConsoleRequest::RawMode(true));
-        Box::new(Raw(self.requests()))
+        Box::new(RemoteRawMode(self.requests()))
     }
 }

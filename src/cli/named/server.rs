@@ -15,7 +15,7 @@ use futures::StreamExt;
 use serde_json::json;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::remote::Remote;
+use super::remote::RemoteConsole;
 use super::{ConsoleRequest, Invocation, Origin};
 use crate::cli::console::Console;
 use crate::cli::failure::{Failure, Outcome};
@@ -108,7 +108,8 @@ pub async fn serve(name: &str, mut starter: UnixStream) -> Outcome {
 }
 
 async fn obey(held: Arc<(Session, Config)>, order: Invocation, exchange: Exchange) -> rpc::Outcome {
-    let ((session, config), remote) = (&*held, Remote::new(exchange, order.screen, order.size));
+    let ((session, config), remote) =
+        (&*held, RemoteConsole::new(exchange, order.screen, order.size));
     let (mut events, requests) = (session.events(), remote.requests());
     let _progress = AbortOnDropHandle::new(tokio::spawn(async move {
         while let Some(event) = events.next().await {

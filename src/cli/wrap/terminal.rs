@@ -19,7 +19,7 @@ use rustix::process;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::io::StreamReader;
 
-use crate::cli::console::{Console, Own, RawMode, Stream};
+use crate::cli::console::{Console, ProcessConsole, RawMode, Stream};
 use crate::cli::failure::Failure;
 use crate::cli::screen::Screen;
 
@@ -47,12 +47,12 @@ impl Foreground {
             let mut signals = signal(SignalKind::from_raw(passed.number()))?;
             let (program, interrupt) = (console.program.clone(), console.interrupt.clone());
             tokio::spawn(async move {
-                let mut is_ignored = false;
+                let mut was_signalled = false;
                 while signals.recv().await.is_some() {
                     if interrupt.is_cancelled() {
                         finish_commits();
                         std::process::exit(130);
-                    } else if is_ignored
+                    } else if was_signalled
                         || program
                             .lock()
                             .as_ref()
@@ -61,7 +61,7 @@ impl Foreground {
                         interrupt.cancel();
                     }
                     // Ctrl-C does not count, since agents give repeated presses their own meanings.
-                    is_ignored = passed != Signal::Interrupt;
+                    was_signalled = passed != Signal::Interrupt;
                 }
             });
         }
@@ -82,7 +82,7 @@ impl Foreground {
 #[async_trait]
 impl Console for Foreground {
     fn write(&self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
-        Own.write(stream, bytes)
+        ProcessConsole.write(stream, bytes)
     }
 
     async fn pass(&self, stream: Stream, piece: Bytes) -> io::Result<()> {
@@ -93,7 +93,7 @@ impl Console for Foreground {
             *tail = tail[tail.len().saturating_sub(mark.len() - 1)..].into();
             has_stopped
         };
-        Own.pass(stream, piece).await?;
+        ProcessConsole.pass(stream, piece).await?;
         if has_stopped {
             self.stop_too();
         }
@@ -103,7 +103,7 @@ impl Console for Foreground {
     /// Reads stdin only when data is ready, so that the reader can stop without consuming the
     /// answer to a later prompt.
     fn input(&self) -> Reader {
-        let Ok((lifeline, ended)) = UnixStream::pair() else { return Own.input() };
+        let Ok((lifeline, ended)) = UnixStream::pair() else { return ProcessConsole.input() };
         let (sender, mut receiver) = tokio::sync::mpsc::channel(1);
         std::thread::spawn(move || {
             let (stdin, mut buffer) = (io::stdin(), vec![0; 64 << 10]);
@@ -131,7 +131,7 @@ impl Console for Foreground {
     }
 
     fn pipes(&self) -> (Reader, Writer) {
-        Own.pipes()
+        ProcessConsole.pipes()
     }
 
     fn interruption(&self) -> Result<CancellationToken, Failure> {
@@ -149,11 +149,11 @@ impl Console for Foreground {
     }
 
     fn screen(&self) -> Screen {
-        Own.screen()
+        ProcessConsole.screen()
     }
 
     fn sizes(&self) -> io::Result<BoxStream<'static, PtySize>> {
-        Own.sizes()
+        ProcessConsole.sizes()
     }
 
     fn raw_mode(&self) -> Box<dyn Send> {

@@ -5,7 +5,7 @@ use dom_query::{NodeData, NodeRef, Selection};
 
 /// Where an element is.
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct ElementContext {
     /// In the page's main part or in an article, where everything is kept.
     is_in_main: bool,
     /// Whether a header or a footer here belongs to the site rather than to a card or a section.
@@ -29,10 +29,10 @@ struct Contents {
 
 pub(super) fn tidy(body: &NodeRef) {
     let page_has_main = Selection::from(*body).select_single("main, [role=main]").exists();
-    tidy_children(body, Place { is_in_main: false, is_the_sites: true, page_has_main });
+    tidy_children(body, ElementContext { is_in_main: false, is_the_sites: true, page_has_main });
 }
 
-fn tidy_children(parent: &NodeRef, place: Place) -> Contents {
+fn tidy_children(parent: &NodeRef, place: ElementContext) -> Contents {
     let mut all = Contents::default();
     for child in parent.element_children() {
         let one = tidy_element(&child, place);
@@ -44,7 +44,7 @@ fn tidy_children(parent: &NodeRef, place: Place) -> Contents {
     all
 }
 
-fn tidy_element(element: &NodeRef, place: Place) -> Contents {
+fn tidy_element(element: &NodeRef, place: ElementContext) -> Contents {
     let (name, role) = (element.node_name().unwrap_or_default(), element.attr_or("role", ""));
     let (name, role) = (&*name, &*role);
     if let Some(text) = text_in_place_of(element, name) {
@@ -71,7 +71,7 @@ fn tidy_element(element: &NodeRef, place: Place) -> Contents {
         element.remove_attr("title");
     }
     let is_main = name == "main" || role == "main";
-    let inside = Place {
+    let inside = ElementContext {
         is_in_main: place.is_in_main || is_main || name == "article",
         is_the_sites: place.is_the_sites && place.page_has_main && name == "div",
         ..place
@@ -198,7 +198,12 @@ fn is_never_read(element: &NodeRef, name: &str) -> bool {
     }
 }
 
-fn is_around_the_content(name: &str, role: &str, place: Place, contents: Contents) -> bool {
+fn is_around_the_content(
+    name: &str,
+    role: &str,
+    place: ElementContext,
+    contents: Contents,
+) -> bool {
     match (name, role) {
         ("nav" | "search", _) | (_, "navigation" | "search" | "menu" | "menubar") => true,
         // Many pages have their title in their header.

@@ -59,7 +59,7 @@ fn placed<T: CellType>(range: &Range<T>) -> impl Iterator<Item = ((u32, u32), &T
 /// A number is given as it is stored, and not as its cell's format rounds it.
 fn add_value(cells: &mut Cells, (row, column): (u32, u32), value: &Data) {
     let text = match value {
-        Data::DateTime(time) => moment(time),
+        Data::DateTime(time) => format_time(time),
         other => other.to_string(),
     };
     if !text.is_empty() {
@@ -80,7 +80,7 @@ fn add_formula(cells: &mut Cells, (row, column): (u32, u32), formula: &str) {
     }
 }
 
-fn moment(time: &ExcelDateTime) -> String {
+fn format_time(time: &ExcelDateTime) -> String {
     if time.is_duration() || time.as_f64() < 1.0 {
         let sign = if time.as_f64() < 0.0 { "-" } else { "" };
         let all = (time.as_f64().abs() * 86_400_000.0).round() as u64;

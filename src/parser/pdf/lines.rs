@@ -133,7 +133,7 @@ impl Lines {
                 && visible().all(|it| (it.to - it.from - width).abs() < 0.02 * width);
             let pitch = is_fixed.then_some(width);
             let line = Vec::from_iter(parts.iter().copied().flatten());
-            let (text, has_columns) = spell(&line, first, pitch);
+            let (text, has_columns) = line_text(&line, first, pitch);
             let pitch = pitch.or(has_columns.then_some(CHARACTER * first.size));
             let starts_a_paragraph = std::mem::take(&mut self.starts_a_paragraph);
             self.done.push(Line { text, left: first.from, pitch, starts_a_paragraph });
@@ -169,7 +169,7 @@ fn spaces_in(distance: f64, pitch: f64) -> usize {
 }
 
 /// The text of a line's letters, which come from left to right, and whether it has several columns.
-fn spell(letters: &[&Letter], first: &Letter, pitch: Option<f64>) -> (String, bool) {
+fn line_text(letters: &[&Letter], first: &Letter, pitch: Option<f64>) -> (String, bool) {
     let (blank, spread) = (BfString::Char(' '), spread_of(letters));
     let (mut pieces, mut last) = (Vec::new(), None::<&Letter>);
     let (mut has_blank, mut has_columns) = (false, false);

@@ -12,7 +12,7 @@ use tokio::net::unix::OwnedReadHalf;
 use tokio_util::codec::FramedRead;
 
 use super::address::Address;
-use super::{About, Request, version};
+use super::{Request, SessionInfo, version};
 use crate::serve::rpc::{Frames, Kind, MAX_FRAME, Peer};
 use crate::serve::sockets::trusted_peer;
 
@@ -21,7 +21,7 @@ const GREETING_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_NAMED: usize = 8;
 
 pub struct Client {
-    pub about: About,
+    pub about: SessionInfo,
     pub frames: FramedRead<OwnedReadHalf, Frames>,
     /// Sends frames to the server. The request's id is always 0.
     pub peer: std::sync::Arc<Peer>,
@@ -70,7 +70,7 @@ impl Client {
     /// Fails unless the session runs in the same build of errand, with a config equivalent to
     /// `config`.
     pub fn check(&self, config: &Config) -> Result<(), Error> {
-        let (About { name, identity: theirs, .. }, own) = (&self.about, config.identity()?);
+        let (SessionInfo { name, identity: theirs, .. }, own) = (&self.about, config.identity()?);
         let refuse = |why: String| {
             let remedy =
                 format!("choose another name, or end it with `errand session close {name}`");
@@ -98,7 +98,7 @@ impl Client {
 
     /// Fails if the session works on another project than the one that this command was given in.
     pub fn check_project(&self, config: &Config) -> Result<(), Error> {
-        let (About { name, project, .. }, own) = (&self.about, config.project());
+        let (SessionInfo { name, project, .. }, own) = (&self.about, config.project());
         // After `rm -rf "$PWD"` there is nothing to compare.
         if own.starts_with(project) || std::env::current_dir().is_err() {
             return Ok(());

@@ -28,7 +28,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 use url::Url;
 
-use super::definition::{Definition, Place};
+use super::definition::{Definition, Endpoint};
 use crate::ToolError;
 use crate::tool::Object;
 use crate::tools::web;
@@ -149,11 +149,11 @@ impl Connection {
         let (tools, limit) = (Listed::default(), server.connect_timeout);
         let client = Client(tools.clone());
         let (child, greeted) = match &server.place {
-            Place::Remote { url, headers } => {
+            Endpoint::Remote { url, headers } => {
                 let transport = remote(settings, url, headers).map_err(|why| failed(&why))?;
                 (None, timeout(limit, client.serve_with_lifecycle(transport, mode)).await)
             }
-            Place::Program { argv, env, cwd } => {
+            Endpoint::Program { argv, env, cwd } => {
                 let mut request = ExecRequest::new(argv);
                 (request.env, request.clear_env) = (env.clone(), true);
                 request.cwd = cwd

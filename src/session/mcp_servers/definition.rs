@@ -52,7 +52,7 @@ const INHERITED: &[&str] =
 
 pub(super) struct Definition {
     pub name: String,
-    pub place: Place,
+    pub place: Endpoint,
     pub timeout: Duration,
     pub connect_timeout: Duration,
     admitted: Vec<GlobMatcher>,
@@ -62,7 +62,7 @@ pub(super) struct Definition {
     secrets: Vec<String>,
 }
 
-pub(super) enum Place {
+pub(super) enum Endpoint {
     Program { argv: Vec<String>, env: Vec<(String, String)>, cwd: Option<String> },
     Remote { url: Url, headers: HeaderMap },
 }
@@ -182,11 +182,14 @@ impl Definition {
                     value.set_sensitive(true);
                     Ok((name, value))
                 };
-                Place::Remote { url, headers: headers.iter().map(header).collect::<Result<_>>()? }
+                Endpoint::Remote {
+                    url,
+                    headers: headers.iter().map(header).collect::<Result<_>>()?,
+                }
             }
             (None, Some(command)) => {
                 let argv = [vec![command], fields.get(&ARGS)?].concat();
-                Place::Program {
+                Endpoint::Program {
                     argv,
                     env: inherited().chain(env).collect::<BTreeMap<_, _>>().into_iter().collect(),
                     cwd: fields.get(&CWD)?,

@@ -12,7 +12,7 @@ use super::super::profiles::Profile;
 use crate::network::{ALLOW, PRIVATE_HOSTS, SECRETS};
 
 /// The config's own lists, with what the profile adds.
-pub(super) struct Reach {
+pub(super) struct ProfileAccess {
     pub allow: Vec<String>,
     pub secrets: Map<String, Value>,
     pub private: Vec<String>,
@@ -22,7 +22,7 @@ pub(super) struct Reach {
     pub values: BTreeMap<String, String>,
 }
 
-impl Reach {
+impl ProfileAccess {
     /// `on_the_host` maps a path in the profile to its location on the host.
     pub(super) fn of(
         profile: &Profile,

@@ -11,7 +11,7 @@ use super::revert::{Findings, Revert, RevertMode};
 use super::scan::Scan;
 use super::store::Hash;
 use super::summary::{Restored, brief};
-use super::tree::{Node, Out, why_out};
+use super::tree::{Node, OmitReason, why_out};
 use super::work::Work;
 use crate::targets::paths::{inside, join};
 
@@ -21,7 +21,7 @@ const MAX_LOOKS: usize = 16;
 const MAX_NEW_CACHE: u64 = 512 << 20;
 
 /// The tree that a revert has computed, and what it found on the way.
-pub(super) struct Wanted {
+pub(super) struct RevertedTree {
     pub tree: Hash,
     pub findings: Findings,
     /// The restore or the undo.
@@ -29,10 +29,10 @@ pub(super) struct Wanted {
 }
 
 impl Work<'_> {
-    pub(super) fn apply(&mut self, scan: Scan, mut wanted: Wanted) -> Result<Restored> {
+    pub(super) fn apply(&mut self, scan: Scan, mut wanted: RevertedTree) -> Result<Restored> {
         self.check_roots()?;
         let (scan, forced) = self.uncover(scan, &mut wanted)?;
-        let Wanted { tree, findings, call } = wanted;
+        let RevertedTree { tree, findings, call } = wanted;
         let plans = self.plan(&scan, tree, &forced)?;
         let previous = self.secure(&scan, &call, &plans, findings.has_lost)?;
         let steps_before = self.last().map_or(0, |it| it.steps);
@@ -123,18 +123,20 @@ impl Work<'_> {
     /// Opens the unreadable directories and stores the left-out files that have to change, since a
     /// checkpoint must hold them first. Returns the new scan, and the paths that it holds although
     /// the rules would leave them out.
-    fn uncover(&mut self, mut scan: Scan, wanted: &mut Wanted) -> Result<(Scan, Paths)> {
+    fn uncover(&mut self, mut scan: Scan, wanted: &mut RevertedTree) -> Result<(Scan, Paths)> {
         let (tops, mut forced, mut opened) = (self.site.tops(), Paths::new(), Paths::new());
         for _ in 0..MAX_LOOKS {
             let (count, mut closed) = (forced.len(), Vec::new());
             for it in self.store.differences(&tops, [scan.tree, wanted.tree])? {
                 match &it.nodes {
                     [_, new] if why_out(new).is_some() => {}
-                    [Some(Node::Out(Out::Unreadable)), _] if opened.insert(it.path.clone()) => {
+                    [Some(Node::Out(OmitReason::Unreadable)), _]
+                        if opened.insert(it.path.clone()) =>
+                    {
                         closed.push(it.path)
                     }
                     [Some(Node::Seen { .. }), Some(_)] => drop(forced.insert(it.path)),
-                    [Some(Node::Seen { why: Out::Cache, .. }), None]
+                    [Some(Node::Seen { why: OmitReason::Cache, .. }), None]
                         if self.size_of(&it.path) <= MAX_NEW_CACHE =>
                     {
                         forced.insert(it.path);
@@ -142,7 +144,7 @@ impl Work<'_> {
                     _ => {}
                 }
             }
-            if self.open_up(&closed)? {
+            if self.make_accessible(&closed)? {
                 self.look(Depth::Everything)?;
             } else if forced.len() == count {
                 // The newly visible paths may contain repositories, or files that the store has no
@@ -178,7 +180,7 @@ impl Work<'_> {
 
     /// Makes unreadable directories accessible, and returns whether that worked for any. Those that
     /// belong to another user stay unreadable.
-    fn open_up(&self, closed: &[Vec<u8>]) -> Result<bool> {
+    fn make_accessible(&self, closed: &[Vec<u8>]) -> Result<bool> {
         let mut is_any = false;
         for top in self.site.tops().iter().filter(|_| !closed.is_empty() && self.commit.begin()) {
             let mut planner = Planner::new(self.store, &self.memory.files.index, &top.path);

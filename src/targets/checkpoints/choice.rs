@@ -23,7 +23,7 @@ pub(super) struct Choice {
 }
 
 /// The steps of one call, oldest first.
-pub(super) struct Picked<'a> {
+pub(super) struct CallSteps<'a> {
     pub call: &'a Call,
     pub records: Vec<&'a Record>,
 }
@@ -31,7 +31,7 @@ pub(super) struct Picked<'a> {
 impl<'a> CheckpointList<'a> {
     /// The steps that no undo has reverted, newest first, and the ids of those whose undo was
     /// interrupted.
-    fn standing(&self) -> (Vec<(&'a Record, &'a Step)>, HashSet<&'a String>) {
+    fn unreverted_steps(&self) -> (Vec<(&'a Record, &'a Step)>, HashSet<&'a String>) {
         let (mut standing, mut undone, mut tried) = (Vec::new(), HashSet::new(), HashSet::new());
         for record in self.history.records.iter().rev() {
             let Some(step) = record.step.as_ref().filter(|_| !undone.contains(&record.id)) else {
@@ -66,9 +66,9 @@ impl<'a> CheckpointList<'a> {
         &self,
         requester: &Requester,
         script: Option<&Call>,
-    ) -> Result<Option<Picked<'a>>> {
+    ) -> Result<Option<CallSteps<'a>>> {
         let ((standing, _), is_for_the_project) =
-            (self.standing(), self.speaks_for_the_project(requester));
+            (self.unreverted_steps(), self.is_project_wide(requester));
         let (mut expected, mut idle) =
             (standing.first().map_or(0, |it| it.0.steps), HashSet::new());
         let present = HashSet::<u64>::from_iter(
@@ -105,7 +105,7 @@ impl<'a> CheckpointList<'a> {
                     .flat_map(Step::calls)
                     .find(|it| it.id == call.id)
                     .unwrap_or(call);
-                return Ok(Some(Picked { call, records }));
+                return Ok(Some(CallSteps { call, records }));
             }
             idle.insert(&call.id);
         }
@@ -113,8 +113,8 @@ impl<'a> CheckpointList<'a> {
     }
 
     /// The step that the checkpoint `id` ends. For a tool call, all steps of the call are picked.
-    pub(super) fn named_step(&self, id: &str, requester: &Requester) -> Result<Picked<'a>> {
-        let (found, (standing, _)) = (self.find(id, requester)?, self.standing());
+    pub(super) fn named_step(&self, id: &str, requester: &Requester) -> Result<CallSteps<'a>> {
+        let (found, (standing, _)) = (self.find(id, requester)?, self.unreverted_steps());
         let refuse =
             |why: &str| Err(Error::new(ErrorKind::Invalid, format!("the checkpoint {id} {why}")));
         let Some((record, step)) = standing.iter().find(|it| it.0.id == found.id) else {
@@ -134,12 +134,14 @@ impl<'a> CheckpointList<'a> {
             it.0.id == record.id || step.call.cause == Cause::Call && it.1.call.id == step.call.id
         };
         let records = Vec::from_iter(standing.iter().rev().filter(is_of_the_call).map(|it| it.0));
-        Ok(Picked { call: records[0].step.as_ref().map_or(&step.call, |it| &it.call), records })
+        Ok(CallSteps { call: records[0].step.as_ref().map_or(&step.call, |it| &it.call), records })
     }
 
     /// Fails if another session's call may have made some of the changes.
-    pub(super) fn check_alone(&self, Picked { call, records }: &Picked) -> Result<()> {
-        let mixed = records.iter().find_map(|it| Some((it, it.step.as_ref()?.stranger(&call.by)?)));
+    pub(super) fn check_alone(&self, CallSteps { call, records }: &CallSteps) -> Result<()> {
+        let mixed = records
+            .iter()
+            .find_map(|it| Some((it, it.step.as_ref()?.other_session_call(&call.by)?)));
         let Some((record, other)) = mixed else { return Ok(()) };
         let why = format!(
             "nothing was reverted, since `{}` and the call `{}` of the session {} ran at once, and \
@@ -155,8 +157,8 @@ impl<'a> CheckpointList<'a> {
 
     /// Works out what to revert for the picked steps. `is_whole` is set if the requester means the
     /// whole call.
-    pub(super) fn choose(&self, Picked { call, records }: &Picked, is_whole: bool) -> Choice {
-        let (standing, tried) = self.standing();
+    pub(super) fn choose(&self, CallSteps { call, records }: &CallSteps, is_whole: bool) -> Choice {
+        let (standing, tried) = self.unreverted_steps();
         let first = records.first().map_or(u64::MAX, |it| it.number);
         let is_passed = |(record, step): &&(&Record, &Step)| {
             record.number > first
@@ -211,7 +213,7 @@ impl<'a> CheckpointList<'a> {
                 (_, Some(step))
                     if step.call.cause.is_the_sessions()
                         && self.is_mine(&step.call.by, record)
-                        && step.stranger(&step.call.by).is_none() =>
+                        && step.other_session_call(&step.call.by).is_none() =>
                 {
                     Some([step.before, record.tree])
                 }

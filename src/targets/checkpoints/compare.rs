@@ -4,7 +4,7 @@ use errand_core::Result;
 
 use super::git;
 use super::store::{Hash, Store};
-use super::tree::{Node, Out, Top, mode_of_dir, why_out};
+use super::tree::{Node, OmitReason, Top, mode_of_dir, why_out};
 use crate::targets::paths::join;
 
 /// One path at which two trees differ. It is a file, a directory that is empty or has another mode,
@@ -38,8 +38,8 @@ impl Store {
         let (modes, whys) = (nodes.each_ref().map(mode_of_dir), nodes.each_ref().map(why_out));
         // Format 1 left out ignored directories. If one is ignored on just one side, only its
         // visibility has changed.
-        let is_no_change = whys.contains(&Some(Out::Own))
-            || whys.contains(&Some(Out::Ignored)) && nodes[1].is_some();
+        let is_no_change = whys.contains(&Some(OmitReason::Own))
+            || whys.contains(&Some(OmitReason::Ignored)) && nodes[1].is_some();
         if nodes[0] == nodes[1] || is_no_change {
             return Ok(());
         } else if modes == [None; 2] || whys != [None; 2] {
@@ -95,7 +95,7 @@ pub(super) fn is_dir(node: Option<&Node>) -> bool {
         Some(
             Node::Dir { .. }
                 | Node::Seen { is_dir: true, .. }
-                | Node::Out(Out::Ignored | Out::Excess)
+                | Node::Out(OmitReason::Ignored | OmitReason::Excess)
         )
     )
 }

@@ -23,7 +23,7 @@ const AFTERLIFE: Duration = Duration::from_secs(7 * 86_400);
 
 /// The stored record of one workspace.
 #[derive(Clone, Deserialize, Serialize)]
-pub(super) struct About {
+pub(super) struct WorkspaceRecord {
     pub format: u32,
     #[serde(skip)]
     pub history: PathBuf,
@@ -32,7 +32,7 @@ pub(super) struct About {
     pub project: String,
     /// Milliseconds since 1970.
     pub created: u64,
-    pub place: Place,
+    pub place: WorkspaceLocation,
     /// The content of the marker file in the copy's directory. It is new each time that the
     /// directory is filled.
     pub token: String,
@@ -54,7 +54,7 @@ pub(super) struct About {
 
 /// Where a workspace's files are.
 #[derive(Clone, PartialEq, Eq, Deserialize, Serialize)]
-pub(super) struct Place {
+pub(super) struct WorkspaceLocation {
     pub driver: String,
     pub kind: Kind,
     /// The engine, cluster or account. Empty for the host.
@@ -88,7 +88,7 @@ pub(super) struct Apply {
     pub step: String,
     /// The id of the session that asked for it.
     pub by: String,
-    /// [`About::base`] before it, and after it.
+    /// [`WorkspaceRecord::base`] before it, and after it.
     #[serde(with = "hex")]
     pub before: Hash,
     #[serde(with = "hex")]
@@ -108,7 +108,7 @@ pub(super) fn id_of(name: &str, project: &str, store: &Path) -> String {
     format!("{name:.31}-{:.8}", digest(key.to_string().as_bytes()))
 }
 
-impl About {
+impl WorkspaceRecord {
     /// Returns `None` if the history does not belong to a workspace, or if the workspace ended long
     /// ago.
     pub(super) fn read(history: &Path) -> Result<Option<Self>> {
@@ -162,7 +162,7 @@ impl About {
 
     /// `named` is the copy's path as a shell spells it.
     pub(super) fn site(&self, named: &str) -> Site {
-        Site::apart(name_of(&self.history), &self.place.driver, &self.place.root, named)
+        Site::standalone(name_of(&self.history), &self.place.driver, &self.place.root, named)
     }
 }
 

@@ -29,7 +29,7 @@ pub(super) fn git_dirs_among<const N: usize>(rows: &[Row<N>]) -> [bool; N] {
 
 /// Whether git rewrites the file of this name as a side effect, so that changes to it can be
 /// ignored.
-pub(super) fn is_scrap(name: &[u8]) -> bool {
+pub(super) fn is_incidental_file(name: &[u8]) -> bool {
     const NAMES: [&[u8]; 7] = [
         b"FETCH_HEAD",
         b"ORIG_HEAD",
@@ -55,7 +55,7 @@ pub(super) fn is_alike(store: &Store, nodes: [&Option<Node>; 2]) -> Result<bool>
         for (name, row) in store.rows([&old, &new])? {
             match &name[..] {
                 b"index" => indexes.push(row),
-                name if is_scrap(name) => {}
+                name if is_incidental_file(name) => {}
                 _ => pending.push(row),
             }
         }

@@ -55,10 +55,10 @@ impl History {
     /// Reads what has been added since the last time.
     pub(super) fn refresh(&mut self) -> Result<()> {
         let path = self.journal();
-        self.read_on(&path).map_err(at(&path))
+        self.read_new_records(&path).map_err(at(&path))
     }
 
-    fn read_on(&mut self, path: &Path) -> io::Result<()> {
+    fn read_new_records(&mut self, path: &Path) -> io::Result<()> {
         let about = match path.metadata() {
             Err(why) if why.kind() == io::ErrorKind::NotFound => {
                 *self = Self::new(self.dir.clone());

@@ -11,7 +11,7 @@ use super::index::{Content, Folder, Index, Item, Paths, Policy, kind};
 use super::options::Options;
 use super::site::Site;
 use super::store::{Hash, Store};
-use super::tree::Out;
+use super::tree::OmitReason;
 use crate::targets::paths::{ancestors, inside, join, split_last};
 
 /// When not everything fits, a file of up to this size has the same priority as a tracked one.
@@ -32,7 +32,7 @@ pub(super) struct Rules<'a> {
 /// How a tree records a regular file.
 pub(super) enum Verdict {
     Held,
-    Seen(Out),
+    Seen(OmitReason),
     /// Python bytecode does not count as a change. It is derived from its source, and a restore
     /// removes it when it is stale.
     Omitted,
@@ -68,13 +68,15 @@ impl Rules<'_> {
         match above {
             _ if self.forced.contains(path) => Policy::All,
             Policy::All | Policy::Nothing(_) => above,
-            _ if is_excluded(self.site, self.options, path, true) => Policy::Nothing(Out::Excluded),
+            _ if is_excluded(self.site, self.options, path, true) => {
+                Policy::Nothing(OmitReason::Excluded)
+            }
             Policy::Usual if folder.is_git() || split_last(path).1 == b".git" => Policy::All,
             Policy::Usual if !index.caches.contains(path) || split_last(path).1 == BYTECODE => {
                 above
             }
             _ if has_tracked() => Policy::Tracked,
-            _ => Policy::Nothing(Out::Cache),
+            _ => Policy::Nothing(OmitReason::Cache),
         }
     }
 
@@ -92,11 +94,11 @@ impl Rules<'_> {
                 Verdict::Omitted
             }
             Policy::Nothing(why) => Verdict::Seen(why),
-            _ if item.content == Content::NoRoom => Verdict::Seen(Out::NoRoom),
+            _ if item.content == Content::NoRoom => Verdict::Seen(OmitReason::NoRoom),
             _ if policy == Policy::All || is_in(self.forced) => Verdict::Held,
-            _ if is_excluded() => Verdict::Seen(Out::Excluded),
-            Policy::Tracked if !is_in(self.tracked) => Verdict::Seen(Out::Cache),
-            _ if item.stamp.size > self.options.max_file => Verdict::Seen(Out::OverFileSize),
+            _ if is_excluded() => Verdict::Seen(OmitReason::Excluded),
+            Policy::Tracked if !is_in(self.tracked) => Verdict::Seen(OmitReason::Cache),
+            _ if item.stamp.size > self.options.max_file => Verdict::Seen(OmitReason::OverFileSize),
             _ => Verdict::Held,
         }
     }

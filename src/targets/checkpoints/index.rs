@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::git;
 use super::store::{Hash, Store};
-use super::tree::{Node, Out};
+use super::tree::{Node, OmitReason};
 use crate::targets::paths::{ancestors, join, split_last};
 
 /// The first line of a `CACHEDIR.TAG` has this many bytes.
@@ -45,7 +45,7 @@ pub(super) struct Folder {
     pub mode: u32,
     pub items: BTreeMap<Vec<u8>, Item>,
     /// Why it has not been listed, if it has not.
-    pub closed: Option<Out>,
+    pub closed: Option<OmitReason>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -83,7 +83,7 @@ pub(super) struct Built {
     pub node: Option<Node>,
     /// The size of the files that it holds.
     pub bytes: u64,
-    pub left_out: Vec<(Vec<u8>, Out)>,
+    pub left_out: Vec<(Vec<u8>, OmitReason)>,
     /// The temporary files that a killed restore left behind.
     pub drafts: Vec<Vec<u8>>,
 }
@@ -98,7 +98,7 @@ pub(super) enum Policy {
     /// Only what git tracks, as in a cache.
     Tracked,
     /// Nothing. Changes are still seen.
-    Nothing(Out),
+    Nothing(OmitReason),
 }
 
 pub(super) fn kind(mode: u32) -> FileKind {
@@ -167,7 +167,7 @@ impl Index {
     }
 
     /// All paths that have one of these inodes, which finds a file's other hard links.
-    pub(super) fn twins(&self, inodes: &BTreeSet<u64>) -> Vec<Vec<u8>> {
+    pub(super) fn paths_with_inodes(&self, inodes: &BTreeSet<u64>) -> Vec<Vec<u8>> {
         let items =
             self.folders.iter().flat_map(|(dir, it)| it.items.iter().map(move |item| (dir, item)));
         let twins = items.filter(|(_, (_, item))| inodes.contains(&item.stamp.inode));

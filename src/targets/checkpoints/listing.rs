@@ -100,7 +100,7 @@ impl CheckpointList<'_> {
     /// This session's `start`. If the request applies to the whole project, it is the `start` of
     /// the newest session that changed files.
     fn start(&self, requester: &Requester) -> Result<Record> {
-        let is_for_the_project = self.speaks_for_the_project(requester);
+        let is_for_the_project = self.is_project_wide(requester);
         let others = if is_for_the_project { self.others(&self.site.family)? } else { Vec::new() };
         let starts = [self.history].into_iter().chain(&others).flat_map(|history| {
             let starts = history.records.iter().filter(|it| it.keep == Keep::Run);
@@ -126,7 +126,7 @@ impl CheckpointList<'_> {
 
     /// Whether `undo` and `start` refer to the whole project rather than to this session. They do
     /// for the owner of an unnamed session that lasts for one command or has done nothing yet.
-    pub(super) fn speaks_for_the_project(&self, requester: &Requester) -> bool {
+    pub(super) fn is_project_wide(&self, requester: &Requester) -> bool {
         let has_begun = || self.history.start_of(&self.me.run).is_some();
         *requester == Requester::Owner
             && self.me.name.is_none()
@@ -146,7 +146,7 @@ impl CheckpointList<'_> {
             || party.name.is_none()
                 && self.me.name.is_none()
                 && is_before_me()
-                && Run::fate(&self.history.dir, &party.run) == SessionState::Died
+                && Run::session_state(&self.history.dir, &party.run) == SessionState::Died
     }
 
     /// The combined changes of these steps, which must be given oldest first.

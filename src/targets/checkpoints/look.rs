@@ -6,7 +6,7 @@ use errand_core::disk::{DRAFT, Disk, Entry, Listing, News, Stamp};
 use errand_core::{Error, ErrorKind, FileKind, Result};
 
 use super::index::{Content, Folder, Index, Item, Paths, kind};
-use super::tree::Out;
+use super::tree::OmitReason;
 use crate::targets::paths::{ancestors, inside, join, split_last};
 
 const MAX_DEPTH: usize = 128;
@@ -79,7 +79,7 @@ impl Index {
         } else {
             scope.disk.news(scope.tops, cursor)?
         };
-        let mut look = Look { index: self, scope, wanted: Paths::new(), has_changed: false };
+        let mut look = IndexUpdate { index: self, scope, wanted: Paths::new(), has_changed: false };
         match news.changed.filter(|_| depth == Depth::News) {
             Some(changed) => look.take_news(changed, news.began),
             None => look.want_everything(),
@@ -92,7 +92,7 @@ impl Index {
 }
 
 /// One update of the index, in progress.
-struct Look<'a> {
+struct IndexUpdate<'a> {
     index: &'a mut Index,
     scope: &'a Scope<'a>,
     /// The directories that are still to be listed.
@@ -100,7 +100,7 @@ struct Look<'a> {
     has_changed: bool,
 }
 
-impl Look<'_> {
+impl IndexUpdate<'_> {
     fn want_everything(&mut self) {
         let tops = self.scope.tops;
         let known = Vec::from_iter(self.index.folders.keys().cloned());
@@ -140,8 +140,9 @@ impl Look<'_> {
         }
         dirs.iter().for_each(|dir| self.note_change(dir));
         if !shared.is_empty() {
-            self.wanted
-                .extend(self.index.twins(&shared).iter().map(|it| split_last(it).0.to_vec()));
+            self.wanted.extend(
+                self.index.paths_with_inodes(&shared).iter().map(|it| split_last(it).0.to_vec()),
+            );
         }
     }
 
@@ -158,14 +159,14 @@ impl Look<'_> {
                 let listed;
                 (listed, rest) = rest.split_at_mut(survey.listings.len().clamp(1, count));
                 for (dir, listing) in listed.iter().zip(survey.listings) {
-                    self.take_listing(dir, listing, survey.began)?;
+                    self.apply_listing(dir, listing, survey.began)?;
                 }
             }
         }
         Ok(())
     }
 
-    fn take_listing(&mut self, dir: &[u8], listing: Listing, began: i64) -> Result<()> {
+    fn apply_listing(&mut self, dir: &[u8], listing: Listing, began: i64) -> Result<()> {
         let Listing { mode, entries, is_watched } = listing;
         let is_top = self.scope.tops.iter().any(|top| top == dir);
         if is_top && mode != 0 && kind(mode) != FileKind::Directory {
@@ -181,12 +182,12 @@ impl Look<'_> {
         }
         let was = self.index.folders.get(dir).map(|it| (it.mode, it.closed));
         let closed = match &entries {
-            None => Some(Out::Unreadable),
-            Some(all) if all.len() > self.scope.max_entries => Some(Out::Excess),
+            None => Some(OmitReason::Unreadable),
+            Some(all) if all.len() > self.scope.max_entries => Some(OmitReason::Excess),
             Some(all) if was.is_none_or(|it| it.1.is_some()) => self.why_not_admit(dir, all.len()),
             Some(_) => None,
         };
-        match is_watched || closed.is_some_and(Out::hides_changes) {
+        match is_watched || closed.is_some_and(OmitReason::hides_changes) {
             true => self.index.unwatched.remove(dir),
             false => self.index.unwatched.insert(dir.into()),
         };
@@ -210,7 +211,7 @@ impl Look<'_> {
     }
 
     /// Why a directory with this many entries is left out of the index, if it is.
-    fn why_not_admit(&self, dir: &[u8], entries: usize) -> Option<Out> {
+    fn why_not_admit(&self, dir: &[u8], entries: usize) -> Option<OmitReason> {
         let (count, most) = (self.index.count + entries, self.scope.max_entries);
         let below_top =
             self.scope.tops.iter().filter_map(|top| inside(dir, top)).min_by_key(|it| it.len());
@@ -218,9 +219,10 @@ impl Look<'_> {
         // the files that are held.
         let is_aside = |it: &[u8]| self.index.caches.contains(it) || (self.scope.is_excluded)(it);
         if below_top.is_some_and(|it| memchr::memchr_iter(b'/', it).count() >= MAX_DEPTH) {
-            return Some(Out::TooDeep);
+            return Some(OmitReason::TooDeep);
         }
-        (count > most || count > most / 2 && ancestors(dir).any(is_aside)).then_some(Out::Excess)
+        (count > most || count > most / 2 && ancestors(dir).any(is_aside))
+            .then_some(OmitReason::Excess)
     }
 
     /// Records the entry `name` of a folder. Returns whether it may have changed.

@@ -22,15 +22,15 @@ impl Mapped {
 
     /// Translates a sandbox path to a host path. One outside the directory becomes the empty path,
     /// which names nothing.
-    fn inward(&self, path: &[u8]) -> Vec<u8> {
+    fn to_host_path(&self, path: &[u8]) -> Vec<u8> {
         moved(path, &self.shown, &self.real).unwrap_or_default()
     }
 
-    fn all_inward(&self, paths: &[Vec<u8>]) -> Vec<Vec<u8>> {
-        paths.iter().map(|path| self.inward(path)).collect()
+    fn to_host_paths(&self, paths: &[Vec<u8>]) -> Vec<Vec<u8>> {
+        paths.iter().map(|path| self.to_host_path(path)).collect()
     }
 
-    fn outward(&self, path: Vec<u8>) -> Vec<u8> {
+    fn to_sandbox_path(&self, path: Vec<u8>) -> Vec<u8> {
         moved(&path, &self.real, &self.shown).unwrap_or(path)
     }
 }
@@ -40,26 +40,26 @@ impl Disk for Mapped {
         let Some(real) = moved(path.as_bytes(), &self.shown, &self.real) else {
             return Ok(path.into());
         };
-        self.disk.real_path(&String::from_utf8_lossy(&real)).map(|it| self.outward(it))
+        self.disk.real_path(&String::from_utf8_lossy(&real)).map(|it| self.to_sandbox_path(it))
     }
 
     fn list(&self, dirs: &[Vec<u8>], most: usize) -> Result<Survey> {
-        self.disk.list(&self.all_inward(dirs), most)
+        self.disk.list(&self.to_host_paths(dirs), most)
     }
 
     fn news(&self, roots: &[Vec<u8>], since: u64) -> Result<News> {
-        let mut news = self.disk.news(&self.all_inward(roots), since)?;
+        let mut news = self.disk.news(&self.to_host_paths(roots), since)?;
         for (path, _) in news.changed.iter_mut().flatten() {
-            *path = self.outward(std::mem::take(path));
+            *path = self.to_sandbox_path(std::mem::take(path));
         }
         Ok(news)
     }
 
     fn fetch(&self, files: &[Vec<u8>], most: u64, take: Take) -> Result<()> {
-        self.disk.fetch(&self.all_inward(files), most, take)
+        self.disk.fetch(&self.to_host_paths(files), most, take)
     }
 
     fn change(&self, root: &[u8], steps: &[Step], content: Content) -> Result<Failures> {
-        self.disk.change(&self.inward(root), steps, content)
+        self.disk.change(&self.to_host_path(root), steps, content)
     }
 }

@@ -57,7 +57,7 @@ pub(super) fn own_part(
         if at(before, &common)? == node {
             continue;
         }
-        let others = at_work(store, site, history, since)?;
+        let others = recently_active(store, site, history, since)?;
         let others = Vec::from_iter(others.iter().filter(|it| it.common == common));
         if others.is_empty() {
             continue;
@@ -86,7 +86,12 @@ pub(super) fn own_part(
 
 /// The repositories of the other histories in which a call has run after `since`. Each call creates
 /// and removes a file in its history's directory, which updates that directory's mtime.
-fn at_work(store: &Store, site: &Site, history: &Path, since: SystemTime) -> Result<Vec<Outer>> {
+fn recently_active(
+    store: &Store,
+    site: &Site,
+    history: &Path,
+    since: SystemTime,
+) -> Result<Vec<Outer>> {
     let mut found = Vec::new();
     for dir in History::all(store, "")?.into_iter().filter(|dir| dir != history) {
         let sign = store::read(&dir.join("repositories"))?

@@ -193,7 +193,7 @@ impl Step {
 
     /// A call by a session other than `party` that may have made some of the changes. An `exec`
     /// counts only if the step is its own, since one such as a dev server overlaps with every call.
-    pub(super) fn stranger(&self, party: &SessionId) -> Option<&Call> {
+    pub(super) fn other_session_call(&self, party: &SessionId) -> Option<&Call> {
         let rivals = self.rivals.iter().filter(|it| it.cause == Cause::Call);
         [&self.call].into_iter().chain(rivals).find(|it| !it.by.is(party))
     }

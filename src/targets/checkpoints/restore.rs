@@ -2,8 +2,8 @@
 
 use errand_core::{Error, ErrorKind, Result};
 
-use super::apply::Wanted;
-use super::choice::{Choice, Picked};
+use super::apply::RevertedTree;
+use super::choice::{CallSteps, Choice};
 use super::listing::Requester;
 use super::look::Depth;
 use super::record::{Call, Cause, Record};
@@ -16,7 +16,7 @@ use super::work::Work;
 impl Work<'_> {
     /// Lists everything without relying on watches, since a restore would destroy any change that
     /// they missed.
-    fn look_well(&mut self) -> Result<Scan> {
+    fn full_scan(&mut self) -> Result<Scan> {
         self.catch_up(Depth::Everything, None)
     }
 
@@ -31,7 +31,7 @@ impl Work<'_> {
     /// Gives a new fork its files. This is not recorded as the fork's own call, so the fork cannot
     /// undo it.
     pub(super) fn fill(&mut self, record: &Record) -> Result<()> {
-        let scan = self.look_well()?;
+        let scan = self.full_scan()?;
         let choice = Choice { spans: vec![[record.tree, scan.tree]], ..Choice::default() };
         let call = self.call(Cause::Owner, format!("the fork of {}", record.id));
         self.revert(scan, (choice, RevertMode::Undo), call, ("", "")).map(drop)
@@ -44,7 +44,7 @@ impl Work<'_> {
         paths: &[String],
         requester: &Requester,
     ) -> Result<Restored> {
-        let (paths, scan) = (self.site.locate(paths)?, self.look_well()?);
+        let (paths, scan) = (self.site.locate(paths)?, self.full_scan()?);
         let call =
             self.reverting(format!("restore {}", record.id), self.listing().script(requester)?);
         let call = Call { restores: Some(record.id.clone()), ..call };
@@ -91,7 +91,7 @@ impl Work<'_> {
 
     /// Reverts the step that `id` ends, or else the requester's newest call.
     pub(super) fn undo(&mut self, id: Option<&str>, requester: &Requester) -> Result<Restored> {
-        let (scan, listing) = (self.look_well()?, self.listing());
+        let (scan, listing) = (self.full_scan()?, self.listing());
         let script = listing.script(requester)?;
         let picked = match id {
             Some(id) => Some(listing.named_step(id, requester)?),
@@ -100,7 +100,7 @@ impl Work<'_> {
         for running in running::calls(&listing.history.dir)?.iter().map(|it| &it.call) {
             let is_picked = picked.as_ref().is_some_and(|it| it.call.id == running.id);
             let is_newer = running.cause == Cause::Call
-                && (listing.speaks_for_the_project(requester) || running.by.is(listing.me));
+                && (listing.is_project_wide(requester) || running.by.is(listing.me));
             let is_in_the_way = if id.is_some() {
                 is_picked && running.cause == Cause::Call
             } else {
@@ -115,8 +115,7 @@ impl Work<'_> {
             }
         }
         let Some(picked) = picked else {
-            let whose =
-                if listing.speaks_for_the_project(requester) { "" } else { " of this session" };
+            let whose = if listing.is_project_wide(requester) { "" } else { " of this session" };
             let why = format!(
                 "there is nothing to undo in {}: no call{whose} that changed files is left. Check the directory, and list its checkpoints",
                 self.site.paths().join(", ")
@@ -146,7 +145,7 @@ impl Work<'_> {
 
     fn undoing(
         &self,
-        picked: &Picked,
+        picked: &CallSteps,
         is_whole: bool,
         verb: &str,
         script: Option<Call>,
@@ -158,7 +157,7 @@ impl Work<'_> {
 
     /// Reverts a script that has just ended.
     pub(super) fn roll_back(&mut self, scan: Scan, script: &Call) -> Result<Restored> {
-        let picked = Picked { call: script, records: self.listing().steps_of(script) };
+        let picked = CallSteps { call: script, records: self.listing().steps_of(script) };
         self.listing().check_alone(&picked)?;
         let (choice, call) = self.undoing(&picked, true, "rollback", None);
         self.revert(scan, (choice, RevertMode::Undo), call, ("the script", "Mend that by hand"))
@@ -195,7 +194,7 @@ impl Work<'_> {
         } else if let Some(why) = findings.refusals.first() {
             return Err(Error::new(ErrorKind::Changed, format!("nothing was {verb}, since {why}")));
         }
-        let mut restored = self.apply(scan, Wanted { tree, findings, call })?;
+        let mut restored = self.apply(scan, RevertedTree { tree, findings, call })?;
         restored.kept.splice(..0, brief(choice.kept));
         Ok(Restored {
             complete: restored.kept.is_empty(),

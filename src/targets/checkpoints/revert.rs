@@ -13,7 +13,7 @@ use errand_core::Result;
 use super::git;
 use super::site::Site;
 use super::store::{Hash, Store};
-use super::tree::{Dir, Node, Out, Row, mode_of_dir, why_out};
+use super::tree::{Dir, Node, OmitReason, Row, mode_of_dir, why_out};
 use crate::targets::paths::join;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,7 +91,7 @@ impl<'a> Revert<'a> {
     pub(super) fn node(&mut self, path: &[u8], nodes: [Option<Node>; 3]) -> Result<Option<Node>> {
         let [before, after, now] = &nodes;
         let whys = nodes.each_ref().map(why_out);
-        if before == after || before == now || whys.contains(&Some(Out::Own)) {
+        if before == after || before == now || whys.contains(&Some(OmitReason::Own)) {
             return Ok(now.clone());
         }
         let is_untouched = after == now || self.mode == RevertMode::Resumed && now.is_none();
@@ -142,14 +142,15 @@ impl<'a> Revert<'a> {
         is_untouched: bool,
     ) -> Option<Node> {
         let [before, after, now] = nodes;
-        let reason = |why: Out| why.reason().unwrap_or_default();
+        let reason = |why: OmitReason| why.reason().unwrap_or_default();
         match (why_out(&before), why_out(&after)) {
             (Some(why), _) if now.is_none() => {
                 self.lost.extend(Some(self.names_in(&before)).filter(|it| !it.is_empty()));
-                self.findings.has_lost |= !matches!(why, Out::Cache | Out::Special);
+                self.findings.has_lost |= !matches!(why, OmitReason::Cache | OmitReason::Special);
                 self.keep(path, format!("gone, and no checkpoint holds it: {}", reason(why)));
             }
-            (Some(why), _) | (_, Some(why @ (Out::Ignored | Out::TooLarge { .. }))) => {
+            (Some(why), _)
+            | (_, Some(why @ (OmitReason::Ignored | OmitReason::TooLarge { .. }))) => {
                 for inner in self.store.changed_inside(path, [&before, &after]) {
                     self.keep(&inner, format!("no checkpoint holds what it was: {}", reason(why)));
                 }

@@ -23,7 +23,7 @@ pub(super) struct Running {
 }
 
 /// An unfinished call of any errand process, as read from its file.
-pub(super) struct Found {
+pub(super) struct UnfinishedCall {
     pub call: Call,
     pub path: PathBuf,
     /// The files that it has said it will write.
@@ -55,7 +55,7 @@ impl Running {
 }
 
 /// The calls that have not ended, oldest first.
-pub(super) fn calls(history: &Path) -> Result<Vec<Found>> {
+pub(super) fn calls(history: &Path) -> Result<Vec<UnfinishedCall>> {
     let read = |path: PathBuf| {
         let text = fs::read_to_string(&path).ok()?;
         let (mut lines, is_orphan) = (text.lines(), is_unlocked(&path));
@@ -64,7 +64,7 @@ pub(super) fn calls(history: &Path) -> Result<Vec<Found>> {
             return None;
         };
         let claims = lines.filter_map(|line| serde_json::from_str(line).ok()).collect();
-        Some(Found { call, path, claims, is_orphan })
+        Some(UnfinishedCall { call, path, claims, is_orphan })
     };
     let paths = paths_in(history)?.into_iter().filter(|path| name_of(path).ends_with(".running"));
     Ok(paths.filter_map(read).collect())
@@ -94,7 +94,7 @@ impl Run {
         Lock::wait(&path_of(history, run), File::try_lock_shared, || true).map(Self)
     }
 
-    pub(super) fn fate(history: &Path, run: &str) -> SessionState {
+    pub(super) fn session_state(history: &Path, run: &str) -> SessionState {
         let path = path_of(history, run);
         match path.metadata() {
             Ok(_) if !is_unlocked(&path) => SessionState::Alive,
@@ -109,7 +109,7 @@ impl Run {
     pub(super) fn is_any_alive(history: &Path) -> Result<bool> {
         Ok(paths_in(&history.join("runs"))?
             .iter()
-            .any(|it| Self::fate(history, name_of(it)) == SessionState::Alive))
+            .any(|it| Self::session_state(history, name_of(it)) == SessionState::Alive))
     }
 
     /// Marks a session that died as closed. The retention period of its `start` begins now.

@@ -12,7 +12,7 @@ use super::look::{Depth, Scope, ShallowScan};
 use super::options::Options;
 use super::site::Site;
 use super::store::{self, Hash, Store};
-use super::tree::{Dir, Node, Out};
+use super::tree::{Dir, Node, OmitReason};
 use crate::targets::paths::{ancestors, join, split_last};
 
 /// The most left-out paths that a folder remembers. Those that can hide changes are kept first.
@@ -58,7 +58,7 @@ impl Files {
 #[derive(Clone)]
 pub(super) struct Scan {
     pub tree: Hash,
-    pub left_out: Vec<(Vec<u8>, Out)>,
+    pub left_out: Vec<(Vec<u8>, OmitReason)>,
     /// The temporary files that a killed restore left behind.
     pub drafts: Vec<Vec<u8>>,
 }
@@ -283,8 +283,8 @@ fn build(
         index.stored.insert(hash);
     }
     if policy == Policy::Tracked {
-        built.left_out.retain(|it| it.1 != Out::Cache);
-        built.left_out.push((path.into(), Out::Cache));
+        built.left_out.retain(|it| it.1 != OmitReason::Cache);
+        built.left_out.push((path.into(), OmitReason::Cache));
     } else if let Some(Node::Out(why) | Node::Seen { why, .. }) = built.node {
         built.left_out.push((path.into(), why));
     }
@@ -295,15 +295,15 @@ fn build(
 
 fn leaf(rules: &Rules, policy: Policy, (dir, name): (&[u8], &[u8]), item: &Item) -> Option<Node> {
     Some(match kind(item.mode) {
-        _ if item.is_own => Node::Out(Out::Own),
+        _ if item.is_own => Node::Out(OmitReason::Own),
         FileKind::Symlink => Node::Link(item.link.clone()),
         FileKind::File => match (rules.verdict(policy, dir, name, item), item.content) {
             (Verdict::Seen(why), _) => Node::Seen { why, is_dir: false, mark: mark_of(item) },
             (Verdict::Omitted, _) | (_, Content::Gone) => return None,
             (_, Content::Held(hash, size)) => Node::File { mode: item.mode & 0o7777, size, hash },
-            _ => Node::Out(Out::Unreadable),
+            _ => Node::Out(OmitReason::Unreadable),
         },
-        _ => Node::Out(Out::Special),
+        _ => Node::Out(OmitReason::Special),
     })
 }
 

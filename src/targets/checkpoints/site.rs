@@ -144,7 +144,7 @@ impl Site {
     }
 
     /// A site of one directory, with a history called `name` that no other site shares.
-    pub(super) fn apart(name: &str, driver: &str, root: &[u8], named: &str) -> Self {
+    pub(super) fn standalone(name: &str, driver: &str, root: &[u8], named: &str) -> Self {
         Self {
             driver: driver.into(),
             machine: name.into(),

@@ -64,7 +64,7 @@ impl Store {
         let read_format = || fs::read_to_string(&format).map_err(at(&format));
         let found = read_format()?;
         if found.trim() == OLD_FORMAT {
-            let store = Self::alone(dir, &waits)?;
+            let store = Self::open_exclusive(dir, &waits)?;
             if read_format()?.trim() == OLD_FORMAT {
                 let spent = migrate(&store)?;
                 write_format(dir)?;
@@ -84,7 +84,7 @@ impl Store {
     }
 
     /// Opens the store with an exclusive lock, for a sweep or a migration.
-    pub(super) fn alone(dir: &Path, waits: impl Fn() -> bool) -> Result<Self> {
+    pub(super) fn open_exclusive(dir: &Path, waits: impl Fn() -> bool) -> Result<Self> {
         let lock = Lock::wait(&dir.join("lock"), File::try_lock, waits)?;
         Ok(Self { dir: dir.into(), added: 0.into(), _lock: lock })
     }
@@ -142,8 +142,8 @@ impl Store {
         let (mut copy, failed) = (draft(&self.dir, &start)?, at(&self.dir));
         let (reader, (grown, growth)) = (copy.reopen().map_err(&failed)?, mpsc::channel());
         let (hash, size) = std::thread::scope(|scope| {
-            let hashing =
-                std::thread::Builder::new().spawn_scoped(scope, || hash_behind(&reader, growth));
+            let hashing = std::thread::Builder::new()
+                .spawn_scoped(scope, || hash_while_written(&reader, growth));
             let (hashing, mut count) = (hashing.map_err(&failed)?, start.len() as u64);
             loop {
                 let _ = grown.send(count);
@@ -299,7 +299,7 @@ fn hash_of(mut file: impl Read) -> io::Result<Hash> {
 }
 
 /// Hashes `file` while it is written. Each message says how many more bytes it has.
-fn hash_behind(file: &File, growth: mpsc::Receiver<u64>) -> io::Result<(Hash, u64)> {
+fn hash_while_written(file: &File, growth: mpsc::Receiver<u64>) -> io::Result<(Hash, u64)> {
     let (mut hasher, mut buffer, mut done) = (Sha256::new(), vec![0; 256 << 10], 0);
     for more in growth {
         let end = done + more;

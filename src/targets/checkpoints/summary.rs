@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::compare::{Difference, is_dir};
 use super::site::Site;
 use super::store::Store;
-use super::tree::{Out, why_out};
+use super::tree::{OmitReason, why_out};
 
 /// The most paths that one list names.
 const MAX_NAMED: usize = 20;
@@ -171,13 +171,13 @@ pub(super) fn brief(items: impl IntoIterator<Item = String>) -> Vec<String> {
 }
 
 /// Whether a user would expect a path to be left out for this reason.
-pub(super) fn is_expected(why: Out) -> bool {
-    matches!(why, Out::Cache | Out::Excluded | Out::Special)
+pub(super) fn is_expected(why: OmitReason) -> bool {
+    matches!(why, OmitReason::Cache | OmitReason::Excluded | OmitReason::Special)
 }
 
 /// Paths that are left out, each with its reason.
 pub(super) fn left_out<'a>(
-    paths: impl IntoIterator<Item = &'a (Vec<u8>, Out)>,
+    paths: impl IntoIterator<Item = &'a (Vec<u8>, OmitReason)>,
     site: &Site,
 ) -> Vec<String> {
     let mut paths = Vec::from_iter(paths);

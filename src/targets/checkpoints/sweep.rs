@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 
 use errand_core::Result;
 
-use super::copy_record::About;
+use super::copy_record::WorkspaceRecord;
 use super::history::{History, name_of};
 use super::options::Options;
 use super::record::{self, Keep, Record};
 use super::running::{self, Run, SessionState};
 use super::store::{Store, at, paths_in};
-use super::tree::Reached;
+use super::tree::ObjectSet;
 
 /// How long to wait for the exclusive lock when the store is over its size limit.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
@@ -40,7 +40,7 @@ pub(super) fn if_due(options: &Options, current: &Path) -> Result<()> {
     }
     let began = Instant::now();
     // If other processes are still using the store, the last of them will sweep it.
-    let store = Store::alone(dir, || is_over && began.elapsed() < LOCK_TIMEOUT);
+    let store = Store::open_exclusive(dir, || is_over && began.elapsed() < LOCK_TIMEOUT);
     store.map_or(Ok(()), |store| sweep(&store, options, current))
 }
 
@@ -77,17 +77,18 @@ fn choose(
     options: &Options,
     histories: &[History],
     current: &Path,
-) -> Result<(Reached, HashSet<String>)> {
-    let (mut held, mut candidates) = (Reached::default(), Vec::new());
+) -> Result<(ObjectSet, HashSet<String>)> {
+    let (mut held, mut candidates) = (ObjectSet::default(), Vec::new());
     for history in histories {
         let mut in_use =
             Vec::from_iter(running::calls(&history.dir)?.into_iter().map(|it| it.call));
         let is_alive = |it: &Record| {
-            it.keep == Keep::Run && Run::fate(&history.dir, &it.by.run) == SessionState::Alive
+            it.keep == Keep::Run
+                && Run::session_state(&history.dir, &it.by.run) == SessionState::Alive
         };
-        let copy = About::read(&history.dir)?;
-        for tree in copy.iter().flat_map(About::trees) {
-            let mut found = Reached::default();
+        let copy = WorkspaceRecord::read(&history.dir)?;
+        for tree in copy.iter().flat_map(WorkspaceRecord::trees) {
+            let mut found = ObjectSet::default();
             store.reach(tree, &held, &mut found);
             held.absorb(found);
         }
@@ -105,7 +106,7 @@ fn choose(
                         })
                 });
             if is_in_use || is_pinned(history, record) {
-                held.absorb(weigh(store, record, &held));
+                held.absorb(added_objects(store, record, &held));
             } else {
                 candidates.push((history, record));
             }
@@ -129,7 +130,7 @@ fn choose(
         let age = if record.by.run.is_empty() { age.min(store_age) } else { age };
         // `undo` stops at a step that is missing, so the older ones would be of little use.
         let is_wanted = age <= options.retention && !ended.contains(&history.dir);
-        match is_wanted.then(|| weigh(store, record, &held)) {
+        match is_wanted.then(|| added_objects(store, record, &held)) {
             Some(found) if held.bytes.saturating_add(found.bytes) <= budget => held.absorb(found),
             _ => {
                 ended.extend(Some(&history.dir).filter(|_| record.keep == Keep::Step));
@@ -144,7 +145,7 @@ fn is_pinned(history: &History, record: &Record) -> bool {
     match record.keep {
         Keep::Step | Keep::Asked => false,
         Keep::Always => true,
-        Keep::Run => match Run::fate(&history.dir, &record.by.run) {
+        Keep::Run => match Run::session_state(&history.dir, &record.by.run) {
             SessionState::Alive => true,
             SessionState::Closed(ago) => ago < WEEK,
             SessionState::Died => {
@@ -167,9 +168,9 @@ fn tidy(store: &Store, history: &mut History, dropped: &HashSet<String>) -> Resu
     let count = history.records.len();
     history.retain(|it| !dropped.contains(&it.id));
     let mut is_in_use =
-        !running::calls(&history.dir)?.is_empty() || About::read(&history.dir)?.is_some();
+        !running::calls(&history.dir)?.is_empty() || WorkspaceRecord::read(&history.dir)?.is_some();
     for path in paths_in(&history.dir.join("runs"))? {
-        if Run::fate(&history.dir, name_of(&path)) == SessionState::Alive {
+        if Run::session_state(&history.dir, name_of(&path)) == SessionState::Alive {
             is_in_use = true;
         } else if history.records.iter().all(|it| it.by.run != name_of(&path)) {
             fs::remove_file(&path).map_err(at(&path))?;
@@ -189,8 +190,8 @@ fn size_of(path: &Path) -> u64 {
 }
 
 /// What keeping `record` adds to `held`.
-fn weigh(store: &Store, record: &Record, held: &Reached) -> Reached {
-    let mut found = Reached::default();
+fn added_objects(store: &Store, record: &Record, held: &ObjectSet) -> ObjectSet {
+    let mut found = ObjectSet::default();
     for tree in [record.tree].into_iter().chain(record.step.as_ref().map(|step| step.before)) {
         store.reach(tree, held, &mut found);
     }

@@ -26,11 +26,11 @@ pub(super) enum Node {
     },
     Link(Vec<u8>),
     /// Something that is left out entirely, so that changes to it cannot be detected.
-    Out(Out),
+    Out(OmitReason),
     /// Something whose content is not held, but whose changes are detected because they alter
     /// `mark`. A directory's mark is the hash of its entries, which are stored.
     Seen {
-        why: Out,
+        why: OmitReason,
         is_dir: bool,
         mark: Hash,
     },
@@ -38,7 +38,7 @@ pub(super) enum Node {
 
 /// Why something is left out. This is serialized too, so add variants only at the end.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Out {
+pub(super) enum OmitReason {
     /// Only in format 1, which left out ignored directories.
     Ignored,
     /// Only in format 1.
@@ -59,7 +59,7 @@ pub(super) enum Out {
     NoRoom,
 }
 
-impl Out {
+impl OmitReason {
     pub(super) fn reason(self) -> Option<&'static str> {
         Some(match self {
             Self::Ignored => "an ignored directory",
@@ -297,7 +297,7 @@ impl Store {
 
     /// Adds the objects of `tree` that `held` lacks to `found`, with their sizes. Anything below a
     /// damaged directory is skipped.
-    pub(super) fn reach(&self, tree: Hash, held: &Reached, found: &mut Reached) {
+    pub(super) fn reach(&self, tree: Hash, held: &ObjectSet, found: &mut ObjectSet) {
         let mut pending = vec![tree];
         while let Some(hash) = pending.pop() {
             if held.dirs.contains(&hash) || !found.dirs.insert(hash) {
@@ -320,7 +320,7 @@ impl Store {
 
 /// A set of objects.
 #[derive(Default)]
-pub(super) struct Reached {
+pub(super) struct ObjectSet {
     pub objects: HashSet<Hash>,
     pub bytes: u64,
     /// The objects that have been walked as directories. They are tracked separately, since a file
@@ -328,7 +328,7 @@ pub(super) struct Reached {
     dirs: HashSet<Hash>,
 }
 
-impl Reached {
+impl ObjectSet {
     pub(super) fn add(&mut self, hash: Hash, size: u64, held: &Self) {
         if !held.objects.contains(&hash) && self.objects.insert(hash) {
             self.bytes += size;
@@ -348,7 +348,7 @@ pub(super) fn split_first(path: &[u8]) -> (&[u8], &[u8]) {
 }
 
 /// Why `node` is not held, if it is not.
-pub(super) fn why_out(node: &Option<Node>) -> Option<Out> {
+pub(super) fn why_out(node: &Option<Node>) -> Option<OmitReason> {
     match node {
         Some(Node::Out(why) | Node::Seen { why, .. }) => Some(*why),
         _ => None,

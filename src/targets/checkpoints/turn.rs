@@ -11,7 +11,7 @@ use errand_core::{Backend, Error, ErrorKind, Result, Settings, random_hex};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::copy_record::{self, About};
+use super::copy_record::{self, WorkspaceRecord};
 use super::history::History;
 use super::listing::{CheckpointList, Requester};
 use super::mapped::Mapped;
@@ -20,7 +20,7 @@ use super::record::SessionId;
 use super::site::{Location, Site};
 use super::store::{self, Lock, Store};
 use super::summary::Checkpoint;
-use super::work::{Memory, Work};
+use super::work::{SessionCache, Work};
 use super::{migrate, neighbours, sweep};
 use crate::targets::connection::Connection;
 use crate::targets::jobs::Jobs;
@@ -50,7 +50,7 @@ pub(crate) struct State {
     /// If this session is a fork, its parent's family.
     pub(super) parent: OnceLock<String>,
     pub(super) site: Arc<OnceLock<Site>>,
-    pub(super) memory: Arc<Mutex<Memory>>,
+    pub(super) memory: Arc<Mutex<SessionCache>>,
     pub(super) copy: Option<CopyOwner>,
 }
 
@@ -80,7 +80,7 @@ impl State {
             instance: random_hex(8),
             parent: OnceLock::new(),
             site: Arc::default(),
-            memory: Arc::new(Mutex::new(Memory::new(holder.party.clone()))),
+            memory: Arc::new(Mutex::new(SessionCache::new(holder.party.clone()))),
             holder: Arc::new(holder),
             copy: None,
         }))
@@ -225,12 +225,12 @@ impl Checkpoints<'_> {
             let waits = || !stop.is_cancelled();
             let store = Store::open(&options.store, waits, migrate::run)?;
             let site = site.or_else(|CopyOwner { project, name, .. }| {
-                let about = About::find(&store, &project, &name)?;
+                let about = WorkspaceRecord::find(&store, &project, &name)?;
                 about
                     .map(|it| it.site(&project))
                     .ok_or_else(|| copy_record::missing(&name, &project))
             })?;
-            let Memory { history, me, .. } = &mut *memory;
+            let SessionCache { history, me, .. } = &mut *memory;
             if history.dir != dir_of(&store, &site) {
                 *history = History::new(dir_of(&store, &site));
             }
@@ -277,7 +277,7 @@ pub(super) fn dir_of(store: &Store, site: &Site) -> PathBuf {
 
 /// Opens the site's history. If the project's outer git directory can no longer be found, as when a
 /// command has deleted `.git`, its location is taken from the last checkpoint.
-pub(super) fn find_site(store: &Store, mut site: Site, memory: &mut Memory) -> Result<Site> {
+pub(super) fn find_site(store: &Store, mut site: Site, memory: &mut SessionCache) -> Result<Site> {
     memory.history = History::read(dir_of(store, &site))?;
     if let Some(last) = memory.history.records.last().filter(|_| site.outer.is_empty()) {
         site.outer = last.outer.clone();
@@ -286,7 +286,11 @@ pub(super) fn find_site(store: &Store, mut site: Site, memory: &mut Memory) -> R
     Ok(site)
 }
 
-fn note_connection(memory: &mut Memory, backend: &dyn Backend, disk: &dyn Disk) -> Result<()> {
+fn note_connection(
+    memory: &mut SessionCache,
+    backend: &dyn Backend,
+    disk: &dyn Disk,
+) -> Result<()> {
     let scratch = &backend.facts().scratch_dir;
     if memory.scratch.0 != *scratch {
         memory.has_reconnected = !memory.scratch.0.is_empty();

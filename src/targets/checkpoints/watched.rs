@@ -40,7 +40,7 @@ pub(crate) struct Watched {
 
 /// What a call did to the files, and the result of its rollback if it had one.
 #[derive(Default)]
-pub(crate) struct Settled {
+pub(crate) struct CallOutcome {
     /// The changes, and the ids of the checkpoints before and after them.
     pub changed: Option<(Changes, String, String)>,
     pub rollback: Option<Result<Restored>>,
@@ -96,7 +96,7 @@ impl Checkpoints<'_> {
         context: &Context,
         Watched { running }: Watched,
         rolls_back: bool,
-    ) -> Result<Settled, Failure> {
+    ) -> Result<CallOutcome, Failure> {
         if !rolls_back && !self.is_connected() {
             return Err(Error::new(ErrorKind::Lost, "the backend was lost").into());
         }
@@ -108,7 +108,7 @@ impl Checkpoints<'_> {
             let depth = if rolls_back { Depth::Everything } else { Depth::News };
             let (scan, call) = (work.catch_up(depth, Some(&running))?, &running.call);
             running.end();
-            let (listing, mut settled) = (work.listing(), Settled::default());
+            let (listing, mut settled) = (work.listing(), CallOutcome::default());
             let records = listing.steps_of(call);
             let steps = Vec::from_iter(records.iter().filter_map(|it| it.step.as_ref()));
             let mut changes = match steps[..] {

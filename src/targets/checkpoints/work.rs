@@ -20,7 +20,7 @@ use super::look::Depth;
 use super::neighbours;
 use super::options::Options;
 use super::record::{self, Call, Cause, Keep, Record, SessionId, Step};
-use super::running::{self, Found, Run, Running};
+use super::running::{self, Run, Running, UnfinishedCall};
 use super::scan::{Files, Scan, Scanner};
 use super::site::Site;
 use super::store::{Hash, Store};
@@ -32,7 +32,7 @@ use crate::targets::{Context, Reporter};
 
 /// What a session remembers between turns.
 #[derive(Default)]
-pub(super) struct Memory {
+pub(super) struct SessionCache {
     pub me: SessionId,
     /// Set once the session has its `start`.
     run: Option<Run>,
@@ -57,7 +57,7 @@ pub(super) struct Work<'a> {
     pub site: &'a Site,
     pub options: &'a Options,
     pub disk: &'a dyn Disk,
-    pub memory: &'a mut Memory,
+    pub memory: &'a mut SessionCache,
     /// Gives the shell's state.
     pub shell: &'a dyn Fn() -> Vec<u8>,
     /// Whether a background job has run since the last look.
@@ -72,7 +72,7 @@ pub(super) struct Work<'a> {
     pub added: Vec<Checkpoint>,
 }
 
-impl Memory {
+impl SessionCache {
     pub(super) fn new(me: SessionId) -> Self {
         Self { me, ..Self::default() }
     }
@@ -95,7 +95,7 @@ impl Work<'_> {
 
     fn with_scanner<T>(&mut self, work: impl FnOnce(&Scanner, &mut Files) -> T) -> T {
         let Self { store, disk, site, options, report, abandoned, .. } = *self;
-        let Memory { files, scratch, history, .. } = &mut *self.memory;
+        let SessionCache { files, scratch, history, .. } = &mut *self.memory;
         let fetcher = Fetcher { store, disk, report, abandoned };
         work(&Scanner { fetcher, site, options, scratch: &scratch.1, dir: &history.dir }, files)
     }
@@ -194,7 +194,7 @@ impl Work<'_> {
     }
 
     /// The step for the changes that no call has claimed.
-    fn blame(&self, running: &[Found], ender: Option<&Running>, is_loss: bool) -> Step {
+    fn blame(&self, running: &[UnfinishedCall], ender: Option<&Running>, is_loss: bool) -> Step {
         let mut suspects = Vec::from_iter(running.iter().filter(|it| !it.call.is_exact));
         // Sort the likeliest cause last. That is a call that was not seen to end, or else the one
         // that is ending now, or else a tool call rather than an `exec`.
@@ -248,7 +248,7 @@ impl Work<'_> {
             paths.push(path);
         }
         if !shared.is_empty() {
-            paths.extend(index.twins(&shared));
+            paths.extend(index.paths_with_inodes(&shared));
         }
         Ok(paths)
     }
@@ -282,7 +282,7 @@ impl Work<'_> {
         let new = differences.iter().filter(|it| why_out(&it.nodes[0]).is_none());
         let new =
             Vec::from_iter(new.filter_map(|it| Some((it.path.clone(), why_out(&it.nodes[1])?))));
-        self.tell_of(summary::left_out(&new, self.site));
+        self.report_left_out(summary::left_out(&new, self.site));
         let changes = Changes {
             uncertain: step.changes.uncertain.take(),
             ..Changes::of(&differences, self.store, self.site)
@@ -290,7 +290,7 @@ impl Work<'_> {
         let draft = self.draft(scan, format!("after {}", step.call.label), Keep::Step)?;
         let (by, is_alone) = (
             step.call.by.clone(),
-            step.call.cause.is_the_sessions() && step.stranger(&step.call.by).is_none(),
+            step.call.cause.is_the_sessions() && step.other_session_call(&step.call.by).is_none(),
         );
         let since = draft.alone_since.clone().filter(|(party, _)| party.is(&by));
         let alone_since = is_alone.then(|| since.unwrap_or((by.clone(), draft.number - 1)));
@@ -299,7 +299,7 @@ impl Work<'_> {
         Ok(Some(changes))
     }
 
-    fn tell_of(&self, left_out: Vec<String>) {
+    fn report_left_out(&self, left_out: Vec<String>) {
         if !left_out.is_empty() {
             self.context.notice(format!("Checkpoints leave out: {}.", left_out.join(", ")));
         }
@@ -350,7 +350,7 @@ impl Work<'_> {
 
     /// Like [`catch_up`](Self::catch_up), but also takes the session's `start` if it has none.
     pub(super) fn begin(&mut self) -> Result<Scan> {
-        let Memory { me, run, history, .. } = &mut *self.memory;
+        let SessionCache { me, run, history, .. } = &mut *self.memory;
         let mut needs_start = run.is_none();
         if needs_start && me.is_brief {
             // A series of one-command sessions shares one `start`, until it is idle for a day or
@@ -374,7 +374,7 @@ impl Work<'_> {
         if needs_start || self.last().is_none() {
             let told =
                 scan.left_out.iter().filter(|(_, why)| is_first || !summary::is_expected(*why));
-            self.tell_of(summary::left_out(told, self.site));
+            self.report_left_out(summary::left_out(told, self.site));
             self.mark(&scan, START.into(), Keep::Run)?;
         }
         if self.memory.run.is_none() {

@@ -33,9 +33,9 @@ use self::machine::Machine;
 use self::merging::Undo;
 use self::project::{Project, Turn};
 use self::provider::Copying;
-use self::review::{Reach, WorkspaceState};
+use self::review::{CopyAccess, WorkspaceState};
 pub use self::summary::{Applied, ApplyOptions, Withheld, Workspace};
-use super::copy_record::{self, About, Kind};
+use super::copy_record::{self, Kind, WorkspaceRecord};
 use super::patch::View;
 use super::record::SessionId;
 use super::store::{at, private};
@@ -101,18 +101,19 @@ impl Workspaces {
         }
         let list = move |turn: &Turn| {
             let mut found = Vec::new();
-            for about in About::all(turn.store)?
+            for about in WorkspaceRecord::all(turn.store)?
                 .iter()
                 .filter(|it| of_all_projects || it.project == turn.project.top)
             {
                 let _lock = turn.lock(&about.id(turn.store))?;
-                let Some(about) = About::read(&about.history)?.filter(|it| it.finished.is_none())
+                let Some(about) =
+                    WorkspaceRecord::read(&about.history)?.filter(|it| it.finished.is_none())
                 else {
                     continue;
                 };
                 let reach = match about.place.kind {
-                    Kind::Sent => Reach::Doubtful(String::new()),
-                    Kind::Host | Kind::Shown => Reach::On(Machine::Host),
+                    Kind::Sent => CopyAccess::Doubtful(String::new()),
+                    Kind::Host | Kind::Shown => CopyAccess::On(Machine::Host),
                 };
                 let turn = Turn { project: &turn.project.at(&about.project), ..*turn };
                 found.push(WorkspaceState::new(&turn, about, reach)?.summary()?);
@@ -158,7 +159,7 @@ impl Workspaces {
     }
 
     pub(crate) async fn discard(&self, context: &Context, name: &str) -> Result<(), Failure> {
-        let discard = |turn: &Turn, about: About, reach| {
+        let discard = |turn: &Turn, about: WorkspaceRecord, reach| {
             if about.is_in_use()? {
                 let why =
                     format!("the workspace `{}` is in use: end its sessions first", about.name);
@@ -197,11 +198,12 @@ impl Workspaces {
         &self,
         context: &Context,
         name: &str,
-        operation: impl FnOnce(&Turn, About, Reach) -> Result<T> + Send + 'static,
+        operation: impl FnOnce(&Turn, WorkspaceRecord, CopyAccess) -> Result<T> + Send + 'static,
     ) -> Result<T, Failure> {
         let (name, missing) = (name.to_owned(), copy_record::missing(name, &self.project.top));
         let find = move |turn: &Turn| {
-            let mut all = About::all(turn.store)?.into_iter().filter(|it| it.finished.is_none());
+            let mut all =
+                WorkspaceRecord::all(turn.store)?.into_iter().filter(|it| it.finished.is_none());
             let found = all.find(|it| {
                 it.project == turn.project.top && it.name == name || it.id(turn.store) == name
             });
@@ -211,34 +213,34 @@ impl Workspaces {
         let project = self.project.at(&found.project);
         let (id, place) = (project.id_of(&found.name), &found.place);
         let reach = match place.kind {
-            Kind::Host | Kind::Shown => Reach::On(Machine::Host),
-            Kind::Sent if place.throwaway.is_some() => Reach::LastCheckpoint,
-            Kind::Sent if was_in_use => Reach::Doubtful("a session was using it".into()),
+            Kind::Host | Kind::Shown => CopyAccess::On(Machine::Host),
+            Kind::Sent if place.throwaway.is_some() => CopyAccess::LastCheckpoint,
+            Kind::Sent if was_in_use => CopyAccess::Doubtful("a session was using it".into()),
             Kind::Sent => match context.unless_cancelled(self.visit(&found, &id)).await? {
-                Ok(backend) => {
-                    backend.map_or(Reach::LastCheckpoint, |it| Reach::On(Machine::Sandbox(it)))
-                }
+                Ok(backend) => backend
+                    .map_or(CopyAccess::LastCheckpoint, |it| CopyAccess::On(Machine::Sandbox(it))),
                 Err(why) => {
                     context.notice(format!("errand has only the last checkpoint of `{}`, and cannot reach its files in {}: {why}.", found.name, place.dir));
-                    Reach::Doubtful(
+                    CopyAccess::Doubtful(
                         "its sandbox could not be reached, and may have newer files".into(),
                     )
                 }
             },
         };
-        let backend = if let Reach::On(Machine::Sandbox(backend)) = &reach {
+        let backend = if let CopyAccess::On(Machine::Sandbox(backend)) = &reach {
             Some(backend.clone())
         } else {
             None
         };
         let run = move |turn: &Turn| {
             let _lock = turn.lock(&id)?;
-            let about =
-                About::read(&found.history)?.filter(|it| it.finished.is_none()).ok_or(missing)?;
+            let about = WorkspaceRecord::read(&found.history)?
+                .filter(|it| it.finished.is_none())
+                .ok_or(missing)?;
             let reach = if about.place == found.place {
                 reach
             } else {
-                Reach::Doubtful("it has just moved".into())
+                CopyAccess::Doubtful("it has just moved".into())
             };
             operation(turn, about, reach)
         };
@@ -250,7 +252,7 @@ impl Workspaces {
     }
 
     /// Opens the sandbox that holds a copy. Returns `None` if the sandbox and its files are gone.
-    async fn visit(&self, about: &About, id: &str) -> Result<Option<Arc<dyn Backend>>> {
+    async fn visit(&self, about: &WorkspaceRecord, id: &str) -> Result<Option<Arc<dyn Backend>>> {
         for (driver, settings) in self.ways.iter().filter(|it| it.0.name == about.place.driver) {
             let mut settings = settings.clone();
             (settings.boundary.egress, settings.boundary.secrets) = about.place.boundary.clone();

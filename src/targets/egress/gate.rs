@@ -18,7 +18,7 @@ use super::names::Names;
 use super::peek::Peeked;
 use super::tunnel::Tunnel;
 use super::variables::{self, Variables};
-use super::visit::Visit;
+use super::visit::ClientContext;
 use super::{Egress, proxy};
 use crate::network::{Destination, Pattern};
 use crate::targets::{Report, Reporter, sockets};
@@ -144,7 +144,7 @@ impl Gate {
         tokio::spawn(self.closing.clone().run_until_cancelled_owned(async move {
             let visit = |socket, destination| {
                 serve(
-                    Visit::new(egress.clone(), report.clone()),
+                    ClientContext::new(egress.clone(), report.clone()),
                     socket,
                     destination,
                     password.clone(),
@@ -194,13 +194,13 @@ impl Gate {
             egress.rules.set_listed(wanted);
             let notice = format!("The user has changed the sandbox's network. {}", egress.reach());
             (self.report)(Report::Notice(notice));
-            self.follow_the_rules().await;
+            self.enforce_rules().await;
         }
         outcome
     }
 
     /// Ends the connections that are no longer allowed, and closes the ports of such names.
-    pub async fn follow_the_rules(&self) {
+    pub async fn enforce_rules(&self) {
         self.egress.dialer.cut_refused().into_iter().map(Report::Refusal).for_each(&*self.report);
         let names = self.state.lock().names.clone();
         if let Some(names) = names {
@@ -212,7 +212,7 @@ impl Gate {
 /// Serves one connection. With no `destination`, the client has connected to the proxy's port. If
 /// serving fails, the client's connection is reset.
 async fn serve(
-    visit: Visit,
+    visit: ClientContext,
     client: Socket,
     destination: Option<(String, u16)>,
     password: Option<String>,

@@ -26,7 +26,7 @@ use super::request::{MAX_HEAD, host_field};
 use super::scrub::{Body, Scrubber};
 use super::secrets;
 use super::upload::{Upload, in_one_piece};
-use super::visit::Visit;
+use super::visit::ClientContext;
 use crate::network::{Destination, parse_host};
 
 /// How long a client gets for a handshake.
@@ -43,7 +43,7 @@ const HTTP_2: &[u8] = b"h2";
 
 /// One client's connection. errand uses the same HTTP version with the client as with the server.
 struct Client {
-    visit: Visit,
+    visit: ClientContext,
     to: Destination,
     protocol: Protocol,
     is_http_2: bool,
@@ -69,7 +69,7 @@ enum Sender {
 
 /// Serves a tunnel to a secret's host. `hello` is the client's TLS ClientHello, if it sent one.
 pub(super) async fn serve_tunnel(
-    visit: &Visit,
+    visit: &ClientContext,
     mut socket: Peeked,
     to: Destination,
     hello: Option<Hello>,
@@ -87,7 +87,7 @@ pub(super) async fn serve_tunnel(
     let agreed = line.as_ref().map_or_else(|_| protocols.pop(), |line| line.agreed.clone());
     let accepting = authority.acceptor(to.bare_host(), agreed.clone())?.accept(socket);
     let socket = timeout(HANDSHAKE_TIMEOUT, accepting).await?.inspect_err(|_| {
-        visit.tell(format!(
+        visit.notify_model(format!(
             "A client gave up on TLS to {to}. That is a host of egress.secrets, so it must trust \
              the certificates in $SSL_CERT_FILE. A Java that was installed later does after \
              `keytool -importcert -cacerts -storepass changeit -noprompt -alias $RANDOM -file \
@@ -103,7 +103,7 @@ pub(super) async fn serve_tunnel(
 /// Serves a single request that came to the proxy. The connection is not kept alive, since the next
 /// request may be for another host.
 pub(super) async fn serve_request(
-    visit: &Visit,
+    visit: &ClientContext,
     socket: Peeked,
     to: Destination,
     protocol: Protocol,
@@ -112,7 +112,12 @@ pub(super) async fn serve_request(
 }
 
 impl Client {
-    fn new(visit: &Visit, to: Destination, protocol: Protocol, is_http_2: bool) -> Arc<Self> {
+    fn new(
+        visit: &ClientContext,
+        to: Destination,
+        protocol: Protocol,
+        is_http_2: bool,
+    ) -> Arc<Self> {
         let (first_line, server, switched) = Default::default();
         Arc::new(Self {
             visit: visit.clone(),
@@ -144,7 +149,7 @@ impl Client {
             builder.serve_connection(socket, service).with_upgrades().await
         };
         if let Some(why) = outcome.as_ref().err().filter(|why| why.is_parse()) {
-            self.visit.tell(format!(
+            self.visit.notify_model(format!(
                 "A request to {} is refused. That is a host of egress.secrets, so it must get \
                  valid HTTP, with `<`, `>` and `\"` escaped in a URL: {why}.",
                 self.to
@@ -170,7 +175,7 @@ impl Client {
     }
 
     fn refusal(&self, why: String) -> Fault {
-        self.visit.told(&self.to, DialFailure::Refused(why)).into()
+        self.visit.report_failure(&self.to, DialFailure::Refused(why)).into()
     }
 
     async fn pass_on(&self, mut request: Request<Incoming>) -> Result<Response<Body>, Fault> {
@@ -183,7 +188,7 @@ impl Client {
         let upgrade = request.headers().get(header::UPGRADE).cloned();
         let is_websocket = |it: &HeaderValue| it.as_bytes().eq_ignore_ascii_case(b"websocket");
         if upgrade.as_ref().is_some_and(|it| !is_websocket(it) && it != "h2c") {
-            self.visit.tell(format!(
+            self.visit.notify_model(format!(
                 "A request to {to} went without its `Upgrade`. That is a host of egress.secrets, \
                  with which a connection can become only a WebSocket."
             ));
@@ -223,12 +228,12 @@ impl Client {
         let mut reply = sending.await.map_err(|why| -> Fault {
             let text = format!("{to} gave no reply that errand can pass on: {}.", causes(&why));
             if why.is_parse() {
-                return self.visit.told(to, DialFailure::Failed(text)).into();
+                return self.visit.report_failure(to, DialFailure::Failed(text)).into();
             }
             // Report only the failure of a new connection. A client retries by itself when a reused
             // connection turns out to be closed.
             if is_first {
-                self.visit.tell(text);
+                self.visit.notify_model(text);
             }
             why.into()
         })?;
@@ -247,7 +252,7 @@ impl Client {
             *self.switched.lock() = Some(websocket(client, server, swap.scrubber.clone()).boxed());
         }
         let reply = swap.scrubber.reply(reply).await.inspect_err(|why| {
-            self.visit.tell(format!("A reply from {to} broke off: {}.", causes(why)));
+            self.visit.notify_model(format!("A reply from {to} broke off: {}.", causes(why)));
         })?;
         let (head, body) = reply.into_parts();
         let is_a_refusal = self.is_http_2 && head.status >= StatusCode::MULTIPLE_CHOICES;

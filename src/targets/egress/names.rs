@@ -98,7 +98,7 @@ impl Names {
         };
         if let Err(why) = verdict {
             if let Some(why) = why.filter(|_| !name.is_own) {
-                self.egress.tell_of(&name.text, &why, &self.report);
+                self.egress.report_dial_failure(&name.text, &why, &self.report);
             }
             let _ = self.network.publish(&name.text, &[]).await;
             return;

@@ -48,7 +48,7 @@ impl<T: AsyncRead + Unpin> Peeked<T> {
     }
 
     /// Waits for more bytes. Returns false if there will be none.
-    pub async fn look_further(&mut self) -> io::Result<bool> {
+    pub async fn peek_more(&mut self) -> io::Result<bool> {
         self.ahead.reserve(4 << 10);
         Ok(self.inner.read_buf(&mut self.ahead).await? > 0)
     }
@@ -58,7 +58,7 @@ impl<T: AsyncRead + Unpin> Peeked<T> {
     pub async fn starts_with(&mut self, start: &[u8]) -> io::Result<bool> {
         while self.ahead.len() < start.len()
             && start.starts_with(&self.ahead)
-            && self.look_further().await?
+            && self.peek_more().await?
         {}
         Ok(self.ahead.starts_with(start))
     }
@@ -66,13 +66,13 @@ impl<T: AsyncRead + Unpin> Peeked<T> {
     /// `None` if the connection does not start with TLS. The inner error says why TLS cannot be
     /// read.
     pub async fn hello(&mut self, port: u16) -> io::Result<Result<Option<Hello>, rustls::Error>> {
-        while is_tls(&self.ahead, port).is_none() && self.look_further().await? {}
+        while is_tls(&self.ahead, port).is_none() && self.peek_more().await? {}
         if is_tls(&self.ahead, port) != Some(true) {
             return Ok(Ok(None));
         }
         let (mut acceptor, mut taken) = (Acceptor::default(), 0);
         loop {
-            if taken == self.ahead.len() && !self.look_further().await? {
+            if taken == self.ahead.len() && !self.peek_more().await? {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
             taken += acceptor.read_tls(&mut &self.ahead[taken..])?;

@@ -21,7 +21,7 @@ use super::intercept;
 use super::peek::Peeked;
 use super::request::Head;
 use super::tunnel::Tunnel;
-use super::visit::Visit;
+use super::visit::ClientContext;
 
 /// How long a client gets for its first request's head, and to read an error.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(60);
@@ -33,7 +33,7 @@ enum Next {
 }
 
 pub(super) async fn serve(
-    visit: &Visit,
+    visit: &ClientContext,
     client: Socket,
     password: Option<&str>,
 ) -> Result<(), Fault> {
@@ -47,7 +47,7 @@ pub(super) async fn serve(
                 // If the proxy has a password, this may be another user's request, so do not pass
                 // its text on to the model.
                 if password.is_none() {
-                    visit.tell(why.clone());
+                    visit.notify_model(why.clone());
                 }
                 return fail(client, status, &why).await;
             }

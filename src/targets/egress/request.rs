@@ -54,7 +54,7 @@ impl Head {
                 return Ok(Some(head));
             } else if client.ahead.len() > MAX_HEAD {
                 return Ok(Some(Err((431, "its head is over 128 KiB".into()))));
-            } else if !client.look_further().await? {
+            } else if !client.peek_more().await? {
                 return Ok(None);
             }
         }
@@ -81,7 +81,8 @@ impl Head {
             protocol,
             body: Body::Sized(0),
         };
-        head.body = head.find_body().ok_or_else(|| invalid("the length of its body is unclear"))?;
+        head.body =
+            head.body_framing().ok_or_else(|| invalid("the length of its body is unclear"))?;
         // The proxy waits for the answer to an upgrade, so it cannot relay a reply that arrives
         // during an upload. Drop the upgrade here. Clients that offer HTTP/2 this way work just as
         // well without it.
@@ -95,7 +96,7 @@ impl Head {
         Ok(Some(head))
     }
 
-    fn find_body(&self) -> Option<Body> {
+    fn body_framing(&self) -> Option<Body> {
         let [lengths, codings] = OF_THE_BODY.map(|name| Vec::from_iter(self.field(name)));
         match (&lengths[..], &codings[..]) {
             ([], []) => Some(Body::Sized(0)),
@@ -241,7 +242,7 @@ async fn line(client: &mut Peeked<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>
             Some(at) if client.ahead[at..].starts_with(b"\r\n") => {
                 return Ok(client.ahead.split_to(at + 2).into());
             }
-            None if client.ahead.len() <= MAX_HEAD && client.look_further().await? => {}
+            None if client.ahead.len() <= MAX_HEAD && client.peek_more().await? => {}
             _ => return Err(io::ErrorKind::InvalidData.into()),
         }
     }

@@ -11,7 +11,7 @@ use url::form_urlencoded::byte_serialize;
 use super::dial::Fault;
 use super::placeholder::PlaceholderKey;
 use super::scrub::{Body, Scrubber, replaced};
-use super::visit::Visit;
+use super::visit::ClientContext;
 use crate::network::{Destination, Pattern, SECRETS};
 
 /// The lengths that a secret's value may have. A shorter value would appear in replies by chance.
@@ -78,7 +78,7 @@ impl Secret {
 
 /// The result of substituting secrets into one request.
 #[derive(Default)]
-pub(super) struct Swap {
+pub(super) struct Substitution {
     /// The name of a secret whose value the request now holds, if any.
     pub carries: Option<String>,
     pub scrubber: Scrubber,
@@ -87,12 +87,12 @@ pub(super) struct Swap {
 /// Replaces placeholders with their values, and asks for an uncompressed reply so that it can be
 /// scrubbed. The model is told about a placeholder that is left in the URL or the body.
 pub(super) fn swap(
-    visit: &Visit,
+    visit: &ClientContext,
     to: &Destination,
     request: Request<Body>,
-) -> Result<(Request<Body>, Swap), Fault> {
+) -> Result<(Request<Body>, Substitution), Fault> {
     let secrets = Vec::from_iter(visit.egress.secrets.iter().filter(|secret| secret.is_for(to)));
-    let ((mut head, body), mut swap) = (request.into_parts(), Swap::default());
+    let ((mut head, body), mut swap) = (request.into_parts(), Substitution::default());
     for (name, header) in head.headers.iter_mut().filter(|(name, _)| *name != HOST) {
         let basic = header.to_str().ok().filter(|_| name == AUTHORIZATION).and_then(|text| {
             let (_, encoded) =
@@ -126,7 +126,7 @@ pub(super) fn swap(
     let tell_of_leftovers = move |text: &[u8], part: &str| {
         let is_in = |secret: &&Secret| memmem::find(text, secret.placeholder.as_bytes()).is_some();
         for secret in visit.egress.secrets.iter().filter(is_in) {
-            visit.tell(format!(
+            visit.notify_model(format!(
                 "The {part} of a request to {to} held the placeholder of ${}, which went as it is. \
                  Its value goes only to its own hosts, in a header or in a query parameter with a \
                  name such as `key` or `token`.",
@@ -142,7 +142,7 @@ pub(super) fn swap(
     Ok((Request::from_parts(head, body.boxed_unsync()), swap))
 }
 
-impl Swap {
+impl Substitution {
     /// Replaces the placeholders in `text`. `None` if it has none.
     fn fill(&mut self, secrets: &[&Secret], text: &[u8]) -> Option<Vec<u8>> {
         secrets.iter().fold(None, |filled: Option<Vec<u8>>, secret| {

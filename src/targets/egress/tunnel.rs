@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use super::dial::{DialFailure, Fault, Line, Protocol};
 use super::intercept;
 use super::peek::{Hello, NAMELESS, Peeked};
-use super::visit::Visit;
+use super::visit::ClientContext;
 use crate::network::Destination;
 
 /// How long to hold a client's first few bytes while waiting for more, if they may be the start of
@@ -28,19 +28,23 @@ pub(super) struct Tunnel {
 }
 
 impl Tunnel {
-    pub async fn open(visit: &Visit, to: Destination) -> Result<Self, DialFailure> {
+    pub async fn open(visit: &ClientContext, to: Destination) -> Result<Self, DialFailure> {
         if !visit.has_a_secret_for(&to) {
             return Ok(Self { line: Some(visit.dial(&to, &Protocol::Opaque).await?), to });
         }
-        visit.egress.rules.check(&to).map_err(|why| visit.told(&to, DialFailure::Refused(why)))?;
+        visit
+            .egress
+            .rules
+            .check(&to)
+            .map_err(|why| visit.report_failure(&to, DialFailure::Refused(why)))?;
         Ok(Self { to, line: None })
     }
 
-    pub async fn carry(self, visit: &Visit, mut client: Peeked) -> Result<(), Fault> {
+    pub async fn carry(self, visit: &ClientContext, mut client: Peeked) -> Result<(), Fault> {
         let Self { to, line } = self;
         let Some(Line { socket, permit: _permit, .. }) = line else {
-            if client.ahead.is_empty() && timeout(SILENCE, client.look_further()).await.is_err() {
-                visit.tell(format!(
+            if client.ahead.is_empty() && timeout(SILENCE, client.peek_more()).await.is_err() {
+                visit.notify_model(format!(
                     "A client waits for {to} to speak first. That is a host of egress.secrets, \
                      which gets only HTTP: for another protocol, list it in egress.allow alone."
                 ));
@@ -54,7 +58,7 @@ impl Tunnel {
             let start = async {
                 match has_begun {
                     true => checked_hello(visit, &mut client, &to).await.map(|_| false),
-                    false => Ok(client.look_further().await?),
+                    false => Ok(client.peek_more().await?),
                 }
             };
             tokio::select! {
@@ -62,7 +66,7 @@ impl Tunnel {
                            goes_on = start => if !goes_on? { break },
                            // A server that speaks first, as SSH and mail servers do, is not
                            // expecting a TLS hello.
-                           spoken = server.look_further() => {
+                           spoken = server.peek_more() => {
             spoken?;
             break;
             }
@@ -82,13 +86,13 @@ impl Tunnel {
 /// Reads the client's TLS hello, and checks its server name against the rules. Many sites share one
 /// server, which picks the site by that name.
 async fn checked_hello(
-    visit: &Visit,
+    visit: &ClientContext,
     client: &mut Peeked,
     to: &Destination,
 ) -> Result<Option<Hello>, Fault> {
     let refuse = |why: String| {
         let why = format!("A connection to {to} is refused, since its TLS handshake {why}");
-        visit.told(to, DialFailure::Refused(why))
+        visit.report_failure(to, DialFailure::Refused(why))
     };
     let hello = client.hello(to.port).await?;
     let hello = hello.map_err(|why| refuse(format!("cannot be read: {why}.")))?;

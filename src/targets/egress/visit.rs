@@ -11,14 +11,14 @@ use crate::targets::{Report, Reporter};
 
 /// The context of one connection from the sandbox.
 #[derive(Clone)]
-pub(super) struct Visit {
+pub(super) struct ClientContext {
     pub egress: Arc<Egress>,
     report: Reporter,
     /// Cancelled when the owner disallows a host that this is connected to.
     pub cut: CancellationToken,
 }
 
-impl Visit {
+impl ClientContext {
     pub fn new(egress: Arc<Egress>, report: Reporter) -> Self {
         Self { egress, report, cut: CancellationToken::new() }
     }
@@ -31,17 +31,18 @@ impl Visit {
     /// returned.
     pub async fn dial(&self, to: &Destination, protocol: &Protocol) -> Result<Line, DialFailure> {
         let line = self.egress.dialer.dial(to, protocol, &self.cut).await;
-        line.inspect(|_| tracing::info!(%to, "egress allowed")).map_err(|why| self.told(to, why))
+        line.inspect(|_| tracing::info!(%to, "egress allowed"))
+            .map_err(|why| self.report_failure(to, why))
     }
 
     /// Reports a failure to the model and the audit log, and returns it.
-    pub fn told(&self, to: &Destination, why: DialFailure) -> DialFailure {
-        self.egress.tell_of(&to.to_string(), &why, &self.report);
+    pub fn report_failure(&self, to: &Destination, why: DialFailure) -> DialFailure {
+        self.egress.report_dial_failure(&to.to_string(), &why, &self.report);
         why
     }
 
     /// Reports to the model only.
-    pub fn tell(&self, text: String) {
+    pub fn notify_model(&self, text: String) {
         tracing::info!("egress: {text}");
         (self.report)(Report::Refusal(text));
     }

@@ -1,7 +1,7 @@
 //! What was last sent to a job, and what a terminal does with it.
 
 use super::log::{Log, Mark};
-use crate::output::squeezed;
+use crate::output::without_whitespace;
 
 /// The bracketed-paste markers, which a terminal puts around pasted text if the program has asked
 /// for them.
@@ -68,7 +68,7 @@ impl LastInput {
 
 /// Removes the characters that a line editor adds when it wraps a line.
 fn bare(text: &str) -> String {
-    squeezed(text).replace('\\', "")
+    without_whitespace(text).replace('\\', "")
 }
 
 /// A notice, if a terminal may have cut a line of this length.

@@ -117,7 +117,7 @@ impl Progress {
 }
 
 /// The facts about a job that do not change.
-pub(super) struct About {
+pub(super) struct JobDetails {
     pub id: String,
     pub command: String,
     pub cwd: String,
@@ -128,7 +128,7 @@ pub(super) struct About {
     pub age: Duration,
 }
 
-impl About {
+impl JobDetails {
     pub(super) fn of(id: String, command: &Command<'_>, cwd: String, pid: u32) -> Self {
         let (shown, rest) = command.text.split_at(command.text.floor_char_boundary(MAX_COMMAND));
         let more = if rest.is_empty() {
@@ -170,13 +170,13 @@ pub(crate) struct Job {
 
 impl Job {
     pub(super) fn new(
-        about: About,
+        about: JobDetails,
         os: &str,
         handle: Handle,
         alerts: Alerts,
         report: Reporter,
     ) -> Self {
-        let About { id, command, cwd, pid, terminal, started_at, age } = about;
+        let JobDetails { id, command, cwd, pid, terminal, started_at, age } = about;
         let progress = Progress {
             log: Log::new(terminal),
             input: LastInput::default(),
@@ -203,12 +203,12 @@ impl Job {
         }
     }
 
-    pub(crate) fn look<T>(&self, at: impl FnOnce(&Progress) -> T) -> T {
+    pub(crate) fn with_progress<T>(&self, at: impl FnOnce(&Progress) -> T) -> T {
         at(&self.progress.borrow())
     }
 
     pub(crate) fn end(&self) -> Option<End> {
-        self.look(|progress| progress.end)
+        self.with_progress(|progress| progress.end)
     }
 
     /// The output since the last poll, and how many characters before it were dropped unread.
@@ -285,8 +285,8 @@ impl Job {
     }
 
     /// A notice, if the job cannot be reached and its state may be out of date.
-    pub(crate) fn doubt(&self) -> Option<String> {
-        let (id, why) = (&self.id, self.lasting()?.trouble()?);
+    pub(crate) fn stale_notice(&self) -> Option<String> {
+        let (id, why) = (&self.id, self.lasting()?.stale_reason()?);
         Some(format!("The job {id} cannot be reached ({why}), so it is shown as it was last seen."))
     }
 
@@ -303,7 +303,7 @@ impl Job {
         let typed = line.replace("\r\n", "\r").replace('\n', "\r");
         // A REPL may indent what is typed, but leaves what is pasted as it is.
         let is_indented = typed.contains("\r ") || typed.contains("\r\t");
-        if is_indented && self.look(|progress| progress.log.takes_pastes()) {
+        if is_indented && self.with_progress(|progress| progress.log.takes_pastes()) {
             return format!("{}{typed}{}\r", input::PASTE[0], input::PASTE[1]);
         }
         typed + "\r"
@@ -327,9 +327,10 @@ impl Job {
         let Some(paste) = paste else { return self.write(data.as_bytes()).await };
         // Python's REPL treats an Enter that arrives with a paste as part of the paste, so wait for
         // the echo before sending it.
-        let (mark, began) = (self.look(|progress| progress.log.mark()), Instant::now());
+        let (mark, began) = (self.with_progress(|progress| progress.log.mark()), Instant::now());
         self.write(paste.as_bytes()).await?;
-        while self.look(|progress| progress.log.since(&mark).is_empty()) && began.elapsed() < START
+        while self.with_progress(|progress| progress.log.since(&mark).is_empty())
+            && began.elapsed() < START
         {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
@@ -385,13 +386,14 @@ impl Job {
     }
 
     /// Reports the new output at each heartbeat, for ever.
-    pub(super) async fn beat(&self) {
-        let period = self.look(|progress| progress.alerts.heartbeat).unwrap_or(Duration::MAX);
+    pub(super) async fn send_heartbeats(&self) {
+        let period =
+            self.with_progress(|progress| progress.alerts.heartbeat).unwrap_or(Duration::MAX);
         let mut mark = Mark::default();
         loop {
             tokio::time::sleep(period).await;
             let output;
-            (output, mark) = self.look(|it| (it.log.lines_since(&mark), it.log.mark()));
+            (output, mark) = self.with_progress(|it| (it.log.lines_since(&mark), it.log.mark()));
             let shown = last_chars(&output, 2000);
             let uptime = self.started.elapsed().as_secs();
             let mut event = json!({"type": "heartbeat", "uptime_seconds": uptime, "output": shown});

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use errand_core::{Backend, Error, ErrorKind, Result, random_hex};
-use errand_native::helper::jobs::{About as Record, Found, Order};
+use errand_native::helper::jobs::{Found, JobInfo as Record, Order};
 use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
 
 use super::handle::{Handle, JobVisibility, Lasting, program};
-use super::job::About;
+use super::job::JobDetails;
 use super::{Alerts, Job};
 use crate::targets::shell::Command;
 use crate::targets::{Context, Failure, Target};
@@ -39,8 +39,12 @@ impl Target {
         let _alone = context.unless_cancelled(self.jobs.finding.lock()).await?;
         let (root, name) = (self.records(&*backend), format!("proc_{}", random_hex(12)));
         let (shell, state) = self.shell.prepare(context, &backend, command, None).await?;
-        let about =
-            About::of(self.job_id(&name), command, String::from_utf8_lossy(&state.cwd).into(), 0);
+        let about = JobDetails::of(
+            self.job_id(&name),
+            command,
+            String::from_utf8_lossy(&state.cwd).into(),
+            0,
+        );
         let record = Record {
             command: about.command.clone(),
             cwd: about.cwd.clone(),
@@ -57,7 +61,7 @@ impl Target {
         let pid = context
             .unless_cancelled(program::answer(starter, order.to_string().as_bytes()))
             .await??;
-        Ok(self.follow_lasting(&*backend, name, About { pid, ..about }, alerts, Some(slot)))
+        Ok(self.follow_lasting(&*backend, name, JobDetails { pid, ..about }, alerts, Some(slot)))
     }
 
     /// Adds the lasting jobs that other sessions started to this target's jobs.
@@ -99,7 +103,7 @@ impl Target {
             let (id, Record { command, cwd, pty, notify_on_complete }) =
                 (self.job_id(&name), record);
             let (started_at, age) = (SystemTime::UNIX_EPOCH + seconds(started), seconds(age));
-            let about = About { id, command, cwd, pid, terminal: pty, started_at, age };
+            let about = JobDetails { id, command, cwd, pid, terminal: pty, started_at, age };
             let alerts = Alerts { on_complete: notify_on_complete && !ended, ..Alerts::default() };
             self.follow_lasting(&*backend, name, about, alerts, None);
         }
@@ -110,7 +114,7 @@ impl Target {
         self: &Arc<Self>,
         backend: &dyn Backend,
         name: String,
-        about: About,
+        about: JobDetails,
         alerts: Alerts,
         slot: Option<OwnedSemaphorePermit>,
     ) -> Arc<Job> {

@@ -27,13 +27,13 @@ pub(super) async fn follow(
                 job.note_killer("session.close");
                 own.kill();
             }
-            () = job.beat() => {}
+            () = job.send_heartbeats() => {}
         }
         control.wait().await
     };
     let ((), outcome) = tokio::join!(record(own, job, process.stdout, recorder), ending);
     own.forget_process();
-    job.finish(match (outcome.exit, job.look(|progress| progress.killed_by)) {
+    job.finish(match (outcome.exit, job.with_progress(|progress| progress.killed_by)) {
         (Exit::Lost, _) => End::new(-1, Reason::Lost, "backend_lost"),
         (Exit::Signal(signal), Some(source)) => {
             End::new(signal.saturating_neg(), Reason::Killed, source)

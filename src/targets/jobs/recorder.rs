@@ -21,7 +21,7 @@ pub(super) struct Recorder {
 
 impl Recorder {
     pub(super) fn new(job: Arc<Job>, flood: Arc<Mutex<MatchRateLimit>>) -> Self {
-        let watch = Watch::new(job.look(|progress| progress.alerts.patterns.clone()));
+        let watch = Watch::new(job.with_progress(|progress| progress.alerts.patterns.clone()));
         Self { job, tokenizer: Tokenizer::default(), watch, flood }
     }
 
@@ -32,7 +32,7 @@ impl Recorder {
         // Each line is searched for each pattern.
         let cost = cost(&chunk, job.terminal) + chunk.len() * self.watch.pattern_count() * 4;
         let (answer, recorder) = offload(cost, move || (self.feed(&chunk), self)).await;
-        if !job.has_begun.is_cancelled() && job.look(|it| !it.tail(1).is_empty()) {
+        if !job.has_begun.is_cancelled() && job.with_progress(|it| !it.tail(1).is_empty()) {
             job.has_begun.cancel();
         }
         (recorder, answer)

@@ -11,7 +11,7 @@ use errand_core::{
 
 use super::rpc::Inbox;
 use super::{Mode, Options, Script};
-use crate::targets::shell::{Inheritance, Share};
+use crate::targets::shell::{ExportScope, Inheritance};
 use crate::targets::{Context, Failure, Target};
 
 /// What a Python process is started for.
@@ -37,7 +37,8 @@ impl Launch {
         options: &Options,
     ) -> Result<Self, Failure> {
         let backend = target.backend(context).await?;
-        let share = if options.mode == Mode::Project { Share::All } else { Share::Narrow };
+        let share =
+            if options.mode == Mode::Project { ExportScope::All } else { ExportScope::Narrow };
         let mut inherited = target.shell.inheritance(context, &backend, share).await?;
         let environments = |env: &BTreeMap<String, String>| -> Vec<String> {
             let prefixes = ["VIRTUAL_ENV", "CONDA_PREFIX"].iter().filter_map(|name| env.get(*name));

@@ -228,7 +228,7 @@ impl Interpreter {
         run.confined = status.is_some_and(|status| status.ends_with(b"c"));
         run.state_kept = Some(code.is_some());
         run.tally = tally;
-        run.tell_of_missing_output(&self.stdout, &self.stderr, context);
+        run.report_missing_output(&self.stdout, &self.stderr, context);
         run
     }
 }

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Script;
 use super::request::Request;
-use super::shortfall::{Asked, IncompleteCalls};
+use super::shortfall::{CallSummary, IncompleteCalls};
 use crate::targets::offload::offload;
 
 /// More calls than this wait their turn.
@@ -36,10 +36,10 @@ const RERUN: &str = "A multiprocessing worker ran the script's top level again, 
 
 /// Runs one call of a script, until the token fires.
 pub(crate) type Dispatcher =
-    dyn Fn(&str, Value, &CancellationToken) -> BoxFuture<'static, Served> + Send + Sync;
+    dyn Fn(&str, Value, &CancellationToken) -> BoxFuture<'static, DispatchResult> + Send + Sync;
 
 /// The dispatcher's answer to one request of a script.
-pub(crate) struct Served {
+pub(crate) struct DispatchResult {
     pub result: Value,
     /// A request that was turned away does not count against the budget.
     pub turned_away: bool,
@@ -146,11 +146,12 @@ impl Inbox {
         &self,
         letter: Letter,
         tally: &mut CallTotals,
-    ) -> Option<(Request, Asked, Answer)> {
+    ) -> Option<(Request, CallSummary, Answer)> {
         let mut answer = Answer { id: String::new(), sender: letter.reply };
         let bytes = letter.request;
         let parsed = offload(bytes.len(), move || {
-            Request::parse(&bytes).map(|request| (Asked::of(&request.name, &request.args), request))
+            Request::parse(&bytes)
+                .map(|request| (CallSummary::of(&request.name, &request.args), request))
         });
         match parsed.await {
             Ok((asked, mut request)) if request.token == self.token => {
@@ -191,7 +192,12 @@ fn refusal<'a>(
 
 /// Sends a result to the script, and updates the totals. `asked` is `None` for a request that is
 /// not a tool call.
-async fn settle(answer: Answer, served: Served, asked: Option<Asked>, tally: &mut CallTotals) {
+async fn settle(
+    answer: Answer,
+    served: DispatchResult,
+    asked: Option<CallSummary>,
+    tally: &mut CallTotals,
+) {
     let is_call = asked.is_some();
     asked.into_iter().for_each(|asked| tally.shortfall.note(asked, &served.result));
     let size = answer.send(served.result).await;

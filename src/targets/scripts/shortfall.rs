@@ -23,7 +23,7 @@ const REFUSALS: &[&str] = &[
 const MAX_CHARS: usize = 300;
 
 /// What is noted of a call before it runs.
-pub(super) struct Asked {
+pub(super) struct CallSummary {
     tool: String,
     /// A hash of the tool and its arguments, without `offset` and `limit`.
     query: u64,
@@ -31,7 +31,7 @@ pub(super) struct Asked {
     limit: Option<u64>,
 }
 
-impl Asked {
+impl CallSummary {
     pub(super) fn of(tool: &str, arguments: &Value) -> Self {
         let mut hasher = DefaultHasher::new();
         tool.hash(&mut hasher);
@@ -77,7 +77,7 @@ impl IncompleteCalls {
         }
     }
 
-    pub(super) fn note(&mut self, asked: Asked, result: &Value) {
+    pub(super) fn note(&mut self, asked: CallSummary, result: &Value) {
         if let (Some(kind), Some(why)) = (result["error_kind"].as_str(), result["error"].as_str()) {
             return self.refuse(kind, why);
         }
@@ -127,13 +127,13 @@ impl IncompleteCalls {
             let first = first.trim_end_matches('.');
             notices.push(format!(
                 "{count} of the script's calls {} refused ({kind}): {first}.",
-                were(*count)
+                was_or_were(*count)
             ));
         }
         for (tool, count) in self.cut() {
             notices.push(format!(
                 "{count} of its {tool} results {} cut (truncated), and the script saw only a part.",
-                were(count)
+                was_or_were(count)
             ));
         }
         if self.timed_out > 0 {
@@ -143,7 +143,7 @@ impl IncompleteCalls {
             let count = self.abandoned;
             notices.push(format!(
                 "{count} of its calls {} cut short when the script ended.",
-                were(count)
+                was_or_were(count)
             ));
         }
         notices.extend(self.changed_modules.iter().map(|names| {
@@ -161,7 +161,7 @@ fn is_cut(result: &Value) -> bool {
         || ["full_output_path", "full_content_path"].iter().any(|key| result[key].is_string())
 }
 
-fn were(count: usize) -> &'static str {
+fn was_or_were(count: usize) -> &'static str {
     if count == 1 { "was" } else { "were" }
 }
 
@@ -175,8 +175,10 @@ mod tests {
     fn cut(pages: &[(u64, u64, Option<u64>)]) -> usize {
         let mut shortfall = IncompleteCalls::default();
         for (offset, limit, next) in pages {
-            let asked =
-                Asked::of("read_file", &json!({"path": "a", "offset": offset, "limit": limit}));
+            let asked = CallSummary::of(
+                "read_file",
+                &json!({"path": "a", "offset": offset, "limit": limit}),
+            );
             shortfall.note(asked, &json!({"truncated": next.is_some(), "next_offset": next}));
         }
         shortfall.cut().values().sum()

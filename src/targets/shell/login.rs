@@ -59,7 +59,7 @@ enum Exec {
 }
 
 /// Why the login files gave no state.
-enum Unread {
+enum LoginFailure {
     TimedOut,
     ShellGone,
 }
@@ -126,7 +126,8 @@ impl Login {
                     }
                 }
                 Err(why) => {
-                    will_retry = matches!((&why, attempt), (Unread::TimedOut, Attempt::First));
+                    will_retry =
+                        matches!((&why, attempt), (LoginFailure::TimedOut, Attempt::First));
                     notices.push(self.explain(&why, will_retry));
                 }
             }
@@ -147,10 +148,10 @@ impl Login {
         backend: &dyn Backend,
         state: &State,
         attempt: Attempt,
-    ) -> Result<Result<State, Unread>> {
+    ) -> Result<Result<State, LoginFailure>> {
         if attempt == Attempt::First {
             match self.source(backend, state, Exec::Runs).await? {
-                Err(Unread::ShellGone) => {}
+                Err(LoginFailure::ShellGone) => {}
                 outcome => return Ok(outcome),
             }
         }
@@ -162,7 +163,7 @@ impl Login {
         backend: &dyn Backend,
         state: &State,
         exec: Exec,
-    ) -> Result<Result<State, Unread>> {
+    ) -> Result<Result<State, LoginFailure>> {
         let (facts, aliases) = (backend.facts(), LoginAliases::default());
         let script = self.script(&facts.home, exec);
         let mut request = launch::request(facts, state, &aliases, &script, Purpose::Login);
@@ -177,10 +178,10 @@ impl Login {
             ));
         }
         if outcome.timed_out {
-            return Ok(Err(Unread::TimedOut));
+            return Ok(Err(LoginFailure::TimedOut));
         }
         let sourced = offload(outcome.side.len(), move || dump::parse(&outcome.side)).await;
-        Ok(sourced.ok_or(Unread::ShellGone))
+        Ok(sourced.ok_or(LoginFailure::ShellGone))
     }
 
     /// Builds the login script. In `__errand_note` it records the index of each init file that it
@@ -226,7 +227,7 @@ impl Login {
         notices
     }
 
-    fn explain(&self, why: &Unread, will_retry: bool) -> String {
+    fn explain(&self, why: &LoginFailure, will_retry: bool) -> String {
         let slow = format!("took over {} s (terminal.login_timeout)", self.timeout.as_secs_f64());
         if will_retry {
             return format!(
@@ -234,8 +235,8 @@ impl Login {
             );
         }
         let what = match why {
-            Unread::TimedOut => &slow,
-            Unread::ShellGone => "replaced or killed the shell",
+            LoginFailure::TimedOut => &slow,
+            LoginFailure::ShellGone => "replaced or killed the shell",
         };
         let remedy = if self.files.is_empty() {
             "set terminal.auto_source_bashrc to false"

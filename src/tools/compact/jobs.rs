@@ -1,7 +1,7 @@
 //! The compact results of `process`, and jobs' events.
 
 use super::text::Text;
-use crate::output::squeezed;
+use crate::output::without_whitespace;
 
 pub(super) fn process(text: &mut Text) {
     if text.has("processes") {
@@ -16,8 +16,8 @@ pub(super) fn process(text: &mut Text) {
     if ends_alike(if is_poll { &preview } else { &output }, &screen) {
         text.body(&output);
     } else {
-        let shown = squeezed(&screen);
-        let gone = output.lines().filter(|line| !shown.contains(&squeezed(line)));
+        let shown = without_whitespace(&screen);
+        let gone = output.lines().filter(|line| !shown.contains(&without_whitespace(line)));
         text.body(&gone.collect::<Vec<_>>().join("\n"));
         text.remark("screen");
         text.body(&screen);
@@ -41,7 +41,7 @@ pub(super) fn process(text: &mut Text) {
 
 /// Whether one text ends with the other, however their lines are broken.
 fn ends_alike(log: &str, screen: &str) -> bool {
-    let [log, screen] = [log, screen].map(squeezed);
+    let [log, screen] = [log, screen].map(without_whitespace);
     screen.is_empty() || log.ends_with(&screen) || !log.is_empty() && screen.ends_with(&log)
 }
 

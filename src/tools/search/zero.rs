@@ -6,7 +6,7 @@ use errand_core::{Miss, SearchRequest};
 const MAX_PATH: usize = 120;
 
 /// The search's patterns, as the caller wrote them.
-pub(super) struct Asked<'a> {
+pub(super) struct SearchPatterns<'a> {
     /// The regular expression, unless the search is for names.
     pub regex: Option<&'a str>,
     /// The glob for names, if the search is for them.
@@ -15,7 +15,7 @@ pub(super) struct Asked<'a> {
 }
 
 /// Returns sentences for the result's notice, or none if there is nothing to suggest.
-pub(super) fn explain(asked: &Asked, misses: &[(Miss, String)]) -> Vec<String> {
+pub(super) fn explain(asked: &SearchPatterns, misses: &[(Miss, String)]) -> Vec<String> {
     let examples = |kind: Miss| {
         let paths = misses.iter().filter(|(miss, _)| *miss == kind).map(|(_, path)| short(path));
         Some(Vec::from_iter(paths).join(", ")).filter(|paths| !paths.is_empty())

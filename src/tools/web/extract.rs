@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 use url::Url;
 
 use super::address::{Guard, credential};
-use super::fetch::{Fetched, Visit};
+use super::fetch::{FetchState, Fetched};
 use super::http::Http;
 use super::{CHAR_LIMIT, document};
 use crate::network::Rules;
@@ -164,7 +164,7 @@ impl Extractor {
 
     /// Fetches `url`, and returns the final URL after redirects and the document there.
     async fn document(&self, mut url: Url) -> Result<(Url, Document), ToolError> {
-        let (Parser { max_bytes, timeout }, mut visit) = (self.parser, Visit::default());
+        let (Parser { max_bytes, timeout }, mut visit) = (self.parser, FetchState::default());
         let began = Instant::now();
         loop {
             let fetching = visit.fetch(&self.http, url, max_bytes);

@@ -25,12 +25,12 @@ pub(super) struct Fetched {
 
 /// The state of fetching one URL that the caller gave. Cookies last only across its redirects.
 #[derive(Default)]
-pub(super) struct Visit {
+pub(super) struct FetchState {
     cookies: Jar,
     requests: usize,
 }
 
-impl Visit {
+impl FetchState {
     pub(super) async fn fetch(
         &mut self,
         http: &Http,

@@ -13,15 +13,15 @@ impl Inspector {
     /// Whether a path should get a cover. A path deep in the project gets one only if the owner's
     /// git runs it. A directory that contains a mount cannot be removed, and builds keep their
     /// clones in such deep directories.
-    fn deserves_a_cover(&self, path: &Path) -> bool {
+    fn needs_cover(&self, path: &Path) -> bool {
         let known = &self.known;
-        let is_at_a_root =
-            known.entry(path).is_some_and(|(_, top)| known.is_root(top)) && known.is_place(path);
+        let is_at_a_root = known.entry(path).is_some_and(|(_, top)| known.is_root(top))
+            && known.is_protected_root(path);
         let is_a_roots_pointer = is_named(path, ".git")
             && path.parent().is_some_and(|it| known.is_root(it))
             && path.is_file();
         let is_main_hooks =
-            known.is_hooks(path) && path.parent().is_some_and(|it| known.is_main(it));
+            known.is_hooks_dir(path) && path.parent().is_some_and(|it| known.is_main(it));
         let is_in_a_copy = known.original_of(path).is_some();
         let is_named_by_git = known.places.contains(path.as_os_str()) && !is_in_a_copy;
         (is_at_a_root || is_a_roots_pointer || is_main_hooks || is_named_by_git)
@@ -31,7 +31,7 @@ impl Inspector {
     }
 
     pub(super) fn cover_if_due(&mut self, path: &Path) {
-        if !self.deserves_a_cover(path) || !self.is_the_owners() {
+        if !self.needs_cover(path) || !self.is_the_owners() {
             return;
         }
         if self.mode == Mode::Plan {

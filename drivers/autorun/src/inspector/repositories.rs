@@ -97,7 +97,7 @@ impl Inspector {
             return false;
         }
         let target = real(&dir.join(target));
-        self.note_the_way_to(&target);
+        self.record_ancestors(&target);
         self.known.pointers.insert(dir.into(), target.into());
         self.has_new_links = true;
         true
@@ -124,7 +124,7 @@ impl Inspector {
             } else if reached.is_symlink() {
                 return None;
             } else {
-                self.note_the_way_to(&reached);
+                self.record_ancestors(&reached);
             }
         }
         Some(reached)
@@ -149,8 +149,8 @@ impl Inspector {
             let tidy = git_config::apply(&owners, &allowed).unwrap_or(owners);
             if tidy != *text {
                 match self.retry_with_permission(path, |_| files::overwrite(path, &tidy)) {
-                    Ok(()) => self.tell_of_settings(path, &refused, &found),
-                    Err(why) => self.tell_of_failure(path, &why),
+                    Ok(()) => self.report_refused_settings(path, &refused, &found),
+                    Err(why) => self.report_failure(path, &why),
                 }
                 self.judged.insert(path.into(), Content::File(tidy));
             }
@@ -239,7 +239,7 @@ impl Inspector {
         }
     }
 
-    fn tell_of_settings(&mut self, config: &Path, refused: &[String], found: &Version) {
+    fn report_refused_settings(&mut self, config: &Path, refused: &[String], found: &Version) {
         if !refused.is_empty() {
             let names = refused[..refused.len().min(8)].join(", ");
             let place = self.aside.copy(config, found);
@@ -276,7 +276,7 @@ impl Inspector {
                 self.notices
                     .push(format!("{} keeps its old settings: {why}.", self.shown(&config)));
             }
-            self.tell_of_settings(&config, &refused, &found);
+            self.report_refused_settings(&config, &refused, &found);
             self.refresh_stage(&config);
         }
     }

@@ -17,7 +17,7 @@ impl Inspector {
     pub(super) fn judge(&mut self, path: &Path, is_link: bool) {
         let is_in_progress = self.known.is_an_index(path) || self.known.is_of_a_rebase(path);
         if is_in_progress && self.mode != Mode::Plan {
-            return self.meet_work_in_progress(path);
+            return self.judge_if_changed(path);
         }
         let Some(kind) = self.known.kind(path, is_link) else { return };
         let is_covered = kind == Kind::Command && self.known.is_covered(path);
@@ -74,7 +74,8 @@ impl Inspector {
             Kind::Pointer => _ = self.follow_pointer(path, &found.content, true),
             // A hook may run the files beside it, and the project's hook manager.
             Kind::Command => {
-                if let Some(hooks) = path.ancestors().take(2).find(|it| self.known.is_hooks(it)) {
+                if let Some(hooks) = path.ancestors().take(2).find(|it| self.known.is_hooks_dir(it))
+                {
                     self.add_place(hooks);
                     self.has_new_links = true;
                 }
@@ -92,7 +93,10 @@ impl Inspector {
     fn protect_the_target_of(&mut self, link: &Path) {
         let Ok(target) = link.read_link() else { return };
         let target = link.with_file_name("").join(target);
-        if self.known.is_in_a_place(link) || self.known.is_hooks(link) || !target.is_dir() {
+        if self.known.is_under_protected_root(link)
+            || self.known.is_hooks_dir(link)
+            || !target.is_dir()
+        {
             return self.add_place(&target);
         }
         // The link is only an ancestor of protected paths. Protect those paths under its target,
@@ -103,7 +107,7 @@ impl Inspector {
         let names = target.read_dir().into_iter().flatten().flatten().map(|it| it.file_name());
         behind.extend(
             names
-                .filter(|name| self.known.is_place(&link.join(name)))
+                .filter(|name| self.known.is_protected_root(&link.join(name)))
                 .map(|name| target.join(name)),
         );
         behind.iter().for_each(|place| self.add_place(place));
@@ -125,14 +129,14 @@ impl Inspector {
             } else if self.known.is_watched(&place)
                 && self.known.places.insert(place.clone().into())
             {
-                self.note_the_way_to(&place);
+                self.record_ancestors(&place);
                 let nearest = place.ancestors().skip(1).find(|it| real(it) == *it && it.is_dir());
                 self.queue.extend(nearest.map(|dir| (dir.into(), Depth::Notable)));
             }
         }
     }
 
-    pub(super) fn note_the_way_to(&mut self, path: &Path) {
+    pub(super) fn record_ancestors(&mut self, path: &Path) {
         let way = Vec::from_iter(path.ancestors().take_while(|it| self.known.is_watched(it)));
         self.known.on_the_way.extend(way.into_iter().map(Into::into));
         self.has_learnt = true;
@@ -153,7 +157,7 @@ impl Inspector {
                 };
                 self.disarmed.push((format!("{} {what}", self.shown(path)), place));
             }
-            Err(why) => self.tell_of_failure(path, &why),
+            Err(why) => self.report_failure(path, &why),
         }
     }
 
@@ -165,14 +169,14 @@ impl Inspector {
     ) -> io::Result<T> {
         match change(self) {
             Err(why) if why.kind() == io::ErrorKind::PermissionDenied => {
-                self.open_up(&Vec::from_iter(path.parent().into_iter().chain([path])));
+                self.grant_owner_access(&Vec::from_iter(path.parent().into_iter().chain([path])));
                 change(self)
             }
             outcome => outcome,
         }
     }
 
-    pub(super) fn tell_of_failure(&mut self, path: &Path, why: &io::Error) {
+    pub(super) fn report_failure(&mut self, path: &Path, why: &io::Error) {
         // If the path is gone or has changed its type, an event will follow, so report nothing.
         if path.symlink_metadata().is_ok()
             && real(&path.with_file_name("")) == path.with_file_name("")
@@ -193,7 +197,7 @@ impl Inspector {
         format!("{:.300}", OsStr::to_string_lossy(text).replace(char::is_control, "?"))
     }
 
-    pub(super) fn tell_of_the_disarmed(&mut self) {
+    pub(super) fn report_disarmed(&mut self) {
         let mut disarmed = std::mem::take(&mut self.disarmed);
         disarmed.dedup_by(|one, other| one.0 == other.0);
         let place = match &disarmed[..] {

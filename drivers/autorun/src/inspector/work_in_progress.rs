@@ -11,12 +11,12 @@ use gix_index::State;
 use super::{Inspector, Mode};
 use crate::files::{self, Content, Version};
 use crate::index::{is_safe_path, read_index};
-use crate::known::{Cover, Known, is_named};
+use crate::known::{Cover, ProjectState, is_named};
 
 /// The largest index that is read.
 const MAX_INDEX: u64 = 1 << 30;
 
-impl Known {
+impl ProjectState {
     pub(super) fn is_an_index(&self, path: &Path) -> bool {
         let is_shared =
             path.file_name().is_some_and(|it| it.as_bytes().starts_with(b"sharedindex."));
@@ -32,7 +32,7 @@ impl Known {
 
 impl Inspector {
     /// Judges an index or a rebase file, unless it has not changed since it was last seen.
-    pub(super) fn meet_work_in_progress(&mut self, path: &Path) {
+    pub(super) fn judge_if_changed(&mut self, path: &Path) {
         let Ok(about) = path.symlink_metadata() else { return };
         let stamp = Content::Other(about.ino(), about.ctime(), about.ctime_nsec());
         if self.judged.insert(path.into(), stamp.clone()) == Some(stamp.clone()) {
@@ -85,7 +85,7 @@ impl Inspector {
             } else if let Some(index) = self.judge_index(&path, true)
                 && let Some(repository) = path.parent().filter(|_| is_named(&path, "index"))
             {
-                self.tell_of_stuck_files(repository, &index);
+                self.report_stuck_files(repository, &index);
             }
         }
     }
@@ -116,7 +116,7 @@ impl Inspector {
                 Ok(()) => self
                     .disarmed
                     .push((format!("{} has lost its `exec` steps", self.shown(path)), place)),
-                Err(why) => self.tell_of_failure(path, &why),
+                Err(why) => self.report_failure(path, &why),
             }
         }
     }
@@ -124,7 +124,7 @@ impl Inspector {
     /// Reports the covered files that git failed to update. git carries on after such a failure,
     /// updates the index, and may exit with 0. The file's index entry then has no timestamps, so
     /// this finds it even if the command hid git's output.
-    fn tell_of_stuck_files(&mut self, repository: &Path, index: &State) {
+    fn report_stuck_files(&mut self, repository: &Path, index: &State) {
         let tops = self.known.work_trees_of(repository);
         for top in Vec::from_iter(tops) {
             let stuck = self.stuck_files(repository, &top, index);

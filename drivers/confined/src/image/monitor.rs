@@ -20,7 +20,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::time::timeout;
 
-use super::plan::Planned;
+use super::plan::PlannedSandbox;
 use super::tools::Tools;
 use crate::cgroup::Groups;
 use crate::hints;
@@ -66,7 +66,7 @@ impl Monitor {
             net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).ok()?;
         let mut monitor = Self::over(socket).ok()?;
         net::connect(&monitor.socket, &address.ok()?).ok()?;
-        let Message::Ready(pid, fingerprint) = monitor.hear().await? else { return None };
+        let Message::Ready(pid, fingerprint) = monitor.next_message().await? else { return None };
         (monitor.first_process, monitor.fingerprint) = (pid, fingerprint);
         Some(monitor)
     }
@@ -101,7 +101,7 @@ impl Monitor {
             let launched = { launch }();
             drop(command);
             match launched {
-                Ok(mut monitor) => match monitor.hear().await {
+                Ok(mut monitor) => match monitor.next_message().await {
                     Some(Message::Ready(pid, _)) => {
                         monitor.first_process = pid;
                         return Ok(Some(monitor));
@@ -125,7 +125,7 @@ impl Monitor {
     }
 
     /// `None` once the monitor has ended.
-    async fn hear(&self) -> Option<Message> {
+    async fn next_message(&self) -> Option<Message> {
         let receiving = self.socket.async_io(Interest::READABLE, |socket| Message::receive(socket));
         match timeout(TIMEOUT, receiving).await.ok()?.ok()??.0 {
             Message::Failed(why) => self.failure.lock().replace(why).and(None),
@@ -135,12 +135,12 @@ impl Monitor {
 
     pub async fn ask(&self, message: Message) -> Option<Message> {
         self.send(&message, &[]).await.ok()?;
-        self.hear().await
+        self.next_message().await
     }
 
     /// Why the sandbox has ended by itself, if it has.
-    pub async fn last_words(&self) -> Option<Error> {
-        let _ = timeout(LAST_WORDS, self.hear()).await;
+    pub async fn exit_error(&self) -> Option<Error> {
+        let _ = timeout(LAST_WORDS, self.next_message()).await;
         Some(unavailable(format!("the sandbox cannot start: {}", self.failure.lock().take()?)))
     }
 }
@@ -160,11 +160,11 @@ pub struct Sandbox {
 impl Sandbox {
     pub fn new(
         monitor: Arc<Monitor>,
-        planned: &Planned,
+        planned: &PlannedSandbox,
         applied: Vec<&'static str>,
         notices: Vec<String>,
     ) -> Self {
-        let Planned { id, is_persistent, has_egress, entrypoint, .. } = planned;
+        let PlannedSandbox { id, is_persistent, has_egress, entrypoint, .. } = planned;
         let (id, user) = (id.clone(), entrypoint.user.clone());
         Self {
             monitor,

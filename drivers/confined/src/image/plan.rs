@@ -10,7 +10,7 @@ use errand_core::network::{HOSTS, RESOLV_CONF};
 use errand_core::{DEFAULT_PATH, OpenRequest, Result, Settings, random_hex};
 use errand_guest::sandbox::{Launch, OWN, Plan};
 
-use super::store::{About, Image, Store, digest};
+use super::store::{Image, SandboxRecord, Store, digest};
 use crate::cgroup::{self, Groups, Limit};
 use crate::kernel;
 use crate::options::ENV;
@@ -25,7 +25,7 @@ const COMMAND: [&str; 4] =
 static FILTERS: LazyLock<[Option<Vec<u8>>; 2]> =
     LazyLock::new(|| [kernel::filter(), kernel::ignoring_owners()]);
 
-pub struct Planned {
+pub struct PlannedSandbox {
     pub id: String,
     pub directory: PathBuf,
     pub is_persistent: bool,
@@ -35,13 +35,13 @@ pub struct Planned {
     /// With the image's user, unless the sandbox has only root.
     pub entrypoint: Launch,
     env: BTreeMap<String, String>,
-    about: About,
+    about: SandboxRecord,
     mode: Mode,
     is_run: bool,
     lifetime: u64,
 }
 
-impl Planned {
+impl PlannedSandbox {
     pub fn new(
         settings: &Settings,
         request: &OpenRequest,
@@ -98,7 +98,7 @@ impl Planned {
             has_egress: settings.boundary.egress.is_some(),
             notices,
             entrypoint: Launch { user, argv },
-            about: About {
+            about: SandboxRecord {
                 name: request.sandbox.clone(),
                 is_persistent: request.persistent,
                 image,

@@ -55,7 +55,7 @@ pub struct Config {
 
 /// The content of a sandbox's `about.json`.
 #[derive(Deserialize, Serialize)]
-pub struct About {
+pub struct SandboxRecord {
     #[serde(rename = "sandbox")]
     pub name: String,
     pub is_persistent: bool,
@@ -178,11 +178,11 @@ impl Store {
         files::replace(&file, &serde_json::to_vec(image).unwrap_or_default()).map_err(at(&file))
     }
 
-    pub fn about(&self, id: &str) -> Result<Option<About>> {
+    pub fn about(&self, id: &str) -> Result<Option<SandboxRecord>> {
         read(&self.sandbox(id).join(ABOUT))
     }
 
-    pub fn sandboxes(&self) -> impl Iterator<Item = (String, About)> {
+    pub fn sandboxes(&self) -> impl Iterator<Item = (String, SandboxRecord)> {
         names(self.top.join("sandboxes")).filter_map(|id| self.about(&id).ok()?.map(|it| (id, it)))
     }
 
@@ -197,7 +197,7 @@ impl Store {
     }
 
     /// A notice, if a sandbox of this name has files over another image.
-    pub fn earlier_files(&self, name: &str) -> Option<String> {
+    pub fn other_image_notice(&self, name: &str) -> Option<String> {
         let (id, about) = self.sandboxes().find(|it| it.1.name == name && it.1.is_persistent)?;
         Some(format!(
             "The image has changed, so this is a new sandbox. What was written over {} is still in \

@@ -54,12 +54,12 @@ impl Window {
 }
 
 /// The writing end of a stream. Dropping it ends the stream.
-pub(super) struct Outlet {
+pub(super) struct StreamWriter {
     chunks: mpsc::UnboundedSender<io::Result<(Bytes, OwnedSemaphorePermit)>>,
     pub window: Window,
 }
 
-impl Outlet {
+impl StreamWriter {
     pub fn new() -> (Self, Reader) {
         let (chunks, mut receiver) = mpsc::unbounded_channel();
         let room = Arc::new(Semaphore::new(WINDOW));

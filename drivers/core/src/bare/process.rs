@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::output::{Outlet, Window};
+use super::output::{StreamWriter, Window};
 use super::records::{Item, Records};
 use super::start::{Started, Terminal};
 use super::{Shell, Target};
@@ -52,9 +52,9 @@ impl State {
 
 /// A guard that the output streams share. When the last one drops it, it tells the supervisor to
 /// stop copying output.
-struct Cut(Arc<State>);
+struct StopOutputGuard(Arc<State>);
 
-impl Drop for Cut {
+impl Drop for StopOutputGuard {
     fn drop(&mut self) {
         self.0.order("cut");
     }
@@ -75,10 +75,10 @@ pub(super) fn follow(target: Arc<Target>, request: &ExecRequest, started: Starte
     state.order(format!("pid {pid} {group}"));
     state.until_finished(send_orders(queued, listener));
 
-    let (outlet, stdout) = Outlet::new();
+    let (outlet, stdout) = StreamWriter::new();
     let mut windows = vec![outlet.window.clone()];
     let (input, source) = tokio::io::duplex(INPUT_BUFFER);
-    let cut = Arc::new(Cut(state.clone()));
+    let cut = Arc::new(StopOutputGuard(state.clone()));
     let (mut errors, mut resize, mut on_channel) = (None, None, None);
     if let Some(Terminal { keys, screen, resize: resizer }) = terminal {
         resize = resizer;
@@ -91,7 +91,7 @@ pub(super) fn follow(target: Arc<Target>, request: &ExecRequest, started: Starte
             state.until_finished(feed(state.clone(), target.clone(), script.feed(), nonce, source));
         }
         if request.stderr == Stderr::Separate {
-            let (outlet, reader) = Outlet::new();
+            let (outlet, reader) = StreamWriter::new();
             windows.push(outlet.window.clone());
             errors = Some(reader);
             let records = Records::new(stderr, &script.nonce);
@@ -207,7 +207,12 @@ async fn conclude(state: &State, records: &mut Records, mut closed: bool) -> Opt
     Some(outcome)
 }
 
-async fn forward_stderr(mut records: Records, outlet: Outlet, cut: Arc<Cut>, target: Arc<Target>) {
+async fn forward_stderr(
+    mut records: Records,
+    outlet: StreamWriter,
+    cut: Arc<StopOutputGuard>,
+    target: Arc<Target>,
+) {
     let finished = cut.0.finished.clone();
     let forward = async {
         records.next_record().await;
@@ -224,7 +229,7 @@ async fn serve_terminal(
     state: Arc<State>,
     target: Arc<Target>,
     mut screen: Records,
-    outlet: Outlet,
+    outlet: StreamWriter,
     mut source: DuplexStream,
     mut keys: Writer,
 ) {

@@ -35,13 +35,13 @@ pub(super) async fn start(target: &Target, request: &ExecRequest) -> Result<Star
     let mut supervisor = target.shell(&script.text, &script.nonce).await?;
     let mut record = target.answer(&mut supervisor.stdout).await?;
     if record == "no-scratch" {
-        record = go_on(target, &mut supervisor).await?;
+        record = resume_supervisor(target, &mut supervisor).await?;
     }
 
     let mut relay = None;
     if let Some(run_dir) = request.run_dir.as_ref().filter(|_| record == "prepared") {
         relay = Some(Relay::start(target, &run_dir.path, &script).await?);
-        record = go_on(target, &mut supervisor).await?;
+        record = resume_supervisor(target, &mut supervisor).await?;
     }
 
     let mut terminal = None;
@@ -65,7 +65,7 @@ pub(super) async fn start(target: &Target, request: &ExecRequest) -> Result<Star
 }
 
 /// Tells a waiting supervisor to continue, and returns its next record.
-async fn go_on(target: &Target, supervisor: &mut Shell) -> Result<String> {
+async fn resume_supervisor(target: &Target, supervisor: &mut Shell) -> Result<String> {
     let go = async {
         supervisor.stdin.write_all(b"go\n").await?;
         supervisor.stdin.flush().await

@@ -35,7 +35,7 @@ pub(crate) struct Report {
 }
 
 /// A message from the probe after its report.
-pub(super) enum Word {
+pub(super) enum ProbeMessage {
     /// The probe asks the host to send this build of the guest.
     Send(&'static Guest),
     /// The guest now serves the stream. Other processes can start its program by this path.
@@ -117,17 +117,17 @@ impl Probe {
         Ok(Report { facts, environment })
     }
 
-    pub(super) async fn read_word(output: impl AsyncBufRead + Unpin) -> io::Result<Word> {
+    pub(super) async fn read_word(output: impl AsyncBufRead + Unpin) -> io::Result<ProbeMessage> {
         let word = field(&mut output.take(MAX_REPORT)).await?;
         let word = String::from_utf8_lossy(&word);
         match word.split_once(' ').unwrap_or((&word, "")) {
-            ("guest", path) => Ok(Word::Guest(path.into())),
-            ("shell", reason) => Ok(Word::Shell(NoGuest::parse(reason))),
+            ("guest", path) => Ok(ProbeMessage::Guest(path.into())),
+            ("shell", reason) => Ok(ProbeMessage::Shell(NoGuest::parse(reason))),
             ("send", machine) if let Some(guest) = Guest::for_machine(machine) => {
-                Ok(Word::Send(guest))
+                Ok(ProbeMessage::Send(guest))
             }
             // The program that was started as the guest printed something other than its greeting.
-            _ => Ok(Word::Shell(NoGuest::NamedOneFails)),
+            _ => Ok(ProbeMessage::Shell(NoGuest::NamedOneFails)),
         }
     }
 }

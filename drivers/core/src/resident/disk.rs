@@ -26,7 +26,7 @@ const SUBJECT: &str = "the target's files";
 const MAX_PATH: usize = 4096;
 
 /// The target's disk, reached through the guest.
-pub(super) struct Remote {
+pub(super) struct RemoteDisk {
     pub link: Link,
     pub runtime: Handle,
     pub abandoned: CancellationToken,
@@ -38,9 +38,9 @@ pub(super) struct Remote {
 }
 
 /// Blocking `Read` and `Write` over an operation's answer and upload.
-struct Streams<'a>(&'a Remote, Call);
+struct Streams<'a>(&'a RemoteDisk, Call);
 
-impl Remote {
+impl RemoteDisk {
     fn wait<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
         let done = self.runtime.block_on(self.abandoned.run_until_cancelled(work));
         done.unwrap_or_else(|| Err(io::Error::other("the work was abandoned")))
@@ -75,11 +75,11 @@ impl Write for Streams<'_> {
     }
 }
 
-impl Disk for Remote {
+impl Disk for RemoteDisk {
     fn real_path(&self, path: &str) -> Result<Vec<u8>> {
         self.ask(Request::RealPath(path.into()), |answer| {
             let real: Vec<u8> = read_record(answer, SMALL + MAX_PATH)?;
-            sound(real.starts_with(b"/") && !real.contains(&0)).map(|()| real)
+            ensure_valid(real.starts_with(b"/") && !real.contains(&0)).map(|()| real)
         })
     }
 
@@ -91,17 +91,17 @@ impl Disk for Remote {
             // that size.
             let mut room = most.saturating_add(1).saturating_mul(MAX_THREADS + 1);
             while !answer.fill_buf()?.is_empty() {
-                sound(listings.len() < dirs.len())?;
+                ensure_valid(listings.len() < dirs.len())?;
                 listings.push(listing(answer, &mut room)?);
             }
-            sound(listings.len() >= dirs.len().min(1)).map(|()| Survey { began, listings })
+            ensure_valid(listings.len() >= dirs.len().min(1)).map(|()| Survey { began, listings })
         })
     }
 
     fn news(&self, roots: &[Vec<u8>], since: u64) -> Result<News> {
         self.ask(Request::News { roots: roots.into(), since }, |answer| {
             let NewsHead { began, cursor, paths } = read_record(answer, SMALL)?;
-            sound(paths.is_none_or(|count| count <= MAX_NEWS))?;
+            ensure_valid(paths.is_none_or(|count| count <= MAX_NEWS))?;
             let (mut ahead, mut room) = (HashMap::new(), NewsHead::MAX_AHEAD);
             let next = |_| {
                 let (path, entry) = change(answer)?;
@@ -153,7 +153,7 @@ impl Disk for Remote {
         }
         drop(upload);
         let (count, failures): Failures = read_record(&mut streams, MAX_DATA).map_err(failed)?;
-        sound(failures.iter().all(|(index, _)| *index < steps.len())).map_err(failed)?;
+        ensure_valid(failures.iter().all(|(index, _)| *index < steps.len())).map_err(failed)?;
         Ok((count, failures))
     }
 }
@@ -162,13 +162,13 @@ fn failed(why: io::Error) -> Error {
     Error::io(SUBJECT, &why)
 }
 
-fn sound(is_sound: bool) -> io::Result<()> {
+fn ensure_valid(is_sound: bool) -> io::Result<()> {
     is_sound.then_some(()).ok_or_else(|| io::Error::other("the target's answer makes no sense"))
 }
 
 fn listing(answer: &mut dyn Read, room: &mut usize) -> io::Result<Listing> {
     let ListingHead { mode, entries, is_watched } = read_record(answer, SMALL)?;
-    sound(entries.is_none_or(|count| count <= *room))?;
+    ensure_valid(entries.is_none_or(|count| count <= *room))?;
     *room -= entries.unwrap_or(0);
     let entries = entries.map(|count| (0..count).map(|_| entry(answer)).collect());
     Ok(Listing { mode, entries: entries.transpose()?, is_watched })
@@ -176,7 +176,7 @@ fn listing(answer: &mut dyn Read, room: &mut usize) -> io::Result<Listing> {
 
 fn entry(answer: &mut dyn Read) -> io::Result<Entry> {
     let entry = read_record(answer, SMALL + 2 * MAX_PATH)?;
-    sound(is_plain(&entry)).map(|()| entry)
+    ensure_valid(is_plain(&entry)).map(|()| entry)
 }
 
 fn is_plain(Entry { name, link, .. }: &Entry) -> bool {
@@ -187,7 +187,7 @@ fn is_plain(Entry { name, link, .. }: &Entry) -> bool {
 fn change(answer: &mut dyn Read) -> io::Result<(Vec<u8>, Option<Entry>)> {
     let (path, entry): (Vec<u8>, Option<Entry>) = read_record(answer, SMALL + 4 * MAX_PATH)?;
     let name = path.rsplit(|byte| *byte == b'/').next();
-    sound(entry.as_ref().is_none_or(|it| is_plain(it) && name == Some(&it.name)))?;
+    ensure_valid(entry.as_ref().is_none_or(|it| is_plain(it) && name == Some(&it.name)))?;
     Ok((path, entry))
 }
 

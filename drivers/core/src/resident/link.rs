@@ -54,8 +54,8 @@ impl Link {
         tokio::spawn(async move {
             let shared = &reader.0;
             tokio::select! {
-                why = shared.read(channel.stdout) => shared.lose(&why),
-                why = shared.watch(silence_limit, lease) => shared.lose(&why),
+                why = shared.read(channel.stdout) => shared.mark_lost(&why),
+                why = shared.watch(silence_limit, lease) => shared.mark_lost(&why),
                 () = shared.gone.cancelled() => {}
             }
         });
@@ -101,12 +101,12 @@ impl Link {
     pub(super) async fn close(&self) {
         self.send_bye();
         let _ = timeout(CLOSE_TIMEOUT, self.0.gone.cancelled()).await;
-        self.0.lose(CLOSED);
+        self.0.mark_lost(CLOSED);
     }
 
     /// Gives up on a guest that has broken the protocol.
     pub(super) fn refuse(&self, violation: Violation) {
-        self.0.lose(&sent(violation));
+        self.0.mark_lost(&sent(violation));
     }
 }
 
@@ -152,7 +152,7 @@ impl Shared {
         if let Some(Err(error)) = self.gone.run_until_cancelled(pump).await {
             // Give the reader time to deliver what the guest sent before the connection broke.
             let _ = timeout(Duration::from_secs(1), self.gone.cancelled()).await;
-            self.lose(&format!("its connection failed: {error}"));
+            self.mark_lost(&format!("its connection failed: {error}"));
         }
         let _ = timeout(Duration::from_secs(1), input.shutdown()).await;
     }
@@ -172,7 +172,7 @@ impl Shared {
         format!("it was silent for {} s (terminal.silence_seconds)", silence_limit.as_secs_f64())
     }
 
-    fn lose(&self, why: &str) {
+    fn mark_lost(&self, why: &str) {
         let mut state = self.state.lock();
         let error = lost(state.lost.get_or_insert_with(|| why.into())).after_start();
         for (_, stream) in state.streams.drain() {

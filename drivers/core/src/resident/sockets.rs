@@ -69,16 +69,16 @@ pub(super) async fn connection(link: &Link, request: Request) -> Result<Arrival>
     let destination = value(Download::new(stream.clone(), Lane::Mail), NAME, SUBJECT).await?;
     let mut presence = Download::new(stream.clone(), Lane::Errors);
     let gone = Box::pin(async move { drop(presence.read_u8().await) });
-    let sending = Sending(Upload::new(stream, Lane::Main));
+    let sending = WriteHalf(Upload::new(stream, Lane::Main));
     let socket = Box::new(tokio::io::join(Download::of_call(cancel), sending));
     Ok(Arrival { socket, destination, gone })
 }
 
 /// The write half of a connection. Its shutdown waits until the guest has written everything, since
 /// dropping the connection discards what the guest still holds.
-struct Sending(Upload);
+struct WriteHalf(Upload);
 
-impl AsyncWrite for Sending {
+impl AsyncWrite for WriteHalf {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

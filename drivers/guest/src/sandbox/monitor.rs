@@ -105,7 +105,7 @@ impl Monitor {
         )?;
         net::bind(&listener, &SocketAddrUnix::new(SOCKET)?)?;
         net::listen(&listener, 1024)?;
-        self.hear(&init)?;
+        self.handle_message(&init)?;
         let pid = self.init.map_or(0, |it| it.as_raw_nonzero().get());
         let greeting = Message::Ready(pid, self.plan.fingerprint.clone());
         let _ = greeting.send(&self.sessions[0], &[]);
@@ -126,7 +126,7 @@ impl Monitor {
             let is_ready = Vec::from_iter(watched.iter().map(|it| !it.revents().is_empty()));
             last_use = Instant::now();
             if is_ready[0] {
-                self.hear(&init)?;
+                self.handle_message(&init)?;
             }
             for index in (0..self.sessions.len()).rev().filter(|index| is_ready[index + 2]) {
                 if !self.answer(index, &init) {
@@ -143,7 +143,7 @@ impl Monitor {
     }
 
     /// Handles one message from the first process. It is an error if that process has ended.
-    fn hear(&mut self, init: &OwnedFd) -> io::Result<()> {
+    fn handle_message(&mut self, init: &OwnedFd) -> io::Result<()> {
         match Message::receive(init)? {
             Some((Message::Idle(runs), _)) => self.has_processes = runs != self.runs,
             Some((Message::Failed(why), _)) => return Err(io::Error::other(why)),

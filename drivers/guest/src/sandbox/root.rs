@@ -45,7 +45,7 @@ const HIDDEN: &str = "/proc/kcore /proc/keys /proc/timer_list /proc/sched_debug 
 const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
 /// Names the step in its error.
-fn doing<E: Into<io::Error>>(what: &str) -> impl Fn(E) -> io::Error {
+fn error_context<E: Into<io::Error>>(what: &str) -> impl Fn(E) -> io::Error {
     move |why| io::Error::other(format!("cannot {what}: {}", plain_cause(&why.into())))
 }
 
@@ -58,18 +58,19 @@ pub(super) fn enter(plan: &Plan, groups: &[File], monitor: &OwnedFd) -> io::Resu
     groups.iter().for_each(|mut group| _ = group.write_all(b"0"));
     let namespaces =
         libc::CLONE_NEWNS | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
-    ids::unshare(namespaces).map_err(doing("make a user namespace's mounts and network"))?;
+    ids::unshare(namespaces)
+        .map_err(error_context("make a user namespace's mounts and network"))?;
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     let guest = std::env::current_exe()?;
-    mount_layers(plan).map_err(doing("mount the image with overlayfs"))?;
-    mount_the_system(plan, &guest).map_err(doing("mount /dev and /proc"))?;
-    rustix::process::pivot_root(".", ".").map_err(doing("change the root"))?;
+    mount_layers(plan).map_err(error_context("mount the image with overlayfs"))?;
+    mount_the_system(plan, &guest).map_err(error_context("mount /dev and /proc"))?;
+    rustix::process::pivot_root(".", ".").map_err(error_context("change the root"))?;
     unmount(".", UnmountFlags::DETACH)?;
     std::env::set_current_dir("/")?;
-    start_the_network().map_err(doing("start the loopback"))?;
-    shield_the_kernel().map_err(doing("cover the kernel's files"))?;
-    add_files(plan).map_err(doing("add errand's files"))?;
-    give_up_rights(plan).map_err(doing("filter system calls"))?;
+    start_the_network().map_err(error_context("start the loopback"))?;
+    protect_kernel_paths().map_err(error_context("cover the kernel's files"))?;
+    add_files(plan).map_err(error_context("add errand's files"))?;
+    give_up_rights(plan).map_err(error_context("filter system calls"))?;
     rustix::stdio::dup2_stdin(monitor)?;
     let null = File::options().write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdout(&null).and_then(|()| rustix::stdio::dup2_stderr(&null))?;
@@ -79,7 +80,7 @@ pub(super) fn enter(plan: &Plan, groups: &[File], monitor: &OwnedFd) -> io::Resu
     init.arg("sandbox-init")
         .arg(serde_json::to_string(&(&plan.entrypoint, &plan.own_directories))?);
     init.env_clear().envs(plan.env.iter().filter_map(|it| it.split_once('=')));
-    Err(doing("start the first process")(init.current_dir(&plan.cwd).exec()))
+    Err(error_context("start the first process")(init.current_dir(&plan.cwd).exec()))
 }
 
 /// Mounts the layers with overlayfs, and makes the new root the working directory.
@@ -165,7 +166,7 @@ fn start_the_network() -> io::Result<()> {
     fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
 }
 
-fn shield_the_kernel() -> io::Result<()> {
+fn protect_kernel_paths() -> io::Result<()> {
     for path in READ_ONLY.into_iter().filter(|it| Path::new(it).exists()) {
         mount_bind(path, path)?;
         make_read_only(path)?;

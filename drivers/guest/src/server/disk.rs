@@ -28,7 +28,7 @@ pub(super) async fn serve(
 ) -> Result<()> {
     // This request comes before and after every call. When there is little to report, answer it
     // here, since handing it to a thread would take longer than the work.
-    if matches!(request, Request::News { .. }) && disk.has_little_news() {
+    if matches!(request, Request::News { .. }) && disk.has_few_changes() {
         let mut bytes = Vec::new();
         answer(&disk, request, &mut io::empty(), &mut bytes).map_err(failed)?;
         let mut output = Upload::new(stream.clone(), Lane::Main);

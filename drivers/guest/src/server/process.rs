@@ -50,8 +50,8 @@ pub(super) async fn serve(
         let _ = tokio::join!(
             killing,
             feed(stream, stdin),
-            mail(stream, letters),
-            obey(&*control, orders)
+            relay_mailbox(stream, letters),
+            apply_control_frames(&*control, orders)
         );
         std::future::pending().await
     };
@@ -82,7 +82,7 @@ async fn feed(stream: &Arc<Stream>, stdin: Option<Writer>) -> io::Result<()> {
     pump(Download::new(stream.clone(), Lane::Main), stdin).await
 }
 
-async fn obey(control: &dyn Control, mut orders: mpsc::UnboundedReceiver<Frame>) {
+async fn apply_control_frames(control: &dyn Control, mut orders: mpsc::UnboundedReceiver<Frame>) {
     while let Some(order) = orders.recv().await {
         let _ = match (order.kind, &order.payload[..]) {
             (Kind::Signal, &[number]) if let Some(signal) = Signal::from_number(number.into()) => {
@@ -98,7 +98,10 @@ async fn obey(control: &dyn Control, mut orders: mpsc::UnboundedReceiver<Frame>)
 }
 
 /// On the lane, each letter and each reply is a ticket, a length and that many bytes.
-async fn mail(stream: &Arc<Stream>, letters: Option<mpsc::Receiver<Letter>>) -> io::Result<()> {
+async fn relay_mailbox(
+    stream: &Arc<Stream>,
+    letters: Option<mpsc::Receiver<Letter>>,
+) -> io::Result<()> {
     let Some(mut letters) = letters else { return Ok(()) };
     // A ticket is an index into this list. The mailbox bounds how many letters await a reply.
     let waiting = Mutex::new(Vec::<Option<oneshot::Sender<Bytes>>>::new());

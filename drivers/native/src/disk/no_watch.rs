@@ -12,7 +12,7 @@ impl Watcher {
 
     pub(super) fn watch_files<'a>(&self, _: &[u8], _: impl IntoIterator<Item = &'a Entry>) {}
 
-    pub(super) fn has_little_news(&self) -> bool {
+    pub(super) fn has_few_changes(&self) -> bool {
         false
     }
 

@@ -12,7 +12,7 @@ use rustix::fs::{self as sys, AtFlags};
 pub const STAGE: &str = ".errand";
 
 /// If `path` is the link to the config's copy, returns the copy's path. Both are relative to `dir`.
-pub(super) fn copy_behind(dir: BorrowedFd, path: &[u8]) -> Option<Vec<u8>> {
+pub(super) fn staged_copy_path(dir: BorrowedFd, path: &[u8]) -> Option<Vec<u8>> {
     let (parent, copy) = (before(path, "config")?, [STAGE, "/config"].concat());
     let is_the_link = sys::readlinkat(dir, path, []).ok()?.as_bytes() == copy.as_bytes();
     is_the_link.then(|| [parent, copy.as_bytes()].concat())

@@ -40,7 +40,7 @@ pub(super) fn take<'a>(
         None => (parts.try_fold(sys::open(root, DIRECTORY, Mode::empty())?, enter)?, None),
     };
     let keeps_the_file = matches!(step.action, Action::Write | Action::SetMode);
-    if keeps_the_file && super::stage::copy_behind(dir.as_fd(), name).is_some() {
+    if keeps_the_file && super::stage::staged_copy_path(dir.as_fd(), name).is_some() {
         dir = enter(dir, super::STAGE.as_bytes())?;
     }
     match step.action {

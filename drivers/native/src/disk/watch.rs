@@ -102,7 +102,7 @@ impl Watcher {
     }
 
     /// Whether few events are queued, and all the roots were watched at the last check.
-    pub(super) fn has_little_news(&self) -> bool {
+    pub(super) fn has_few_changes(&self) -> bool {
         let is_short =
             |it: &Watches| rustix::io::ioctl_fionread(&it.queue).is_ok_and(|bytes| bytes <= 4096);
         self.0

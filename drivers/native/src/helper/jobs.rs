@@ -27,7 +27,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use serde::Serialize;
 
-pub use self::messages::{About, End, Found, Input, MAX_PIECE, Message, Order};
+pub use self::messages::{End, Found, Input, JobInfo, MAX_PIECE, Message, Order};
 use self::record::Record;
 use super::usage::{misuse, parse};
 use crate::supervisor::Tree;
@@ -48,16 +48,16 @@ pub(super) fn run(arguments: &[OsString]) -> io::Result<()> {
     let removed = || io::Error::other("the job's record has been removed");
     keeper::ignore_signals(&[libc::SIGPIPE]);
     match words[..] {
-        ["list", root] => say(&survey::survey(root.as_ref())?),
+        ["list", root] => print_reply(&survey::survey(root.as_ref())?),
         ["start", root, name] => start(root.as_ref(), name),
         ["follow", root, name, offset] => match open(root, name) {
             Some(record) => follow(&record, parse(offset)?),
-            None => say(&Message::End(End::default())),
+            None => print_reply(&Message::End(End::default())),
         },
         [action, root, name] => match (action, open(root, name).ok_or_else(removed)?) {
-            ("write", _) => say(&write(&read_stdin()?)?),
-            ("close", _) => say(&tell_keeper(record::CLOSE_INPUT)?),
-            ("kill", record) => say(&kill(&record)?),
+            ("write", _) => print_reply(&write(&read_stdin()?)?),
+            ("close", _) => print_reply(&tell_keeper(record::CLOSE_INPUT)?),
+            ("kill", record) => print_reply(&kill(&record)?),
             _ => Err(misuse()),
         },
         _ => Err(misuse()),
@@ -69,11 +69,11 @@ fn read_stdin() -> io::Result<Vec<u8>> {
     io::stdin().read_to_end(&mut bytes).map(|_| bytes)
 }
 
-fn say(answer: &impl Serialize) -> io::Result<()> {
-    say_with(answer, b"")
+fn print_reply(answer: &impl Serialize) -> io::Result<()> {
+    print_reply_with_data(answer, b"")
 }
 
-fn say_with(answer: &impl Serialize, data: &[u8]) -> io::Result<()> {
+fn print_reply_with_data(answer: &impl Serialize, data: &[u8]) -> io::Result<()> {
     let mut stdout = io::stdout().lock();
     stdout.write_all(&[&serde_json::to_vec(answer)?, &b"\n"[..], data].concat())?;
     stdout.flush()
@@ -88,17 +88,19 @@ fn start(root: &Path, name: &str) -> io::Result<()> {
     DirBuilder::new().mode(0o700).create(&directory)?;
     let started =
         std::env::set_current_dir(&directory).and_then(|()| keeper::start(order, &cwd, side));
-    say(&started.inspect_err(|_| _ = scratch::remove_tree(&directory))?)
+    print_reply(&started.inspect_err(|_| _ = scratch::remove_tree(&directory))?)
 }
 
 fn follow(record: &Record, offset: u64) -> io::Result<()> {
     let send = |offset| {
-        log::read(offset, |at, data: &[u8]| say_with(&Message::Output(at, data.len()), data))
+        log::read(offset, |at, data: &[u8]| {
+            print_reply_with_data(&Message::Output(at, data.len()), data)
+        })
     };
     let mut offset = offset;
     if let Some(mut keeper) = record::connect()? {
         offset = send(offset)?;
-        say(&Message::Current)?;
+        print_reply(&Message::Current)?;
         // The keeper sends a byte whenever the log has grown, and hangs up after the end.
         while let Ok(1..) = keeper.read(&mut [0; 4096]) {
             offset = send(offset)?;
@@ -107,12 +109,12 @@ fn follow(record: &Record, offset: u64) -> io::Result<()> {
     send(offset)?;
     let mut end = record.find_end()?;
     if end.is_none() {
-        say(&Message::Unkept)?;
-        say(&Message::Current)?;
+        print_reply(&Message::Unkept)?;
+        print_reply(&Message::Current)?;
     }
     loop {
         if let Some(end) = end {
-            return say(&Message::End(end));
+            return print_reply(&Message::End(end));
         }
         std::thread::sleep(RECHECK);
         end = record.find_end()?;

@@ -46,12 +46,12 @@ impl Watch<'_> {
         // Entries of a new directory may have been created before its watch, and caused no event.
         for entry in fs::read_dir(path)?.flatten() {
             let is_a_directory = entry.file_type().is_ok_and(|it| it.is_dir());
-            self.appear(directory.join(entry.file_name()), is_a_directory)?;
+            self.on_created(directory.join(entry.file_name()), is_a_directory)?;
         }
         Ok(())
     }
 
-    fn appear(&mut self, path: PathBuf, is_a_directory: bool) -> io::Result<()> {
+    fn on_created(&mut self, path: PathBuf, is_a_directory: bool) -> io::Result<()> {
         if path.file_name().is_some_and(is_a_draft) || !self.known.insert(path.clone()) {
             return Ok(());
         }
@@ -64,7 +64,12 @@ impl Watch<'_> {
         }
     }
 
-    fn vanish(&mut self, path: &Path, change: FileChange, is_a_directory: bool) -> io::Result<()> {
+    fn on_removed(
+        &mut self,
+        path: &Path,
+        change: FileChange,
+        is_a_directory: bool,
+    ) -> io::Result<()> {
         self.known.remove(path);
         if is_a_directory && change == FileChange::Rename {
             self.known.retain(|it| !it.starts_with(path));
@@ -102,16 +107,16 @@ impl Watch<'_> {
             }
             Ok(())
         } else if has(ReadFlags::MOVED_TO) && self.draft_cookie == Some(event.cookie()) {
-            self.appear(path.clone(), false).and_then(|()| self.print(&path, FileChange::Write))
+            self.on_created(path.clone(), false).and_then(|()| self.print(&path, FileChange::Write))
         } else if has(ReadFlags::MOVED_TO) {
             self.known.remove(&path);
-            self.appear(path, is_a_directory)
+            self.on_created(path, is_a_directory)
         } else if has(ReadFlags::CREATE) {
-            self.appear(path, is_a_directory)
+            self.on_created(path, is_a_directory)
         } else if has(ReadFlags::MOVED_FROM) {
-            self.vanish(&path, FileChange::Rename, is_a_directory)
+            self.on_removed(&path, FileChange::Rename, is_a_directory)
         } else if has(ReadFlags::DELETE) {
-            self.vanish(&path, FileChange::Remove, is_a_directory)
+            self.on_removed(&path, FileChange::Remove, is_a_directory)
         } else if has(ReadFlags::MODIFY) {
             self.print(&path, FileChange::Write)
         } else {

@@ -28,13 +28,13 @@ const NOT_COPIED: [&str; 5] = [
 ];
 
 /// The first copy of each file that has several names, by its inode.
-type Linked = Mutex<HashMap<u64, PathBuf>>;
+type HardLinkCopies = Mutex<HashMap<u64, PathBuf>>;
 
 /// Merges the layer `from` into `to`, with the result that overlayfs would show for `from` over
 /// `to`. Nothing else may write to `to` meanwhile. Mounts inside `to` are left alone.
 pub fn copy(from: &Path, to: &Path) -> io::Result<()> {
     let is_merging = fs::read_dir(to).is_ok_and(|mut entries| entries.next().is_some());
-    let (mut directories, linked) = (Vec::new(), Linked::default());
+    let (mut directories, linked) = (Vec::new(), HardLinkCopies::default());
     let mut mounts = Vec::<PathBuf>::new();
     let (queue, files) = mpsc::sync_channel::<Entry>(QUEUE);
     let (files, failure) = (Mutex::new(files), Mutex::new(None));
@@ -90,7 +90,12 @@ fn make_directory(place: &Path, marks: &Attributes) -> io::Result<()> {
     fs::set_permissions(place, Permissions::from_mode(0o700))
 }
 
-fn copy_one(entry: &Entry, place: &Path, is_merging: bool, linked: &Linked) -> io::Result<()> {
+fn copy_one(
+    entry: &Entry,
+    place: &Path,
+    is_merging: bool,
+    linked: &HardLinkCopies,
+) -> io::Result<()> {
     let stat = &entry.stat;
     if is_merging {
         remove_tree(place)?;

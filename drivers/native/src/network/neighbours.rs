@@ -89,7 +89,7 @@ impl Mailbox {
         let letter = [&client.ip().octets()[..], &client.port().to_be_bytes(), message].concat();
         let pass = move || {
             let is_session = |pid: &i32| sessions.iter().any(|it| it.0 == *pid);
-            let session = lineage(asker(client.port())?).find(is_session)?;
+            let session = lineage(udp_port_owner(client.port())?).find(is_session)?;
             let socket = net::UnixDatagram::unbound().ok()?;
             // A session that has been stopped must not hold up this one.
             socket.set_write_timeout(Some(Duration::from_millis(250))).ok()?;
@@ -112,7 +112,7 @@ impl Mailbox {
 }
 
 /// The process that holds the UDP socket with this port.
-fn asker(port: u16) -> Option<i32> {
+fn udp_port_owner(port: u16) -> Option<i32> {
     let socket = format!("socket:[{}]", udp_socket_at(port)?);
     let holds = |pid: &i32| {
         let mut descriptors =

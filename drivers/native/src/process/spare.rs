@@ -38,7 +38,7 @@ impl Spare {
         request: &ExecRequest,
     ) -> Result<Process> {
         let number = self.requests.fetch_add(1, Ordering::Relaxed) + 1;
-        let Some(early) = early_form(request) else {
+        let Some(early) = spare_request(request) else {
             return Ok(starter.start(request).await?.process);
         };
         let Started { process, handle, .. } = match self.release(&early, request).await {
@@ -87,7 +87,7 @@ impl Spare {
 
 /// Returns the request that starts a spare for `request`, if it may have one. The spare waits in
 /// `/`, so that it keeps no directory in use.
-fn early_form(request: &ExecRequest) -> Option<ExecRequest> {
+fn spare_request(request: &ExecRequest) -> Option<ExecRequest> {
     let is_plain =
         request.stdin == Stdin::Null && request.pty.is_none() && request.run_dir.is_none();
     (request.may_start_early && is_plain).then(|| {

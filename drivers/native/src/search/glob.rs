@@ -25,7 +25,7 @@ pub(super) fn name_of(path: &[u8]) -> &[u8] {
 
 pub(super) struct Glob {
     /// A path matches if it matches any of these.
-    readings: Vec<Reading>,
+    readings: Vec<CompiledGlob>,
     is_negated: bool,
     /// Matches names that contain the glob's last component, ignoring case. It finds near misses.
     loose: GlobSet,
@@ -41,7 +41,7 @@ impl Glob {
             return Err(Error::new(ErrorKind::TooLarge, why));
         }
         let mut readings = Vec::new();
-        match Reading::new(text, root, lead) {
+        match CompiledGlob::new(text, root, lead) {
             Ok(reading) => readings.push(reading),
             // `[user-id]` is invalid as a character class, but is tried below as a literal name.
             Err(why) if matches!(why.kind(), globset::ErrorKind::InvalidRange(..)) => {}
@@ -55,7 +55,7 @@ impl Glob {
         others.sort();
         others.dedup();
         let others = others.iter().filter(|other| *other != text);
-        readings.extend(others.filter_map(|other| Reading::new(other, root, lead).ok()));
+        readings.extend(others.filter_map(|other| CompiledGlob::new(other, root, lead).ok()));
 
         let name = text.rsplit('/').next().unwrap_or(text).trim_matches('*');
         let loose = format!("*{name}*");
@@ -71,13 +71,14 @@ impl Glob {
             return readings
                 .any(|one| relative.starts_with(&one.prefix) || one.prefix.starts_with(relative));
         }
-        let subject = |one: &Reading| if one.is_for_path { relative } else { name_of(relative) };
+        let subject =
+            |one: &CompiledGlob| if one.is_for_path { relative } else { name_of(relative) };
         readings.any(|one| one.set.is_match(as_path(subject(one)))) != self.is_negated
     }
 
     /// Whether the glob explicitly asks for this hidden name, by writing its leading dot.
     pub fn spells(&self, name: &[u8], is_dir: bool) -> bool {
-        let spells = |one: &Reading| {
+        let spells = |one: &CompiledGlob| {
             if is_dir { &one.hidden_dirs } else { &one.hidden_files }.is_match(as_path(name))
         };
         !self.is_negated && self.readings.iter().any(spells)
@@ -127,7 +128,7 @@ fn spellings(text: &str) -> Vec<String> {
 }
 
 /// One interpretation of a glob, compiled.
-struct Reading {
+struct CompiledGlob {
     set: GlobSet,
     is_for_path: bool,
     /// What every path that matches starts with.
@@ -137,7 +138,7 @@ struct Reading {
     hidden_files: GlobSet,
 }
 
-impl Reading {
+impl CompiledGlob {
     fn new(text: &str, root: &str, lead: &str) -> Result<Self, globset::Error> {
         let is_for_path = text.contains('/');
         let text = text.strip_prefix(&format!("{}/", root.trim_end_matches('/'))).unwrap_or(text);

@@ -208,7 +208,7 @@ impl Walk<'_> {
             let outcome = self.read(&path, buffer, &self.stop, |block| {
                 count += matcher.count(block);
                 if count == 0 {
-                    signs.look(matcher.pattern, block);
+                    signs.inspect_text(matcher.pattern, block);
                 }
                 true
             });
@@ -218,7 +218,7 @@ impl Walk<'_> {
                 }
                 Ok(text) if count == 0 => {
                     signs.encoding |= text.is_unmarked_utf16();
-                    return misses.signs(signs, &path[self.root..]);
+                    return misses.record_clues(signs, &path[self.root..]);
                 }
                 Ok(_) => {}
                 Err(_) => return self.state.lock().totals.unreadable += 1,

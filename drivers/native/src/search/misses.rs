@@ -38,7 +38,7 @@ impl Misses {
         self.keep(miss, (0, path.to_vec()), 1);
     }
 
-    pub fn signs(&self, signs: MissClues, path: &[u8]) {
+    pub fn record_clues(&self, signs: MissClues, path: &[u8]) {
         let all = [
             (signs.verbatim, Miss::Verbatim),
             (signs.encoding, Miss::Encoding),
@@ -92,7 +92,7 @@ pub(super) struct MissClues {
 
 impl MissClues {
     /// Looks at one line, or at a block of them.
-    pub fn look(&mut self, pattern: &Pattern, text: &[u8]) {
+    pub fn inspect_text(&mut self, pattern: &Pattern, text: &[u8]) {
         self.verbatim = self.verbatim || pattern.is_verbatim_in(text);
         self.encoding |= pattern.needs_encoding && std::str::from_utf8(text).is_err();
         // A block is this large only if it is a single line.

@@ -115,7 +115,7 @@ impl Matches {
             rest = &rest[place.end..];
         }
         if self.found.count == 0 {
-            self.signs.look(matcher.pattern, block);
+            self.signs.inspect_text(matcher.pattern, block);
         }
         if !matcher.is_stopped() {
             self.pass(rest);
@@ -128,7 +128,7 @@ impl Matches {
         if let Some(hit) = matcher.line(line) {
             self.hit(matcher, &hit);
         } else if !matcher.is_stopped() {
-            self.signs.look(matcher.pattern, line);
+            self.signs.inspect_text(matcher.pattern, line);
             self.near(number, line);
         }
     }

@@ -39,7 +39,7 @@ use async_trait::async_trait;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use self::ask::Ask;
+use self::ask::RemoteRequest;
 pub use self::ask::{Scan, Walk};
 pub use super::literals::Literals;
 use super::request::validate;
@@ -82,9 +82,9 @@ pub async fn search<T: Target>(target: &T, request: &SearchRequest) -> Result<Se
     let serve = async {
         while let Some((ask, reply)) = asked.recv().await {
             let answer = match ask {
-                Ask::Walk(walk) => target.walk(walk).await,
-                Ask::Scan(scan) => target.scan(scan).await,
-                Ask::Survey(scan) => target.survey(scan).await,
+                RemoteRequest::Walk(walk) => target.walk(walk).await,
+                RemoteRequest::Scan(scan) => target.scan(scan).await,
+                RemoteRequest::Survey(scan) => target.survey(scan).await,
             };
             let _ = reply.send(answer);
         }

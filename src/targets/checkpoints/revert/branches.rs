@@ -117,7 +117,7 @@ impl Merge<'_, '_> {
             .iter()
             .filter(|it| it.prefix.is_empty() || it.is_own && it.nodes[2].is_some());
         for worktree in own.filter(|it| it.nodes[0].is_some()) {
-            self.has_moved |= logs.bring_back_lines(&worktree.prefix, &wanted, is_own)?;
+            self.has_moved |= logs.restore_lines(&worktree.prefix, &wanted, is_own)?;
         }
         let head = [home.map_or(&[][..], |it| &it.prefix), b"HEAD"].concat();
         self.edits.extend(logs.finish(&head, &wanted)?);

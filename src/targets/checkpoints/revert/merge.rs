@@ -58,7 +58,7 @@ impl<'m, 'a> Merge<'m, 'a> {
         if store.at(now, b"reftable")?.is_none() {
             self.refs(&worktrees, has_foreign)?;
         }
-        self.bring_back_objects()?;
+        self.restore_objects()?;
         for name in std::mem::take(&mut self.lost) {
             let path = join(self.path, &name);
             if self.has_moved {
@@ -143,7 +143,7 @@ impl<'m, 'a> Merge<'m, 'a> {
                 (_, [before, _, now]) if name.starts_with(b"sharedindex.") => {
                     now.clone().or(before.clone())
                 }
-                (_, [before, after, now]) if git::is_scrap(&name) => {
+                (_, [before, after, now]) if git::is_incidental_file(&name) => {
                     let is_lock = name.ends_with(b".lock");
                     let is_the_changes =
                         before != after && after == now && why_out(before).is_none();
@@ -191,7 +191,7 @@ impl<'m, 'a> Merge<'m, 'a> {
             };
             if wanted != row[2] {
                 // The restored state of an unfinished merge or rebase also refers to commits.
-                self.has_moved |= !is_shared && wanted.is_some() && !git::is_scrap(&name);
+                self.has_moved |= !is_shared && wanted.is_some() && !git::is_incidental_file(&name);
                 self.edits.push((relative, wanted));
             }
         }
@@ -208,7 +208,7 @@ impl<'m, 'a> Merge<'m, 'a> {
     /// Restores git's objects. Those that somebody else has removed since, perhaps to purge a
     /// secret, are restored only if the change removed objects too or a restored ref or index may
     /// need them.
-    fn bring_back_objects(&mut self) -> Result<()> {
+    fn restore_objects(&mut self) -> Result<()> {
         let store = self.revert.store;
         for name in [&b"objects"[..], b"lfs"] {
             let [before, after, now] = self.nodes.each_ref().map(|it| store.at(it, name));
@@ -249,7 +249,7 @@ impl<'m, 'a> Merge<'m, 'a> {
         let mut returned = Vec::new();
         for (name, [before, now]) in store.rows([before, now])? {
             // These files describe the object store as a whole, or are git's temporary files.
-            let is_derived = git::is_scrap(&name)
+            let is_derived = git::is_incidental_file(&name)
                 || ["alternates", "commit-graph", "multi-pack-index", "packs", "tmp", ".tmp"]
                     .iter()
                     .any(|it| name.starts_with(it.as_bytes()));

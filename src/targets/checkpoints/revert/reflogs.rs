@@ -99,7 +99,7 @@ impl<'a> Reflogs<'a> {
 
     /// Restores the lines that the change removed from a worktree's reflogs, as `git reflog expire`
     /// or deleting a branch does. Returns whether there were any.
-    pub(super) fn bring_back_lines(
+    pub(super) fn restore_lines(
         &mut self,
         prefix: &[u8],
         wanted: &Refs,

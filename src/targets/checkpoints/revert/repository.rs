@@ -17,7 +17,7 @@ impl Revert<'_> {
     ) -> Result<Option<Node>> {
         let [before, _, now] = &nodes;
         if mode_of_dir(now).is_none() {
-            return self.bring_back(path, before, now);
+            return self.restore_repository(path, before, now);
         } else if was_one {
             return Merge::new(self, path, &nodes).run();
         } else if self.is_spare(&nodes)? {
@@ -29,7 +29,7 @@ impl Revert<'_> {
     }
 
     /// Restores a deleted repository, either whole or not at all.
-    fn bring_back(
+    fn restore_repository(
         &mut self,
         path: &[u8],
         before: &Option<Node>,
@@ -38,7 +38,9 @@ impl Revert<'_> {
         let mut locks = Vec::new();
         for (name, node) in self.store.leaves(before)? {
             let node = Some(node);
-            if name.ends_with(b".lock") || why_out(&node).is_some() && git::is_scrap(&name) {
+            if name.ends_with(b".lock")
+                || why_out(&node).is_some() && git::is_incidental_file(&name)
+            {
                 locks.push((name, None));
             } else if let Some(why) = why_out(&node).and_then(|why| why.reason()) {
                 self.findings.has_lost = true;

@@ -9,7 +9,7 @@ use errand_core::{Backend, Error, ErrorKind, ExecRequest, Exit, Result};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-use super::super::copy_record::About;
+use super::super::copy_record::WorkspaceRecord;
 use super::super::mapped::Mapped;
 
 const SCRIPT: &str = include_str!("place.sh");
@@ -35,7 +35,7 @@ pub(super) fn layers_in(dir: &str) -> String {
 impl Machine {
     pub(super) fn disk(
         &self,
-        about: &About,
+        about: &WorkspaceRecord,
         abandoned: &CancellationToken,
     ) -> Result<Box<dyn Disk>> {
         let real = files_in(&about.place.dir, &about.project);
@@ -46,12 +46,17 @@ impl Machine {
     }
 
     /// Whether the copy is where its record says.
-    pub(super) fn has(&self, about: &About) -> Result<bool> {
+    pub(super) fn has(&self, about: &WorkspaceRecord) -> Result<bool> {
         Ok(!self.run("find", about, &[])?.is_empty())
     }
 
     /// Runs an action of `place.sh`, and returns what it printed.
-    pub(super) fn run(&self, action: &str, about: &About, more: &[String]) -> Result<String> {
+    pub(super) fn run(
+        &self,
+        action: &str,
+        about: &WorkspaceRecord,
+        more: &[String],
+    ) -> Result<String> {
         let words = ["-c", SCRIPT, "sh", action, &about.place.dir, &about.token];
         let words = words.into_iter().chain(more.iter().map(String::as_str));
         let (is_done, stdout, stderr) = match self {

@@ -8,8 +8,8 @@ use std::path::Path;
 use errand_core::{Error, ErrorKind, Result};
 use errand_native::disk::ThisDisk;
 
-use super::super::apply::Wanted;
-use super::super::copy_record::{About, Apply};
+use super::super::apply::RevertedTree;
+use super::super::copy_record::{Apply, WorkspaceRecord};
 use super::super::listing::Requester;
 use super::super::look::Depth;
 use super::super::record::{Call, Cause};
@@ -19,7 +19,7 @@ use super::super::summary::{Restored, brief};
 use super::super::work::Work;
 use super::commits::Destination;
 use super::project::Turn;
-use super::review::{Reach, Review, WorkspaceState};
+use super::review::{CopyAccess, Review, WorkspaceState};
 use super::sieve::ApplyRequest;
 use super::summary::{Applied, ApplyOptions};
 use crate::targets::paths::{ancestors, join, moved, overlap};
@@ -45,7 +45,7 @@ impl WorkspaceState<'_> {
         self.about.write(turn.store)?;
         applied.kept = match &self.reach {
             _ if self.is_in_use => Some("a session is using it".into()),
-            Reach::Doubtful(why) => Some(why.clone()),
+            CopyAccess::Doubtful(why) => Some(why.clone()),
             _ if !applied.left.is_empty() || self.summary()?.has_work() => {
                 Some("not all of its work has come".into())
             }
@@ -99,7 +99,7 @@ impl WorkspaceState<'_> {
         let changes = match tree == scan.tree {
             true => Default::default(),
             false => {
-                work.apply(scan, Wanted { tree, findings: Findings::default(), call })
+                work.apply(scan, RevertedTree { tree, findings: Findings::default(), call })
                     .map_err(reworded)?
                     .changes
             }
@@ -223,7 +223,7 @@ pub(super) enum Undo {
 /// Reverts an apply in the project, and makes its work pending in the workspace again.
 pub(super) fn undo(turn: &Turn, which: Undo) -> Result<Option<Restored>> {
     let (store, top) = (turn.store, &turn.project.top);
-    let mut all = About::all(store)?;
+    let mut all = WorkspaceRecord::all(store)?;
     all.retain(|it| it.project == *top);
     let is_meant = |it: &Apply| match &which {
         Undo::Step(id) => it.step == *id,
@@ -253,7 +253,7 @@ pub(super) fn undo(turn: &Turn, which: Undo) -> Result<Option<Restored>> {
     })?;
     let Some((about, id, restored)) = undone else { return Ok(None) };
     let _lock = turn.lock(&about.id(store))?;
-    if let Some(mut about) = About::read(&about.history)? {
+    if let Some(mut about) = WorkspaceRecord::read(&about.history)? {
         let index = about.applies.iter().position(|it| Some(&it.step) == id.as_ref());
         if let Some(Apply { before, after, .. }) = index.map(|index| about.applies.remove(index)) {
             // The base may have been updated from the project since, so revert only the paths that
@@ -269,7 +269,7 @@ pub(super) fn undo(turn: &Turn, which: Undo) -> Result<Option<Restored>> {
             };
         }
         if about.finished.take().is_some() {
-            let others = About::all(store)?;
+            let others = WorkspaceRecord::all(store)?;
             let is_free = |name: &String| {
                 !others
                     .iter()

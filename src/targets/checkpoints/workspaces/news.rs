@@ -6,9 +6,9 @@ use errand_core::Result;
 use gix_hash::ObjectId;
 
 use super::super::git::refs::{Refs, STASH, Value};
-use super::super::git::{git_dirs_among, is_scrap};
+use super::super::git::{git_dirs_among, is_incidental_file};
 use super::super::store::Store;
-use super::super::tree::{Node, Out, Row, why_out};
+use super::super::tree::{Node, OmitReason, Row, why_out};
 use crate::targets::paths::{inside, join, split_last, tidied};
 
 /// This is more than an agent makes, and few enough to fetch one by one.
@@ -155,15 +155,16 @@ impl Finder<'_> {
                 )
             }));
         }
-        for (name, [_, node]) in changed.iter().filter(|it| !is_scrap(&it.0) && it.0 != b"modules")
+        for (name, [_, node]) in
+            changed.iter().filter(|it| !is_incidental_file(&it.0) && it.0 != b"modules")
         {
             let mut all: BTreeMap<_, _> = store.leaves(node)?;
             all.extend(node.clone().map(|it| (Vec::new(), it)));
             let unheld = all
                 .into_values()
                 .filter_map(|it| why_out(&Some(it)))
-                .find(|it| *it != Out::Special);
-            left.extend(unheld.and_then(Out::reason).map(|why| {
+                .find(|it| *it != OmitReason::Special);
+            left.extend(unheld.and_then(OmitReason::reason).map(|why| {
                 format!("a part of {:.100}, which is {why}", String::from_utf8_lossy(name))
             }));
         }

@@ -7,15 +7,15 @@ use errand_core::disk::{Action, Disk, Step};
 use errand_core::{Error, ErrorKind, FileKind, Result, random_hex};
 
 use super::super::compare::Difference;
-use super::super::copy_record::{About, FORMAT, Kind, PREFIX, Place};
+use super::super::copy_record::{FORMAT, Kind, PREFIX, WorkspaceLocation, WorkspaceRecord};
 use super::super::index::{Paths, kind};
 use super::super::look::Depth;
 use super::super::plan::{Plan, Planner};
 use super::super::record::{self, Keep};
 use super::super::scan::Scan;
 use super::super::site::Site;
-use super::super::tree::{Node, Out};
-use super::super::work::{Memory, Work};
+use super::super::tree::{Node, OmitReason};
+use super::super::work::{SessionCache, Work};
 use super::fill::fill;
 use super::machine::Machine;
 use super::origin::{self, Origin};
@@ -26,7 +26,7 @@ use crate::targets::{Egress, Report};
 pub(super) struct Opening<'a> {
     pub turn: &'a Turn<'a>,
     pub name: &'a str,
-    pub place: Place,
+    pub place: WorkspaceLocation,
     /// The copy's path as a shell spells it.
     pub named: &'a str,
     pub machine: Machine,
@@ -36,16 +36,16 @@ pub(super) struct Opening<'a> {
     pub hidden_paths: &'a dyn Fn() -> Vec<PathBuf>,
     pub egress: Option<&'a Egress>,
     /// Called once the files of a new copy are written, before their first checkpoint is taken.
-    pub when_written: &'a dyn Fn(&About),
+    pub when_written: &'a dyn Fn(&WorkspaceRecord),
 }
 
 impl Opening<'_> {
     /// Opens the copy. Afterwards `memory` refers to the copy's history, and the copy is marked as
     /// in use.
-    pub(super) fn run(&self, memory: &mut Memory) -> Result<(About, Site)> {
+    pub(super) fn run(&self, memory: &mut SessionCache) -> Result<(WorkspaceRecord, Site)> {
         let Turn { store, project, .. } = *self.turn;
         let _lock = self.turn.lock(&project.id_of(self.name))?;
-        let (mut about, origin) = match About::find(store, &project.top, self.name)? {
+        let (mut about, origin) = match WorkspaceRecord::find(store, &project.top, self.name)? {
             Some(about) => (about, None),
             None => self.origin().map(|origin| (self.new_record(&origin), Some(origin)))?,
         };
@@ -62,7 +62,7 @@ impl Opening<'_> {
                     // Remove the partial copy. It is useless, and may be what filled the disk.
                     let _ = self.machine.run(
                         "remove",
-                        &About { token: "filling".into(), ..about.clone() },
+                        &WorkspaceRecord { token: "filling".into(), ..about.clone() },
                         &[],
                     );
                 })?;
@@ -89,8 +89,8 @@ impl Opening<'_> {
         origin::read(self.turn, self.place.kind, (self.hidden_paths)(), self.egress)
     }
 
-    fn new_record(&self, origin: &Origin) -> About {
-        About {
+    fn new_record(&self, origin: &Origin) -> WorkspaceRecord {
+        WorkspaceRecord {
             format: FORMAT,
             history: self
                 .turn
@@ -112,7 +112,7 @@ impl Opening<'_> {
         }
     }
 
-    fn check_move(&self, about: &About, has_moved: bool, is_shared: bool) -> Result<()> {
+    fn check_move(&self, about: &WorkspaceRecord, has_moved: bool, is_shared: bool) -> Result<()> {
         let why = if (about.place.kind == Kind::Shown) != (self.place.kind == Kind::Shown) {
             "and cannot move between that and this one: apply or discard it, or choose another name"
         } else if has_moved && is_shared {
@@ -132,10 +132,17 @@ impl Opening<'_> {
     }
 
     /// With no `origin`, the copy gets the files of its last checkpoint.
-    fn make(&self, work: &mut Work, about: &mut About, origin: Option<Origin>) -> Result<()> {
+    fn make(
+        &self,
+        work: &mut Work,
+        about: &mut WorkspaceRecord,
+        origin: Option<Origin>,
+    ) -> Result<()> {
         let (store, top) = (work.store, about.project.clone());
-        let spent =
-            About::all(store)?.into_iter().filter(|it| it.finished.is_some()).map(|it| it.token);
+        let spent = WorkspaceRecord::all(store)?
+            .into_iter()
+            .filter(|it| it.finished.is_some())
+            .map(|it| it.token);
         about.token = random_hex(16);
         let moved = self.machine.run("clear", about, &Vec::from_iter(spent))?;
         if !moved.is_empty() {
@@ -169,7 +176,7 @@ impl Opening<'_> {
     /// Updates the mtimes of the copy's files that have since changed in the project. The owner may
     /// have built those newer sources into the caches that the copy sees. A build tool that
     /// compares mtimes would otherwise treat that output as up to date for the copy.
-    fn outdate_builds(&self, work: &Work, about: &About) -> Result<()> {
+    fn outdate_builds(&self, work: &Work, about: &WorkspaceRecord) -> Result<()> {
         if about.lent.is_empty() {
             return Ok(());
         }
@@ -204,11 +211,12 @@ impl Opening<'_> {
     }
 
     /// Updates a copy that has no work in it to match the project. The copy keeps its own caches.
-    fn refresh(&self, work: &mut Work, about: &mut About) -> Result<()> {
+    fn refresh(&self, work: &mut Work, about: &mut WorkspaceRecord) -> Result<()> {
         let (store, root) = (work.store, &work.site.roots[0]);
         let scan = work.catch_up(Depth::News, None)?;
-        let is_a_cache =
-            |node: &Option<Node>| matches!(node, None | Some(Node::Seen { why: Out::Cache, .. }));
+        let is_a_cache = |node: &Option<Node>| {
+            matches!(node, None | Some(Node::Seen { why: OmitReason::Cache, .. }))
+        };
         // Ignore reflogs and objects, since many git commands add to them and change nothing else.
         let (tops, traces) =
             (work.site.tops(), [&b".git/logs"[..], b".git/objects"].map(|it| join(root, it)));
@@ -246,6 +254,6 @@ impl Opening<'_> {
 }
 
 /// Ignores the boundary: other allowed hosts mean another container, but it has the same volumes.
-fn is_the_same(old: &Place, new: &Place) -> bool {
-    Place { boundary: new.boundary.clone(), ..old.clone() } == *new
+fn is_the_same(old: &WorkspaceLocation, new: &WorkspaceLocation) -> bool {
+    WorkspaceLocation { boundary: new.boundary.clone(), ..old.clone() } == *new
 }

@@ -14,7 +14,7 @@ use super::super::look::{Depth, ShallowScan};
 use super::super::record::Keep;
 use super::super::store::{Hash, Store};
 use super::super::summary;
-use super::super::tree::{Dir, Node, Out, mode_of_dir, why_out};
+use super::super::tree::{Dir, Node, OmitReason, mode_of_dir, why_out};
 use super::project::Turn;
 use super::repositories;
 use crate::targets::Egress;
@@ -84,12 +84,13 @@ pub(super) fn read(
         Ok(scan)
     })?;
     let index = std::mem::take(&mut memory.files.index);
-    let mut held = Held { store, index: &index, shows, lent: Vec::new(), lacks: Vec::new() };
+    let mut held =
+        MissingContentFilter { store, index: &index, shows, lent: Vec::new(), lacks: Vec::new() };
     let tree = store.map_tops(&site.tops(), [scan.tree], |path, [node]| held.only(path, node))?;
-    let Held { lent, lacks: left_out, .. } = held;
+    let MissingContentFilter { lent, lacks: left_out, .. } = held;
     let is_of_git =
         |path: &[u8]| ancestors(path).any(|it| index.folders.get(it).is_some_and(Folder::is_git));
-    if let Some(part) = left_out.iter().find(|it| it.1 == Out::NoRoom && is_of_git(&it.0)) {
+    if let Some(part) = left_out.iter().find(|it| it.1 == OmitReason::NoRoom && is_of_git(&it.0)) {
         let why = format!(
             "the repository cannot be copied whole, since it would lack {}: raise that setting, or free some space",
             summary::left_out([part], &site).join("")
@@ -99,7 +100,7 @@ pub(super) fn read(
     lacks
         .extend(summary::left_out(left_out.iter().filter(|it| !summary::is_expected(it.1)), &site));
     let (root, objects) =
-        repositories::make_them_stand_alone(turn, (&site, &index), tree, kind, &mut lacks)?;
+        repositories::make_standalone(turn, (&site, &index), tree, kind, &mut lacks)?;
     Ok(Origin { source: scan.tree, root, index, lent, objects, lacks })
 }
 
@@ -141,17 +142,17 @@ fn withheld(
 }
 
 /// Removes from a tree the nodes whose content the store does not hold.
-struct Held<'a> {
+struct MissingContentFilter<'a> {
     store: &'a Store,
     index: &'a Index,
     /// Whether a sandbox can mount the project's own file or directory. The copy then needs an
     /// empty one as the mount point.
     shows: bool,
     lent: Vec<(Vec<u8>, bool)>,
-    lacks: Vec<(Vec<u8>, Out)>,
+    lacks: Vec<(Vec<u8>, OmitReason)>,
 }
 
-impl Held<'_> {
+impl MissingContentFilter<'_> {
     fn only(&mut self, path: &[u8], node: Option<Node>) -> Result<Option<Node>> {
         let item = self.index.item(path);
         if let Some(why) = why_out(&node) {
@@ -161,7 +162,7 @@ impl Held<'_> {
                 self.lacks.push((path.into(), why));
                 return Ok(None);
             };
-            self.lent.push((path.into(), why == Out::Cache));
+            self.lent.push((path.into(), why == OmitReason::Cache));
             return Ok(Some(match item.is_dir() {
                 true => Node::Dir { mode: 0o755, hash: self.store.put_dir(&Dir::new())? },
                 false => self.store.put_file(0o444, b"")?,

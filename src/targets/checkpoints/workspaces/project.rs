@@ -16,7 +16,7 @@ use super::super::record::SessionId;
 use super::super::site::{Location, Site};
 use super::super::store::{Lock, Store, make_dir};
 use super::super::turn::{dir_of, find_site, lock_history};
-use super::super::work::{Memory, Work};
+use super::super::work::{SessionCache, Work};
 use super::super::{history::History, migrate, sweep};
 use crate::targets::{Context, Failure, Reporter, Secrets};
 
@@ -92,7 +92,7 @@ impl Project {
 
     /// A site that serves only to resolve and display paths. It has no history.
     pub(super) fn names(&self) -> Site {
-        Site::apart("", "", self.top.as_bytes(), &self.top)
+        Site::standalone("", "", self.top.as_bytes(), &self.top)
     }
 
     /// Runs `operation` on a thread. A cancellation stops it only before its commit.
@@ -145,8 +145,8 @@ impl Turn<'_> {
 
     /// Fresh state with a new session id, so that the operation does not move the requester's
     /// `start`.
-    pub(super) fn memory(&self) -> Memory {
-        Memory::new(SessionId { run: random_hex(8), ..self.project.party.clone() })
+    pub(super) fn memory(&self) -> SessionCache {
+        SessionCache::new(SessionId { run: random_hex(8), ..self.project.party.clone() })
     }
 
     /// The project's site, as a session on `driver` would see it if it started at the project's
@@ -155,7 +155,7 @@ impl Turn<'_> {
         &self,
         driver: &str,
         disk: &dyn Disk,
-        memory: &mut Memory,
+        memory: &mut SessionCache,
     ) -> Result<Site> {
         let Project { top, options, .. } = self.project;
         if !Path::new(top).is_dir() {
@@ -171,7 +171,7 @@ impl Turn<'_> {
     pub(super) fn at<T>(
         &self,
         (site, disk): (&Site, &dyn Disk),
-        memory: &mut Memory,
+        memory: &mut SessionCache,
         operation: impl FnOnce(&mut Work) -> Result<T>,
     ) -> Result<T> {
         let Self { store, project, context, commit } = *self;

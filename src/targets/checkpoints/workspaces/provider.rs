@@ -14,11 +14,11 @@ use errand_core::{
 };
 use tokio::sync::{Mutex, watch};
 
-use super::super::copy_record::{About, Kind, Place};
+use super::super::copy_record::{Kind, WorkspaceLocation, WorkspaceRecord};
 use super::super::mapped::Mapped;
 use super::super::site::Site;
 use super::super::turn::{CopyOwner, State};
-use super::super::work::Memory;
+use super::super::work::SessionCache;
 use super::machine::{Machine, files_in, layers_in};
 use super::opening::Opening;
 use super::project::Project;
@@ -41,7 +41,7 @@ pub(super) struct Copying {
     dir: String,
     egress: Option<Arc<Egress>>,
     site: Arc<OnceLock<Site>>,
-    memory: Arc<Mutex<Memory>>,
+    memory: Arc<Mutex<SessionCache>>,
     disk: Option<Mapped>,
 }
 
@@ -102,7 +102,7 @@ impl Copying {
         &self,
         request: &OpenRequest,
         machine: Machine,
-        written: watch::Sender<Option<About>>,
+        written: watch::Sender<Option<WorkspaceRecord>>,
     ) -> Result<()> {
         let (dir, endpoint) = match &machine {
             Machine::Host => (self.dir.clone(), String::new()),
@@ -118,7 +118,7 @@ impl Copying {
         };
         let ends_with_the_session = !request.persistent && self.inner.mounts().is_some();
         let boundary = &self.project.settings.boundary;
-        let place = Place {
+        let place = WorkspaceLocation {
             driver: self.driver.into(),
             kind: self.kind,
             endpoint,
@@ -141,7 +141,7 @@ impl Copying {
             let opening = Opening {
                 turn,
                 name: &this.name,
-                place: Place { root, ..place },
+                place: WorkspaceLocation { root, ..place },
                 named: &named,
                 machine,
                 disk: &*disk,
@@ -165,7 +165,7 @@ fn closed() -> Error {
     Error::new(ErrorKind::Unavailable, "the session closed")
 }
 
-fn to_show(About { project, place, lent, objects, .. }: About) -> ProjectCopy {
+fn to_show(WorkspaceRecord { project, place, lent, objects, .. }: WorkspaceRecord) -> ProjectCopy {
     let (mut copy, path) =
         (ProjectCopy::default(), |it: &[u8]| PathBuf::from(OsStr::from_bytes(it)));
     (copy.files, copy.layers) =

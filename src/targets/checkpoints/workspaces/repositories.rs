@@ -10,7 +10,7 @@ use errand_autorun::git_config::{self, Name};
 use errand_core::Result;
 
 use super::super::copy_record::Kind;
-use super::super::git::is_scrap;
+use super::super::git::is_incidental_file;
 use super::super::git::outer::target_of;
 use super::super::index::Index;
 use super::super::neighbours::PRIVATE;
@@ -29,7 +29,7 @@ const BORROWED: &str = "/dev/.errand/git";
 /// The git directories whose objects are borrowed, each with its path in the sandbox.
 type Borrowed = Vec<(Vec<u8>, String)>;
 
-pub(super) fn make_them_stand_alone(
+pub(super) fn make_standalone(
     turn: &Turn,
     (site, index): (&Site, &Index),
     tree: Hash,
@@ -41,7 +41,7 @@ pub(super) fn make_them_stand_alone(
     if let Some(outer) = outer {
         let [common, own] =
             [&outer.common, &outer.dir].map(|it| store.lookup(&site.tops(), tree, it));
-        copy.take_in(common?, own?.filter(|_| outer.dir != outer.common))?;
+        copy.adopt_git_dir(common?, own?.filter(|_| outer.dir != outer.common))?;
     }
     // Maps a git directory to its path in the copy, relative to the copy's top.
     let place = |dir: &[u8]| match outer {
@@ -67,7 +67,7 @@ pub(super) fn make_them_stand_alone(
             continue;
         }
         let names = store.rows([&store.at(&copy.root, &own)?])?.into_iter().map(|it| it.0);
-        let spent = names.filter(|name| is_scrap(name) || name == b"worktrees");
+        let spent = names.filter(|name| is_incidental_file(name) || name == b"worktrees");
         copy.edit(spent.map(|name| (join(&own, &name), None)))?;
         let borrows = Path::new(OsStr::from_bytes(&join(dir, ALTERNATES))).exists();
         if borrows && kind != Kind::Host {
@@ -127,7 +127,7 @@ impl Copy<'_> {
 
     /// Puts a git directory from outside the project at the copy's `.git`. `own` is a linked
     /// worktree's part of it.
-    fn take_in(&mut self, common: Option<Node>, own: Option<Node>) -> Result<()> {
+    fn adopt_git_dir(&mut self, common: Option<Node>, own: Option<Node>) -> Result<()> {
         let mut edits = vec![(GIT.to_vec(), common)];
         if own.is_some() {
             let of_the_main =

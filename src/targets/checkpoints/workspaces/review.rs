@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use errand_autorun::files::digest;
 use errand_core::Result;
 
-use super::super::copy_record::{About, Kind};
+use super::super::copy_record::{Kind, WorkspaceRecord};
 use super::super::history::History;
 use super::super::look::Depth;
 use super::super::patch::{self, View, quoted};
@@ -19,12 +19,12 @@ use super::super::tree::Node;
 use super::machine::{Machine, layers_in};
 use super::news::{Finder, Repository};
 use super::project::Turn;
-use super::sieve::{ApplyRequest, FilteredChanges, Guard, sift};
+use super::sieve::{ApplyRequest, FilteredChanges, Guard, filter_changes};
 use super::summary::{Withheld, Workspace};
 use crate::targets::paths::{inside, join};
 
 /// Whether errand can reach a copy's files.
-pub(super) enum Reach {
+pub(super) enum CopyAccess {
     On(Machine),
     /// The last checkpoint is the newest version. The sandbox is gone, or it lasts only as long as
     /// a session, which takes its checkpoints.
@@ -35,8 +35,8 @@ pub(super) enum Reach {
 
 pub(super) struct WorkspaceState<'a> {
     pub turn: &'a Turn<'a>,
-    pub about: About,
-    pub reach: Reach,
+    pub about: WorkspaceRecord,
+    pub reach: CopyAccess,
     pub is_in_use: bool,
     /// The copy's files.
     pub theirs: Hash,
@@ -52,10 +52,14 @@ pub(super) struct Review {
 
 impl<'a> WorkspaceState<'a> {
     /// Takes a checkpoint of the copy, if its files can be reached.
-    pub(super) fn new(turn: &'a Turn<'a>, about: About, reach: Reach) -> Result<Self> {
+    pub(super) fn new(
+        turn: &'a Turn<'a>,
+        about: WorkspaceRecord,
+        reach: CopyAccess,
+    ) -> Result<Self> {
         let is_in_use = about.is_in_use()?;
         let theirs = match &reach {
-            Reach::On(machine) if machine.has(&about)? => {
+            CopyAccess::On(machine) if machine.has(&about)? => {
                 let (site, disk) =
                     (about.site(&about.project), machine.disk(&about, &turn.context.cancel)?);
                 turn.at((&site, &*disk), &mut turn.memory(), |work| {
@@ -79,7 +83,7 @@ impl<'a> WorkspaceState<'a> {
         let [base, theirs, source, ours] =
             [base, self.theirs, self.about.source, ours].map(|it| store.first_root(it));
         let mut sifted =
-            sift(store, (top, &self.guard), [base?, theirs?, source?, ours?], request)?;
+            filter_changes(store, (top, &self.guard), [base?, theirs?, source?, ours?], request)?;
         let mut finder = Finder { store, root: &self.about.place.root, found: Vec::new() };
         if request.only.is_empty() {
             for (path, nodes) in &sifted.repositories {
@@ -160,7 +164,7 @@ impl<'a> WorkspaceState<'a> {
             backend: about.place.driver.clone(),
             created: SystemTime::UNIX_EPOCH + Duration::from_millis(about.created.min(1 << 47)),
             in_use: self.is_in_use,
-            is_current: !matches!(self.reach, Reach::Doubtful(_)),
+            is_current: !matches!(self.reach, CopyAccess::Doubtful(_)),
             changes: Changes::of(
                 &store.differences(&self.site.tops(), [about.base, tree])?,
                 store,
@@ -210,16 +214,20 @@ impl<'a> WorkspaceState<'a> {
 
     /// Removes the copy. Its record is kept for a while if an undo may need it, or if its files
     /// cannot be reached.
-    pub(super) fn finish(turn: &Turn, mut about: About, reach: &Reach) -> Result<()> {
+    pub(super) fn finish(
+        turn: &Turn,
+        mut about: WorkspaceRecord,
+        reach: &CopyAccess,
+    ) -> Result<()> {
         about.finished = Some(record::now());
         let is_needed = !about.applies.is_empty() || about.place.kind == Kind::Sent;
         if is_needed {
             about.write(turn.store)?;
         }
-        if let Reach::On(machine) = reach {
+        if let CopyAccess::On(machine) = reach {
             machine.run("remove", &about, &[])?;
         }
-        match is_needed && (!about.applies.is_empty() || matches!(reach, Reach::Doubtful(_))) {
+        match is_needed && (!about.applies.is_empty() || matches!(reach, CopyAccess::Doubtful(_))) {
             true => drop(fs::remove_file(about.history.join("index"))),
             false => fs::remove_dir_all(&about.history).map_err(at(&about.history))?,
         }

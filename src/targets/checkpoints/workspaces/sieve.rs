@@ -11,7 +11,7 @@ use gix_validate::path::component;
 
 use super::super::git::outer::target_of;
 use super::super::store::Store;
-use super::super::tree::{Dir, Node, Out, Row, mode_of_dir, why_out};
+use super::super::tree::{Dir, Node, OmitReason, Row, mode_of_dir, why_out};
 use super::origin::looks_like_a_cache;
 use super::project::Project;
 use crate::targets::paths::{inside, join, overlap, split_last};
@@ -94,7 +94,7 @@ struct Sieve<'a> {
     found: FilteredChanges,
 }
 
-pub(super) fn sift(
+pub(super) fn filter_changes(
     store: &Store,
     (top, guard): (&[u8], &Guard),
     sides: Sides,
@@ -176,17 +176,17 @@ impl Sieve<'_> {
     fn not_held(&mut self, path: &[u8], sides: &Sides) {
         let [base, theirs, source, ours] = sides.each_ref().map(why_out);
         let why = match (theirs, ours.or(source).or(base)) {
-            (Some(Out::Cache), None) if sides[0].is_some() => {
+            (Some(OmitReason::Cache), None) if sides[0].is_some() => {
                 "the copy has made a cache of it".into()
             }
-            (Some(Out::Cache | Out::Special), _) => return,
+            (Some(OmitReason::Cache | OmitReason::Special), _) => return,
             (Some(why), _) => {
                 format!("no checkpoint holds it: {}", why.reason().unwrap_or_default())
             }
             _ if sides[1].is_none() => return,
             (None, why) => format!(
                 "in the project it is {}",
-                why.and_then(Out::reason).unwrap_or("kept from the sandbox")
+                why.and_then(OmitReason::reason).unwrap_or("kept from the sandbox")
             ),
         };
         self.leave(path, why);

@@ -85,7 +85,7 @@ impl Lasting {
     }
 
     /// The reason why the job's state is out of date, if it is.
-    pub(crate) fn trouble(&self) -> Option<String> {
+    pub(crate) fn stale_reason(&self) -> Option<String> {
         match &*self.contact.borrow() {
             JobVisibility::Failed(why) => Some(why.clone()),
             _ => None,

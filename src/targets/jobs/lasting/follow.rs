@@ -52,7 +52,7 @@ pub(super) async fn run(
     };
     tokio::select! {
         () = follower.until_the_end() => {}
-        () = job.beat() => {}
+        () = job.send_heartbeats() => {}
     }
 }
 

@@ -16,12 +16,12 @@ pub struct Order {
     /// The size of its terminal, if it is to have one.
     pub size: Option<PtySize>,
     /// The job's description, for the sessions that find it later.
-    pub about: About,
+    pub about: JobInfo,
 }
 
 /// What a session knows of a job when it starts it. It is a part of the stored record.
 #[derive(Deserialize, Serialize)]
-pub struct About {
+pub struct JobInfo {
     /// The command, as a list of jobs shows it.
     pub command: String,
     /// The directory in which it started.
@@ -36,7 +36,7 @@ pub struct About {
 #[derive(Deserialize, Serialize)]
 pub struct Found {
     /// What the session that started it knew.
-    pub about: About,
+    pub about: JobInfo,
     /// Its process id.
     pub pid: u32,
     /// When it started, in seconds since 1970.

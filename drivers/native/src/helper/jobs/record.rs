@@ -22,7 +22,7 @@ use std::time::SystemTime;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::messages::{About, End};
+use super::messages::{End, JobInfo};
 
 pub(super) const FORMAT: u64 = 1;
 
@@ -43,7 +43,7 @@ const END_SIZE: usize = 200;
 #[derive(Deserialize, Serialize)]
 pub(super) struct Record {
     #[serde(flatten)]
-    pub about: About,
+    pub about: JobInfo,
     format: u64,
     pub pid: i32,
     /// In seconds since 1970.
@@ -55,7 +55,7 @@ pub(super) struct Record {
 }
 
 impl Record {
-    pub fn new(about: About, pid: i32) -> Self {
+    pub fn new(about: JobInfo, pid: i32) -> Self {
         let (started, identity) = (seconds(SystemTime::now()), identity(pid).unwrap_or_default());
         Self { about, format: FORMAT, pid, started, identity, boot: boot(), host: host() }
     }

@@ -2,7 +2,7 @@
 
 use super::super::literals::Literals;
 
-pub(super) enum Ask {
+pub(super) enum RemoteRequest {
     Walk(Walk),
     Scan(Scan),
     Survey(Scan),

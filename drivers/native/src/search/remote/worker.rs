@@ -14,7 +14,7 @@ use super::super::sections::{Sections, garbled};
 use super::super::select::{Entry, IgnoreFiles, Kind, MAX_IGNORE_FILE, Rules, Selection};
 use super::super::stop::Stop;
 use super::super::text::{self, Blocks, Text, UTF8_BOM};
-use super::ask::{Ask, Scan, Walk};
+use super::ask::{RemoteRequest, Scan, Walk};
 use errand_contract::{
     Error, ErrorKind, Miss, Reader, Result, SearchMode, SearchRequest, SearchResult,
 };
@@ -32,11 +32,11 @@ const MAX_HELD: usize = 128 << 20;
 const PATH_COST: usize = 64;
 
 /// A request for the target, and where its answer goes.
-pub(super) type Question = (Ask, oneshot::Sender<Result<Reader>>);
+pub(super) type PendingRequest = (RemoteRequest, oneshot::Sender<Result<Reader>>);
 
 pub(super) fn search(
     request: &SearchRequest,
-    questions: mpsc::UnboundedSender<Question>,
+    questions: mpsc::UnboundedSender<PendingRequest>,
     stop: &Stop,
 ) -> Result<SearchResult> {
     let is_for_names = request.mode == SearchMode::Names;
@@ -64,7 +64,7 @@ pub(super) fn search(
 }
 
 struct Search<'a> {
-    questions: mpsc::UnboundedSender<Question>,
+    questions: mpsc::UnboundedSender<PendingRequest>,
     stop: &'a Stop,
     request: &'a SearchRequest,
     selection: Selection,
@@ -90,7 +90,7 @@ struct Listing {
 }
 
 impl Search<'_> {
-    fn ask(&self, ask: Ask) -> Result<Reader> {
+    fn ask(&self, ask: RemoteRequest) -> Result<Reader> {
         let (reply, answer) = oneshot::channel();
         // Sending fails only if the search has been stopped, which `wait` then reports.
         let _ = self.questions.send((ask, reply));
@@ -110,7 +110,7 @@ impl Search<'_> {
             let dirs = dirs.map(Vec::as_slice).take_while(within(MAX_ASKED));
             let dirs = Vec::from_iter(dirs.map(<[u8]>::to_vec));
             let first = dirs[0].clone();
-            let answer = self.ask(Ask::Walk(Walk { is_first: false, dirs, budget }))?;
+            let answer = self.ask(RemoteRequest::Walk(Walk { is_first: false, dirs, budget }))?;
             self.listings(answer)?.into_iter().try_for_each(|one| self.enter(one))?;
             if self.dirs.contains_key(&first) {
                 return Err(garbled());
@@ -122,7 +122,7 @@ impl Search<'_> {
     fn begin(&mut self) -> Result<()> {
         let path = self.request.path.as_bytes();
         let walk = Walk { is_first: true, dirs: vec![path.to_vec()], budget: FIRST_BUDGET };
-        let answer = self.ask(Ask::Walk(walk))?;
+        let answer = self.ask(RemoteRequest::Walk(walk))?;
         let (above, below): (Vec<_>, Vec<_>) =
             self.listings(answer)?.into_iter().partition(|listing| listing.is_above);
         let Some(root) = below.first() else {
@@ -243,9 +243,9 @@ impl Search<'_> {
         let is_seeking = scan.literals.is_some() && (scan.seeks_binary || scan.seeks_encoding);
         let survey = is_seeking.then(|| scan.clone());
         let mark = scan.mark.clone();
-        self.read(files, &mark, self.ask(Ask::Scan(scan))?)?;
+        self.read(files, &mark, self.ask(RemoteRequest::Scan(scan))?)?;
         if let Some(survey) = survey.filter(|_| self.page.result.total_files == 0) {
-            self.read(files, &mark, self.ask(Ask::Survey(survey))?)?;
+            self.read(files, &mark, self.ask(RemoteRequest::Survey(survey))?)?;
         }
         Ok(())
     }
@@ -273,7 +273,7 @@ impl Search<'_> {
         let (misses, mut last) = (&selection.misses, None::<(&[u8], Matches)>);
         let conclude = |page: &mut Page, last: Option<(&[u8], Matches)>| {
             if let Some((path, matches)) = last {
-                misses.signs(matches.signs, path);
+                misses.record_clues(matches.signs, path);
                 page.add(matches);
             }
         };
