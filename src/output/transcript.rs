@@ -11,7 +11,7 @@ pub(crate) enum Form {
     Plain,
     /// Like `Plain`, but also without anything else that a terminal would overwrite.
     Terminal,
-    /// As it was written.
+    /// The output is kept as it was written.
     Raw,
 }
 

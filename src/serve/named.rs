@@ -1,8 +1,8 @@
 //! A background errand that holds one session by name, for any number of clients in turn or at once.
 //!
-//! It speaks the frames of [`rpc`](super::rpc). It first sends an event with [`SessionInfo`]. That event
-//! and the request `"close"` keep their form in every release, so that any errand can list and close
-//! any session.
+//! It speaks the frames of [`rpc`](super::rpc). It first sends an event with [`SessionInfo`]. That
+//! event and the request `"close"` keep their form in every release, so that any errand can list
+//! and close any session.
 
 mod address;
 mod client;

@@ -125,6 +125,7 @@ impl AsUser {
         self.target().await?.locate(path).await
     }
 
+    /// Takes the checkpoint before an operation that the user, not a model, has asked for.
     pub(super) async fn begin_owner_step(
         &self,
         kind: (Cause, bool),

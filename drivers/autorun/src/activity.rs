@@ -15,11 +15,11 @@ use parking_lot::Mutex;
 /// How the host finds a sandbox's processes.
 #[derive(Clone)]
 pub enum Members {
-    /// They are this process and its descendants.
+    /// The processes are this one and its descendants.
     Below(i32),
-    /// They are listed in this `cgroup.procs`.
+    /// The processes are listed in this `cgroup.procs`.
     Listed(PathBuf),
-    /// They are in a virtual machine. Only those that errand has started can be counted.
+    /// The processes are in a virtual machine. Only those that errand started can be counted.
     Unseen,
 }
 

@@ -77,6 +77,7 @@ pub fn leave_notices(file: &Path, notices: &[String]) {
     }
 }
 
+/// Returns the first few notices that [`leave_notices`] saved, and removes their file.
 pub fn take_notices(file: &Path) -> Vec<String> {
     let Ok(text) = fs::read_to_string(file) else { return Vec::new() };
     let _ = fs::remove_file(file);

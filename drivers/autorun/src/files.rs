@@ -57,13 +57,14 @@ fn read_all(file: File, most: u64) -> Option<Vec<u8>> {
     file.take(most).read_to_end(&mut content).ok().map(|_| content)
 }
 
+/// Opens the parent directory of `path` without following links. Also returns the file name.
 fn parent(path: &Path) -> io::Result<(OwnedFd, &OsStr)> {
     let (dir, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
     let step = |dir, name| sys::openat(dir, name, DIRECTORY, Mode::empty());
     Ok((dir.iter().skip(1).try_fold(sys::open("/", DIRECTORY, Mode::empty())?, step)?, name))
 }
 
-/// `None` if nothing is there, or a directory is.
+/// Reads the file at `path`. Returns `None` if it is missing or is a directory.
 #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between systems")]
 pub(crate) fn read(path: &Path) -> Option<Version> {
     let (dir, name) = parent(path).ok()?;

@@ -3,7 +3,7 @@
 
 use crate::git_config::{Name, is_in};
 
-/// These may have any value.
+/// The git settings that are harmless with any value.
 const SETTINGS: &str = "\
     core.repositoryformatversion core.filemode core.bare core.logallrefupdates core.ignorecase \
     core.precomposeunicode core.symlinks core.autocrlf core.eol core.safecrlf core.quotepath \
@@ -26,7 +26,7 @@ const SWITCHES: &str = "advice am apply blame branch checkout clean color commit
     format gc grep index lfs log maintenance merge pack pull push rebase receive remote rerere stash \
     status submodule tag transfer user worktree";
 
-/// These may have these values.
+/// The git settings that are harmless only with the listed values.
 const CHOICES: &[(&str, &[&str])] = &[
     ("core.fsmonitor", &["true", "false"]),
     ("core.hookspath", &["/dev/null"]),
@@ -40,7 +40,7 @@ const CHOICES: &[(&str, &[&str])] = &[
     ("filter.*.process", &["git-lfs filter-process", "git-lfs filter-process --skip"]),
 ];
 
-/// These name another repository, or a remote that does.
+/// The git settings that name another repository, directly or through a remote.
 const ADDRESSES: &str = "remote.*.url remote.*.pushurl submodule.*.url branch.*.remote \
     branch.*.pushremote remote.pushdefault";
 
@@ -48,9 +48,9 @@ const ADDRESSES: &str = "remote.*.url remote.*.pushurl submodule.*.url branch.*.
 pub enum Verdict<'a> {
     Harmless,
     Harmful,
-    /// It names this path of a repository. A push there runs that repository's hooks.
+    /// The setting names a repository at this path. A push there runs that repository's hooks.
     Repository(&'a [u8]),
-    /// It names this path, in which a checkout writes.
+    /// The setting names this path, in which a checkout writes.
     WorkTree(&'a [u8]),
 }
 

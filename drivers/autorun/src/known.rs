@@ -56,9 +56,9 @@ impl Cover {
 pub enum Kind {
     /// git's config, in which only some settings matter.
     Config,
-    /// It tells git where a repository is.
+    /// The file tells git where a repository is.
     Pointer,
-    /// Any other.
+    /// Any other protected file.
     Command,
 }
 
@@ -160,7 +160,7 @@ impl ProjectState {
         })
     }
 
-    /// Whether this very path is protected, with all under it.
+    /// Whether this exact path is protected, together with everything under it.
     pub fn is_protected_root(&self, path: &Path) -> bool {
         self.places.contains(path.as_os_str())
             || matches!(self.entry(path), Some((Entry::ReadBy(_), _)))

@@ -7,6 +7,8 @@
 //! other write to such a file. If the sandbox may have made it, the watch disarms the file: it
 //! moves the file out of the project, and puts the owner's version back.
 //!
+//! The *owner* is the user who runs errand. A *cover* is a mount that makes a path read-only.
+//!
 //! All of this runs on the host, with the owner's rights, on paths that a command controls. So it
 //! changes files only through `files`, which follows no link.
 

@@ -126,10 +126,10 @@ impl Plan {
         binds
     }
 
-    /// Lists each covered git config, with the directory that holds a copy of it. The driver mounts
-    /// that directory at [`STAGE`] beside the config, and mounts a link to the copy over the config
-    /// itself. git can then change its settings, and the watch applies the harmless changes to the
-    /// real file.
+    /// Lists each protected git config, with the directory that holds a writable copy of it. The
+    /// driver mounts that directory at [`STAGE`] beside the config, and mounts a link to the copy
+    /// over the config itself. git can then change its settings, and the watch applies the harmless
+    /// changes to the real file.
     pub fn stages(&self) -> impl Iterator<Item = (&Path, &Path)> {
         self.stages.iter().filter_map(|it| Some((&*it.config, it.copy.parent()?)))
     }

@@ -20,7 +20,7 @@ pub struct Root {
 /// The host's files that a sandbox shares. Every path is the host's, with links resolved.
 #[derive(Default)]
 pub struct Project {
-    /// The directories to protect. The first is the one in which the owner works.
+    /// The directories to protect. The first is the user's working directory.
     pub roots: Vec<Root>,
     /// The paths in them that the owner lets the sandbox change, whatever they are.
     pub lifted: Vec<PathBuf>,

@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 
 use globset::{GlobBuilder, GlobSet};
 
-/// Who acts on a file.
+/// The kind of program on the host that reads a protected file and acts on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reader {
     /// A hook manager, which git starts in any work tree of a repository.

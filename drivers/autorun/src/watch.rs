@@ -142,6 +142,7 @@ impl Watch {
         .await;
     }
 
+    /// Runs `work` on the inspector, then delivers its notices and saves its state for the sweeper.
     fn with_inspector(&self, work: impl FnOnce(&mut Inspector)) {
         let Some(State { inspector, held }) = &mut *self.state.lock() else { return };
         work(inspector);

@@ -21,7 +21,7 @@ const SECTIONS: &str = "add advice alias am apply attr author blame branch check
 /// These need the host's own files or sockets. A template's hooks would only be disarmed.
 const LEFT_OUT: &str = "core.sshcommand core.askpass core.editor core.pager core.fsmonitor \
     core.excludesfile init.templatedir";
-/// These name a file that git needs.
+/// The settings that name a file that git needs.
 const FILES: &str =
     "core.hookspath core.attributesfile commit.template mailmap.file blame.ignorerevsfile";
 const SIGNING: &str = "commit.gpgsign tag.gpgsign tag.forcesignannotated push.gpgsign";

@@ -25,7 +25,7 @@ pub const OWN: &str = "/dev/.errand/own";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Mount {
-    /// The host's own.
+    /// The same path of the host, mounted read-write.
     Writable,
     ReadOnly,
     /// An empty directory, or a file that cannot be opened.
@@ -239,7 +239,7 @@ impl Layout {
         self.covers.insert(path, mount);
     }
 
-    /// Adds a default cover, unless a setting lists the same path.
+    /// Hides a path or makes it read-only by default, unless a setting lists the same path.
     pub fn protect(&mut self, path: &Path, mount: Mount) {
         let target = real(path);
         if self.listed.contains(&target) || target == self.project {

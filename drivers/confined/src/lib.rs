@@ -1,9 +1,11 @@
 //! The errand driver that runs this machine's own programs, on one project, inside bubblewrap.
 //!
-//! A session has one sandbox, whose first program is the probe. `layout` decides what that sees,
-//! and `errand-autorun` which files of the project it may not write.
+//! A session has one sandbox. Its first program is the probe, the shell that starts errand's guest.
+//! `layout` decides which paths the sandbox sees, and `errand-autorun` decides which files of the
+//! project it may not write.
 //!
-//! With `terminal.confined_image`, the sandbox has an image in place of all that. See `image`.
+//! With `terminal.confined_image`, the sandbox runs a container image instead of this machine's
+//! programs. See `image`.
 
 mod cgroup;
 mod copy;

@@ -29,7 +29,7 @@ const SPARE_HOME: &str = "/home/errand";
 
 pub struct Options {
     pub settings: Settings,
-    /// As `HOME` spells it.
+    /// The home directory, exactly as `HOME` gives it.
     pub home: PathBuf,
     pub project: PathBuf,
     /// What `terminal.cwd` is relative to, or else the project.

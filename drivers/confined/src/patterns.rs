@@ -8,7 +8,7 @@ use globset::{GlobBuilder, GlobMatcher};
 
 #[derive(Clone)]
 pub struct Pattern {
-    /// As the setting has it.
+    /// The pattern as it is written in the setting.
     pub text: String,
     /// The directories before the first `*`, with links resolved.
     pub base: PathBuf,

@@ -49,9 +49,10 @@ fn lock(dir: &Path, name: &str) -> io::Result<File> {
 /// A session's hold on the directory that has its home.
 pub struct Store {
     pub dir: PathBuf,
-    /// Whether it has the lasting layers to itself. A layer cannot serve two sandboxes at once.
+    /// Whether this session has exclusive use of the persistent overlay layers. A layer cannot
+    /// serve two sandboxes at once.
     pub has_the_layers: bool,
-    /// The same, for the layers of a copy of the project.
+    /// Whether this session has exclusive use of the layers of a copy of the project.
     pub has_the_copys_layers: bool,
     _locks: Vec<File>,
 }

@@ -104,10 +104,10 @@ pub enum Stderr {
 /// What becomes of the descendants of a process that exits by itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub enum Leftovers {
-    /// They live until the sandbox stops, and their later output is discarded.
+    /// The descendants live until the sandbox stops, and their later output is discarded.
     #[default]
     Keep,
-    /// They are ended.
+    /// The descendants are ended.
     End,
 }
 

@@ -29,7 +29,7 @@ pub struct Arrival {
 /// wait.
 pub type Arrivals = BoxStream<'static, Arrival>;
 
-/// A question to the target's DNS that [`Network::publish`] has not answered yet.
+/// A DNS query from the target that [`Network::publish`] has not answered yet.
 #[derive(Debug, Deserialize, Serialize)]
 pub enum Lookup {
     /// A query for the address of this name. The program waits until the name is published.

@@ -44,7 +44,8 @@ pub trait Transport: Send + Sync {
         None
     }
 
-    /// Whether the sandbox shows the host's files at their own paths, and has its variables.
+    /// Whether the sandbox shows the host's files at their own paths, and has the host's
+    /// environment variables.
     fn mirrors_host(&self) -> bool {
         false
     }

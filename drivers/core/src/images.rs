@@ -49,7 +49,7 @@ pub fn java_stores<'a>(homes: impl IntoIterator<Item = &'a str>) -> Vec<String> 
 pub enum Mode {
     /// errand chooses what can be written, and sessions start in the home directory.
     Hardened,
-    /// As `docker run` would show the image.
+    /// The sandbox shows the image as `docker run` would.
     Image,
 }
 

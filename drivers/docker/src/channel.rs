@@ -16,9 +16,10 @@ const QUEUE: usize = 8;
 /// Whether the end of a channel's input reaches the program.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Eof {
-    /// It does.
+    /// The program sees the end of its input.
     Sent,
-    /// It does not: the engine would cut off a terminal's output, or end a throwaway container.
+    /// The input stays open. Closing it would make the engine cut off a terminal's output, or end a
+    /// throwaway container.
     Withheld,
 }
 

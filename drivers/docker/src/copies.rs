@@ -1,4 +1,5 @@
-//! Read-only volumes that all sandboxes share: errand's guest, and a lent Python.
+//! Read-only volumes that all sandboxes share: errand's guest program, and a Python that is copied
+//! from another image for sandboxes that have none.
 //!
 //! A volume's labels cannot be changed, so a second, empty volume marks a copy as complete.
 

@@ -1,5 +1,7 @@
 //! `serve VERSION SCRATCH_DIR LEASE COPY`: serves one connection, on stdin and stdout.
 //!
+//! `LEASE` is how many milliseconds the guest keeps its processes while the host is silent.
+//!
 //! `COPY` says what this program's file is: `given` if it stays where it is, `cached` if it may be
 //! removed at any time, and `temporary` if the guest is to remove it.
 

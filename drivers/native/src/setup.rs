@@ -22,12 +22,12 @@ pub struct Setup {
 
 /// The program that a [`Launcher`](crate::Launcher) is in.
 pub enum Role {
-    /// It is errand itself. A mailbox is a socket.
+    /// The launcher runs in errand itself. A mailbox is a socket.
     Host {
         /// Each supervisor holds this open, so that the [cleaner](crate::Cleaner) waits for it.
         hold: Arc<PipeWriter>,
     },
-    /// It is the guest. A mailbox is a directory of files.
+    /// The launcher runs in the guest. A mailbox is a directory of files.
     Guest {
         /// Whether the sandbox's memory is limited. When that runs out, the kernel is then to kill
         /// commands and not the guest.

@@ -39,7 +39,7 @@ impl Singularity {
     /// Plans the covers, and returns Apptainer's options for them. A path with a colon, a comma or
     /// a backslash gets no cover, since Apptainer cannot bind it.
     async fn plan(&self) -> Result<(Option<Plan>, Vec<String>)> {
-        // The target `/` stands for an option whose paths are not known.
+        // Skip mounts whose target is `/`. That value marks an option whose paths are not known.
         let mounts = self.mounts().into_iter().flatten().filter(|it| it.target != "/").collect();
         let Some(mut plan) = plan_for_mounts(&self.0.settings, mounts, PROTECTED).await? else {
             return Ok((None, Vec::new()));

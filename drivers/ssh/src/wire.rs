@@ -65,7 +65,7 @@ impl Throttle {
     }
 }
 
-/// See [`Throttle::hold`].
+/// Counts some bytes as unread until it is dropped. [`Throttle::hold`] returns it.
 pub(crate) struct UnreadBytesGuard {
     throttle: Arc<Throttle>,
     turn: u64,

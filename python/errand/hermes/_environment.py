@@ -25,7 +25,7 @@ class Environment:
         # Hermes reads this. Without it, it cleans up after each turn.
         self._persistent = is_persistent
         self.cwd = session.stat(".").path
-        # Hermes's own default may be a directory of the host, or the home of another user.
+        # Hermes's default `cwd` may exist only on the host, or be another user's home.
         with contextlib.suppress(OSError):
             if cwd not in ("", "/root") and (wanted := session.stat(cwd)).kind == "directory":
                 self.cwd = wanted.path

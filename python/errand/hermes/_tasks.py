@@ -30,7 +30,7 @@ def web_tool(schema: dict[str, Any]) -> Tool[..., Any]:
         task_id = _checks.CALLER.get().task_id
         return json.loads(handle_function_call(schema["name"], arguments, task_id=task_id))
 
-    # A list of URLs may hold search hits too, which the schema does not say.
+    # Hermes also accepts search hits in `urls`, but its schema omits them. Drop the item type.
     parameters = json.loads(json.dumps(schema["parameters"]))
     parameters["properties"].get("urls", {}).pop("items", None)
     about = {"name": schema["name"], "description": schema["description"]}

@@ -60,7 +60,8 @@ impl Foreground {
                     {
                         interrupt.cancel();
                     }
-                    // Ctrl-C does not count, since agents give repeated presses their own meanings.
+                    // After SIGTERM or SIGHUP, the next signal interrupts errand. Ctrl-C does not
+                    // have that effect, since agents give repeated presses their own meanings.
                     was_signalled = passed != Signal::Interrupt;
                 }
             });

@@ -28,7 +28,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// `None` if no server listens, or it is just closing.
+    /// Connects to the session's server. Returns `None` if none listens, or if it is closing.
     pub async fn connect(address: &Address) -> Result<Option<Self>, Error> {
         use io::ErrorKind::{ConnectionRefused, ConnectionReset, NotFound, WouldBlock};
         let socket = match UnixStream::connect(&address.socket).await {

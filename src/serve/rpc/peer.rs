@@ -116,6 +116,7 @@ impl Peer {
         Exchange { id, peer: self.clone(), cancel, room, input: Some(input), events }
     }
 
+    /// Finishes the request `id` by sending its reply or its failure.
     pub fn end(&self, id: u32, outcome: Outcome) {
         self.open.lock().remove(&id);
         match outcome {

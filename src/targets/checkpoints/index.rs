@@ -67,7 +67,7 @@ pub(super) struct Item {
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Content {
     Unknown,
-    /// Its hash and its size.
+    /// The store holds the content, which has this hash and size.
     Held(Hash, u64),
     /// The file had been deleted by the time of the fetch.
     Gone,

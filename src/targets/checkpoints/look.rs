@@ -17,7 +17,7 @@ const BATCH: usize = 2048;
 pub(super) struct Scope<'a> {
     pub disk: &'a dyn Disk,
     pub tops: &'a [Vec<u8>],
-    /// Paths that are errand's own.
+    /// The paths of errand's own files.
     pub own: &'a [Vec<u8>],
     pub max_entries: usize,
     pub is_excluded: &'a dyn Fn(&[u8]) -> bool,

@@ -43,13 +43,13 @@ pub(super) struct Record {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Keep {
-    /// It was taken automatically, and is pruned by age, size and count.
+    /// The checkpoint was taken automatically, and is pruned by age, size and count.
     Step,
-    /// It was requested explicitly. It is pruned by age and size, after the automatic ones.
+    /// The checkpoint was requested. It is pruned by age and size, after the automatic ones.
     Asked,
-    /// It is a session's `start`.
+    /// The checkpoint is a session's `start`.
     Run,
-    /// It stays until its owner removes it.
+    /// The checkpoint stays until its owner removes it.
     Always,
 }
 

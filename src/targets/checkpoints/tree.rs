@@ -81,7 +81,7 @@ impl OmitReason {
     }
 }
 
-/// An entry of the top directory.
+/// A directory that a checkpoint covers: its name in the checkpoint's root tree, and its real path.
 #[derive(Clone)]
 pub(super) struct Top {
     pub name: Vec<u8>,

@@ -96,6 +96,7 @@ impl Head {
         Ok(Some(head))
     }
 
+    /// Works out from the headers how the body is delimited. Returns `None` if they are invalid.
     fn body_framing(&self) -> Option<Body> {
         let [lengths, codings] = OF_THE_BODY.map(|name| Vec::from_iter(self.field(name)));
         match (&lengths[..], &codings[..]) {

@@ -9,7 +9,7 @@ use super::state::{State, Variable, is_remembered};
 
 #[derive(Default)]
 pub(super) struct ShellStore {
-    /// Its `cwd` is empty until the login.
+    /// The shell state. Its `cwd` is empty until the login files have been read.
     pub state: Arc<State>,
     /// The state that the login gave.
     pub login: Arc<State>,
@@ -59,8 +59,8 @@ impl ShellStore {
         self.state.clone()
     }
 
-    /// Adopts a login's state. Changes that commands made since an earlier attempt are kept on top
-    /// of it.
+    /// Adopts the shell state that the login files produced. Changes that commands made since an
+    /// earlier login attempt are applied on top of it.
     pub(super) fn log_in(&mut self, mut login: State, on_host: bool, will_retry: bool) {
         if on_host {
             let secret = |name: &String, variable: &mut Variable| {

@@ -33,13 +33,14 @@ static POSIX: LazyLock<Scripts> = LazyLock::new(|| {
 /// What kind of shell runs the command.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {
-    /// It dumps its state.
+    /// The shell runs a command, and then dumps its state.
     Command,
     /// As `Command`, on a terminal.
     CommandOnTerminal,
-    /// It dumps nothing.
+    /// The shell runs a background job, and does not dump its state.
     Job,
-    /// It dumps its state. It runs as interactive, since rc files often return early otherwise.
+    /// The shell reads the login files, and dumps its state. It runs as interactive, since rc files
+    /// often return early otherwise.
     Login,
 }
 

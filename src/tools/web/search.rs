@@ -108,7 +108,7 @@ fn needs(profile: &Profile) -> &'static str {
 }
 
 impl Service {
-    /// `None` if the provider's variables are not set.
+    /// Returns `None` if the provider's environment variables are not set.
     fn new(
         provider: &'static dyn SearchProvider,
         settings: &Settings,

@@ -71,7 +71,7 @@ impl Monitor {
         Some(monitor)
     }
 
-    /// `None` if another monitor has the sandbox's directory.
+    /// Starts a monitor. Returns `None` if another monitor has the sandbox's directory.
     pub async fn start(tools: &Tools, plan: Plan, groups: &Groups) -> Result<Option<Self>> {
         let plan = Message::Plan(Box::new(plan));
         let mut direct = detached(&tools.guest);
@@ -124,7 +124,7 @@ impl Monitor {
         self.socket.async_io(Interest::WRITABLE, |socket| message.send(socket, descriptors)).await
     }
 
-    /// `None` once the monitor has ended.
+    /// Waits for the monitor's next message. Returns `None` once the monitor has ended.
     async fn next_message(&self) -> Option<Message> {
         let receiving = self.socket.async_io(Interest::READABLE, |socket| Message::receive(socket));
         match timeout(TIMEOUT, receiving).await.ok()?.ok()??.0 {

@@ -91,7 +91,7 @@ fn names(directory: PathBuf) -> impl Iterator<Item = String> {
         .filter_map(|it| it.file_name().into_string().ok())
 }
 
-/// `None` if there is no such file.
+/// Reads and parses a file. Returns `None` if it does not exist.
 fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let text = match fs::read(path) {
         Err(why) if why.kind() == std::io::ErrorKind::NotFound => return Ok(None),

@@ -9,10 +9,10 @@ type SendHelper = dyn Fn() -> BoxFuture<'static, Result<(String, Channel)>> + Se
 
 /// Whether the guest's program can be used as the helper.
 pub(crate) enum Helper {
-    /// It can. This function sends it to the target, and returns its path and a channel. The file
-    /// stays there while the channel is open.
+    /// The program can be used. This function sends it to the target, and returns its path and a
+    /// channel. The file stays there while the channel is open.
     Later(Box<SendHelper>),
-    /// It cannot run there, for this reason.
+    /// The program cannot run on the target, for this reason.
     Never(Error),
 }
 

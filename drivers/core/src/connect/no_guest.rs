@@ -17,7 +17,7 @@ pub(super) enum NoGuest {
     Machine(String),
     /// The target has no directory in which a program can be both written and run.
     NoPlace,
-    /// It was sent, and did not start.
+    /// The guest was sent to the target, but did not start.
     Fails,
 }
 

@@ -33,7 +33,7 @@ pub(super) struct RemoteDisk {
     /// File contents that arrived with the last news. They were read after their entries were, so
     /// they can answer a fetch. The next listing may be newer, and clears them.
     pub ahead: Mutex<HashMap<Vec<u8>, Bytes>>,
-    /// A request for the news that `expect_news` has already sent.
+    /// The request for changed paths that `expect_news` has already sent.
     pub expected: Mutex<Option<Call>>,
 }
 
@@ -119,7 +119,8 @@ impl Disk for RemoteDisk {
     }
 
     fn expect_news(&self, roots: &[Vec<u8>], since: u64) {
-        // Ignore a failure here: `news` then sends the request itself, and reports the error.
+        // This only sends the request early, so ignore a failure. `Disk::news` then sends the
+        // request itself, and reports the error.
         *self.expected.lock() =
             self.link.request(&Request::News { roots: roots.into(), since }).ok();
     }

@@ -17,7 +17,7 @@ use crate::wire::{
     write_record,
 };
 
-/// If more paths than this have changed, no file's content is sent with the news.
+/// If more paths than this have changed, no file's content is sent with their list.
 const FEW: usize = 32;
 
 pub(super) async fn serve(

@@ -19,7 +19,7 @@ use crate::wire::{Download, Stream, Upload, pump};
 
 /// What ends a process early.
 pub(super) struct Ending<'a> {
-    /// Its tree is to be killed.
+    /// Fires when the process tree is to be killed.
     pub kill: &'a CancellationToken,
     /// The guest is shutting down, so its output is no longer wanted.
     pub closing: &'a CancellationToken,

@@ -25,7 +25,7 @@ use crate::wire::{Hello, Outbox, Request, Stream, decode};
 pub(super) struct Router {
     scratch_dir: String,
     outbox: Arc<Outbox>,
-    /// It is made from the host's first frame.
+    /// This is `None` until the host's first frame arrives.
     machine: Option<Arc<Machine>>,
     routes: Arc<Mutex<HashMap<u32, Route>>>,
     tasks: TaskTracker,

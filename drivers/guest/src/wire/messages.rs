@@ -144,9 +144,9 @@ pub struct ListingHead {
 /// The start of the answer to `News`. The changed paths follow as separate records.
 #[derive(Deserialize, Serialize)]
 pub struct NewsHead {
-    /// The target's clock.
+    /// The target's clock before the paths were described, in nanoseconds since 1970.
     pub began: i64,
-    /// What the next request gives as `since`.
+    /// The value that the next request passes as `since`.
     pub cursor: u64,
     /// How many paths follow. `None` if what has changed is not known.
     pub paths: Option<usize>,

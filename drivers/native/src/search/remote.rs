@@ -1,4 +1,5 @@
-//! The search of a target that walks and prefilters. A small tree takes two round trips.
+//! Searches a remote target. The target lists directories and prefilters files, and the host does
+//! the rest. A small tree takes two round trips.
 //!
 //! **A walk** lists directories breadth first until its budget of entries is spent, and enters no
 //! hidden one unasked. The host applies the ignore rules and asks for what is left, so an ignored

@@ -101,7 +101,7 @@ pub(super) fn create(name: &str, content: &[u8]) -> io::Result<File> {
     file.write_all(content).map(|()| file)
 }
 
-/// `None` if the file is missing, blank or damaged.
+/// Reads and parses a file. Returns `None` if it is missing, blank or damaged.
 pub(super) fn load<T: DeserializeOwned>(name: &str) -> Option<T> {
     serde_json::from_slice(&fs::read(name).ok()?).ok()
 }
@@ -120,7 +120,7 @@ pub(super) fn save_end(end: &End) -> io::Result<()> {
     File::options().write(true).open(END)?.write_all(text.as_bytes())
 }
 
-/// `None` if no keeper listens.
+/// Connects to the job's keeper, which is its parent process. Returns `None` if none listens.
 pub(super) fn connect() -> io::Result<Option<UnixStream>> {
     use io::ErrorKind::{ConnectionRefused, NotFound};
 

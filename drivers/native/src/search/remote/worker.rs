@@ -217,7 +217,8 @@ impl Search<'_> {
         Ok(())
     }
 
-    /// Scans the files that sort before all that is yet to be listed.
+    /// Scans the files whose place in the sort order is final, because they come before every
+    /// directory that is still to be listed.
     fn scan_ready(&mut self) -> Result<()> {
         let later = self.dirs.keys().next().map(|dir| self.files.split_off(dir));
         let ready = std::mem::replace(&mut self.files, later.unwrap_or_default());
