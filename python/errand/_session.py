@@ -187,7 +187,7 @@ class AsyncSession:
             arguments = ARGUMENTS.encode(arguments)
         exchange = Exchange(self._channel.link, self._blocking)
         call_id = id or f"call_{exchange.id}"
-        untold = self._untold() if self._cancelled else ((), ())
+        untold = self._pending_notices() if self._cancelled else ((), ())
         options = (tool, call_id, on_output is not None, *untold)
         request = {"in": (self._channel.id, self._target, {"call": options})}
         data = arguments.encode(errors="backslashreplace")
@@ -211,7 +211,7 @@ class AsyncSession:
         result.images, result.compact = images, reply.data[start:].decode()
         return result
 
-    def _untold(self) -> tuple[list[str], list[Any]]:
+    def _pending_notices(self) -> tuple[list[str], list[Any]]:
         """The notices and the job events in results that came after their callers had gone."""
         notices, notifications = [], []
         for exchange in list(self._cancelled):

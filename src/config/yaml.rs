@@ -111,16 +111,16 @@ impl<'a> Builder<'a> {
         self.charge(line, NODE_WEIGHT + text_length, depth)?;
         let mut range = span.byte_range().unwrap_or_default();
         let (content, flow) = match event {
-            Event::Scalar { value, style, tag, .. } => {
+            Event::Scalar(value, style, _, tag) => {
                 let plain = matches!(style, ScalarStyle::Plain { .. });
                 let text = !plain || tag.is_some_and(|tag| tag.core_suffix() == Some("str"));
                 (Content::Scalar(if text { value.as_ref().into() } else { typed(&value) }), false)
             }
-            Event::SequenceStart { style, .. } => (
+            Event::SequenceStart(style, ..) => (
                 Content::List(self.children(depth, &mut range)?),
                 matches!(style, StructureStyle::Flow),
             ),
-            Event::MappingStart { style, .. } => (
+            Event::MappingStart(style, ..) => (
                 Content::Map(entries(self.children(depth, &mut range)?)?),
                 matches!(style, StructureStyle::Flow),
             ),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::seen::Whole;
+use super::seen::Fingerprint;
 use crate::parser::Document;
 
 /// The limits of the cache. Beyond them, the least recently used text is evicted. The newest text
@@ -17,13 +17,13 @@ const MAX_NOTEBOOKS: usize = 100;
 #[derive(Default)]
 pub(crate) struct Documents {
     /// Parsed documents, keyed by file content, so that paging through one parses it only once.
-    texts: Mutex<VecDeque<(Whole, Arc<Document>)>>,
+    texts: Mutex<VecDeque<(Fingerprint, Arc<Document>)>>,
     /// The paths of the notebooks whose last read gave their JSON.
     read_as_json: Mutex<VecDeque<String>>,
 }
 
 impl Documents {
-    pub(crate) fn text_of(&self, content: Whole) -> Option<Arc<Document>> {
+    pub(crate) fn text_of(&self, content: Fingerprint) -> Option<Arc<Document>> {
         let mut texts = self.texts.lock();
         let index = texts.iter().position(|(known, _)| *known == content)?;
         let found = texts.remove(index)?;
@@ -31,7 +31,7 @@ impl Documents {
         Some(found.1)
     }
 
-    pub(crate) fn keep(&self, content: Whole, document: Arc<Document>) {
+    pub(crate) fn keep(&self, content: Fingerprint, document: Arc<Document>) {
         let size = |it: &Document| {
             it.text.len() + it.pictures.iter().map(|(_, data)| data.len()).sum::<usize>()
         };

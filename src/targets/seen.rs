@@ -14,13 +14,14 @@ const MAX_PAGES: usize = 8;
 /// What is known of a file's content.
 #[derive(Clone)]
 pub(crate) enum Version {
-    Whole(Whole),
+    Whole(Fingerprint),
     /// Only these pages, and the totals that came with them.
     Pages(Vec<SeenPage>),
 }
 
+/// Identifies the whole content of a file.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Whole {
+pub(crate) struct Fingerprint {
     /// The write condition that the file still has this content.
     pub unchanged: Condition,
     pub size: usize,
@@ -37,7 +38,7 @@ pub(crate) struct SeenPage {
     sum: [u8; 32],
 }
 
-impl Whole {
+impl Fingerprint {
     pub(crate) fn of(bytes: &[u8]) -> Self {
         let is_plain = Condition::is_plain(&bytes[..bytes.len().min(Condition::PLAIN_BYTES)]);
         Self { unchanged: Condition::unchanged(bytes), size: bytes.len(), is_plain }
@@ -50,7 +51,7 @@ impl Version {
         // and do not count as its whole content.
         let bytes = page.lines.concat();
         if bytes.len() as u64 == page.size && bytes.starts_with(&page.head) {
-            return Self::Whole(Whole::of(&bytes));
+            return Self::Whole(Fingerprint::of(&bytes));
         }
         Self::Pages(vec![SeenPage {
             request: request.clone(),

@@ -98,15 +98,11 @@ impl Snapshots {
     fn open(&self, path: &Path) -> Result<(File, Record)> {
         let id = path.file_stem().unwrap_or_default().to_string_lossy();
         let file = File::open(path).map_err(|_| no_such(&id))?;
-        let value: serde_json::Value =
-            serde_json::from_reader(io::BufReader::new(&file)).unwrap_or_default();
-        let why = match (value["format"].as_u64(), Record::deserialize(&value)) {
-            (Some(format), _) if format > FORMAT.into() => {
-                format!("is in format {format}: upgrade errand")
-            }
-            (_, Ok(record)) if record.backend == self.backend => return Ok((file, record)),
-            (_, Ok(record)) => format!("was taken on the {} backend: use that one", record.backend),
-            _ => format!("has a damaged record, {}", path.display()),
+        let json = io::read_to_string(&file).unwrap_or_default();
+        let why = match errand_core::host::parse_record::<Record>(json.as_bytes(), FORMAT) {
+            Ok(record) if record.backend == self.backend => return Ok((file, record)),
+            Ok(record) => format!("was taken on the {} backend: use that one", record.backend),
+            Err(why) => format!("{why} ({})", path.display()),
         };
         Err(Error::new(ErrorKind::Invalid, format!("the snapshot {id} {why}")))
     }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use errand_core::{Result, Settings};
 
-pub(crate) use self::http::{Http, causes};
+pub(crate) use self::http::{Http, innermost_causes};
 use crate::Tool;
 use crate::network::Rules;
 

@@ -13,6 +13,7 @@ pub use errand_native::{
 };
 #[cfg(target_os = "linux")]
 pub use errand_native::{open_low_ports, within_namespace};
+use serde::de::DeserializeOwned;
 
 /// Waits for `take`, which is [`File::try_lock`] or [`File::try_lock_shared`], to lock a file. The file
 /// and its directory are made if need be. The lock lasts until every copy of the file is closed.
@@ -25,5 +26,18 @@ pub async fn lock(path: &Path, take: fn(&File) -> Result<(), TryLockError>) -> i
             Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(10)).await,
             Err(TryLockError::Error(why)) => return Err(why),
         }
+    }
+}
+
+/// Parses a stored JSON record whose field `format` may be at most `format`. The error is a clause
+/// that says what is wrong with the record, and what to do.
+pub fn parse_record<T: DeserializeOwned>(json: &[u8], format: u32) -> Result<T, String> {
+    let value: serde_json::Value = serde_json::from_slice(json).unwrap_or_default();
+    match (value["format"].as_u64(), T::deserialize(&value)) {
+        (Some(found), _) if found > format.into() => {
+            Err(format!("is in format {found}, from a newer errand: upgrade errand"))
+        }
+        (Some(_), Ok(record)) => Ok(record),
+        _ => Err("is damaged: delete that record".into()),
     }
 }

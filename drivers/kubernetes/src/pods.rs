@@ -118,9 +118,12 @@ async fn start_pod(
         match handle.findings.unmounted_home(&pod).filter(|_| handle.read_only || has_claim) {
             Some(found) => home = Some(found.to_owned()),
             None if request.persistent && !handle.reused => {
-                let earlier = earlier_files(namespace, &handle.name, request, has_claim).await;
+                let earlier =
+                    notice_of_earlier_files(namespace, &handle.name, request, has_claim).await;
                 handle.notices.extend(earlier);
-                handle.notices.extend((!has_claim).then(|| files_will_go(pod_settings)));
+                handle
+                    .notices
+                    .extend((!has_claim).then(|| notice_that_files_will_go(pod_settings)));
                 return Ok(handle);
             }
             None => return Ok(handle),
@@ -130,7 +133,7 @@ async fn start_pod(
     Err(keeps_changing(namespace, &handle.name))
 }
 
-fn files_will_go(pod_settings: &PodSettings) -> String {
+fn notice_that_files_will_go(pod_settings: &PodSettings) -> String {
     let remedy = match pod_settings.mode {
         Mode::Hardened => format!(
             "A claim keeps them: see {} and {}.",
@@ -146,7 +149,7 @@ fn files_will_go(pod_settings: &PodSettings) -> String {
 }
 
 /// A notice, if another pod of the sandbox has files that the new one lacks.
-async fn earlier_files(
+async fn notice_of_earlier_files(
     namespace: &Namespace,
     new: &str,
     request: &OpenRequest,

@@ -21,3 +21,4 @@ mod text;
 mod window;
 
 pub use self::host::search_host;
+pub use self::pattern::is_legacy;

@@ -37,12 +37,10 @@ pub fn directory(options: &Options, id: &str) -> PathBuf {
 /// The base image of a snapshot.
 pub fn image(options: &Options, id: &str) -> Result<PathBuf> {
     let file = directory(options, id).join("about.json");
-    let why = match serde_json::from_slice(&fs::read(&file).map_err(at(&file))?) {
-        Ok(SnapshotRecord { format: FORMAT, image }) if image.exists() => return Ok(image),
-        Ok(SnapshotRecord { format: FORMAT, image }) => {
-            format!("lies over {}, which is gone", image.display())
-        }
-        _ => "is of a later format: upgrade errand".into(),
+    let why = match errand_core::host::parse_record(&fs::read(&file).map_err(at(&file))?, FORMAT) {
+        Ok(SnapshotRecord { image, .. }) if image.exists() => return Ok(image),
+        Ok(SnapshotRecord { image, .. }) => format!("lies over {}, which is gone", image.display()),
+        Err(why) => format!("{why} ({})", file.display()),
     };
     Err(Error::new(ErrorKind::Unavailable, format!("the snapshot {id} {why}")))
 }

@@ -107,18 +107,10 @@ impl Store {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             text => text.map_err(at(&path))?,
         };
-        let value: serde_json::Value = serde_json::from_slice(&text).unwrap_or_default();
-        let why = match value["format"].as_u64() {
-            Some(format) if format > FORMAT.into() => {
-                format!("is in format {format}, from a newer errand: upgrade errand")
-            }
-            _ => match serde_json::from_value(value) {
-                Ok(manifest) => return Ok(Some(manifest)),
-                Err(_) => "is damaged: delete that file to keep the sandbox's data".into(),
-            },
-        };
-        let why = format!("{} {why}, or choose another terminal.sandbox", path.display());
-        Err(Error::new(ErrorKind::Unavailable, why))
+        errand_core::host::parse_record(&text, FORMAT).map(Some).map_err(|why| {
+            let why = format!("{} {why}, or choose another terminal.sandbox", path.display());
+            Error::new(ErrorKind::Unavailable, why)
+        })
     }
 
     pub fn record(&self, manifest: &Manifest) -> Result<()> {

@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
-use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -11,11 +10,11 @@ use chrono::{DateTime, Utc};
 use errand::{Error, ErrorKind};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::network::Network;
 
-const FORMAT: u64 = 1;
+const FORMAT: u32 = 1;
 /// The endings of the files' names.
 pub const SANDBOX: &str = "sandbox";
 pub const SNAPSHOT: &str = "snapshot";
@@ -131,11 +130,8 @@ impl Store {
     /// Each record of a kind, or why it cannot be read.
     pub fn load<T: DeserializeOwned>(&self, kind: &str) -> Vec<Result<T, String>> {
         let read = |path: &Path| {
-            let json: Value = serde_json::from_slice(&fs::read(path)?)?;
-            if json["format"] != FORMAT {
-                return Err(io::Error::other("it is of a later format, so upgrade errand"));
-            }
-            Ok(serde_json::from_value(json)?)
+            let json = fs::read(path).map_err(|why| why.to_string())?;
+            errand::backend::host::parse_record(&json, FORMAT).map_err(|why| format!("it {why}"))
         };
         let paths =
             fs::read_dir(&self.directory).into_iter().flatten().flatten().map(|it| it.path());

@@ -24,6 +24,10 @@ impl Refusal {
         Self { status, message: message.into() }
     }
 
+    pub fn unknown_method(method: &str) -> Self {
+        Self::invalid(format!("{method:.40} is no request that errand knows"))
+    }
+
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
     }

@@ -46,9 +46,9 @@ pub struct Sandbox {
     is_persistent: bool,
     /// The backend's id of what was opened first.
     first_opened: OnceLock<String>,
-    processes: processes::Table,
-    watchers: watches::Table,
-    contexts: cells::Table,
+    processes: processes::Processes,
+    watchers: watches::Watchers,
+    contexts: cells::Contexts,
     mcp: OnceLock<StreamableHttpService<mcp::Server, LocalSessionManager>>,
 }
 

@@ -176,7 +176,7 @@ impl Connection {
                 let (peer, service) = (service.peer().clone(), Mutex::new(Some(service)));
                 return Ok(Ok(Self { peer, service, child, tools, lost: AtomicBool::new(false) }));
             }
-            Ok(Err(why)) => web::causes(&why),
+            Ok(Err(why)) => web::innermost_causes(&why),
             Err(_) => format!("no answer in its connect_timeout of {limit:?}"),
         };
         let error = failed(&with_stderr(why, child.as_ref()).await);
@@ -269,7 +269,7 @@ impl Connection {
                     ) =>
             {
                 self.lost.store(true, Ordering::Relaxed);
-                let detail = with_stderr(web::causes(&why), self.child.as_ref()).await;
+                let detail = with_stderr(web::innermost_causes(&why), self.child.as_ref()).await;
                 Err(server.error("mcp_lost", "was lost", &detail, IN_DOUBT))
             }
             Ok(Err(why)) => {

@@ -14,7 +14,7 @@ use tokio::io::AsyncReadExt;
 use tokio_util::io::StreamReader;
 use tokio_util::sync::CancellationToken;
 
-use crate::targets::seen::Whole;
+use crate::targets::seen::Fingerprint;
 
 /// How long an interrupted change waits for the backend to report its outcome.
 const GRACE: Duration = Duration::from_secs(10);
@@ -26,14 +26,14 @@ const PIECE: usize = 256 << 10;
 #[derive(Clone)]
 pub(super) struct Content {
     pub(super) bytes: Bytes,
-    pub(super) version: Whole,
+    pub(super) version: Fingerprint,
 }
 
 impl Content {
     /// This hashes `bytes`, so keep large ones off the async threads.
     pub(super) fn new(bytes: impl Into<Bytes>) -> Self {
         let bytes = bytes.into();
-        Self { version: Whole::of(&bytes), bytes }
+        Self { version: Fingerprint::of(&bytes), bytes }
     }
 }
 

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use errand_native::search::is_legacy;
 
 /// Private-use characters from here on represent the lone surrogates of invalid UTF-16.
 const SURROGATE_BASE: u32 = 0x10_F000;
@@ -140,15 +141,7 @@ fn with_stand_ins(body: &[u8], charset: &'static encoding_rs::Encoding) -> Strin
 
 /// The encoding of text with no byte order mark. UTF-8 with a few stray bytes is still UTF-8.
 fn guess(bytes: &[u8]) -> &'static encoding_rs::Encoding {
-    if std::str::from_utf8(bytes).is_ok() {
-        return UTF_8;
-    }
-    let (mut good, mut bad) = (0, 0);
-    for chunk in bytes.utf8_chunks() {
-        good += chunk.valid().bytes().filter(|&byte| byte >= 0xC0).count();
-        bad += chunk.invalid().len();
-    }
-    if good >= bad {
+    if !is_legacy(bytes) {
         return UTF_8;
     }
     let lines = bytes.split_inclusive(|&byte| byte == b'\n').filter(|line| !line.is_ascii());

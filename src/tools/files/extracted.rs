@@ -12,7 +12,7 @@ use super::explain;
 use super::notebook::Notebook;
 use super::work::offload_large;
 use crate::parser::{Document, Format, Image, is_picture};
-use crate::targets::seen::{Version, Whole};
+use crate::targets::seen::{Fingerprint, Version};
 use crate::{Call, ToolError};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -62,7 +62,8 @@ impl Kind {
             }
             bytes => bytes.map_err(|error| explain(backend, error))?,
         };
-        let (whole, bytes) = offload_large(bytes.len(), move || (Whole::of(&bytes), bytes)).await;
+        let (whole, bytes) =
+            offload_large(bytes.len(), move || (Fingerprint::of(&bytes), bytes)).await;
         let keep = |document| {
             let document = Arc::new(document);
             call.target.documents.keep(whole, Arc::clone(&document));

@@ -16,7 +16,7 @@ use super::names::missing;
 use super::work::offload_large;
 use super::{MAX_CHARS, MAX_LINE_LENGTH, MAX_LINES, explain};
 use crate::parser::Document;
-use crate::targets::seen::{Version, Whole};
+use crate::targets::seen::{Fingerprint, Version};
 use crate::{Call, Origin, Tool, ToolError};
 
 const DESCRIPTION: &str = "Read a page of a text file. Each line comes as `NUMBER|text`; the \
@@ -252,7 +252,10 @@ async fn read_whole(
         let total_lines = lines().count() as u64;
         content.drain(..lines().take(skip as usize).map(str::len).sum::<usize>());
         let hint = past_the_end(skip, total_lines);
-        (Reply { content, total_lines, file_size, hint, ..Reply::default() }, Whole::of(&bytes))
+        (
+            Reply { content, total_lines, file_size, hint, ..Reply::default() },
+            Fingerprint::of(&bytes),
+        )
     })
     .await;
     call.target.seen.record(path, Version::Whole(whole));

@@ -7,14 +7,14 @@ use super::content::{Content, get};
 use super::transaction::Step;
 use super::work::offload_large;
 use crate::Call;
-use crate::targets::seen::{SeenPage, Version, Whole};
+use crate::targets::seen::{Fingerprint, SeenPage, Version};
 
 /// Asks the backend whether the file differs from `seen`. A file that is gone or unreadable counts
 /// as unchanged.
 pub(super) async fn has_changed(backend: &dyn Backend, path: &str, seen: &Version) -> bool {
     match seen {
         &Version::Whole(whole) => match get(backend, path, whole.size, true).await {
-            Ok(bytes) => offload_large(bytes.len(), move || Whole::of(&bytes) != whole).await,
+            Ok(bytes) => offload_large(bytes.len(), move || Fingerprint::of(&bytes) != whole).await,
             Err(error) => error.kind() == ErrorKind::TooLarge,
         },
         Version::Pages(pages) => {

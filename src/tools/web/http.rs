@@ -91,7 +91,7 @@ fn build(
         }
         (None, None) => client(|builder| adjust(builder).no_proxy()),
     };
-    built.map_err(|why| format!("No HTTP client could be made: {}.", causes(&why)))
+    built.map_err(|why| format!("No HTTP client could be made: {}.", innermost_causes(&why)))
 }
 
 /// Reads the decompressed body, and fails as soon as it exceeds `limit` bytes.
@@ -126,7 +126,7 @@ pub(super) fn failure(error: reqwest::Error) -> ToolError {
     }
     let message = format!(
         "The request to {host} failed: {}. Check the address, or try later.",
-        causes(&error)
+        innermost_causes(&error)
     );
     ToolError::new("network", message)
 }
@@ -136,7 +136,7 @@ fn chain<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn 
 }
 
 /// The two innermost causes, since the outer ones only say that a request failed.
-pub(crate) fn causes(error: &(dyn Error + 'static)) -> String {
+pub(crate) fn innermost_causes(error: &(dyn Error + 'static)) -> String {
     let mut causes: Vec<_> = chain(error).map(ToString::to_string).collect();
     causes.dedup();
     causes[causes.len().saturating_sub(2)..].join(": ")

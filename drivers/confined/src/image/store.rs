@@ -97,15 +97,8 @@ fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
         Err(why) if why.kind() == std::io::ErrorKind::NotFound => return Ok(None),
         text => text.map_err(at(path))?,
     };
-    let value: serde_json::Value = serde_json::from_slice(&text).unwrap_or_default();
-    let why = match (value["format"].as_u64(), T::deserialize(&value)) {
-        (Some(format), _) if format > FORMAT.into() => {
-            format!("is in format {format}: upgrade errand")
-        }
-        (_, Ok(record)) => return Ok(Some(record)),
-        _ => "is damaged: remove it".into(),
-    };
-    Err(unavailable(format!("{} {why}", path.display())))
+    let record = errand_core::host::parse_record(&text, FORMAT);
+    record.map(Some).map_err(|why| unavailable(format!("{} {why}", path.display())))
 }
 
 impl Store {

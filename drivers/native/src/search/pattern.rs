@@ -222,14 +222,14 @@ impl Matcher<'_> {
     }
 }
 
-/// Whether `line` seems to be in an encoding other than UTF-8. A few stray bytes in text that is
+/// Whether `text` seems to be in an encoding other than UTF-8. A few stray bytes in text that is
 /// otherwise UTF-8 do not count.
-fn is_legacy(line: &[u8]) -> bool {
-    if line.is_ascii() || str::from_utf8(line).is_ok() {
+pub fn is_legacy(text: &[u8]) -> bool {
+    if text.is_ascii() || str::from_utf8(text).is_ok() {
         return false;
     }
     let (mut good, mut bad) = (0, 0);
-    for chunk in line.utf8_chunks() {
+    for chunk in text.utf8_chunks() {
         good += chunk.valid().bytes().filter(|&byte| byte >= 0xC0).count();
         bad += chunk.invalid().len();
     }

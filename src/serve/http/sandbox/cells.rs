@@ -53,7 +53,7 @@ struct Fields {
 
 /// For each context that has run a cell: how many, and what interrupts those under way.
 #[derive(Default)]
-pub struct Table(Mutex<HashMap<String, (u64, CancellationToken)>>);
+pub struct Contexts(Mutex<HashMap<String, (u64, CancellationToken)>>);
 
 pub async fn serve(sandbox: Arc<Sandbox>, request: Request) -> Answer {
     let (head, body) = request.into_parts();

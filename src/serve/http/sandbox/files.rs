@@ -98,6 +98,6 @@ pub async fn serve(method: &str, user: &AsUser, order: Fields) -> Answer<Value> 
             Err(why) if why.kind() != ErrorKind::NotFound => Err(why.into()),
             _ => Ok(json!({})),
         },
-        _ => Err(Refusal::invalid(format!("{method:.40} is no request that errand knows"))),
+        _ => Err(Refusal::unknown_method(method)),
     }
 }

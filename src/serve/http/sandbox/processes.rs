@@ -104,7 +104,7 @@ struct Running {
 
 /// A sandbox's processes, by pid.
 #[derive(Default)]
-pub struct Table(Mutex<BTreeMap<u32, Arc<Running>>>);
+pub struct Processes(Mutex<BTreeMap<u32, Arc<Running>>>);
 
 pub fn timeout_of(headers: &HeaderMap) -> Option<Duration> {
     let milliseconds: u32 = headers.get("connect-timeout-ms")?.to_str().ok()?.parse().ok()?;
@@ -230,7 +230,7 @@ impl Running {
     }
 }
 
-impl Table {
+impl Processes {
     fn find(&self, Selector { pid, tag }: &Selector) -> Answer<Arc<Running>> {
         let is_meant = |it: &&Arc<Running>| Some(it.pid) == *pid || tag.is_some() && it.tag == *tag;
         self.0
@@ -284,11 +284,7 @@ impl Table {
                 running.control.wait().await;
                 self.0.lock().retain(|_, other| !Arc::ptr_eq(other, &running));
             }
-            _ => {
-                return Err(Refusal::invalid(format!(
-                    "{method:.40} is no request that errand knows"
-                )));
-            }
+            _ => return Err(Refusal::unknown_method(method)),
         }
         Ok(json!({}))
     }

@@ -37,7 +37,7 @@ struct Watcher {
 }
 
 #[derive(Default)]
-pub struct Table(Mutex<HashMap<String, Watcher>>);
+pub struct Watchers(Mutex<HashMap<String, Watcher>>);
 
 async fn watch(user: AsUser, order: Fields) -> Answer<Messages> {
     let top = user.locate(or_here(&order.path)).await?.1;
@@ -67,7 +67,7 @@ pub async fn stream(user: AsUser, body: Body) -> Answer<Messages> {
     Ok(futures::stream::iter([Ok(json!({"start": {}}))]).chain(events).boxed())
 }
 
-impl Table {
+impl Watchers {
     pub async fn serve(&self, method: &str, user: AsUser, order: Fields) -> Answer<Value> {
         let unknown = || Refusal::missing("there is no such watcher");
         match method {
@@ -82,7 +82,7 @@ impl Table {
                     (events, _) => Ok(json!({"events": std::mem::take(events)})),
                 }
             }
-            _ => Err(Refusal::invalid(format!("{method:.40} is no request that errand knows"))),
+            _ => Err(Refusal::unknown_method(method)),
         }
     }
 
