@@ -4,26 +4,26 @@
 mod as_user;
 mod audit;
 mod builder;
+mod call_checkpoints;
 mod checkpoints;
 mod deny;
 mod dispatch;
 mod egress;
 mod events;
 mod files;
-mod following;
 mod forks;
 mod identity;
 mod instructions;
 mod logging;
 mod masking;
 mod mcp_servers;
+mod owner_checkpoints;
 mod policy;
 mod profiles;
 mod routing;
 mod sandbox;
 mod targets;
 pub(crate) mod toolsets;
-mod watching;
 mod workspaces;
 mod wrap;
 

@@ -47,7 +47,7 @@ class Callbacks:
             call_id.rpartition(".")[0] if frame.json["from_script"] else call_id
         )
         if caller is None:
-            return has_ended(link, frame)
+            return reply_call_ended(link, frame)
         question = Question(self, link, frame, caller[1])
         link.asked[frame.id] = question.withdraw
         try:
@@ -59,7 +59,7 @@ class Callbacks:
             link.send(Kind.ANSWER, frame.id, failure("failed", f"It could not run: {why}."))
 
 
-def has_ended(link: Link, frame: Frame) -> None:
+def reply_call_ended(link: Link, frame: Frame) -> None:
     link.send(Kind.ANSWER, frame.id, failure("interrupted", "The call has ended."))
 
 

@@ -4,7 +4,7 @@ import weakref
 from typing import Any
 
 from . import _link
-from ._callbacks import Callbacks, has_ended
+from ._callbacks import Callbacks, reply_call_ended
 from ._exchange import Exchange
 from ._inbox import Inbox
 from ._link import Frame, Kind, Link, encode
@@ -42,7 +42,7 @@ class Channel(Exchange):
             if callbacks := self.callbacks():
                 callbacks.start(self.link, frame)
             else:
-                has_ended(self.link, frame)
+                reply_call_ended(self.link, frame)
         elif frame.kind != Kind.EVENT:
             super().receive(frame)
             self.opened.close()

@@ -43,7 +43,7 @@ class Exchange:
         text = encode(request)
         try:
             self.link.request(self.receive, self.id, text, data)
-            await self.follow(input, on_output, stop_when)
+            await self.pump_streams(input, on_output, stop_when)
         except GeneratorExit:
             self.link.send(Kind.CANCEL, self.id)
             raise
@@ -74,7 +74,7 @@ class Exchange:
         while await self.inbox.get(deadline and deadline - time.monotonic()):
             pass
 
-    async def follow(
+    async def pump_streams(
         self,
         input: memoryview | None,
         on_output: OnOutput | None,

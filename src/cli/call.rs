@@ -53,14 +53,14 @@ pub fn after_printing(session: &Session, result: &ToolResult, console: &dyn Cons
             notifications(result),
         );
     }
-    tell_of_images(result, console);
+    warn_of_images(result, console);
 }
 
 pub fn notifications(result: &ToolResult) -> Vec<serde_json::Value> {
     result["notifications"].as_array().cloned().unwrap_or_default()
 }
 
-pub fn tell_of_images(result: &ToolResult, console: &dyn Console) {
+pub fn warn_of_images(result: &ToolResult, console: &dyn Console) {
     if let count @ 1.. = result.images().len() {
         console.warn(format!("pictures that a model would see are not printed: {count}"));
     }

@@ -161,7 +161,7 @@ async fn report<F: Future<Output = Result<Restored, errand::Error>>>(
 fn list(all: &[Checkpoint], console: &dyn Console) -> io::Result<()> {
     let screen = console.screen();
     let Some(newest) = all.first() else {
-        console.tell("There is no checkpoint of this directory with these settings.");
+        console.eprint("There is no checkpoint of this directory with these settings.");
         return Ok(());
     };
     let width =
@@ -180,7 +180,7 @@ fn list(all: &[Checkpoint], console: &dyn Console) -> io::Result<()> {
         }
     }
     if !newest.left_out.is_empty() {
-        console.tell(format!("Left out: {}", Screen::line(&newest.left_out.join(", "))));
+        console.eprint(format!("Left out: {}", Screen::line(&newest.left_out.join(", "))));
     }
     Ok(())
 }

@@ -30,7 +30,7 @@ pub trait Console: Send + Sync {
     fn write(&self, stream: Stream, bytes: &[u8]) -> io::Result<()>;
 
     /// Writes one piece of a stream, and waits until the reader has room for it.
-    async fn pass(&self, stream: Stream, piece: Bytes) -> io::Result<()>;
+    async fn write_chunk(&self, stream: Stream, piece: Bytes) -> io::Result<()>;
 
     /// Returns stdin. Nothing is read from it until this is called.
     fn input(&self) -> Reader;
@@ -74,12 +74,13 @@ impl dyn Console + '_ {
         self.write(Stream::Out, format!("{line}\n").as_bytes())
     }
 
-    pub fn tell(&self, line: impl Display) {
+    /// Writes a line to stderr, and ignores a failure.
+    pub fn eprint(&self, line: impl Display) {
         let _ = self.write(Stream::Errors, format!("{line}\n").as_bytes());
     }
 
     pub fn warn(&self, message: impl Display) {
-        self.tell(format_args!("errand: warning: {message}"));
+        self.eprint(format_args!("errand: warning: {message}"));
     }
 }
 
@@ -99,7 +100,7 @@ impl Console for ProcessConsole {
         }
     }
 
-    async fn pass(&self, stream: Stream, piece: Bytes) -> io::Result<()> {
+    async fn write_chunk(&self, stream: Stream, piece: Bytes) -> io::Result<()> {
         tokio::task::spawn_blocking(move || Self.write(stream, &piece)).await?
     }
 

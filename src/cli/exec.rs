@@ -218,6 +218,9 @@ async fn pass_on(
                 return Ok(());
             }
         }
-        console.pass(to, chunk.split().freeze()).await.inspect_err(|_| control.kill_tree())?;
+        console
+            .write_chunk(to, chunk.split().freeze())
+            .await
+            .inspect_err(|_| control.kill_tree())?;
     }
 }

@@ -7,7 +7,7 @@ use errand::{Event, Session};
 use futures::StreamExt;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-/// Follows the session's progress until it closes.
+/// Shows the session's progress until it closes.
 pub fn show(session: &Session) {
     let mut events = session.events();
     tokio::spawn(async move {

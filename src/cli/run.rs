@@ -46,7 +46,7 @@ pub async fn run(session: &Session, options: Options, console: &dyn Console) -> 
         tokio::join!(call.stream_to(sender).into_future(), show(receiver, &interrupt, console));
     session.tell_later(Vec::new(), super::call::notifications(&result));
     shown?;
-    super::call::tell_of_images(&result, console);
+    super::call::warn_of_images(&result, console);
     result["notice"].as_str().into_iter().for_each(|it| console.warn(it));
     if let (Some(calls), Some(saved)) =
         (result["tool_calls_made"].as_u64(), result["tool_bytes_saved"].as_u64())
@@ -57,7 +57,7 @@ pub async fn run(session: &Session, options: Options, console: &dyn Console) -> 
     if let Some(error) =
         result["error"].as_str().filter(|_| result["error_kind"] != "script_failed")
     {
-        console.tell(format!("errand: {error}"));
+        console.eprint(format!("errand: {error}"));
     }
     Ok(code_of(&result))
 }
@@ -69,8 +69,8 @@ async fn show(
 ) -> std::io::Result<()> {
     while let Some(output) = receiver.recv().await {
         let written = match output {
-            Output::Stderr(bytes) => console.pass(Stream::Errors, bytes).await,
-            Output::Stdout(bytes) => console.pass(Stream::Out, bytes).await,
+            Output::Stderr(bytes) => console.write_chunk(Stream::Errors, bytes).await,
+            Output::Stdout(bytes) => console.write_chunk(Stream::Out, bytes).await,
             _ => Ok(()),
         };
         written.inspect_err(|_| interrupt.cancel())?;

@@ -77,8 +77,8 @@ impl WorkspaceCommands<'_> {
                 };
                 match &found[..] {
                     _ if json => console.print(serde_json::json!(found))?,
-                    [] if all => console.tell("There is no workspace."),
-                    [] => console.tell(
+                    [] if all => console.eprint("There is no workspace."),
+                    [] => console.eprint(
                         "This project has no workspace. `--all` lists those of other projects too.",
                     ),
                     found => console.print(listing(found, all))?,
@@ -140,8 +140,8 @@ impl WorkspaceCommands<'_> {
         if options.paths.is_empty() && can_ask() {
             let protected = self.describe(name).await?.protected;
             if !protected.is_empty() {
-                console.tell("These come only if you confirm them:");
-                protected.iter().for_each(|it| console.tell(Screen::line(&format!("  {it}"))));
+                console.eprint("These come only if you confirm them:");
+                protected.iter().for_each(|it| console.eprint(Screen::line(&format!("  {it}"))));
                 match self.ask("Apply them too? [y/N] ").await?.as_deref() {
                     Some("y" | "yes") => {
                         options.confirmed = protected.into_iter().map(|it| it.path).collect()
@@ -197,7 +197,7 @@ impl WorkspaceCommands<'_> {
         let line = self.console.interruption()?.run_until_cancelled(reading).await;
         let answer = line.and_then(|it| it.ok()??.ok()).map(|it| it.trim().to_lowercase());
         if answer.is_none() {
-            self.console.tell("");
+            self.console.eprint("");
         }
         Ok(answer)
     }

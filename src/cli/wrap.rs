@@ -60,9 +60,9 @@ pub async fn run(config: Config, errand: &str, options: Options) -> Outcome {
         let mut request = request
             .map_err(|why| Failure::new(Screen::line(&why.to_string())).with_code(FAILED))?;
         has_started = true;
-        introduce(&program, &wrapped, &session, direct)
+        access_summary(&program, &wrapped, &session, direct)
             .iter()
-            .for_each(|line| console.tell(format!("errand: {line}")));
+            .for_each(|line| console.eprint(format!("errand: {line}")));
         session.take_missed_notices();
         warn_of(&mut events, console);
         let known = OF_THE_TERMINAL
@@ -78,7 +78,7 @@ pub async fn run(config: Config, errand: &str, options: Options) -> Outcome {
     let refused = session.refused_hosts();
     if !refused.is_empty() {
         let hosts = Screen::line(&refused.join(", "));
-        console.tell(format!(
+        console.eprint(format!(
             "errand: These hosts were refused: {hosts}. Next time, `--allow HOST` lets one through."
         ));
     }
@@ -90,7 +90,7 @@ pub async fn run(config: Config, errand: &str, options: Options) -> Outcome {
             }
             _ => String::new(),
         };
-        tell_of_direct_work(&session, &format!("{errand}{flags}"), console).await;
+        report_direct_changes(&session, &format!("{errand}{flags}"), console).await;
     }
     drop(listening);
     if let Err(error) = session.close().await {
@@ -106,9 +106,9 @@ pub async fn run(config: Config, errand: &str, options: Options) -> Outcome {
         if interrupt.is_cancelled()
             || settle(&commands, name).await.unwrap_or_else(|why| (why.report(), true).1)
         {
-            console.tell("errand: The copy is kept, and the project is as it was. Next:");
+            console.eprint("errand: The copy is kept, and the project is as it was. Next:");
             for verb in ["diff", "apply", "discard"] {
-                console.tell(format!("  {errand} workspace {verb} {name}"));
+                console.eprint(format!("  {errand} workspace {verb} {name}"));
             }
         }
         let _ = session.close().await;
@@ -117,7 +117,12 @@ pub async fn run(config: Config, errand: &str, options: Options) -> Outcome {
 }
 
 /// The lines that tell the user what the program can see and reach.
-fn introduce(program: &str, wrapped: &Wrapped, session: &Session, is_direct: bool) -> Vec<String> {
+fn access_summary(
+    program: &str,
+    wrapped: &Wrapped,
+    session: &Session,
+    is_direct: bool,
+) -> Vec<String> {
     let Wrapped { name, hosts, keys, .. } = wrapped;
     let (backend, project) =
         (session.names().0, Screen::line(&wrapped.config.project().to_string_lossy()));
@@ -154,12 +159,12 @@ fn introduce(program: &str, wrapped: &Wrapped, session: &Session, is_direct: boo
     lines
 }
 
-async fn tell_of_direct_work(session: &Session, errand: &str, console: &dyn Console) {
+async fn report_direct_changes(session: &Session, errand: &str, console: &dyn Console) {
     match session.diff_stat(Some("start"), None, &[]).await {
-        Ok(stat) if stat.is_empty() => console.tell("errand: Nothing changed."),
+        Ok(stat) if stat.is_empty() => console.eprint("errand: Nothing changed."),
         Ok(stat) => {
             let total = stat.lines().last().unwrap_or_default();
-            console.tell(format!(
+            console.eprint(format!(
                 "errand: {total}. Next:\n  {errand} checkpoint diff\n  {errand} undo"
             ));
         }
@@ -172,19 +177,19 @@ async fn tell_of_direct_work(session: &Session, errand: &str, console: &dyn Cons
 async fn settle(commands: &WorkspaceCommands<'_>, name: &str) -> Result<bool, Failure> {
     let (console, workspace) = (commands.console, commands.describe(name).await?);
     if !workspace.has_work() {
-        console.tell("errand: Nothing changed.");
+        console.eprint("errand: Nothing changed.");
         return if workspace.in_use || !workspace.is_current {
             Ok(false)
         } else {
             commands.discard(name).await.map(|()| false)
         };
     }
-    console.tell(format!("errand: In the copy: {}", work_in(&workspace)));
+    console.eprint(format!("errand: In the copy: {}", work_in(&workspace)));
     for (what, all) in [("Protected", &workspace.protected), ("Stays in the copy", &workspace.left)]
     {
         all.iter()
             .take(20)
-            .for_each(|it| console.tell(Screen::line(&format!("errand: {what}: {it}"))));
+            .for_each(|it| console.eprint(Screen::line(&format!("errand: {what}: {it}"))));
     }
     while can_ask() {
         let done = match commands

@@ -150,7 +150,7 @@ fn is_scalar(value: &Value) -> bool {
     matches!(value, Value::String(_) | Value::Number(_) | Value::Bool(_))
 }
 
-/// Turns nodes into values, and tells the config where each came from and what is wrong with it.
+/// Converts nodes to values, and records each value's origin and problems in the config.
 struct Reader<'a> {
     path: &'a Path,
 }

@@ -43,7 +43,7 @@ pub async fn start(session: &NamedSession, program: ExecRequest) -> Result<Proce
     let (ending, outcome) = watch::channel(None);
     let mut tasks = Vec::from_iter(has_input.then(|| tokio::spawn(request.feed(input))));
     tasks.push(tokio::spawn(async move {
-        ending.send_replace(follow(request, output, errors).await);
+        ending.send_replace(forward_output(request, output, errors).await);
     }));
     let _tasks = tasks.into_iter().map(AbortOnDropHandle::new).collect();
     let control = Arc::new(Program { session: session.clone(), id, outcome, _tasks });
@@ -56,7 +56,7 @@ pub async fn start(session: &NamedSession, program: ExecRequest) -> Result<Proce
 }
 
 /// Passes its output on. `None` means that the session was lost.
-async fn follow(
+async fn forward_output(
     mut request: Request,
     mut output: DuplexStream,
     mut errors: DuplexStream,

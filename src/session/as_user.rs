@@ -12,7 +12,7 @@ use errand_core::{
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::following::OwnerStep;
+use super::owner_checkpoints::OwnerStep;
 use super::targets::Configured;
 use super::{Session, Shared};
 use crate::ToolError;

@@ -92,15 +92,17 @@ impl Session {
     /// takes the project's newest. An [apply](Self::apply_workspace) counts as a call, even with
     /// checkpoints off, and its workspace gets the work back.
     pub async fn undo(&self) -> Result<Restored> {
-        self.undo_any(None, json!({"action": "undo"})).await
+        self.undo_apply_or_step(None, json!({"action": "undo"})).await
     }
 
     /// As [`undo`](Self::undo), of the step that the checkpoint `id` ends, whoever made it.
     pub async fn undo_step(&self, id: &str) -> Result<Restored> {
-        self.undo_any(Some(id), json!({"action": "undo", "id": id})).await
+        self.undo_apply_or_step(Some(id), json!({"action": "undo", "id": id})).await
     }
 
-    async fn undo_any(&self, id: Option<&str>, logged: Value) -> Result<Restored> {
+    /// Undoes a workspace's apply if there is one to undo, or else a step. `logged` holds the
+    /// arguments for the audit log.
+    async fn undo_apply_or_step(&self, id: Option<&str>, logged: Value) -> Result<Restored> {
         self.as_the_owner(("checkpoint", Some(logged)), async |context| {
             match self.undo_an_apply(id, context).await? {
                 Some(restored) => Ok(restored),

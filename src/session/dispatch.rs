@@ -14,7 +14,7 @@ use tracing::Instrument;
 
 use super::routing::Route;
 use super::targets::{self, Configured};
-use super::{CallRequest, Decision, Shared, watching};
+use super::{CallRequest, Decision, Shared, call_checkpoints};
 use crate::targets::scripts::LOOKUP;
 use crate::targets::{Context, Secrets};
 use crate::tool::{Object, Registry, Routing, unquoted};
@@ -281,7 +281,7 @@ async fn attempt(
     let is_its_copy =
         |own: &&Tool| tool.routing != Routing::Nowhere && own.spec.name == tool.spec.name;
     let handler = &route.to.tools.iter().find(is_its_copy).unwrap_or(tool).handler;
-    let watch = watching::begin(session, tool, call, &arguments).await?;
+    let watch = call_checkpoints::begin(session, tool, call, &arguments).await?;
     let watched = watch.as_ref().filter(|_| tool.claims_its_files).map(|it| it.watched.clone());
     let running = (handler)(arguments, Call { watched, ..call.clone() });
     let outcome = match tool.stops_itself {

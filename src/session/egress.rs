@@ -105,8 +105,8 @@ impl Session {
             .is_none_or(|(rules, host)| rules.has_room_for(&host))
     }
 
-    /// Given a change that has been applied, returns a sentence for each of its hosts on which it
-    /// has no effect because another entry overrules it.
+    /// Returns a sentence for each host in `change` that another entry overrules. The change must
+    /// already have been applied.
     pub fn overruled(&self, change: &EgressChange) -> Vec<String> {
         let (EgressChange::Add(entries) | EgressChange::Remove(entries)) = change;
         let judge = |entry: Pattern| {

@@ -17,7 +17,6 @@ mod history;
 mod hold;
 mod index;
 mod listing;
-mod look;
 mod mapped;
 mod migrate;
 mod neighbours;
@@ -25,6 +24,7 @@ mod options;
 mod patch;
 mod plan;
 mod record;
+mod refresh;
 mod restore;
 mod revert;
 mod running;
@@ -45,11 +45,11 @@ use errand_core::{Error, ErrorKind, Result};
 
 use self::listing::CheckpointList;
 pub(crate) use self::listing::Requester;
-use self::look::Depth;
 pub(crate) use self::options::{ENABLED, KEYS, PATHS, store_dir};
 pub(crate) use self::patch::{Form, View};
 use self::record::Keep;
 pub(crate) use self::record::{Cause, SessionId};
+use self::refresh::Depth;
 use self::site::Site;
 pub use self::summary::{Changes, Checkpoint, Restored};
 pub(crate) use self::turn::{CheckpointOwner, Checkpoints, State};
@@ -113,8 +113,11 @@ impl Checkpoints<'_> {
                 self.turn(context, move |work| {
                     let from = work.listing().find(&from, &requester)?.tree;
                     // A person who reviews a run must also see changes that no file watch reports.
-                    let depth =
-                        if requester == Requester::Owner { Depth::Everything } else { Depth::News };
+                    let depth = if requester == Requester::Owner {
+                        Depth::Everything
+                    } else {
+                        Depth::Changed
+                    };
                     let trees = [from, work.catch_up(depth, None)?.tree];
                     write(work.listing(), work.store.differences(&work.site.tops(), trees)?)
                 })
@@ -127,7 +130,8 @@ impl Checkpoints<'_> {
                 let is_behind =
                     |listing: CheckpointList| Ok(!running::calls(&listing.history.dir)?.is_empty());
                 if self.browse(context, &who, is_behind).await? {
-                    self.turn(context, |work| work.catch_up(Depth::News, None).map(drop)).await?;
+                    self.turn(context, |work| work.catch_up(Depth::Changed, None).map(drop))
+                        .await?;
                 }
                 self.browse(context, &who, move |listing| {
                     let picked =
@@ -187,10 +191,10 @@ impl Checkpoints<'_> {
         context: &Context,
         fork: Option<&Checkpoints<'_>>,
     ) -> Result<bool, Failure> {
-        let look = |listing: CheckpointList| {
+        let select = |listing: CheckpointList| {
             Ok(listing.site.shared_by.is_none().then(|| listing.site.family.clone()))
         };
-        let Some(family) = self.browse(context, &Requester::Owner, look).await? else {
+        let Some(family) = self.browse(context, &Requester::Owner, select).await? else {
             return Ok(false);
         };
         fork.iter().for_each(|it| drop(it.state.parent.set(family.clone())));

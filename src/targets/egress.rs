@@ -2,11 +2,12 @@
 //! address of an allowed name or at a proxy, and errand makes the real connection from the host.
 //!
 //! [`gate`] sets this up in a sandbox, and [`names`] answers the sandbox's DNS lookups. Each
-//! connection is a [`visit`], which reaches the outside only through [`dial`]. A [`tunnel`] passes
-//! bytes through unchanged. [`proxy`] parses only the heads of requests, and [`intercept`] parses
-//! all the traffic to a secret's host.
+//! connection has a [`client_context`], and reaches the outside only through [`dial`]. A [`tunnel`]
+//! passes bytes through unchanged. [`proxy`] parses only the heads of requests, and [`intercept`]
+//! parses all the traffic to a secret's host.
 
 mod authority;
+mod client_context;
 mod dial;
 mod gate;
 mod intercept;
@@ -20,7 +21,6 @@ mod secrets;
 mod tunnel;
 mod upload;
 mod variables;
-mod visit;
 
 use std::sync::Arc;
 

@@ -84,7 +84,7 @@ impl Target {
         let (recorder, closing) =
             (Recorder::new(job.clone(), self.jobs.flood.clone()), self.closing.clone());
         Ok(self.add_job(job.clone(), async move {
-            own::follow(&own, &job, process, recorder, closing).await;
+            own::record_until_exit(&own, &job, process, recorder, closing).await;
             drop(slot);
         }))
     }

@@ -1,4 +1,5 @@
-//! What the session last saw of each file that it read or wrote, to tell when one has changed.
+//! Remembers the version of each file that the session last read or wrote, in order to detect later
+//! changes.
 
 use std::collections::VecDeque;
 use std::ops::Range;

@@ -2,12 +2,12 @@
 //! them, so it survives a lost sandbox. Only a checkpoint or a snapshot puts some of it on a disk.
 
 mod aliases;
-mod carried;
 mod dump;
 mod environment;
 mod held;
 mod launch;
 pub(crate) mod login;
+mod saved_state;
 mod state;
 mod words;
 
@@ -22,10 +22,10 @@ use errand_core::{
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 
-use self::carried::SavedShell;
 use self::held::ShellStore;
 use self::launch::Purpose;
 use self::login::{Attempt, Login};
+use self::saved_state::SavedShell;
 use self::state::State;
 use super::egress::Gate;
 use super::offload::offload;
@@ -114,7 +114,7 @@ impl Shell {
     }
 
     /// Copies the working directory and the admitted variables of `leader`.
-    pub(super) fn follow(&self, leader: &Self, of_leader: &dyn Backend) {
+    pub(super) fn inherit_from(&self, leader: &Self, of_leader: &dyn Backend) {
         let cwd = leader.resolve(of_leader, ".");
         let admitted = leader.held.lock().admitted.iter().cloned().collect();
         let mut held = self.held.lock();

@@ -31,7 +31,7 @@ impl Target {
             }
         };
         other.connection.backend().await?;
-        other.shell.follow(&self.shell, &*backend);
+        other.shell.inherit_from(&self.shell, &*backend);
         Ok(other)
     }
 }

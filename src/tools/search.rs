@@ -1,7 +1,7 @@
 //! `search_files`.
 
 mod newest;
-mod zero;
+mod no_matches;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::json;
 
-use self::zero::SearchPatterns;
+use self::no_matches::SearchPatterns;
 use super::files::guard::Guard;
 use crate::{Call, Tool, ToolError};
 
@@ -220,7 +220,7 @@ impl Arguments {
             file_glob: self.file_glob.as_deref().filter(|glob| !glob.is_empty()),
         };
         let misses = found.misses.iter().map(|(miss, path)| (*miss, self.path_of(path)));
-        zero::explain(&asked, &Vec::from_iter(misses))
+        no_matches::explain(&asked, &Vec::from_iter(misses))
     }
 
     fn rows_of(&self, file: &FoundFile) -> impl Iterator<Item = Row> {

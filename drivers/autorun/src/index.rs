@@ -17,7 +17,8 @@ pub fn read_index(index: &[u8]) -> Option<State> {
         };
         State::from_bytes(index, SystemTime::UNIX_EPOCH.into(), kind, options).ok()
     };
-    // Only its checksum tells which hash an index uses. With `index.skipHash` that is zero.
+    // The trailing checksum is the only sign of which hash function an index uses. With
+    // `index.skipHash`, the checksum is zero.
     let (body, sum) = index.split_last_chunk::<32>()?;
     let may_be_long = *sum == [0; 32] || Sha256::digest(body)[..] == *sum;
     let long = may_be_long.then(|| read(Kind::Sha256)).flatten();

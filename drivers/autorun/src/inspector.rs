@@ -67,7 +67,7 @@ pub struct Inspector {
     pub also_watched: Vec<PathBuf>,
     pub remedy: &'static str,
     /// Whether `known` has changed since it was stored.
-    pub has_learnt: bool,
+    pub has_unsaved_state: bool,
     aside: Quarantine,
     queue: VecDeque<(PathBuf, Depth)>,
     /// The directories that have no watch, each with the time of its last change when it was
@@ -107,7 +107,7 @@ impl Inspector {
             stages: Vec::new(),
             also_watched: Vec::new(),
             remedy: "",
-            has_learnt: true,
+            has_unsaved_state: true,
             queue: VecDeque::new(),
             polled: BTreeMap::new(),
             has_polled_files: false,
@@ -129,13 +129,13 @@ impl Inspector {
     pub fn walk(&mut self) {
         self.check_covers();
         let roots = Vec::from_iter(self.known.roots.iter().map(PathBuf::from));
-        let (telling, unwatched) = self.events.watch_trees(
+        let (significant, unwatched) = self.events.watch_trees(
             roots.clone(),
             |dir| self.known.is_watched(dir),
             is_significant_name,
         );
         self.queue.extend(unwatched.into_iter().map(|dir| (dir, Depth::All)));
-        self.queue.extend(roots.into_iter().chain(telling).map(|dir| (dir, Depth::Notable)));
+        self.queue.extend(roots.into_iter().chain(significant).map(|dir| (dir, Depth::Notable)));
         self.drain();
         self.watch_outside();
     }
@@ -149,7 +149,7 @@ impl Inspector {
     }
 
     /// Handles the queued events.
-    pub fn follow(&mut self) {
+    pub fn handle_events(&mut self) {
         self.has_run = false;
         let Some(events) = self.events.take() else {
             self.walk();

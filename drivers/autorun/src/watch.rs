@@ -1,4 +1,5 @@
-//! The thread that follows the project while a sandbox runs, and the calls that wait for it.
+//! The thread that watches the project while a sandbox runs, and the calls that wait for that
+//! thread.
 
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -27,7 +28,7 @@ use crate::project::{Root, Sandbox};
 const FIRST_PAUSE: Duration = Duration::from_millis(8);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-/// Follows the project while a sandbox runs.
+/// Watches the project while a sandbox runs.
 pub struct Watch {
     /// `None` once the sandbox has ended.
     state: Mutex<Option<State>>,
@@ -87,11 +88,11 @@ impl Watch {
             weak.upgrade().inspect(|watch| {
                 watch.with_inspector(|inspector| {
                     inspector.walk();
-                    (inspector.known.is_complete, inspector.has_learnt) = (true, true);
+                    (inspector.known.is_complete, inspector.has_unsaved_state) = (true, true);
                 })
             });
             drop(surveyed);
-            follow(&weak, rung, queue.as_deref());
+            run_event_loop(&weak, rung, queue.as_deref());
         };
         std::thread::Builder::new().name("errand-watch".into()).spawn(work).map_err(failed)?;
         Ok(watch)
@@ -109,7 +110,7 @@ impl Watch {
                     .for_each(&*watch.notices);
                 inspector.sandbox = Some(sandbox);
                 inspector.cover_the_rest();
-                inspector.follow();
+                inspector.handle_events();
                 inspector.mode = Mode::Watch;
             });
             watch.wake_thread();
@@ -127,7 +128,7 @@ impl Watch {
                 return Ok(());
             };
             if inspector.mode == Mode::Watch {
-                inspector.follow();
+                inspector.handle_events();
                 inspector.poll(true);
                 inspector.judge_work_in_progress();
                 inspector.sandbox = None;
@@ -147,7 +148,7 @@ impl Watch {
         let Some(State { inspector, held }) = &mut *self.state.lock() else { return };
         work(inspector);
         inspector.take_notices().into_iter().for_each(&*self.notices);
-        if std::mem::take(&mut inspector.has_learnt)
+        if std::mem::take(&mut inspector.has_unsaved_state)
             && let Some(Err(why)) = held.sweeper.as_ref().map(|it| it.store(&inspector.known))
         {
             tracing::warn!(
@@ -178,12 +179,12 @@ impl Observer for Watch {
             |state: &Option<State>| state.as_ref().is_none_or(|it| it.inspector.is_up_to_date());
         if !self.state.try_lock().is_some_and(|state| is_done(&state)) {
             let watch = self.clone();
-            let look = |inspector: &mut Inspector| {
-                inspector.follow();
+            let inspect = |inspector: &mut Inspector| {
+                inspector.handle_events();
                 inspector.poll(false);
                 inspector.judge_work_in_progress();
             };
-            let _ = tokio::task::spawn_blocking(move || watch.with_inspector(look)).await;
+            let _ = tokio::task::spawn_blocking(move || watch.with_inspector(inspect)).await;
         }
     }
 
@@ -211,7 +212,7 @@ impl Observer for Watch {
     }
 }
 
-fn follow(watch: &Weak<Watch>, mut rung: UnixStream, queue: Option<&OwnedFd>) {
+fn run_event_loop(watch: &Weak<Watch>, mut rung: UnixStream, queue: Option<&OwnedFd>) {
     // Leave events queued until the sandbox is attached, which sends the first wake-up.
     let mut rings = [0; 256];
     if !matches!(rung.read(&mut rings), Ok(1..)) {
@@ -238,14 +239,14 @@ fn follow(watch: &Weak<Watch>, mut rung: UnixStream, queue: Option<&OwnedFd>) {
             let sample = watch.activity.sample();
             watch.with_inspector(|inspector| {
                 let has_run = sample.is_none() || sample != *watch.activity.earlier.lock();
-                inspector.follow();
+                inspector.handle_events();
                 inspector.poll(has_run);
                 *watch.activity.earlier.lock() = sample;
             });
             pause = LONGEST_PAUSE.min(pause * 2);
             due = Instant::now() + pause;
         } else if has_events {
-            watch.with_inspector(Inspector::follow);
+            watch.with_inspector(Inspector::handle_events);
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Tells the sandbox's refusals from other failures. It looks at no file, so that a hint says
-//! nothing of what the host has.
+//! Distinguishes failures that the sandbox caused from other failures. It reads no file, so that a
+//! hint reveals nothing about the host's files.
 
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;

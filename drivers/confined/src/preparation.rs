@@ -140,7 +140,7 @@ fn lay_out(
     let repository = git::find(layout);
     let shared = repository.as_ref().filter(|_| copy.is_none());
     let outer = shared.and_then(|it| it.show(layout));
-    let mut project = project(options, layout, outer, private)?;
+    let mut project = writable_project(options, layout, outer, private)?;
     if let Some(ProjectCopy { top, .. }) = copy {
         // No program on the host acts on a copy, so the sandbox may write all of it.
         project.roots.retain(|it| !it.host.starts_with(top));
@@ -186,7 +186,7 @@ fn lay_out(
 
 /// What the sandbox can change on the host. `outer` is a repository's directory outside the
 /// project.
-fn project(
+fn writable_project(
     options: &Options,
     layout: &Layout,
     outer: Option<PathBuf>,

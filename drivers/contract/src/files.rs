@@ -193,7 +193,7 @@ pub struct Page {
     pub total_lines: u64,
     /// How many bytes the file has.
     pub size: u64,
-    /// The file's first [`HEAD`](Self::HEAD) bytes, from which to tell what it holds.
+    /// The file's first [`HEAD`](Self::HEAD) bytes, which are used to detect its type.
     pub head: Bytes,
 }
 

@@ -197,7 +197,7 @@ impl Backend for Bare {
         if started.as_ref().is_err_and(broken) {
             target.suspect_loss().await;
         }
-        Ok(process::follow(target.clone(), &request, started?))
+        Ok(process::supervise(target.clone(), &request, started?))
     }
 
     async fn helper(&self) -> Result<Vec<String>> {

@@ -65,7 +65,7 @@ pub async fn attach(
             let resident = Resident::new(transport, facts, environment, request, channel);
             return Ok(observed(Arc::new(resident)));
         }
-        Err(NoGuest::Unwanted) => {
+        Err(NoGuest::Disabled) => {
             let (transport, request) = (transport.clone(), request.clone());
             Helper::Later(Box::new(move || lend_guest(transport.clone(), request.clone()).boxed()))
         }
@@ -124,7 +124,7 @@ async fn probe(transport: &dyn Transport, request: &OpenRequest) -> Result<Probe
                        make one of them writable, or free some space there";
             return Err(Error::new(ErrorKind::Unavailable, why));
         }
-        Ok(Some((_, Err(NoGuest::NamedOneFails)))) => NoGuest::NamedOneFails.to_string(),
+        Ok(Some((_, Err(NoGuest::GuestPathFails)))) => NoGuest::GuestPathFails.to_string(),
         Ok(Some((report, guest))) => {
             let channel = Channel::new(stdin, Box::pin(stdout), Box::pin(tokio::io::empty()));
             return Ok(Probed { report, guest, channel });

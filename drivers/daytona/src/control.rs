@@ -125,7 +125,7 @@ impl ControlPlane {
     }
 
     /// Asks for `start`, `resume` or `stop`. Returns false if the sandbox's state did not allow it.
-    pub async fn ask(&self, id: &str, action: &str) -> Result<bool, Failure> {
+    pub async fn request_action(&self, id: &str, action: &str) -> Result<bool, Failure> {
         match self
             .send_with_retries(|| self.request(Method::POST, &["sandboxes", id, action]))
             .await

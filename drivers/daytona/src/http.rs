@@ -99,7 +99,7 @@ impl Failure {
     }
 
     /// How long Daytona asked us to wait.
-    pub fn hint(&self) -> Option<Duration> {
+    pub fn retry_after(&self) -> Option<Duration> {
         let Self::Refused(_, refusal) = self else { return None };
         refusal.retry_after_seconds.map(Duration::from_secs)
     }
@@ -209,7 +209,7 @@ where
         let pause = if matches!(failure.status(), Some(429 | 503)) {
             let backoff = Duration::from_secs((1 << refusals.min(4)).min(10));
             refusals += 1;
-            failure.hint().unwrap_or(backoff).max(Duration::from_millis(100))
+            failure.retry_after().unwrap_or(backoff).max(Duration::from_millis(100))
         } else {
             resends += 1;
             Duration::from_millis(100 << resends)

@@ -146,7 +146,7 @@ impl Daytona {
                 }
                 rest @ ("stopped" | "paused") if asked.is_none() => {
                     let action = if rest == "paused" { "resume" } else { "start" };
-                    let taken = self.control.ask(id, action).await;
+                    let taken = self.control.request_action(id, action).await;
                     let taken = taken.map_err(|failure| failure.into_error("start the sandbox"))?;
                     asked = taken.then(Instant::now);
                 }
@@ -181,7 +181,7 @@ impl Daytona {
                     )));
                 }
                 "running" => {
-                    let asked = self.control.ask(id, "stop").await;
+                    let asked = self.control.request_action(id, "stop").await;
                     asked.map_err(|failure| failure.into_error("stop the sandbox"))?;
                 }
                 _ => {}

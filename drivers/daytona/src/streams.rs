@@ -25,7 +25,7 @@ const CHUNK: usize = 256 << 10;
 
 /// A process in the sandbox.
 #[derive(Clone)]
-pub(crate) struct Remote {
+pub(crate) struct RemoteProcess {
     pub toolbox: Arc<Toolbox>,
     pub id: String,
     pub is_pty: bool,
@@ -35,7 +35,7 @@ pub(crate) struct Remote {
     pub closing: CancellationToken,
 }
 
-impl Remote {
+impl RemoteProcess {
     /// Serves the process's streams from a task in `tasks`.
     pub fn into_channel(self, tasks: &TaskTracker) -> Channel {
         let (stdin, input) = tokio::io::duplex(CHUNK);
@@ -59,7 +59,7 @@ impl Remote {
             Ok(false)
         };
         let finished = tokio::select! {
-            result = self.follow(&out, &err) => result.map(|()| true),
+            result = self.forward_output(&out, &err) => result.map(|()| true),
             result = abandoned => result,
         };
         drop(err);
@@ -109,10 +109,10 @@ impl Remote {
     }
 
     /// Passes on all the output, over as many connections as it takes.
-    async fn follow(&self, out: &Sink, err: &Sink) -> Result<(), String> {
+    async fn forward_output(&self, out: &Sink, err: &Sink) -> Result<(), String> {
         let mut progress = Progress { cursor: None, last_ok: Instant::now() };
         loop {
-            let failure = match self.follow_once(&mut progress, out, err).await {
+            let failure = match self.forward_from_cursor(&mut progress, out, err).await {
                 Ok(StreamProgress::ToTheEnd) => return Ok(()),
                 Ok(StreamProgress::UntilQuiet) => continue,
                 Ok(StreamProgress::ToAGap) => {
@@ -122,7 +122,7 @@ impl Remote {
             };
             let outage = progress.last_ok.elapsed();
             let backoff = outage.clamp(Duration::from_millis(20), Duration::from_secs(2));
-            let pause = backoff.max(failure.hint().unwrap_or_default());
+            let pause = backoff.max(failure.retry_after().unwrap_or_default());
             if !failure.is_transient() || outage.saturating_add(pause) > self.silence_limit {
                 return Err(format!("the output is out of reach: {failure}"));
             }
@@ -131,7 +131,7 @@ impl Remote {
         }
     }
 
-    async fn follow_once(
+    async fn forward_from_cursor(
         &self,
         progress: &mut Progress,
         out: &Sink,
@@ -168,7 +168,7 @@ impl Remote {
 }
 
 #[async_trait]
-impl Resize for Remote {
+impl Resize for RemoteProcess {
     async fn resize(&self, size: PtySize) -> Result<()> {
         match self.toolbox.resize(&self.id, size).await {
             Err(no) if matches!(no.code(), "PROCESS_TERMINAL" | "PROCESS_NOT_FOUND") => Ok(()),

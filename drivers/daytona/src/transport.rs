@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use crate::control::{ControlPlane, Sandbox, lifecycle};
-use crate::streams::Remote;
+use crate::streams::RemoteProcess;
 use crate::toolbox::Toolbox;
 
 /// The longest time between renewals. Any session's renewal replaces the deadline, so this must be
@@ -80,7 +80,7 @@ impl Attachment {
                 _ => failure.into_error("start a process"),
             }
         })?;
-        let remote = Remote {
+        let remote = RemoteProcess {
             toolbox: self.toolbox.clone(),
             id,
             is_pty: pty.is_some(),

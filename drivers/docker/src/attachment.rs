@@ -50,7 +50,7 @@ impl Attachment {
                 }
                 let has_failed = chunk.is_err();
                 if let Some(outputs) = &outputs {
-                    outputs.pass(chunk).await;
+                    outputs.forward(chunk).await;
                 }
                 if has_failed {
                     return;

@@ -38,7 +38,7 @@ pub struct Outputs {
 
 impl Outputs {
     /// Returns false if the stream has failed.
-    pub async fn pass(&self, chunk: Result<LogOutput, ApiError>) -> bool {
+    pub async fn forward(&self, chunk: Result<LogOutput, ApiError>) -> bool {
         let is_sound = chunk.is_ok();
         let _ = match chunk {
             Ok(LogOutput::StdErr { message }) => self.to_stderr.send(Ok(message)).await,

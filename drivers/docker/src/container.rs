@@ -17,7 +17,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::attachment::Attachment;
 use crate::channel::Eof;
-use crate::engine::{CONFLICT, Engine, Force, refusal, status};
+use crate::engine::{CONFLICT, Engine, Force, engine_message, status};
 use crate::options::Options;
 use crate::spec::Spec;
 use crate::sweeper::Sweeper;
@@ -341,7 +341,9 @@ impl Container {
     }
 
     fn refused(&self, error: &ApiError) -> Error {
-        let Some(message) = refusal(error) else { return self.engine.failure("start", error) };
+        let Some(message) = engine_message(error) else {
+            return self.engine.failure("start", error);
+        };
         let why = format!(
             "the engine cannot start the container: {message}; check the terminal.docker_* and \
              terminal.container_* settings"
@@ -394,5 +396,5 @@ fn closed_by_selinux(options: &Options) -> impl Iterator<Item = String> {
 /// Docker reports a taken name as 409. Podman has no distinct status, so match its message.
 fn is_name_taken(error: &ApiError) -> bool {
     status(error) == Some(CONFLICT)
-        || refusal(error).is_some_and(|message| message.contains("name is already in use"))
+        || engine_message(error).is_some_and(|message| message.contains("name is already in use"))
 }

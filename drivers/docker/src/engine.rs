@@ -66,7 +66,7 @@ impl Engine {
 
     /// The error for a failed call. `doing` completes "cannot …".
     pub fn failure(&self, doing: &str, error: &ApiError) -> Error {
-        match refusal(error) {
+        match engine_message(error) {
             Some(message) => {
                 Error::new(ErrorKind::Unavailable, format!("cannot {doing}: {message}"))
             }
@@ -164,7 +164,7 @@ pub fn status(error: &ApiError) -> Option<u16> {
 }
 
 /// What the engine said, if it answered at all.
-pub fn refusal(error: &ApiError) -> Option<&str> {
+pub fn engine_message(error: &ApiError) -> Option<&str> {
     match error {
         ApiError::DockerResponseServerError { message, .. }
         | ApiError::DockerStreamError { error: message }

@@ -13,7 +13,7 @@ use errand_core::{Error, ErrorKind, Key, Progress, ProgressSink, Result, Setting
 use futures::StreamExt;
 
 use crate::discovery::config_dir;
-use crate::engine::{Engine, refusal};
+use crate::engine::{Engine, engine_message};
 use crate::keys;
 
 /// The name under which `docker login` files the credentials of the default registry.
@@ -140,7 +140,9 @@ async fn pull(
     let mut layers = Layers::default();
     while let Some(event) = events.next().await {
         let event = event.map_err(|error| {
-            let Some(message) = refusal(&error) else { return engine.failure("pull", &error) };
+            let Some(message) = engine_message(&error) else {
+                return engine.failure("pull", &error);
+            };
             let remedy = if message.contains("no matching manifest") || message.contains("platform")
             {
                 "set terminal.docker_platform to one that it is built for, such as linux/amd64"

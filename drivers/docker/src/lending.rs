@@ -8,7 +8,7 @@ use errand_core::{
 };
 use futures::StreamExt;
 
-use crate::engine::{Engine, Force, refusal};
+use crate::engine::{Engine, Force, engine_message};
 use crate::image::{self, Reference};
 use crate::options::Options;
 use crate::{copies, labels};
@@ -97,7 +97,9 @@ async fn copy(
     let cause = match &said {
         Ok(said) if said.lines().any(|line| line == lent::DONE) => return Ok(()),
         Ok(said) => said.trim().lines().last().unwrap_or("the copy was stopped"),
-        Err(error) => refusal(error).ok_or_else(|| engine.failure("copy a Python", error))?,
+        Err(error) => {
+            engine_message(error).ok_or_else(|| engine.failure("copy a Python", error))?
+        }
     };
     let why =
         format!("the image {} cannot lend a Python: {cause:.500}; {}", name.as_str(), lent::REMEDY);

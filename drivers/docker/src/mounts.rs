@@ -92,7 +92,7 @@ impl Mounts {
 
     /// The directories whose files in the image decide the mounts of a container that is not
     /// persistent.
-    pub fn places(home: &str) -> [&str; 3] {
+    pub fn deciding_dirs(home: &str) -> [&str; 3] {
         [WORKSPACE, HOMES, home]
     }
 

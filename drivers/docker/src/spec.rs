@@ -152,8 +152,8 @@ impl Spec {
         self.mounts.apply(options, self.body.host_config.get_or_insert_default());
     }
 
-    /// A container of the same image that is only for reaching files. If errand dies before it has
-    /// removed that, the labels let the reaper find it.
+    /// A container of the same image, used only to access files. If errand dies before removing the
+    /// container, the reaper finds it by its labels.
     pub fn never_started(&self, host: HostConfig) -> ContainerCreateBody {
         ContainerCreateBody {
             image: self.body.image.clone(),

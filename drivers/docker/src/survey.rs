@@ -41,7 +41,8 @@ pub struct Survey {
     /// Whether the user is in the image's passwd.
     pub has_account: bool,
     pub home: String,
-    /// Those of [`Mounts::places`] in which the image has files. Empty for a persistent sandbox.
+    /// Those of [`Mounts::deciding_dirs`] in which the image has files. Empty for a persistent
+    /// sandbox.
     pub filled: Vec<String>,
     /// Those of the spec's Java trust stores that are plain files.
     pub java_stores: Vec<String>,
@@ -127,7 +128,7 @@ impl Survey {
         let usable = listed.filter(|home| home.starts_with('/') && !NO_HOMES.contains(home));
         let home = spec.named_home.as_deref().or(usable).unwrap_or(DEFAULT_HOME);
 
-        let places = Mounts::places(home).into_iter().filter(|_| !spec.persistent);
+        let places = Mounts::deciding_dirs(home).into_iter().filter(|_| !spec.persistent);
         let if_filled = |dir: &str| {
             let dir = dir.to_owned();
             async move {

@@ -50,7 +50,7 @@ pub struct Exec {
     user: String,
     /// What each program gets besides the container's variables. The engine stores none of it.
     env: BTreeMap<String, String>,
-    /// Follows the project, if the container has one mounted.
+    /// Watches the project, if the container has one mounted.
     pub watch: Option<Arc<Watch>>,
     /// If Compose has started the container, the names by which it reaches the other services.
     pub services: Option<Vec<String>>,
@@ -105,7 +105,7 @@ impl Exec {
             channel::open(input, if tty { Eof::Withheld } else { Eof::Sent });
         tokio::spawn(async move {
             while let Some(chunk) = output.next().await
-                && outputs.pass(chunk).await
+                && outputs.forward(chunk).await
             {}
         });
         if tty {

@@ -22,7 +22,7 @@ fn check(volume: &Volume) -> Result<()> {
     labels::check(&format!("the volume {}", volume.name), &volume.labels)
 }
 
-/// Makes the volume unless it is there, and tells whether it did.
+/// Creates the volume unless it exists. Returns whether this call created it.
 pub async fn ensure(engine: &Engine, name: &str, labels: &Labels) -> Result<bool> {
     if exists(engine, name).await? {
         return Ok(false);

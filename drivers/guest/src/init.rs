@@ -25,9 +25,9 @@ enum Input {
     /// No session has written to it yet.
     Unused,
     /// The shell with this pid reads it.
-    Lent(Pid),
+    InUseBy(Pid),
     /// The shell has ended. Input is discarded until EOF.
-    Spent,
+    Used,
     Ended,
 }
 
@@ -47,7 +47,7 @@ pub(crate) fn run(arguments: &[OsString]) -> io::Result<u8> {
     while main.is_some() || input != Input::Ended {
         let mut watched =
             [PollFd::new(&signals, PollFlags::IN), PollFd::new(&stdin, PollFlags::IN)];
-        let count = if matches!(input, Input::Unused | Input::Spent) { 2 } else { 1 };
+        let count = if matches!(input, Input::Unused | Input::Used) { 2 } else { 1 };
         rustix::io::retry_on_intr(|| poll(&mut watched[..count], None))?;
         let [has_signal, has_input] = watched.map(|it| !it.revents().is_empty());
         if has_signal && is_told_to_stop(&mut signals)? {
@@ -56,13 +56,13 @@ pub(crate) fn run(arguments: &[OsString]) -> io::Result<u8> {
         while let Ok(Some((dead, status))) = rustix::process::wait(WaitOptions::NOHANG) {
             if Some(dead) == main {
                 return Ok(status.exit_status().unwrap_or(1) as u8);
-            } else if input == Input::Lent(dead) {
-                input = end_session().map(|()| Input::Spent)?;
+            } else if input == Input::InUseBy(dead) {
+                input = end_session().map(|()| Input::Used)?;
             }
         }
         if has_input && input == Input::Unused {
             let (given, printed) = (stdin.try_clone()?, stdout.try_clone()?);
-            input = Input::Lent(start(Command::new("sh").stdin(given).stdout(printed))?);
+            input = Input::InUseBy(start(Command::new("sh").stdin(given).stdout(printed))?);
         } else if has_input && stdin.read(&mut [0; 4096])? == 0 {
             input = Input::Ended;
         }

@@ -253,7 +253,7 @@ impl PodHandle {
     }
 
     /// `argv`, run with the home that the init container chose.
-    fn at_home(&self, argv: &[String]) -> Vec<String> {
+    fn with_home(&self, argv: &[String]) -> Vec<String> {
         let prefix = |home| ["sh", "-c", r#"export HOME="$0"; exec "$@""#, home].map(String::from);
         self.findings.home.as_deref().into_iter().flat_map(prefix).chain(argv.to_vec()).collect()
     }
@@ -262,7 +262,7 @@ impl PodHandle {
 #[async_trait]
 impl Transport for PodHandle {
     async fn spawn(&self, argv: &[String]) -> Result<Channel> {
-        exec::spawn(&self.namespace, &self.name, &self.at_home(argv), None).await
+        exec::spawn(&self.namespace, &self.name, &self.with_home(argv), None).await
     }
 
     fn has_pty(&self) -> bool {
@@ -273,7 +273,7 @@ impl Transport for PodHandle {
         // The size that is sent over the stream may come after the program has asked for it.
         let sized = format!(r#"stty rows {} cols {} 2>/dev/null; exec "$@""#, size.rows, size.cols);
         let argv = [&["sh", "-c", &sized, "sh"].map(String::from)[..], argv].concat();
-        exec::spawn(&self.namespace, &self.name, &self.at_home(&argv), Some(size)).await
+        exec::spawn(&self.namespace, &self.name, &self.with_home(&argv), Some(size)).await
     }
 
     fn describe(&self, facts: &mut Facts) {

@@ -84,7 +84,8 @@ impl Bridge {
             command.spawn().map_err(|error| unusable(format!("which cannot run ({error})")))?;
         drop(command);
 
-        let ending = tokio::spawn(watch(child)).map(Result::unwrap_or_default).boxed().shared();
+        let ending =
+            tokio::spawn(wait_for_exit(child)).map(Result::unwrap_or_default).boxed().shared();
         let mut bridge = Self { control, ending };
         match timeout(LAUNCH_TIME, read_reply::<()>(&mut bridge.control)).await {
             Ok(Some(ready)) => ready.map(|()| bridge),
@@ -169,8 +170,8 @@ async fn read_reply<T: DeserializeOwned>(from: impl AsyncRead + Unpin) -> Option
     })
 }
 
-/// Logs what the bridge says, reaps it, and tells how it ended.
-async fn watch(mut child: Child) -> String {
+/// Logs the bridge's stderr, reaps the process, and returns a description of how it ended.
+async fn wait_for_exit(mut child: Child) -> String {
     let log =
         |piece: &[u8]| tracing::debug!(text = ?String::from_utf8_lossy(piece), "the Modal bridge");
     let said = match child.stderr.take() {

@@ -26,7 +26,7 @@ use crate::commit::committing;
 const PIECE: usize = 1 << 20;
 
 /// Runs `work` on a blocking thread; its failure names `path`.
-async fn on_path<T: Send + 'static>(
+async fn run_blocking_on<T: Send + 'static>(
     path: &str,
     work: impl FnOnce(&str) -> io::Result<T> + Send + 'static,
 ) -> Result<T> {
@@ -74,17 +74,17 @@ fn each_piece(mut file: File, mut take: impl FnMut(&[u8]) -> bool) -> io::Result
 
 /// Describes what is at `path`.
 pub async fn stat(path: &str, links: Links) -> Result<Stat> {
-    let look = move |path: &str| match links {
+    let read_metadata = move |path: &str| match links {
         Links::Follow => fs::metadata(path),
         Links::Keep => fs::symlink_metadata(path),
     };
-    Ok(describe(&on_path(path, look).await?))
+    Ok(describe(&run_blocking_on(path, read_metadata).await?))
 }
 
 /// Opens a regular file.
 pub async fn read(request: ReadRequest) -> Result<Download> {
     let (offset, length) = (request.offset, request.length.unwrap_or(u64::MAX));
-    on_path(&request.path, move |path| {
+    run_blocking_on(&request.path, move |path| {
         let (mut file, metadata) = open(path)?;
         // A seek fails only past the largest file that the filesystem can have.
         let is_within =
@@ -109,7 +109,7 @@ pub async fn read_lines(request: LinesRequest) -> Result<Page> {
     let mut pager = Pager::new(&request);
     let caller = Arc::new(());
     let watch = Arc::downgrade(&caller);
-    on_path(&request.path, move |path| {
+    run_blocking_on(&request.path, move |path| {
         each_piece(open(path)?.0, |piece| {
             pager.feed(piece);
             watch.strong_count() > 0
@@ -136,7 +136,7 @@ pub async fn write(
         data.read_exact(&mut piece).await.map_err(|_| Error::cut_short(&path))?;
         left -= piece.len() as u64;
         let (shared, counted) = (shared.clone(), tasks.token());
-        let progress = on_path(&path, move |_| {
+        let progress = run_blocking_on(&path, move |_| {
             let _counted = counted;
             let (request, scratch_dir) = &*shared;
             let mut staged = staged.map_or_else(|| Staged::begin(request, scratch_dir), Ok)?;
@@ -156,7 +156,7 @@ pub async fn write(
 
 /// The names in a directory, sorted.
 pub async fn list(path: &str) -> Result<Vec<String>> {
-    on_path(path, |path| {
+    run_blocking_on(path, |path| {
         let entries = fs::read_dir(path)?.take(MAX_NAMES + 1);
         let names = entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
         let mut names = names.collect::<io::Result<Vec<_>>>()?;
@@ -171,7 +171,7 @@ pub async fn list(path: &str) -> Result<Vec<String>> {
 
 /// Removes a file, a symbolic link or an empty directory.
 pub async fn remove(path: &str) -> Result<()> {
-    on_path(path, |path| match fs::symlink_metadata(path)?.is_dir() {
+    run_blocking_on(path, |path| match fs::symlink_metadata(path)?.is_dir() {
         true => fs::remove_dir(path),
         false => fs::remove_file(path),
     })

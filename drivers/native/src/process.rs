@@ -124,7 +124,7 @@ impl Starter {
         }
         let (given, side) = side.map(|[given, written]| (given, written)).unzip();
         let running = Running { supervisor, made, side, exited, publish };
-        self.tasks.spawn(running.follow(pending, self.closing.clone()));
+        self.tasks.spawn(running.supervise(pending, self.closing.clone()));
         Ok(Started { process, handle, given })
     }
 }
@@ -160,7 +160,7 @@ struct Running {
 }
 
 impl Running {
-    async fn follow(
+    async fn supervise(
         mut self,
         mut orders: mpsc::UnboundedReceiver<Order>,
         closing: CancellationToken,

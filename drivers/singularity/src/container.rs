@@ -29,7 +29,7 @@ pub struct Container {
     pub spawner: Spawner,
     /// A throwaway container ends when this closes, as it does when errand dies.
     lifeline: Mutex<Option<ChildStdin>>,
-    /// Follows the project, if the container has one bound.
+    /// Watches the project, if the container has one bound.
     pub watch: OnceLock<Arc<Watch>>,
 }
 

@@ -38,7 +38,7 @@ pub(crate) fn pump(
     let ((out, stdout), (err, stderr)) = (output(), output());
     let mut streams = Channel::new(Box::pin(stdin), stdout, stderr);
     if on_pty {
-        streams.resize = Some(Box::new(Window(to_server.clone())));
+        streams.resize = Some(Box::new(PtyResizer(to_server.clone())));
     }
     throttle.reset(max_unread);
     let work = async move {
@@ -101,10 +101,10 @@ async fn receive(
     false
 }
 
-struct Window(Arc<ChannelWriteHalf<Msg>>);
+struct PtyResizer(Arc<ChannelWriteHalf<Msg>>);
 
 #[async_trait]
-impl Resize for Window {
+impl Resize for PtyResizer {
     async fn resize(&self, size: PtySize) -> Result<()> {
         let sent = self.0.window_change(size.cols.into(), size.rows.into(), 0, 0).await;
         sent.map_err(|_| Error::new(ErrorKind::Lost, "the SSH connection was lost"))

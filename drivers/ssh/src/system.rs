@@ -219,7 +219,7 @@ impl System {
         options.push("-oControlMaster=no".into());
 
         let (marker, stop) = (random_hex(16), CancellationToken::new());
-        let unless_in = stop.clone().drop_guard();
+        let stop_unless_logged_in = stop.clone().drop_guard();
         let stay = ["sh", "-c", "echo; echo $0; exec cat", &marker].map(String::from);
         let Channel { stdin, stdout, mut stderr, .. } =
             self.start((&first, Prompts::of_a_login()), &stay, stop)?;
@@ -245,7 +245,7 @@ impl System {
             Ok(true) => {
                 // From now on this ssh ends when its input closes. If it is the master of the
                 // user's other connections, it stays until they end.
-                unless_in.disarm();
+                stop_unless_logged_in.disarm();
                 let closing = CancellationToken::new();
                 let held = LoginGuard {
                     _stdin: stdin,

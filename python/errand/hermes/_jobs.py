@@ -45,7 +45,7 @@ def owner(job_id: object) -> Task | None:
     return job.task if job else None
 
 
-def follow(task: Task, started: Result, command: str) -> None:
+def register_job(task: Task, started: Result, command: str) -> None:
     route = {part: get_session_env(f"HERMES_SESSION_{part.upper()}", "") for part in ROUTE}
     route["session_key"] = get_current_session_key(default="") or task.name
     job = Job(task, started["session_id"], route if async_delivery_supported() else None)

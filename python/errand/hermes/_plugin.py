@@ -24,7 +24,8 @@ def install(ctx: Any) -> None:
         old = registry.get_entry(name)
         handler = functools.partial(handle, name)
         ctx.register_tool(name, old.toolset, schemas[name], handler, emoji=old.emoji, override=True)
-    # Hermes writes this one's schema afresh for each agent, whoever registered the tool.
+    # Hermes rebuilds the schema of `execute_code` for each agent, even if a plug-in has overridden
+    # the tool. So replace the function that builds it.
     code_execution_tool.build_execute_code_schema = script_schema
 
 
@@ -70,7 +71,7 @@ def run(task: _tasks.Task, tool: str, arguments: Json, caller: _checks.Caller) -
         _checks.CALLER.reset(token)
     result.update(caller.remarks)
     if tool == "terminal" and "session_id" in result:
-        _jobs.follow(task, result, arguments["command"])
+        _jobs.register_job(task, result, arguments["command"])
     elif tool == "terminal" and not result.get("error"):
         transform(result, arguments, task)
     elif tool == "process":

@@ -98,8 +98,8 @@ impl Relay {
             (Kind::Data, Some(pipe)) => {
                 pipe.write_all(&frame.data).await.and(pipe.flush().await)?
             }
-            (Kind::Data, None) => ProcessConsole.pass(Stream::Out, frame.data).await?,
-            _ => ProcessConsole.pass(Stream::Errors, frame.data).await?,
+            (Kind::Data, None) => ProcessConsole.write_chunk(Stream::Out, frame.data).await?,
+            _ => ProcessConsole.write_chunk(Stream::Errors, frame.data).await?,
         }
         self.pieces += 1;
         if self.pieces.is_multiple_of(BATCH) {
@@ -121,11 +121,11 @@ impl Relay {
                 self.raw_mode = is_on.then(|| ProcessConsole.raw_mode())
             }
             ConsoleRequest::FollowSize => {
-                let tell = move |size: errand::backend::PtySize| {
+                let send_size = move |size: errand::backend::PtySize| {
                     peer.send(Kind::Event, 0, &(size.rows, size.cols), Bytes::new());
                     std::future::ready(())
                 };
-                tokio::spawn(ProcessConsole.sizes()?.for_each(tell));
+                tokio::spawn(ProcessConsole.sizes()?.for_each(send_size));
             }
             ConsoleRequest::Progress(task, done, total) => {
                 self.progress.show(Progress::new(task, done, total))

@@ -89,7 +89,7 @@ impl Console for RemoteConsole {
         Ok(())
     }
 
-    async fn pass(&self, stream: Stream, piece: Bytes) -> io::Result<()> {
+    async fn write_chunk(&self, stream: Stream, piece: Bytes) -> io::Result<()> {
         self.exchange.output(kind(stream), piece).await;
         Ok(())
     }

@@ -86,7 +86,7 @@ impl Console for Foreground {
         ProcessConsole.write(stream, bytes)
     }
 
-    async fn pass(&self, stream: Stream, piece: Bytes) -> io::Result<()> {
+    async fn write_chunk(&self, stream: Stream, piece: Bytes) -> io::Result<()> {
         let has_stopped = {
             let (mut tail, mark) = (self.tail.lock(), self.mark.as_bytes());
             tail.extend_from_slice(&piece);
@@ -94,7 +94,7 @@ impl Console for Foreground {
             *tail = tail[tail.len().saturating_sub(mark.len() - 1)..].into();
             has_stopped
         };
-        ProcessConsole.pass(stream, piece).await?;
+        ProcessConsole.write_chunk(stream, piece).await?;
         if has_stopped {
             self.stop_too();
         }

@@ -4,9 +4,9 @@ use errand_core::disk::{Action, Data, Failures};
 use errand_core::{Error, ErrorKind, Result};
 
 use super::index::Paths;
-use super::look::Depth;
 use super::plan::{Plan, Planner};
 use super::record::{Call, Keep, Record, Step};
+use super::refresh::Depth;
 use super::revert::{Findings, Revert, RevertMode};
 use super::scan::Scan;
 use super::store::Hash;
@@ -85,7 +85,7 @@ impl Work<'_> {
             ));
         }
 
-        let after = self.look(Depth::News).and_then(|_| self.build(&forced)).map_err(cut)?;
+        let after = self.refresh(Depth::Changed).and_then(|_| self.build(&forced)).map_err(cut)?;
         let step = Step { is_cut: failed > 0, ..Step::of(running.call.clone()) };
         let changes = self.record_paths(&after, &touched, step)?.unwrap_or_default();
         running.end();
@@ -145,7 +145,7 @@ impl Work<'_> {
                 }
             }
             if self.make_accessible(&closed)? {
-                self.look(Depth::Everything)?;
+                self.refresh(Depth::Everything)?;
             } else if forced.len() == count {
                 // The newly visible paths may contain repositories, or files that the store has no
                 // room for, so work out again what to do with them.

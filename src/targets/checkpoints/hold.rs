@@ -1,5 +1,5 @@
-//! Decides which files a checkpoint holds (it stores their content), and which it only sees (it can
-//! tell that they changed).
+//! Decides how a checkpoint records each file. A "held" file has its content stored. For a "seen"
+//! file, the checkpoint can only detect a change.
 
 use std::collections::BTreeMap;
 

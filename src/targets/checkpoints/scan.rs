@@ -8,8 +8,8 @@ use errand_core::{FileKind, Result};
 use super::fetch::Fetcher;
 use super::hold::{self, BYTECODE, Candidate, Repositories, Rules, Verdict};
 use super::index::{Built, Content, Index, Item, Paths, Policy, kind};
-use super::look::{Depth, Scope, ShallowScan};
 use super::options::Options;
+use super::refresh::{Depth, Scope, ShallowScan};
 use super::site::Site;
 use super::store::{self, Hash, Store};
 use super::tree::{Dir, Node, OmitReason};
@@ -75,7 +75,7 @@ pub(super) struct Scanner<'a> {
 
 impl Scanner<'_> {
     /// Finds what has changed, and fetches nothing. Returns whether anything has.
-    pub(super) fn look(&self, files: &mut Files, depth: Depth) -> Result<bool> {
+    pub(super) fn refresh(&self, files: &mut Files, depth: Depth) -> Result<bool> {
         if !std::mem::replace(&mut files.is_loaded, true) {
             let saved = store::read(&self.dir.join("index")).ok().flatten();
             files.index = saved.and_then(|saved| Index::load(&saved)).unwrap_or_default();
@@ -93,12 +93,12 @@ impl Scanner<'_> {
             shallow: files.shallow.as_ref(),
         };
         let last = files.last.take();
-        let has_changed = files.index.look(&scope, depth)?;
+        let has_changed = files.index.refresh(&scope, depth)?;
         files.last = last.filter(|_| !has_changed);
         Ok(has_changed)
     }
 
-    /// Builds the tree of the files as the last look found them. The `forced` paths are held
+    /// Builds the tree of the files as the last refresh found them. The `forced` paths are held
     /// regardless of the rules.
     pub(super) fn build(&self, files: &mut Files, forced: &Paths) -> Result<Scan> {
         let store = self.fetcher.store;
@@ -141,7 +141,7 @@ impl Scanner<'_> {
         let (mut found, mut skipped) = self.gather(files, Some(0));
         if files.index.is_tracking_stale {
             // Fetch git's index and `.git` files first, since they decide what else to hold.
-            let tells = |it: &mut Candidate| {
+            let is_git_metadata = |it: &mut Candidate| {
                 !it.is_fetched
                     && it.size < 1 << 30
                     && matches!(split_last(&it.path).1, b"index" | b".git")
@@ -149,7 +149,7 @@ impl Scanner<'_> {
             let is_needed =
                 !files.index.caches.is_empty() || self.room_for(&found, skipped).is_some();
             if is_needed {
-                self.fetch(files, Vec::from_iter(found.extract_if(.., tells)))?;
+                self.fetch(files, Vec::from_iter(found.extract_if(.., is_git_metadata)))?;
             }
             if is_needed || !files.tracked.is_empty() {
                 self.find_tracked(files);

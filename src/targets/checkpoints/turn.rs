@@ -150,7 +150,7 @@ impl Checkpoints<'_> {
                     disk.expect_news(&site.top_paths(), memory.files.index.cursor);
                     (Instant::now(), memory.history.records.last().map(|it| it.id.clone()))
                 });
-            let has_job = memory.last_look.is_some_and(|moment| self.jobs.ran_since(moment));
+            let has_job = memory.last_refresh.is_some_and(|moment| self.jobs.ran_since(moment));
             let State { options, site, holder, .. } = self.state;
             let (options, site, holder) = (options.clone(), site.clone(), holder.clone());
             let (shell, report) = (self.shell.carried(), self.report.clone());

@@ -8,8 +8,8 @@ use errand_core::{Error, ErrorKind, Result};
 use tokio_util::sync::CancellationToken;
 
 use super::index::Paths;
-use super::look::Depth;
 use super::record::{Call, Cause};
+use super::refresh::Depth;
 use super::running::Running;
 use super::summary::{Changes, Restored};
 use super::turn::Checkpoints;
@@ -75,13 +75,13 @@ impl Checkpoints<'_> {
                 let paths = work.site.paths().join(", ");
                 work.context.notice(format!("Checkpoints cover only {paths}, and not {cwd}."));
             }
-            let has_looked = work.memory.last_look.is_some();
+            let has_refreshed = work.memory.last_refresh.is_some();
             work.begin()?;
             let is_unexplained = work
                 .last()
                 .and_then(|it| it.step.as_ref())
                 .is_some_and(|it| it.call.cause == Cause::Between);
-            let follows_changes = has_looked && is_unexplained && !work.added.is_empty();
+            let follows_changes = has_refreshed && is_unexplained && !work.added.is_empty();
             let running =
                 work.open(Call { key, is_exact, follows_changes, ..work.call(cause, label) })?;
             Ok(Watched { running: Arc::new(running) })
@@ -105,7 +105,7 @@ impl Checkpoints<'_> {
             if rolls_back {
                 work.commit.begin();
             }
-            let depth = if rolls_back { Depth::Everything } else { Depth::News };
+            let depth = if rolls_back { Depth::Everything } else { Depth::Changed };
             let (scan, call) = (work.catch_up(depth, Some(&running))?, &running.call);
             running.end();
             let (listing, mut settled) = (work.listing(), CallOutcome::default());
@@ -147,16 +147,16 @@ impl Checkpoints<'_> {
     }
 
     /// Adds a step each time the files settle, for as long as it is awaited.
-    pub(crate) async fn follow(&self, context: &Context) {
+    pub(crate) async fn record_when_settled(&self, context: &Context) {
         let (mut rest, mut unsettled_since) = (REST, None::<Instant>);
         loop {
             tokio::time::sleep(rest).await;
             if !self.is_connected() {
                 continue;
             }
-            let looking = self.turn(context, move |work| {
+            let refreshing = self.turn(context, move |work| {
                 let began = Instant::now();
-                let (has_changed, took) = (work.look(Depth::News)?, began.elapsed());
+                let (has_changed, took) = (work.refresh(Depth::Changed)?, began.elapsed());
                 let is_due =
                     unsettled_since.is_some_and(|it| !has_changed || it.elapsed() > MAX_UNSETTLED);
                 if is_due {
@@ -166,8 +166,8 @@ impl Checkpoints<'_> {
                 Ok((unsettled_since.or(Some(began)).filter(|_| has_changed && !is_due), took))
             });
             // Ignore a failure: the final checkpoint tries again and reports the error.
-            if let Ok((since, took)) = looking.await {
-                // Wait longer after a slow look. Without watches, each look lists everything.
+            if let Ok((since, took)) = refreshing.await {
+                // Wait longer after a slow refresh. Without watches, each refresh lists everything.
                 (unsettled_since, rest) = (since, REST.max(took * 10));
             }
         }
@@ -180,10 +180,12 @@ impl Checkpoints<'_> {
             let _ = self.catch_up(context).await;
         }
         let closing = async {
-            let last_look = self.state.memory.lock().await.last_look;
-            if last_look.is_some_and(|moment| self.jobs.ran_since(moment)) && self.is_connected() {
+            let last_refresh = self.state.memory.lock().await.last_refresh;
+            if last_refresh.is_some_and(|moment| self.jobs.ran_since(moment)) && self.is_connected()
+            {
                 // If this fails, the next session finds the changes.
-                let _ = self.turn(context, |work| work.catch_up(Depth::News, None).map(drop)).await;
+                let _ =
+                    self.turn(context, |work| work.catch_up(Depth::Changed, None).map(drop)).await;
             }
         };
         let _ = tokio::time::timeout(GRACE, closing).await;

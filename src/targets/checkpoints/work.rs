@@ -16,10 +16,10 @@ use super::fetch::Fetcher;
 use super::history::History;
 use super::index::Paths;
 use super::listing::{CheckpointList, START};
-use super::look::Depth;
 use super::neighbours;
 use super::options::Options;
 use super::record::{self, Call, Cause, Keep, Record, SessionId, Step};
+use super::refresh::Depth;
 use super::running::{self, Run, Running, UnfinishedCall};
 use super::scan::{Files, Scan, Scanner};
 use super::site::Site;
@@ -43,7 +43,7 @@ pub(super) struct SessionCache {
     pub scratch: (String, Vec<u8>),
     pub has_reconnected: bool,
     /// When changes were last recorded as steps.
-    pub last_look: Option<Instant>,
+    pub last_refresh: Option<Instant>,
     /// Two trees that are known to have no significant difference, so they need not be compared
     /// again.
     alike: [Hash; 2],
@@ -60,7 +60,7 @@ pub(super) struct Work<'a> {
     pub memory: &'a mut SessionCache,
     /// Gives the shell's state.
     pub shell: &'a dyn Fn() -> Vec<u8>,
-    /// Whether a background job has run since the last look.
+    /// Whether a background job has run since the last refresh.
     pub has_job: bool,
     /// Whether the prefetched change report may be older than what another process has recorded.
     pub has_stale_news: bool,
@@ -100,23 +100,23 @@ impl Work<'_> {
         work(&Scanner { fetcher, site, options, scratch: &scratch.1, dir: &history.dir }, files)
     }
 
-    /// Returns whether anything has changed since the last look.
-    pub(super) fn look(&mut self, depth: Depth) -> Result<bool> {
+    /// Returns whether anything has changed since the last refresh.
+    pub(super) fn refresh(&mut self, depth: Depth) -> Result<bool> {
         let is_stale = std::mem::take(&mut self.has_stale_news);
         self.with_scanner(|scanner, files| {
-            let has_changed = is_stale && scanner.look(files, Depth::News)?;
-            Ok(scanner.look(files, depth)? || has_changed)
+            let has_changed = is_stale && scanner.refresh(files, Depth::Changed)?;
+            Ok(scanner.refresh(files, depth)? || has_changed)
         })
     }
 
-    /// The files as the last look found them.
+    /// The files as the last refresh found them.
     pub(super) fn build(&mut self, forced: &Paths) -> Result<Scan> {
         self.with_scanner(|scanner, files| scanner.build(files, forced))
     }
 
     /// Reads the files, and records the changes as steps. `ender` is a call that has just ended.
     pub(super) fn catch_up(&mut self, depth: Depth, ender: Option<&Running>) -> Result<Scan> {
-        self.look(depth)?;
+        self.refresh(depth)?;
         let scan = self.build(&Paths::new())?;
         self.account(&scan, ender).map(|()| scan)
     }
@@ -157,8 +157,8 @@ impl Work<'_> {
                 self.memory.alike = [self.last().map_or(scan.tree, |it| it.tree), scan.tree];
             }
         }
-        // Record an interrupted restore even if it changed nothing. Otherwise an undo that is meant
-        // for it would revert the call before it.
+        // Record an interrupted restore even if it changed nothing. Otherwise an undo of that
+        // restore would revert the previous call instead.
         for found in unrecorded {
             self.record(
                 scan,
@@ -171,7 +171,7 @@ impl Work<'_> {
             .iter()
             .filter(|it| it.is_orphan)
             .for_each(|it| drop(std::fs::remove_file(&it.path)));
-        self.memory.last_look = Some(Instant::now());
+        self.memory.last_refresh = Some(Instant::now());
         Ok(())
     }
 
@@ -179,14 +179,14 @@ impl Work<'_> {
     /// returns the tree with only the changes of `step`.
     fn own_part(&self, scan: &Scan, step: &Step) -> Result<Option<Hash>> {
         let is_a_calls = step.call.cause.is_the_sessions() && step.call.restores.is_none();
-        let (Some(last), Some(looked)) =
-            (self.last().filter(|_| is_a_calls), self.memory.last_look)
+        let (Some(last), Some(refreshed)) =
+            (self.last().filter(|_| is_a_calls), self.memory.last_refresh)
         else {
             return Ok(None);
         };
         let (place, since) = (
             (self.store, self.site, &*self.memory.history.dir),
-            SystemTime::now() - looked.elapsed(),
+            SystemTime::now() - refreshed.elapsed(),
         );
         let tree = neighbours::own_part(place, [last.tree, scan.tree], since)?;
         Ok((!self.store.differences(&self.site.tops(), [tree, scan.tree])?.is_empty())
@@ -370,7 +370,7 @@ impl Work<'_> {
             }
         }
         let is_first = history.records.is_empty();
-        let scan = self.catch_up(Depth::News, None)?;
+        let scan = self.catch_up(Depth::Changed, None)?;
         if needs_start || self.last().is_none() {
             let told =
                 scan.left_out.iter().filter(|(_, why)| is_first || !summary::is_expected(*why));

@@ -2,24 +2,24 @@
 //!
 //! A copy is a checkpoint of the project, its [`origin`], which [`fill`] writes to another
 //! directory. The copy has its own history, so its work is always stored on the host. [`provider`]
-//! and [`opening`] give it to a session. To apply it, [`sieve`] picks the changes that may reach
-//! the project, [`merging`] makes them one step in the project's own history, and [`commits`]
+//! and [`opening`] give it to a session. To apply it, [`change_filter`] picks the changes that may
+//! reach the project, [`merging`] makes them one step in the project's own history, and [`commits`]
 //! fetches the copy's branches.
 
+mod change_filter;
 mod commits;
 mod fill;
+mod git_work;
 mod host_git;
 mod keys;
 mod machine;
 mod merging;
-mod news;
 mod opening;
 mod origin;
 mod project;
 mod provider;
 mod repositories;
 mod review;
-mod sieve;
 mod summary;
 
 use std::fs::{File, TryLockError};
@@ -112,7 +112,7 @@ impl Workspaces {
                     continue;
                 };
                 let reach = match about.place.kind {
-                    Kind::Sent => CopyAccess::Doubtful(String::new()),
+                    Kind::Sent => CopyAccess::MaybeStale(String::new()),
                     Kind::Host | Kind::Shown => CopyAccess::On(Machine::Host),
                 };
                 let turn = Turn { project: &turn.project.at(&about.project), ..*turn };
@@ -215,13 +215,13 @@ impl Workspaces {
         let reach = match place.kind {
             Kind::Host | Kind::Shown => CopyAccess::On(Machine::Host),
             Kind::Sent if place.throwaway.is_some() => CopyAccess::LastCheckpoint,
-            Kind::Sent if was_in_use => CopyAccess::Doubtful("a session was using it".into()),
+            Kind::Sent if was_in_use => CopyAccess::MaybeStale("a session was using it".into()),
             Kind::Sent => match context.unless_cancelled(self.visit(&found, &id)).await? {
                 Ok(backend) => backend
                     .map_or(CopyAccess::LastCheckpoint, |it| CopyAccess::On(Machine::Sandbox(it))),
                 Err(why) => {
                     context.notice(format!("errand has only the last checkpoint of `{}`, and cannot reach its files in {}: {why}.", found.name, place.dir));
-                    CopyAccess::Doubtful(
+                    CopyAccess::MaybeStale(
                         "its sandbox could not be reached, and may have newer files".into(),
                     )
                 }
@@ -240,7 +240,7 @@ impl Workspaces {
             let reach = if about.place == found.place {
                 reach
             } else {
-                CopyAccess::Doubtful("it has just moved".into())
+                CopyAccess::MaybeStale("it has just moved".into())
             };
             operation(turn, about, reach)
         };

@@ -14,11 +14,11 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use super::client_context::ClientContext;
 use super::names::Names;
 use super::peek::Peeked;
 use super::tunnel::Tunnel;
 use super::variables::{self, Variables};
-use super::visit::ClientContext;
 use super::{Egress, proxy};
 use crate::network::{Destination, Pattern};
 use crate::targets::{Report, Reporter, sockets};
@@ -73,7 +73,7 @@ impl Gate {
     pub fn variables(&self) -> Arc<Variables> {
         let has_names = self.names().is_some_and(|names| names.are_served());
         let variables = &mut self.state.lock().variables;
-        variables::follow_the_list(variables, &self.egress.rules, has_names);
+        variables::set_node_proxy(variables, &self.egress.rules, has_names);
         variables.clone()
     }
 
@@ -204,7 +204,7 @@ impl Gate {
         self.egress.dialer.cut_refused().into_iter().map(Report::Refusal).for_each(&*self.report);
         let names = self.state.lock().names.clone();
         if let Some(names) = names {
-            let _ = timeout(FOLLOW_TIMEOUT, names.follow_the_list()).await;
+            let _ = timeout(FOLLOW_TIMEOUT, names.republish_all()).await;
         }
     }
 }

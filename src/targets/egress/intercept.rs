@@ -20,13 +20,13 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
+use super::client_context::ClientContext;
 use super::dial::{DialFailure, Fault, Line, Permit, Protocol, ToProxy};
 use super::peek::{Hello, Peeked};
 use super::request::{MAX_HEAD, host_field};
 use super::scrub::{Body, Scrubber};
 use super::secrets;
 use super::upload::{Upload, in_one_piece};
-use super::visit::ClientContext;
 use crate::network::{Destination, parse_host};
 
 /// How long a client gets for a handshake.
@@ -63,8 +63,8 @@ struct Server {
 }
 
 enum Sender {
-    One(client::conn::http1::SendRequest<Body>),
-    Two(client::conn::http2::SendRequest<Body>),
+    Http1(client::conn::http1::SendRequest<Body>),
+    Http2(client::conn::http2::SendRequest<Body>),
 }
 
 /// Serves a tunnel to a secret's host. `hello` is the client's TLS ClientHello, if it sent one.
@@ -220,8 +220,8 @@ impl Client {
             }
             self.address(&mut request, &server.to_proxy)?;
             let sending = match &mut server.sender {
-                Sender::One(sender) => sender.send_request(request).boxed(),
-                Sender::Two(sender) => sender.send_request(request).boxed(),
+                Sender::Http1(sender) => sender.send_request(request).boxed(),
+                Sender::Http2(sender) => sender.send_request(request).boxed(),
             };
             (sending, is_first)
         };
@@ -271,7 +271,7 @@ impl Client {
             builder.max_header_list_size(MAX_HEAD as u32).initial_stream_window_size(STREAM_WINDOW);
             builder.initial_connection_window_size(CONNECTION_WINDOW);
             let (sender, connection) = builder.handshake(socket).await?;
-            (Sender::Two(sender), connection.boxed())
+            (Sender::Http2(sender), connection.boxed())
         } else {
             let mut builder = client::conn::http1::Builder::new();
             builder.preserve_header_case(true).max_buf_size(MAX_HEAD).max_headers(MAX_FIELDS);
@@ -279,7 +279,7 @@ impl Client {
             builder.allow_spaces_after_header_name_in_responses(true);
             builder.ignore_invalid_headers_in_responses(true);
             let (sender, connection) = builder.handshake(socket).await?;
-            (Sender::One(sender), connection.with_upgrades().boxed())
+            (Sender::Http1(sender), connection.with_upgrades().boxed())
         };
         // It closes by itself once the sender and the replies have been dropped.
         tokio::spawn(self.visit.cut.clone().run_until_cancelled_owned(connection));
@@ -312,8 +312,8 @@ impl Client {
 impl Sender {
     async fn is_open(&mut self) -> bool {
         match self {
-            Self::One(sender) => sender.ready().await.is_ok(),
-            Self::Two(sender) => sender.ready().await.is_ok(),
+            Self::Http1(sender) => sender.ready().await.is_ok(),
+            Self::Http2(sender) => sender.ready().await.is_ok(),
         }
     }
 }

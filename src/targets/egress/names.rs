@@ -73,7 +73,7 @@ impl Names {
         lookups.for_each_concurrent(PARALLEL_LOOKUPS, |lookup| self.answer(lookup)).await;
     }
 
-    pub async fn follow_the_list(&self) {
+    pub async fn republish_all(&self) {
         let _turn = self.turn.write().await;
         let names = Vec::from_iter(self.published.lock().iter().cloned().chain([localhost()]));
         futures::future::join_all(names.iter().map(|name| self.publish(name))).await;

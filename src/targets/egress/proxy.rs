@@ -16,12 +16,12 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 use tokio_util::io::InspectReader;
 
+use super::client_context::ClientContext;
 use super::dial::{Fault, Line, Protocol};
 use super::intercept;
 use super::peek::Peeked;
 use super::request::Head;
 use super::tunnel::Tunnel;
-use super::visit::ClientContext;
 
 /// How long a client gets for its first request's head, and to read an error.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(60);

@@ -157,7 +157,7 @@ impl Head {
         server.write_all(&self.rewritten(to_proxy)).await?;
         server.flush().await?;
         match self.body {
-            Body::Sized(length) => pass(client, server, length).await,
+            Body::Sized(length) => copy_exact(client, server, length).await,
             Body::Chunked => pass_chunks(client, server).await,
         }
     }
@@ -186,7 +186,7 @@ fn route<'a>(method: &str, target: &'a str) -> Option<(Destination, Protocol, &'
     Some((Destination::new(authority.host(), port)?, protocol, path))
 }
 
-async fn pass(
+async fn copy_exact(
     client: &mut (impl AsyncRead + Unpin),
     server: &mut (impl AsyncWrite + Unpin),
     mut length: u64,
@@ -216,7 +216,7 @@ async fn pass_chunks(
         let parsed = httparse::parse_chunk_size(&first).ok();
         let Some(httparse::Status::Complete((_, size))) = parsed else { return Err(garbled()) };
         server.write_all(format!("{size:x}\r\n").as_bytes()).await?;
-        pass(client, server, size).await?;
+        copy_exact(client, server, size).await?;
         // After the last chunk there may be trailers.
         loop {
             let line = line(client).await?;

@@ -8,10 +8,10 @@ use hyper::header::{ACCEPT_ENCODING, AUTHORIZATION, HOST, HeaderValue, SEC_WEBSO
 use memchr::memmem;
 use url::form_urlencoded::byte_serialize;
 
+use super::client_context::ClientContext;
 use super::dial::Fault;
 use super::placeholder::PlaceholderKey;
 use super::scrub::{Body, Scrubber, replaced};
-use super::visit::ClientContext;
 use crate::network::{Destination, Pattern, SECRETS};
 
 /// The lengths that a secret's value may have. A shorter value would appear in replies by chance.
@@ -123,7 +123,7 @@ pub(super) fn swap(
     head.headers.remove(SEC_WEBSOCKET_EXTENSIONS);
 
     let (visit, to) = (visit.clone(), to.clone());
-    let tell_of_leftovers = move |text: &[u8], part: &str| {
+    let report_placeholders = move |text: &[u8], part: &str| {
         let is_in = |secret: &&Secret| memmem::find(text, secret.placeholder.as_bytes()).is_some();
         for secret in visit.egress.secrets.iter().filter(is_in) {
             visit.notify_model(format!(
@@ -134,9 +134,9 @@ pub(super) fn swap(
             ));
         }
     };
-    tell_of_leftovers(head.uri.to_string().as_bytes(), "URL");
+    report_placeholders(head.uri.to_string().as_bytes(), "URL");
     let body = body.map_frame(move |frame| {
-        frame.data_ref().into_iter().for_each(|data| tell_of_leftovers(data, "body"));
+        frame.data_ref().into_iter().for_each(|data| report_placeholders(data, "body"));
         frame
     });
     Ok((Request::from_parts(head, body.boxed_unsync()), swap))

@@ -8,10 +8,10 @@ use errand_native::sockets::splice;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 
+use super::client_context::ClientContext;
 use super::dial::{DialFailure, Fault, Line, Protocol};
 use super::intercept;
 use super::peek::{Hello, NAMELESS, Peeked};
-use super::visit::ClientContext;
 use crate::network::Destination;
 
 /// How long to hold a client's first few bytes while waiting for more, if they may be the start of

@@ -97,7 +97,7 @@ async fn loopback_aliases(backend: &dyn Backend, rules: &Rules) -> Vec<String> {
 
 /// Tells Node to use the proxy, but only if some allowed host cannot be reached by its name. Some
 /// versions of Node print a warning at every start when this is set.
-pub(super) fn follow_the_list(variables: &mut Arc<Variables>, rules: &Rules, has_names: bool) {
+pub(super) fn set_node_proxy(variables: &mut Arc<Variables>, rules: &Rules, has_names: bool) {
     if !variables.is_empty()
         && !variables.contains_key(NODE_USES_THE_PROXY)
         && (!has_names || rules.allows(Pattern::is_an_address))

@@ -122,7 +122,7 @@ impl Target {
             target: Arc::downgrade(self),
             root: self.records(backend),
             name,
-            contact: watch::Sender::new(JobVisibility::Seeking),
+            contact: watch::Sender::new(JobVisibility::Connecting),
             wanted: Notify::new(),
         });
         let handle = Handle::Lasting(lasting.clone());

@@ -11,7 +11,7 @@ use super::{End, Job, Reason};
 use crate::targets::reading::Chunks;
 
 /// Records the job's output as it comes, and then its end.
-pub(super) async fn follow(
+pub(super) async fn record_until_exit(
     own: &Own,
     job: &Job,
     process: Process,

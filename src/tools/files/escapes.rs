@@ -1,6 +1,6 @@
 //! Decodes an edit in which line breaks and tabs were written as backslash escapes.
 
-/// The old and new text of an edit, decoded alike.
+/// The old and new text of an edit, with the same escapes decoded in both.
 pub(super) struct Decoded {
     pub(super) old: String,
     pub(super) new: String,

@@ -55,7 +55,7 @@ impl<'a> Indenter<'a> {
     }
 
     /// Records a pair again, so that the nearest line wins if the edit indents inconsistently.
-    pub(super) fn pass(&mut self, edit: &'a str, file: &'a str) {
+    pub(super) fn record_nearest(&mut self, edit: &'a str, file: &'a str) {
         self.known.insert(edit, file);
     }
 

@@ -50,7 +50,7 @@ impl Resolver {
                 }
                 Component::Normal(name) if !is_missing => {
                     resolved.push(name);
-                    match self.look(resolved) {
+                    match self.read_link_cached(resolved) {
                         Found::Link(target) if *links < MAX_LINKS => {
                             *links += 1;
                             resolved.pop();
@@ -65,7 +65,7 @@ impl Resolver {
         }
     }
 
-    fn look(&mut self, path: &Path) -> Found {
+    fn read_link_cached(&mut self, path: &Path) -> Found {
         if let Some(found) = self.0.get(path.as_os_str()) {
             return found.clone();
         }

@@ -25,7 +25,7 @@ pub(super) async fn missing(backend: &dyn Backend, path: &str, error: Error) -> 
     let near: Vec<_> = near.take(MAX_NEAR_NAMES).collect();
     let failure = match near.first() {
         None => return failure,
-        Some(twin) if looks(twin) == looks(path) => {
+        Some(twin) if fold_lookalikes(twin) == fold_lookalikes(path) => {
             ToolError::new(failure.kind().to_owned(), format!("{failure} {}", lookalike(twin)))
         }
         Some(_) => failure,
@@ -73,7 +73,7 @@ pub(super) async fn respelled(backend: &dyn Backend, path: &str) -> Option<Strin
 
 /// Normalises the differences in `name` that are hard to see: how accents are encoded, and the
 /// kinds of spaces, quotes and dashes.
-fn looks(name: &str) -> String {
+fn fold_lookalikes(name: &str) -> String {
     let folding = Folding { collapse: true, em_dash: Some("-"), ..Folding::default() };
     Folded::new(name, folding).text.nfc().collect()
 }
@@ -83,10 +83,10 @@ fn near_names(wanted: String, names: Vec<String>, stop: Stop) -> Vec<String> {
     fn stem(name: &str) -> &str {
         name.rsplit_once('.').map(|(stem, _)| stem).filter(|stem| !stem.is_empty()).unwrap_or(name)
     }
-    let wanted = looks(&wanted);
+    let wanted = fold_lookalikes(&wanted);
     let lower = wanted.to_lowercase();
     let likeness = |name: &str| {
-        let name = looks(name);
+        let name = fold_lookalikes(name);
         if name == wanted {
             return Some(f64::INFINITY);
         }

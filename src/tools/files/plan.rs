@@ -268,7 +268,7 @@ async fn survey(backend: &dyn Backend, edits: &[Edit]) -> Result<BTreeMap<String
         needs_content.insert(edit.path.clone(), needs);
     }
     let looks = stream::iter(needs_content).map(|(path, needs_content)| async move {
-        let state = look(backend, &path, needs_content).await;
+        let state = read_state(backend, &path, needs_content).await;
         (path, state)
     });
     let mut looks = looks.buffered(PARALLEL);
@@ -321,7 +321,7 @@ async fn first_names(
     first_names
 }
 
-async fn look(backend: &dyn Backend, path: &str, needs_content: bool) -> Result<State> {
+async fn read_state(backend: &dyn Backend, path: &str, needs_content: bool) -> Result<State> {
     if needs_content {
         return Ok(State::Holds(get(backend, path, MAX_FILE_BYTES, true).await?.into()));
     }

@@ -153,7 +153,7 @@ impl<'a> Plan<'a> {
             if let Some((origin, _, (_, end))) = source {
                 line_end = if end.is_empty() { line_end } else { end };
                 if let Some((edit, file)) = pair(origin).filter(|_| origin > 0 || !starts_at_word) {
-                    indenter.pass(edit, file);
+                    indenter.record_nearest(edit, file);
                 }
             }
             let (new_indent, new_rest) = indent::split(new);

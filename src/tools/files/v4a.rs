@@ -60,8 +60,9 @@ pub(crate) enum Fault {
 
 /// The operations of `patch`, in order.
 ///
-/// In an update, an indented header cannot be told from context without the file. It is taken as
-/// context and listed in [`Hunk::lookalikes`], unless its line's number is in `headers`.
+/// In an update, an indented line that looks like a header may be a context line, and only the file
+/// can show which. Such a line is parsed as context and listed in [`Hunk::lookalikes`], unless its
+/// line's number is in `headers`.
 pub(crate) fn parse<'a>(
     patch: &'a str,
     headers: &BTreeSet<usize>,

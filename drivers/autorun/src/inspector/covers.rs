@@ -59,7 +59,7 @@ impl Inspector {
             self.judged.retain(|file, _| {
                 !file.starts_with(path) || self.known.kind(file, false) == Some(Kind::Config)
             });
-            self.has_learnt = true;
+            self.has_unsaved_state = true;
         }
     }
 
@@ -75,7 +75,7 @@ impl Inspector {
             std::thread::sleep(TIME_TO_SAVE);
         }
         for (name, old) in moved {
-            self.has_learnt = true;
+            self.has_unsaved_state = true;
             let path = PathBuf::from(&name);
             // A command can rename the directory above a mount, and make another in its place.
             if Cover::of(&path).is_none_or(|new| new.parent != old.parent) {

@@ -18,12 +18,12 @@ impl Inspector {
         if self.known.repositories.insert(dir.into(), own) == Some(own) {
             return;
         }
-        (self.has_learnt, self.has_new_links) = (true, true);
+        (self.has_unsaved_state, self.has_new_links) = (true, true);
         let is_the_same = |it: &(&OsString, &_)| *it.1 == own && it.0 != dir && own.1.is_some();
         if let Some(old) =
             self.known.repositories.iter().find(is_the_same).map(|it| PathBuf::from(it.0))
         {
-            self.follow_a_move(&old, dir);
+            self.record_move(&old, dir);
         }
         let Some(top) = dir.parent().filter(|_| is_named(dir, ".git")) else { return };
         self.known.pointers.insert(top.into(), dir.into());
@@ -31,12 +31,12 @@ impl Inspector {
         let is_gathered =
             top.parent().is_some_and(|it| self.known.is_root(it) && !it.join(".git").exists());
         if is_gathered && self.mode == Mode::Survey {
-            self.add_top(top, None);
+            self.add_work_tree(top, None);
         }
     }
 
     /// The owner's files in a repository stay the owner's when its directory is renamed.
-    fn follow_a_move(&mut self, old: &Path, new: &Path) {
+    fn record_move(&mut self, old: &Path, new: &Path) {
         let tops = old
             .parent()
             .zip(new.parent())
@@ -54,17 +54,19 @@ impl Inspector {
         places.iter().for_each(|place| self.add_place(place.as_ref()));
     }
 
-    fn add_top(&mut self, top: &Path, owners: Option<&Path>) {
+    /// Registers the work tree at `top`. If the sandbox made it, `owners` is the top of the owner's
+    /// work tree.
+    fn add_work_tree(&mut self, top: &Path, owners: Option<&Path>) {
         if self.known.is_watched(top) && !self.known.tops.contains_key(top.as_os_str()) {
             self.known.tops.insert(top.into(), owners.map(Into::into));
             self.queue.push_front((top.into(), Depth::Notable));
-            self.has_learnt = true;
+            self.has_unsaved_state = true;
         }
     }
 
     /// Records where a `.git` or `commondir` file points, and returns whether the sandbox may point
     /// it there.
-    pub(super) fn follow_pointer(
+    pub(super) fn record_pointer(
         &mut self,
         path: &Path,
         content: &Content,
@@ -252,8 +254,8 @@ impl Inspector {
         for index in 0..self.stages.len() {
             let (config, copy) =
                 (self.stages[index].config.clone(), self.stages[index].copy.clone());
-            // The copy may be replaced below, and a writer that still had it open would lose the
-            // rest.
+            // The copy may be replaced below. A process that still had it open would then lose the
+            // rest of its writes, so watch for finished writes.
             self.events.watch_finished_writes(&copy);
             let (Some(found), Some(Version { content: Content::File(real), .. })) =
                 (files::read(&copy), files::read(&config))
@@ -326,7 +328,7 @@ impl Inspector {
                 let owners = first.map(|it| PathBuf::from(it.0)).or_else(|| {
                     self.known.is_main(&shared).then(|| self.known.roots[0].clone().into())
                 });
-                self.add_top(&top, owners.as_deref());
+                self.add_work_tree(&top, owners.as_deref());
             }
             // A word in a configured command may not be a path yet, but the sandbox could create
             // it.

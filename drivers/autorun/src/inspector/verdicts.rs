@@ -40,7 +40,7 @@ impl Inspector {
         let is_harmless = match (kind, &found.content) {
             (Kind::Config, Content::File(_)) if !is_known => return self.judge_config(path, found),
             (Kind::Config, _) if is_known => return self.refresh_stage(path),
-            (Kind::Pointer, content) => self.follow_pointer(path, content, is_known),
+            (Kind::Pointer, content) => self.record_pointer(path, content, is_known),
             // An empty file is about to be written, and the watch will see that.
             (_, Content::File(content)) if content.is_empty() || harmless::is_lfs_hook(content) => {
                 true
@@ -71,7 +71,7 @@ impl Inspector {
     pub(super) fn adopt(&mut self, path: &Path, kind: Kind, found: Version) {
         match kind {
             Kind::Config => self.note_named_files(path),
-            Kind::Pointer => _ = self.follow_pointer(path, &found.content, true),
+            Kind::Pointer => _ = self.record_pointer(path, &found.content, true),
             // A hook may run the files beside it, and the project's hook manager.
             Kind::Command => {
                 if let Some(hooks) = path.ancestors().take(2).find(|it| self.known.is_hooks_dir(it))
@@ -87,7 +87,7 @@ impl Inspector {
         if self.known.versions.insert(path.into(), found).is_none() && self.mode == Mode::Watch {
             self.presumed.insert(path.into());
         }
-        self.has_learnt = true;
+        self.has_unsaved_state = true;
     }
 
     fn protect_the_target_of(&mut self, link: &Path) {
@@ -139,7 +139,7 @@ impl Inspector {
     pub(super) fn record_ancestors(&mut self, path: &Path) {
         let way = Vec::from_iter(path.ancestors().take_while(|it| self.known.is_watched(it)));
         self.known.on_the_way.extend(way.into_iter().map(Into::into));
-        self.has_learnt = true;
+        self.has_unsaved_state = true;
     }
 
     /// Moves a file out of the project, and puts the owner's version back.

@@ -38,6 +38,7 @@ const FLAGS: net::SocketFlags = net::SocketFlags::CLOEXEC;
 #[cfg(not(target_os = "linux"))]
 const FLAGS: net::SocketFlags = net::SocketFlags::empty();
 
+/// A connection to the host process that runs one sandbox.
 pub struct Monitor {
     socket: AsyncFd<OwnedFd>,
     /// The host's id of the sandbox's first process.

@@ -23,7 +23,8 @@ use crate::{
 
 const INPUT_BUFFER: usize = 64 << 10;
 
-/// How long a process is given to die after a signal or a kill, before its buffers are enlarged.
+/// How long to wait after a signal or a kill before enlarging the output buffers, so that unread
+/// output cannot delay the outcome.
 const EXIT_DELAY: Duration = Duration::from_millis(1500);
 
 const CTRL_D: u8 = 4;
@@ -50,8 +51,8 @@ impl State {
     }
 }
 
-/// A guard that the output streams share. When the last one drops it, it tells the supervisor to
-/// stop copying output.
+/// A guard that the output streams share. When the last stream drops it, the supervisor is ordered
+/// to stop copying output.
 struct StopOutputGuard(Arc<State>);
 
 impl Drop for StopOutputGuard {
@@ -60,7 +61,7 @@ impl Drop for StopOutputGuard {
     }
 }
 
-pub(super) fn follow(target: Arc<Target>, request: &ExecRequest, started: Started) -> Process {
+pub(super) fn supervise(target: Arc<Target>, request: &ExecRequest, started: Started) -> Process {
     let Started { script, supervisor, pid, group, terminal, relay } = started;
     let Shell { stdin: listener, stdout: mut records, stderr } = supervisor;
     let (orders, queued) = mpsc::unbounded_channel();
@@ -152,8 +153,8 @@ async fn send_orders(mut queued: mpsc::UnboundedReceiver<String>, mut listener: 
     }
 }
 
-/// Sends the `end` order on a kill or a timeout. It returns `answer_timeout` after that, which
-/// tells the caller to give up on the target.
+/// Sends the `end` order on a kill or a timeout, then waits for `answer_timeout` and returns. If
+/// this returns, the caller should give up on the target.
 async fn enforce(state: &State, timeout: Option<Duration>, answer_timeout: Duration) {
     tokio::select! {
         () = state.ending.cancelled() => {}

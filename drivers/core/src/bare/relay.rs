@@ -1,4 +1,5 @@
-//! The host's end of a mailbox, whose files `relay.sh` serves on a channel of its own.
+//! The host's end of a mailbox, through which scripts call the host. On the target, `relay.sh`
+//! serves the mailbox's files over a separate channel.
 
 use std::io;
 use std::sync::Arc;

@@ -8,15 +8,15 @@ const OWN_BUILD: &str = "build errand-guest on the target, and name it in termin
 
 pub(super) enum NoGuest {
     /// `terminal.resident` is off.
-    Unwanted,
+    Disabled,
     /// The program in `terminal.guest_path` did not start.
-    NamedOneFails,
+    GuestPathFails,
     /// The target has this system, which is not Linux.
     System(String),
     /// This errand has no build for this processor.
     Machine(String),
     /// The target has no directory in which a program can be both written and run.
-    NoPlace,
+    NoUsableDirectory,
     /// The guest was sent to the target, but did not start.
     Fails,
 }
@@ -27,11 +27,11 @@ impl NoGuest {
         let (word, detail) = reason.split_once(' ').unwrap_or((reason, ""));
         let detail = detail.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '_').take(32);
         match word {
-            "unwanted" => Self::Unwanted,
-            "named" => Self::NamedOneFails,
+            "unwanted" => Self::Disabled,
+            "named" => Self::GuestPathFails,
             "system" => Self::System(detail.collect()),
             "machine" => Self::Machine(detail.collect()),
-            "place" => Self::NoPlace,
+            "place" => Self::NoUsableDirectory,
             _ => Self::Fails,
         }
     }
@@ -40,8 +40,8 @@ impl NoGuest {
 impl fmt::Display for NoGuest {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&match self {
-            Self::Unwanted => "errand's guest is switched off: turn terminal.resident on".into(),
-            Self::NamedOneFails => "the program in terminal.guest_path does not start on the \
+            Self::Disabled => "errand's guest is switched off: turn terminal.resident on".into(),
+            Self::GuestPathFails => "the program in terminal.guest_path does not start on the \
                 target: build errand-guest there from this errand's release, or drop the setting"
                 .into(),
             Self::System(os) => {
@@ -52,10 +52,12 @@ impl fmt::Display for NoGuest {
                  {machine}-unknown-linux-musl`, and build errand again"
             ),
             Self::Machine(machine) => format!("errand has no guest for {machine}: {OWN_BUILD}"),
-            Self::NoPlace => "errand's guest needs a directory that can be written and is not \
+            Self::NoUsableDirectory => {
+                "errand's guest needs a directory that can be written and is not \
                 mounted noexec, and neither TMPDIR nor the home is one: make one of them so, or \
                 install errand-guest and name it in terminal.guest_path"
-                .into(),
+                    .into()
+            }
             Self::Fails => format!(
                 "errand's guest did not start: check that the target has `head`, and 5 MB free in \
                  TMPDIR, or {OWN_BUILD}"

@@ -127,7 +127,7 @@ impl Probe {
                 Ok(ProbeMessage::Send(guest))
             }
             // The program that was started as the guest printed something other than its greeting.
-            _ => Ok(ProbeMessage::Shell(NoGuest::NamedOneFails)),
+            _ => Ok(ProbeMessage::Shell(NoGuest::GuestPathFails)),
         }
     }
 }

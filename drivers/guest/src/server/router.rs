@@ -26,14 +26,14 @@ pub(super) struct Router {
     scratch_dir: String,
     outbox: Arc<Outbox>,
     /// This is `None` until the host's first frame arrives.
-    machine: Option<Arc<Machine>>,
+    machine: Option<Arc<Services>>,
     routes: Arc<Mutex<HashMap<u32, Route>>>,
     tasks: TaskTracker,
     closing: CancellationToken,
 }
 
 /// What the streams' tasks share.
-struct Machine {
+struct Services {
     launcher: Launcher,
     sockets: Sockets,
     disk: ThisDisk,
@@ -92,7 +92,7 @@ impl Router {
         Some(())
     }
 
-    fn machine(&self, hello: Hello) -> Arc<Machine> {
+    fn machine(&self, hello: Hello) -> Arc<Services> {
         let Hello { environment, cwd, has_memory_limit, is_untraceable } = hello;
         if is_untraceable {
             errand_native::allow_tracing(false);
@@ -103,7 +103,7 @@ impl Router {
         };
         let env = environment.split(|byte| *byte == 0).filter_map(variable).collect();
         let (scratch_dir, role) = (self.scratch_dir.clone(), Role::Guest { has_memory_limit });
-        Arc::new(Machine {
+        Arc::new(Services {
             launcher: Launcher::new(Setup { env, cwd, scratch_dir: scratch_dir.clone(), role }),
             sockets: Sockets::default(),
             disk: ThisDisk::default(),
@@ -136,7 +136,7 @@ impl Router {
     }
 }
 
-impl Machine {
+impl Services {
     async fn serve(
         &self,
         request: Request,

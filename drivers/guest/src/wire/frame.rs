@@ -71,7 +71,7 @@ pub enum Lane {
     Errors,
     /// What the process wrote to its side channel.
     Side,
-    /// Letters and their replies.
+    /// A script's requests to the host, and their replies.
     Mail,
 }
 

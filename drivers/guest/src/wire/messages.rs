@@ -153,8 +153,8 @@ pub struct NewsHead {
 }
 
 impl NewsHead {
-    /// The most bytes of file content that are sent along with the news. Sending a few small files
-    /// saves the round trip of fetching them.
+    /// The most bytes of file content that are sent along with the list of changes. Sending a few
+    /// small files saves the round trip of fetching them.
     pub const MAX_AHEAD: usize = 128 << 10;
 }
 

@@ -173,10 +173,10 @@ impl Stream {
         self.until(|state| state.outcome.clone().or_else(|| lost(state))).await
     }
 
-    async fn until<T>(&self, look: impl Fn(&State) -> Option<T>) -> T {
+    async fn until<T>(&self, check: impl Fn(&State) -> Option<T>) -> T {
         loop {
             let progressed = self.progressed.notified();
-            if let Some(found) = look(&self.state.lock()) {
+            if let Some(found) = check(&self.state.lock()) {
                 return found;
             }
             progressed.await;

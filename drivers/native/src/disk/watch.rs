@@ -1,8 +1,8 @@
 //! Learns from inotify which paths may have changed.
 //!
 //! The kernel queues an event before the call that caused it returns, so nothing has to wait or to
-//! run in the background: the queue is read when the news is asked for. If the queue overflows, the
-//! answer is that anything may have changed.
+//! run in the background: the queue is read when a caller asks for the changes. If the queue
+//! overflows, the answer is that anything may have changed.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;

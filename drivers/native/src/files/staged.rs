@@ -70,7 +70,7 @@ impl Staged {
         if request.condition == Condition::Absent {
             check(request)?;
         }
-        let target = follow(path)?;
+        let target = resolve_links(path)?;
         let old = match fs::metadata(&target) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             metadata => Some(metadata?),
@@ -208,7 +208,7 @@ fn note(link: PathBuf, path: &Path) -> Option<TempPath> {
 }
 
 /// Follows the symbolic links at `path` and returns the final target, which need not exist.
-fn follow(path: &Path) -> io::Result<PathBuf> {
+fn resolve_links(path: &Path) -> io::Result<PathBuf> {
     let mut path = path.to_owned();
     for _ in 0..=MAX_LINKS {
         let Ok(link) = fs::read_link(&path) else { return Ok(path) };

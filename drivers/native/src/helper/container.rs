@@ -17,7 +17,7 @@ use crate::lineage::{lineage, processes};
 
 /// The inode number of Linux's initial PID namespace.
 const MACHINES_NAMESPACE: u64 = 0xEFFF_FFFC;
-const LOOK: Duration = Duration::from_millis(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// How many checks in a row must find an entrypoint's processes asleep.
 const QUIET_LOOKS: u32 = 6;
 /// How many times new processes are looked for, while the others are being stopped.
@@ -78,7 +78,7 @@ pub(super) fn pause(arguments: &[OsString]) -> io::Result<()> {
 pub(super) fn usage() -> io::Result<()> {
     const SAMPLE: Duration = Duration::from_millis(100);
     // For each process, the ticks that it has run and the pages that it holds.
-    let look = || -> BTreeMap<i32, (u64, u64)> {
+    let sample = || -> BTreeMap<i32, (u64, u64)> {
         let of = |pid| {
             let stat = read(pid, "stat").ok()?;
             let fields = Vec::from_iter(stat.rsplit_once(") ")?.1.split(' '));
@@ -87,9 +87,9 @@ pub(super) fn usage() -> io::Result<()> {
         };
         processes().filter_map(of).collect()
     };
-    let (before, began) = (look(), Instant::now());
+    let (before, began) = (sample(), Instant::now());
     thread::sleep(SAMPLE);
-    let (after, disk) = (look(), rustix::fs::statvfs("/")?);
+    let (after, disk) = (sample(), rustix::fs::statvfs("/")?);
     let ticks =
         after.iter().map(|(pid, it)| it.0.saturating_sub(before.get(pid).map_or(0, |it| it.0)));
     let seconds = ticks.sum::<u64>() as f64 / rustix::param::clock_ticks_per_second() as f64;
@@ -115,12 +115,12 @@ pub(super) fn settle(arguments: &[OsString]) -> io::Result<()> {
         matches!(words[..], [_, "-c", _, "errand-keeper" | "errand-init"])
     };
     while !processes().any(is_the_command) && Instant::now() < deadline {
-        thread::sleep(LOOK);
+        thread::sleep(POLL_INTERVAL);
     }
     let mut quiet = 0;
     while quiet < QUIET_LOOKS && Instant::now() < deadline {
         quiet = if others().any(|(_, state)| "RD".contains(state)) { 0 } else { quiet + 1 };
-        thread::sleep(LOOK);
+        thread::sleep(POLL_INTERVAL);
     }
     Ok(())
 }

@@ -56,7 +56,7 @@ pub(super) fn run(arguments: &[OsString]) -> io::Result<()> {
         },
         [action, root, name] => match (action, open(root, name).ok_or_else(removed)?) {
             ("write", _) => print_reply(&write(&read_stdin()?)?),
-            ("close", _) => print_reply(&tell_keeper(record::CLOSE_INPUT)?),
+            ("close", _) => print_reply(&send_to_keeper(record::CLOSE_INPUT)?),
             ("kill", record) => print_reply(&kill(&record)?),
             _ => Err(misuse()),
         },
@@ -147,7 +147,7 @@ fn write(data: &[u8]) -> io::Result<Input> {
 }
 
 /// Sends an order to the keeper, if there is one, and waits until it has been carried out.
-fn tell_keeper(order: u8) -> io::Result<()> {
+fn send_to_keeper(order: u8) -> io::Result<()> {
     if let Some(mut keeper) = record::connect()? {
         // Ignore errors: the keeper hangs up early only if the job has ended.
         let _ = keeper.write_all(&[order]).and_then(|()| io::copy(&mut keeper, &mut io::sink()));
@@ -156,7 +156,7 @@ fn tell_keeper(order: u8) -> io::Result<()> {
 }
 
 fn kill(record: &Record) -> io::Result<()> {
-    tell_keeper(record::KILL)?;
+    send_to_keeper(record::KILL)?;
     // The keeper is gone, so kill the job directly, but only if its pid has not been reused.
     if record::load_end().is_none() && record.leader_lives() {
         let _ = record::create(record::KILLED, b"");

@@ -16,7 +16,7 @@ use tokio::net::UdpSocket;
 use tokio::sync::mpsc;
 
 use super::names::Names;
-use super::neighbours::{MAX_QUERY, Mailbox};
+use super::neighbours::{MAX_QUERY, QuerySocket};
 
 /// The most names that may wait for a lookup, and the most queries for each name. Further queries
 /// are dropped, and their clients retry.
@@ -38,7 +38,7 @@ pub(super) struct Server {
     /// Whether clients also ask the container engine's DNS server.
     has_engine: bool,
     /// Set if other sessions may have the same loopback.
-    mailbox: Option<Mailbox>,
+    mailbox: Option<QuerySocket>,
 }
 
 impl Server {
@@ -49,7 +49,7 @@ impl Server {
     ) -> Result<Self> {
         let has_engine = check_resolver()?;
         let socket = bind().map_err(|why| Error::io("cannot open port 53", &why))?;
-        let mailbox = is_shared.then(Mailbox::open).transpose();
+        let mailbox = is_shared.then(QuerySocket::open).transpose();
         let mailbox = mailbox.map_err(|why| Error::io("cannot share the sandbox's DNS", &why))?;
         names.lock().block = mailbox.as_ref().map_or(0, |mailbox| mailbox.block);
         let host_name = rustix::system::uname().nodename().to_string_lossy().to_lowercase();

@@ -16,7 +16,7 @@ use crate::sockets::udp_socket_at;
 
 /// Prefixes of socket names. Both are followed by a pid, and `MARK` then by a slash and the mark.
 const MARK: &str = "errand-mark/";
-const MAILBOX: &str = "errand-dns/";
+const QUERY_SOCKET: &str = "errand-dns/";
 /// The prefix of the socket name that claims a block of addresses. The block's number follows it.
 const BLOCK: &str = "errand-block/";
 /// The most bytes of a DNS query.
@@ -63,39 +63,41 @@ pub(super) fn marks() -> Vec<String> {
 /// The socket on which other sessions forward the DNS queries of this session's programs. A program
 /// thus gets an address from its own session, so its connections and their notices do not depend on
 /// another session.
-pub(super) struct Mailbox {
+pub(super) struct QuerySocket {
     pub block: u8,
     socket: UnixDatagram,
     _block: UnixDatagram,
 }
 
-impl Mailbox {
+impl QuerySocket {
     pub fn open() -> io::Result<Self> {
         let free =
             (0..BLOCKS).find_map(|block| Some((block, claim(format!("{BLOCK}{block}")).ok()?)));
         let too_many = || io::Error::other(format!("it has {BLOCKS} sessions already"));
         let (block, claimed) = free.ok_or_else(too_many)?;
-        let socket = claim(format!("{MAILBOX}{}", std::process::id()))?;
+        let socket = claim(format!("{QUERY_SOCKET}{}", std::process::id()))?;
         Ok(Self { block, socket, _block: claimed })
     }
 
     /// Forwards a query to the session whose program sent it. Returns false if this session should
     /// answer it instead.
     pub async fn pass_to_its_session(&self, (client, message): &(SocketAddr, Vec<u8>)) -> bool {
-        let (SocketAddr::V4(client), sessions) = (*client, others(MAILBOX)) else { return false };
+        let (SocketAddr::V4(client), sessions) = (*client, others(QUERY_SOCKET)) else {
+            return false;
+        };
         if sessions.is_empty() {
             return false;
         }
         let letter = [&client.ip().octets()[..], &client.port().to_be_bytes(), message].concat();
-        let pass = move || {
+        let send_to_session = move || {
             let is_session = |pid: &i32| sessions.iter().any(|it| it.0 == *pid);
             let session = lineage(udp_port_owner(client.port())?).find(is_session)?;
             let socket = net::UnixDatagram::unbound().ok()?;
             // A session that has been stopped must not hold up this one.
             socket.set_write_timeout(Some(Duration::from_millis(250))).ok()?;
-            socket.send_to_addr(&letter, &address(format!("{MAILBOX}{session}")).ok()?).ok()
+            socket.send_to_addr(&letter, &address(format!("{QUERY_SOCKET}{session}")).ok()?).ok()
         };
-        matches!(tokio::task::spawn_blocking(pass).await, Ok(Some(_)))
+        matches!(tokio::task::spawn_blocking(send_to_session).await, Ok(Some(_)))
     }
 
     pub async fn receive(&self) -> (SocketAddr, Vec<u8>) {

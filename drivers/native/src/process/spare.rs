@@ -61,7 +61,8 @@ impl Spare {
         Ok(process)
     }
 
-    /// Uses the waiting process for `request`. If it does not match, it is dropped, which ends it.
+    /// Uses the waiting process for `request`. A process that does not match the request is
+    /// dropped, and so ends.
     async fn release(&self, early: &ExecRequest, request: &ExecRequest) -> Option<Started> {
         let (made, mut started) = self.waiting.lock().await.take()?;
         let is_alike = (&made.argv, &made.env, made.clear_env, made.stderr, made.leftovers)
@@ -85,8 +86,8 @@ impl Spare {
     }
 }
 
-/// Returns the request that starts a spare for `request`, if it may have one. The spare waits in
-/// `/`, so that it keeps no directory in use.
+/// Returns the request that starts a spare process for `request`, or `None` if `request` cannot use
+/// one. The spare waits in `/`, so that it keeps no directory in use.
 fn spare_request(request: &ExecRequest) -> Option<ExecRequest> {
     let is_plain =
         request.stdin == Stdin::Null && request.pty.is_none() && request.run_dir.is_none();

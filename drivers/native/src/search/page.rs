@@ -109,7 +109,7 @@ impl Matches {
     pub fn block(&mut self, matcher: &mut Matcher, block: &[u8]) {
         let mut rest = block;
         while let Some((place, hit)) = matcher.next(rest) {
-            self.pass(&rest[..place.start]);
+            self.skip_block(&rest[..place.start]);
             self.number += 1;
             self.hit(matcher, &hit);
             rest = &rest[place.end..];
@@ -118,7 +118,7 @@ impl Matches {
             self.signs.inspect_text(matcher.pattern, block);
         }
         if !matcher.is_stopped() {
-            self.pass(rest);
+            self.skip_block(rest);
         }
     }
 
@@ -134,7 +134,7 @@ impl Matches {
     }
 
     /// Takes a block in which no line matches.
-    fn pass(&mut self, block: &[u8]) {
+    fn skip_block(&mut self, block: &[u8]) {
         if !self.wants_more() {
             return;
         }

@@ -25,7 +25,7 @@ const MAX_LARGE_CLASSES: usize = 1000;
 pub(super) struct Pattern {
     automaton: Automaton,
     /// A fast prefilter. Only the lines that it finds are given to the automaton.
-    sieve: Option<Regex>,
+    prefilter: Option<Regex>,
     /// The strings that a remote target prefilters lines with.
     pub literals: Option<Literals>,
     /// Finds the pattern's own text, taken literally. It is `None` if the pattern is a plain
@@ -61,7 +61,7 @@ impl Pattern {
         let verbatim = (!is_plain).then(|| Finder::new(pattern).into_owned());
         Ok(Self {
             automaton,
-            sieve: required.as_ref().and_then(Literals::regex),
+            prefilter: required.as_ref().and_then(Literals::regex),
             literals: required.map(|found| if is_plain { found } else { found.with(pattern) }),
             verbatim,
             sees_cr: spelled.cr,
@@ -83,7 +83,7 @@ impl Pattern {
     pub fn matcher<'a>(&'a self, stop: &'a Stop) -> Matcher<'a> {
         let runner = Runner::new(&self.automaton, stop);
         // A clone has caches of its own, for which no other thread contends.
-        Matcher { pattern: self, sieve: self.sieve.clone(), runner }
+        Matcher { pattern: self, prefilter: self.prefilter.clone(), runner }
     }
 }
 
@@ -166,7 +166,7 @@ pub(super) struct Hit<'t> {
 /// One thread's state for matching a pattern. Once the search is stopped, nothing matches.
 pub(super) struct Matcher<'a> {
     pub pattern: &'a Pattern,
-    sieve: Option<Regex>,
+    prefilter: Option<Regex>,
     runner: Runner<'a>,
 }
 
@@ -192,8 +192,8 @@ impl Matcher<'_> {
     pub fn next<'t>(&mut self, block: &'t [u8]) -> Option<(Range<usize>, Hit<'t>)> {
         let mut start = 0;
         while !self.is_stopped() {
-            if let Some(sieve) = &self.sieve {
-                let at = sieve.search_half(&Input::new(block).range(start..).earliest(true))?;
+            if let Some(prefilter) = &self.prefilter {
+                let at = prefilter.search_half(&Input::new(block).range(start..).earliest(true))?;
                 start += memrchr(b'\n', &block[start..at.offset()]).map_or(0, |end| end + 1);
             }
             let end = start + memchr(b'\n', &block[start..])?;
@@ -217,7 +217,7 @@ impl Matcher<'_> {
     /// What to show of a line that matches.
     pub fn row(&mut self, number: u64, hit: &Hit) -> FoundLine {
         let span = |part| self.runner.span(&hit.text, part);
-        let literal = || Some(self.sieve.as_ref()?.find(&*hit.text)?.range());
+        let literal = || Some(self.prefilter.as_ref()?.find(&*hit.text)?.range());
         window::of_match(number, &hit.text, hit.end, span, literal)
     }
 }

@@ -33,15 +33,15 @@
 //! **A survey** answers as a scan does, with only `B` and `E`. It follows a scan that found nothing,
 //! since a scan does not look at the files that hold no literal.
 
-mod ask;
+mod messages;
 mod worker;
 
 use async_trait::async_trait;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use self::ask::RemoteRequest;
-pub use self::ask::{Scan, Walk};
+use self::messages::RemoteRequest;
+pub use self::messages::{Scan, Walk};
 pub use super::literals::Literals;
 use super::request::validate;
 use super::stop::Stop;

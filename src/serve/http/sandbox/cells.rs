@@ -139,7 +139,7 @@ fn execute(sandbox: &Arc<Sandbox>, id: &str, cwd: &str, order: Fields) -> axum::
     let running = async move {
         let mut cell = Cell { lines, gathered: Default::default(), exception: None };
         cell.send(json!({"type": "number_of_executions", "execution_count": count})).await;
-        let (result, ()) = tokio::join!(call.into_future(), cell.follow(outputs));
+        let (result, ()) = tokio::join!(call.into_future(), cell.forward_output(outputs));
         cell.end(&result, gone.is_cancelled()).await;
     };
     tokio::spawn(async move {
@@ -168,7 +168,8 @@ impl Cell {
         let _ = self.lines.send(line.replace('\u{2029}', "\\u2029") + "\n").await;
     }
 
-    /// The start of a character waits for its end, unless no more will come.
+    /// Sends the gathered output. An incomplete UTF-8 character at the end is held back, unless
+    /// `is_last` is set.
     async fn flush(&mut self, is_last: bool) {
         for (index, name) in ["stdout", "stderr"].into_iter().enumerate() {
             let bytes = &mut self.gathered[index];
@@ -182,7 +183,7 @@ impl Cell {
         }
     }
 
-    async fn follow(&mut self, mut outputs: mpsc::Receiver<Output>) {
+    async fn forward_output(&mut self, mut outputs: mpsc::Receiver<Output>) {
         let mut due = None;
         loop {
             let output = tokio::select! {

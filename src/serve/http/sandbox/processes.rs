@@ -146,7 +146,7 @@ pub async fn start(
         let end = running.end().await;
         sandbox.processes.0.lock().retain(|_, other| !Arc::ptr_eq(other, &running));
         running
-            .tell(if sandbox.gone.is_cancelled() {
+            .broadcast(if sandbox.gone.is_cancelled() {
                 Err(Refusal::not_running(&sandbox.id))
             } else {
                 end
@@ -175,7 +175,7 @@ impl Running {
         events.boxed()
     }
 
-    async fn tell(&self, message: Answer<Value>) {
+    async fn broadcast(&self, message: Answer<Value>) {
         let listeners = {
             let mut listeners = self.listeners.lock();
             listeners.retain(|it| !it.is_closed());
@@ -192,7 +192,8 @@ impl Running {
     async fn pass_on(&self, name: &str, stream: Reader) {
         let mut pieces = ReaderStream::with_capacity(stream, PIECE);
         while let Some(Ok(piece)) = pieces.next().await {
-            self.tell(Ok(json!({"event": {"data": {name: BASE64_STANDARD.encode(piece)}}}))).await;
+            self.broadcast(Ok(json!({"event": {"data": {name: BASE64_STANDARD.encode(piece)}}})))
+                .await;
         }
     }
 

@@ -108,7 +108,7 @@ impl Merge<'_, '_> {
                 ));
             }
             if worktree.is_own {
-                logs.follow(&head, [&now, &wanted])?;
+                logs.record_move(&head, [&now, &wanted])?;
             }
         }
         self.move_refs([&now, &wanted], &mut logs)?;
@@ -192,7 +192,7 @@ impl Merge<'_, '_> {
             };
             self.edits.push((name.clone(), Some(node)));
             if name != STASH && matches!(value, Value::Object(_)) && !name.ends_with(b"HEAD") {
-                logs.follow(name, [now, wanted])?;
+                logs.record_move(name, [now, wanted])?;
             }
             let was =
                 now.0.get(name).map(|it| format!("; it was {}", brief(it))).unwrap_or_default();

@@ -59,7 +59,7 @@ impl<'a> Reflogs<'a> {
     }
 
     /// Notes where a ref moves, if it does.
-    pub(super) fn follow(&mut self, name: &[u8], [now, wanted]: [&Refs; 2]) -> Result<()> {
+    pub(super) fn record_move(&mut self, name: &[u8], [now, wanted]: [&Refs; 2]) -> Result<()> {
         let (from, to) = (now.resolve(name), wanted.resolve(name));
         if from != to {
             self.abandoned.extend(from.map(|id| (id, name.into())));

@@ -14,8 +14,8 @@ use errand_core::{Error, Result};
 
 use super::super::store::make_dir;
 use super::super::tree::Node;
+use super::git_work::{BranchTip, Repository};
 use super::host_git::git;
-use super::news::{BranchTip, Repository};
 use super::project::Turn;
 use crate::targets::paths::split_last;
 

@@ -6,7 +6,7 @@ use errand_native::in_parallel;
 use parking_lot::Mutex;
 
 use super::super::index::Paths;
-use super::super::look::Depth;
+use super::super::refresh::Depth;
 use super::super::scan::{Files, Scan};
 use super::super::tree::{Node, mode_of_dir};
 use super::super::work::Work;
@@ -78,7 +78,7 @@ pub(super) fn fill(
 
     when_written();
     work.memory.files = Files::none(work.store);
-    work.look(Depth::Everything)?;
+    work.refresh(Depth::Everything)?;
     for (step, node) in leaves {
         if let Some(Node::File { hash, size, .. }) = node {
             work.memory.files.note_written(&join(&work.site.roots[0], &step.path), hash, size);

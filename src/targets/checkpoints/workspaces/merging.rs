@@ -11,16 +11,16 @@ use errand_native::disk::ThisDisk;
 use super::super::apply::RevertedTree;
 use super::super::copy_record::{Apply, WorkspaceRecord};
 use super::super::listing::Requester;
-use super::super::look::Depth;
 use super::super::record::{Call, Cause};
+use super::super::refresh::Depth;
 use super::super::revert::{Findings, Revert, RevertMode};
 use super::super::store::Hash;
 use super::super::summary::{Restored, brief};
 use super::super::work::Work;
+use super::change_filter::ApplyRequest;
 use super::commits::Destination;
 use super::project::Turn;
 use super::review::{CopyAccess, Review, WorkspaceState};
-use super::sieve::ApplyRequest;
 use super::summary::{Applied, ApplyOptions};
 use crate::targets::paths::{ancestors, join, moved, overlap};
 
@@ -45,7 +45,7 @@ impl WorkspaceState<'_> {
         self.about.write(turn.store)?;
         applied.kept = match &self.reach {
             _ if self.is_in_use => Some("a session is using it".into()),
-            CopyAccess::Doubtful(why) => Some(why.clone()),
+            CopyAccess::MaybeStale(why) => Some(why.clone()),
             _ if !applied.left.is_empty() || self.summary()?.has_work() => {
                 Some("not all of its work has come".into())
             }
@@ -79,7 +79,7 @@ impl WorkspaceState<'_> {
         if review.repositories.iter().any(|it| !it.tips.is_empty()) {
             let running = work.open(call.clone())?;
             let fetched = self.fetch(work, &mut review, [&mut branches, &mut warnings]);
-            scan = work.catch_up(Depth::News, Some(&running))?;
+            scan = work.catch_up(Depth::Changed, Some(&running))?;
             running.end();
             fetched.map_err(|why| {
                 let remedy = "To bring only the files, name `.` as the path";

@@ -9,9 +9,9 @@ use errand_core::{Error, ErrorKind, FileKind, Result, random_hex};
 use super::super::compare::Difference;
 use super::super::copy_record::{FORMAT, Kind, PREFIX, WorkspaceLocation, WorkspaceRecord};
 use super::super::index::{Paths, kind};
-use super::super::look::Depth;
 use super::super::plan::{Plan, Planner};
 use super::super::record::{self, Keep};
+use super::super::refresh::Depth;
 use super::super::scan::Scan;
 use super::super::site::Site;
 use super::super::tree::{Node, OmitReason};
@@ -213,7 +213,7 @@ impl Opening<'_> {
     /// Updates a copy that has no work in it to match the project. The copy keeps its own caches.
     fn refresh(&self, work: &mut Work, about: &mut WorkspaceRecord) -> Result<()> {
         let (store, root) = (work.store, &work.site.roots[0]);
-        let scan = work.catch_up(Depth::News, None)?;
+        let scan = work.catch_up(Depth::Changed, None)?;
         let is_a_cache = |node: &Option<Node>| {
             matches!(node, None | Some(Node::Seen { why: OmitReason::Cache, .. }))
         };
@@ -236,7 +236,7 @@ impl Opening<'_> {
         let plan = planner.plan;
         // Update the base even if a step fails, so that a partial update does not count as work.
         let outcome = work.carry_out(&plan);
-        let scan: Scan = work.look(Depth::News).and_then(|_| work.build(&Paths::new()))?;
+        let scan: Scan = work.refresh(Depth::Changed).and_then(|_| work.build(&Paths::new()))?;
         work.mark(&scan, "the copy, brought up to date".into(), Keep::Step)?;
         (about.base, about.lent, about.objects) = (scan.tree, origin.lent, origin.objects);
         match outcome?.1.first() {

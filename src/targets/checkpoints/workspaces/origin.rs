@@ -10,8 +10,8 @@ use errand_native::disk::ThisDisk;
 
 use super::super::copy_record::Kind;
 use super::super::index::{Folder, Index, Paths};
-use super::super::look::{Depth, ShallowScan};
 use super::super::record::Keep;
+use super::super::refresh::{Depth, ShallowScan};
 use super::super::store::{Hash, Store};
 use super::super::summary;
 use super::super::tree::{Dir, Node, OmitReason, mode_of_dir, why_out};
@@ -53,25 +53,25 @@ pub(super) fn read(
     hidden: Vec<PathBuf>,
     egress: Option<&Egress>,
 ) -> Result<Origin> {
-    let (store, disk, shows) = (turn.store, ThisDisk::default(), kind == Kind::Shown);
+    let (store, disk, is_mounted) = (turn.store, ThisDisk::default(), kind == Kind::Shown);
     let mut memory = turn.memory();
     // The two kinds of scan cover different directories, so each has its own history and saved
     // index.
     let mut site =
-        turn.on_the_host(if shows { "shown copy" } else { "copy" }, &disk, &mut memory)?;
+        turn.on_the_host(if is_mounted { "shown copy" } else { "copy" }, &disk, &mut memory)?;
     let (withheld, mut lacks) = withheld(turn, hidden, egress);
     site.own.extend(withheld.iter().map(|it| it.as_os_str().as_bytes().to_vec()));
     let scan = turn.at((&site, &disk), &mut memory, |work| {
         work.memory.files.shallow =
-            Some(ShallowScan { entered: Paths::new(), skips_objects: shows });
-        let mut scan = work.look(Depth::Once).and_then(|_| work.build(&Paths::new()))?;
+            Some(ShallowScan { entered: Paths::new(), skips_objects: is_mounted });
+        let mut scan = work.refresh(Depth::Once).and_then(|_| work.build(&Paths::new()))?;
         let entered = work.memory.files.tracked_caches();
         if !entered.is_empty() {
             // An overlay would hide changes to a cache's tracked files from the review, so a cache
             // that has any is copied instead.
-            let forced = if shows { entered.clone() } else { Paths::new() };
-            work.memory.files.shallow = Some(ShallowScan { entered, skips_objects: shows });
-            scan = work.look(Depth::Once).and_then(|_| work.build(&forced))?;
+            let forced = if is_mounted { entered.clone() } else { Paths::new() };
+            work.memory.files.shallow = Some(ShallowScan { entered, skips_objects: is_mounted });
+            scan = work.refresh(Depth::Once).and_then(|_| work.build(&forced))?;
         }
         // A checkpoint keeps the contents in the store for a while, so that the next copy need not
         // read them.
@@ -84,8 +84,13 @@ pub(super) fn read(
         Ok(scan)
     })?;
     let index = std::mem::take(&mut memory.files.index);
-    let mut held =
-        MissingContentFilter { store, index: &index, shows, lent: Vec::new(), lacks: Vec::new() };
+    let mut held = MissingContentFilter {
+        store,
+        index: &index,
+        is_mounted,
+        lent: Vec::new(),
+        lacks: Vec::new(),
+    };
     let tree = store.map_tops(&site.tops(), [scan.tree], |path, [node]| held.only(path, node))?;
     let MissingContentFilter { lent, lacks: left_out, .. } = held;
     let is_of_git =
@@ -147,7 +152,7 @@ struct MissingContentFilter<'a> {
     index: &'a Index,
     /// Whether a sandbox can mount the project's own file or directory. The copy then needs an
     /// empty one as the mount point.
-    shows: bool,
+    is_mounted: bool,
     lent: Vec<(Vec<u8>, bool)>,
     lacks: Vec<(Vec<u8>, OmitReason)>,
 }
@@ -156,8 +161,9 @@ impl MissingContentFilter<'_> {
     fn only(&mut self, path: &[u8], node: Option<Node>) -> Result<Option<Node>> {
         let item = self.index.item(path);
         if let Some(why) = why_out(&node) {
-            let is_lent =
-                self.shows && matches!(node, Some(Node::Seen { .. })) && self.lent.len() < MAX_LENT;
+            let is_lent = self.is_mounted
+                && matches!(node, Some(Node::Seen { .. }))
+                && self.lent.len() < MAX_LENT;
             let Some(item) = item.filter(|_| is_lent) else {
                 self.lacks.push((path.into(), why));
                 return Ok(None);

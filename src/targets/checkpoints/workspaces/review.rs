@@ -9,17 +9,17 @@ use errand_core::Result;
 
 use super::super::copy_record::{Kind, WorkspaceRecord};
 use super::super::history::History;
-use super::super::look::Depth;
 use super::super::patch::{self, View, quoted};
 use super::super::record;
+use super::super::refresh::Depth;
 use super::super::site::Site;
 use super::super::store::{Hash, at};
 use super::super::summary::Changes;
 use super::super::tree::Node;
+use super::change_filter::{ApplyRequest, FilteredChanges, Guard, filter_changes};
+use super::git_work::{Finder, Repository};
 use super::machine::{Machine, layers_in};
-use super::news::{Finder, Repository};
 use super::project::Turn;
-use super::sieve::{ApplyRequest, FilteredChanges, Guard, filter_changes};
 use super::summary::{Withheld, Workspace};
 use crate::targets::paths::{inside, join};
 
@@ -30,7 +30,7 @@ pub(super) enum CopyAccess {
     /// a session, which takes its checkpoints.
     LastCheckpoint,
     /// There may be newer files than the last checkpoint has, for this reason.
-    Doubtful(String),
+    MaybeStale(String),
 }
 
 pub(super) struct WorkspaceState<'a> {
@@ -164,7 +164,7 @@ impl<'a> WorkspaceState<'a> {
             backend: about.place.driver.clone(),
             created: SystemTime::UNIX_EPOCH + Duration::from_millis(about.created.min(1 << 47)),
             in_use: self.is_in_use,
-            is_current: !matches!(self.reach, CopyAccess::Doubtful(_)),
+            is_current: !matches!(self.reach, CopyAccess::MaybeStale(_)),
             changes: Changes::of(
                 &store.differences(&self.site.tops(), [about.base, tree])?,
                 store,
@@ -227,7 +227,8 @@ impl<'a> WorkspaceState<'a> {
         if let CopyAccess::On(machine) = reach {
             machine.run("remove", &about, &[])?;
         }
-        match is_needed && (!about.applies.is_empty() || matches!(reach, CopyAccess::Doubtful(_))) {
+        match is_needed && (!about.applies.is_empty() || matches!(reach, CopyAccess::MaybeStale(_)))
+        {
             true => drop(fs::remove_file(about.history.join("index"))),
             false => fs::remove_dir_all(&about.history).map_err(at(&about.history))?,
         }

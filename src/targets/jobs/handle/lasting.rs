@@ -17,7 +17,7 @@ const NOTE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Whether errand's view of the job is up to date.
 #[derive(Clone, PartialEq)]
 pub(crate) enum JobVisibility {
-    Seeking,
+    Connecting,
     Current,
     Failed(String),
 }
@@ -72,7 +72,7 @@ impl Lasting {
     pub(crate) async fn catch_up(&self) {
         let is_behind = self.contact.send_if_modified(|contact| match contact {
             JobVisibility::Failed(_) => {
-                *contact = JobVisibility::Seeking;
+                *contact = JobVisibility::Connecting;
                 true
             }
             _ => false,
@@ -81,7 +81,12 @@ impl Lasting {
             self.wanted.notify_one();
         }
         // `self` owns the sender, so the channel cannot close.
-        drop(self.contact.subscribe().wait_for(|contact| *contact != JobVisibility::Seeking).await);
+        drop(
+            self.contact
+                .subscribe()
+                .wait_for(|contact| *contact != JobVisibility::Connecting)
+                .await,
+        );
     }
 
     /// The reason why the job's state is out of date, if it is.

@@ -89,7 +89,7 @@ class Server:
             self.running = False
             raise KeyboardInterrupt
 
-    def follow_shell(self, order: "dict[str, Any]") -> None:
+    def apply_shell_changes(self, order: "dict[str, Any]") -> None:
         """Applies what changed in the shell since the last script, and nothing else."""
         for name in order["unset"]:
             os.environ.pop(name, None)
@@ -115,7 +115,7 @@ class Server:
     def run(self, order: "dict[str, Any]", number: int) -> int:
         path = f"{RUN_DIR}/script-{number}.py"
         try:
-            self.follow_shell(order)
+            self.apply_shell_changes(order)
             with open(path, "wb") as file:
                 file.write(order["code"].encode())
             if number > SCRIPTS_KEPT:

@@ -14,7 +14,7 @@ use super::super::sections::{Sections, garbled};
 use super::super::select::{Entry, IgnoreFiles, Kind, MAX_IGNORE_FILE, Rules, Selection};
 use super::super::stop::Stop;
 use super::super::text::{self, Blocks, Text, UTF8_BOM};
-use super::ask::{RemoteRequest, Scan, Walk};
+use super::messages::{RemoteRequest, Scan, Walk};
 use errand_contract::{
     Error, ErrorKind, Miss, Reader, Result, SearchMode, SearchRequest, SearchResult,
 };
@@ -189,8 +189,8 @@ impl Search<'_> {
     }
 
     fn enter(&mut self, listing: Listing) -> Result<()> {
-        // Skip a directory that is not awaited. The target listed it, not knowing that it is
-        // ignored.
+        // Skip a directory that the host does not expect. The target has no ignore rules, so it
+        // lists ignored directories too.
         let Some(rules) = self.dirs.remove(&listing.dir) else { return Ok(()) };
         self.held = self.held.saturating_sub(listing.dir.len() - 1 + PATH_COST);
         self.page.result.unreadable += u64::from(listing.is_unreadable);

@@ -1,4 +1,5 @@
-//! One connection from the sandbox: how it dials, and how it tells the model of a failure.
+//! The context of one connection from the sandbox. It dials the destination, and reports failures
+//! to the model.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! What the host asks of a target.
+//! The search requests that the host sends to a target.
 
 use super::super::literals::Literals;
 

@@ -75,7 +75,7 @@ impl OwnerStep {
                 tokio::select! {
                     _ = process.wait() => {}
                     () = shared.closing.cancelled() => process.kill_tree(),
-                    () = checkpoints.follow(&context) => {}
+                    () = checkpoints.record_when_settled(&context) => {}
                 }
             }
             let outcome = process.wait().await;
@@ -120,8 +120,8 @@ impl Control for CheckpointedProcess {
 }
 
 impl Drop for CheckpointedProcess {
-    /// Kills the process explicitly. The task that follows it holds a reference too, so dropping
-    /// this one would not kill it.
+    /// Kills the process explicitly. A background task also holds a reference to the process, so
+    /// dropping this reference would not kill it.
     fn drop(&mut self) {
         self.process.kill_tree();
     }

@@ -13,7 +13,7 @@ const MAX_DEPTH: usize = 128;
 /// How many directories one request lists.
 const BATCH: usize = 2048;
 
-/// What to look at.
+/// The paths that a refresh covers, and its limits.
 pub(super) struct Scope<'a> {
     pub disk: &'a dyn Disk,
     pub tops: &'a [Vec<u8>],
@@ -52,13 +52,13 @@ impl Scope<'_> {
     }
 }
 
-/// How much of the files a look examines.
+/// How much of the files a refresh examines.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Depth {
     /// Only the paths that the disk reports as changed, and the directories that it does not watch.
-    News,
+    Changed,
     Everything,
-    /// Everything, without setting up watches, since this process will not look again.
+    /// Everything, without setting up watches, since this process will not refresh again.
     Once,
 }
 
@@ -70,22 +70,23 @@ fn is_settled(stamp: &Stamp, look_began: i64) -> bool {
 }
 
 impl Index {
-    /// Returns whether anything has changed since the last look.
-    pub(super) fn look(&mut self, scope: &Scope, depth: Depth) -> Result<bool> {
-        // Take the cursor, so that if this fails halfway, the next look lists everything.
+    /// Returns whether anything has changed since the last refresh.
+    pub(super) fn refresh(&mut self, scope: &Scope, depth: Depth) -> Result<bool> {
+        // Take the cursor, so that if this fails halfway, the next refresh lists everything.
         let cursor = std::mem::take(&mut self.cursor);
         let news = if depth == Depth::Once {
             News::default()
         } else {
             scope.disk.news(scope.tops, cursor)?
         };
-        let mut look = IndexUpdate { index: self, scope, wanted: Paths::new(), has_changed: false };
-        match news.changed.filter(|_| depth == Depth::News) {
-            Some(changed) => look.take_news(changed, news.began),
-            None => look.want_everything(),
+        let mut update =
+            IndexUpdate { index: self, scope, wanted: Paths::new(), has_changed: false };
+        match news.changed.filter(|_| depth == Depth::Changed) {
+            Some(changed) => update.take_news(changed, news.began),
+            None => update.want_everything(),
         }
-        look.list()?;
-        let has_changed = look.has_changed;
+        update.list()?;
+        let has_changed = update.has_changed;
         self.cursor = news.cursor;
         Ok(has_changed)
     }

@@ -84,7 +84,7 @@ struct AncestorInfo {
     is_like_a_repository: bool,
 }
 
-struct Sieve<'a> {
+struct ChangeFilter<'a> {
     store: &'a Store,
     top: &'a [u8],
     /// Where the project's `.git` leads, if that is a file.
@@ -101,13 +101,13 @@ pub(super) fn filter_changes(
     request: &ApplyRequest,
 ) -> Result<FilteredChanges> {
     let git_dir = store.content(&sides[2], b".git")?.and_then(|it| target_of(top, &it));
-    let mut sieve =
-        Sieve { store, top, git_dir, guard, request, found: FilteredChanges::default() };
-    let root = sieve.node(top, sides, AncestorInfo::default())?;
-    Ok(FilteredChanges { root, ..sieve.found })
+    let mut filter =
+        ChangeFilter { store, top, git_dir, guard, request, found: FilteredChanges::default() };
+    let root = filter.node(top, sides, AncestorInfo::default())?;
+    Ok(FilteredChanges { root, ..filter.found })
 }
 
-impl Sieve<'_> {
+impl ChangeFilter<'_> {
     fn node(&mut self, path: &[u8], sides: Sides, mut above: AncestorInfo) -> Result<Option<Node>> {
         let [base, theirs, ..] = &sides;
         if base == theirs || !self.request.wants(path) {
