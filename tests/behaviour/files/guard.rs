@@ -35,7 +35,8 @@ async fn credentials() {
         ln -s \"$PWD/kept\" \"$h/.aws\"; ln -s \"$h/.ssh/new\" broken; : >\"$h/hermes/auth.json\"";
     run(place, &format!("h={}; {setup}", errand::backend::quote(&home.to_string_lossy()))).await;
     run(place, ": >.env.prod; : >.env.test.local; ln -s .env .env.sample").await;
-    let variants = [".env.prod", ".env.test.local", ".env.sample"];
+    let variants =
+        [".env.prod", ".env.test.local", ".env.sample", "~/.ssh/id_rsa", "kept/credentials"];
     for path in [".env", "alias", "kept/../.env", "~/hermes/auth.json"].iter().chain(&variants) {
         refused(place, "read_file", json!({"path": path}), KIND, "security.unreadable_paths").await;
     }
@@ -52,6 +53,7 @@ async fn credentials() {
     assert_eq!(run(place, "ls -A kept; cat .env").await, "secret\n");
     assert_eq!(std::fs::read_dir(&home).expect("the home").count(), 2);
     place.ok("read_file", json!({"path": ".env.example"})).await;
+    refused(place, "read_file", json!({"path": "~/.ssh/id_rsa.pub"}), "not_found", "").await;
     place.ok("write_file", write("~/.sshx")).await;
 }
 
