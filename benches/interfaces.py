@@ -75,10 +75,10 @@ def files(project: Path, name: str, size: str) -> Iterator[Case]:
 def cases(bench: Bench, project: Path, port: int) -> Iterator[Case]:
     shell = f"for n in $(seq 8); do mkdir -p tree/$n; cp -r {SOURCES} tree/$n; done; "
     shell += "find tree -name '*.py' -type f | sort | xargs cat | iconv -c -t ascii | tr -d '\\r' >all; "
-    shell += "head -c 5000 all >small; head -c 10000000 all >large; echo | tee -a small >>large; sync"
+    shell += "head -c 5000 all >small; head -c 5000000 all >large; echo | tee -a small >>large; sync"
     subprocess.run(["bash", "-ec", shell], cwd=project, env=bench.env, check=True)
     yield from files(project, "small", "5 KB")
-    yield from files(project, "large", "10 MB")
+    yield from files(project, "large", "5 MB")
     package = next(project.glob("tree/1/*/json"))
     for tree in package, project / "tree":
         size = f"{sum(it.is_file() for it in tree.rglob('*')):,} files"
@@ -90,7 +90,7 @@ def cases(bench: Bench, project: Path, port: int) -> Iterator[Case]:
         ):
             same = partial(lambda search, _: search, search)
             yield Case(f"`search_files`, {name} in {size}", floor, "search_files", same, wanted)
-    for name, size in ("small", "5 KB"), ("large", "10 MB"):
+    for name, size in ("small", "5 KB"), ("large", "5 MB"):
         (project / f"{name}.txt").symlink_to(name)
         url = f"http://127.0.0.1:{port}/{name}.txt"
         fetch = partial(lambda url, turn: {"urls": [f"{url}?{turn}"]}, url)

@@ -15,6 +15,7 @@ mod routing;
 mod sandbox;
 mod server;
 mod templates;
+mod unread;
 
 pub use self::options::Options;
 pub use self::server::Server;

@@ -23,6 +23,7 @@ pub fn add(suite: &mut Suite) {
         &[Target::Local],
         the_default_is_a_fresh_process,
         a_pause_loses_no_output,
+        an_interrupt_between_two_scripts_keeps_the_state,
         confinement_can_be_turned_off,
         packages_that_are_installed_later_are_found,
         the_interpreter_follows_the_session
@@ -37,6 +38,27 @@ async fn the_default_is_a_fresh_process(target: Target) {
     let place = Place::new(target).await;
     place.py("x = 1").await;
     assert_eq!(place.py("print('x' in globals())").await, "False\n");
+}
+
+/// The first script delays the interpreter's request for the second, as a busy machine would.
+async fn an_interrupt_between_two_scripts_keeps_the_state(target: Target) {
+    let place = persistent(target).await;
+    let delaying = "import hermes_tools, time
+send, x = hermes_tools._send, 6
+def late(request):
+    hermes_tools._send = send
+    time.sleep(0.7)
+    return send(request)
+hermes_tools._send = late";
+    place.py(delaying).await;
+    let token = CancellationToken::new();
+    let call = place.call("execute_code", json!({"code": "while True: pass"})).cancel_on(&token);
+    let cancel = async {
+        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        token.cancel();
+    };
+    tokio::join!(call.into_future(), cancel);
+    assert_eq!(place.py("print(x)").await, "6\n");
 }
 
 async fn a_pause_loses_no_output(target: Target) {

@@ -119,7 +119,9 @@ def refused(call, *args, **options):
 
 def test_a_sandbox_is_made_found_and_killed(sdk):
     odd = {"a b&c": "100% + é=ü"}
-    first = sdk.create(metadata=odd | {"n": "1"}, timeout=60, memory_mb=256, cpu_count=1)
+    before = datetime.now(UTC)
+    first = sdk.create(metadata=odd | {"n": "1"}, timeout=600, memory_mb=256, cpu_count=1)
+    after = datetime.now(UTC)
     second = sdk.create("base", metadata=odd | {"n": "2"}, idempotency_key="k")
     assert sdk.create("base", idempotency_key="k").sandbox_id == second.sandbox_id
     pages = sdk.list(SandboxQuery(metadata=odd), limit=1, order="asc")
@@ -129,7 +131,7 @@ def test_a_sandbox_is_made_found_and_killed(sdk):
     later = SandboxQuery(metadata=odd, started_after=info.started_at + timedelta(microseconds=1))
     assert [it.sandbox_id for it in sdk.list(later).next_items()] == [second.sandbox_id]
     assert (info.memory_mb, info.cpu_count, info.state) == (256, 1, "running")
-    assert 50 < (info.end_at - datetime.now(UTC)).total_seconds() <= 60
+    assert before <= info.end_at - timedelta(seconds=600) <= after
     with pytest.raises(CommandExitException):
         sh(first, "python3 -c 'b\"x\" * (400 << 20)'")
     [sample] = first.get_metrics()
@@ -171,11 +173,12 @@ def test_a_pause_freezes_the_processes(sdk):
 
     sleeper = sdk.create(timeout=1, lifecycle={"on_timeout": "pause", "auto_resume": True})
     eventually(lambda: sleeper.get_info().state == "paused")
-    assert sh(sleeper, "echo awake") == "awake" and sleeper.kill()
+    assert sh(sleeper, "sleep 1.5; echo awake") == "awake" and sleeper.kill()
 
 
 def test_snapshots_and_forks_have_the_files(sdk, server):
-    box = sdk.create(envs={"KEPT": "yes"})
+    # On fuse-overlayfs a snapshot is exported whole, which can outlast the SDK's default timeout.
+    box = sdk.create(envs={"KEPT": "yes"}, timeout=900, request_timeout=600)
     sh(box, "echo 1 >a; sudo touch /opt/b")
     name = f"mine-{box.sandbox_id}"
     snapshot = box.create_snapshot(name)
@@ -428,8 +431,13 @@ def test_cells(box):
     assert tools.error.name == "AttributeError"
     assert box.run_code("os._exit(1)").error.name == "InterpreterEnded"
     assert box.run_code("x").error.name == "NameError"
-    with pytest.raises(e2b.TimeoutException):
-        box.run_code("sum(range(10**12))", timeout=0.5)
+
+    def timed_out_after_its_start():
+        with pytest.raises(e2b.TimeoutException):
+            box.run_code("open('began', 'w').close(); sum(range(10**12))", timeout=0.5)
+        return box.files.exists("began")
+
+    eventually(timed_out_after_its_start)
     assert "variables are gone" in "".join(box.run_code("1").logs.stderr)
     refused(box.run_code, "1", language="r")
 

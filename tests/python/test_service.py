@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gzip
+import http.client
 import json
 import os
 import select
@@ -11,6 +12,7 @@ import socketserver
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import httpx
@@ -196,6 +198,23 @@ def test_malformed_and_oversized_requests_are_refused(tmp_path):
         assert silent[-1].recv(99).startswith(b"HTTP/1.1 503")
         assert silent[0].recv(99) == b"", "a connection with no credentials is closed"
         eventually(lambda: httpx.get(f"{server.url}/health", headers=OWNER).status_code == 200)
+
+
+def test_a_refusal_leaves_the_connection_usable_or_says_that_it_closes(tmp_path):
+    def late_body():
+        time.sleep(0.1)
+        yield b"{}"
+
+    with Server(tmp_path) as server:
+        client = http.client.HTTPConnection(server.address)
+        client.request("GET", "/health", headers=OWNER)
+        assert client.getresponse().read() == b"ok\n"
+        gone = OWNER | {"e2b-sandbox-id": "none"}
+        for headers in (gone, gone | {"content-length": "2"}) * 2:
+            client.request("POST", "/process.Process/Start", late_body(), headers)
+            assert b"was not found" in client.getresponse().read()
+        client.request("POST", "/files", headers=gone | {"content-length": "99999999"})
+        assert client.getresponse().getheader("connection") == "close"
 
 
 def test_a_restarted_server_finds_its_sandboxes_and_their_deadlines(tmp_path):

@@ -24,6 +24,7 @@ use super::refusal::{Answer, MAX_BODY, Refusal, query};
 use super::registry::Registry;
 use super::sandbox::{self, Connection, DAEMON_PORT, INTERPRETER_PORT, Sandbox, Transfer};
 use super::templates::DEFAULT;
+use super::unread::Unread;
 
 const API_KEY: &str = "x-api-key";
 const ACCESS_TOKEN: &str = "x-access-token";
@@ -56,12 +57,14 @@ fn unauthorized(why: &str) -> Refusal {
 }
 
 impl Router {
-    pub async fn answer(&self, request: Request) -> Response {
+    pub async fn answer(&self, mut request: Request) -> Response {
         // The query may have a signature, which is not for a log.
         let (method, path) = (request.method().clone(), request.uri().path().to_owned());
         let connection = request.extensions().get::<Arc<Connection>>().cloned();
+        let unread = Unread::track(request.body_mut());
         let mut response = self.route(request).await.into_response();
-        if !connection.is_some_and(|it| it.is_trusted.load(Ordering::Relaxed)) {
+        let is_trusted = connection.is_some_and(|it| it.is_trusted.load(Ordering::Relaxed));
+        if !(unread.discard().await && is_trusted) {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         *self.statuses.lock().entry(response.status().as_u16()).or_default() += 1;

@@ -30,6 +30,7 @@ use super::records::{Record, SANDBOX, Store};
 use super::refusal::{Answer, MAX_BODY, Refusal, read};
 use crate::serve::mcp;
 
+const MIN_AWAKE_SECONDS: u32 = 300;
 /// The ports at which the SDKs look for E2B's own servers in a sandbox.
 pub const DAEMON_PORT: u16 = 49983;
 pub const INTERPRETER_PORT: u16 = 49999;
@@ -141,7 +142,8 @@ impl Sandbox {
             record.paused.map(|_| (record.resumes_itself, record.timeout))
         };
         match paused {
-            Some((true, timeout)) => drop(self.resume(timeout).await?),
+            // As in E2B, a short timeout does not pause the sandbox again under this request.
+            Some((true, timeout)) => drop(self.resume(timeout.max(MIN_AWAKE_SECONDS)).await?),
             Some(_) => return Err(Refusal::not_running(&self.id)),
             None => {}
         }

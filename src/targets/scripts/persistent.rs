@@ -64,8 +64,7 @@ impl Persistent {
             context.unless_cancelled(self.slot(&script.cell.context)?.lock_owned()).await?;
         if script.reset && script.code.trim().is_empty() {
             if let Some(old) = slot.take() {
-                old.control.kill_tree();
-                old.control.wait().await;
+                old.end().await;
             }
             return Ok(Run {
                 ending: Ending::Code(0),
@@ -90,8 +89,7 @@ impl Persistent {
                         if let Some(why) = why.filter(|_| !script.reset) {
                             context.notice(format!("The interpreter {why}, so the variables of earlier scripts are gone."));
                         }
-                        old.control.kill_tree();
-                        old.control.wait().await;
+                        old.end().await;
                         Interpreter::start(target, context, &launch, script).await?
                     }
                 }
@@ -140,6 +138,11 @@ impl Interpreter {
         })
     }
 
+    async fn end(self) {
+        self.control.kill_tree();
+        self.control.wait().await;
+    }
+
     fn why_unfit(&self, launch: &Launch, has_files: bool) -> Option<&'static str> {
         if self.control.wait().now_or_never().is_some() {
             return Some("had ended");
@@ -181,7 +184,7 @@ impl Interpreter {
         let options = script.options;
         let mut run = Run::new(options);
         let (fenced, stop_calls) = (CancellationToken::new(), CancellationToken::new());
-        let control = &self.control;
+        let (control, sent) = (&self.control, CancellationToken::new());
         let reading = async {
             let marker = Some(marker.as_bytes());
             let statuses = tokio::join!(
@@ -199,6 +202,9 @@ impl Interpreter {
                 () = context.cancel.cancelled() => Ending::Interrupted,
                 () = tokio::time::sleep(script.timeout) => Ending::TimedOut,
             };
+            // An interpreter that has not yet asked for this script would ignore the signal, and
+            // would then be killed for that.
+            let _ = tokio::time::timeout(GRACE, sent.cancelled()).await;
             // A failure here means that the backend is lost, which the streams will show.
             let _ = control.signal(Signal::Interrupt).await;
             // Let the script stop before cancelling its requests, or it would see their errors and
@@ -211,7 +217,8 @@ impl Interpreter {
             }
             Some((stopped, obeyed))
         };
-        let serving = self.inbox.serve(script, Some(order), &stop_calls);
+        let serving =
+            self.inbox.serve(script, Some((order, sent.clone().drop_guard())), &stop_calls);
         let (status, stopped, tally) = tokio::join!(reading, supervising, serving);
         let status = status.filter(|_| stopped.is_none_or(|(_, obeyed)| obeyed));
         let code =

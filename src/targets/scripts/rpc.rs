@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Script;
 use super::request::Request;
@@ -91,20 +91,20 @@ pub(crate) struct CallTotals {
 
 impl Inbox {
     /// Serves calls until `stop` fires, then waits for those in flight to stop too. `order` is
-    /// the script for a persistent interpreter.
+    /// the script for a persistent interpreter, with a guard that is dropped once it is sent.
     pub(super) async fn serve(
         &mut self,
         script: &Script<'_>,
-        mut order: Option<Value>,
+        mut order: Option<(Value, DropGuard)>,
         stop: &CancellationToken,
     ) -> CallTotals {
         let mut tally = CallTotals::default();
         let (mut in_flight, mut values) = (FuturesUnordered::new(), 0);
         loop {
-            if order.is_some()
-                && let Some(idle) = self.idle.take()
+            if let Some(idle) = self.idle.take_if(|_| order.is_some())
+                && let Some((order, _sent)) = order.take()
             {
-                idle.send(order.take().unwrap_or_default()).await;
+                idle.send(order).await;
             }
             let has_room = in_flight.len() < MAX_IN_FLIGHT && values < MAX_VALUES_IN_FLIGHT;
             tokio::select! {
