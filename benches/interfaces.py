@@ -20,13 +20,12 @@ from documents import Quiet
 from measure import Row, expect, in_turn, say, spawn, timed
 from service import serving
 from sites import ROOT, Bench, need, program
+from workloads import ON_TARGET
 
 sys.path.append(str(ROOT / "python"))
 import errand
 
 FLOOR = "Floor"
-# Real text: the sources of the system's Python.
-SOURCES = "/usr/lib/python3*"
 Call = Callable[[str, Object], Object]
 
 
@@ -57,7 +56,8 @@ def files(project: Path, name: str, size: str) -> Iterator[Case]:
         return {"path": "written", "content": f"{text}{turn}"}
 
     def edit(turn: int) -> Object:
-        return {"path": edited.name, "old_string": "\nthe end 0", "new_string": f"\nthe end 0{turn}"}
+        old = "\nthe end 0"
+        return {"path": edited.name, "old_string": old, "new_string": f"{old}{turn}"}
 
     def script(_: int) -> Object:
         return {"code": f"print(open('{name}').read(), 'the end')"}
@@ -73,10 +73,7 @@ def files(project: Path, name: str, size: str) -> Iterator[Case]:
 
 
 def cases(bench: Bench, project: Path, port: int) -> Iterator[Case]:
-    shell = f"for n in $(seq 8); do mkdir -p tree/$n; cp -r {SOURCES} tree/$n; done; "
-    shell += "find tree -name '*.py' -type f | sort | xargs cat | iconv -c -t ascii | tr -d '\\r' >all; "
-    shell += "head -c 5000 all >small; head -c 5000000 all >large; echo | tee -a small >>large; sync"
-    subprocess.run(["bash", "-ec", shell], cwd=project, env=bench.env, check=True)
+    subprocess.run(["sh", ON_TARGET / "sources.sh"], cwd=project, env=bench.env, check=True)
     yield from files(project, "small", "5 KB")
     yield from files(project, "large", "5 MB")
     package = next(project.glob("tree/1/*/json"))
@@ -94,7 +91,9 @@ def cases(bench: Bench, project: Path, port: int) -> Iterator[Case]:
         (project / f"{name}.txt").symlink_to(name)
         url = f"http://127.0.0.1:{port}/{name}.txt"
         fetch = partial(lambda url, turn: {"urls": [f"{url}?{turn}"]}, url)
-        yield Case(f"`web_extract`, {size} of text", f"curl -s {url}", "web_extract", fetch, "import")
+        yield Case(
+            f"`web_extract`, {size} of text", f"curl -s {url}", "web_extract", fetch, "import"
+        )
 
 
 def command_line(argv: list[str], bench: Bench, project: Path) -> Call:

@@ -112,7 +112,7 @@ impl<'a> Builder<'a> {
         let mut range = span.byte_range().unwrap_or_default();
         let (content, flow) = match event {
             Event::Scalar(value, style, _, tag) => {
-                let plain = matches!(style, ScalarStyle::Plain { .. });
+                let plain = style == ScalarStyle::Plain;
                 let text = !plain || tag.is_some_and(|tag| tag.core_suffix() == Some("str"));
                 (Content::Scalar(if text { value.as_ref().into() } else { typed(&value) }), false)
             }
