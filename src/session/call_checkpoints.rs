@@ -50,6 +50,10 @@ pub(super) async fn begin(
             Err(why)
         }
         Err(why) => {
+            // If the backend cannot open, the call's error says so, and a notice would repeat it.
+            if tool.behaviour.needs_backend {
+                call.backend().await?;
+            }
             call.notice(format!("This call has no checkpoint: {}.", sentence(&why)));
             Ok(None)
         }

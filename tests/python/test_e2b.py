@@ -134,6 +134,7 @@ def test_a_sandbox_is_made_found_and_killed(sdk):
     assert before <= info.end_at - timedelta(seconds=600) <= after
     with pytest.raises(CommandExitException):
         sh(first, "python3 -c 'b\"x\" * (400 << 20)'")
+    assert "lack of memory" in first.run_code('b"x" * (400 << 20)').error.value
     [sample] = first.get_metrics()
     assert 0 < sample.mem_used < sample.mem_total == 256 << 20 and sample.disk_total > 0
 

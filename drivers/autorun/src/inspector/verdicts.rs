@@ -212,7 +212,8 @@ impl Inspector {
         );
         self.notices.push(format!(
             "Programs on the user's machine run some files of a project by themselves, so errand \
-             took back what changed while the sandbox was at work: {}. That is kept for the user, in {}. {}",
+             reverted these changes, made while the sandbox ran: {}. The user can find the changed \
+             files in {}. {}",
             all.join("; "),
             place.to_string_lossy().replace(char::is_control, "?"),
             self.remedy

@@ -223,7 +223,9 @@ impl Cell {
                 ["name", "value", "traceback"].map(|it| text(&raised[it]))
             }
             _ if result["state"] == "lost" => {
-                ["InterpreterEnded".into(), notice.clone(), String::new()]
+                // The error says why, as when the kernel has killed it for lack of memory.
+                let why = format!("{} {notice}", text(&result["error"]));
+                ["InterpreterEnded".into(), why.trim().into(), String::new()]
             }
             _ if result["status"] == "interrupted" => {
                 ["KeyboardInterrupt", "", ""].map(String::from)
